@@ -1,0 +1,28 @@
+// The environment variables through which a launcher tells a worker its place in the job.
+// All but IDIST_* are torchrun's, so either side works with PyTorch's counterpart of the other.
+#pragma once
+
+namespace idist::variables {
+
+inline constexpr const char* rank = "RANK";
+inline constexpr const char* world_size = "WORLD_SIZE";
+inline constexpr const char* local_rank = "LOCAL_RANK";
+inline constexpr const char* local_world_size = "LOCAL_WORLD_SIZE";
+inline constexpr const char* node_rank = "GROUP_RANK";
+inline constexpr const char* node_count = "GROUP_WORLD_SIZE";
+inline constexpr const char* master_addr = "MASTER_ADDR";
+inline constexpr const char* master_port = "MASTER_PORT";
+inline constexpr const char* run_id = "TORCHELASTIC_RUN_ID";
+inline constexpr const char* restart_count = "TORCHELASTIC_RESTART_COUNT";
+inline constexpr const char* generation = "IDIST_GENERATION";
+inline constexpr const char* gloo_interface = "GLOO_SOCKET_IFNAME";
+
+// "True" when the launcher serves the store at MASTER_ADDR:MASTER_PORT; otherwise rank 0 does.
+inline constexpr const char* use_agent_store = "TORCHELASTIC_USE_AGENT_STORE";
+
+// Where a failing worker may record its exception; empty when the launcher keeps no files. The JSON is
+//   {"message": {"message": TEXT, "extraInfo": {"py_callstack": TEXT, "timestamp": "EPOCH_SECONDS"}}}
+// An optional top-level "idist": {"version": 1, "communication": true} marks an error that a peer's death caused.
+inline constexpr const char* error_file = "TORCHELASTIC_ERROR_FILE";
+
+}  // namespace idist::variables

@@ -1,0 +1,30 @@
+# Settings that every target of the project shares.
+
+if(IDIST_SANITIZE)
+  add_compile_options(-fsanitize=${IDIST_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${IDIST_SANITIZE})
+endif()
+if(IDIST_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link)
+endif()
+
+# Private headers are included by their path from the project's root.
+function(idist_target name)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
+                                         $<$<BOOL:${IDIST_WERROR}>:-Werror>)
+endfunction()
+
+# A program for the tests, kept out of bin/.
+function(idist_test_program name)
+  add_executable(${name} ${ARGN})
+  idist_target(${name})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
+endfunction()
+
+# A Catch2 program that CTest runs.
+function(idist_unit_test name)
+  idist_test_program(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE Catch2::Catch2WithMain)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()

@@ -1,0 +1,78 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: creates the project's conda-forge environments and puts them on PATH.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+tools=${IDIST_TOOLS:-$root/.tools}
+# shellcheck disable=SC2034 # read by the scripts that source this
+jobs=${IDIST_JOBS:-$(nproc)}
+
+say() { printf '==> %s\n' "$*" >&2; }
+die() {
+  printf '%s: %s\n' "$(basename "$0")" "$*" >&2
+  exit 1
+}
+
+download() { # URL FILE
+  if command -v curl >/dev/null; then
+    curl --fail --location --progress-bar --connect-timeout 15 --output "$2" "$1"
+  elif command -v wget >/dev/null; then
+    wget --quiet --show-progress --timeout 15 --tries 2 --output-document "$2" "$1"
+  else
+    say "neither curl nor wget is installed"
+    return 1
+  fi
+}
+
+fetch_micromamba() {
+  local platform releases=${IDIST_MICROMAMBA_RELEASES:-https://github.com/mamba-org/micromamba-releases/releases/latest/download}
+  case $(uname -m) in
+    x86_64) platform=linux-64 ;;
+    aarch64) platform=linux-aarch64 ;;
+    *) die "no micromamba is published for $(uname -m); install micromamba, mamba or conda" ;;
+  esac
+  say "Fetching micromamba into $tools/bin"
+  mkdir -p "$tools/bin"
+  local part=$tools/bin/micromamba.part
+  if ! download "$releases/micromamba-$platform" "$part" ||
+    ! download "$releases/micromamba-$platform.sha256" "$part.sha256"; then
+    die "cannot download micromamba from $releases; install micromamba, mamba or conda and run this again"
+  fi
+  [[ $(sha256sum <"$part" | cut -c1-64) == "$(cut -c1-64 "$part.sha256")" ]] ||
+    die "the downloaded micromamba does not match its checksum; run this again"
+  rm "$part.sha256"
+  chmod +x "$part"
+  mv "$part" "$tools/bin/micromamba"
+}
+
+# Makes $tools/NAME match FILE. The copy of FILE is written last, so an interrupted run starts over.
+ensure_environment() { # NAME FILE
+  local prefix=$tools/$1 file=$2 installer
+  cmp -s "$file" "$prefix/.environment.yml" && return
+  installer=$(command -v micromamba mamba conda | head -n 1) || true
+  if [[ -z $installer ]]; then
+    installer=$tools/bin/micromamba
+    [[ -x $installer ]] || fetch_micromamba
+    export MAMBA_ROOT_PREFIX=$tools/mamba
+  fi
+  say "Installing ${file#"$root"/} into $prefix"
+  rm -rf "$prefix"
+  "$installer" env create --yes --prefix "$prefix" --file "$file" >&2 ||
+    die "$installer could not install $file; check the network and the free space, and run this again"
+  cp "$file" "$prefix/.environment.yml"
+}
+
+use_build_environment() {
+  ensure_environment env "$root/environment.yml"
+  export PATH=$tools/env/bin:$PATH
+  # Paths relative to the checkout let clones share one cache.
+  export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 CCACHE_COMPILERCHECK='%compiler% -dumpfullversion -dumpversion'
+}
+
+use_lint_environment() {
+  ensure_environment lint "$root/scripts/lint-environment.yml"
+  export PATH=$PATH:$tools/lint/bin
+}
+
+build_dir() { # PRESET
+  if [[ $1 == default ]]; then echo "$root/build"; else echo "$root/build/presets/$1"; fi
+}

@@ -1,0 +1,29 @@
+import os
+
+import pytest
+from harness import Cluster, Sandbox
+
+
+@pytest.fixture
+def local(tmp_path):
+    """This machine, with tmp_path as the working folder. Fails the test if it leaves a process behind."""
+    with Sandbox(tmp_path) as sandbox:
+        yield sandbox
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """Nodes made of namespaces, cut off from the real network. Fails the test if it leaves a process behind."""
+    if reason := Cluster.obstacle():
+        pytest.skip(reason)
+    with Cluster(tmp_path) as made:
+        yield made
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+        report.longrepr = f"only GPU tests may skip in CI: {report.longrepr}"
+    return report
