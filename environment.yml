@@ -29,4 +29,3 @@ dependencies:
   - pytest-xdist
   - tqdm
   - tensorboard
-  - clearml
