@@ -28,4 +28,4 @@ dependencies:
   - pytest
   - pytest-xdist
   - tqdm
-  - tensorboard
+  - clearml
