@@ -1,0 +1,16 @@
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/scripts/cmake)
+find_package(LibTorch 2.8 REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED GLOBAL)
+
+# Shared, so that a process has one context however many of its libraries use it.
+add_library(idist_runtime SHARED core/op.cpp)
+add_library(idist::runtime ALIAS idist_runtime)
+idist_target(idist_runtime)
+set_target_properties(idist_runtime PROPERTIES OUTPUT_NAME idist EXPORT_NAME runtime)
+target_include_directories(idist_runtime PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+target_compile_features(idist_runtime PUBLIC cxx_std_20)
+target_link_libraries(idist_runtime PUBLIC LibTorch::LibTorch nlohmann_json::nlohmann_json)
+
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/training/CMakeLists.txt)
+  add_subdirectory(training)
+endif()

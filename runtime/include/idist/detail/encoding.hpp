@@ -1,0 +1,117 @@
+// What the templates of <idist/values.hpp> stand on: a value travels as a CPU tensor with one axis. Not part of the API.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <bit>
+#include <concepts>
+#include <cstdint>
+#include <idist/error.hpp>
+#include <idist/group.hpp>
+#include <idist/op.hpp>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace idist::detail {
+
+enum class Encoding : std::uint8_t { Tensor, Number, Text, Json };
+
+template <class T>
+concept Number = (std::integral<T> && sizeof(T) <= 8) || std::same_as<T, float> || std::same_as<T, double>;
+template <class T>
+concept Text = std::same_as<T, std::string> || std::same_as<T, std::string_view> ||
+               std::same_as<std::decay_t<T>, const char*> || std::same_as<std::decay_t<T>, char*>;
+template <class T>
+concept Value = Number<T> || Text<T> || std::is_constructible_v<nlohmann::json, const T&>;
+
+// The type in which a T arrives.
+template <class T>
+using Owned = std::conditional_t<Text<T>, std::string, T>;
+
+template <class T>
+inline constexpr Encoding encoding_of = Number<T> ? Encoding::Number
+                                        : Text<T> ? Encoding::Text
+                                                  : Encoding::Json;
+
+template <class T>
+constexpr at::ScalarType dtype_of() {
+  if constexpr (!Number<T>) {
+    return at::kByte;
+  } else if constexpr (std::integral<T> && !std::same_as<T, bool>) {
+    constexpr at::ScalarType by_width[2][4] = {{at::kByte, at::kUInt16, at::kUInt32, at::kUInt64},
+                                               {at::kChar, at::kShort, at::kInt, at::kLong}};
+    return by_width[std::is_signed_v<T>][std::countr_zero(sizeof(T))];
+  } else {
+    return c10::CppTypeToScalarType<T>::value;
+  }
+}
+
+at::Tensor copy_of(const void* data, std::size_t bytes, at::ScalarType dtype);
+at::Tensor encode_json(const nlohmann::json& value);
+nlohmann::json decode_json(const at::Tensor& encoded);
+
+template <class T>
+at::Tensor encode(const T& value) {
+  if constexpr (Number<T>) {
+    return copy_of(&value, sizeof value, dtype_of<T>());
+  } else if constexpr (Text<T>) {
+    const std::string_view text = value;
+    return copy_of(text.data(), text.size(), at::kByte);
+  } else {
+    return encode_json(nlohmann::json(value));
+  }
+}
+
+template <class T>
+T decode(const at::Tensor& encoded) {
+  if constexpr (Number<T>) {
+    return *static_cast<const T*>(encoded.const_data_ptr());
+  } else if constexpr (Text<T>) {
+    return T(static_cast<const char*>(encoded.const_data_ptr()), encoded.nbytes());
+  } else {
+    try {
+      return decode_json(encoded).template get<T>();
+    } catch (const nlohmann::json::exception& error) {
+      throw MismatchError(std::string("another rank sent a value of another type: ") + error.what());
+    }
+  }
+}
+
+template <class T>
+std::vector<at::Tensor> encode_each(const std::vector<T>& values) {
+  std::vector<at::Tensor> encoded;
+  encoded.reserve(values.size());
+  for (const T& value : values) encoded.push_back(encode(value));
+  return encoded;
+}
+
+template <class T>
+std::vector<T> decode_each(const std::vector<at::Tensor>& encoded) {
+  std::vector<T> values;
+  values.reserve(encoded.size());
+  for (const at::Tensor& one : encoded) values.push_back(decode<T>(one));
+  return values;
+}
+
+// What a receiver knows of a value before it arrives.
+struct ValueType {
+  Encoding encoding;
+  at::ScalarType dtype;
+};
+template <class T>
+inline constexpr ValueType type_of{encoding_of<T>, dtype_of<T>()};
+
+at::Tensor broadcast_value(ValueType type, const at::Tensor& value, int src, const Group& group);
+std::vector<at::Tensor> all_gather_values(ValueType type, const at::Tensor& value, const Group& group);
+std::vector<at::Tensor> gather_values(ValueType type, const at::Tensor& value, int dst, const Group& group);
+at::Tensor scatter_values(ValueType type, const std::vector<at::Tensor>& values, int src, const Group& group);
+std::vector<at::Tensor> all_to_all_values(ValueType type, const std::vector<at::Tensor>& values, const Group& group);
+at::Tensor reduce_scatter_numbers(const std::vector<at::Tensor>& numbers, Reduction op, const Group& group);
+void send_value(ValueType type, const at::Tensor& value, int dst, int tag, const Group& group);
+std::pair<at::Tensor, int> recv_value(ValueType type, int src, int tag, const Group& group);
+
+}  // namespace idist::detail

@@ -1,0 +1,36 @@
+// Subsets of the job's ranks. Every rank that the API takes or returns is a rank of the whole job, unless it says so.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+namespace idist {
+
+namespace detail {
+struct Access;
+class Communicator;
+}  // namespace detail
+
+/// A handle that is cheap to copy. A group lasts until finalize(), and serves one thread at a time.
+class Group {
+ public:
+  /// All ranks of the job.
+  Group() = default;
+
+  /// The members, in ascending order.
+  const std::vector<int>& ranks() const;
+  int size() const;
+  /// This process's position in ranks(), or -1 if it is no member.
+  int rank() const;
+  /// A call by a process that is no member sends nothing, and returns its own input in the usual result type.
+  bool is_member() const { return rank() >= 0; }
+
+ private:
+  friend struct detail::Access;
+  std::shared_ptr<detail::Communicator> communicator_;
+};
+
+/// Makes a group of distinct ranks, given in any order. All ranks of the job call it alike, members or not.
+Group new_group(std::vector<int> ranks);
+
+}  // namespace idist

@@ -1,0 +1,34 @@
+// The result of a call that returns before its communication is done.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+
+namespace idist {
+
+namespace detail {
+struct Access;
+class Operation;
+}  // namespace detail
+
+/// Leave the call's tensors alone until it is complete. Copies share one state; a dropped Work still runs to its end.
+class Work {
+ public:
+  /// One that is complete and has no result.
+  Work() = default;
+
+  /// Returns what the blocking call would, or throws what it would. May be called again.
+  /// On NCCL it is the current CUDA stream that waits, not the host.
+  at::Tensor wait() const;
+  /// Whether wait() would return or throw at once. Once it is true, results that are written in place are there.
+  bool is_completed() const;
+  /// For irecv: waits, and returns the sender's rank.
+  int source() const;
+
+ private:
+  friend struct detail::Access;
+  std::shared_ptr<detail::Operation> operation_;
+};
+
+}  // namespace idist
