@@ -1,0 +1,41 @@
+// How membership asks what the end of a generation means, without knowing anything about processes.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rendezvous/membership/messages.hpp"
+
+namespace idistrun::membership {
+
+inline constexpr int time_limit_code = 124;
+inline constexpr int rendezvous_failure_code = 125;
+
+struct LostNode {
+  Place place;
+  std::string how;
+};
+
+struct Interruption {
+  Interrupt request;
+  std::string host;
+};
+
+struct Ending {
+  std::vector<std::string> evidence;  // nodes that reported a failure come first, in the order in which they did
+  std::vector<LostNode> lost;
+  std::optional<Interruption> interruption;
+  int restarts = 0;
+};
+
+struct Ruling {
+  Finish finish;
+  std::optional<std::string> restart_reason;  // set if another generation might do better
+};
+
+// Must be pure: the state machines are only as deterministic as their judge.
+using Judge = std::function<Ruling(const Ending&)>;
+
+}  // namespace idistrun::membership

@@ -1,0 +1,37 @@
+// Serves one generation's store on connections that someone else has accepted and vetted.
+#pragma once
+
+#include <boost/asio/ip/tcp.hpp>
+#include <functional>
+#include <memory>
+#include <string>
+#include <unordered_map>
+
+#include "rendezvous/store/key_store.hpp"
+
+namespace idistrun::store {
+
+class Server {
+ public:
+  // `warn` hears of the first request that a real client made and the store could not serve.
+  explicit Server(std::function<void(const std::string&)> warn) : warn_(std::move(warn)) {}
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  ~Server();
+
+  void serve(boost::asio::ip::tcp::socket socket);
+
+ private:
+  class Connection;
+
+  void apply(ClientId client, Request request);
+  void deliver();
+
+  std::function<void(const std::string&)> warn_;
+  KeyStore keys_;
+  std::vector<Reply> replies_;
+  ClientId next_client_ = 0;
+  std::unordered_map<ClientId, std::shared_ptr<Connection>> connections_;
+};
+
+}  // namespace idistrun::store
