@@ -1,0 +1,109 @@
+// One replica of a model on each rank, with gradients averaged during the backward pass.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <idist/group.hpp>
+#include <idist/training/compression.hpp>
+#include <idist/training/detail/module.hpp>
+#include <idist/training/detail/tensors.hpp>
+#include <memory>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace idist {
+
+struct DdpOptions {
+  /// Allows a backward pass that leaves out some parameters, at the cost of a walk over the graph at each step.
+  bool find_unused_parameters = false;
+  /// Ends each averaged backward pass with the first rank's buffers on every rank.
+  bool broadcast_buffers = true;
+  /// Keeps the gradients in the buckets, which saves their memory. They cannot be detached in place then.
+  bool gradient_as_bucket_view = false;
+  /// A bucket is sent once it holds this much. The first is cut at 1 MiB, so that sending starts early.
+  std::size_t bucket_bytes = std::size_t{25} << 20;
+  Compression compression = Compression::None;
+  Group group;
+};
+
+struct JoinOptions {
+  /// True gives every sample the same weight. False averages over the ranks that still have batches.
+  bool divide_by_initial_world_size = true;
+};
+
+namespace detail {
+class Synchronizer {
+ public:
+  virtual ~Synchronizer() = default;
+  virtual void before_forward() = 0;
+  virtual void after_forward(const std::vector<at::Tensor*>& outputs) = 0;
+  // Returns the earlier setting.
+  virtual bool set_averaging(bool on) = 0;
+  virtual void join(const std::function<void()>& loop, const JoinOptions& options) = 0;
+};
+// Null when there is no other rank.
+std::shared_ptr<Synchronizer> make_synchronizer(const torch::nn::Module& module, const DdpOptions& options);
+void broadcast_buffers(const torch::nn::Module& module, const Group& group);
+}  // namespace detail
+
+/// While it lives, forward passes prepare no averaging, and their gradients add up on each rank.
+class [[nodiscard]] NoSync {
+ public:
+  explicit NoSync(std::shared_ptr<detail::Synchronizer> synchronizer)
+      : synchronizer_(std::move(synchronizer)), earlier_(synchronizer_ && synchronizer_->set_averaging(false)) {}
+  NoSync(NoSync&&) noexcept = default;
+  NoSync& operator=(NoSync&&) = delete;
+  ~NoSync() {
+    if (synchronizer_) synchronizer_->set_averaging(earlier_);
+  }
+
+ private:
+  std::shared_ptr<detail::Synchronizer> synchronizer_;
+  bool earlier_;
+};
+
+/// Copies share the module. Forward passes without gradients communicate nothing, so ranks may evaluate unequal shares.
+template <class Module>
+class DistributedDataParallel : public detail::Holder<Module> {
+ public:
+  /// Takes a module, a holder or a shared_ptr, already on its device. Collective: throws MismatchError if the ranks'
+  /// models differ, and otherwise gives them all the first rank's parameters and buffers.
+  template <class Model>
+  explicit DistributedDataParallel(Model model, const DdpOptions& options = {})
+      : detail::Holder<Module>(detail::share(std::move(model))),
+        group_(options.group),
+        synchronizer_(detail::make_synchronizer(**this, options)) {}
+
+  template <class... Inputs>
+  auto forward(Inputs&&... inputs) const {
+    if (synchronizer_) synchronizer_->before_forward();
+    auto output = (*this)->forward(std::forward<Inputs>(inputs)...);
+    if (synchronizer_) synchronizer_->after_forward(detail::tensors_in(output));
+    return output;
+  }
+  template <class... Inputs>
+  auto operator()(Inputs&&... inputs) const {
+    return forward(std::forward<Inputs>(inputs)...);
+  }
+
+  NoSync no_sync() const { return NoSync(synchronizer_); }
+
+  /// Runs a training loop whose length differs between ranks. A rank that has finished contributes zero gradients
+  /// until all have, and then takes the model of one that finished last. `loop` must make no collective call itself.
+  void join(const std::function<void()>& loop, const JoinOptions& options = {}) const {
+    synchronizer_ ? synchronizer_->join(loop, options) : loop();
+  }
+
+  /// Gives every rank the first rank's buffers now. Collective.
+  void sync_buffers() const { detail::broadcast_buffers(**this, group_); }
+
+ private:
+  Group group_;
+  std::shared_ptr<detail::Synchronizer> synchronizer_;
+};
+
+template <class Model>
+DistributedDataParallel(Model, const DdpOptions& = {}) -> DistributedDataParallel<detail::ModuleOf<Model>>;
+
+}  // namespace idist

@@ -1,0 +1,31 @@
+// What auto_dataloader can be asked for.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <idist/group.hpp>
+
+namespace idist {
+
+struct LoaderOptions {
+  /// Of the whole job: each rank gets its share, rounded down. One below the world size is each rank's own.
+  std::size_t batch_size = 1;
+  /// A new order in each epoch, from `seed`. Not with a sampler or a stream.
+  bool shuffle = false;
+  /// Leaves out a last batch that is not full.
+  bool drop_last = false;
+  /// For evaluation: yields each sample once, where ranks otherwise repeat a few to get equally many batches.
+  bool exact = false;
+  /// Threads that load ahead, for the whole node: each rank gets its share, rounded up. A stream uses one at most.
+  std::size_t num_workers = 0;
+  /// Must be the same on all ranks.
+  std::uint64_t seed = 0;
+  /// These two apply when device() is a GPU.
+  bool pin_memory = true;
+  bool to_device = true;
+  /// The dataset holds this rank's samples only, so the loader yields them all.
+  bool presharded = false;
+  Group group;
+};
+
+}  // namespace idist
