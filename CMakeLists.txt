@@ -20,6 +20,7 @@ include(scripts/cmake/Targets.cmake)
 
 add_subdirectory(runtime/contract)
 if(IDIST_BUILD_LAUNCHER)
+  include(scripts/cmake/Launcher.cmake)
   add_subdirectory(rendezvous)
   add_subdirectory(launcher)
 endif()

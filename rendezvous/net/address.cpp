@@ -1,0 +1,69 @@
+#include "rendezvous/net/address.hpp"
+
+#include <arpa/inet.h>
+#include <ifaddrs.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <vector>
+
+namespace idistrun::net {
+namespace {
+
+using Bytes = std::vector<unsigned char>;
+
+template <class Address>
+Bytes bytes_of(const Address& address) {
+  const auto* first = reinterpret_cast<const unsigned char*>(&address);
+  return {first, first + sizeof address};
+}
+
+// Empty if it is no address. Drops a zone or a prefix length.
+Bytes parse(const std::string& text) {
+  const std::string address = text.substr(0, text.find_first_of("%/"));
+  if (in_addr v4{}; inet_pton(AF_INET, address.c_str(), &v4) == 1) return bytes_of(v4);
+  if (in6_addr v6{}; inet_pton(AF_INET6, address.c_str(), &v6) == 1) return bytes_of(v6);
+  return {};
+}
+
+Bytes parse(const sockaddr* address) {
+  if (address && address->sa_family == AF_INET) return bytes_of(reinterpret_cast<const sockaddr_in*>(address)->sin_addr);
+  if (address && address->sa_family == AF_INET6) return bytes_of(reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr);
+  return {};
+}
+
+}  // namespace
+
+bool is_loopback(const std::string& address) { return is_within(address, "127.0.0.0/8") || is_within(address, "::1"); }
+
+std::optional<std::string> interface_of(const std::string& address) {
+  const Bytes wanted = parse(is_within(address, "127.0.0.0/8") ? "127.0.0.1" : address);
+  ifaddrs* list = nullptr;
+  if (wanted.empty() || getifaddrs(&list) != 0) return std::nullopt;
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
+  for (const ifaddrs* entry = list; entry; entry = entry->ifa_next) {
+    if (parse(entry->ifa_addr) == wanted) return entry->ifa_name;
+  }
+  return std::nullopt;
+}
+
+bool is_within(const std::string& address, const std::string& network) {
+  const Bytes bytes = parse(address), prefix = parse(network);
+  if (bytes.empty() || bytes.size() != prefix.size()) return false;
+  std::size_t bits = bytes.size() * 8;
+  if (const auto slash = network.find('/'); slash != std::string::npos) {
+    bits = std::min<std::size_t>(bits, std::strtoul(&network[slash + 1], nullptr, 10));
+  }
+  for (std::size_t bit = 0; bit < bits; ++bit) {
+    if ((bytes[bit / 8] ^ prefix[bit / 8]) & (0x80 >> bit % 8)) return false;
+  }
+  return true;
+}
+
+std::string join_host_port(const std::string& host, int port) {
+  return (host.find(':') == std::string::npos ? host : "[" + host + "]") + ":" + std::to_string(port);
+}
+
+}  // namespace idistrun::net

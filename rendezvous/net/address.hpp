@@ -1,0 +1,20 @@
+// What this machine knows about addresses without asking a name server. Addresses are literals, in text.
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace idistrun::net {
+
+bool is_loopback(const std::string& address);
+
+// The interface that holds `address`, if this machine has it.
+std::optional<std::string> interface_of(const std::string& address);
+
+// Whether `address` lies in `network`, which is such as 10.0.0.0/8, fd00::/8 or a single address.
+bool is_within(const std::string& address, const std::string& network);
+
+// "host:port", with an IPv6 address in brackets.
+std::string join_host_port(const std::string& host, int port);
+
+}  // namespace idistrun::net

@@ -1,0 +1,65 @@
+#include "rendezvous/net/listener.hpp"
+
+#include <fmt/format.h>
+
+#include <boost/asio/ip/v6_only.hpp>
+
+namespace idistrun::net {
+namespace {
+
+namespace asio = boost::asio;
+using asio::ip::tcp;
+using boost::system::error_code;
+
+error_code listen_at(tcp::acceptor& acceptor, const tcp::endpoint& endpoint) {
+  error_code error;
+  acceptor.close(error);
+  acceptor.open(endpoint.protocol(), error);
+  if (!error) acceptor.set_option(tcp::acceptor::reuse_address(true), error);
+  if (!error && endpoint.address().is_v6()) acceptor.set_option(asio::ip::v6_only(false), error);
+  if (!error) acceptor.bind(endpoint, error);
+  // The kernel lowers this to net.core.somaxconn.
+  if (!error) acceptor.listen(65535, error);
+  return error;
+}
+
+std::string explain(const error_code& error, int port) {
+  if (error == asio::error::address_in_use) {
+    return fmt::format("port {0} is in use by another program; choose another with --master-port or --rdzv-endpoint, "
+                       "or find its holder with: ss -tanp 'sport = :{0}'",
+                       port);
+  }
+  const char* remedy = error == asio::error::access_denied    ? "; choose a port from 1024 up"
+                       : error == asio::error::no_descriptors ? "; raise the limit on open files (ulimit -n)"
+                                                              : "";
+  return fmt::format("cannot listen on port {}: {}{}", port, error.message(), remedy);
+}
+
+}  // namespace
+
+void Listener::close() {
+  error_code ignored;
+  acceptor.close(ignored);
+  claim.close(ignored);
+}
+
+std::optional<Listener> try_listen(const asio::any_io_executor& executor, const std::string& address, int port) {
+  Listener listener{tcp::acceptor(executor), asio::local::stream_protocol::socket(executor)};
+  error_code error;
+  if (port != 0) {
+    listener.claim.open({}, error);
+    if (!error) listener.claim.bind(fmt::format("{}idistrun/port/{}", '\0', port), error);
+    if (error == asio::error::address_in_use) return std::nullopt;
+  }
+
+  const auto number = static_cast<asio::ip::port_type>(port);
+  if (!address.empty()) {
+    error = listen_at(listener.acceptor, {asio::ip::make_address(address), number});
+  } else if (error = listen_at(listener.acceptor, {tcp::v6(), number}); error && error != asio::error::address_in_use) {
+    error = listen_at(listener.acceptor, {tcp::v4(), number});
+  }
+  if (error) throw RendezvousError(explain(error, port));
+  return listener;
+}
+
+}  // namespace idistrun::net

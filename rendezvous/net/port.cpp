@@ -1,0 +1,121 @@
+#include "rendezvous/net/port.hpp"
+
+#include <sys/resource.h>
+
+#include <array>
+#include <utility>
+
+#include "rendezvous/net/coroutine.hpp"
+
+namespace idistrun::net {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int warnings_shown = 10;
+
+// Strangers must leave enough descriptors for the job itself.
+std::size_t stranger_capacity() {
+  rlimit files{};
+  getrlimit(RLIMIT_NOFILE, &files);
+  return std::min<std::size_t>(stranger_limit, files.rlim_cur / 4 + 1);
+}
+
+}  // namespace
+
+Port::Port(Listener listener, std::string secret, Handlers handlers)
+    : listener_(std::move(listener)),
+      secret_(std::move(secret)),
+      handlers_(std::move(handlers)),
+      capacity_(stranger_capacity()) {
+  spawn(listener_.acceptor.get_executor(), accept());
+}
+
+void Port::release() {
+  listener_.close();
+  while (!strangers_.empty()) evict_oldest();
+}
+
+asio::awaitable<void> Port::accept() {
+  const auto executor = listener_.acceptor.get_executor();
+  bool warned = false;
+  while (listener_.acceptor.is_open()) {
+    error_code error;
+    Socket socket = co_await listener_.acceptor.async_accept(into(error));
+    if (!listener_.acceptor.is_open()) break;
+    if (error) {
+      if (error == asio::error::no_descriptors && strangers_.empty() && !std::exchange(warned, true)) {
+        warn("cannot accept connections: too many open files; raise the limit (ulimit -n)");
+      }
+      if (!strangers_.empty()) evict_oldest();
+      co_await pause(50ms);
+      continue;
+    }
+    if (strangers_.size() >= capacity_) evict_oldest();
+    strangers_.push_back({std::move(socket), std::chrono::steady_clock::now() + stranger_patience});
+    spawn(executor, identify(std::prev(strangers_.end())));
+    if (!std::exchange(expiring_, true)) spawn(executor, expire());
+  }
+}
+
+asio::awaitable<void> Port::identify(Entry entry) {
+  Socket& socket = entry->socket;
+  char first = 0;
+  error_code error;
+  co_await socket.async_receive(asio::buffer(&first, 1), Socket::message_peek, into(error));
+  if (!error && socket.is_open() && first != magic.front()) {
+    handlers_.store_client(std::move(socket));
+  } else if (!error) {
+    co_await greet(socket);
+  }
+  (entry->evicted ? evicted_ : strangers_).erase(entry);
+}
+
+asio::awaitable<void> Port::greet(Socket& socket) {
+  Session session(Session::Side::coordinator, secret_);
+  const std::string address = remote_address(socket);
+  error_code error;
+  // So few bytes always fit the buffer of a new socket.
+  socket.send(asio::buffer(session.greeting()), 0, error);
+  std::array<char, 1024> buffer;
+  try {
+    while (!error) {
+      const std::size_t size = co_await socket.async_read_some(asio::buffer(buffer), into(error));
+      session.feed({buffer.data(), size});
+      if (const auto payload = session.next(); payload && socket.is_open()) {
+        handlers_.launcher({std::move(socket), std::move(session)}, *payload);
+        break;
+      }
+    }
+  } catch (const Mismatch& mismatch) {
+    socket.send(asio::buffer(rejection), 0, error);
+    warn("refused a node at " + address + ": " + mismatch.what());
+  } catch (const ProtocolError&) {
+    co_return;  // Port scans and health checks are not the user's concern.
+  }
+}
+
+asio::awaitable<void> Port::expire() {
+  while (!strangers_.empty()) {
+    if (const auto left = strangers_.front().expiry - std::chrono::steady_clock::now(); left > 0s) {
+      co_await pause(left);
+    } else {
+      evict_oldest();
+    }
+  }
+  expiring_ = false;
+}
+
+void Port::evict_oldest() {
+  const auto oldest = strangers_.begin();
+  error_code ignored;
+  oldest->socket.close(ignored);
+  oldest->evicted = true;
+  evicted_.splice(evicted_.end(), strangers_, oldest);
+}
+
+void Port::warn(const std::string& text) {
+  if (++warnings_ <= warnings_shown) handlers_.warn(text);
+}
+
+}  // namespace idistrun::net

@@ -1,0 +1,59 @@
+// Accepts on the job's one port, and sorts callers by their first byte into launchers and clients of the store.
+// Until then a caller is a stranger: there is a limit on their number, their time and the bytes that they may send.
+#pragma once
+
+#include <boost/asio/awaitable.hpp>
+#include <chrono>
+#include <functional>
+#include <list>
+#include <string>
+
+#include "rendezvous/net/channel.hpp"
+#include "rendezvous/net/listener.hpp"
+
+namespace idistrun::net {
+
+inline constexpr std::size_t stranger_limit = 4096;
+inline constexpr std::chrono::seconds stranger_patience{30};
+
+// Must live as long as the event loop runs.
+class Port {
+ public:
+  struct Handlers {
+    std::function<void(Greeted greeted, const std::string& first_payload)> launcher;  // may throw ProtocolError
+    std::function<void(Socket socket)> store_client;
+    std::function<void(const std::string& text)> warn;
+  };
+
+  Port(Listener listener, std::string secret, Handlers handlers);
+
+  // Stops listening. Connections that have been handed over stay open.
+  void release();
+
+ private:
+  struct Stranger {
+    Socket socket;
+    std::chrono::steady_clock::time_point expiry;
+    bool evicted = false;
+  };
+  using Entry = std::list<Stranger>::iterator;
+
+  boost::asio::awaitable<void> accept();
+  boost::asio::awaitable<void> identify(Entry entry);
+  boost::asio::awaitable<void> greet(Socket& socket);
+  boost::asio::awaitable<void> expire();
+  void evict_oldest();
+  void warn(const std::string& text);
+
+  Listener listener_;
+  std::string secret_;
+  Handlers handlers_;
+  std::size_t capacity_;
+  // Only a stranger's own coroutine removes it. Eviction closes the socket and parks the entry until then.
+  std::list<Stranger> strangers_;
+  std::list<Stranger> evicted_;
+  bool expiring_ = false;
+  int warnings_ = 0;
+};
+
+}  // namespace idistrun::net

@@ -1,0 +1,40 @@
+// Finds the coordinator, or finds that this node is it. Goes on until one of the two, so any start order works.
+#pragma once
+
+#include <boost/asio/any_io_executor.hpp>
+#include <functional>
+#include <string>
+
+#include "rendezvous/net/channel.hpp"
+#include "rendezvous/net/listener.hpp"
+
+namespace idistrun::net {
+
+struct Meeting {
+  enum class Hosting {
+    alone,           // a job of one node, on loopback
+    alone_any_port,  // the same, but moves to a free port if another launcher has this one
+    if_owner,        // the node that owns the address listens
+    if_called,       // the same, but also listens in case the address is forwarded to this node
+    always,
+    never,
+  };
+
+  std::string host;
+  int port = 0;
+  Hosting hosting = Hosting::alone;
+  std::string own_hostname;
+  std::string secret;
+};
+
+struct SearchHandlers {
+  std::function<void(const std::string& status)> progress;
+  std::function<void(Listener listener)> listening;
+  std::function<void(Greeted greeted)> connected;
+  std::function<void(const std::string& reason)> failed;
+};
+
+// Calls exactly one of the last three handlers, from the event loop.
+void search(const boost::asio::any_io_executor& executor, Meeting meeting, SearchHandlers handlers);
+
+}  // namespace idistrun::net

@@ -1,0 +1,39 @@
+# The launcher's libraries are all header-only or static, so that the binary needs nothing but libc.
+
+find_package(Threads REQUIRED)
+add_library(idist_launcher_dependencies INTERFACE)
+
+function(_idist_require_header header package)
+  string(MAKE_C_IDENTIFIER IDIST_INCLUDE_${header} variable)
+  find_path(${variable} ${header})
+  if(NOT ${variable})
+    message(FATAL_ERROR "${header} is missing. Install ${package}, or build with scripts/build, which does.")
+  endif()
+  target_include_directories(idist_launcher_dependencies SYSTEM INTERFACE ${${variable}})
+endfunction()
+
+_idist_require_header(boost/asio.hpp "libboost-dev (conda: libboost-headers)")
+_idist_require_header(CLI/CLI.hpp "libcli11-dev (conda: cli11)")
+_idist_require_header(fmt/format.h "libfmt-dev (conda: fmt)")
+_idist_require_header(mbedtls/md.h "libmbedtls-dev (conda: mbedtls)")
+_idist_require_header(nlohmann/json.hpp "nlohmann-json3-dev (conda: nlohmann_json)")
+_idist_require_header(toml++/toml.h "libtomlplusplus-dev (conda: tomlplusplus)")
+find_library(IDIST_MBEDCRYPTO libmbedcrypto.a REQUIRED)
+
+target_compile_definitions(idist_launcher_dependencies INTERFACE FMT_HEADER_ONLY)
+target_compile_options(idist_launcher_dependencies INTERFACE -ffunction-sections -fdata-sections)
+if(IDIST_SANITIZE STREQUAL thread)
+  # Asio's fences, which TSan cannot model, guard nothing that our threads share.
+  target_compile_options(idist_launcher_dependencies INTERFACE -Wno-tsan)
+endif()
+target_link_libraries(idist_launcher_dependencies INTERFACE ${IDIST_MBEDCRYPTO} Threads::Threads ${CMAKE_DL_LIBS})
+
+# One library for each folder: idist_launcher_library(FOLDER SOURCES ... [USES FOLDER...])
+function(idist_launcher_library folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  list(TRANSFORM arg_SOURCES PREPEND ${folder}/)
+  list(TRANSFORM arg_USES PREPEND idist_)
+  add_library(idist_${folder} STATIC ${arg_SOURCES})
+  idist_target(idist_${folder})
+  target_link_libraries(idist_${folder} PUBLIC ${arg_USES} idist_launcher_dependencies)
+endfunction()
