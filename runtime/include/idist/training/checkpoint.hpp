@@ -9,8 +9,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
-#include <idist/error.hpp>
 #include <idist/group.hpp>
+#include <idist/training/checkpoint_error.hpp>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -27,12 +27,6 @@ class LRScheduler;
 }  // namespace torch::optim
 
 namespace idist {
-
-/// A checkpoint cannot be written, is damaged, or does not fit what is tracked.
-class CheckpointError : public Error {
- public:
-  using Error::Error;
-};
 
 struct CheckpointOptions {
   std::filesystem::path directory;

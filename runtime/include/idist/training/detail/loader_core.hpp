@@ -26,6 +26,7 @@ struct EpochOrder {
   std::vector<std::size_t> indices;
   std::size_t rank = 0;
   std::size_t world_size = 1;
+  bool exact = false;
 };
 using OrderSource = std::function<EpochOrder(std::int64_t epoch)>;
 
