@@ -1,0 +1,164 @@
+#include "launcher/job/command_line.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <span>
+
+#include "launcher/job/options.hpp"
+
+namespace idistrun::job {
+namespace {
+
+constexpr std::string_view examples = R"(Examples:
+  idistrun --nproc-per-node 4 train.py --lr 0.1
+      Four Python workers on this machine.
+  idistrun --nnodes 2 --nproc-per-node 8 --master-addr n1 ./train
+      Run this once on each of two nodes, in any order.
+  idistrun --nproc-per-node gpu --max-restarts 3 --tee 3 --log-dir logs -m pkg.train
+      One worker for each GPU, restarted after a failure, with logs.
+
+Options may be written with underscores, or shortened. PET_NNODES sets --nnodes, and likewise
+for torchrun's other options. TIME is such as 90, 1.5, 30s, 5m or 2h.
+
+Exit codes: that of the worker that caused the failure, or 128 + its signal; 2 bad usage;
+124 time limit; 125 rendezvous failed or a node was lost; 126 and 127 PROGRAM cannot be run.)";
+
+// Not unless it starts with a dash and then a letter or another dash: "-1" and "-" are values.
+bool looks_like_option(std::string_view word) {
+  return word.size() > 1 && word[0] == '-' && (word[1] == '-' || std::isalpha(static_cast<unsigned char>(word[1])));
+}
+
+[[noreturn]] void reject_unknown(std::string_view word) {
+  const auto name = word.substr(0, word.find('='));
+  const auto nearest = nearest_option(name.substr(std::min(name.find_first_not_of('-'), name.size())));
+  throw UsageError(fmt::format("unknown option {}; {}", shell_line({std::string(name)}),
+                               nearest.empty() ? "see --help" : fmt::format("did you mean --{}?", nearest)));
+}
+
+const Option& resolve_long(std::string_view word) {
+  const std::string name = with_dashes(word.substr(2, word.find('=') - 2));
+  if (const Option* exact = find_option(name)) return *exact;
+  std::vector<const Option*> matches;
+  for (const Option& option : all_options()) {
+    if (!name.empty() && option.name.starts_with(name)) matches.push_back(&option);
+  }
+  // A prefix that is unambiguous under torchrun must not turn ambiguous through an option of ours.
+  const auto is_ours = [](const Option* option) { return !option->is_torchruns(); };
+  if (!std::ranges::all_of(matches, is_ours)) std::erase_if(matches, is_ours);
+  if (matches.empty()) reject_unknown(word);
+  if (matches.size() == 1) return *matches.front();
+  std::vector<std::string_view> names;
+  std::ranges::transform(matches, std::back_inserter(names), &Option::name);
+  throw UsageError(fmt::format("--{} is ambiguous: it could be --{}", name, fmt::join(names, " or --")));
+}
+
+// torchrun reads its options with Python's argparse. This rewrites that dialect (two spellings, prefixes, -t=3, empty
+// values) into the one form that CLI11 reads the same way, and finds where the options end.
+class Dialect {
+ public:
+  explicit Dialect(std::span<const std::string> words) : rest_(words) {
+    while (!rest_.empty() && rest_.front() != "--" && looks_like_option(rest_.front())) {
+      const std::string& word = take();
+      word.starts_with("--") ? read_long(word) : read_short(word);
+    }
+  }
+
+  const std::vector<std::string>& options() const { return options_; }
+  std::span<const std::string> rest() const { return rest_; }
+
+ private:
+  const std::string& take() {
+    const std::string& word = rest_.front();
+    rest_ = rest_.subspan(1);
+    return word;
+  }
+
+  void read_long(std::string_view word) {
+    const auto equals = word.find('=');
+    emit(resolve_long(word), equals == std::string_view::npos ? "" : word.substr(equals));
+  }
+
+  void read_short(std::string_view word) {
+    for (std::string_view letters = word.substr(1); !letters.empty();) {
+      const auto options = all_options();
+      const auto option = std::ranges::find_if(options, [&](const Option& o) { return !o.alias.empty() && letters.starts_with(o.alias); });
+      // -nproc_per_node is a missing dash, and not -np with a value.
+      if (option == options.end() || (word.size() > 4 && find_option(word.substr(1, word.find('=') - 1)))) reject_unknown(word);
+      letters.remove_prefix(option->alias.size());
+      if (!option->is_switch() || letters.starts_with('=')) return emit(*option, letters);
+      emit(*option, "");
+    }
+  }
+
+  // `attached` is what followed the name within its word.
+  void emit(const Option& option, std::string_view attached) {
+    if (option.is_switch()) {
+      if (!attached.empty()) throw UsageError(fmt::format("--{} takes no value", option.name));
+      options_.push_back(fmt::format("--{}", option.name));
+      return;
+    }
+    if (attached.empty() && (rest_.empty() || looks_like_option(rest_.front()))) {
+      throw UsageError(fmt::format("--{0} needs a value: --{0} {1}", option.name, option.value));
+    }
+    const std::string_view value = attached.empty() ? std::string_view(take()) : attached.substr(attached.starts_with('=') ? 1 : 0);
+    if (!value.empty()) options_.push_back(fmt::format("--{}={}", option.name, value));
+  }
+
+  std::span<const std::string> rest_;
+  std::vector<std::string> options_;
+};
+
+void declare_options(CLI::App& app, Settings& settings) {
+  app.set_help_flag();
+  for (const Option& option : all_options()) {
+    const std::string flag = fmt::format("--{}", option.name), help(option.help);
+    CLI::Option* declared = option.is_switch() ? app.add_flag(flag)->description(help)
+                                               : app.add_option(flag)->description(help)->type_name(std::string(option.value));
+    declared->group(std::string(option.group))->take_all();
+    declared->each([&settings, &option, flag](const std::string& value) { settings.add(option.name, {value, flag}); });
+  }
+}
+
+}  // namespace
+
+CommandLine parse_command_line(const std::vector<std::string>& words) {
+  if (words.empty()) return {};
+  const Dialect dialect(std::span(words).subspan(1));
+  CommandLine line{.launcher = words.front(), .options = dialect.options()};
+  CLI::App app;
+  declare_options(app, line.settings);
+  try {
+    app.parse(std::vector(line.options.rbegin(), line.options.rend()));
+  } catch (const CLI::ParseError& error) {
+    throw UsageError(error.what());
+  }
+
+  std::vector<std::string> rest(dialect.rest().begin(), dialect.rest().end());
+  for (std::size_t i = 0; i < 2 && i < rest.size(); ++i) {
+    if (rest[i] != "--") continue;
+    rest.erase(rest.begin() + static_cast<std::ptrdiff_t>(i));
+    break;
+  }
+  if (!rest.empty()) {
+    line.program = rest.front();
+    line.arguments.assign(rest.begin() + 1, rest.end());
+  }
+  return line;
+}
+
+std::string help_text() {
+  std::string text = "Usage: idistrun [options] PROGRAM [arguments]\n\n"
+                     "Starts copies of PROGRAM with torchrun's variables, on one node or several, and supervises them.\n";
+  std::string_view group;
+  for (const Option& option : all_options()) {
+    if (option.group != group) text += fmt::format("\n{}:\n", group = option.group);
+    const std::string alias = option.alias.empty() ? "" : fmt::format("-{}, ", option.alias);
+    text += fmt::format("  {:<32} {}\n", fmt::format("{}--{} {}", alias, option.name, option.value), option.help);
+  }
+  return fmt::format("{}\n{}\n", text, examples);
+}
+
+}  // namespace idistrun::job

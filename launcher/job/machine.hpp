@@ -1,0 +1,48 @@
+// All that planning may know of the machine. The costly parts are functions, asked only when an option needs them.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/job/settings.hpp"
+
+namespace idistrun::job {
+
+struct FileFacts {
+  enum class Kind { missing, file, folder };
+
+  Kind kind = Kind::missing;
+  bool executable = false;
+  std::string head;  // the first bytes of a regular file
+};
+
+// A CPU that this process may run on. Each other field names a group that it belongs to.
+struct Cpu {
+  int id = 0;
+  int core = 0;
+  int cache = 0;  // the last level
+  int numa_node = 0;
+  int socket = 0;
+};
+
+struct Device {
+  std::optional<int> numa_node;
+};
+
+struct Machine {
+  Environment environment;
+  std::string hostname;
+  std::string fresh_id;  // a new UUID
+
+  std::function<FileFacts(const std::string& path)> inspect;
+  // At most `limit` bytes. Throws std::system_error.
+  std::function<std::string(const std::string& path, std::size_t limit)> read;
+  std::function<bool(const std::string& name)> has_interface;
+  std::function<std::vector<Cpu>()> cpus;
+  std::function<std::vector<Device>()> gpus;
+  std::function<std::vector<Device>()> xpus;
+};
+
+}  // namespace idistrun::job

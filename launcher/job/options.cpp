@@ -1,0 +1,139 @@
+#include "launcher/job/options.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <numeric>
+#include <vector>
+
+namespace idistrun::job {
+namespace {
+
+constexpr unsigned pet = Option::from_variable;
+constexpr unsigned typed = Option::command_line_only;
+
+constexpr std::string_view workers = "Start workers";
+constexpr std::string_view nodes = "Span several nodes";
+constexpr std::string_view failures = "Stop and restart";
+constexpr std::string_view output = "Direct input and output";
+constexpr std::string_view placement = "Place workers on CPUs and GPUs";
+constexpr std::string_view general = "Look before you launch";
+constexpr std::string_view legacy = "Accepted from torchrun, with no effect";
+
+constexpr auto table = std::to_array<Option>({
+    {workers, "nproc-per-node", "N", "Workers on this node: a number, gpu, xpu, cpu or auto (default 1)", pet},
+    {workers, "num-proc", "N", "Workers in the whole job, spread evenly over its nodes", 0, "np"},
+    {workers, "module", "", "Run PROGRAM as a Python module", pet, "m"},
+    {workers, "no-python", "", "Execute PROGRAM, even if it looks like a Python script", pet},
+    {workers, "run-path", "", "Run PROGRAM under Python, whatever it looks like", pet},
+    {workers, "role", "NAME", "This node's role, for ROLE_* and the log prefix (default: default)", pet},
+    {workers, "legacy-local-rank", "", "Pass --local-rank=N as torch.distributed.launch does"},
+    {workers, "use-env", "", "Do not pass --local-rank=N"},
+
+    {nodes, "nnodes", "N", "Nodes in the job, or MIN:MAX to start with as many as come (default 1)", pet},
+    {nodes, "master-addr", "HOST", "Where the nodes meet (default MASTER_ADDR, else 127.0.0.1)", pet},
+    {nodes, "master-port", "PORT", "The job's one port (default MASTER_PORT, else 29500; a free one for one node)", pet},
+    {nodes, "rdzv-endpoint", "HOST:PORT", "The same two in one", pet},
+    {nodes, "node-rank", "N", "This node's rank (default: by scheduler order, else by host name)", pet},
+    {nodes, "rdzv-id", "ID", "The job's name; a node with another is refused", pet},
+    {nodes, "rdzv-backend", "NAME", "static or c10d, for torchrun's defaults under each", pet},
+    {nodes, "rdzv-conf", "K=V,...", "join_timeout, last_call_timeout, is_host", pet},
+    {nodes, "standalone", "", "One node, on a free port", pet},
+    {nodes, "network-interface", "NAME", "The interface for Gloo and NCCL; may be repeated", Option::repeatable},
+    {nodes, "local-addr", "HOST", "The address by which other nodes reach this node's workers", pet},
+    {nodes, "secret-file", "FILE", "Nodes must prove that they know this secret (default IDIST_SECRET)"},
+    {nodes, "store", "WHO", "Who serves the workers' store: launcher or rank0 (default launcher)"},
+    {nodes, "store-allow", "CIDR", "Let more addresses than the nodes' reach the store; may be repeated",
+     Option::repeatable},
+
+    {failures, "max-restarts", "N", "Restart the whole job up to N times after a worker fails (default 0)", pet},
+    {failures, "shutdown-timeout", "TIME", "How long workers get to exit before they are killed (default 30s)", pet},
+    {failures, "time-limit", "TIME", "End the job this long after the launcher starts, with code 124"},
+    {failures, "node-timeout", "TIME", "Give up a node after this much silence (default 60s)"},
+    {failures, "signals-to-handle", "LIST", "Signals that end the job, besides INT, TERM, HUP and QUIT", pet},
+    {failures, "keep-descendants", "", "After a success, spare the processes that workers left running"},
+
+    {output, "tag-output", "", "Put [RANK] before each line"},
+    {output, "local-ranks-filter", "LIST", "Show the output of these local ranks only", pet},
+    {output, "log-dir", "DIR", "Where logs and error files go (default: a temporary folder)", pet},
+    {output, "redirects", "STREAMS", "Send to files: 1 stdout, 2 stderr, 3 both, or by local rank as in 0:1,1:3", pet,
+     "r"},
+    {output, "tee", "STREAMS", "The same, and show them too, prefixed", pet, "t"},
+    {output, "log-line-prefix-template", "TEXT", "That prefix, from ${role_name} ${local_rank} ${rank} ${hostname}", pet},
+    {output, "duplicate-stdout-filters", "LIST", "Collect tee'd lines that hold any of these in filtered_stdout.log",
+     pet},
+    {output, "duplicate-stderr-filters", "LIST", "The same for filtered_stderr.log", pet},
+    {output, "stdin", "WHO", "Who reads stdin: a rank, all or none (default 0)"},
+    {output, "events", "FILE", "Append what happens to FILE, as JSON Lines"},
+    {output, "verbose", "", "Say what the launcher does"},
+    {output, "quiet", "", "Say nothing but why the job failed"},
+
+    {placement, "bind", "HOW", "Give each worker its own share of the CPUs: none, core or numa (default none)"},
+    {placement, "numa-binding", "HOW", "Bind each worker near its GPU: node, socket, exclusive or core-complex", Option::from_torchrun},
+    {placement, "virtual-local-rank", "", "Show each worker only its own GPU, with LOCAL_RANK=0", pet},
+
+    {general, "dry-run", "", "Print the nodes, ranks, commands and variables, and start nothing"},
+    {general, "config", "FILE", "Read options from a TOML file; the command line and PET_* win", typed},
+    {general, "print-completion", "SHELL", "Print a completion script for bash, zsh or tcsh", typed | Option::from_torchrun},
+    {general, "version", "", "Print the version", typed},
+    {general, "help", "", "Print this text", typed | Option::from_torchrun, "h"},
+
+    {legacy, "monitor-interval", "TIME", "Exits are noticed at once", pet},
+    {legacy, "start-method", "NAME", "Workers are always new processes", pet},
+    {legacy, "logs-specs", "NAME", "Python plugins cannot be loaded", Option::from_torchrun},
+    {legacy, "event-log-handler", "NAME", "Use --events", pet},
+});
+
+std::string replaced(std::string_view text, char from, char to) {
+  std::string result(text);
+  std::ranges::replace(result, from, to);
+  return result;
+}
+
+std::size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t i = 1; i < row.size(); ++i) {
+      const std::size_t best = std::min({row[i] + 1, row[i - 1] + 1, diagonal + (letter == to[i - 1] ? 0 : 1)});
+      diagonal = row[i];
+      row[i] = best;
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string Option::variable() const {
+  std::string text = "PET_" + with_underscores(name);
+  for (char& letter : text) letter = static_cast<char>(std::toupper(letter));
+  return text;
+}
+
+std::span<const Option> all_options() { return table; }
+
+const Option* find_option(std::string_view name) {
+  const auto found = std::ranges::find(table, with_dashes(name), &Option::name);
+  return found == table.end() ? nullptr : &*found;
+}
+
+std::string_view nearest_option(std::string_view name) {
+  const std::string typo = with_dashes(name.substr(0, 64));
+  std::string_view nearest;
+  std::size_t least = typo.size() / 3 + 2;
+  for (const Option& option : table) {
+    const bool part = typo.size() > 3 && option.name.find(typo) != std::string_view::npos;
+    if (const std::size_t distance = std::min(edit_distance(typo, option.name), part ? 2 : least); distance < least) {
+      least = distance;
+      nearest = option.name;
+    }
+  }
+  return nearest;
+}
+
+std::string with_dashes(std::string_view name) { return replaced(name, '_', '-'); }
+std::string with_underscores(std::string_view name) { return replaced(name, '-', '_'); }
+
+}  // namespace idistrun::job

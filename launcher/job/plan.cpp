@@ -1,0 +1,176 @@
+#include "launcher/job/plan.hpp"
+
+#include <fmt/format.h>
+
+#include <climits>
+#include <csignal>
+#include <system_error>
+
+#include "launcher/job/config_file.hpp"
+#include "runtime/contract/signal_names.hpp"
+
+namespace idistrun::job {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Besides these, a signal cannot be caught, means a fault, or has a job of its own in the launcher.
+const std::set<int> handleable{SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGURG, SIGPWR};
+
+Persona persona_of(std::string_view launcher) {
+  const auto name = launcher.substr(launcher.rfind('/') + 1);
+  return name == "torchrun" ? Persona::torchrun : name == "horovodrun" ? Persona::horovodrun : Persona::idistrun;
+}
+
+int count_by_word(const Setting& setting, const Machine& machine) {
+  const std::string& word = setting.value;
+  std::size_t count = 0;
+  if (word == "gpu" || word == "auto") count = machine.gpus().size();
+  if (word == "xpu" || (word == "auto" && count == 0)) count = machine.xpus().size();
+  if (word == "cpu" || (word == "auto" && count == 0)) count = machine.cpus().size();
+  if (count > 0) return static_cast<int>(std::min<std::size_t>(count, workers_per_node_limit));
+  if (word == "gpu" || word == "xpu") setting.reject("this machine shows no such device; give a number, or auto");
+  setting.reject(fmt::format("expected a number from 1 to {}, gpu, xpu, cpu or auto", workers_per_node_limit));
+}
+
+int count_workers(const PlanInput& input, const RendezvousSpec& nodes) {
+  std::optional<int> count;
+  if (const auto setting = input.settings.find("nproc-per-node")) {
+    count = parse_integer(setting->value, 1, workers_per_node_limit);
+    if (!count) count = count_by_word(*setting, input.machine);
+  }
+  const auto total = input.settings.find("num-proc");
+  if (!total) return count.value_or(1);
+  const int all = total->integer(1, workers_per_node_limit * nodes.max_nodes);
+  const int each = count.value_or(all / nodes.max_nodes);
+  if (nodes.min_nodes != nodes.max_nodes || each * nodes.max_nodes != all) {
+    total->reject("that is not --nnodes times the workers on each node; give --nproc-per-node instead");
+  }
+  return each;
+}
+
+void plan_stopping(const PlanInput& input, JobSpec& spec) {
+  const Settings& settings = input.settings;
+  if (const auto setting = settings.find("max-restarts")) spec.max_restarts = setting->integer(0, INT_MAX);
+  auto grace = settings.find("shutdown-timeout");
+  if (!grace) grace = variable_setting(input.machine.environment, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
+  spec.grace = grace ? grace->duration() : input.persona == Persona::horovodrun ? 5s : 30s;
+  if (const auto limit = settings.find("time-limit")) {
+    spec.time_limit = limit->duration();
+    if (spec.time_limit == 0s) limit->reject("expected a time above zero; leave it out for no limit");
+  }
+  spec.keep_descendants = settings.is_on("keep-descendants");
+
+  spec.stop_signals = {SIGTERM, SIGINT, SIGHUP, SIGQUIT};
+  spec.stop_signals_text = settings.text("signals-to-handle", "SIGTERM,SIGINT,SIGHUP,SIGQUIT");
+  for (const std::string& name : split(spec.stop_signals_text, ',')) {
+    if (const auto number = idist::signal_number(name); number && handleable.contains(*number)) {
+      spec.stop_signals.insert(*number);
+    } else {
+      spec.notices.push_back(fmt::format("--signals-to-handle: ignoring '{}', which is no signal that can end a job", name));
+    }
+  }
+}
+
+std::vector<CpuSet> plan_binding(const PlanInput& input, int workers) {
+  static const std::map<std::string, Binding> bindings{
+      {"core", Binding::core},     {"numa", Binding::numa_node},      {"node", Binding::numa_node},
+      {"socket", Binding::socket}, {"exclusive", Binding::exclusive}, {"core-complex", Binding::core_complex}};
+  std::string name = input.settings.choice("bind", {"none", "core", "numa"});
+  if (const auto near_gpu = input.settings.find("numa-binding")) {
+    if (name != "none") near_gpu->reject("this and --bind both choose CPUs; give one of them");
+    name = input.settings.choice("numa-binding", {"node", "socket", "exclusive", "core-complex"});
+  }
+  if (name == "none") return {};
+  return bind_workers(bindings.at(name), workers, input.machine.cpus(), name == "core" ? std::vector<Device>() : input.machine.gpus());
+}
+
+std::vector<std::string> plan_visible_devices(const PlanInput& input, int workers) {
+  std::vector<std::string> devices;
+  if (!input.settings.is_on("virtual-local-rank")) return devices;
+  const auto inherited = input.machine.environment.find("CUDA_VISIBLE_DEVICES");
+  if (inherited == input.machine.environment.end()) {
+    for (int rank = 0; rank < workers; ++rank) devices.push_back(std::to_string(rank));
+    return devices;
+  }
+  devices = split(inherited->second, ',');
+  if (std::ssize(devices) < workers) {
+    Setting{inherited->second, inherited->first}.reject(
+        fmt::format("--virtual-local-rank needs a device for each of {} workers", workers));
+  }
+  return devices;
+}
+
+void note_what_has_no_effect(const PlanInput& input, std::vector<std::string>& notices) {
+  const Settings& settings = input.settings;
+  if (const auto interval = settings.find("monitor-interval")) interval->duration();
+  settings.choice("start-method", {"spawn", "fork", "forkserver"});
+  for (const char* name : {"start-method", "logs-specs", "event-log-handler"}) {
+    if (const auto setting = settings.find(name)) {
+      notices.push_back(setting->origin + " has no effect, since this launcher runs no Python of its own");
+    }
+  }
+  if (const auto timer = variable_setting(input.machine.environment, "TORCHELASTIC_ENABLE_FILE_TIMER"); timer && timer->value == "1") {
+    notices.emplace_back("TORCHELASTIC_ENABLE_FILE_TIMER has no effect: this launcher serves no watchdog pipe");
+  }
+  if (input.persona == Persona::horovodrun) {
+    notices.emplace_back("workers get torchrun's variables only: hvd.init() would find no peers, and run alone");
+  }
+}
+
+std::string line_for_other_nodes(const PlanInput& input, const RendezvousSpec& nodes) {
+  std::vector<std::string> words{input.line.launcher};
+  for (const std::string& option : input.line.options) {
+    words.push_back(option.starts_with("--node-rank=") ? "--node-rank=ITS_RANK" : option);
+  }
+  const Settings& typed = input.line.settings;
+  if (!typed.find("nnodes") && nodes.min_nodes == nodes.max_nodes) words.push_back(fmt::format("--nnodes={}", nodes.max_nodes));
+  if (!typed.find("rdzv-endpoint")) {
+    if (!typed.find("master-addr")) words.push_back("--master-addr=" + nodes.host);
+    if (!typed.find("master-port")) words.push_back(fmt::format("--master-port={}", nodes.port));
+  }
+  words.push_back(*input.line.program);
+  words.insert(words.end(), input.line.arguments.begin(), input.line.arguments.end());
+  return shell_line(words);
+}
+
+}  // namespace
+
+std::string PlanInput::read(const Setting& path, std::size_t limit) const {
+  std::string content;
+  try {
+    content = machine.read(path.value, limit + 1);
+  } catch (const std::system_error& error) {
+    path.reject("cannot read it: " + error.code().message());
+  }
+  if (content.size() > limit) path.reject(fmt::format("the file is above the limit of {} KiB", limit >> 10));
+  return content;
+}
+
+JobSpec plan_job(const CommandLine& line, const Machine& machine) {
+  PlanInput input{line, machine, line.settings, persona_of(line.launcher)};
+  input.settings.fill_from(Settings::from_variables(machine.environment));
+  if (const auto config = input.settings.find("config")) {
+    input.settings.fill_from(parse_config(input.read(*config, config_size_limit), config->value));
+  }
+
+  JobSpec spec{.hostname = machine.hostname, .role = input.settings.text("role", "default"), .environment = machine.environment};
+  if (spec.role.size() > name_limit) input.settings.find("role")->reject(fmt::format("the limit is {} bytes", name_limit));
+  spec.environment.erase("IDIST_SECRET");
+  spec.rendezvous = plan_rendezvous(input, spec.notices);
+  spec.workers = count_workers(input, spec.rendezvous);
+  spec.output = plan_output(input, spec.workers);
+  if (spec.rendezvous.max_nodes == 1 && spec.output.stdin_rank >= spec.workers) {
+    input.settings.find("stdin")->reject(fmt::format("the job's last rank is {}", spec.workers - 1));
+  }
+  plan_stopping(input, spec);
+  spec.cpu_sets = plan_binding(input, spec.workers);
+  spec.visible_devices = plan_visible_devices(input, spec.workers);
+  spec.dry_run = input.settings.is_on("dry-run");
+  note_what_has_no_effect(input, spec.notices);
+  spec.program = plan_program(input);
+  spec.line_for_other_nodes = line_for_other_nodes(input, spec.rendezvous);
+  return spec;
+}
+
+}  // namespace idistrun::job

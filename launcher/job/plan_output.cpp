@@ -1,0 +1,108 @@
+#include <climits>
+
+#include "launcher/job/plan.hpp"
+
+namespace idistrun::job {
+namespace {
+
+// For each local rank, the streams that --redirects or --tee names, as a sum of Stream values.
+std::vector<int> streams_by_rank(const std::optional<Setting>& setting, int workers) {
+  if (!setting) return std::vector(workers, 0);
+  if (const auto all = parse_integer(setting->value, 0, 3)) return std::vector(workers, *all);
+  std::vector<int> streams(workers, 0);
+  for (const std::string& entry : split(setting->value, ',')) {
+    const auto pair = split(entry, ':');
+    const auto rank = pair.size() == 2 ? parse_integer(pair[0], 0, INT_MAX) : std::nullopt;
+    const auto chosen = rank ? parse_integer(pair[1], 0, 3) : std::nullopt;
+    if (!chosen) setting->reject("expected 0 (none), 1 (stdout), 2 (stderr) or 3 (both), or pairs such as 0:1,1:3");
+    if (*rank < workers) streams[*rank] = *chosen;
+  }
+  return streams;
+}
+
+std::vector<bool> shown_ranks(const std::optional<Setting>& filter, int workers) {
+  std::vector<bool> shown(workers, !filter);
+  for (const std::string& entry : split(filter ? filter->value : "", ',')) {
+    const auto rank = parse_integer(entry, 0, INT_MAX);
+    if (!rank) filter->reject("expected local ranks with commas between, such as 0,3");
+    if (*rank < workers) shown[*rank] = true;
+  }
+  return shown;
+}
+
+std::vector<std::string> line_filters(std::string_view text) {
+  std::vector<std::string> filters(1);
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text.substr(i).starts_with(",,")) {
+      filters.back() += text[i++];
+    } else if (text[i] == ',') {
+      filters.emplace_back();
+    } else {
+      filters.back() += text[i];
+    }
+  }
+  std::erase(filters, "");
+  return filters;
+}
+
+void plan_routes(const Settings& settings, int workers, OutputSpec& spec) {
+  const auto redirected = streams_by_rank(settings.find("redirects"), workers);
+  const auto teed = streams_by_rank(settings.find("tee"), workers);
+  const auto shown = shown_ranks(settings.find("local-ranks-filter"), workers);
+  const auto route = [&](int rank, Stream stream) {
+    if (!spec.keeps_files) return Route{};
+    const bool tee = (teed[rank] & static_cast<int>(stream)) != 0;
+    const bool file = tee || (redirected[rank] & static_cast<int>(stream)) != 0;
+    return Route{.to_file = file, .to_console = shown[rank] && (tee || !file), .teed = tee && shown[rank]};
+  };
+  for (int rank = 0; rank < workers; ++rank) {
+    spec.out_routes.push_back(route(rank, Stream::out));
+    spec.err_routes.push_back(route(rank, Stream::err));
+  }
+}
+
+void plan_prefixes(const PlanInput& input, OutputSpec& spec) {
+  if (input.persona == Persona::horovodrun) {
+    spec.plain_out_template = "[${rank}]<stdout>:";
+    spec.plain_err_template = "[${rank}]<stderr>:";
+  }
+  const bool tagged = input.settings.is_on("tag-output");
+  if (tagged) spec.plain_out_template = spec.plain_err_template = "[${rank}] ";
+  auto chosen = input.settings.find("log-line-prefix-template");
+  if (!chosen) chosen = variable_setting(input.machine.environment, "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
+  spec.prefix_template = chosen ? chosen->value : tagged ? spec.plain_out_template : "[${role_name}${local_rank}]:";
+}
+
+std::optional<int> stdin_rank(const std::optional<Setting>& setting) {
+  if (!setting) return 0;
+  if (setting->value == "none") return std::nullopt;
+  if (setting->value == "all") return OutputSpec::all_ranks;
+  const auto rank = parse_integer(setting->value, 0, INT_MAX);
+  if (!rank) setting->reject("expected a rank, all or none");
+  return rank;
+}
+
+}  // namespace
+
+OutputSpec plan_output(const PlanInput& input, int workers) {
+  const Settings& settings = input.settings;
+  OutputSpec spec{.log_dir = settings.text("log-dir")};
+  spec.keeps_files = spec.log_dir != "/dev/null";
+  if (spec.keeps_files && !spec.log_dir.empty() && input.machine.inspect(spec.log_dir).kind == FileFacts::Kind::file) {
+    settings.find("log-dir")->reject("that is a file; name a folder, which need not exist");
+  }
+  plan_routes(settings, workers, spec);
+  plan_prefixes(input, spec);
+  spec.out_filters = line_filters(settings.text("duplicate-stdout-filters"));
+  spec.err_filters = line_filters(settings.text("duplicate-stderr-filters"));
+  spec.stdin_rank = stdin_rank(settings.find("stdin"));
+  spec.events_file = settings.find("events");
+
+  const bool verbose = settings.is_on("verbose"), quiet = settings.is_on("quiet");
+  if (verbose && quiet) throw UsageError("--verbose and --quiet contradict each other; leave one of them out");
+  if (verbose) spec.verbosity = OutputSpec::Verbosity::verbose;
+  if (quiet) spec.verbosity = OutputSpec::Verbosity::quiet;
+  return spec;
+}
+
+}  // namespace idistrun::job

@@ -1,0 +1,103 @@
+#include <fmt/format.h>
+
+#include "launcher/job/plan.hpp"
+#include "runtime/contract/exit_codes.hpp"
+
+namespace idistrun::job {
+namespace {
+
+using Kind = FileFacts::Kind;
+namespace codes = idist::exit_codes;
+
+bool is_path(const std::string& name) { return name.find('/') != std::string::npos; }
+
+bool is_runnable(const FileFacts& facts) { return facts.kind == Kind::file && facts.executable; }
+
+// As a shell would: the first that can run, else the first that is there at all.
+std::optional<std::string> locate(const std::string& name, const Machine& machine) {
+  if (is_path(name)) return machine.inspect(name).kind == Kind::missing ? std::nullopt : std::optional(name);
+  const auto path = variable_setting(machine.environment, "PATH");
+  std::optional<std::string> found;
+  for (const std::string& folder : split(path ? path->value : "/usr/local/bin:/usr/bin:/bin", ':')) {
+    const std::string candidate = (folder.empty() ? "." : folder) + "/" + name;
+    const FileFacts facts = machine.inspect(candidate);
+    if (is_runnable(facts)) return candidate;
+    if (facts.kind == Kind::file && !found) found = candidate;
+  }
+  return found;
+}
+
+bool looks_like_python(const std::string& name, const Machine& machine) {
+  if (name.ends_with(".py") || name.ends_with(".pyc") || name.ends_with(".pyz")) return true;
+  const FileFacts facts = machine.inspect(name);
+  if (facts.kind == Kind::folder) return machine.inspect(name + "/__main__.py").kind == Kind::file;
+  if (facts.kind == Kind::missing || facts.head.find('\0') != std::string::npos) return false;
+  const bool names_interpreter = facts.head.starts_with("#!");
+  const bool names_python = names_interpreter && facts.head.find("python") < facts.head.find('\n');
+  if (!facts.executable) return names_python || !names_interpreter;
+  // `torchrun train` runs ./train, which no search of PATH would find.
+  return names_python && !locate(name, machine);
+}
+
+Obstacle cannot_run(int code, const std::string& name, std::string_view reason) {
+  return {code, fmt::format("cannot run '{}': {}", name, reason)};
+}
+
+Obstacle no_such_file(const std::string& name) {
+  return cannot_run(codes::not_found, name, name.starts_with('/') ? "no such file" : "no such file in the working directory");
+}
+
+void find_executable(const std::string& name, const Machine& machine, ProgramSpec& spec) {
+  const auto path = locate(name, machine);
+  spec.executable = path.value_or(name);
+  const FileFacts facts = machine.inspect(spec.executable);
+  if (!path && is_path(name)) {
+    spec.obstacle = no_such_file(name);
+  } else if (!path) {
+    const std::string hint = facts.kind == Kind::file ? fmt::format("; for the file here, write ./{}", name) : "";
+    spec.obstacle = cannot_run(codes::not_found, name, "not found on PATH" + hint);
+  } else if (facts.kind == Kind::folder) {
+    spec.obstacle = cannot_run(codes::cannot_run, name, "it is a folder");
+  } else if (!facts.executable) {
+    spec.obstacle = cannot_run(codes::cannot_run, name, "it is not executable; try: " + shell_line({"chmod", "+x", *path}));
+  }
+}
+
+std::string find_python(const Machine& machine, ProgramSpec& spec) {
+  const auto chosen = variable_setting(machine.environment, "PYTHON_EXEC");
+  const std::string name = chosen ? chosen->value : locate("python3", machine) ? "python3" : "python";
+  find_executable(name, machine, spec);
+  if (spec.obstacle) spec.obstacle->text += chosen ? " (it comes from PYTHON_EXEC)" : ", nor is python3; set PYTHON_EXEC to your interpreter";
+  // The full path, since Python finds its environment from its first argument.
+  return spec.executable;
+}
+
+}  // namespace
+
+ProgramSpec plan_program(const PlanInput& input) {
+  const Settings& settings = input.settings;
+  if (!input.line.program || input.line.program->empty()) {
+    throw UsageError("no program was given; the usage is: idistrun [options] PROGRAM [arguments], and --help has more");
+  }
+  const std::string& program = *input.line.program;
+  const bool module = settings.is_on("module"), run_path = settings.is_on("run-path");
+  const bool no_python = settings.is_on("no-python") && !run_path;
+  if (module && no_python) throw UsageError("-m runs a Python module, and --no-python forbids Python; leave one of them out");
+
+  ProgramSpec spec{.name = program.substr(program.rfind('/') + 1).substr(0, name_limit), .arguments = input.line.arguments};
+  spec.pass_local_rank = settings.is_on("legacy-local-rank") && !settings.is_on("use-env");
+  const bool python = !no_python && (module || run_path || input.persona == Persona::torchrun ||
+                                     (input.persona == Persona::idistrun && looks_like_python(program, input.machine)));
+  if (!python) {
+    find_executable(program, input.machine, spec);
+    spec.command = {program};
+    return spec;
+  }
+  spec.command = {find_python(input.machine, spec), "-u"};
+  if (module) spec.command.emplace_back("-m");
+  spec.command.push_back(program);
+  if (!module && input.machine.inspect(program).kind == Kind::missing) spec.obstacle = no_such_file(program);
+  return spec;
+}
+
+}  // namespace idistrun::job

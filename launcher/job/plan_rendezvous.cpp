@@ -1,0 +1,182 @@
+#include <arpa/inet.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+
+#include "launcher/job/plan.hpp"
+
+namespace idistrun::job {
+namespace {
+
+using namespace std::chrono_literals;
+using Backend = RendezvousSpec::Backend;
+
+constexpr int highest_port = 65535;
+constexpr std::size_t secret_size_limit = std::size_t{64} << 10;
+constexpr std::array scheduler_variables{"SLURM_NODEID", "JOB_COMPLETION_INDEX", "OMPI_COMM_WORLD_RANK", "PMI_RANK"};
+
+bool is_address(int family, const std::string& text) {
+  in6_addr storage{};
+  return inet_pton(family, text.c_str(), &storage) == 1;
+}
+
+bool is_ipv6(const std::string& text) { return is_address(AF_INET6, text.substr(0, text.find('%'))); }
+
+std::string checked_host(const Setting& setting, std::string_view text) {
+  text = trimmed(text);
+  if (text.starts_with('[') && text.ends_with(']')) text = text.substr(1, text.size() - 2);
+  const std::string host(text);
+  const auto fits = [](char c) { return std::isalnum(static_cast<unsigned char>(c)) || c == '.' || c == '-' || c == '_'; };
+  if (is_ipv6(host) || (!host.empty() && host.size() < 256 && host[0] != '-' && std::ranges::all_of(host, fits))) return host;
+  setting.reject("expected one host name or address, such as n1, 10.0.0.1 or [fd00::1]");
+}
+
+void plan_node_count(const Settings& settings, RendezvousSpec& spec) {
+  const auto setting = settings.find("nnodes");
+  if (!setting) return;
+  const auto bounds = split(setting->value, ':');
+  const auto low = bounds.empty() || bounds.size() > 2 ? std::nullopt : parse_integer(bounds.front(), 1, node_limit);
+  const auto high = low ? parse_integer(bounds.back(), *low, node_limit) : std::nullopt;
+  if (!high) setting->reject(fmt::format("expected N or MIN:MAX, from 1 to {}", node_limit));
+  spec.min_nodes = *low;
+  spec.max_nodes = *high;
+  if (*high > 1 && settings.is_on("standalone")) setting->reject("--standalone means one node; leave one of them out");
+}
+
+void plan_backend(const Settings& settings, RendezvousSpec& spec, std::vector<std::string>& notices) {
+  const std::string name = settings.choice("rdzv-backend", {"static", "c10d", "etcd", "etcd-v2"});
+  if (name != "static" || settings.is_on("standalone")) spec.backend = Backend::c10d;
+  if (!name.starts_with("etcd")) return;
+  const Setting setting = *settings.find("rdzv-backend");
+  if (spec.max_nodes > 1) setting.reject("idistrun does not use etcd; give c10d, with one of the job's nodes as the endpoint");
+  notices.push_back(setting.origin + " has no effect: one node needs no etcd");
+}
+
+void plan_endpoint(const PlanInput& input, RendezvousSpec& spec) {
+  const Settings& settings = input.settings;
+  auto address = settings.find("master-addr");
+  auto port = settings.find("master-port");
+  if (const auto endpoint = settings.find("rdzv-endpoint")) {
+    const std::string text(trimmed(endpoint->value));
+    const auto colon = text.ends_with(']') || is_ipv6(text) ? std::string::npos : text.rfind(':');
+    spec.host = checked_host(*endpoint, text.substr(0, colon));
+    if (colon != std::string::npos) {
+      port = Setting{text.substr(colon + 1), "the port of " + endpoint->origin};
+      if (settings.text("rdzv-backend").starts_with("etcd")) port.reset();
+    }
+  }
+  if (spec.max_nodes > 1 && input.persona != Persona::torchrun) {
+    if (!address) address = variable_setting(input.machine.environment, "MASTER_ADDR");
+    // With c10d, scripts often export a MASTER_PORT that torchrun never uses, and give the endpoint no port.
+    if (!port && (spec.host.empty() || spec.backend == Backend::fixed)) port = variable_setting(input.machine.environment, "MASTER_PORT");
+  }
+  if (spec.host.empty() && address) spec.host = checked_host(*address, address->value);
+  if (port) spec.port = port->integer(spec.max_nodes == 1 ? 0 : 1, highest_port);
+
+  if (spec.host.empty() || spec.max_nodes == 1) spec.host = "127.0.0.1";
+  if (spec.max_nodes > 1 && !port) spec.port = spec.backend == Backend::c10d ? 29400 : 29500;
+  if (settings.is_on("standalone")) spec.port = 0;
+}
+
+void plan_conf(const Settings& settings, RendezvousSpec& spec) {
+  spec.join_timeout = spec.backend == Backend::c10d ? 600s : 900s;
+  spec.last_call = 30s;
+  const auto conf = settings.find("rdzv-conf");
+  if (!conf) return;
+  for (const std::string& entry : split(conf->value, ',')) {
+    const auto equals = entry.find('=');
+    const std::string key(trimmed(entry.substr(0, equals)));
+    const Setting value{std::string(equals == std::string::npos ? "" : trimmed(std::string_view(entry).substr(equals + 1))), conf->origin + " " + key};
+    if (key.empty() || value.value.empty()) conf->reject("expected KEY=VALUE,KEY=VALUE");
+    if (key == "timeout" && spec.backend == Backend::c10d && conf->value.find("join_timeout") != std::string::npos) continue;
+    if (key == "timeout" || key == "join_timeout") spec.join_timeout = value.duration();
+    if (key == "last_call_timeout") spec.last_call = value.duration();
+    if (key == "is_host") spec.is_host = value.boolean();
+    if (key == "store_type" && value.value != "tcp") value.reject("nodes meet over TCP only; leave it out");
+  }
+}
+
+void plan_identity(const PlanInput& input, RendezvousSpec& spec) {
+  const Settings& settings = input.settings;
+  // torchrun ignores the node rank under c10d, so scripts get away with any value there.
+  if (const auto rank = settings.find("node-rank")) {
+    const int number = rank->integer(spec.backend == Backend::c10d ? INT_MIN : 0, INT_MAX);
+    if (number >= 0 && number < spec.max_nodes) spec.node_rank = number;
+    if (!spec.node_rank && spec.backend == Backend::fixed) {
+      rank->reject(fmt::format("it must be below --nnodes, which is {}", spec.max_nodes));
+    }
+  }
+  for (const char* name : scheduler_variables) {
+    const auto order = variable_setting(input.machine.environment, name);
+    if (order && !spec.scheduler_order) spec.scheduler_order = parse_integer(order->value, 0, INT_MAX);
+  }
+
+  spec.run_id = settings.text("rdzv-id", "none");
+  if (spec.run_id.size() > name_limit) settings.find("rdzv-id")->reject(fmt::format("the limit is {} bytes", name_limit));
+  if (spec.run_id != "none") {
+    spec.stated_run_id = spec.run_id;
+  } else if (settings.is_on("standalone") ||
+             (spec.max_nodes == 1 && spec.backend == Backend::fixed && !settings.find("master-port") && !settings.find("rdzv-endpoint"))) {
+    spec.run_id = input.machine.fresh_id;
+  }
+}
+
+std::string plan_secret(const PlanInput& input) {
+  const auto file = input.settings.find("secret-file");
+  const auto variable = variable_setting(input.machine.environment, "IDIST_SECRET");
+  const std::string content = file ? input.read(*file, secret_size_limit) : variable ? variable->value : "";
+  // Editors add a byte order mark or a line end on one node and not on another.
+  const std::string secret(trimmed(std::string_view(content).substr(content.starts_with("\xef\xbb\xbf") ? 3 : 0)));
+  if (file && secret.empty()) file->reject("the file is empty; fill it with: head -c 32 /dev/urandom | base64");
+  return secret;
+}
+
+void plan_network(const PlanInput& input, RendezvousSpec& spec) {
+  const Settings& settings = input.settings;
+  if (const auto address = settings.find("local-addr")) spec.local_address = checked_host(*address, address->value);
+  for (const Setting& setting : settings.all("network-interface")) {
+    for (const std::string& name : split(setting.value, ',')) {
+      if (!input.machine.has_interface(name)) setting.reject("this machine has no such interface; 'ip -br address' lists them");
+      spec.interfaces += (spec.interfaces.empty() ? "" : ",") + name;
+    }
+  }
+  for (const Setting& setting : settings.all("store-allow")) {
+    for (const std::string& network : split(setting.value, ',')) {
+      const auto parts = split(network, '/');
+      const int bits = parts.empty() ? 0 : is_address(AF_INET, parts[0]) ? 32 : is_address(AF_INET6, parts[0]) ? 128 : 0;
+      if (bits == 0 || parts.size() > 2 || (parts.size() == 2 && !parse_integer(parts[1], 0, bits))) {
+        setting.reject("expected an address or a network, such as 10.0.0.0/8");
+      }
+      spec.store_networks.push_back(parts.size() == 2 ? parts[0] + "/" + parts[1] : parts[0]);
+    }
+  }
+  const auto unshared = variable_setting(input.machine.environment, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE");
+  spec.launcher_serves_store = settings.find("store") ? settings.choice("store", {"launcher", "rank0"}) == "launcher"
+                                                      : !unshared || unshared->value != "1";
+  const auto timeout = settings.find("node-timeout");
+  spec.node_timeout = timeout ? timeout->duration() : 60s;
+  if (spec.node_timeout == 0s) timeout->reject("expected a time above zero");
+}
+
+}  // namespace
+
+RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>& notices) {
+  RendezvousSpec spec;
+  plan_node_count(input.settings, spec);
+  plan_backend(input.settings, spec, notices);
+  plan_endpoint(input, spec);
+  plan_conf(input.settings, spec);
+  plan_identity(input, spec);
+  plan_network(input, spec);
+  spec.secret = plan_secret(input);
+  if (spec.min_nodes != spec.max_nodes) {
+    notices.push_back(fmt::format("the job starts with {} to {} nodes and then keeps that size: a late node is refused, "
+                                  "and a lost one ends the job",
+                                  spec.min_nodes, spec.max_nodes));
+  }
+  return spec;
+}
+
+}  // namespace idistrun::job

@@ -1,0 +1,88 @@
+#include "launcher/job/settings.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cctype>
+#include <climits>
+
+#include "launcher/job/options.hpp"
+
+namespace idistrun::job {
+
+void Setting::reject(std::string_view reason) const {
+  constexpr std::size_t shown = 200;
+  throw UsageError(fmt::format("{} {}{}: {}", origin, shell_line({value.substr(0, shown)}), value.size() > shown ? "..." : "", reason));
+}
+
+int Setting::integer(int low, int high) const {
+  const auto number = parse_integer(value, low, high);
+  if (!number) reject(fmt::format("expected a whole number from {} to {}", low, high));
+  return *number;
+}
+
+Duration Setting::duration() const {
+  const auto parsed = parse_duration(value);
+  if (!parsed) reject("expected a time such as 90, 1.5, 30s, 5m or 2h");
+  return *parsed;
+}
+
+bool Setting::boolean() const {
+  if (const auto number = parse_integer(value, INT_MIN, INT_MAX)) return *number != 0;
+  std::string word;
+  for (const char c : trimmed(value)) word += static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  if (word == "true" || word == "t" || word == "yes" || word == "y") return true;
+  if (word == "false" || word == "f" || word == "no" || word == "n") return false;
+  reject("expected 1, 0, true or false");
+}
+
+std::optional<Setting> variable_setting(const Environment& environment, const std::string& name) {
+  const auto found = environment.find(name);
+  if (found == environment.end() || found->second.empty()) return std::nullopt;
+  return Setting{found->second, name};
+}
+
+Settings Settings::from_variables(const Environment& environment) {
+  Settings settings;
+  for (const Option& option : all_options()) {
+    if (!option.has(Option::from_variable)) continue;
+    if (auto setting = variable_setting(environment, option.variable())) settings.add(option.name, std::move(*setting));
+  }
+  return settings;
+}
+
+void Settings::add(std::string_view name, Setting setting) { given_[std::string(name)].push_back(std::move(setting)); }
+
+void Settings::fill_from(const Settings& weaker) { given_.insert(weaker.given_.begin(), weaker.given_.end()); }
+
+std::vector<Setting> Settings::all(std::string_view name) const {
+  if (!find_option(name)) throw std::logic_error(fmt::format("no option is named {}", name));
+  const auto found = given_.find(name);
+  return found == given_.end() ? std::vector<Setting>() : found->second;
+}
+
+std::optional<Setting> Settings::find(std::string_view name) const {
+  const auto given = all(name);
+  if (given.empty() || given.back().value.empty()) return std::nullopt;
+  return given.back();
+}
+
+bool Settings::is_on(std::string_view name) const {
+  const auto setting = find(name);
+  return setting && setting->boolean();
+}
+
+std::string Settings::text(std::string_view name, const std::string& fallback) const {
+  const auto setting = find(name);
+  return setting ? setting->value : fallback;
+}
+
+std::string Settings::choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
+  const auto setting = find(name);
+  if (!setting) return std::string(*choices.begin());
+  if (std::ranges::count(choices, setting->value) == 0) setting->reject(fmt::format("expected one of {}", fmt::join(choices, ", ")));
+  return setting->value;
+}
+
+}  // namespace idistrun::job

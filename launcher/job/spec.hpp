@@ -1,0 +1,108 @@
+// What this node is to do, with every default filled in and every value checked.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "launcher/job/binding.hpp"
+#include "launcher/job/settings.hpp"
+
+namespace idistrun::job {
+
+inline constexpr int node_limit = 65536;
+inline constexpr int workers_per_node_limit = 4096;
+inline constexpr std::size_t name_limit = 200;  // of a run id or a role; the id also names a folder
+
+struct RendezvousSpec {
+  enum class Backend { fixed, c10d };  // torchrun's "static" and "c10d", which differ here only in defaults
+
+  int min_nodes = 1;
+  int max_nodes = 1;
+  Backend backend = Backend::fixed;
+  std::string host;
+  int port = 0;  // 0 for any free one
+  std::optional<bool> is_host;
+  std::optional<int> node_rank;
+  std::optional<int> scheduler_order;
+  std::string stated_run_id;
+  std::string run_id;  // for the workers
+  std::string secret;
+  std::string local_address;
+  std::string interfaces;  // a comma list
+  bool launcher_serves_store = true;
+  std::vector<std::string> store_networks;
+  Duration join_timeout{};
+  Duration last_call{};
+  Duration node_timeout{};
+};
+
+// Why the program cannot start.
+struct Obstacle {
+  int exit_code = 0;
+  std::string text;
+};
+
+struct ProgramSpec {
+  std::string name;  // what nodes compare
+  std::string executable;
+  std::vector<std::string> command;  // the words before the user's arguments
+  std::vector<std::string> arguments;
+  bool pass_local_rank = false;
+  std::optional<Obstacle> obstacle;
+};
+
+enum class Stream { out = 1, err = 2 };
+
+struct Route {
+  bool to_file = false;
+  bool to_console = true;
+  bool teed = false;
+};
+
+struct OutputSpec {
+  enum class Verbosity { quiet, normal, verbose };
+  static constexpr int all_ranks = -1;
+
+  std::string log_dir;  // empty for a temporary one
+  bool keeps_files = true;
+  std::vector<Route> out_routes;  // by local rank
+  std::vector<Route> err_routes;
+  std::string prefix_template;  // for tee'd streams
+  std::string plain_out_template;
+  std::string plain_err_template;
+  std::vector<std::string> out_filters;
+  std::vector<std::string> err_filters;
+  std::optional<int> stdin_rank = 0;
+  std::optional<Setting> events_file;
+  Verbosity verbosity = Verbosity::normal;
+
+  const Route& route(int local_rank, Stream stream) const { return (stream == Stream::out ? out_routes : err_routes).at(local_rank); }
+};
+
+struct JobSpec {
+  std::string hostname;
+  std::string role;
+  int workers = 1;
+  Environment environment;  // what workers inherit
+  RendezvousSpec rendezvous;
+  ProgramSpec program;
+  OutputSpec output;
+
+  int max_restarts = 0;
+  Duration grace{};
+  std::optional<Duration> time_limit;
+  std::set<int> stop_signals;
+  std::string stop_signals_text;
+  bool keep_descendants = false;
+
+  std::vector<CpuSet> cpu_sets;              // by local rank; empty if workers are not bound
+  std::vector<std::string> visible_devices;  // by local rank, for --virtual-local-rank
+
+  bool dry_run = false;
+  std::string line_for_other_nodes;
+  std::vector<std::string> notices;
+};
+
+}  // namespace idistrun::job

@@ -1,0 +1,67 @@
+#include "launcher/job/worker.hpp"
+
+#include "runtime/contract/variables.hpp"
+
+namespace idistrun::job {
+
+using std::to_string;
+
+std::vector<std::string> worker_command(const JobSpec& spec, int local_rank) {
+  std::vector<std::string> words = spec.program.command;
+  if (spec.program.pass_local_rank) words.push_back("--local-rank=" + to_string(local_rank));
+  for (const std::string& argument : spec.program.arguments) {
+    words.push_back(substitute(argument, {{"local_rank", to_string(local_rank)}}));
+  }
+  return words;
+}
+
+Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_rank, const std::string& error_file) {
+  namespace names = idist::variables;
+  Environment variables{
+      {names::rank, to_string(seat.first_rank + local_rank)},
+      {names::world_size, to_string(seat.world_size)},
+      {names::local_rank, to_string(local_rank)},
+      {names::local_world_size, to_string(spec.workers)},
+      {names::node_rank, to_string(seat.node_rank)},
+      {names::node_count, to_string(seat.node_count)},
+      {names::master_addr, seat.store_address},
+      {names::master_port, to_string(seat.store_port)},
+      {names::run_id, spec.rendezvous.run_id},
+      {names::restart_count, to_string(seat.restarts)},
+      {names::generation, to_string(seat.generation)},
+      {names::use_agent_store, seat.launcher_serves_store ? "True" : "False"},
+      {names::error_file, error_file},
+      {"ROLE_NAME", spec.role},
+      {"ROLE_RANK", to_string(seat.role_first_rank + local_rank)},
+      {"ROLE_WORLD_SIZE", to_string(seat.role_size)},
+      {"TORCHELASTIC_MAX_RESTARTS", to_string(seat.max_restarts)},
+      {"TORCHELASTIC_SIGNALS_TO_HANDLE", spec.stop_signals_text},
+  };
+  const auto unless_inherited = [&](const std::string& name, const std::string& value) {
+    if (!spec.environment.contains(name)) variables.emplace(name, value);
+  };
+  unless_inherited("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+  if (spec.workers > 1) unless_inherited("OMP_NUM_THREADS", "1");
+  if (const std::string& chosen = spec.rendezvous.interfaces; !chosen.empty()) {
+    variables[names::gloo_interface] = variables["NCCL_SOCKET_IFNAME"] = chosen;
+  } else if (!seat.interface.empty()) {
+    unless_inherited(names::gloo_interface, seat.interface);
+  }
+  if (!spec.visible_devices.empty()) {
+    variables["CUDA_VISIBLE_DEVICES"] = spec.visible_devices.at(local_rank);
+    variables[names::local_rank] = "0";
+  }
+  return variables;
+}
+
+std::string line_prefix(const JobSpec& spec, const Seat& seat, int local_rank, Stream stream) {
+  const OutputSpec& output = spec.output;
+  const std::string& plain = stream == Stream::out ? output.plain_out_template : output.plain_err_template;
+  return substitute(output.route(local_rank, stream).teed ? output.prefix_template : plain,
+                    {{"role_name", spec.role},
+                     {"local_rank", to_string(local_rank)},
+                     {"rank", to_string(seat.first_rank + local_rank)},
+                     {"hostname", spec.hostname}});
+}
+
+}  // namespace idistrun::job

@@ -1,0 +1,35 @@
+// What one worker is started with.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "launcher/job/spec.hpp"
+
+namespace idistrun::job {
+
+// What the rendezvous settled for this node, for one generation.
+struct Seat {
+  int generation = 0;
+  int restarts = 0;
+  int max_restarts = 0;
+  int node_rank = 0;
+  int node_count = 1;
+  int first_rank = 0;
+  int world_size = 1;
+  int role_first_rank = 0;
+  int role_size = 1;
+  std::string store_address;
+  int store_port = 0;
+  bool launcher_serves_store = true;
+  std::string interface;  // the one that reaches the other nodes; empty if unknown
+};
+
+std::vector<std::string> worker_command(const JobSpec& spec, int local_rank);
+
+// What is set on top of spec.environment.
+Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_rank, const std::string& error_file);
+
+std::string line_prefix(const JobSpec& spec, const Seat& seat, int local_rank, Stream stream);
+
+}  // namespace idistrun::job
