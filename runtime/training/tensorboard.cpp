@@ -88,7 +88,6 @@ TensorBoardLogger::TensorBoardLogger(const std::filesystem::path& directory, con
   if (!file_) throw Error("cannot create " + path_.string() + ": " + (failure ? failure.message() : std::strerror(errno)));
 
   write_event(0, bytes(EventFileVersion, "brain.Event:2"));
-  // TensorBoard takes a run's first start for no restart, so every file needs one.
   if (options.purge_step) write_event(*options.purge_step, bytes(EventSessionLog, integer(SessionLogStatus, session_start)));
 }
 

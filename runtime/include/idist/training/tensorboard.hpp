@@ -11,7 +11,8 @@
 namespace idist {
 
 struct TensorBoardOptions {
-  /// For a resumed run: TensorBoard hides what earlier runs logged from this step on.
+  /// TensorBoard hides what earlier starts of this run logged from this step on. Give it at the first start too,
+  /// since TensorBoard acts only from the second that it sees.
   std::optional<std::int64_t> purge_step;
   /// The rank that writes. On the others every call does nothing.
   int rank = 0;

@@ -1,0 +1,25 @@
+// Trains an image classifier: alone, under any launcher, or with workers of its own. See docs/train-example.md.
+#include <c10/util/Exception.h>
+
+#include <cstdio>
+#include <exception>
+#include <idist/parallel.hpp>
+
+#include "apps/train/config.hpp"
+#include "apps/train/training.hpp"
+
+int main(int argc, char** argv) {
+  const auto parsed = train::parse_arguments(argc, argv);
+  if (const int* exit_code = std::get_if<int>(&parsed)) return *exit_code;
+  const auto& config = std::get<train::Config>(parsed);
+
+  try {
+    idist::Parallel(config.parallel).run([&](int /*local_rank*/) { train::run(config); });
+    return 0;
+  } catch (const c10::Error& error) {
+    std::fprintf(stderr, "train: %s\n", error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "train: %s\n", error.what());
+  }
+  return 1;
+}
