@@ -20,7 +20,9 @@ _idist_require_header(nlohmann/json.hpp "nlohmann-json3-dev (conda: nlohmann_jso
 _idist_require_header(toml++/toml.h "libtomlplusplus-dev (conda: tomlplusplus)")
 find_library(IDIST_MBEDCRYPTO libmbedcrypto.a REQUIRED)
 
-target_compile_definitions(idist_launcher_dependencies INTERFACE FMT_HEADER_ONLY)
+# With frame recycling, g++ mistakes the coroutines' allocator for a mismatched new and delete.
+target_compile_definitions(idist_launcher_dependencies INTERFACE FMT_HEADER_ONLY
+                           BOOST_ASIO_DISABLE_AWAITABLE_FRAME_RECYCLING)
 target_compile_options(idist_launcher_dependencies INTERFACE -ffunction-sections -fdata-sections)
 if(IDIST_SANITIZE STREQUAL thread)
   # Asio's fences, which TSan cannot model, guard nothing that our threads share.

@@ -1,0 +1,73 @@
+#include "launcher/diagnosis/finding.hpp"
+
+#include <fmt/format.h>
+
+#include "runtime/contract/signal_names.hpp"
+
+namespace idistrun::diagnosis {
+namespace {
+
+using idist::signal_name;
+
+LastWords last_words(const LeftBehind& left) {
+  if (const auto record = parse_record(left.error_file)) return read_record(*record);
+  LastWords words = read_output(left.stderr_tail);
+  // Under 2>&1 the traceback is on stdout. Ordinary output there explains nothing.
+  if (LastWords printed = read_output(left.stdout_tail); !words.is_exception && printed.is_exception) return printed;
+  return words;
+}
+
+std::string how_it_ended(const Observation& seen) {
+  constexpr const char* memory = "the kernel counted an out-of-memory kill; use less memory, or raise the job's limit";
+  if (seen.signal == 0) {
+    return fmt::format("exited with code {}{}{}", seen.exit_code, seen.out_of_memory ? ": " : "", seen.out_of_memory ? memory : "");
+  }
+  if (seen.signal == SIGKILL && seen.killed) {
+    if (!seen.grace_missed) return "was killed by the launcher with SIGKILL, at the second Ctrl-C";
+    return fmt::format("was killed by the launcher with SIGKILL, {:g} s after {}; --shutdown-timeout gives it longer",
+                       std::chrono::duration<double>(*seen.grace_missed).count(), signal_name(seen.stop_signal));
+  }
+  if (seen.out_of_memory) return fmt::format("was killed by SIGKILL: {}", memory);
+  const bool is_fault = seen.signal == SIGSEGV || seen.signal == SIGABRT || seen.signal == SIGBUS || seen.signal == SIGFPE || seen.signal == SIGILL;
+  const char* origin = is_fault || seen.stop_signal != 0 ? "" : " from outside: the launcher did not send it";
+  return fmt::format("was killed by {}{}{}", signal_name(seen.signal), origin, seen.dumped_core ? " (core dumped)" : "");
+}
+
+Cause cause_of(const Observation& seen, const LastWords& words) {
+  if (seen.stop_signal == 0 || seen.out_of_memory) {
+    // abort() is how a C++ exception, or NCCL's watchdog, ends a process.
+    if ((seen.signal != 0 && seen.signal != SIGABRT) || seen.out_of_memory) return Cause::foreign_signal;
+    return words.is_communication ? Cause::communication : Cause::own_error;
+  }
+  if (const LastWords earlier = last_words(seen.at_stop); earlier.is_exception && !earlier.is_communication) return Cause::error_before_stop;
+  if (seen.killed && seen.signal == SIGKILL) return Cause::killed_after_stop;
+  if (seen.signal == seen.stop_signal) return Cause::ended_by_stop;
+  return words.is_communication ? Cause::communication : Cause::failed_after_stop;
+}
+
+}  // namespace
+
+Finding examine(const Observation& seen) {
+  Finding finding{.rank = seen.rank, .pid = seen.pid, .exit_code = seen.exit_code, .signal = seen.signal, .log = seen.log};
+  if (!seen.start_error.empty()) {
+    finding.cause = Cause::could_not_start;
+    finding.what = "did not start: " + seen.start_error;
+    return finding;
+  }
+  if (seen.exit_code == 0 && seen.signal == 0) return finding;
+
+  const LastWords words = last_words(seen.at_exit);
+  finding.cause = cause_of(seen, words);
+  finding.what = how_it_ended(seen);
+  finding.lines = words.lines;
+  finding.record = parse_record(seen.at_exit.error_file);
+  if (finding.cause == Cause::error_before_stop) {
+    finding.what = "raised an error, and was still running when the job was stopped";
+    finding.lines = last_words(seen.at_stop).lines;
+  }
+  // What it happened to be printing has nothing to do with our signal.
+  if (finding.cause == Cause::ended_by_stop) finding.lines.clear();
+  return finding;
+}
+
+}  // namespace idistrun::diagnosis

@@ -1,0 +1,67 @@
+// What one worker's end says about the cause of a failure.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/diagnosis/last_words.hpp"
+
+namespace idistrun::diagnosis {
+
+struct LeftBehind {
+  std::string error_file;
+  std::string stderr_tail;
+  std::string stdout_tail;
+};
+
+// All that the agent saw of a worker.
+struct Observation {
+  int rank = 0;
+  int pid = 0;
+  int exit_code = 0;
+  int signal = 0;
+  bool dumped_core = false;
+  bool out_of_memory = false;  // by the kernel's counters
+  std::string start_error;     // with the launcher's exit code for it in exit_code
+
+  int stop_signal = 0;  // that it had been sent when it ended
+  bool killed = false;  // by the launcher
+  std::optional<std::chrono::milliseconds> grace_missed;
+
+  LeftBehind at_exit;
+  LeftBehind at_stop;
+  std::string log;  // the path of its stderr, if that went to a file
+};
+
+enum class Cause {
+  none,
+  could_not_start,
+  foreign_signal,
+  own_error,
+  error_before_stop,  // it had raised, and was slow to exit
+  communication,
+  killed_after_stop,
+  failed_after_stop,
+  ended_by_stop,
+};
+
+// Whether there is no point in waiting for a better suspect.
+constexpr bool is_certain(Cause cause) { return cause != Cause::none && cause < Cause::communication; }
+
+struct Finding {
+  Cause cause = Cause::none;
+  int rank = 0;
+  int pid = 0;
+  int exit_code = 0;
+  int signal = 0;
+  std::string what;  // follows "rank 5 on n2 "
+  std::vector<std::string> lines;
+  std::optional<Record> record;
+  std::string log;
+};
+
+Finding examine(const Observation& seen);
+
+}  // namespace idistrun::diagnosis

@@ -1,0 +1,128 @@
+#include "launcher/diagnosis/verdict.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "runtime/contract/exit_codes.hpp"
+#include "runtime/contract/signal_names.hpp"
+
+namespace idistrun::diagnosis {
+namespace {
+
+namespace codes = idist::exit_codes;
+
+constexpr std::size_t ranges_shown = 32;
+constexpr std::size_t lost_nodes_shown = 8;
+
+// When a failure made us stop the workers, how they took that says nothing about the cause.
+constexpr std::array after_failure{Cause::could_not_start,   Cause::foreign_signal, Cause::own_error,
+                                   Cause::error_before_stop, Cause::communication,  Cause::failed_after_stop,
+                                   Cause::killed_after_stop, Cause::ended_by_stop};
+// When the user did, it is the result that they want to know.
+constexpr std::array after_interruption{Cause::could_not_start,   Cause::foreign_signal,    Cause::own_error,
+                                        Cause::killed_after_stop, Cause::failed_after_stop, Cause::ended_by_stop,
+                                        Cause::error_before_stop, Cause::communication};
+
+void find_culprit(const Case& facts, Verdict& verdict) {
+  for (const Cause cause : facts.interruption ? after_interruption : after_failure) {
+    for (const Evidence& node : facts.nodes) {
+      const auto suspect = std::ranges::find(node.suspects, cause, &Finding::cause);
+      if (suspect == node.suspects.end()) continue;
+      verdict.host = node.host;
+      verdict.culprit = *suspect;
+      return;
+    }
+  }
+}
+
+std::string describe(const Finding& culprit, const std::string& host) {
+  const std::string pid = culprit.pid == 0 ? "" : fmt::format(" (pid {})", culprit.pid);
+  std::string text = fmt::format("rank {} on {}{} {}", culprit.rank, host, pid, culprit.what);
+  for (const std::string& line : culprit.lines) text += "\n    " + line;
+  if (!culprit.log.empty()) text += fmt::format("\n    (all of its stderr is in {})", culprit.log);
+  return text;
+}
+
+std::string describe(const LostNode& node) {
+  std::vector<int> ranks(node.workers);
+  std::iota(ranks.begin(), ranks.end(), node.first_rank);
+  return fmt::format("node {} on {} ({}) was lost: {}", node.node_rank, node.host, rank_list(ranks), node.how);
+}
+
+std::string describe_others(const Case& facts, const Verdict& verdict) {
+  const auto all = [&](std::vector<int> Evidence::* list) {
+    std::vector<int> ranks;
+    for (const Evidence& node : facts.nodes) ranks.insert(ranks.end(), (node.*list).begin(), (node.*list).end());
+    if (verdict.culprit) std::erase(ranks, verdict.culprit->rank);
+    return ranks;
+  };
+  const auto failed = all(&Evidence::failed), followed = all(&Evidence::followed), killed = all(&Evidence::killed);
+  std::string text;
+  if (!failed.empty()) text += fmt::format("\n{} also failed", rank_list(failed));
+  if (!followed.empty()) {
+    const bool one = followed.size() == 1;
+    text += fmt::format("\n{} then lost {} connection or {} stopped", rank_list(followed), one ? "its" : "their", one ? "was" : "were");
+  }
+  if (!killed.empty()) text += fmt::format("; the launcher had to kill {} with SIGKILL", rank_list(killed));
+  return text;
+}
+
+int exit_code_of(const Finding& culprit, bool interrupted) {
+  // The signal was ours. Python was on its way to exiting with 1.
+  if (culprit.cause == Cause::error_before_stop && culprit.signal != 0 && !interrupted) return 1;
+  return culprit.signal != 0 ? codes::of_signal(culprit.signal) : culprit.exit_code;
+}
+
+}  // namespace
+
+Verdict decide(const Case& facts) {
+  Verdict verdict;
+  const auto& interruption = facts.interruption;
+  if (facts.lost.empty()) find_culprit(facts, verdict);
+  const bool failed_by_itself = verdict.culprit && verdict.culprit->cause <= Cause::own_error;
+
+  std::string cause;
+  if (!facts.lost.empty()) {
+    verdict = {.exit_code = codes::launcher_failure, .host = facts.lost.front().host};
+    cause = describe(facts.lost.front());
+    for (std::size_t i = 1; i < std::min(facts.lost.size(), lost_nodes_shown); ++i) cause += "\nalso, " + describe(facts.lost[i]);
+  } else if (interruption && interruption->time_limit && !failed_by_itself) {
+    verdict = {.exit_code = codes::time_limit, .host = interruption->host};
+    cause = fmt::format("the time limit ran out (--time-limit on {})", interruption->host);
+  } else if (!verdict.culprit) {
+    return verdict;
+  } else {
+    const Finding& culprit = *verdict.culprit;
+    verdict.exit_code = exit_code_of(culprit, interruption.has_value());
+    cause = describe(culprit, verdict.host);
+    if (culprit.cause != Cause::could_not_start) verdict.restart_reason = cause;
+    if (interruption && !failed_by_itself) {
+      cause += fmt::format("\nthe launcher on {} had received {}, and passed it on", interruption->host, idist::signal_name(interruption->signal));
+    } else if (culprit.cause == Cause::communication) {
+      cause += "\nthat error points to a peer, yet no rank failed for another reason: look for one that exited early "
+               "or hung, or at the network";
+    }
+  }
+  verdict.text = "root cause: " + cause + describe_others(facts, verdict);
+  if (facts.restarts > 0) verdict.text += fmt::format("\nthis was after {} restart{}", facts.restarts, facts.restarts == 1 ? "" : "s");
+  return verdict;
+}
+
+std::string rank_list(std::vector<int> ranks) {
+  std::ranges::sort(ranks);
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t first = 0, ranges = 0; first < ranks.size(); ++ranges) {
+    if (ranges == ranges_shown) return text + fmt::format(" and {} more", ranks.size() - first);
+    std::size_t last = first;
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    text += fmt::format("{}{}", first == 0 ? "" : ",", ranks[first]);
+    if (last > first) text += fmt::format("-{}", ranks[last]);
+    first = last + 1;
+  }
+  return text;
+}
+
+}  // namespace idistrun::diagnosis

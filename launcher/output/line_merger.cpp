@@ -1,0 +1,141 @@
+#include "launcher/output/line_merger.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace idistrun::output {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto prompt_quiet = 50ms;
+constexpr auto terminal_patience = 500ms;
+constexpr auto file_patience = 5s;
+constexpr std::size_t bar_limit = 4096;
+constexpr auto npos = std::string_view::npos;
+
+}  // namespace
+
+LineMerger::Source LineMerger::open(bool prompts) {
+  streams_[next_source_].prompts = prompts || terminal_;
+  return next_source_++;
+}
+
+void LineMerger::add(Source source, std::string_view bytes, Time now, std::string& out) {
+  Stream& stream = streams_.at(source);
+  if (!bytes.empty() && std::exchange(stream.cut, false) && bytes.front() == '\n') bytes.remove_prefix(1);
+  const auto line_end = bytes.rfind('\n');
+  const bool continues_bar = line_end == npos && stream.ready > 0 && stream.held[stream.ready - 1] != '\n';
+  if (continues_bar || bytes.find('\r', line_end + 1) != npos) {
+    stream.ready = stream.held.size() + bytes.size();
+  } else if (line_end != npos) {
+    stream.ready = stream.held.size() + line_end + 1;
+  }
+  stream.held += bytes;
+  stream.last_input = now;
+  held_bytes_ += bytes.size();
+  if (advance(source, now, out)) advance_all(now, out);
+}
+
+void LineMerger::close(Source source, Time now, std::string& out) {
+  streams_.at(source).closed = true;
+  if (advance(source, now, out)) advance_all(now, out);
+}
+
+void LineMerger::interject(std::string_view lines, std::string& out) {
+  // What workers wrote before comes first, whoever it was waiting for.
+  for (auto& [source, stream] : streams_) emit(source, stream.closed ? stream.held.size() : stream.ready, out);
+  make_room({}, out);
+  out += lines;
+}
+
+void LineMerger::tick(Time now, std::string& out) {
+  deadline_.reset();
+  advance_all(now, out);
+}
+
+void LineMerger::advance_all(Time now, std::string& out) {
+  // The owner first, since the end of its line frees the others.
+  if (owner_ && streams_.contains(*owner_)) advance(*owner_, now, out);
+  for (auto stream = streams_.begin(); stream != streams_.end();) advance((stream++)->first, now, out);
+}
+
+// Writes what is due from one source. Returns whether that may have freed others.
+bool LineMerger::advance(Source source, Time now, std::string& out) {
+  Stream& stream = streams_.at(source);
+  const bool contested = contested_since_.has_value();
+  const bool overfull = stream.held.size() > line_limit || held_bytes_ > held_limit;
+  const bool quiet = stream.prompts && now >= stream.last_input + prompt_quiet;
+
+  std::size_t due = stream.ready;
+  const bool continues_own_line = owner_ == source && stream.ready == 0;
+  if (stream.closed || continues_own_line || (quiet && !contested) || (overfull && stream.ready == 0)) due = stream.held.size();
+
+  const auto owner = owner_ && owner_ != source && bar_.empty() ? streams_.find(*owner_) : streams_.end();
+  if (due > 0 && owner != streams_.end() && !owner->second.closed && !overfull) {
+    // A second unfinished line is no reason to cut the first.
+    if (stream.ready == 0 && !stream.closed) return false;
+    if (!contested_since_) contested_since_ = now;
+    const Time end = *contested_since_ + (terminal_ ? terminal_patience : file_patience);
+    if (now < end) {
+      wake_at(end);
+      return false;
+    }
+  }
+
+  const auto owner_before = owner_;
+  emit(source, due, out);
+  if (stream.prompts && !stream.held.empty()) wake_at(std::max(stream.last_input, quiet ? now : Time()) + prompt_quiet);
+  const bool closed = stream.closed;
+  if (closed) streams_.erase(source);
+  if (owner_before && (owner_ != owner_before || (closed && owner_ == source))) {
+    contested_since_.reset();
+    return true;
+  }
+  return false;
+}
+
+void LineMerger::emit(Source source, std::size_t size, std::string& out) {
+  if (size == 0) return;
+  Stream& stream = streams_.at(source);
+  const std::string_view bytes(stream.held.data(), size);
+  if (terminal_ && owner_ && owner_ != source && !bar_.empty() && bytes.back() == '\n') {
+    // Lines scroll past a bar, which stays at the bottom.
+    out.append("\r\x1b[K").append(bytes).append(bar_);
+  } else {
+    if (owner_ != source) make_room(bytes, out);
+    out += bytes;
+    const auto line_end = bytes.rfind('\n');
+    const std::string_view open_line = bytes.substr(line_end + 1);
+    if (line_end != npos) bar_.clear();
+    // A bar may end each drawing with '\r' instead of starting with one.
+    const auto drawing = open_line.rfind('\r', open_line.find_last_not_of('\r'));
+    if (drawing != npos) {
+      bar_ = open_line.substr(drawing, bar_limit);
+    } else if (open_line.ends_with('\r')) {
+      bar_ = open_line.substr(open_line.size() - std::min(open_line.size(), bar_limit));
+    } else if (!bar_.empty()) {
+      bar_ += open_line.substr(0, bar_limit - bar_.size());
+    }
+    owner_ = open_line.empty() ? std::nullopt : std::optional(source);
+  }
+  stream.held.erase(0, size);
+  stream.held.shrink_to_fit();  // or one long line would pin its memory for good
+  stream.ready -= std::min(stream.ready, size);
+  held_bytes_ -= size;
+}
+
+void LineMerger::make_room(std::string_view coming, std::string& out) {
+  if (!owner_) return;
+  // One bar may draw over another.
+  const bool overdraws = !bar_.empty() && coming.find('\n') == npos && (coming.starts_with('\r') || (bar_.ends_with('\r') && coming.ends_with('\r')));
+  if (!overdraws) out += '\n';
+  if (const auto owner = streams_.find(*owner_); owner != streams_.end()) owner->second.cut = owner->second.held.empty();
+  owner_.reset();
+  bar_.clear();
+  contested_since_.reset();
+}
+
+void LineMerger::wake_at(Time time) { deadline_ = std::min(deadline_.value_or(time), time); }
+
+}  // namespace idistrun::output

@@ -1,0 +1,119 @@
+#include "launcher/output/writer.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <thread>
+#include <utility>
+
+namespace idistrun::output {
+namespace {
+
+// Small enough that a slow reader shows as progress.
+constexpr std::size_t piece_size = std::size_t{64} << 10;
+
+ssize_t write_patiently(int descriptor, std::string_view bytes) {
+  while (true) {
+    const ssize_t written = write(descriptor, bytes.data(), bytes.size());
+    if (written >= 0 || (errno != EAGAIN && errno != EINTR)) return written;
+    pollfd entry{descriptor, POLLOUT, 0};
+    poll(&entry, 1, -1);
+  }
+}
+
+}  // namespace
+
+Destination::~Destination() {
+  if (owned_ && descriptor_ >= 0) close(descriptor_);
+}
+
+int Destination::write_some(std::string_view& bytes) {
+  if (descriptor_ < 0) descriptor_ = open(name_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) return errno;
+  if (bytes.empty()) return 0;
+  if (torn_ && write_patiently(descriptor_, "\n") < 0) return errno;
+  if (std::exchange(torn_, false)) mid_line_ = false;
+
+  // Cutting at a line's end keeps lines whole where several nodes append to one file.
+  std::string_view piece = bytes.substr(0, piece_size);
+  if (const auto end = piece.rfind('\n'); piece.size() < bytes.size() && end != std::string_view::npos) piece = piece.substr(0, end + 1);
+  const ssize_t written = write_patiently(descriptor_, piece);
+  if (written <= 0) {
+    torn_ = mid_line_;
+    return written < 0 ? errno : EIO;
+  }
+  mid_line_ = piece[written - 1] != '\n';
+  bytes.remove_prefix(written);
+  return 0;
+}
+
+void Writer::start() {
+  std::thread(&Writer::run, this).detach();
+}
+
+void Writer::write(const std::shared_ptr<Destination>& destination, std::string_view bytes) {
+  std::unique_lock lock(mutex_);
+  if (queued_bytes_ > queue_limit) {
+    lock.unlock();
+    return report(*destination, ENOBUFS);
+  }
+  if (queue_.empty() || queue_.back().destination != destination || queue_.back().bytes.size() + bytes.size() > piece_size) {
+    queue_.push_back({destination, {}});
+  }
+  queue_.back().bytes += bytes;
+  queued_bytes_ += bytes.size();
+  busy_ = true;
+  lock.unlock();
+  work_.notify_one();
+}
+
+bool Writer::is_full() {
+  const std::lock_guard lock(mutex_);
+  const bool full = queued_bytes_ >= queue_pause_size;
+  awaited_ = awaited_ || full;
+  return full;
+}
+
+bool Writer::is_empty() {
+  const std::lock_guard lock(mutex_);
+  awaited_ = awaited_ || busy_;
+  return !busy_;
+}
+
+std::uint64_t Writer::bytes_written() {
+  const std::lock_guard lock(mutex_);
+  return written_;
+}
+
+void Writer::run() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    work_.wait(lock, [this] { return !queue_.empty(); });
+    Piece piece = std::move(queue_.front());
+    queue_.pop_front();
+    std::string_view rest = piece.bytes;
+    do {
+      lock.unlock();
+      const std::size_t before = rest.size();
+      if (const int error = piece.destination->write_some(rest)) {
+        report(*piece.destination, error);
+        rest = {};
+      }
+      if (rest.empty()) piece.destination.reset();  // closing a file can block too
+      lock.lock();
+      queued_bytes_ -= before - rest.size();
+      written_ += before - rest.size();
+    } while (!rest.empty());
+
+    busy_ = !queue_.empty();
+    if (!busy_ && std::exchange(awaited_, false)) handlers_.emptied();
+  }
+}
+
+void Writer::report(const Destination& destination, int error) {
+  if (!reported_.exchange(true)) handlers_.failed(destination.name(), error);
+}
+
+}  // namespace idistrun::output

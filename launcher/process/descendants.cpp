@@ -1,0 +1,101 @@
+#include "launcher/process/descendants.hpp"
+
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <map>
+#include <sstream>
+
+#include "launcher/process/descriptor.hpp"
+
+namespace idistrun::process {
+namespace {
+
+std::vector<pid_t> all_pids() {
+  std::vector<pid_t> pids;
+  std::error_code error;
+  // The /proc of another PID namespace would name other people's processes by our numbers.
+  if (std::filesystem::read_symlink("/proc/self", error) != std::to_string(getpid())) return pids;
+  for (std::filesystem::directory_iterator entry("/proc", error), end; entry != end; entry.increment(error)) {
+    if (const long pid = std::strtol(entry->path().filename().c_str(), nullptr, 10); pid > 0) pids.push_back(static_cast<pid_t>(pid));
+  }
+  return pids;
+}
+
+std::optional<Descendant> describe(pid_t pid) {
+  constexpr int session_field = 6, caught_field = 34;
+  const std::string stat = peek_file("/proc/" + std::to_string(pid) + "/stat");
+  const auto name_end = stat.rfind(')');  // the name may hold anything
+  if (name_end == std::string::npos) return std::nullopt;
+  std::istringstream fields(stat.substr(name_end + 1));
+  Descendant found{pid};
+  std::string skipped;
+  fields >> skipped >> found.parent >> found.group >> found.session;
+  for (int field = session_field + 1; field < caught_field; ++field) fields >> skipped;
+  fields >> found.caught_signals;
+  return found;
+}
+
+double seconds(const timeval& time) { return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6; }
+
+}  // namespace
+
+std::vector<Descendant> descendants(const Spare& spare) {
+  std::vector<Descendant> found;
+  if (!has_children()) return found;
+  std::map<pid_t, std::vector<Descendant>> children;
+  for (const pid_t pid : all_pids()) {
+    if (const auto process = describe(pid)) children[process->parent].push_back(*process);
+  }
+  found = std::move(children[getpid()]);
+  if (spare) std::erase_if(found, spare);
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    if (const auto below = children.extract(found[i].pid)) found.insert(found.end(), below.mapped().begin(), below.mapped().end());
+  }
+  return found;
+}
+
+bool has_children() {
+  siginfo_t info{};
+  return waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0;
+}
+
+std::optional<Exit> reap_one() {
+  int status = 0;
+  rusage usage{};
+  const pid_t pid = wait4(-1, &status, WNOHANG, &usage);
+  if (pid <= 0) return std::nullopt;
+  return Exit{.pid = pid,
+              .code = WIFEXITED(status) ? WEXITSTATUS(status) : 0,
+              .signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0,
+              .dumped_core = WIFSIGNALED(status) && WCOREDUMP(status),
+              .cpu_seconds = seconds(usage.ru_utime) + seconds(usage.ru_stime),
+              .peak_memory_bytes = usage.ru_maxrss * 1024};
+}
+
+std::vector<Descendant> kill_descendants(std::chrono::seconds patience, const Spare& spare) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  sigset_t child_ended;
+  sigemptyset(&child_ended);
+  sigaddset(&child_ended, SIGCHLD);
+  while (true) {
+    while (reap_one()) {
+    }
+    // One that forks between the listing and the kill shows up in the next round.
+    auto left = descendants(spare);
+    if (left.empty() || std::chrono::steady_clock::now() >= deadline) return left;
+    for (const Descendant& process : left) kill(process.pid, SIGKILL);
+    const timespec longest{.tv_sec = 1};
+    sigtimedwait(&child_ended, nullptr, &longest);
+  }
+}
+
+std::string process_name(pid_t pid) {
+  const std::string name = peek_file("/proc/" + std::to_string(pid) + "/comm");
+  return name.substr(0, name.find('\n'));
+}
+
+}  // namespace idistrun::process

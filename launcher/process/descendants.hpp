@@ -1,0 +1,49 @@
+// Finds, reaps and kills the processes below this one. The caller is a subreaper, so no orphan gets out from under
+// it, and keeps SIGCHLD blocked.
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace idistrun::process {
+
+struct Descendant {
+  pid_t pid = 0;
+  pid_t parent = 0;
+  pid_t group = 0;
+  pid_t session = 0;
+  std::uint64_t caught_signals = 0;
+
+  bool catches(int signal) const { return (caught_signals >> (signal - 1) & 1) != 0; }
+};
+
+struct Exit {
+  pid_t pid = 0;
+  int code = 0;
+  int signal = 0;
+  bool dumped_core = false;
+  double cpu_seconds = 0;
+  long peak_memory_bytes = 0;
+};
+
+// Chooses children to leave out, with all that is below them.
+using Spare = std::function<bool(const Descendant& child)>;
+
+std::vector<Descendant> descendants(const Spare& spare = nullptr);
+bool has_children();
+
+// A child that has ended, without waiting for one.
+std::optional<Exit> reap_one();
+
+// Kills and reaps until none is left. Returns those that outlast `patience`, stuck in the kernel or not ours to kill.
+std::vector<Descendant> kill_descendants(std::chrono::seconds patience, const Spare& spare = nullptr);
+
+std::string process_name(pid_t pid);
+
+}  // namespace idistrun::process

@@ -1,0 +1,55 @@
+// Owned file descriptors. All are close-on-exec, and all that make one throw std::system_error.
+#pragma once
+
+#include <string>
+#include <utility>
+
+namespace idistrun::process {
+
+class Descriptor {
+ public:
+  Descriptor() = default;
+  // Takes the result of a system call, and throws if that failed.
+  Descriptor(int number, const char* call);
+  Descriptor(Descriptor&& other) noexcept : number_(other.release()) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return number_; }
+  int release() { return std::exchange(number_, -1); }
+  explicit operator bool() const { return number_ >= 0; }
+
+ private:
+  int number_ = -1;
+};
+
+struct Pipe {
+  Descriptor read_end;
+  Descriptor write_end;
+};
+
+Pipe open_pipe();
+
+// A pipe that looks like the terminal `model` to its writer, and passes bytes unchanged. A plain pipe if the system
+// has no terminal to spare.
+Pipe open_terminal_pipe(int model);
+void copy_window_size(int from, int to);
+
+Descriptor open_null();
+void set_non_blocking(int descriptor);
+
+// Else the first descriptors that we open would be taken for stdin, stdout and stderr.
+void ensure_standard_descriptors();
+
+// At most `limit` bytes.
+std::string read_file(const std::string& path, std::size_t limit);
+
+// The same for a file that may be absent, or may be a pipe that nobody writes: empty instead of an error or a wait.
+std::string peek_file(const std::string& path, std::size_t limit = 65536);
+
+std::string read_to_end(int descriptor, std::size_t limit);
+
+}  // namespace idistrun::process

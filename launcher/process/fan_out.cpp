@@ -1,0 +1,47 @@
+#include "launcher/process/fan_out.hpp"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+
+namespace idistrun::process {
+
+FanOut::FanOut(std::vector<Descriptor> pipes) {
+  for (const Descriptor& pipe : pipes) set_non_blocking(pipe.get());
+  thread_ = std::thread(&FanOut::copy, this, std::move(pipes));
+}
+
+FanOut::~FanOut() {
+  cancel_.write_end = {};
+  thread_.join();
+}
+
+void FanOut::copy(std::vector<Descriptor> pipes) const {
+  std::array<char, 16384> buffer;
+  while (!pipes.empty() && wait_for(STDIN_FILENO, POLLIN)) {
+    const ssize_t size = read(STDIN_FILENO, buffer.data(), buffer.size());
+    if (size < 0 && (errno == EAGAIN || errno == EINTR)) continue;
+    if (size <= 0) return;
+    for (Descriptor& pipe : pipes) {
+      for (ssize_t sent = 0; sent < size && pipe;) {
+        if (!wait_for(pipe.get(), POLLOUT)) return;
+        const ssize_t written = write(pipe.get(), buffer.data() + sent, size - sent);
+        if (written > 0) sent += written;
+        if (written < 0 && errno != EAGAIN) pipe = {};
+      }
+    }
+    std::erase_if(pipes, [](const Descriptor& pipe) { return !pipe; });
+  }
+}
+
+bool FanOut::wait_for(int descriptor, short event) const {
+  std::array<pollfd, 2> entries{{{descriptor, event, 0}, {cancel_.read_end.get(), POLLIN, 0}}};
+  while (poll(entries.data(), entries.size(), -1) < 0) {
+    if (errno != EINTR) return false;
+  }
+  return entries[1].revents == 0;
+}
+
+}  // namespace idistrun::process

@@ -1,0 +1,113 @@
+#include "launcher/process/spawn.hpp"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <climits>
+#include <csignal>
+#include <cstring>
+
+#include "launcher/process/descriptor.hpp"
+
+#ifndef SYS_close_range
+#define SYS_close_range 436  // on every architecture
+#endif
+
+namespace idistrun::process {
+namespace {
+
+constexpr int report_descriptor = 3;
+
+struct Failure {
+  int error;
+  bool in_exec;
+};
+
+// All that the child needs, made before the fork: after it, another thread may hold the allocator's lock for ever.
+struct Preparation {
+  std::vector<char*> arguments;
+  std::vector<char*> environment;
+  std::vector<cpu_set_t> cpus;
+  int descriptor_end = 0;  // only where the kernel lacks close_range
+  pid_t parent = getpid();
+};
+
+std::vector<char*> pointers_to(const std::vector<std::string>& words) {
+  std::vector<char*> pointers;
+  pointers.reserve(words.size() + 1);
+  for (const std::string& word : words) pointers.push_back(const_cast<char*>(word.c_str()));
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+int descriptor_table_size() {
+  const std::string status = peek_file("/proc/self/status");
+  const auto field = status.find("FDSize:");
+  return static_cast<int>(field == std::string::npos ? sysconf(_SC_OPEN_MAX) : std::strtol(&status[field + std::strlen("FDSize:")], nullptr, 10));
+}
+
+Preparation prepare(const Command& command) {
+  Preparation ready{pointers_to(command.arguments), pointers_to(command.environment)};
+  if (!command.cpus.empty()) ready.cpus.resize(std::ranges::max(command.cpus) / CPU_SETSIZE + 1);
+  for (const int cpu : command.cpus) CPU_SET(cpu % CPU_SETSIZE, &ready.cpus[cpu / CPU_SETSIZE]);
+  static const bool has_close_range = syscall(SYS_close_range, UINT_MAX, UINT_MAX, 0) == 0;
+  if (!has_close_range) ready.descriptor_end = descriptor_table_size();
+  return ready;
+}
+
+[[noreturn]] void become(const Command& command, const Preparation& ready, int report) {
+  Failure failure{0, false};
+  sigset_t none;
+  sigemptyset(&none);
+  if (setsid() >= 0 && prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 &&
+      getppid() == ready.parent &&  // or it died before the line above
+      dup2(command.input, STDIN_FILENO) >= 0 && dup2(command.output, STDOUT_FILENO) >= 0 &&
+      dup2(command.error, STDERR_FILENO) >= 0 &&
+      (ready.cpus.empty() || sched_setaffinity(0, ready.cpus.size() * sizeof(cpu_set_t), ready.cpus.data()) == 0) &&
+      (report == report_descriptor || dup3(report, report_descriptor, O_CLOEXEC) >= 0)) {
+    report = report_descriptor;
+    if (ready.descriptor_end == 0) syscall(SYS_close_range, report + 1, UINT_MAX, 0);
+    for (int number = report + 1; number < ready.descriptor_end; ++number) close(number);
+    setrlimit(RLIMIT_NOFILE, &command.open_files);
+    sigprocmask(SIG_SETMASK, &none, nullptr);
+    execve(command.executable.c_str(), ready.arguments.data(), ready.environment.data());
+    failure.in_exec = true;
+  }
+  failure.error = errno;
+  _exit(write(report, &failure, sizeof failure) < 0 ? 126 : 127);
+}
+
+}  // namespace
+
+rlimit raise_open_file_limit() {
+  rlimit old{};
+  getrlimit(RLIMIT_NOFILE, &old);
+  const rlimit raised{old.rlim_max, old.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &raised);
+  return old;
+}
+
+pid_t spawn(const Command& command) {
+  Pipe report = open_pipe();
+  const Preparation ready = prepare(command);
+  const pid_t pid = fork();
+  if (pid < 0) throw std::system_error(errno, std::generic_category(), "fork");
+  if (pid == 0) become(command, ready, report.write_end.get());
+
+  report.write_end = {};
+  Failure failure{};
+  const std::string bytes = read_to_end(report.read_end.get(), sizeof failure);
+  if (bytes.size() < sizeof failure) return pid;
+  std::memcpy(&failure, bytes.data(), sizeof failure);
+  waitpid(pid, nullptr, 0);
+  if (failure.in_exec) throw ExecError(failure.error, std::generic_category(), "exec");
+  throw std::system_error(failure.error, std::generic_category(), "preparing the process");
+}
+
+}  // namespace idistrun::process

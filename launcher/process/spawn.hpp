@@ -1,0 +1,35 @@
+// Starts a worker: the leader of a new session, with three descriptors, that the kernel kills if we die.
+#pragma once
+
+#include <sys/resource.h>
+#include <sys/types.h>
+
+#include <string>
+#include <system_error>
+#include <vector>
+
+namespace idistrun::process {
+
+struct Command {
+  std::string executable;
+  std::vector<std::string> arguments;    // the first is the program's name
+  std::vector<std::string> environment;  // each NAME=VALUE
+  int input = -1;
+  int output = -1;
+  int error = -1;
+  std::vector<int> cpus;  // empty to inherit ours
+  rlimit open_files{};
+};
+
+// The program is at fault, and not the launcher.
+struct ExecError : std::system_error {
+  using std::system_error::system_error;
+};
+
+// Raises our limit on open files as far as it goes. Returns the old one, for workers: select() breaks above 1024.
+rlimit raise_open_file_limit();
+
+// Only from the main thread, since the kernel's kill follows the thread that forked. Throws std::system_error.
+pid_t spawn(const Command& command);
+
+}  // namespace idistrun::process
