@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdexcept>
+#include <string>
 
 namespace idist {
 
@@ -21,6 +22,18 @@ class CommunicationError : public Error {
 class MismatchError : public Error {
  public:
   using Error::Error;
+};
+
+/// The workers of spawn() failed. The message has the exception of the one at fault, if it had one.
+class SpawnError : public Error {
+ public:
+  SpawnError(const std::string& message, int exit_code) : Error(message), exit_code_(exit_code) {}
+
+  /// The exit code of idistrun, which is that worker's, or 128 plus its signal.
+  int exit_code() const { return exit_code_; }
+
+ private:
+  int exit_code_;
 };
 
 }  // namespace idist

@@ -1,4 +1,4 @@
-// What the templates of <idist/values.hpp> stand on: a value travels as a CPU tensor with one axis. Not part of the API.
+// How numbers, text and JSON types turn into tensors and back. Not part of the API.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -6,19 +6,15 @@
 #include <bit>
 #include <concepts>
 #include <cstdint>
+#include <idist/detail/transport.hpp>
 #include <idist/error.hpp>
-#include <idist/group.hpp>
-#include <idist/op.hpp>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 #include <type_traits>
-#include <utility>
 #include <vector>
 
 namespace idist::detail {
-
-enum class Encoding : std::uint8_t { Tensor, Number, Text, Json };
 
 template <class T>
 concept Number = (std::integral<T> && sizeof(T) <= 8) || std::same_as<T, float> || std::same_as<T, double>;
@@ -50,7 +46,6 @@ constexpr at::ScalarType dtype_of() {
   }
 }
 
-at::Tensor copy_of(const void* data, std::size_t bytes, at::ScalarType dtype);
 at::Tensor encode_json(const nlohmann::json& value);
 nlohmann::json decode_json(const at::Tensor& encoded);
 
@@ -97,21 +92,7 @@ std::vector<T> decode_each(const std::vector<at::Tensor>& encoded) {
   return values;
 }
 
-// What a receiver knows of a value before it arrives.
-struct ValueType {
-  Encoding encoding;
-  at::ScalarType dtype;
-};
 template <class T>
 inline constexpr ValueType type_of{encoding_of<T>, dtype_of<T>()};
-
-at::Tensor broadcast_value(ValueType type, const at::Tensor& value, int src, const Group& group);
-std::vector<at::Tensor> all_gather_values(ValueType type, const at::Tensor& value, const Group& group);
-std::vector<at::Tensor> gather_values(ValueType type, const at::Tensor& value, int dst, const Group& group);
-at::Tensor scatter_values(ValueType type, const std::vector<at::Tensor>& values, int src, const Group& group);
-std::vector<at::Tensor> all_to_all_values(ValueType type, const std::vector<at::Tensor>& values, const Group& group);
-at::Tensor reduce_scatter_numbers(const std::vector<at::Tensor>& numbers, Reduction op, const Group& group);
-void send_value(ValueType type, const at::Tensor& value, int dst, int tag, const Group& group);
-std::pair<at::Tensor, int> recv_value(ValueType type, int src, int tag, const Group& group);
 
 }  // namespace idist::detail

@@ -1,0 +1,5 @@
+if(IDIST_BUILD_RUNTIME)
+  add_executable(tour main.cpp)
+  idist_target(tour)
+  target_link_libraries(tour PRIVATE idist::runtime)
+endif()

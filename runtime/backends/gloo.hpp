@@ -1,0 +1,27 @@
+// LibTorch's Gloo backend.
+#pragma once
+
+#include <c10/util/intrusive_ptr.h>
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+namespace c10d {
+class Backend;
+class Store;
+}  // namespace c10d
+
+namespace idist::detail {
+
+// Where Gloo listens: on each of `interfaces` if there are any, else at `address`.
+struct GlooNetwork {
+  std::vector<std::string> interfaces;
+  std::string address;
+};
+
+// Returns once this rank is connected to all the others.
+c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                                            const GlooNetwork& network, std::chrono::milliseconds timeout);
+
+}  // namespace idist::detail

@@ -1,0 +1,3 @@
+#include "runtime/backends/nccl.hpp"
+
+const idist::detail::MakeNccl idist::detail::make_nccl = nullptr;
