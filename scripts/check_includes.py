@@ -12,7 +12,7 @@ RENDEZVOUS_PARTS = {"rendezvous/membership", "rendezvous/net", "rendezvous/store
 
 # What each folder may include besides itself.
 ALLOWED = {
-    "apps": {"launcher/agent", "launcher/placement", "launcher/job", "launcher/process", PUBLIC},
+    "apps": {"launcher/agent", "launcher/placement", "launcher/job", "launcher/process", CONTRACT, PUBLIC},
     "launcher/agent": LAUNCHER_PARTS | RENDEZVOUS_PARTS | {CONTRACT},
     "launcher/placement": {"launcher/job", "launcher/process", "launcher/output"},
     "launcher/job": {CONTRACT},

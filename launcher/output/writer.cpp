@@ -30,7 +30,8 @@ Destination::~Destination() {
 }
 
 int Destination::write_some(std::string_view& bytes) {
-  if (descriptor_ < 0) descriptor_ = open(name_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+  const int flags = O_WRONLY | O_CREAT | O_CLOEXEC | (mode_ == Mode::append ? O_APPEND : O_TRUNC);
+  if (descriptor_ < 0) descriptor_ = open(name_.c_str(), flags, 0666);
   if (descriptor_ < 0) return errno;
   if (bytes.empty()) return 0;
   if (torn_ && write_patiently(descriptor_, "\n") < 0) return errno;

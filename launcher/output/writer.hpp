@@ -21,10 +21,12 @@ inline constexpr std::size_t queue_limit = std::size_t{64} << 20;
 // Used by the writer's thread only, apart from its name.
 class Destination {
  public:
+  enum class Mode { append, replace };
+
   // A descriptor that stays open afterwards.
   Destination(int descriptor, std::string name) : name_(std::move(name)), descriptor_(descriptor) {}
   // A file, which the first write creates, even an empty one.
-  explicit Destination(std::string path) : name_(std::move(path)), owned_(true) {}
+  explicit Destination(std::string path, Mode mode = Mode::append) : name_(std::move(path)), mode_(mode), owned_(true) {}
   Destination(const Destination&) = delete;
   Destination& operator=(const Destination&) = delete;
   ~Destination();
@@ -37,6 +39,7 @@ class Destination {
  private:
   std::string name_;
   int descriptor_ = -1;
+  Mode mode_ = Mode::append;
   bool owned_ = false;
   bool torn_ = false;  // an error cut a line short
   bool mid_line_ = false;

@@ -110,4 +110,19 @@ pid_t spawn(const Command& command) {
   throw std::system_error(failure.error, std::generic_category(), "preparing the process");
 }
 
+std::string explain_shortage(const std::error_code& error) {
+  switch (error.value()) {
+    case EMFILE:
+      return "the launcher has run out of open files; raise the hard limit (ulimit -Hn) to 8 for each worker or more";
+    case ENFILE:
+      return "the machine has run out of open files; raise fs.file-max";
+    case EAGAIN:
+      return "no more processes or threads can be started; raise the limit (ulimit -u, or the cgroup's pids.max)";
+    case ENOMEM:
+      return "there is not enough memory to start a process";
+    default:
+      return error.message();
+  }
+}
+
 }  // namespace idistrun::process

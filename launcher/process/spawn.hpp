@@ -32,4 +32,7 @@ rlimit raise_open_file_limit();
 // Only from the main thread, since the kernel's kill follows the thread that forked. Throws std::system_error.
 pid_t spawn(const Command& command);
 
+// Names the limit to raise, where the error comes from one.
+std::string explain_shortage(const std::error_code& error);
+
 }  // namespace idistrun::process

@@ -108,6 +108,7 @@ void Coordinator::admit(PeerId peer, const Hello& hello, const Route& route) {
     roster_->add(peer, {hello, route});
   }
   peers_.emplace(peer, Peer{});
+  actions_.emplace_back(NoteJoin{hello.host, hello.workers});
   count_nodes();
 }
 

@@ -58,7 +58,11 @@ class Coordinator {
     std::vector<std::string> node_addresses;
   };
   struct ReleasePort {};
-  using Action = std::variant<Send, Disconnect, OpenStore, ReleasePort, Warn>;
+  struct NoteJoin {
+    std::string host;
+    int workers;
+  };
+  using Action = std::variant<Send, Disconnect, OpenStore, ReleasePort, NoteJoin, Warn>;
 
   explicit Coordinator(Config config);
 

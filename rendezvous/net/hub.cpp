@@ -111,6 +111,8 @@ void Hub::perform(const Coordinator::OpenStore& action) {
 
 void Hub::perform(const Coordinator::ReleasePort& /*action*/) { port_.release(); }
 
+void Hub::perform(const Coordinator::NoteJoin& action) { handlers_.joined(action.host, action.workers); }
+
 void Hub::perform(const membership::Warn& action) { handlers_.warn(action.text); }
 
 }  // namespace idistrun::net

@@ -27,6 +27,7 @@ class Hub {
     std::function<void()> open_store;
     std::function<void(Socket socket)> store_client;
     std::function<void(const std::string& text)> warn;
+    std::function<void(const std::string& host, int workers)> joined;
   };
 
   Hub(Listener listener, Config config, Handlers handlers);
@@ -47,6 +48,7 @@ class Hub {
   void perform(const Coordinator::Disconnect& action);
   void perform(const Coordinator::OpenStore& action);
   void perform(const Coordinator::ReleasePort& action);
+  void perform(const Coordinator::NoteJoin& action);
   void perform(const membership::Warn& action);
 
   boost::asio::any_io_executor executor_;

@@ -13,6 +13,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr int warnings_shown = 10;
+constexpr int starved_accepts_limit = 60;
 
 // Strangers must leave enough descriptors for the job itself.
 std::size_t stranger_capacity() {
@@ -38,19 +39,21 @@ void Port::release() {
 
 asio::awaitable<void> Port::accept() {
   const auto executor = listener_.acceptor.get_executor();
-  bool warned = false;
+  int starved = 0;
   while (listener_.acceptor.is_open()) {
     error_code error;
     Socket socket = co_await listener_.acceptor.async_accept(into(error));
     if (!listener_.acceptor.is_open()) break;
     if (error) {
-      if (error == asio::error::no_descriptors && strangers_.empty() && !std::exchange(warned, true)) {
-        warn("cannot accept connections: too many open files; raise the limit (ulimit -n)");
+      // Workers that can never reach the store would hang until their own timeouts.
+      if (error == asio::error::no_descriptors && strangers_.empty() && ++starved > starved_accepts_limit) {
+        throw std::system_error(EMFILE, std::generic_category(), "accept");
       }
       if (!strangers_.empty()) evict_oldest();
       co_await pause(50ms);
       continue;
     }
+    starved = 0;
     if (strangers_.size() >= capacity_) evict_oldest();
     strangers_.push_back({std::move(socket), std::chrono::steady_clock::now() + stranger_patience});
     spawn(executor, identify(std::prev(strangers_.end())));

@@ -65,7 +65,7 @@ void Uplink::become_coordinator(Listener listener) {
     boost::asio::post(executor_, [this, message] { handlers_.event(Member::Received{message}); });
   };
   hub_ = std::make_unique<Hub>(std::move(listener), hub_config_,
-                               Hub::Handlers{to_local_member, handlers_.open_store, handlers_.store_client, handlers_.warn});
+                               Hub::Handlers{to_local_member, handlers_.open_store, handlers_.store_client, handlers_.warn, handlers_.joined});
   handlers_.event(Member::Connected{.local = true});
 }
 

@@ -25,6 +25,7 @@ class Uplink {
     std::function<void(const membership::Member::Event& event)> event;
     std::function<void(const std::string& reason)> failed;
     std::function<void(const std::string& text)> warn;
+    std::function<void(const std::string& host, int workers)> joined;
     std::function<void()> open_store;
     std::function<void(Socket socket)> store_client;
   };

@@ -1,0 +1,13 @@
+add_executable(idistrun main.cpp)
+idist_target(idistrun)
+target_compile_definitions(idistrun PRIVATE IDIST_VERSION="${PROJECT_VERSION}")
+target_link_libraries(idistrun PRIVATE idist_agent)
+
+if(NOT IDIST_SANITIZE)
+  # glibc stays dynamic: linked statically, it crashes on loading the host's name services.
+  target_link_options(idistrun PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections $<$<CONFIG:Release>:-s>)
+  # conda's compiler adds a search path into its own environment.
+  file(GENERATE OUTPUT remove_rpath.cmake CONTENT "file(RPATH_REMOVE FILE [[$<TARGET_FILE:idistrun>]])\n")
+  add_custom_command(TARGET idistrun POST_BUILD VERBATIM
+                     COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_BINARY_DIR}/remove_rpath.cmake)
+endif()

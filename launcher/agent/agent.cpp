@@ -1,0 +1,196 @@
+#include "launcher/agent/agent.hpp"
+
+#include <unistd.h>
+
+#include <boost/asio/io_context.hpp>
+#include <cstdlib>
+#include <deque>
+
+#include "launcher/agent/ruling.hpp"
+#include "launcher/agent/signal_watch.hpp"
+#include "launcher/agent/supervise.hpp"
+#include "launcher/agent/terms.hpp"
+#include "launcher/agent/worker_group.hpp"
+#include "launcher/output/message.hpp"
+#include "rendezvous/net/uplink.hpp"
+#include "rendezvous/store/server.hpp"
+#include "runtime/contract/exit_codes.hpp"
+#include "runtime/contract/signal_names.hpp"
+#include "runtime/contract/variables.hpp"
+
+namespace idistrun::agent {
+namespace {
+
+using membership::Member;
+using Clock = std::chrono::steady_clock;
+using idist::exit_codes::launcher_failure;
+using process::explain_shortage;
+
+class Agent {
+ public:
+  Agent(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, process::AgentLines lines, int events)
+      : spec_(spec),
+        outlets_(executor, warner()),
+        journal_(spec, outlets_, events),
+        workers_({executor, spec, outlets_, journal_, process::raise_open_file_limit()}, {.failed = [this](bool certain) { handle(Member::WorkerFailed{certain}); },
+                         .gone = [this](const std::string& evidence) { handle(Member::WorkersGone{evidence}); }}),
+        member_(member_config(spec, began_), began_),
+        alarm_(executor, [this] { handle(Member::Tick{}); }),
+        uplink_(executor, meeting(spec), hub_config(spec, began_),
+                {.event = [this](const Member::Event& event) { on_uplink(event); },
+                 .failed = [this](const std::string& reason) { finish({launcher_failure, reason}); },
+                 .warn = warner(),
+                 .joined = [this](const std::string& host, int workers) { journal_.joined(host, workers); },
+                 .open_store = [this] { store_.emplace(warner()); },
+                 .store_client = [this](net::Socket socket) { store_->serve(std::move(socket)); }}),
+        signals_(executor, std::move(lines),
+                 {.signal = [this](int signal, bool delivered) { on_signal(signal, delivered); },
+                  .guardian_died = [this] { abandon(); }}) {}
+
+  void start() {
+    journal_.launched();
+    for (const std::string& notice : spec_.notices) journal_.warn(notice);
+    uplink_.search();
+    alarm_.set(member_.deadline());
+  }
+
+  // For when supervision itself cannot go on.
+  void break_down(const std::string& reason) {
+    if (result_) std::exit(result_->code);
+    process::kill_descendants(process::kill_patience);
+    finish({launcher_failure, reason});
+  }
+
+ private:
+  std::function<void(const std::string&)> warner() {
+    return [this](const std::string& text) { journal_.warn(text); };
+  }
+
+  // An action can cause an event. That waits its turn, so the machine's actions are performed in its order.
+  void handle(Member::Event event) {
+    events_.push_back(std::move(event));
+    if (events_.size() > 1) return;
+    for (; !events_.empty(); events_.pop_front()) {
+      if (result_) continue;
+      for (const auto& action : member_.step(events_.front(), Clock::now())) {
+        std::visit([this](const auto& each) { perform(each); }, action);
+      }
+    }
+    alarm_.set(result_ ? std::nullopt : member_.deadline());
+  }
+
+  void perform(const Member::Send& action) { uplink_.send(action.message); }
+  void perform(const Member::SearchAgain& /*action*/) { uplink_.search(); }
+  void perform(const Member::StopWorkers& action) { workers_.stop(action.signal, action.delivered); }
+  void perform(const Member::SignalWorkers& action) { workers_.signal_workers(action.signal); }
+  void perform(const membership::Warn& action) { journal_.warn(action.text); }
+  void perform(const Member::Exit& action) { finish(action.result); }
+  void perform(const Member::Launch& action) {
+    launched_ = true;
+    journal_.generation_started(action.start);
+    workers_.launch(seat(spec_, action.start, uplink_.directions(action.start)));
+  }
+
+  void on_uplink(const Member::Event& event) {
+    if (const auto* connected = std::get_if<Member::Connected>(&event); connected && !connected->local) {
+      journal_.joined(spec_.hostname, spec_.workers);
+    }
+    handle(event);
+  }
+
+  void on_signal(int signal, bool delivered) {
+    if (signal == SIGCHLD) return workers_.reap();
+    if (signal == SIGWINCH) return workers_.resize_terminals();
+    // Workers lead sessions of their own, where the kernel discards SIGTSTP. The agent stays awake for its heartbeats.
+    if (signal == SIGTSTP) return workers_.signal_groups(SIGSTOP);
+    if (signal == SIGCONT) return workers_.signal_groups(SIGCONT);
+
+    const bool stops = spec_.stop_signals.contains(signal);
+    if (result_) return stops ? stop_waiting_for_reader() : void();
+    journal_.signalled(signal);
+    if (stops) {
+      handle(membership::Interrupt{.signal = signal, .delivered = delivered});
+    } else if (!delivered) {
+      handle(membership::Notify{signal});
+    }
+  }
+
+  void finish(membership::Finish result) {
+    if (result_) return;
+    // With no peers to hear of it in time, a missing program is still the thing to fix.
+    if (const auto& obstacle = spec_.program.obstacle; obstacle && !launched_ && result.code == launcher_failure) {
+      result = {obstacle->exit_code, output::one_line(obstacle->text)};
+    }
+    result_ = result;
+    store_.reset();
+    workers_.remove_scratch();
+    pass_on_error_file();
+    journal_.finished(result);
+    uplink_.close([this] {
+      // A pager may take hours, and the output of a success is worth that. After a failure, a scheduler is waiting.
+      const bool patient = result_->code == 0 || isatty(STDIN_FILENO) || outlets_.err().is_terminal();
+      outlets_.flush(patient, [this] { std::exit(result_->code); });
+    });
+  }
+
+  void stop_waiting_for_reader() {
+    outlets_.flush(false, [this] { std::exit(result_->code); });
+  }
+
+  // A launcher that is itself some launcher's worker hands the root cause up, as torchrun does.
+  void pass_on_error_file() {
+    const auto path = job::variable_setting(spec_.environment, idist::variables::error_file);
+    const std::string record = blame_in(*result_).error_file;
+    if (!path || record.empty()) return;
+    outlets_.files().write(std::make_shared<output::Destination>(path->value, output::Destination::Mode::replace), record);
+  }
+
+  [[noreturn]] void abandon() {
+    process::kill_descendants(process::kill_patience);
+    workers_.remove_scratch();
+    std::exit(launcher_failure);
+  }
+
+  const job::JobSpec& spec_;
+  Clock::time_point began_ = Clock::now();
+  Outlets outlets_;
+  Journal journal_;
+  WorkerGroup workers_;
+  Member member_;
+  net::Alarm alarm_;
+  std::optional<store::Server> store_;
+  net::Uplink uplink_;
+  SignalWatch signals_;
+  std::deque<Member::Event> events_;
+  bool launched_ = false;
+  std::optional<membership::Finish> result_;
+};
+
+std::string explain(const std::exception& error) {
+  if (const auto* system = dynamic_cast<const std::system_error*>(&error)) return explain_shortage(system->code());
+  if (const auto* system = dynamic_cast<const boost::system::system_error*>(&error)) return explain_shortage(system->code());
+  return error.what();
+}
+
+}  // namespace
+
+void run_agent(const job::JobSpec& spec, process::AgentLines lines, int events) {
+  std::optional<boost::asio::io_context> loop;
+  std::optional<Agent> agent;
+  try {
+    loop.emplace(1);
+    agent.emplace(loop->get_executor(), spec, std::move(lines), events);
+    try {
+      agent->start();
+      loop->run();
+    } catch (const std::exception& error) {
+      agent->break_down(explain(error));
+      loop->run();
+    }
+  } catch (const std::exception& error) {
+    complain(explain(error));
+  }
+  std::exit(launcher_failure);
+}
+
+}  // namespace idistrun::agent

@@ -1,0 +1,110 @@
+#include "launcher/agent/journal.hpp"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "launcher/agent/ruling.hpp"
+#include "launcher/output/message.hpp"
+#include "runtime/contract/signal_names.hpp"
+
+namespace idistrun::agent {
+
+using Json = nlohmann::ordered_json;
+using Verbosity = job::OutputSpec::Verbosity;
+
+struct Journal::Fields {
+  Fields(Json::initializer_list_t fields) : object(Json::object(fields)) {}
+  Json object;
+};
+
+Journal::Journal(const job::JobSpec& spec, Outlets& outlets, int events) : spec_(spec), outlets_(outlets) {
+  if (events >= 0) events_ = std::make_shared<output::Destination>(events, spec.output.events_file->value);
+}
+
+void Journal::detail(const std::string& text) {
+  if (spec_.output.verbosity == Verbosity::verbose) say(text);
+}
+
+void Journal::warn(const std::string& text) {
+  if (spec_.output.verbosity != Verbosity::quiet) say(text);
+  record("warning", {{"text", text}});
+}
+
+void Journal::launched() {
+  record("launch", {{"program", spec_.program.name},
+                    {"workers", spec_.workers},
+                    {"min_nodes", spec_.rendezvous.min_nodes},
+                    {"max_nodes", spec_.rendezvous.max_nodes}});
+}
+
+void Journal::joined(const std::string& host, int workers) {
+  detail(fmt::format("{} joined with {} worker{}", host, workers, workers == 1 ? "" : "s"));
+  record("join", {{"node", host}, {"workers", workers}});
+}
+
+void Journal::generation_started(const membership::Start& start) {
+  generation_ = start.generation;
+  if (!start.reason.empty()) warn(fmt::format("restart {} of {}: {}", start.restarts, start.max_restarts, start.reason));
+  detail(fmt::format("generation {}: this is node {} of {}, in a world of {}", start.generation, start.place.node_rank,
+                     start.node_count, start.world_size));
+  record("generation", {{"generation", start.generation},
+                        {"restarts", start.restarts},
+                        {"nodes", start.node_count},
+                        {"world_size", start.world_size},
+                        {"node_rank", start.place.node_rank},
+                        {"first_rank", start.place.first_rank},
+                        {"workers", start.place.workers}});
+}
+
+void Journal::worker_started(int rank, int pid) {
+  detail(fmt::format("rank {} started as pid {}", rank, pid));
+  record("start", {{"generation", generation_}, {"rank", rank}, {"pid", pid}});
+}
+
+void Journal::worker_ended(const diagnosis::Finding& finding, const process::Exit& exit) {
+  detail(fmt::format("rank {} {}", finding.rank, finding.what.empty() ? "exited with code 0" : finding.what));
+  record("exit", {{"generation", generation_},
+                  {"rank", finding.rank},
+                  {"pid", exit.pid},
+                  {"code", exit.signal == 0 ? Json(exit.code) : Json()},
+                  {"signal", exit.signal == 0 ? Json() : Json(idist::signal_name(exit.signal))},
+                  {"cpu_seconds", exit.cpu_seconds},
+                  {"peak_memory_bytes", exit.peak_memory_bytes}});
+}
+
+void Journal::signalled(int signal) {
+  detail("received " + idist::signal_name(signal));
+  record("signal", {{"signal", idist::signal_name(signal)}});
+}
+
+void Journal::finished(const membership::Finish& result) {
+  if (!result.verdict.empty()) say(result.verdict, true);
+  if (result.code == 0) detail("every worker succeeded");
+  const Blame blame = blame_in(result);
+  record("verdict", {{"code", result.code},
+                     {"text", result.verdict},
+                     {"node", blame.host.empty() ? Json() : Json(blame.host)},
+                     {"rank", blame.rank ? Json(*blame.rank) : Json()}});
+}
+
+void Journal::say(const std::string& text, bool highlight) {
+  const auto terminal = job::variable_setting(spec_.environment, "TERM");
+  const bool colour = highlight && outlets_.err().is_terminal() && terminal && terminal->value != "dumb" &&
+                      !job::variable_setting(spec_.environment, "NO_COLOR");
+  outlets_.err().interject(output::message_lines(text, colour));
+}
+
+void Journal::record(const char* event, const Fields& fields) {
+  if (!events_) return;
+  const auto time = std::chrono::floor<std::chrono::microseconds>(std::chrono::system_clock::now().time_since_epoch());
+  Json line{{"version", event_format_version},
+            {"time", std::chrono::duration<double>(time).count()},
+            {"event", event},
+            {"host", spec_.hostname},
+            {"run_id", spec_.rendezvous.run_id}};
+  line.update(fields.object);
+  outlets_.events().write(events_, line.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+}  // namespace idistrun::agent

@@ -1,0 +1,45 @@
+// What the launcher itself has to say: to people on stderr, and to programs in the event log (docs/events.md).
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "launcher/agent/outlets.hpp"
+#include "launcher/diagnosis/finding.hpp"
+#include "launcher/job/spec.hpp"
+#include "launcher/process/descendants.hpp"
+#include "rendezvous/membership/messages.hpp"
+
+namespace idistrun::agent {
+
+inline constexpr int event_format_version = 1;
+
+class Journal {
+ public:
+  // `events` is an open descriptor, or -1.
+  Journal(const job::JobSpec& spec, Outlets& outlets, int events);
+
+  void detail(const std::string& text);
+  void warn(const std::string& text);
+
+  void launched();
+  void joined(const std::string& host, int workers);
+  void generation_started(const membership::Start& start);
+  void worker_started(int rank, int pid);
+  void worker_ended(const diagnosis::Finding& finding, const process::Exit& exit);
+  void signalled(int signal);
+  void finished(const membership::Finish& result);
+
+ private:
+  struct Fields;
+
+  void say(const std::string& text, bool highlight = false);
+  void record(const char* event, const Fields& fields);
+
+  const job::JobSpec& spec_;
+  Outlets& outlets_;
+  std::shared_ptr<output::Destination> events_;
+  int generation_ = 0;
+};
+
+}  // namespace idistrun::agent

@@ -1,0 +1,78 @@
+#include "launcher/agent/relay.hpp"
+
+#include <unistd.h>
+
+#include <array>
+
+namespace idistrun::agent {
+
+Relay::Relay(const boost::asio::any_io_executor& executor, Outlets& outlets, process::Descriptor pipe, Plan plan)
+    : outlets_(outlets),
+      pipe_(executor, pipe.release()),
+      plan_(std::move(plan)),
+      prefixer_(plan_.prefix),
+      filter_(plan_.filters, plan_.prefix) {
+  process::set_non_blocking(pipe_.native_handle());
+  if (plan_.file) outlets_.files().write(plan_.file, {});
+  if (plan_.console) source_ = plan_.console->open(plan_.prompts);
+}
+
+void Relay::start() {
+  if (!pipe_.is_open()) return;
+  pipe_.async_wait(boost::asio::posix::stream_descriptor::wait_read, [self = shared_from_this()](boost::system::error_code /*error*/) {
+    if (!self->pipe_.is_open()) return;
+    const Plan& plan = self->plan_;
+    if ((plan.console && plan.console->is_full()) || (plan.file && self->outlets_.files().is_full())) {
+      self->outlets_.wait_for_room([weak = self->weak_from_this()] {
+        if (const auto relay = weak.lock()) relay->start();
+      });
+      return;
+    }
+    self->read_once();
+    self->start();
+  });
+}
+
+void Relay::drain() {
+  // Enough for the largest pipe, yet bounded against a child that writes without end.
+  constexpr int most_reads = 32;
+  for (int reads = 0; reads < most_reads && read_once(); ++reads) {
+  }
+}
+
+void Relay::close() {
+  if (!pipe_.is_open()) return;
+  pipe_.close();
+  if (source_) plan_.console->close(*source_);
+  if (plan_.filtered_file) write_filtered(filter_.finish());
+  plan_.file.reset();
+  plan_.filtered_file.reset();
+}
+
+void Relay::match_window_size() {
+  if (pipe_.is_open() && plan_.console) process::copy_window_size(plan_.console->descriptor(), pipe_.native_handle());
+}
+
+bool Relay::read_once() {
+  if (!pipe_.is_open()) return false;
+  std::array<char, 65536> buffer;
+  const ssize_t size = read(pipe_.native_handle(), buffer.data(), buffer.size());
+  if (size > 0) pass_on({buffer.data(), static_cast<std::size_t>(size)});
+  // A terminal's end is EIO.
+  if (size == 0 || (size < 0 && errno != EAGAIN && errno != EINTR)) close();
+  return size > 0;
+}
+
+void Relay::pass_on(std::string_view bytes) {
+  tail_.add(bytes);
+  if (plan_.file) outlets_.files().write(plan_.file, bytes);
+  if (plan_.filtered_file) write_filtered(filter_.add(bytes));
+  std::string scratch;
+  if (source_) plan_.console->add(*source_, prefixer_.apply(bytes, scratch));
+}
+
+void Relay::write_filtered(const std::string& lines) {
+  if (!lines.empty()) outlets_.files().write(plan_.filtered_file, lines);
+}
+
+}  // namespace idistrun::agent

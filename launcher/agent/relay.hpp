@@ -1,0 +1,52 @@
+// Carries one output stream of one worker to wherever it goes, and remembers how it ended.
+#pragma once
+
+#include <boost/asio/posix/stream_descriptor.hpp>
+#include <memory>
+#include <optional>
+
+#include "launcher/agent/outlets.hpp"
+#include "launcher/output/stream_text.hpp"
+#include "launcher/process/descriptor.hpp"
+
+namespace idistrun::agent {
+
+class Relay : public std::enable_shared_from_this<Relay> {
+ public:
+  // Each of the pointers may be null.
+  struct Plan {
+    Console* console = nullptr;
+    bool prompts = false;
+    std::string prefix;
+    std::shared_ptr<output::Destination> file;
+    std::shared_ptr<output::Destination> filtered_file;
+    std::vector<std::string> filters;
+  };
+
+  Relay(const boost::asio::any_io_executor& executor, Outlets& outlets, process::Descriptor pipe, Plan plan);
+
+  // Reads whenever there is room for more. With no room, the pipe fills and the worker waits.
+  void start();
+
+  // Takes what the pipe holds now, room or not. A worker's exit is not the end of its pipe: a child may still have it.
+  void drain();
+  void close();
+
+  void match_window_size();
+  std::string tail() const { return tail_.text(); }
+
+ private:
+  bool read_once();
+  void pass_on(std::string_view bytes);
+  void write_filtered(const std::string& lines);
+
+  Outlets& outlets_;
+  boost::asio::posix::stream_descriptor pipe_;
+  Plan plan_;
+  std::optional<Console::Source> source_;
+  output::Prefixer prefixer_;
+  output::LineFilter filter_;
+  output::Tail tail_;
+};
+
+}  // namespace idistrun::agent

@@ -1,0 +1,55 @@
+#include "launcher/agent/ruling.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "launcher/diagnosis/verdict.hpp"
+#include "runtime/contract/exit_codes.hpp"
+
+namespace idistrun::agent {
+namespace {
+
+using nlohmann::json;
+
+static_assert(membership::time_limit_code == idist::exit_codes::time_limit);
+static_assert(membership::rendezvous_failure_code == idist::exit_codes::launcher_failure);
+
+std::string dump(const json& value) { return value.dump(-1, ' ', false, json::error_handler_t::replace); }
+
+std::string details_of(const diagnosis::Verdict& verdict) {
+  json details{{"host", verdict.host}};
+  if (!verdict.culprit) return dump(details);
+  const diagnosis::Finding& culprit = *verdict.culprit;
+  details["rank"] = culprit.rank;
+  if (const auto& record = culprit.record) {
+    const json extra{{"py_callstack", record->callstack}, {"timestamp", record->timestamp}};
+    const int code = culprit.signal != 0 ? -culprit.signal : culprit.exit_code;
+    details["error_file"] = dump({{"message", {{"message", record->message}, {"extraInfo", extra}, {"errorCode", code}}}});
+  }
+  return dump(details);
+}
+
+}  // namespace
+
+membership::Ruling rule(const membership::Ending& ending) {
+  diagnosis::Case facts{.restarts = ending.restarts};
+  for (const std::string& evidence : ending.evidence) facts.nodes.push_back(diagnosis::decode(evidence));
+  for (const auto& [place, how] : ending.lost) facts.lost.push_back({place.host, place.node_rank, place.first_rank, place.workers, how});
+  if (const auto& interruption = ending.interruption) {
+    facts.interruption = {interruption->host, interruption->request.signal, interruption->request.time_limit};
+  }
+  const diagnosis::Verdict verdict = diagnosis::decide(facts);
+  return {{verdict.exit_code, verdict.text, details_of(verdict)}, verdict.restart_reason};
+}
+
+Blame blame_in(const membership::Finish& result) {
+  try {
+    const json details = json::parse(result.details);
+    Blame blame{.host = details.value("host", ""), .error_file = details.value("error_file", "")};
+    if (details.contains("rank")) blame.rank = details.at("rank").get<int>();
+    return blame;
+  } catch (const json::exception&) {
+    return {};  // A refusal or a timeout blames nobody.
+  }
+}
+
+}  // namespace idistrun::agent

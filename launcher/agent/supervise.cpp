@@ -1,0 +1,48 @@
+#include "launcher/agent/supervise.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+
+#include <cerrno>
+#include <cstdio>
+
+#include "launcher/agent/agent.hpp"
+#include "launcher/output/message.hpp"
+#include "launcher/process/spawn.hpp"
+#include "runtime/contract/exit_codes.hpp"
+#include "runtime/contract/signal_names.hpp"
+
+namespace idistrun::agent {
+namespace {
+
+process::Descriptor open_events(const job::Setting& path) {
+  // Without O_NONBLOCK, a pipe that nobody reads would hang us here.
+  const int number = open(path.value.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0666);
+  if (number >= 0) return {number, "open"};
+  const int error = errno;
+  const std::string reason = "cannot write it: " + std::generic_category().message(error);
+  if (error != ENOSPC && error != EDQUOT) path.reject(reason);
+  complain(fmt::format("{}: {}; the job goes on without an event log", path.value, reason));
+  return {};
+}
+
+}  // namespace
+
+int supervise(const job::JobSpec& spec) {
+  try {
+    const process::Descriptor events = spec.output.events_file ? open_events(*spec.output.events_file) : process::Descriptor();
+    std::set<int> signals = spec.stop_signals;
+    signals.insert({SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGWINCH});
+    const process::Exit exit = process::guard(signals, [&](process::AgentLines lines) { run_agent(spec, std::move(lines), events.get()); });
+    if (exit.signal == 0) return exit.code;
+    complain(fmt::format("root cause: the launcher's agent on {} (pid {}) was killed by {}, so its workers were killed too",
+                         spec.hostname, exit.pid, idist::signal_name(exit.signal)));
+  } catch (const std::system_error& error) {
+    complain(process::explain_shortage(error.code()));
+  }
+  return idist::exit_codes::launcher_failure;
+}
+
+void complain(std::string_view text) { std::fputs(output::message_lines(output::one_line(text)).c_str(), stderr); }
+
+}  // namespace idistrun::agent

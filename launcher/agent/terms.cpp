@@ -1,0 +1,94 @@
+#include "launcher/agent/terms.hpp"
+
+#include "launcher/agent/ruling.hpp"
+#include "rendezvous/net/address.hpp"
+
+namespace idistrun::agent {
+namespace {
+
+using namespace std::chrono_literals;
+using Backend = job::RendezvousSpec::Backend;
+using Hosting = net::Meeting::Hosting;
+
+// A node that cannot run the program joins all the same, so that every node gives its verdict, but does not wait long.
+constexpr auto doomed_join_timeout = 10s;
+
+Hosting hosting(const job::RendezvousSpec& nodes) {
+  // Under torchrun, c10d jobs with different ids can share an endpoint.
+  if (nodes.max_nodes == 1) return nodes.backend == Backend::c10d ? Hosting::alone_any_port : Hosting::alone;
+  if (nodes.is_host) return *nodes.is_host ? Hosting::always : Hosting::never;
+  return nodes.backend == Backend::fixed && nodes.node_rank == 0 ? Hosting::if_called : Hosting::if_owner;
+}
+
+membership::Time join_deadline(const job::JobSpec& spec, membership::Time began) {
+  if (spec.rendezvous.max_nodes == 1) return began + 24h;  // nobody to wait for, so no timeout may cut in
+  const job::Duration timeout = spec.rendezvous.join_timeout;
+  return began + (spec.program.obstacle ? std::min<job::Duration>(timeout, doomed_join_timeout) : timeout);
+}
+
+std::string advice(const job::JobSpec& spec) {
+  if (spec.program.obstacle) return "the job will fail: " + spec.program.obstacle->text;
+  const std::string& host = spec.rendezvous.host;
+  if (host != "localhost" && !net::is_loopback(host)) return "on the other nodes, run: " + spec.line_for_other_nodes;
+  return "for the other nodes, run: " + spec.line_for_other_nodes + "\n    " + host +
+         " serves this machine only; for several machines, give all of them one node's name in --master-addr";
+}
+
+}  // namespace
+
+net::Meeting meeting(const job::JobSpec& spec) {
+  const job::RendezvousSpec& nodes = spec.rendezvous;
+  return {nodes.host, nodes.port, hosting(nodes), spec.hostname, nodes.secret};
+}
+
+membership::Member::Config member_config(const job::JobSpec& spec, membership::Time began) {
+  const job::RendezvousSpec& nodes = spec.rendezvous;
+  return {.hello = {.min_nodes = nodes.min_nodes,
+                    .max_nodes = nodes.max_nodes,
+                    .run_id = nodes.stated_run_id,
+                    .role = spec.role,
+                    .program = spec.program.name,
+                    .host = spec.hostname,
+                    .workers = spec.workers,
+                    .node_rank = nodes.node_rank.value_or(membership::unstated),
+                    .insists = nodes.backend == Backend::fixed,
+                    .scheduler_order = nodes.scheduler_order.value_or(membership::unstated),
+                    .advertised_address = nodes.max_nodes == 1 ? "" : nodes.local_address},
+          .advice = advice(spec),
+          .join_deadline = join_deadline(spec, began),
+          .node_timeout = nodes.node_timeout,
+          .time_limit = spec.time_limit ? std::optional(began + *spec.time_limit) : std::nullopt,
+          .judge = rule};
+}
+
+net::Hub::Config hub_config(const job::JobSpec& spec, membership::Time began) {
+  const job::RendezvousSpec& nodes = spec.rendezvous;
+  return {.coordinator = {.max_restarts = spec.max_restarts,
+                          .serves_store = nodes.launcher_serves_store,
+                          .join_deadline = join_deadline(spec, began),
+                          .last_call = nodes.last_call,
+                          .node_timeout = nodes.node_timeout,
+                          .judge = rule},
+          .secret = nodes.secret,
+          .store_networks = nodes.store_networks};
+}
+
+job::Seat seat(const job::JobSpec& spec, const membership::Start& start, const net::Directions& directions) {
+  auto interface = start.node_count > 1 ? net::interface_of(spec.rendezvous.local_address) : std::nullopt;
+  if (!interface) interface = net::interface_of(directions.own_address);
+  return {.generation = start.generation,
+          .restarts = start.restarts,
+          .max_restarts = start.max_restarts,
+          .node_rank = start.place.node_rank,
+          .node_count = start.node_count,
+          .first_rank = start.place.first_rank,
+          .world_size = start.world_size,
+          .role_first_rank = start.role_first_rank,
+          .role_size = start.role_size,
+          .store_address = directions.store_address,
+          .store_port = directions.store_port,
+          .launcher_serves_store = start.serves_store,
+          .interface = interface.value_or("")};
+}
+
+}  // namespace idistrun::agent

@@ -1,0 +1,14 @@
+// Translates between the job's terms and the rendezvous's, which do not know each other.
+#pragma once
+
+#include "launcher/job/worker.hpp"
+#include "rendezvous/net/uplink.hpp"
+
+namespace idistrun::agent {
+
+net::Meeting meeting(const job::JobSpec& spec);
+membership::Member::Config member_config(const job::JobSpec& spec, membership::Time began);
+net::Hub::Config hub_config(const job::JobSpec& spec, membership::Time began);
+job::Seat seat(const job::JobSpec& spec, const membership::Start& start, const net::Directions& directions);
+
+}  // namespace idistrun::agent

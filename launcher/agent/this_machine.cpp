@@ -1,0 +1,67 @@
+#include "launcher/agent/this_machine.hpp"
+
+#include <fmt/format.h>
+#include <net/if.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <climits>
+
+#include "launcher/agent/hardware.hpp"
+#include "launcher/process/descriptor.hpp"
+#include "rendezvous/net/session.hpp"
+
+namespace idistrun::agent {
+namespace {
+
+job::Environment read_environment() {
+  job::Environment environment;
+  for (char** entry = environ; *entry; ++entry) {
+    const std::string_view text = *entry;
+    if (const auto equals = text.find('='); equals != std::string_view::npos) {
+      environment.emplace(text.substr(0, equals), text.substr(equals + 1));
+    }
+  }
+  return environment;
+}
+
+std::string read_hostname() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  return gethostname(name.data(), name.size() - 1) == 0 && name[0] != '\0' ? name.data() : "localhost";
+}
+
+std::string random_uuid() {
+  std::string digits;
+  for (const char byte : net::random_bytes(16)) digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  digits[12] = '4';
+  digits[16] = "89ab"[digits[16] % 4];
+  for (const int position : {8, 13, 18, 23}) digits.insert(position, "-");
+  return digits;
+}
+
+job::FileFacts inspect(const std::string& path) {
+  using Kind = job::FileFacts::Kind;
+  struct stat status{};
+  if (stat(path.c_str(), &status) != 0) return {};
+  if (S_ISDIR(status.st_mode)) return {Kind::folder};
+  // Reading a pipe would take the start of the script out of it.
+  return {Kind::file, access(path.c_str(), X_OK) == 0, S_ISREG(status.st_mode) ? process::peek_file(path, 1024) : ""};
+}
+
+}  // namespace
+
+job::Machine this_machine() {
+  const job::Environment environment = read_environment();
+  return {.environment = environment,
+          .hostname = read_hostname(),
+          .fresh_id = random_uuid(),
+          .inspect = inspect,
+          .read = process::read_file,
+          .has_interface = [](const std::string& name) { return if_nametoindex(name.c_str()) != 0; },
+          .cpus = allowed_cpus,
+          .gpus = [environment] { return visible_gpus(environment); },
+          .xpus = [environment] { return visible_xpus(environment); }};
+}
+
+}  // namespace idistrun::agent

@@ -1,0 +1,199 @@
+#include "launcher/agent/worker_group.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "launcher/output/message.hpp"
+#include "launcher/process/guardian.hpp"
+#include "runtime/contract/exit_codes.hpp"
+
+namespace idistrun::agent {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+// Long enough for a `tee` or a resource tracker to see its pipe close and tidy up.
+constexpr auto linger_time = 250ms;
+constexpr auto leftover_grace = 1s;
+
+}  // namespace
+
+WorkerGroup::WorkerGroup(Site site, Handlers handlers)
+    : site_(std::move(site)),
+      handlers_(std::move(handlers)),
+      logs_(site_.spec, site_.journal),
+      alarm_(site_.executor, [this] { on_alarm(); }) {}
+
+void WorkerGroup::launch(const job::Seat& seat) {
+  // Spared after this node's success, which another node's failure has now undone.
+  if (site_.spec.keep_descendants) process::kill_descendants(process::kill_patience);
+  phase_ = Phase::running;
+  evidence_ = {.host = site_.spec.hostname};
+  stop_signal_ = 0;
+  grace_end_.reset();
+  oom_.emplace();
+
+  StartedWorkers started = start_workers(site_, seat, logs_.open_attempt(seat.restarts));
+  shared_stdin_ = std::move(started.shared_stdin);
+  for (const StartedWorker& worker : started.workers) {
+    site_.journal.worker_started(worker.rank, worker.pid);
+    alive_[worker.pid] = {worker, {.rank = worker.rank, .pid = worker.pid, .log = worker.log}};
+    groups_.insert(worker.pid);
+    relays_.insert(relays_.end(), {worker.out, worker.err});
+  }
+  if (started.obstacle) {
+    report(diagnosis::examine({.rank = seat.first_rank + std::min<int>(std::ssize(alive_), site_.spec.workers - 1),
+                               .exit_code = started.obstacle->exit_code,
+                               .start_error = output::one_line(started.obstacle->text)}));
+  }
+  advance();
+}
+
+void WorkerGroup::stop(int signal, bool delivered) {
+  // A worker that has ended already did not end because of us.
+  if (!delivered) reap();
+  if (phase_ == Phase::idle || phase_ == Phase::killing) return;
+  for (auto& [_, worker] : alive_) {
+    if (worker.seen.stop_signal == 0) worker.seen.at_stop = collect(worker.started);
+    worker.seen.stop_signal = signal;
+  }
+  if (signal == SIGKILL) return kill_all(false);
+  stop_signal_ = signal;
+  if (!delivered) signal_groups(signal);
+  signal_groups(SIGCONT);  // or a stopped process would never see the first
+  if (!grace_end_) grace_end_ = Clock::now() + site_.spec.grace;
+  if (phase_ == Phase::running) alarm_.set(grace_end_);
+}
+
+void WorkerGroup::reap() {
+  while (const auto exit = process::reap_one()) {
+    if (alive_.contains(exit->pid)) conclude(exit->pid, *exit);
+  }
+  advance();
+}
+
+void WorkerGroup::signal_workers(int signal) const {
+  for (const auto& [pid, _] : alive_) kill(pid, signal);
+}
+
+void WorkerGroup::signal_groups(int signal) const {
+  std::set<pid_t> targets;
+  for (const auto& [pid, _] : alive_) targets.insert(pid);
+  // The number of a reaped worker's group is safe to use only while a member is known to hold it.
+  if (targets.size() < groups_.size()) {
+    for (const process::Descendant& process : process::descendants()) {
+      if (groups_.contains(process.group)) targets.insert(process.group);
+    }
+  }
+  for (const pid_t group : targets) kill(-group, signal);
+}
+
+void WorkerGroup::resize_terminals() {
+  for (const auto& relay : relays_) relay->match_window_size();
+  signal_groups(SIGWINCH);
+}
+
+diagnosis::LeftBehind WorkerGroup::collect(const StartedWorker& worker) {
+  worker.out->drain();
+  worker.err->drain();
+  return {process::peek_file(worker.error_file, diagnosis::error_file_limit), worker.err->tail(), worker.out->tail()};
+}
+
+void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
+  auto [started, seen] = std::move(alive_.extract(pid).mapped());
+  seen.exit_code = exit.code;
+  seen.signal = exit.signal;
+  seen.dumped_core = exit.dumped_core;
+  // A shell reports the SIGKILL of its child as an exit code.
+  const bool shows_kill = exit.signal == SIGKILL || exit.code == idist::exit_codes::of_signal(SIGKILL);
+  seen.out_of_memory = shows_kill && !seen.killed && oom_->accounts_for(pid);
+  seen.at_exit = collect(started);
+  diagnosis::Finding finding = diagnosis::examine(seen);
+  site_.journal.worker_ended(finding, exit);
+  report(std::move(finding));
+}
+
+void WorkerGroup::report(diagnosis::Finding finding) {
+  const diagnosis::Cause cause = finding.cause;
+  evidence_.add(std::move(finding));
+  if (cause != diagnosis::Cause::none && stop_signal_ == 0) handlers_.failed(diagnosis::is_certain(cause));
+}
+
+void WorkerGroup::advance() {
+  if (phase_ == Phase::idle) return;
+  const bool succeeded = evidence_.suspects.empty() && stop_signal_ == 0;
+  if (alive_.empty() && (!process::has_children() || (succeeded && site_.spec.keep_descendants))) return finish();
+  if (phase_ == Phase::running && alive_.empty()) {
+    phase_ = Phase::lingering;
+    alarm_.set(std::min(Clock::now() + linger_time, grace_end_.value_or(Time::max())));
+  }
+  // One that forked while the last round was under way has escaped it.
+  if (phase_ == Phase::killing) {
+    for (const process::Descendant& process : process::descendants()) kill(process.pid, SIGKILL);
+  }
+}
+
+void WorkerGroup::on_alarm() {
+  if (phase_ == Phase::running && grace_end_ && Clock::now() >= *grace_end_) {
+    kill_all(true);
+  } else if (phase_ == Phase::lingering) {
+    terminate_leftovers();
+  } else if (phase_ == Phase::terminating) {
+    kill_all(true);
+  } else if (phase_ == Phase::killing) {
+    give_up();
+  }
+}
+
+void WorkerGroup::terminate_leftovers() {
+  phase_ = Phase::terminating;
+  Time end = Clock::now() + std::min<job::Duration>(leftover_grace, site_.spec.grace);
+  for (const process::Descendant& process : process::descendants()) {
+    if (stop_signal_ == 0 || !groups_.contains(process.group)) {
+      kill(process.pid, SIGTERM);
+    } else if (process.catches(stop_signal_)) {
+      // A wrapper script dies of the signal at once, while the program that it started is still saving.
+      end = std::max(end, *grace_end_);
+    }
+  }
+  alarm_.set(end);
+}
+
+void WorkerGroup::kill_all(bool after_grace) {
+  phase_ = Phase::killing;
+  for (auto& [pid, worker] : alive_) {
+    worker.seen.killed = true;
+    if (after_grace) worker.seen.grace_missed = site_.spec.grace;
+    kill(-pid, SIGKILL);
+  }
+  alarm_.set(Clock::now() + process::kill_patience);
+  advance();
+}
+
+void WorkerGroup::give_up() {
+  std::string names;
+  for (const process::Descendant& process : process::descendants()) {
+    if (names.size() < 200) names += fmt::format(" {} ({})", process.pid, process::process_name(process.pid));
+  }
+  site_.journal.warn("going on although SIGKILL has not ended these, which are stuck in the kernel or belong to another user:" + names);
+  while (!alive_.empty()) conclude(alive_.begin()->first, {.pid = alive_.begin()->first, .signal = SIGKILL});
+  finish();
+}
+
+void WorkerGroup::finish() {
+  phase_ = Phase::idle;
+  alarm_.set(std::nullopt);
+  for (const auto& relay : relays_) {
+    relay->drain();
+    relay->close();
+  }
+  relays_.clear();
+  groups_.clear();
+  shared_stdin_.reset();
+  handlers_.gone(diagnosis::encode(evidence_));
+}
+
+}  // namespace idistrun::agent

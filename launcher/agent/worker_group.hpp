@@ -1,0 +1,74 @@
+// This node's workers, one generation at a time, and whatever they start.
+//
+//   idle -> running -> lingering -> terminating -> killing -> idle
+//
+// Once the workers have exited, what they left behind gets a moment to finish, then TERM, then KILL. A generation is
+// reported gone only when no descendant is left.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "launcher/agent/worker_start.hpp"
+#include "launcher/diagnosis/evidence.hpp"
+#include "launcher/process/oom_watch.hpp"
+
+namespace idistrun::agent {
+
+class WorkerGroup {
+ public:
+  // Either may be called from inside a call to the group.
+  struct Handlers {
+    std::function<void(bool certain)> failed;
+    std::function<void(const std::string& evidence)> gone;
+  };
+
+  WorkerGroup(Site site, Handlers handlers);
+
+  void launch(const job::Seat& seat);
+  void stop(int signal, bool delivered);
+  void reap();
+
+  void signal_workers(int signal) const;
+  void signal_groups(int signal) const;
+  void resize_terminals();
+  void remove_scratch() { logs_.remove_scratch(); }
+
+ private:
+  using Time = net::Alarm::Time;
+  enum class Phase { idle, running, lingering, terminating, killing };
+  struct Worker {
+    StartedWorker started;
+    diagnosis::Observation seen;
+  };
+
+  static diagnosis::LeftBehind collect(const StartedWorker& worker);
+  void conclude(pid_t pid, const process::Exit& exit);
+  void report(diagnosis::Finding finding);
+  void advance();
+  void on_alarm();
+  void terminate_leftovers();
+  void kill_all(bool after_grace);
+  void give_up();
+  void finish();
+
+  Site site_;
+  Handlers handlers_;
+  LogFolder logs_;
+  net::Alarm alarm_;
+
+  Phase phase_ = Phase::idle;
+  std::map<pid_t, Worker> alive_;
+  std::set<pid_t> groups_;  // of all this generation's workers
+  std::vector<std::shared_ptr<Relay>> relays_;
+  std::unique_ptr<process::FanOut> shared_stdin_;
+  std::optional<process::OomWatch> oom_;
+  diagnosis::Evidence evidence_;
+  int stop_signal_ = 0;
+  std::optional<Time> grace_end_;
+};
+
+}  // namespace idistrun::agent

@@ -1,0 +1,134 @@
+#include "launcher/agent/worker_start.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "runtime/contract/exit_codes.hpp"
+
+namespace idistrun::agent {
+namespace {
+
+namespace codes = idist::exit_codes;
+using job::Stream;
+using process::explain_shortage;
+
+job::Obstacle explain_exec(const job::ProgramSpec& program, const std::error_code& error) {
+  const auto cannot_run = [&](int code, const std::string& reason) {
+    return job::Obstacle{code, fmt::format("cannot run '{}': {}", program.executable, reason)};
+  };
+  if (error.value() == ENOEXEC) return cannot_run(codes::cannot_run, "it is no program for this machine; a script needs a first line such as #!/bin/sh");
+  if (error.value() != ENOENT) return cannot_run(codes::cannot_run, explain_shortage(error));
+  const std::string head = process::peek_file(program.executable, 256);
+  if (head.empty()) return cannot_run(codes::not_found, "no such file");
+  if (!head.starts_with("#!")) return cannot_run(codes::cannot_run, "the loader that it was linked for is missing on this machine");
+  const std::string line = head.substr(0, head.find('\n'));
+  return cannot_run(codes::cannot_run, line.ends_with('\r') ? "its first line ends as on Windows; save it with Unix line ends"
+                                                            : "the interpreter in its first line is missing: " + line);
+}
+
+class Starter {
+ public:
+  Starter(const Site& site, const job::Seat& seat, const std::optional<LogFolder::Attempt>& attempt)
+      : site_(site), spec_(site.spec), seat_(seat), attempt_(attempt), null_(process::open_null()) {
+    filtered_out_ = open_filtered("filtered_stdout.log", spec_.output.out_filters);
+    filtered_err_ = open_filtered("filtered_stderr.log", spec_.output.err_filters);
+  }
+
+  StartedWorker start(int local_rank) {
+    StartedWorker worker{.rank = seat_.first_rank + local_rank};
+    if (attempt_) worker.error_file = file_of(local_rank, "error.json");
+    Relay::Plan out_plan = plan(local_rank, Stream::out), err_plan = plan(local_rank, Stream::err);
+    if (err_plan.file) worker.log = err_plan.file->name();
+    process::Pipe out = open_pipe(out_plan), err = open_pipe(err_plan), in;
+    if (spec_.output.stdin_rank == job::OutputSpec::all_ranks) in = process::open_pipe();
+
+    process::Command command{.executable = spec_.program.executable,
+                             .arguments = job::worker_command(spec_, local_rank),
+                             .environment = environment(local_rank, worker.error_file),
+                             .input = in.read_end ? in.read_end.get() : reads_stdin(local_rank) ? STDIN_FILENO : null_.get(),
+                             .output = out.write_end.get(),
+                             .error = err.write_end.get(),
+                             .open_files = site_.open_files};
+    if (!spec_.cpu_sets.empty()) command.cpus = spec_.cpu_sets[local_rank];
+    // Before the process, so that no failure can leave one running that nobody knows of.
+    worker.out = std::make_shared<Relay>(site_.executor, site_.outlets, std::move(out.read_end), std::move(out_plan));
+    worker.err = std::make_shared<Relay>(site_.executor, site_.outlets, std::move(err.read_end), std::move(err_plan));
+    worker.out->start();
+    worker.err->start();
+    worker.pid = process::spawn(command);
+    if (in.write_end) stdin_pipes_.push_back(std::move(in.write_end));
+    return worker;
+  }
+
+  std::unique_ptr<process::FanOut> share_stdin() {
+    return stdin_pipes_.empty() ? nullptr : std::make_unique<process::FanOut>(std::move(stdin_pipes_));
+  }
+
+ private:
+  bool takes_logs() const { return attempt_ && attempt_->takes_logs; }
+  bool reads_stdin(int local_rank) const { return spec_.output.stdin_rank == seat_.first_rank + local_rank; }
+  std::string file_of(int local_rank, const char* name) const { return attempt_->path / std::to_string(local_rank) / name; }
+
+  std::shared_ptr<output::Destination> open_filtered(const char* name, const std::vector<std::string>& filters) const {
+    if (filters.empty() || !takes_logs()) return nullptr;
+    auto file = std::make_shared<output::Destination>(attempt_->path / name);
+    site_.outlets.files().write(file, {});
+    return file;
+  }
+
+  Relay::Plan plan(int local_rank, Stream stream) const {
+    const bool out = stream == Stream::out;
+    const job::Route& route = spec_.output.route(local_rank, stream);
+    Relay::Plan plan{.prompts = reads_stdin(local_rank) || spec_.output.stdin_rank == job::OutputSpec::all_ranks,
+                     .prefix = job::line_prefix(spec_, seat_, local_rank, stream)};
+    if (route.to_console || (route.to_file && !takes_logs())) plan.console = out ? &site_.outlets.out() : &site_.outlets.err();
+    if (route.to_file && takes_logs()) plan.file = std::make_shared<output::Destination>(file_of(local_rank, out ? "stdout.log" : "stderr.log"));
+    if (route.teed) {
+      plan.filtered_file = out ? filtered_out_ : filtered_err_;
+      plan.filters = out ? spec_.output.out_filters : spec_.output.err_filters;
+    }
+    return plan;
+  }
+
+  // A stream that is also logged stays a plain pipe, to keep colours out of the file.
+  static process::Pipe open_pipe(const Relay::Plan& plan) {
+    const bool terminal = plan.console && plan.console->is_terminal() && !plan.file;
+    return terminal ? process::open_terminal_pipe(plan.console->descriptor()) : process::open_pipe();
+  }
+
+  std::vector<std::string> environment(int local_rank, const std::string& error_file) const {
+    job::Environment variables = job::worker_variables(spec_, seat_, local_rank, error_file);
+    variables.insert(spec_.environment.begin(), spec_.environment.end());
+    std::vector<std::string> entries;
+    for (const auto& [name, value] : variables) entries.push_back(fmt::format("{}={}", name, value));
+    return entries;
+  }
+
+  const Site& site_;
+  const job::JobSpec& spec_;
+  const job::Seat& seat_;
+  const std::optional<LogFolder::Attempt>& attempt_;
+  process::Descriptor null_;
+  std::shared_ptr<output::Destination> filtered_out_;
+  std::shared_ptr<output::Destination> filtered_err_;
+  std::vector<process::Descriptor> stdin_pipes_;
+};
+
+}  // namespace
+
+StartedWorkers start_workers(const Site& site, const job::Seat& seat, const std::optional<LogFolder::Attempt>& attempt) {
+  StartedWorkers started{.obstacle = site.spec.program.obstacle};
+  if (started.obstacle) return started;
+  try {
+    Starter starter(site, seat, attempt);
+    for (int local_rank = 0; local_rank < site.spec.workers; ++local_rank) started.workers.push_back(starter.start(local_rank));
+    started.shared_stdin = starter.share_stdin();
+  } catch (const process::ExecError& error) {
+    started.obstacle = explain_exec(site.spec.program, error.code());
+  } catch (const std::system_error& error) {
+    started.obstacle = {codes::launcher_failure, explain_shortage(error.code())};
+  }
+  return started;
+}
+
+}  // namespace idistrun::agent
