@@ -1,1 +1,4 @@
+if(IDIST_BUILD_LAUNCHER)
+  add_subdirectory(idistrun)
+endif()
 add_subdirectory(tour)

@@ -1,0 +1,75 @@
+"""The launcher's TCPStore server."""
+
+import json
+import socket
+import struct
+
+import pytest
+from harness import IDISTRUN, PYTHON
+from harness.jobs import UNTIL_GO, WORKERS, sh, start_job, wait_all
+
+VALIDATE = b"\x00\xce\xf7\x85\x3c"
+
+
+def blob(data):
+    return struct.pack("<Q", len(data)) + data
+
+
+@pytest.fixture
+def store(local):
+    """A running job, and a function that connects to its store."""
+    launcher = local.start(IDISTRUN, *sh(f"echo port $MASTER_PORT; {UNTIL_GO}"))
+    port = int(launcher.wait_for(r"port (\d+)")[0])
+    yield launcher, lambda: socket.create_connection(("127.0.0.1", port))
+    local.write("go", "")
+    launcher.wait()
+
+
+@pytest.mark.torch
+def test_a_real_client_gets_the_same_answers_as_from_pytorchs_server(local):
+    answers = json.loads(local.run(IDISTRUN, WORKERS / "store_calls.py").out)
+    assert answers["ours"] == answers["pytorch"]
+    assert answers["ours"]["add"] == ["5", "-2", str((1 << 40) - 2), f"b'{(1 << 40) - 2}'"]
+    assert [answers["ours"][call] for call in ("blocking pop", "barrier")] == ["b'late'", "None"]
+
+
+def test_pytorch_2_1s_opcodes_are_one_lower(store):
+    with store[1]() as client:
+        client.sendall(b"\x00" + blob(b"/k") + blob(b"v") + b"\x02" + blob(b"/k"))
+        assert client.recv(9, socket.MSG_WAITALL) == blob(b"v")
+
+
+def test_requests_sent_just_before_closing_are_applied(store):
+    value = bytes(4 << 20)
+    with store[1]() as leaving:
+        leaving.sendall(VALIDATE + b"\x01" + blob(b"/big") + blob(value) + b"\x01" + blob(b"/last") + blob(b""))
+    with store[1]() as client:
+        client.sendall(VALIDATE + b"\x06" + struct.pack("<Q", 1) + blob(b"/last") + (b"\x03" + blob(b"/big")) * 8)
+        assert client.makefile("rb").read(1 + 8 * len(blob(value))) == b"\x00" + blob(value) * 8
+
+
+def test_an_unknown_opcode_is_named_with_the_way_out(store):
+    with store[1]() as client:
+        client.sendall(VALIDATE + b"\x63")
+        assert client.recv(1) == b""
+    store[0].wait_for("unknown opcode 99; with --store rank0")
+
+
+@pytest.mark.parametrize(("options", "answer"), [([], "refused"), (["--store-allow", "10.77.0.0/24"], "served")])
+def test_only_the_jobs_nodes_reach_the_store(cluster, options, answer):
+    n1, n2, outsider = cluster.add_nodes("n1", "n2", "n3")
+    ping = f"""
+import socket
+try:
+    client = socket.create_connection(("n1", 29500))
+    client.sendall({VALIDATE} + b"\\x0dping")
+    print("served" if client.recv(4) == b"ping" else "refused")
+except ConnectionResetError:
+    print("refused")
+"""
+    launchers = start_job([n1, n2], *options, *sh(f"echo up; {UNTIL_GO}"))
+    launchers[0].wait_for("^up")
+    assert n2.run(PYTHON, "-c", ping).out == "served\n"
+    assert outsider.run(PYTHON, "-c", ping).out == f"{answer}\n"
+    cluster.write("go", "")
+    assert (f"from {outsider.ipv4}, which is not one of" in wait_all(launchers)[0].err) == (answer == "refused")

@@ -1,0 +1,60 @@
+"""A real terminal, with a command in its foreground."""
+
+import contextlib
+import fcntl
+import os
+import re
+import struct
+import termios
+import threading
+
+from .process import PATIENCE
+
+
+class Terminal:
+    def __init__(self, sandbox, *argv, env=None):
+        self._master, slave = os.openpty()
+        self.resize(24, 80)
+        self.raw = ""
+        self._closed = False
+        self._changed = threading.Condition()
+        # setsid would have to fork, so a shell takes the terminal by opening it.
+        claim = ["sh", "-c", 'exec "$@" <>"$0" >&0 2>&0', os.ttyname(slave)]
+        variables = {"TERM": "xterm"} | (env or {})
+        self.process = sandbox.start(*claim, *argv, stdin=slave, stdout=slave, stderr=slave, env=variables)
+        os.close(slave)
+        threading.Thread(target=self._collect, daemon=True).start()
+
+    def _collect(self):
+        with contextlib.suppress(OSError):
+            while chunk := os.read(self._master, 65536):
+                with self._changed:
+                    self.raw += chunk.decode(errors="replace")
+                    self._changed.notify_all()
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    @property
+    def echoes(self):
+        return bool(termios.tcgetattr(self._master)[3] & termios.ECHO)
+
+    def resize(self, rows, columns):
+        fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    def type(self, keys):
+        os.write(self._master, keys.encode())
+
+    def wait_for(self, pattern, count=1):
+        with self._changed:
+            self._changed.wait_for(lambda: len(re.findall(pattern, self.raw)) >= count or self._closed, PATIENCE)
+            found = re.findall(pattern, self.raw)
+        assert len(found) >= count, f"expected {count} of {pattern!r} in {self.raw!r}"
+        return found
+
+    def wait(self, code=0):
+        self.process.wait(None)
+        with self._changed:
+            assert self._changed.wait_for(lambda: self._closed, PATIENCE), self.raw
+        assert self.process.code == code and "Sanitizer" not in self.raw, (self.process.code, self.raw)
+        return self
