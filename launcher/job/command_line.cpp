@@ -126,7 +126,7 @@ void declare_options(CLI::App& app, Settings& settings) {
 
 CommandLine parse_command_line(const std::vector<std::string>& words) {
   if (words.empty()) return {};
-  const Dialect dialect(std::span(words).subspan(1));
+  const Dialect dialect{std::span(words).subspan(1)};
   CommandLine line{.launcher = words.front(), .options = dialect.options()};
   CLI::App app;
   declare_options(app, line.settings);

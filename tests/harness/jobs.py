@@ -7,6 +7,7 @@ from pathlib import Path
 from .sandbox import IDISTRUN, ROOT
 
 WORKERS = ROOT / "tests" / "e2e" / "workers"
+SAMPLES = ROOT / "tests" / "samples"
 
 # Shell text: a worker that goes on once the test has made the file `go`.
 UNTIL_GO = "until [ -e go ]; do sleep 0.02; done"

@@ -1,0 +1,10 @@
+# For scripts/test-frameworks.
+name: idistrun-frameworks
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.13
+  - pytorch=2.14.*=cpu*
+  - lightning
+  - accelerate
