@@ -1,0 +1,104 @@
+"""The training library: its C++ tests on four ranks, PyTorch as the reference, and checkpoints under abuse."""
+
+import json
+import random
+import re
+import shutil
+import signal
+import time
+import zipfile
+import zlib
+from pathlib import Path
+
+import pytest
+from harness import IDISTRUN, ROOT, TEST_BIN
+from training import FOLDER
+
+pytestmark = pytest.mark.torch
+SUITE = TEST_BIN / "training_test"
+
+
+def run_suite(local, tags, backend):
+    job = local.run(IDISTRUN, "--nproc_per_node", 4, SUITE, tags, env={"IDIST_BACKEND": backend})
+    assert job.out.count("All tests passed") == 4, job
+    return job
+
+
+def test_models_and_loaders_match_one_process_and_pytorch(local):
+    job = run_suite(local, "[ddp],[data]", "gloo")
+    assert job.err.count("batch_size 11 does not divide among 4 ranks; each takes 2, which makes 8") == 1
+
+    peer = local.run(IDISTRUN, "--nproc_per_node", 4, FOLDER / "compare_with_pytorch.py")
+    compared = json.loads(peer.out)
+    assert compared["end"] < 1e-5 < 0.1 < compared["start"]
+    assert compared["sampler_cases"] == 78
+
+
+def test_horovods_way_gives_the_same_parameters(local):
+    run_suite(local, "[horovod]", "horovod")
+
+
+@pytest.mark.gpu
+def test_data_parallel_on_gpus(local):
+    if len(list(Path("/dev").glob("nvidia[0-9]*"))) < 2:
+        pytest.skip("needs two GPUs")
+    local.run(SUITE, "[gpu]")
+
+
+def test_checkpoints_schedules_and_loggers(local):
+    sample = (FOLDER / "samples/checkpoint-v1.pt").read_bytes()
+    (local.folder / "version1").mkdir()
+    (local.folder / "version1/checkpoint_3.pt").write_bytes(sample)
+    body, changes = re.subn(rb"(version..K)\x01", b"\\1\x02", sample[:-22], flags=re.DOTALL)
+    assert changes == 1
+    (local.folder / "version2.pt").write_bytes(body + b"\x14\0idist crc32=%08x" % zlib.crc32(body))
+
+    job = run_suite(local, "[state]", "auto")
+    assert "damage/checkpoint_2.pt is damaged, cut short or no checkpoint; using damage/checkpoint_1.pt" in job.err
+    assert zipfile.ZipFile(local.folder / "resume/nested/checkpoint_3.pt").testzip() is None
+
+
+def test_a_kill_at_any_moment_leaves_the_last_checkpoint_usable(local):
+    moments, saved = random.Random(0), 0
+    for _ in range(12):
+        writer = local.start(SUITE, "[writer]")
+        assert int(writer.wait_for(r"^resumed (\d+)$")[0]) in (saved, saved + 1)
+        writer.wait_for(r"^saved \d+$", 2)
+        # Picks the moment within a save; nothing is being waited for.
+        time.sleep(moments.uniform(0, 0.02))
+        writer.signal(signal.SIGKILL)
+        writer.wait(-signal.SIGKILL)
+        assert "damaged" not in writer.err
+        saved = int(re.findall(r"^saved (\d+)$", writer.out, re.MULTILINE)[-1])
+        assert len(list(local.folder.glob("writer/*"))) <= 2
+
+
+def test_a_full_disk_is_an_error_that_leaves_the_last_checkpoint_usable(cluster):
+    (node,) = cluster.add_nodes("n1")
+    node.run("sh", "-ec", "mkdir writer; mount -t tmpfs -o size=4m small writer")
+    for resumed in [0, 2]:
+        writer = node.run(SUITE, "[writer]", code=None)
+        assert writer.code != 0 and f"resumed {resumed}\n" in writer.out, writer
+        assert "cannot write writer/checkpoint_3.pt: No space left on device" in " ".join(writer.out.split())
+        assert node.run("ls", "writer").out == "checkpoint_2.pt\n"
+
+
+def accuracy_of(process):
+    return float(re.fullmatch(r"accuracy (\S+)\n", process.out)[1])
+
+
+def test_the_tutorial_goes_from_one_process_to_two_nodes(cluster):
+    first, second = cluster.add_nodes("n1", "n2")
+    assert accuracy_of(first.run(TEST_BIN / "tutorial_single")) > 0.95
+    assert accuracy_of(first.run(TEST_BIN / "tutorial_distributed")) > 0.95
+    shutil.rmtree(cluster.folder / "checkpoints")
+
+    command = [IDISTRUN, "--nnodes", 2, "--nproc_per_node", 2, "--master_addr", "n1", TEST_BIN / "tutorial_distributed"]
+    jobs = [node.start(*command) for node in (first, second)]
+    assert accuracy_of(jobs[0].wait()) > 0.95
+    assert jobs[1].wait().out == ""
+
+
+def test_the_tutorial_shows_the_code_that_is_compiled():
+    blocks = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    assert blocks == [(ROOT / f"docs/tutorial/{name}.cpp").read_text() for name in ["single", "distributed"]]

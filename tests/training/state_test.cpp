@@ -1,0 +1,210 @@
+// Checkpoints, schedules and loggers.
+#include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/schedulers/step_lr.h>
+
+#include <fstream>
+#include <idist/training/checkpoint.hpp>
+#include <idist/training/logger.hpp>
+#include <idist/training/metrics.hpp>
+#include <idist/training/mixed_precision.hpp>
+#include <idist/training/random.hpp>
+#include <idist/training/schedule.hpp>
+#include <iostream>
+#include <set>
+
+#include "tests/training/checks.hpp"
+
+namespace {
+
+namespace fs = std::filesystem;
+using idist::get_rank;
+using Names = std::set<std::string>;
+
+Names files_in(const fs::path& directory) {
+  Names names;
+  for (const auto& entry : fs::directory_iterator(directory)) names.insert(entry.path().filename());
+  idist::barrier();
+  return names;
+}
+
+std::string read(const fs::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  return {std::istreambuf_iterator<char>(file), {}};
+}
+
+void write(const fs::path& path, const std::string& bytes) {
+  idist::one_rank_only([&] { std::ofstream(path, std::ios::binary) << bytes; }, 0, /*with_barrier=*/true);
+}
+
+// One of everything that a checkpoint can hold.
+struct Run {
+  explicit Run(const idist::CheckpointOptions& options) : checkpoint(options) {
+    checkpoint.track("model", model).track("optimizer", optimizer).track("decay", decay).track("scaler", scaler);
+    checkpoint.track("mean", mean).track("average", average).track("notes", notes).track("worst", worst);
+  }
+
+  void step() {
+    optimizer.zero_grad();
+    const torch::Tensor input = torch::arange(6.0).view({3, 2}).square();
+    scaler.scale(model(input).sin().sum()).backward();
+    scaler.step(optimizer);
+    scaler.update();
+    decay.step();
+    mean.update(torch::rand({}));
+    average = average.defined() ? average.lerp(model->weight.detach(), 0.5) : model->weight.detach().clone();
+    notes.emplace_back("\xff is no UTF-8");
+    worst = std::numeric_limits<double>::infinity();
+  }
+
+  torch::nn::BatchNorm1d model{2};
+  torch::optim::Adam optimizer{model->parameters(), 0.1};
+  torch::optim::StepLR decay{optimizer, 2, 0.5};
+  idist::GradScaler scaler{{.init_scale = 4, .growth_interval = 2}};
+  idist::Mean mean;
+  torch::Tensor average;
+  std::vector<std::string> notes;
+  double worst = 0;
+  idist::Checkpoint checkpoint;
+};
+
+void check_same(const Run& left, const Run& right) {
+  CHECK(distance(left.model->parameters(), right.model->parameters()) < 1e-6);
+  CHECK(distance(left.model->buffers(), right.model->buffers()) < 1e-4);
+  CHECK(distance(left.average, right.average) < 1e-6);
+  CHECK(left.scaler.get_scale() == right.scaler.get_scale());
+  CHECK(std::abs(left.mean.compute() - right.mean.compute()) < 1e-12);
+  CHECK(left.notes == right.notes);
+  CHECK(left.worst == right.worst);
+}
+
+TEST_CASE("a resumed run goes on as the unbroken one does, with each rank's random numbers", "[state]") {
+  idist::manual_seed(get_rank());
+  Run unbroken({.directory = "resume/nested"});
+  CHECK_FALSE(unbroken.checkpoint.resume());
+  for (int step = 0; step < 6; ++step) {
+    if (step == 3) CHECK(unbroken.checkpoint.save(step) == "resume/nested/checkpoint_3.pt");
+    unbroken.step();
+  }
+
+  // The sample pins the format: it was written by the line above.
+  for (const fs::path& directory : {fs::path("resume/nested"), fs::path("version1")}) {
+    Run resumed({.directory = directory});
+    CHECK(resumed.checkpoint.resume() == 3);
+    for (int step = 3; step < 6; ++step) resumed.step();
+    check_same(resumed, unbroken);
+  }
+}
+
+TEST_CASE("a checkpoint loads on more ranks and on fewer, from a folder that only the first can see", "[state]") {
+  const idist::Group two = first_ranks(2);
+  const fs::path directory = get_rank() == 0 ? "sizes" : "elsewhere";
+  idist::manual_seed(get_rank());
+  torch::nn::Linear saved(2, 2), loaded(2, 2);
+  if (two.is_member()) idist::Checkpoint({.directory = directory, .group = two}).track("model", saved).save(1);
+  CHECK(idist::Checkpoint({.directory = directory}).track("model", loaded).resume() == 1);
+  CHECK(loaded->weight.equal(idist::broadcast(saved->weight.detach().clone())));
+  CHECK(std::get<0>(at::_unique(idist::all_gather(torch::rand({})))).numel() == 4);
+
+  idist::Checkpoint({.directory = directory}).track("model", loaded).save(2);
+  if (two.is_member()) CHECK(idist::Checkpoint({.directory = directory, .group = two}).track("model", saved).resume() == 2);
+  CHECK_FALSE(fs::exists("elsewhere"));
+}
+
+TEST_CASE("the last two and the best two stay, and other files are left alone", "[state]") {
+  int value = 0;
+  idist::Checkpoint checkpoint({.directory = "keep"});
+  checkpoint.track("value", value).save(8);
+  for (const char* name : {"checkpoint_1.pt.bak", "checkpoint_old_1.pt", "checkpoint_5.pt.123.partial"}) write(fs::path("keep") / name, "");
+  for (const int step : {9, 10, 11}) checkpoint.save(step);
+  for (const double score : {0.5, -1.0, 0.75, std::nan(""), 0.25, 0.5}) {
+    ++value;
+    CHECK(checkpoint.save_if_best(value, score).has_value() == (value <= 3));
+  }
+  CHECK(files_in("keep") == Names{"checkpoint_1.pt.bak", "checkpoint_old_1.pt", "checkpoint_10.pt", "checkpoint_11.pt",
+                                  "checkpoint_1_score=0.5.pt", "checkpoint_3_score=0.75.pt"});
+  CHECK(checkpoint.load(*checkpoint.best()) == 3);
+  CHECK(value == 3);
+
+  checkpoint.save(10);
+  CHECK(files_in("keep").contains("checkpoint_11.pt.superseded"));
+  CHECK(checkpoint.resume() == 10);
+}
+
+TEST_CASE("any damage is found, and the checkpoint before it is used", "[state]") {
+  int value = 1;
+  idist::Checkpoint checkpoint({.directory = "damage"});
+  checkpoint.track("value", value).save(1);
+  value = 2;
+  const fs::path last = checkpoint.save(2);
+  const std::string whole = read(last);
+  idist::barrier();
+
+  std::vector<std::string> damaged{"", whole.substr(0, whole.size() / 2), whole + "x", std::string(whole.size(), '\0')};
+  for (std::size_t part = 0; part <= 20; ++part) damaged.emplace_back(whole)[(whole.size() - 1) * part / 20] ^= 4;
+  for (const std::string& bytes : damaged) {
+    write(last, bytes);
+    CHECK_THROWS_WITH(checkpoint.load(last), ContainsSubstring("damage/checkpoint_2.pt is damaged"));
+    value = 0;
+    CHECK(checkpoint.resume() == 1);
+    CHECK(value == 1);
+  }
+  CHECK(files_in("damage") == Names{"checkpoint_1.pt", "checkpoint_2.pt.corrupt"});
+
+  write("damage/checkpoint_1.pt", "");
+  CHECK_THROWS_AS(checkpoint.resume(), idist::CheckpointError);
+  CHECK(files_in("damage").contains("checkpoint_1.pt"));
+}
+
+TEST_CASE("a checkpoint that does not fit names what differs, and changes nothing", "[state]") {
+  torch::nn::Linear saved(2, 3), wider(2, 4), unbiased(torch::nn::LinearOptions(2, 3).bias(false));
+  const fs::path path = idist::Checkpoint({.directory = "fit"}).track("model", saved).save(1);
+  const auto load = [&](const char* name, auto& object, const fs::path& from) { idist::Checkpoint({}).track(name, object).load(from); };
+  const torch::Tensor before = unbiased->weight.clone();
+  CHECK_THROWS_WITH(load("model", wider, path), ContainsSubstring("'weight' of 'model' is Float[3, 2] in the file, but Float[4, 2] here"));
+  CHECK_THROWS_WITH(load("model", unbiased, path), ContainsSubstring("the file has 'bias'"));
+  CHECK(unbiased->weight.equal(before));
+  CHECK_THROWS_WITH(load("teacher", saved, path), ContainsSubstring("has no 'teacher'"));
+  CHECK_THROWS_WITH(load("model", saved, "absent.pt"), ContainsSubstring("absent.pt: No such file"));
+  CHECK_THROWS_WITH(load("model", saved, "version2.pt"), ContainsSubstring("format version 2"));
+}
+
+// Run by the tests that kill it, or let it fill a disk. Each file is 1 MB larger than the last, up to 4 MB.
+TEST_CASE("saving goes on for ever", "[writer]") {
+  torch::Tensor data;
+  idist::Checkpoint checkpoint({.directory = "writer", .keep = 1});
+  std::int64_t step = checkpoint.track("data", data).resume().value_or(0);
+  if (step > 0) REQUIRE(data.eq(step).all().item<bool>());
+  std::cout << "resumed " << step << '\n' << std::flush;
+  for (;;) {
+    ++step;
+    data = torch::full({std::min<std::int64_t>(step, 4) << 17}, step, torch::kLong);
+    checkpoint.save(step);
+    std::cout << "saved " << step << '\n' << std::flush;
+  }
+}
+
+TEST_CASE("the rate follows its milestones, and a restored schedule sets it", "[state]") {
+  torch::optim::Adam optimizer({torch::zeros({1})}, 9);
+  const auto rate = [&] { return optimizer.param_groups().front().options().get_lr(); };
+  idist::PiecewiseLinear schedule(optimizer, {{1, 0}, {3, 4}, {4, 3}, {4, 2}, {6, 1}});
+  std::vector<double> rates;
+  for (int step = 0; step < 8; ++step, schedule.step()) rates.push_back(rate());
+  CHECK(rates == std::vector<double>{0, 0, 2, 4, 2, 1.5, 1, 1});
+
+  schedule.set_step(3);
+  const nlohmann::json state = schedule.state();
+  idist::PiecewiseLinear(optimizer, {{0, 0}, {6, 1}}).load_state(state);
+  CHECK(rate() == 0.5);
+  CHECK_THROWS_AS(idist::PiecewiseLinear(optimizer, {{2, 0}, {1, 1}}), idist::Error);
+}
+
+TEST_CASE("one rank logs, unless all are asked to", "[state]") {
+  const std::string file = "log_" + std::to_string(get_rank());
+  idist::setup_logger("one", {.file = file, .pattern = "%n %v"})->info("{}", 1);
+  idist::setup_logger("all", {.rank = std::nullopt, .file = file, .pattern = "%n %v"})->info("{}", 2);
+  CHECK(read(file) == (get_rank() == 0 ? "one 1\nall[" : "all[") + std::to_string(get_rank()) + "] 2\n");
+}
+
+}  // namespace
