@@ -29,18 +29,21 @@ void append(const DataFile& file, Images& images) {
 
 Splits read_cifar10(const std::filesystem::path& folder) {
   std::vector<DataFile> files;
-  for (const std::string stem : {"data_batch_1", "data_batch_2", "data_batch_3", "data_batch_4", "data_batch_5", "test_batch"}) {
+  for (const std::string stem :
+       {"data_batch_1", "data_batch_2", "data_batch_3", "data_batch_4", "data_batch_5", "test_batch"}) {
     files.emplace_back(folder, std::vector{stem + ".bin", "cifar-10-batches-bin/" + stem + ".bin"},
                        "--data must be the folder with CIFAR-10's binary version, from cifar-10-binary.tar.gz");
   }
   // The format has no count, so only the other files can show that one was cut between two records.
-  const bool published = std::ranges::any_of(files, [](const DataFile& file) { return file.bytes.size() == published_bytes; });
+  const bool published =
+      std::ranges::any_of(files, [](const DataFile& file) { return file.bytes.size() == published_bytes; });
 
   Splits splits{{shape}, {shape}};
   for (const DataFile& file : files) {
     append(file, &file == &files.back() ? splits.test : splits.train);
     if (published && file.bytes.size() < published_bytes) {
-      file.reject("is short: it has " + std::to_string(file.bytes.size() / record_bytes) + " of 10000 images; fetch it again");
+      file.reject("is short: it has " + std::to_string(file.bytes.size() / record_bytes) +
+                  " of 10000 images; fetch it again");
     }
   }
   return splits;

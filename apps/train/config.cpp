@@ -34,10 +34,14 @@ void declare_options(CLI::App& app, Config& config) {
   };
 
   app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
-  option("--dataset", config.dataset, "The images")->check(CLI::IsMember({"fashion-mnist", "cifar10", "synthetic"}))->capture_default_str();
+  option("--dataset", config.dataset, "The images")
+      ->check(CLI::IsMember({"fashion-mnist", "cifar10", "synthetic"}))
+      ->capture_default_str();
   option("--data", config.data, "The folder with the data set's files");
-  option("--model", config.model, "Default: resnet18 for cifar10, else cnn")->check(CLI::IsMember({"mlp", "cnn", "resnet18"}));
-  option("--output", config.output, "The folder for checkpoints and logs; a run found there goes on")->capture_default_str();
+  option("--model", config.model, "Default: resnet18 for cifar10, else cnn")
+      ->check(CLI::IsMember({"mlp", "cnn", "resnet18"}));
+  option("--output", config.output, "The folder for checkpoints and logs; a run found there goes on")
+      ->capture_default_str();
   option("--resume_from", config.resume_from, "A checkpoint, or another run's folder, to start from");
 
   app.option_defaults()->group("Training");
@@ -46,7 +50,8 @@ void declare_options(CLI::App& app, Config& config) {
   number("--lr", config.lr, 0, "The peak learning rate. Default: 0.4 for resnet18, else 0.1")->default_str("");
   number("--momentum", config.momentum, 0, "Nesterov momentum")->check(between(0, 1));
   number("--weight_decay", config.weight_decay, 0, "L2 penalty");
-  number("--warmup_epochs", config.warmup_epochs, 0, "Epochs until the peak rate. Default: 1 for resnet18, else 0")->default_str("");
+  number("--warmup_epochs", config.warmup_epochs, 0, "Epochs until the peak rate. Default: 1 for resnet18, else 0")
+      ->default_str("");
   option("--seed", config.seed, "Each rank adds its rank")->capture_default_str();
   app.add_flag(spellings("--with_amp"), config.with_amp, "Mixed precision: float16 on GPUs, bfloat16 on CPUs");
   app.add_flag(spellings("--sync_bn"), config.sync_bn, "Batch normalisation over all ranks");
@@ -57,7 +62,8 @@ void declare_options(CLI::App& app, Config& config) {
 
   app.option_defaults()->group("Distribution");
   option("--backend", config.parallel.backend, "auto, or a backend of the idist library")->capture_default_str();
-  auto* spawns = option("--nproc_per_node", config.parallel.nproc_per_node, "Start this many workers, with no launcher");
+  auto* spawns =
+      option("--nproc_per_node", config.parallel.nproc_per_node, "Start this many workers, with no launcher");
   option("--nnodes", config.parallel.nnodes, "The number of nodes that do so")->needs(spawns);
   option("--node_rank", config.parallel.node_rank, "This node's number")->needs(spawns);
   option("--master_addr", config.parallel.master_addr, "Where the nodes meet")->needs(spawns);

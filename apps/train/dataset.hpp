@@ -26,7 +26,8 @@ class ImageDataset : public torch::data::datasets::BatchDataset<ImageDataset, to
     const torch::Tensor data = torch::empty({count, shape_.channels, shape_.height, shape_.width}, torch::kFloat);
     const torch::Tensor target = torch::empty({count}, torch::kLong);
     const torch::Tensor draws =
-        augment_ ? torch::randint(2 * shifts * shifts, {count}, idist::batch_generator(), torch::kInt) : torch::Tensor();
+        augment_ ? torch::randint(2 * shifts * shifts, {count}, idist::batch_generator(), torch::kInt)
+                 : torch::Tensor();
     for (std::size_t row = 0; row < indices.size(); ++row) {
       const View view = augment_ ? view_for(draws.const_data_ptr<int>()[row]) : View();
       paint(indices[row], view, data.mutable_data_ptr<float>() + (row * shape_.size()));
@@ -62,7 +63,8 @@ class ImageDataset : public torch::data::datasets::BatchDataset<ImageDataset, to
         for (int column = 0; column < shape_.width; ++column) {
           const int x = (view.mirrored ? shape_.width - 1 - column : column) - left;
           const bool inside = y >= 0 && y < stored.height && x >= 0 && x < stored.width;
-          const int pixel = inside ? image[((((channel % stored.channels) * stored.height) + y) * stored.width) + x] : 0;
+          const int pixel =
+              inside ? image[((((channel % stored.channels) * stored.height) + y) * stored.width) + x] : 0;
           *out++ = ((static_cast<float>(pixel) / 255) - mean[channel]) / deviation[channel];
         }
       }

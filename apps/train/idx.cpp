@@ -44,7 +44,8 @@ std::vector<std::size_t> take_header(DataFile& file, std::uint8_t axes) {
   bytes.erase(bytes.begin(), bytes.begin() + header);
   if (bytes.size() != expected) {
     file.reject(std::string(bytes.size() < expected ? "is short" : "is corrupt") + ": its header promises " +
-                std::to_string(expected) + " bytes of data, and " + std::to_string(bytes.size()) + " follow; fetch it again");
+                std::to_string(expected) + " bytes of data, and " + std::to_string(bytes.size()) +
+                " follow; fetch it again");
   }
   if (expected == 0) file.reject("holds no images");
   return lengths;

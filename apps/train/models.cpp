@@ -12,7 +12,8 @@ namespace {
 namespace nn = torch::nn;
 
 nn::Sequential mlp(Shape input) {
-  return nn::Sequential(nn::Flatten(), nn::Linear(input.size(), 128), nn::ReLU(), nn::Dropout(0.1), nn::Linear(128, class_count));
+  return nn::Sequential(nn::Flatten(), nn::Linear(input.size(), 128), nn::ReLU(), nn::Dropout(0.1),
+                        nn::Linear(128, class_count));
 }
 
 nn::Sequential cnn(Shape input) {

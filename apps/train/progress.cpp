@@ -64,7 +64,8 @@ void Progress::draw() {
   const int columns = terminal_columns() - 1;
   const std::size_t width = std::clamp(columns - 66, 4, 40);
   const std::size_t filled = width * done_ / steps_;
-  const std::string line = title_ + " [" + std::string(filled, '#') + std::string(width - filled, '.') + "] " + figures();
+  const std::string line =
+      title_ + " [" + std::string(filled, '#') + std::string(width - filled, '.') + "] " + figures();
   std::fputs(("\r" + line.substr(0, columns) + "\033[K").c_str(), stderr);
 }
 

@@ -43,10 +43,11 @@ void Report::add(const std::string& tag, double value, std::int64_t step) {
 
 void Report::finish(const Result& result) const {
   if (idist::get_rank() != 0) return;
-  const nlohmann::json run{{"version", run_json_version},
-                           {"config", settings_of(config_)},
-                           {"history", history_},
-                           {"result", {{"accuracy", result.accuracy}, {"loss", result.loss}, {"samples", result.samples}}}};
+  const nlohmann::json run{
+      {"version", run_json_version},
+      {"config", settings_of(config_)},
+      {"history", history_},
+      {"result", {{"accuracy", result.accuracy}, {"loss", result.loss}, {"samples", result.samples}}}};
   const std::filesystem::path partial = config_.output / "run.json.partial";
   if (!(std::ofstream(partial) << text_of(run) << '\n' << std::flush)) {
     throw std::runtime_error("cannot write " + partial.string() + ": " + std::strerror(errno));

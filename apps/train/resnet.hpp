@@ -37,7 +37,9 @@ class Block : public nn::Cloneable<Block> {
     bn1_ = add_norm("bn1");
     conv2_ = register_module("conv2", convolution(out, out, 3, 1));
     bn2_ = add_norm("bn2");
-    if (stride != 1) downsample_ = register_module("downsample", nn::Sequential(convolution(in, out, 1, stride), nn::BatchNorm2d(out)));
+    if (stride != 1)
+      downsample_ =
+          register_module("downsample", nn::Sequential(convolution(in, out, 1, stride), nn::BatchNorm2d(out)));
   }
 
   torch::Tensor forward(const torch::Tensor& input) {
@@ -48,7 +50,8 @@ class Block : public nn::Cloneable<Block> {
  private:
   // auto_model converts a BatchNorm that sits in a Sequential. One that is a member must be chosen here.
   nn::AnyModule add_norm(const std::string& name) {
-    auto norm = widths_.sync_bn ? nn::AnyModule(idist::SyncBatchNorm(widths_.out)) : nn::AnyModule(nn::BatchNorm2d(widths_.out));
+    auto norm = widths_.sync_bn ? nn::AnyModule(idist::SyncBatchNorm(widths_.out))
+                                : nn::AnyModule(nn::BatchNorm2d(widths_.out));
     register_module(name, norm.ptr());
     return norm;
   }
@@ -77,7 +80,9 @@ class Stage : public nn::Cloneable<Stage> {
 };
 
 inline nn::Sequential resnet18(int classes, bool sync_bn) {
-  const auto stage = [&](int in, int out, int stride) { return std::make_shared<Stage>(Widths{in, out, stride, sync_bn}); };
+  const auto stage = [&](int in, int out, int stride) {
+    return std::make_shared<Stage>(Widths{in, out, stride, sync_bn});
+  };
   return nn::Sequential({{"conv1", convolution(3, 64, 7, 2)},
                          {"bn1", nn::BatchNorm2d(64)},
                          {"relu", nn::ReLU()},

@@ -6,7 +6,9 @@ namespace train {
 namespace {
 
 constexpr Shape shape{1, 28, 28};
-constexpr unsigned pattern_levels = 40;
+constexpr unsigned pattern_levels = 64;
+// A pattern is made of squares, which a convolution can see.
+constexpr int square = 4;
 
 // The standard fixes the engine's numbers, but not those of its distributions.
 Images draw(std::size_t count, const std::vector<std::uint8_t>& patterns, std::mt19937& random) {
@@ -24,8 +26,13 @@ Images draw(std::size_t count, const std::vector<std::uint8_t>& patterns, std::m
 
 Splits make_synthetic() {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): every rank must make the same images
-  std::vector<std::uint8_t> patterns(class_count * shape.size());
-  for (std::uint8_t& pixel : patterns) pixel = random() % pattern_levels;
+  std::vector<std::uint8_t> patterns;
+  for (int y = 0; y < class_count * shape.height; ++y) {
+    for (int x = 0; x < shape.width; ++x) {
+      const std::size_t corner = ((y - (y % square)) * shape.width) + x - (x % square);
+      patterns.push_back(corner < patterns.size() ? patterns[corner] : random() % pattern_levels);
+    }
+  }
   return {draw(8192, patterns, random), draw(1000, patterns, random)};
 }
 

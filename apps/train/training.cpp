@@ -24,7 +24,8 @@ Splits read_data(const Config& config) {
 
 Loader make_loader(const Config& config, Images images, Shape shape, bool training) {
   const auto batch_size = static_cast<std::size_t>(config.batch_size);
-  const bool fills_a_batch = images.labels.size() >= batch_size * (config.batch_size < idist::get_world_size() ? idist::get_world_size() : 1);
+  const bool fills_a_batch =
+      images.labels.size() >= batch_size * (config.batch_size < idist::get_world_size() ? idist::get_world_size() : 1);
   return idist::auto_dataloader(ImageDataset(std::move(images), shape, training && config.model == "resnet18"),
                                 {.batch_size = batch_size,
                                  .shuffle = training,
@@ -35,7 +36,10 @@ Loader make_loader(const Config& config, Images images, Shape shape, bool traini
 }
 
 torch::optim::SGDOptions sgd_options(const Config& config) {
-  return torch::optim::SGDOptions(config.lr).momentum(config.momentum).weight_decay(config.weight_decay).nesterov(config.momentum > 0);
+  return torch::optim::SGDOptions(config.lr)
+      .momentum(config.momentum)
+      .weight_decay(config.weight_decay)
+      .nesterov(config.momentum > 0);
 }
 
 std::vector<idist::PiecewiseLinear::Milestone> milestones(const Config& config, std::size_t steps_per_epoch) {
@@ -156,7 +160,8 @@ class Trainer {
     }
 
     const Result result{accuracy.compute(), mean_loss.compute(), accuracy.count()};
-    log_->info("epoch {}/{}: validation loss {:.4f}, accuracy {:.4f}", train_loader_.epoch(), config_.epochs, result.loss, result.accuracy);
+    log_->info("epoch {}/{}: validation loss {:.4f}, accuracy {:.4f}", train_loader_.epoch(), config_.epochs,
+               result.loss, result.accuracy);
     report_.add("validation/loss", result.loss, step_);
     report_.add("validation/accuracy", result.accuracy, step_);
     best_.save_if_best(step_, result.accuracy);
@@ -188,8 +193,8 @@ class Trainer {
 void run(const Config& config) {
   idist::manual_seed(config.seed + idist::get_rank());
   Splits data = read_data(config);
-  idist::setup_logger("train")->info("{} on {}: {} training and {} test images; world size {}, backend {}, device {}", config.model,
-                                     config.dataset, data.train.labels.size(), data.test.labels.size(),
+  idist::setup_logger("train")->info("{} on {}: {} training and {} test images; world size {}, backend {}, device {}",
+                                     config.model, config.dataset, data.train.labels.size(), data.test.labels.size(),
                                      idist::get_world_size(), idist::backend(), idist::device().str());
   const Shape shape = input_shape(config.model, data.train.shape);
   Trainer(config, std::move(data), shape).run();

@@ -32,7 +32,8 @@ c10::IValue to_value(const Snapshot::Entry& entry) {
 Snapshot::Entry to_entry(const c10::IValue& value) {
   if (value.isTensor()) return value.toTensor();
   NamedTensors tensors;
-  for (const auto& item : value.toGenericDict()) tensors.emplace_back(item.key().toStringRef(), item.value().toTensor());
+  for (const auto& item : value.toGenericDict())
+    tensors.emplace_back(item.key().toStringRef(), item.value().toTensor());
   return tensors;
 }
 
@@ -82,7 +83,8 @@ void write_snapshot(const Snapshot& snapshot, const ByteSink& sink) {
 Snapshot read_snapshot(const at::Tensor& bytes) {
   caffe2::serialize::PyTorchStreamReader zip(
       std::make_shared<caffe2::serialize::MemoryReadAdapter>(bytes.const_data_ptr(), bytes.numel()));
-  const auto root = torch::jit::readArchiveAndTensors("data", "", "", {}, {}, c10::Device(c10::kCPU), zip).toGenericDict();
+  const auto root =
+      torch::jit::readArchiveAndTensors("data", "", "", {}, {}, c10::Device(c10::kCPU), zip).toGenericDict();
   const auto header = root.at(header_key).toGenericDict();
   if (const std::int64_t version = header.at("version").toInt(); version != format_version) {
     throw CheckpointError(c10::str("it has format version ", version, " and this library reads version ",

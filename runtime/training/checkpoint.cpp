@@ -38,7 +38,8 @@ void set_aside(const fs::path& path, const char* suffix) {
 }
 
 // Reads the last whole checkpoint into `bytes`.
-std::optional<fs::path> read_latest(const fs::path& directory, const std::string& prefix, bool tidy, std::string& bytes) {
+std::optional<fs::path> read_latest(const fs::path& directory, const std::string& prefix, bool tidy,
+                                    std::string& bytes) {
   std::vector<fs::path> broken;
   for (const CheckpointFile& file : detail::list_checkpoints(directory, prefix, /*scored=*/false)) {
     auto content = detail::read_sealed(file.path);
@@ -55,7 +56,9 @@ std::optional<fs::path> read_latest(const fs::path& directory, const std::string
     return file.path;
   }
   if (broken.empty()) return std::nullopt;
-  throw CheckpointError(broken.front().string() + damaged + ", and there is no whole one before it; to start over, remove the " + prefix + "_*.pt files there");
+  throw CheckpointError(broken.front().string() + damaged +
+                        ", and there is no whole one before it; to start over, remove the " + prefix +
+                        "_*.pt files there");
 }
 
 // Gives all ranks the first one's bytes, in pieces that every backend can send.
@@ -65,7 +68,8 @@ at::Tensor share(std::string& bytes, const Group& group) {
   const std::int64_t size = broadcast(static_cast<std::int64_t>(bytes.size()), first, group);
   bytes.resize(size);
   const at::Tensor all = at::from_blob(bytes.data(), {size}, at::kByte);
-  for (std::int64_t start = 0; start < size; start += piece) broadcast(all.slice(0, start, start + piece), first, group);
+  for (std::int64_t start = 0; start < size; start += piece)
+    broadcast(all.slice(0, start, start + piece), first, group);
   return all;
 }
 
@@ -75,7 +79,8 @@ std::int64_t apply(const fs::path& path, std::string bytes, const CheckpointOpti
     const detail::Snapshot snapshot = detail::read_snapshot(share(bytes, options.group));
     detail::restore(objects, snapshot);
     // Ranks that the saving job did not have keep their own generators.
-    if (const auto rank = static_cast<std::size_t>(options.group.rank()); options.restore_rng && rank < snapshot.random_states.size()) {
+    if (const auto rank = static_cast<std::size_t>(options.group.rank());
+        options.restore_rng && rank < snapshot.random_states.size()) {
       detail::set_random_states(snapshot.random_states[rank]);
     }
     return snapshot.step;
@@ -95,7 +100,8 @@ fs::path write(const detail::Snapshot& snapshot, const CheckpointOptions& option
   std::size_t kept = 0;
   for (const CheckpointFile& file : detail::list_checkpoints(options.directory, options.prefix, scored)) {
     if (!scored && file.step > snapshot.step) {
-      detail::warn(c10::str(file.path.string(), " lies ahead of this run's step ", snapshot.step, "; renaming it to end in .superseded"));
+      detail::warn(c10::str(file.path.string(), " lies ahead of this run's step ", snapshot.step,
+                            "; renaming it to end in .superseded"));
       set_aside(file.path, ".superseded");
     } else if (++kept > options.keep && options.keep > 0) {
       std::error_code failure;
@@ -145,7 +151,8 @@ std::optional<fs::path> Checkpoint::save_if_best(std::int64_t step, double score
 
 std::optional<std::int64_t> Checkpoint::resume() const {
   std::string bytes;
-  const auto path = on_first_rank(options_.group, [&] { return read_latest(options_.directory, options_.prefix, /*tidy=*/true, bytes); });
+  const auto path = on_first_rank(
+      options_.group, [&] { return read_latest(options_.directory, options_.prefix, /*tidy=*/true, bytes); });
   if (!path) return std::nullopt;
   return apply(*path, std::move(bytes), options_, tracked_);
 }

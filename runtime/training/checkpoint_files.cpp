@@ -129,7 +129,8 @@ std::string checkpoint_name(const std::string& prefix, std::int64_t step, std::o
   std::string name = prefix + "_" + std::to_string(step);
   if (score) {
     std::array<char, 32> digits{};
-    name.append(score_mark).append(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), *score).ptr);
+    name.append(score_mark)
+        .append(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), *score).ptr);
   }
   return name.append(extension);
 }
@@ -177,7 +178,8 @@ void write_sealed(const fs::path& path, const std::function<void(const ByteSink&
   write(std::string_view(held).substr(0, held.size() - length_bytes));
   file.write(seal_for(crc));
   if (const int error = file.commit(path)) {
-    throw CheckpointError("cannot write " + path.string() + ": " + std::strerror(error) + "; earlier checkpoints are untouched");
+    throw CheckpointError("cannot write " + path.string() + ": " + std::strerror(error) +
+                          "; earlier checkpoints are untouched");
   }
 }
 

@@ -23,12 +23,14 @@ void refresh(torch::nn::Module& replica, const torch::nn::Module& original, c10:
     const at::Tensor copy = source.to(device, source.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
     target.detach_();
     target.set_data(copy);
-    if (copy.requires_grad()) torch::autograd::impl::set_gradient_edge(target, torch::autograd::impl::gradient_edge(copy));
+    if (copy.requires_grad())
+      torch::autograd::impl::set_gradient_edge(target, torch::autograd::impl::gradient_edge(copy));
   }
   replica.train(original.is_training());
   const auto originals = original.modules(/*include_self=*/false);
   const auto replicas = replica.modules(/*include_self=*/false);
-  for (std::size_t index = 0; index < originals.size(); ++index) replicas[index]->train(originals[index]->is_training());
+  for (std::size_t index = 0; index < originals.size(); ++index)
+    replicas[index]->train(originals[index]->is_training());
 }
 
 }  // namespace

@@ -57,7 +57,8 @@ std::vector<std::size_t> completion_order(const std::vector<at::Tensor>& paramet
 
   std::vector<std::uint64_t> age;
   age.reserve(parameters.size());
-  for (const at::Tensor& one : parameters) age.push_back(oldest_user[torch::autograd::impl::grad_accumulator(one).get()]);
+  for (const at::Tensor& one : parameters)
+    age.push_back(oldest_user[torch::autograd::impl::grad_accumulator(one).get()]);
   std::vector<std::size_t> order(parameters.size());
   std::iota(order.rbegin(), order.rend(), 0);
   std::ranges::stable_sort(order, [&](std::size_t left, std::size_t right) { return age[left] > age[right]; });
@@ -276,7 +277,8 @@ class BucketSynchronizer final : public Synchronizer {
     for (const c10d::GradBucket& bucket : reducer_->get_grad_buckets(/*return_zero_tensors=*/false)) {
       const at::Tensor& buffer = bucket.getBuffer();
       const bool dense = buffer.defined() && !buffer.is_sparse();
-      exchanges.push_back(start_exchange(dense ? at::zeros_like(buffer) : empty_sparse_gradient(bucket.getParameters()[0])));
+      exchanges.push_back(
+          start_exchange(dense ? at::zeros_like(buffer) : empty_sparse_gradient(bucket.getParameters()[0])));
     }
     c10::intrusive_ptr<c10d::Work> usage;
     if (options_.find_unused_parameters) {

@@ -15,7 +15,8 @@ std::size_t divide_up(std::size_t dividend, std::size_t divisor) { return (divid
 IndexPlan::IndexPlan(std::vector<std::size_t> order, std::size_t skipped, const Sharding& sharding)
     : sharding_(sharding) {
   skipped = std::min(skipped, order.size());
-  if (!sharding.exact) cycle_to(order, skipped + (divide_up(order.size() - skipped, sharding.world_size) * sharding.world_size));
+  if (!sharding.exact)
+    cycle_to(order, skipped + (divide_up(order.size() - skipped, sharding.world_size) * sharding.world_size));
   for (std::size_t position = skipped + sharding.rank; position < order.size(); position += sharding.world_size) {
     mine_.push_back(order[position]);
   }

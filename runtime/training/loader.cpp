@@ -141,7 +141,8 @@ LoaderCore::LoaderCore(DataSource source, LoaderOptions options) {
   const std::size_t batch_size = share_of_batch(options);
   const std::size_t workers = share_of_workers(options.num_workers);
   const std::size_t threads = source.open_stream ? std::min<std::size_t>(workers, 1) : workers;
-  state_ = std::make_unique<State>(State{std::move(source), std::move(options), rank, ranks, batch_size, threads, device()});
+  state_ =
+      std::make_unique<State>(State{std::move(source), std::move(options), rank, ranks, batch_size, threads, device()});
 }
 
 LoaderCore::LoaderCore(LoaderCore&&) noexcept = default;
@@ -198,7 +199,8 @@ std::shared_ptr<void> LoaderCore::next() {
   }
   self.taken += (self.source.open_stream ? batch.samples : self.batch_size) * self.job_size;
   if (self.target.is_cuda() && self.options.to_device) {
-    for (at::Tensor* tensor : batch.tensors) *tensor = tensor->to(self.target, tensor->scalar_type(), /*non_blocking=*/true);
+    for (at::Tensor* tensor : batch.tensors)
+      *tensor = tensor->to(self.target, tensor->scalar_type(), /*non_blocking=*/true);
   }
   return std::move(batch.value);
 }

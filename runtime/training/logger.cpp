@@ -16,7 +16,8 @@ std::shared_ptr<spdlog::logger> setup_logger(const std::string& name, const Logg
   }
   logger->sinks().push_back(std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
   try {
-    if (!options.file.empty()) logger->sinks().push_back(std::make_shared<spdlog::sinks::basic_file_sink_mt>(options.file));
+    if (!options.file.empty())
+      logger->sinks().push_back(std::make_shared<spdlog::sinks::basic_file_sink_mt>(options.file));
   } catch (const spdlog::spdlog_ex& error) {
     throw Error(error.what());
   }

@@ -22,7 +22,8 @@ bool unscale_gradients(torch::optim::Optimizer& optimizer, double scale) {
       if (gradient.scalar_type() == at::kHalf) {
         throw Error("GradScaler cannot unscale float16 gradients; keep the parameters in float32 and use Autocast");
       }
-      by_kind[{gradient.device().str(), gradient.scalar_type()}].push_back(gradient.is_sparse() ? gradient._values() : gradient);
+      by_kind[{gradient.device().str(), gradient.scalar_type()}].push_back(gradient.is_sparse() ? gradient._values()
+                                                                                                : gradient);
     }
   }
   const c10::NoGradGuard no_grad;
@@ -43,7 +44,8 @@ Autocast::Autocast(const AutocastOptions& options)
       was_enabled_(at::autocast::is_autocast_enabled(device_type_)),
       earlier_dtype_(at::autocast::get_autocast_dtype(device_type_)) {
   const at::ScalarType dtype = options.dtype.value_or(device_type_ == c10::kCPU ? at::kBFloat16 : at::kHalf);
-  if (dtype != at::kHalf && dtype != at::kBFloat16) throw Error(c10::str("Autocast takes Half or BFloat16, not ", dtype));
+  if (dtype != at::kHalf && dtype != at::kBFloat16)
+    throw Error(c10::str("Autocast takes Half or BFloat16, not ", dtype));
   // The cache holds casts of weights, whatever their dtype.
   if (dtype != earlier_dtype_) at::autocast::clear_cache();
   at::autocast::set_autocast_enabled(device_type_, options.enabled);
@@ -72,7 +74,8 @@ at::Tensor GradScaler::scale(const at::Tensor& loss) const { return options_.ena
 
 void GradScaler::unscale(torch::optim::Optimizer& optimizer) {
   if (!options_.enabled) return;
-  if (unscaled_.contains(&optimizer)) throw Error("these gradients are unscaled already; call GradScaler::update() first");
+  if (unscaled_.contains(&optimizer))
+    throw Error("these gradients are unscaled already; call GradScaler::update() first");
   auto* combiner = dynamic_cast<detail::GradientCombiner*>(&optimizer);
   if (combiner != nullptr) combiner->combine(optimizer);
   unscaled_[&optimizer] = {.overflowed = unscale_gradients(optimizer, scale_)};
@@ -82,7 +85,8 @@ bool GradScaler::step(torch::optim::Optimizer& optimizer) {
   if (options_.enabled) {
     if (!unscaled_.contains(&optimizer)) unscale(optimizer);
     Progress& progress = unscaled_[&optimizer];
-    if (std::exchange(progress.stepped, true)) throw Error("this optimizer has stepped already; call GradScaler::update() first");
+    if (std::exchange(progress.stepped, true))
+      throw Error("this optimizer has stepped already; call GradScaler::update() first");
     if (progress.overflowed) {
       if (auto* combiner = dynamic_cast<detail::GradientCombiner*>(&optimizer)) combiner->end_step();
       return false;

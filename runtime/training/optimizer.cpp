@@ -19,11 +19,13 @@ GradientCombiner::GradientCombiner(torch::optim::Optimizer& optimizer, OptimOpti
     : options_(std::move(options)),
       active_(model_name() == "horovod-dist" && options_.group.is_member() && options_.group.size() > 1) {
   if (options_.op != Op::Average && options_.op != Op::Sum && options_.op != Op::Adasum) {
-    throw Error(c10::str("auto_optim combines gradients by average, sum or adasum, not ", Reduction(options_.op).name()));
+    throw Error(
+        c10::str("auto_optim combines gradients by average, sum or adasum, not ", Reduction(options_.op).name()));
   }
   if (!active_) return;
   const bool first = options_.group.rank() == 0;
-  const at::Tensor state = broadcast(first ? save_optimizer(optimizer) : at::Tensor(), options_.group.ranks().front(), options_.group);
+  const at::Tensor state =
+      broadcast(first ? save_optimizer(optimizer) : at::Tensor(), options_.group.ranks().front(), options_.group);
   if (!first) load_optimizer(optimizer, state);
 }
 
@@ -49,7 +51,8 @@ void GradientCombiner::combine(torch::optim::Optimizer& optimizer) {
     if (kind[index] == Sparse && options_.op == Op::Adasum) throw Error("Adasum cannot combine sparse gradients");
     const at::Tensor& parameter = parameters[index];
     at::Tensor& gradient = parameter.mutable_grad();
-    if (!gradient.defined()) gradient = kind[index] == Sparse ? empty_sparse_gradient(parameter) : at::zeros_like(parameter);
+    if (!gradient.defined())
+      gradient = kind[index] == Sparse ? empty_sparse_gradient(parameter) : at::zeros_like(parameter);
     gradients.push_back(gradient);
   }
   reduce_fused(gradients, options_.op, options_.compression, options_.group);

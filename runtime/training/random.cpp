@@ -37,7 +37,8 @@ namespace detail {
 std::vector<std::size_t> permutation(std::size_t size, bool shuffle, std::uint64_t seed) {
   std::vector<std::size_t> indices(size);
   if (shuffle) {
-    const at::Tensor shuffled = at::randperm(static_cast<std::int64_t>(size), at::detail::createCPUGenerator(seed), at::kLong);
+    const at::Tensor shuffled =
+        at::randperm(static_cast<std::int64_t>(size), at::detail::createCPUGenerator(seed), at::kLong);
     std::copy_n(shuffled.const_data_ptr<std::int64_t>(), size, indices.begin());
   } else {
     std::iota(indices.begin(), indices.end(), 0);
@@ -54,7 +55,8 @@ void cycle_to(std::vector<std::size_t>& indices, std::size_t size) {
 
 BatchSeed::BatchSeed(std::initializer_list<std::uint64_t> keys) {
   std::vector<std::uint32_t> words;
-  for (const std::uint64_t key : keys) words.insert(words.end(), {static_cast<std::uint32_t>(key), static_cast<std::uint32_t>(key >> 32)});
+  for (const std::uint64_t key : keys)
+    words.insert(words.end(), {static_cast<std::uint32_t>(key), static_cast<std::uint32_t>(key >> 32)});
   // The CPU's generator uses 32 bits of its seed, and the standard fixes how seed_seq mixes.
   std::uint32_t seed = 0;
   std::seed_seq(words.begin(), words.end()).generate(&seed, &seed + 1);

@@ -70,7 +70,8 @@ std::string shape_of(const at::Tensor& tensor) { return c10::str(tensor.scalar_t
 void verify_replicas(const torch::nn::Module& module, const Group& group) {
   const int first = group.ranks().front();
   const std::vector<std::string> mine = describe(module);
-  std::vector<std::string> differences = all_gather(first_difference(mine, broadcast(mine, first, group), first), group);
+  std::vector<std::string> differences =
+      all_gather(first_difference(mine, broadcast(mine, first, group), first), group);
   std::erase(differences, "");
   if (differences.empty()) return;
   throw MismatchError(c10::str("the ranks built different models: ", differences.front(), " (", differences.size(),

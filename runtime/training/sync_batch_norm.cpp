@@ -24,7 +24,9 @@ struct Statistics {
 at::Tensor widened(const at::Tensor& tensor) { return tensor.to(at::promote_types(tensor.scalar_type(), at::kFloat)); }
 
 // As [batch, channel, everything else].
-at::Tensor by_channel(const at::Tensor& tensor) { return widened(tensor.dim() == 2 ? tensor.unsqueeze(2) : tensor.flatten(2)); }
+at::Tensor by_channel(const at::Tensor& tensor) {
+  return widened(tensor.dim() == 2 ? tensor.unsqueeze(2) : tensor.flatten(2));
+}
 
 // Combines means and variances rather than sums of squares, which cancel when the mean is large.
 Statistics joint_statistics(const at::Tensor& input, const Group& group) {

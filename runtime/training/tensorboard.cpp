@@ -52,8 +52,12 @@ std::string varint(std::uint64_t value) {
 
 std::string key(Field field, unsigned wire_type) { return varint((static_cast<unsigned>(field) << 3) | wire_type); }
 std::string integer(Field field, std::int64_t value) { return key(field, 0) + varint(value); }
-std::string real(Field field, double value) { return key(field, 1) + little_endian(std::bit_cast<std::uint64_t>(value)); }
-std::string real(Field field, float value) { return key(field, 5) + little_endian(std::bit_cast<std::uint32_t>(value)); }
+std::string real(Field field, double value) {
+  return key(field, 1) + little_endian(std::bit_cast<std::uint64_t>(value));
+}
+std::string real(Field field, float value) {
+  return key(field, 5) + little_endian(std::bit_cast<std::uint32_t>(value));
+}
 std::string bytes(Field field, std::string_view value) { return key(field, 2) + varint(value.size()).append(value); }
 
 std::string summary(std::string_view tag, const std::string& fields) {
@@ -85,10 +89,12 @@ TensorBoardLogger::TensorBoardLogger(const std::filesystem::path& directory, con
   std::error_code failure;
   std::filesystem::create_directories(directory, failure);
   file_.open(path_, std::ios::binary);
-  if (!file_) throw Error("cannot create " + path_.string() + ": " + (failure ? failure.message() : std::strerror(errno)));
+  if (!file_)
+    throw Error("cannot create " + path_.string() + ": " + (failure ? failure.message() : std::strerror(errno)));
 
   write_event(0, bytes(EventFileVersion, "brain.Event:2"));
-  if (options.purge_step) write_event(*options.purge_step, bytes(EventSessionLog, integer(SessionLogStatus, session_start)));
+  if (options.purge_step)
+    write_event(*options.purge_step, bytes(EventSessionLog, integer(SessionLogStatus, session_start)));
 }
 
 void TensorBoardLogger::add_scalar(std::string_view tag, double value, std::int64_t step) {

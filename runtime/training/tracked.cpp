@@ -61,10 +61,13 @@ Snapshot capture(const TrackedObjects& objects, const Group& group) {
     snapshot.entries[name] = std::visit(
         c10::overloaded(
             [](torch::nn::Module* module) -> Snapshot::Entry { return state_of(*module); },
-            [&](torch::optim::Optimizer* optimizer) -> Snapshot::Entry { return writes ? save_optimizer(*optimizer) : at::Tensor(); },
+            [&](torch::optim::Optimizer* optimizer) -> Snapshot::Entry {
+              return writes ? save_optimizer(*optimizer) : at::Tensor();
+            },
             [](LRScheduler* scheduler) -> Snapshot::Entry { return to_bytes(SchedulerAccess::steps(*scheduler)); },
             [&](at::Tensor* tensor) -> Snapshot::Entry {
-              if (!tensor->defined()) throw CheckpointError("cannot save the tensor '" + name + "', which is undefined");
+              if (!tensor->defined())
+                throw CheckpointError("cannot save the tensor '" + name + "', which is undefined");
               return *tensor;
             },
             [](const JsonState& state) -> Snapshot::Entry { return to_bytes(state.get()); }),
@@ -87,7 +90,8 @@ void restore(const TrackedObjects& objects, const Snapshot& snapshot) {
     if (entry == snapshot.entries.end()) throw CheckpointError("the file has no '" + name + "'");
     const auto* module = std::get_if<torch::nn::Module*>(&object);
     const auto* tensors = std::get_if<NamedTensors>(&entry->second);
-    if ((module == nullptr) != (tensors == nullptr)) throw CheckpointError("'" + name + "' is of another kind in the file");
+    if ((module == nullptr) != (tensors == nullptr))
+      throw CheckpointError("'" + name + "' is of another kind in the file");
     if (module != nullptr) plan_copies(name, state_of(**module), *tensors, copies);
     if (const auto* tensor = std::get_if<at::Tensor*>(&object); tensor != nullptr && (*tensor)->defined()) {
       plan_copy("'" + name + "'", **tensor, std::get<at::Tensor>(entry->second), copies);
@@ -107,9 +111,13 @@ void restore(const TrackedObjects& objects, const Snapshot& snapshot) {
     }
   };
   // Optimizers go first, so that the rates which schedules set are the ones that stay.
-  for_each(std::type_identity<torch::optim::Optimizer*>(), [](auto* optimizer, const at::Tensor& bytes) { load_optimizer(*optimizer, bytes); });
-  for_each(std::type_identity<LRScheduler*>(), [](auto* scheduler, const at::Tensor& bytes) { from_bytes(bytes).get_to(SchedulerAccess::steps(*scheduler)); });
-  for_each(std::type_identity<JsonState>(), [](const JsonState& state, const at::Tensor& bytes) { state.set(from_bytes(bytes)); });
+  for_each(std::type_identity<torch::optim::Optimizer*>(),
+           [](auto* optimizer, const at::Tensor& bytes) { load_optimizer(*optimizer, bytes); });
+  for_each(std::type_identity<LRScheduler*>(), [](auto* scheduler, const at::Tensor& bytes) {
+    from_bytes(bytes).get_to(SchedulerAccess::steps(*scheduler));
+  });
+  for_each(std::type_identity<JsonState>(),
+           [](const JsonState& state, const at::Tensor& bytes) { state.set(from_bytes(bytes)); });
   for_each(std::type_identity<at::Tensor*>(), [](at::Tensor* tensor, const at::Tensor& saved) {
     if (!tensor->defined()) *tensor = saved;
   });

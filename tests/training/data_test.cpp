@@ -102,13 +102,15 @@ TEST_CASE("an exact loader counts each sample once, also where a rank has none",
 
     CHECK(sorted_union(targets(idist::auto_dataloader(Counter(samples), options)), group) == upto(samples));
     CHECK(sorted_union(targets(idist::auto_dataloader(Rewinding(samples), options)), group) == upto(samples));
-    CHECK(sorted_union(targets(idist::auto_dataloader(Numbers(samples), samplers::RandomSampler(samples), options)), group) == upto(samples));
+    CHECK(sorted_union(targets(idist::auto_dataloader(Numbers(samples), samplers::RandomSampler(samples), options)),
+                       group) == upto(samples));
   }
 }
 
 TEST_CASE("each epoch has a new order, and a second run repeats them", "[data]") {
   auto loader = idist::auto_dataloader(Numbers(40), {.batch_size = 8, .shuffle = true, .seed = 3});
-  auto again = idist::auto_dataloader(Numbers(40).map(torch::data::transforms::Stack<>()), {.batch_size = 8, .shuffle = true, .seed = 3});
+  auto again = idist::auto_dataloader(Numbers(40).map(torch::data::transforms::Stack<>()),
+                                      {.batch_size = 8, .shuffle = true, .seed = 3});
   std::vector<List> epochs;
   for (int epoch = 0; epoch < 3; ++epoch) {
     CHECK(loader.epoch() == epoch);
@@ -117,7 +119,8 @@ TEST_CASE("each epoch has a new order, and a second run repeats them", "[data]")
     CHECK(sorted_union(epochs.back()) == upto(40));
     idist::DistributedSampler sampler(40, {.seed = 3});
     sampler.set_epoch(epoch);
-    CHECK(std::ranges::equal(sampler.indices(), epochs.back(), [](auto left, auto right) { return std::cmp_equal(left, right); }));
+    CHECK(std::ranges::equal(sampler.indices(), epochs.back(),
+                             [](auto left, auto right) { return std::cmp_equal(left, right); }));
   }
   CHECK(std::set(epochs.begin(), epochs.end()).size() == 3);
 
@@ -202,6 +205,7 @@ TEST_CASE("LibTorch's own datasets and loader work with these classes", "[data]"
   CHECK(rows.begin()->data.equal(torch::tensor({get_rank(), get_rank() + 4})));
 
   struct Reader : datasets::ChunkDataReader<Example<>> {
+    using BatchType = ChunkType;
     ChunkType read_chunk(std::size_t chunk) override {
       Counter counter(5);
       counter.next = 5 * static_cast<std::int64_t>(chunk);
@@ -212,29 +216,36 @@ TEST_CASE("LibTorch's own datasets and loader work with these classes", "[data]"
   };
   using Chunks = datasets::ChunkDataset<Reader, samplers::SequentialSampler, samplers::SequentialSampler>;
   auto chunks = idist::auto_dataloader(
-      datasets::make_shared_dataset<Chunks>(Reader(), samplers::SequentialSampler(0), samplers::SequentialSampler(0), datasets::ChunkDatasetOptions(1, 2)),
+      datasets::make_shared_dataset<Chunks>(Reader(), samplers::SequentialSampler(0), samplers::SequentialSampler(0),
+                                            datasets::ChunkDatasetOptions(1, 2)),
       {.batch_size = 8, .exact = true});
   for (int epoch = 0; epoch < 2; ++epoch) CHECK(sorted_union(targets(chunks)) == upto(15));
 
-  const auto theirs = torch::data::make_data_loader(Numbers(20).map(torch::data::transforms::Stack<>()), idist::DistributedSampler(20), 2);
+  const auto theirs = torch::data::make_data_loader(Numbers(20).map(torch::data::transforms::Stack<>()),
+                                                    idist::DistributedSampler(20), 2);
   auto ours = idist::auto_dataloader(Numbers(20), idist::DistributedSampler(20), {.batch_size = 8});
   for (int epoch = 0; epoch < 2; ++epoch) CHECK(targets(*theirs) == targets(ours));
 }
 
 TEST_CASE("mistakes with loaders and metrics are errors that say so", "[data]") {
-  CHECK_THROWS_AS(targets(idist::auto_dataloader(Numbers(40, 20 + get_rank()), {.batch_size = 4, .num_workers = 2})), std::out_of_range);
+  CHECK_THROWS_AS(targets(idist::auto_dataloader(Numbers(40, 20 + get_rank()), {.batch_size = 4, .num_workers = 2})),
+                  std::out_of_range);
   CHECK_THROWS_WITH(idist::auto_dataloader(Numbers(4), {.batch_size = 0}), ContainsSubstring("batch_size"));
   CHECK_THROWS_WITH(idist::auto_dataloader(Counter(4), {.shuffle = true}), ContainsSubstring("stream"));
-  CHECK_THROWS_WITH(idist::auto_dataloader(Numbers(4), samplers::DistributedRandomSampler(4)), ContainsSubstring("divided twice"));
-  CHECK_THROWS_WITH(targets(idist::auto_dataloader(Numbers(4), samplers::SequentialSampler(8))), ContainsSubstring("the dataset has 4 samples"));
+  CHECK_THROWS_WITH(idist::auto_dataloader(Numbers(4), samplers::DistributedRandomSampler(4)),
+                    ContainsSubstring("divided twice"));
+  CHECK_THROWS_WITH(targets(idist::auto_dataloader(Numbers(4), samplers::SequentialSampler(8))),
+                    ContainsSubstring("the dataset has 4 samples"));
   CHECK_THROWS_WITH(idist::Mean().compute(), ContainsSubstring("no sample"));
-  CHECK_THROWS_WITH(idist::Accuracy().update(torch::rand({3, 1}), torch::zeros({3}, torch::kLong)), ContainsSubstring("[3, 1]"));
+  CHECK_THROWS_WITH(idist::Accuracy().update(torch::rand({3, 1}), torch::zeros({3}, torch::kLong)),
+                    ContainsSubstring("[3, 1]"));
 }
 
 // tests/training/compare_with_pytorch.py asks Python's samplers for the same.
 TEST_CASE("the samplers' indices are recorded, and the proxy leaves the generator alone", "[data]") {
   nlohmann::json cases;
-  const auto record = [&](const char* kind, idist::DistributedSampler&& sampler, int size, const idist::SamplerOptions& options) {
+  const auto record = [&](const char* kind, idist::DistributedSampler&& sampler, int size,
+                          const idist::SamplerOptions& options) {
     for (const int epoch : {0, 1, 7}) {
       sampler.set_epoch(epoch);
       cases.push_back({kind, size, options.shuffle, options.seed, options.drop_last, epoch, sampler.indices()});
@@ -242,7 +253,8 @@ TEST_CASE("the samplers' indices are recorded, and the proxy leaves the generato
   };
   const torch::Tensor generator = at::detail::getDefaultCPUGenerator().get_state();
   for (const int size : {1, 2, 10, 16, 1001}) {
-    for (const idist::SamplerOptions& options : std::vector<idist::SamplerOptions>{{}, {.shuffle = false}, {.seed = 543, .drop_last = true}, {.seed = (1ULL << 40) + 5}}) {
+    for (const idist::SamplerOptions& options : std::vector<idist::SamplerOptions>{
+             {}, {.shuffle = false}, {.seed = 543, .drop_last = true}, {.seed = (1ULL << 40) + 5}}) {
       record("plain", idist::DistributedSampler(size, options), size, options);
     }
   }

@@ -49,7 +49,8 @@ void take_steps(torch::optim::Optimizer& optimizer, int steps, const Loss& loss)
 
 std::vector<Tensor> gradients(const nn::Module& module) {
   std::vector<Tensor> all;
-  for (const Tensor& parameter : module.parameters()) all.push_back(parameter.grad().defined() ? parameter.grad() : torch::zeros_like(parameter));
+  for (const Tensor& parameter : module.parameters())
+    all.push_back(parameter.grad().defined() ? parameter.grad() : torch::zeros_like(parameter));
   return all;
 }
 
@@ -149,9 +150,12 @@ TEST_CASE("an unexpected unused parameter is named", "[ddp]") {
 
 TEST_CASE("ranks that built different models get an error that names the parameter", "[ddp][horovod]") {
   const bool odd = get_rank() == 2;
-  CHECK_THROWS_WITH(idist::auto_model(nn::Sequential(nn::Linear(2, 2), nn::Linear(2, odd ? 4 : 3))),
-                    ContainsSubstring("rank 2 has parameter '1.weight' Float[4, 2] where rank 0 has parameter '1.weight' Float[3, 2]"));
-  CHECK_THROWS_WITH(idist::auto_model(nn::Linear(nn::LinearOptions(2, 2).bias(!odd))), ContainsSubstring("rank 2 has nothing where rank 0 has parameter 'bias'"));
+  CHECK_THROWS_WITH(
+      idist::auto_model(nn::Sequential(nn::Linear(2, 2), nn::Linear(2, odd ? 4 : 3))),
+      ContainsSubstring(
+          "rank 2 has parameter '1.weight' Float[4, 2] where rank 0 has parameter '1.weight' Float[3, 2]"));
+  CHECK_THROWS_WITH(idist::auto_model(nn::Linear(nn::LinearOptions(2, 2).bias(!odd))),
+                    ContainsSubstring("rank 2 has nothing where rank 0 has parameter 'bias'"));
   nn::Linear frozen(2, 2);
   frozen->bias.set_requires_grad(!odd);
   CHECK_THROWS_AS(idist::auto_model(frozen), idist::MismatchError);
@@ -206,14 +210,17 @@ TEST_CASE("under join, ranks with 0, 5, 3 and 0 batches finish with equal parame
     nn::Sequential alone = normed();
     auto reference = sgd(*alone);
     take_steps(reference, 5, [&](int step) {
-      const Tensor sum = loss_of(alone->forward(share(step, 1))) + (step < 3 ? loss_of(alone->forward(share(step, 2))) : torch::zeros({}));
+      const Tensor sum = loss_of(alone->forward(share(step, 1))) +
+                         (step < 3 ? loss_of(alone->forward(share(step, 2))) : torch::zeros({}));
       const int busy = step < 3 ? 2 : 1;
       return sum / (variant ? busy : 4);
     });
 
     auto model = idist::auto_model(normed(), {.ddp = {.find_unused_parameters = variant, .bucket_bytes = 32}});
     auto optimizer = sgd(*model);
-    const auto loop = [&](int steps) { take_steps(optimizer, steps, [&](int step) { return loss_of(model(share(step))); }); };
+    const auto loop = [&](int steps) {
+      take_steps(optimizer, steps, [&](int step) { return loss_of(model(share(step))); });
+    };
     model.join([&] { loop(batches[get_rank()]); }, {.divide_by_initial_world_size = !variant});
     CHECK(same_on_all_ranks(model->parameters()));
     CHECK(same_on_all_ranks(model->buffers()));
@@ -236,7 +243,8 @@ TEST_CASE("a group trains apart from the other ranks", "[ddp]") {
 
 TEST_CASE("SyncBatchNorm matches one process on the joined batch", "[ddp]") {
   const std::vector<std::int64_t> rows{3, 0, 5, 1};
-  const std::vector<nn::BatchNormOptions> variants{nn::BatchNormOptions(2), nn::BatchNormOptions(2).momentum(std::nullopt),
+  const std::vector<nn::BatchNormOptions> variants{nn::BatchNormOptions(2),
+                                                   nn::BatchNormOptions(2).momentum(std::nullopt),
                                                    nn::BatchNormOptions(2).affine(false).track_running_stats(false)};
   for (const auto& options : variants) {
     nn::BatchNorm2d alone(options);
@@ -261,7 +269,8 @@ TEST_CASE("SyncBatchNorm matches one process on the joined batch", "[ddp]") {
     CHECK(distance(gradients(*layer), gradients(*alone)) < 1e-10);
     CHECK(distance(layer->buffers(), alone->buffers()) < 1e-10);
   }
-  CHECK_THROWS_WITH(idist::SyncBatchNorm(2)(torch::ones({get_rank() == 0 ? 1 : 0, 2})), ContainsSubstring("more than one value"));
+  CHECK_THROWS_WITH(idist::SyncBatchNorm(2)(torch::ones({get_rank() == 0 ? 1 : 0, 2})),
+                    ContainsSubstring("more than one value"));
 }
 
 TEST_CASE("sync_bn converts the layers of a Sequential, and names one that it cannot", "[ddp][horovod]") {
@@ -354,7 +363,9 @@ void check_data_parallel(const std::vector<torch::Device>& devices) {
     const Tensor input = batch(step).to(devices.front());
     return loss_of(forward(input, true)) + loss_of(forward(input.slice(0, 0, 2), false));
   };
-  take_steps(reference, 3, [&](int step) { return loss([&](const Tensor& input, bool branch) { return alone.forward(input, branch); }, step); });
+  take_steps(reference, 3, [&](int step) {
+    return loss([&](const Tensor& input, bool branch) { return alone.forward(input, branch); }, step);
+  });
   take_steps(optimizer, 3, [&](int step) { return loss(model, step); });
   CHECK(distance(model->parameters(), alone.parameters()) < rounding);
 }
@@ -372,8 +383,10 @@ TEST_CASE("data parallel on the GPUs matches one", "[gpu]") { check_data_paralle
 // tests/training/compare_with_pytorch.py repeats this with PyTorch's DistributedDataParallel.
 TEST_CASE("20 steps are recorded for PyTorch to repeat", "[ddp]") {
   torch::manual_seed(get_rank());
-  auto model = idist::auto_model(nn::Sequential(nn::Conv2d(1, 4, 3), nn::BatchNorm2d(4), nn::Tanh(), nn::Flatten(), nn::Linear(64, 3)));
-  torch::optim::SGD optimizer(model->parameters(), torch::optim::SGDOptions(0.05).momentum(0.9).nesterov(true).weight_decay(1e-4));
+  auto model = idist::auto_model(
+      nn::Sequential(nn::Conv2d(1, 4, 3), nn::BatchNorm2d(4), nn::Tanh(), nn::Flatten(), nn::Linear(64, 3)));
+  torch::optim::SGD optimizer(model->parameters(),
+                              torch::optim::SGDOptions(0.05).momentum(0.9).nesterov(true).weight_decay(1e-4));
   torch::manual_seed(7);
   Tensor images = torch::randn({20, 4, 8, 1, 6, 6}), labels = torch::randint(3, {20, 4, 8}, torch::kLong);
   idist::Checkpoint record({.directory = "ddp"});

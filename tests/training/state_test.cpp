@@ -108,7 +108,8 @@ TEST_CASE("a checkpoint loads on more ranks and on fewer, from a folder that onl
   CHECK(std::get<0>(at::_unique(idist::all_gather(torch::rand({})))).numel() == 4);
 
   idist::Checkpoint({.directory = directory}).track("model", loaded).save(2);
-  if (two.is_member()) CHECK(idist::Checkpoint({.directory = directory, .group = two}).track("model", saved).resume() == 2);
+  if (two.is_member())
+    CHECK(idist::Checkpoint({.directory = directory, .group = two}).track("model", saved).resume() == 2);
   CHECK_FALSE(fs::exists("elsewhere"));
 }
 
@@ -116,7 +117,8 @@ TEST_CASE("the last two and the best two stay, and other files are left alone", 
   int value = 0;
   idist::Checkpoint checkpoint({.directory = "keep"});
   checkpoint.track("value", value).save(8);
-  for (const char* name : {"checkpoint_1.pt.bak", "checkpoint_old_1.pt", "checkpoint_5.pt.123.partial"}) write(fs::path("keep") / name, "");
+  for (const char* name : {"checkpoint_1.pt.bak", "checkpoint_old_1.pt", "checkpoint_5.pt.123.partial"})
+    write(fs::path("keep") / name, "");
   for (const int step : {9, 10, 11}) checkpoint.save(step);
   for (const double score : {0.5, -1.0, 0.75, std::nan(""), 0.25, 0.5}) {
     ++value;
@@ -160,9 +162,12 @@ TEST_CASE("any damage is found, and the checkpoint before it is used", "[state]"
 TEST_CASE("a checkpoint that does not fit names what differs, and changes nothing", "[state]") {
   torch::nn::Linear saved(2, 3), wider(2, 4), unbiased(torch::nn::LinearOptions(2, 3).bias(false));
   const fs::path path = idist::Checkpoint({.directory = "fit"}).track("model", saved).save(1);
-  const auto load = [&](const char* name, auto& object, const fs::path& from) { idist::Checkpoint({}).track(name, object).load(from); };
+  const auto load = [&](const char* name, auto& object, const fs::path& from) {
+    idist::Checkpoint({}).track(name, object).load(from);
+  };
   const torch::Tensor before = unbiased->weight.clone();
-  CHECK_THROWS_WITH(load("model", wider, path), ContainsSubstring("'weight' of 'model' is Float[3, 2] in the file, but Float[4, 2] here"));
+  CHECK_THROWS_WITH(load("model", wider, path),
+                    ContainsSubstring("'weight' of 'model' is Float[3, 2] in the file, but Float[4, 2] here"));
   CHECK_THROWS_WITH(load("model", unbiased, path), ContainsSubstring("the file has 'bias'"));
   CHECK(unbiased->weight.equal(before));
   CHECK_THROWS_WITH(load("teacher", saved, path), ContainsSubstring("has no 'teacher'"));
