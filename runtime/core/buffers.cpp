@@ -92,7 +92,8 @@ at::Tensor room_for(ValueType type) {
 at::Tensor bytes_of(const at::Tensor& flat) { return flat.view(at::kByte); }
 
 at::Tensor write_back(const at::Tensor& target, const at::Tensor& flat) {
-  if (!flat.is_alias_of(target)) target.detach().copy_(flat.view(target.sizes()));
+  const bool is_there = is_plain(target, flat.device()) && target.const_data_ptr() == flat.const_data_ptr();
+  if (!is_there) target.detach().copy_(flat.view(target.sizes()));
   return target;
 }
 

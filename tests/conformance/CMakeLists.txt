@@ -1,0 +1,20 @@
+if(NOT IDIST_BUILD_RUNTIME)
+  return()
+endif()
+
+add_library(conformance_support STATIC process_group.cpp suite.cpp)
+idist_target(conformance_support)
+target_link_libraries(conformance_support PUBLIC idist::runtime)
+
+idist_test_program(conformance main.cpp movement.cpp reductions.cpp values.cpp)
+idist_test_program(scenario scenarios.cpp)
+target_link_libraries(conformance PRIVATE conformance_support)
+target_link_libraries(scenario PRIVATE conformance_support)
+
+idist_unit_test(placement_test placement_test.cpp)
+target_link_libraries(placement_test PRIVATE idist::runtime)
+
+# These spend their time in the library, and would only take longer to compile.
+foreach(target conformance_support conformance scenario placement_test)
+  target_compile_options(${target} PRIVATE -O0)
+endforeach()

@@ -1,0 +1,77 @@
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import BIN, IDISTRUN
+from harness.library import CONFORMANCE, SCENARIO, launcher, mpiexec
+from harness.sandbox import BUILD
+
+pytestmark = pytest.mark.torch
+
+
+def assert_conforms(process, backend, ranks):
+    passed = re.findall(rf"^rank (\d) of {ranks} passed (\d+) checks on {backend}$", process.out, re.MULTILINE)
+    assert sorted(int(rank) for rank, _ in passed) == list(range(ranks))
+    assert all(int(checks) > 7000 for _, checks in passed)
+
+
+def need_gpus(local, count):
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True) if shutil.which("nvidia-smi") else None
+    if not listing or len(re.findall("^GPU ", listing.stdout, re.MULTILINE)) < count:
+        pytest.skip(f"needs {count} GPU{'s' * (count > 1)}")
+    if "nccl" not in json.loads(local.run(SCENARIO, "backends").out):
+        pytest.skip("needs a LibTorch with CUDA; scripts/test-gpu builds against one")
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("backend", ["gloo", "mpi", pytest.param("nccl", marks=pytest.mark.gpu)])
+def test_backend_conforms(local, backend, ranks):
+    if backend == "nccl":
+        need_gpus(local, ranks)
+    process = local.run(*launcher(backend, ranks), CONFORMANCE, backend, env={"OMP_NUM_THREADS": 1})
+    assert_conforms(process, backend, ranks)
+
+
+def test_a_process_alone_conforms(local):
+    assert_conforms(local.run(CONFORMANCE), "serial", 1)
+
+
+def test_horovod_conforms_with_each_call_checked(local):
+    process = local.run(*launcher("horovod", 2), CONFORMANCE, "horovod", env={"IDIST_CHECK": 1})
+    assert_conforms(process, "horovod", 2)
+
+
+@pytest.mark.gpu
+def test_nccl_aborts_when_a_rank_stalls(local):
+    need_gpus(local, 2)
+    job = local.run(*launcher("nccl", 2), SCENARIO, "fail", "backend=nccl", "by=stall", "timeout=20000", code=None)
+    assert job.code != 0
+    assert re.search(r"ALLREDUCE.*timing out|all_reduce.*timed out", job.err)
+
+
+def test_mpi_counts_beyond_an_int(local):
+    available_kib = int(re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[1])
+    if available_kib < 11 << 20:
+        pytest.skip("needs 11 GiB of free memory")
+    job = local.run(*mpiexec(2), SCENARIO, "large", "backend=mpi", env={"OMP_NUM_THREADS": 1})
+    assert job.out.count("large done") == 2
+
+
+def test_the_tour_on_three_ranks(local):
+    lines = local.run(IDISTRUN, "--nproc_per_node", 3, BIN / "tour").out.splitlines()
+    for rank in range(3):
+        assert f"rank {rank}: all_reduce [9,12]" in lines
+        assert f"rank {rank}: all_gather [0.0,2.0,4.0]" in lines
+        assert f'rank {rank}: broadcast "hello from rank 0"' in lines
+        assert f'rank {rank}: one_rank_first "prepared by rank 0"' in lines
+        assert f"rank {rank}: recv [{(rank - 1) % 3}]" in lines
+    assert "rank 2: highest even rank 2" in lines
+
+
+def test_the_library_uses_no_gloo_type_whose_layout_it_only_pretends_to_know(local):
+    symbols = local.run("nm", "--demangle", BUILD / "lib" / "libidist.so").out
+    assert "ProcessGroupGloo::ProcessGroupGloo" in symbols
+    assert not re.findall(r"^\w* +\w (?:\w+ for )?(?:gloo::|c10d::ProcessGroupGloo::GlooStore).*", symbols, re.MULTILINE)

@@ -1,0 +1,54 @@
+"""What the library's tests share: its test programs, and ways to start their ranks."""
+
+import json
+import re
+from pathlib import Path
+
+from .sandbox import BUILD, IDISTRUN, TEST_BIN
+
+CONFORMANCE = TEST_BIN / "conformance"
+SCENARIO = TEST_BIN / "scenario"
+
+
+def mpiexec(ranks):
+    """The launcher of the MPI that the library was built with."""
+    found = re.search(r"^MPIEXEC_EXECUTABLE:\w+=(.*)$", (BUILD / "CMakeCache.txt").read_text(), re.MULTILINE)
+    return mpirun(Path(found[1]), ranks)
+
+
+def mpirun(program, ranks):
+    is_open_mpi = program.with_name("ompi_info").exists()
+    return [program, *(["--allow-run-as-root", "--oversubscribe"] if is_open_mpi else []), "-n", ranks]
+
+
+def launcher(backend, ranks):
+    return mpiexec(ranks) if backend == "mpi" else [IDISTRUN, "--nproc-per-node", ranks]
+
+
+def start_by_hand(place, ranks, *arguments, env=None):
+    """Starts `scenario` once per rank, with no launcher to step in when one of them fails."""
+    variables = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500} | (env or {})
+    return [place.start(SCENARIO, *arguments, env=variables | {"RANK": rank}) for rank in range(ranks)]
+
+
+def reports(*processes):
+    """The JSON lines that `scenario` printed, in the order of rank."""
+    found = [json.loads(line) for process in processes for line in process.out.splitlines() if line.startswith("{")]
+    return sorted(found, key=lambda report: report.get("rank", 0))
+
+
+def column(found, *keys):
+    return [tuple(report[key] for key in keys) if len(keys) > 1 else report[keys[0]] for report in found]
+
+
+def assert_one_job(found, size, backend="gloo"):
+    assert column(found, "rank", "size", "sum", "backend") == [
+        (rank, size, size * (size + 1) // 2, backend) for rank in range(size)
+    ]
+
+
+def remote_shell(cluster):
+    """A program that, like rsh, runs a command on the node of the cluster that its first argument names."""
+    cases = "".join(f"{node.name}) pid={node.namespaces.pid} ;; " for node in cluster.nodes)
+    script = f'#!/bin/sh\ncase $1 in {cases}esac\nshift\nexec nsenter --target "$pid" --net --uts --mount sh -c "$*"\n'
+    return cluster.write("remote-shell", script, mode=0o755)
