@@ -7,6 +7,7 @@ import struct
 import pytest
 from harness import IDISTRUN, PYTHON
 from harness.jobs import UNTIL_GO, WORKERS, sh, start_job, wait_all
+from harness.process import PATIENCE
 
 VALIDATE = b"\x00\xce\xf7\x85\x3c"
 
@@ -20,7 +21,7 @@ def store(local):
     """A running job, and a function that connects to its store."""
     launcher = local.start(IDISTRUN, *sh(f"echo port $MASTER_PORT; {UNTIL_GO}"))
     port = int(launcher.wait_for(r"port (\d+)")[0])
-    yield launcher, lambda: socket.create_connection(("127.0.0.1", port))
+    yield launcher, lambda: socket.create_connection(("127.0.0.1", port), PATIENCE)
     local.write("go", "")
     launcher.wait()
 
@@ -36,7 +37,7 @@ def test_a_real_client_gets_the_same_answers_as_from_pytorchs_server(local):
 def test_pytorch_2_1s_opcodes_are_one_lower(store):
     with store[1]() as client:
         client.sendall(b"\x00" + blob(b"/k") + blob(b"v") + b"\x02" + blob(b"/k"))
-        assert client.recv(9, socket.MSG_WAITALL) == blob(b"v")
+        assert client.makefile("rb").read(9) == blob(b"v")
 
 
 def test_requests_sent_just_before_closing_are_applied(store):
@@ -44,8 +45,11 @@ def test_requests_sent_just_before_closing_are_applied(store):
     with store[1]() as leaving:
         leaving.sendall(VALIDATE + b"\x01" + blob(b"/big") + blob(value) + b"\x01" + blob(b"/last") + blob(b""))
     with store[1]() as client:
-        client.sendall(VALIDATE + b"\x06" + struct.pack("<Q", 1) + blob(b"/last") + (b"\x03" + blob(b"/big")) * 8)
-        assert client.makefile("rb").read(1 + 8 * len(blob(value))) == b"\x00" + blob(value) * 8
+        client.sendall(VALIDATE + b"\x06" + struct.pack("<Q", 1) + blob(b"/last"))
+        assert client.recv(1) == b"\x00"
+        # All at once, so that the replies back up.
+        client.sendall((b"\x03" + blob(b"/big")) * 8)
+        assert client.makefile("rb").read(8 * len(blob(value))) == blob(value) * 8
 
 
 def test_an_unknown_opcode_is_named_with_the_way_out(store):

@@ -8,7 +8,7 @@ import threading
 import time
 
 # Only a broken test waits this long, so it can be generous enough for a loaded machine.
-PATIENCE = 240
+PATIENCE = float(os.environ.get("IDIST_TEST_PATIENCE", 240))
 
 
 def wait_until(condition, what):

@@ -1,0 +1,16 @@
+# Outside the fuzz preset these are only compiled, so that warnings and clang-tidy see them.
+function(idist_fuzzer name)
+  if(IDIST_FUZZ)
+    idist_test_program(fuzz_${name} ${name}.cpp)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz_${name} OBJECT ${name}.cpp)
+    idist_target(fuzz_${name})
+  endif()
+  target_link_libraries(fuzz_${name} PRIVATE ${ARGN})
+endfunction()
+
+idist_fuzzer(frames idist_net)
+idist_fuzzer(options idist_job)
+idist_fuzzer(store idist_store)
+idist_fuzzer(worker_text idist_diagnosis idist_output)

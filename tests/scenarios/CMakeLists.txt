@@ -1,0 +1,2 @@
+idist_unit_test(membership_test membership_test.cpp simulator.cpp)
+target_link_libraries(membership_test PRIVATE idist_membership)

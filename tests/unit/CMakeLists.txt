@@ -1,0 +1,2 @@
+idist_unit_test(launcher_test diagnosis_test.cpp job_test.cpp output_test.cpp wire_test.cpp)
+target_link_libraries(launcher_test PRIVATE idist_diagnosis idist_job idist_net idist_output idist_store)

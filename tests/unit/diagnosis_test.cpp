@@ -1,0 +1,102 @@
+#include <algorithm>
+#include <catch2/catch_test_macros.hpp>
+#include <csignal>
+
+#include "launcher/diagnosis/verdict.hpp"
+
+using namespace idistrun::diagnosis;
+using Lines = std::vector<std::string>;
+
+namespace {
+
+std::string traceback(const std::string& error) {
+  return "[rank1]: Traceback (most recent call last):\n[rank1]:   File \"train.py\", line 9, in step\n"
+         "[rank1]:     go()\n[rank1]:     ~~^^\n[rank1]: " + error + "\n";
+}
+
+const std::string closed = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:5";
+
+Observation exited(int rank, int code, const std::string& stderr_tail = "") {
+  return {.rank = rank, .pid = 100 + rank, .exit_code = code, .at_exit = {.stderr_tail = stderr_tail}};
+}
+
+// One worker on each node, with its evidence taken through the wire's format.
+Case case_of(const std::vector<Observation>& workers) {
+  Case facts;
+  for (const Observation& worker : workers) {
+    Evidence evidence{.host = "n" + std::to_string(worker.rank)};
+    evidence.add(examine(worker));
+    facts.nodes.push_back(decode(encode(evidence)));
+  }
+  return facts;
+}
+
+}  // namespace
+
+TEST_CASE("the culprit is found in whatever order the exits arrive") {
+  std::vector<Observation> workers{exited(0, 1, traceback(closed)),
+                                   exited(1, 3, traceback("ValueError: nan")),
+                                   {.rank = 2, .signal = SIGTERM, .stop_signal = SIGTERM},
+                                   {.rank = 3, .exit_code = 9, .stop_signal = SIGTERM},
+                                   {.rank = 4, .signal = SIGABRT, .at_exit = {.stderr_tail = "what(): " + closed}}};
+  do {
+    const Verdict verdict = decide(case_of(workers));
+    REQUIRE(verdict.exit_code == 3);
+    REQUIRE(verdict.text ==
+            "root cause: rank 1 on n1 (pid 101) exited with code 3\n"
+            "      File \"train.py\", line 9, in step\n        go()\n    ValueError: nan\n"
+            "ranks 0,2-4 then lost their connection or were stopped");
+  } while (std::ranges::next_permutation(workers, {}, &Observation::rank).found);
+}
+
+TEST_CASE("a lost node outranks a crash, and a crash an error that may be its echo") {
+  Case facts = case_of({exited(0, 1, "MPI says no"), {.rank = 1, .signal = SIGSEGV}});
+  CHECK(decide(facts).exit_code == 139);
+  CHECK(decide(facts).text.ends_with("\nrank 0 also failed"));
+  facts.lost.push_back({"n7", 2, 2, 4, "it was silent"});
+  CHECK(decide(facts).text.starts_with("root cause: node 2 on n7 (ranks 2-5) was lost: it was silent\n"));
+  CHECK_FALSE(decide(facts).restart_reason);
+}
+
+TEST_CASE("when there are only victims, the report says so") {
+  const Verdict verdict = decide(case_of({exited(0, 0), exited(1, 1, traceback(closed))}));
+  CHECK(verdict.culprit->rank == 1);
+  CHECK(verdict.text.find("no rank failed for another reason") != std::string::npos);
+}
+
+TEST_CASE("after the user's signal, a victim's error does not hide it") {
+  Observation victim = exited(0, 1, traceback(closed));
+  victim.stop_signal = SIGINT;
+  Case facts = case_of({victim, {.rank = 1, .signal = SIGINT, .stop_signal = SIGINT}});
+  facts.interruption = {"n0", SIGINT};
+  CHECK(decide(facts).exit_code == 130);
+}
+
+TEST_CASE("the first exception of a chain is the cause") {
+  const std::string link = "\nDuring handling of the above exception, another exception occurred:\n\n";
+  const LastWords words = read_output(traceback("ValueError: nan") + link + traceback(closed));
+  CHECK_FALSE(words.is_communication);
+  CHECK(words.lines.at(2) == "ValueError: nan");
+  CHECK(read_output(traceback(closed) + link + traceback("KeyError: 1")).is_communication);
+}
+
+TEST_CASE("a traceback from long ago explains nothing") {
+  std::string tail = traceback(closed);
+  for (int step = 0; step < 50; ++step) tail += "step " + std::to_string(step) + "\n";
+  const LastWords words = read_output(tail);
+  CHECK_FALSE((words.is_exception || words.is_communication));
+  CHECK(words.lines.back() == "step 49");
+}
+
+TEST_CASE("bars, colours and LibTorch's frames are left out of a report") {
+  CHECK(read_output("\r1%\r2%\r\n\x1b[1;31mboom\x1b[0m\nframe #0: c10::Error\n\n").lines == Lines{"2%", "boom"});
+}
+
+TEST_CASE("error files are read in each of their forms") {
+  CHECK(parse_record(R"({"message": "plain", "timestamp": 5})")->message == "plain");
+  CHECK(parse_record(R"({"message": {"message": "nested", "extraInfo": {"timestamp": "5"}}})")->timestamp == "5");
+  CHECK(read_record(*parse_record(R"({"message": "gone", "idist": {"communication": true}})")).is_communication);
+  for (const char* broken : {"", "[]", R"({"message": {"message": "cut)", R"({"message": [1]})"}) CHECK_FALSE(parse_record(broken));
+}
+
+TEST_CASE("evidence that cannot be read is no success") { CHECK(decide({.nodes = {decode("{")}}).exit_code == 125); }

@@ -1,0 +1,84 @@
+#include <catch2/catch_test_macros.hpp>
+
+#include "launcher/job/plan.hpp"
+#include "tests/unit/imagined_machine.hpp"
+
+using namespace idistrun::job;
+using namespace std::chrono_literals;
+using Words = std::vector<std::string>;
+
+namespace {
+
+JobSpec plan(const std::string& line, const Environment& environment = {}) {
+  Machine machine = imagined_machine();
+  machine.environment.insert(environment.begin(), environment.end());
+  return plan_job(parse_command_line(split("idistrun " + line, ' ')), machine);
+}
+
+std::string endpoint(const std::string& options, const Environment& environment = {}) {
+  const RendezvousSpec nodes = plan(options + " a.py", environment).rendezvous;
+  return nodes.host + " " + std::to_string(nodes.port);
+}
+
+}  // namespace
+
+TEST_CASE("options are read in argparse's dialect") {
+  for (const char* form : {"--nproc-per-node 2", "--nproc_per_node=2", "--nproc_per 2", "--nproc-per-node 9 --nproc 2", "-np=2"}) {
+    CHECK(plan(std::string(form) + " a.py").workers == 2);
+  }
+  for (const char* form : {"-r3", "-r=3", "-r 3", "-mr 3", "--red 3"}) {
+    CHECK(plan(std::string(form) + " a.py").output.route(0, Stream::err).to_file);
+  }
+  CHECK(plan("--rdzv-conf= --rdzv-id= a.py").rendezvous.run_id == "fresh");
+  CHECK(plan("--role=[a,b] a.py").role == "[a,b]");
+  CHECK(plan("--node 0 a.py").rendezvous.node_rank == 0);  // in spite of our own --node-timeout
+}
+
+TEST_CASE("one -- next to the program is dropped") {
+  CHECK(plan("-- a.py x").program.arguments == Words{"x"});
+  CHECK(plan("a.py -- x").program.arguments == Words{"x"});
+  CHECK(plan("a.py -- -- x").program.arguments == Words{"--", "x"});
+  CHECK(plan("-- a.py -- x").program.arguments == Words{"--", "x"});
+  CHECK(plan("a.py x -- y").program.arguments == Words{"x", "--", "y"});
+}
+
+TEST_CASE("the endpoint comes from options, then variables, then defaults") {
+  const Environment exported{{"MASTER_ADDR", "head"}, {"MASTER_PORT", "7"}};
+  CHECK(endpoint("--nnodes 2") == "127.0.0.1 29500");
+  CHECK(endpoint("--nnodes 2", exported) == "head 7");
+  CHECK(endpoint("--nnodes 2 --master-addr n2", exported) == "n2 7");
+  CHECK(endpoint("--nnodes 2 --master-addr n2 --master-port 8 --rdzv-endpoint n3:9") == "n3 9");
+  CHECK(endpoint("--nnodes 2 --rdzv-backend c10d --rdzv-endpoint n3", exported) == "n3 29400");
+  CHECK(endpoint("--nnodes 2 --rdzv-endpoint [fd00::1]:9") == "fd00::1 9");
+  CHECK(endpoint("--nnodes 2 --rdzv-endpoint fd00::1") == "fd00::1 29500");
+  CHECK(endpoint("--nnodes 1", exported) == "127.0.0.1 0");
+  CHECK(endpoint("--master-addr n2 --master-port 8") == "127.0.0.1 8");
+  CHECK(endpoint("--standalone --master-port 8") == "127.0.0.1 0");
+}
+
+TEST_CASE("durations take a unit") {
+  CHECK(parse_duration("90") == 90s);
+  CHECK(parse_duration("1.5") == 1500ms);
+  CHECK(parse_duration("5m") == 5min);
+  CHECK(parse_duration("2h") == 2h);
+  for (const char* wrong : {"", "s", "-1", "5 m", "5min", "inf", "1e99"}) CHECK_FALSE(parse_duration(wrong));
+}
+
+TEST_CASE("workers get whole cores, near their GPUs") {
+  using Sets = std::vector<CpuSet>;
+  CHECK(plan("--nproc-per-node 2 --bind core a.py").cpu_sets == Sets{{0, 1, 4, 5}, {2, 3, 6, 7}});
+  CHECK(plan("--nproc-per-node 3 --bind core a.py").cpu_sets == Sets{{0, 4}, {1, 5}, {2, 3, 6, 7}});
+  CHECK(plan("--nproc-per-node gpu --numa-binding node a.py").cpu_sets == Sets{{2, 3, 6, 7}, {2, 3, 6, 7}, {0, 1, 4, 5}});
+  CHECK(plan("--nproc-per-node gpu --numa-binding exclusive a.py").cpu_sets == Sets{{2, 6}, {3, 7}, {0, 1, 4, 5}});
+  CHECK(plan("--nproc-per-node gpu --numa-binding core-complex a.py").cpu_sets == Sets{{2, 6}, {3, 7}, {0, 4}});
+  for (const CpuSet& set : plan("--nproc-per-node 20 --bind core a.py").cpu_sets) CHECK(set.size() == 1);
+  // A GPU on a NUMA node that the mask excludes must not draw its worker out of the mask.
+  CHECK(bind_workers(Binding::socket, 1, {{.id = 5, .numa_node = 0}}, {{1}}) == Sets{{5}});
+}
+
+TEST_CASE("ranks above 9 can be redirected") {
+  const OutputSpec output = plan("--nproc-per-node 12 --redirects 11:2 a.py").output;
+  CHECK_FALSE(output.route(11, Stream::err).to_console);
+  CHECK(output.route(11, Stream::out).to_console);
+  CHECK(output.route(1, Stream::err).to_console);
+}

@@ -1,0 +1,109 @@
+#include <catch2/catch_test_macros.hpp>
+
+#include "rendezvous/net/address.hpp"
+#include "rendezvous/net/codec.hpp"
+#include "rendezvous/net/session.hpp"
+#include "rendezvous/store/key_store.hpp"
+
+using namespace idistrun;
+using net::Session;
+using store::Op;
+
+namespace {
+
+struct Pair {
+  Pair() {
+    member.feed(coordinator.greeting());
+    coordinator.feed(member.greeting());
+    REQUIRE((member.greeted() && coordinator.greeted()));
+  }
+  Session member{Session::Side::member, "sesame"};
+  Session coordinator{Session::Side::coordinator, "sesame"};
+};
+
+std::vector<store::ClientId> woken_by(store::KeyStore& keys, store::ClientId client, store::Request request) {
+  std::vector<store::Reply> replies;
+  keys.apply(client, std::move(request), replies);
+  std::vector<store::ClientId> clients;
+  for (const store::Reply& reply : replies) {
+    if (reply.bytes == std::string(1, '\0')) clients.push_back(reply.client);
+  }
+  return clients;
+}
+
+}  // namespace
+
+TEST_CASE("frames arrive whole, however they are cut") {
+  Pair pair;
+  std::string bytes = pair.member.seal("one");
+  bytes += pair.member.seal("two");
+  std::vector<std::string> frames;
+  for (const char& byte : bytes) {
+    pair.coordinator.feed({&byte, 1});
+    if (auto frame = pair.coordinator.next()) frames.push_back(*frame);
+  }
+  CHECK(frames == std::vector<std::string>{"one", "two"});
+}
+
+TEST_CASE("with a secret, a frame is good once, unaltered, in its direction and its connection") {
+  Pair pair;
+  std::string frame = pair.member.seal("stop");
+  Session* receiver = &pair.coordinator;
+  Pair other;
+  SECTION("replayed") {
+    receiver->feed(frame);
+    REQUIRE(receiver->next() == "stop");
+  }
+  SECTION("altered") { frame[5] = 'l'; }
+  SECTION("reflected") { receiver = &pair.member; }
+  SECTION("from another connection") { receiver = &other.coordinator; }
+  receiver->feed(frame);
+  CHECK_THROWS_AS(receiver->next(), net::ProtocolError);
+}
+
+TEST_CASE("a stranger's first frame must be small, and is refused by its length alone") {
+  Pair pair;
+  pair.coordinator.feed(pair.member.seal(std::string(net::stranger_frame_limit + 1, 'x')).substr(0, 4));
+  CHECK_THROWS_AS(pair.coordinator.next(), net::ProtocolError);
+}
+
+TEST_CASE("messages with impossible values are refused") {
+  const auto through_codec = [](const membership::Hello& hello) { return net::decode_to_coordinator(net::encode(hello)); };
+  CHECK(std::get<membership::Hello>(through_codec({.host = "n\xff"})).host == "n\ufffd");
+  CHECK_THROWS_AS(through_codec({.workers = 0}), net::ProtocolError);
+  CHECK_THROWS_AS(through_codec({.max_nodes = 2, .node_rank = 2}), net::ProtocolError);
+  CHECK_THROWS_AS(net::decode_to_member(R"({"type":"notify","signal":4294967311})"), net::ProtocolError);
+}
+
+TEST_CASE("networks match by their prefix and family") {
+  CHECK(net::is_within("10.1.127.3", "10.1.0.0/17"));
+  CHECK_FALSE(net::is_within("10.1.128.3", "10.1.0.0/17"));
+  CHECK(net::is_within("fd00::5", "fd00::/8"));
+  CHECK_FALSE(net::is_within("10.0.0.1", "::/0"));
+}
+
+TEST_CASE("the store wakes whom it should, and nobody else") {
+  using Clients = std::vector<store::ClientId>;
+  store::KeyStore keys;
+  for (const store::ClientId client : {3, 1, 2}) CHECK(woken_by(keys, client, {Op::wait, {"k"}}).empty());
+  SECTION("a compare_set that stores nothing") { CHECK(woken_by(keys, 9, {Op::compare_set, {"k"}, {"old", "new"}}).empty()); }
+  SECTION("a push wakes the longest waiter, once") {
+    CHECK(woken_by(keys, 9, {Op::queue_push, {"k"}, {"a"}}) == Clients{3});
+    CHECK(woken_by(keys, 9, {Op::queue_push, {"k"}, {"b"}}) == Clients{1});
+  }
+  SECTION("a cancelled or closed wait stays silent") {
+    woken_by(keys, 1, {Op::cancel_wait});
+    keys.forget(3);
+    CHECK(woken_by(keys, 9, {Op::set, {"k"}, {"v"}}) == Clients{2});
+  }
+}
+
+TEST_CASE("the store has a capacity, and deleting gives it back") {
+  store::KeyStore keys(10000);
+  const std::string value(6000, 'v');
+  woken_by(keys, 0, {Op::set, {"a"}, {value}});
+  woken_by(keys, 0, {Op::set, {"a"}, {value}});
+  CHECK_THROWS_AS(woken_by(keys, 0, {Op::queue_push, {"b"}, {value}}), store::BadRequest);
+  woken_by(keys, 0, {Op::delete_key, {"a"}});
+  CHECK_NOTHROW(woken_by(keys, 0, {Op::queue_push, {"b"}, {value}}));
+}
