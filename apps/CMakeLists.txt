@@ -1,7 +1,7 @@
 if(IDIST_BUILD_LAUNCHER)
   add_subdirectory(idistrun)
 endif()
-add_subdirectory(tour)
 if(IDIST_BUILD_RUNTIME)
+  add_subdirectory(tour)
   add_subdirectory(train)
 endif()

@@ -1,5 +1,11 @@
 find_package(Catch2 3 REQUIRED)
+
+if(IDIST_BUILD_LAUNCHER)
+  add_subdirectory(unit)
+  add_subdirectory(scenarios)
+  add_subdirectory(fuzz)
+endif()
 if(IDIST_BUILD_RUNTIME)
+  add_subdirectory(conformance)
   add_subdirectory(training)
 endif()
-add_subdirectory(conformance)

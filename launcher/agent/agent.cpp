@@ -32,8 +32,9 @@ class Agent {
       : spec_(spec),
         outlets_(executor, warner()),
         journal_(spec, outlets_, events),
-        workers_({executor, spec, outlets_, journal_, process::raise_open_file_limit()}, {.failed = [this](bool certain) { handle(Member::WorkerFailed{certain}); },
-                         .gone = [this](const std::string& evidence) { handle(Member::WorkersGone{evidence}); }}),
+        workers_({executor, spec, outlets_, journal_, process::raise_open_file_limit()},
+                 {.failed = [this](bool certain) { handle(Member::WorkerFailed{certain}); },
+                  .gone = [this](const std::string& evidence) { handle(Member::WorkersGone{evidence}); }}),
         member_(member_config(spec, began_), began_),
         alarm_(executor, [this] { handle(Member::Tick{}); }),
         uplink_(executor, meeting(spec), hub_config(spec, began_),
@@ -142,7 +143,8 @@ class Agent {
     const auto path = job::variable_setting(spec_.environment, idist::variables::error_file);
     const std::string record = blame_in(*result_).error_file;
     if (!path || record.empty()) return;
-    outlets_.files().write(std::make_shared<output::Destination>(path->value, output::Destination::Mode::replace), record);
+    outlets_.files().write(std::make_shared<output::Destination>(path->value, output::Destination::Mode::replace),
+                           record);
   }
 
   [[noreturn]] void abandon() {
@@ -168,7 +170,8 @@ class Agent {
 
 std::string explain(const std::exception& error) {
   if (const auto* system = dynamic_cast<const std::system_error*>(&error)) return explain_shortage(system->code());
-  if (const auto* system = dynamic_cast<const boost::system::system_error*>(&error)) return explain_shortage(system->code());
+  if (const auto* system = dynamic_cast<const boost::system::system_error*>(&error))
+    return explain_shortage(system->code());
   return error.what();
 }
 

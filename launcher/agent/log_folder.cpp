@@ -18,7 +18,8 @@ std::optional<LogFolder::Attempt> LogFolder::open_attempt(int restarts) {
   if (!chosen.empty() || wants_logs()) {
     try {
       // Absolute, since a worker may change its folder before it writes its error file.
-      if (run_.empty()) run_ = make_run_folder(chosen.empty() ? make_temporary_root() : fs::absolute(chosen).lexically_normal());
+      if (run_.empty())
+        run_ = make_run_folder(chosen.empty() ? make_temporary_root() : fs::absolute(chosen).lexically_normal());
       const fs::path attempt = make_attempt(run_, restarts);
       journal_.detail("logs are in " + attempt.string());
       return Attempt{attempt, true};
@@ -65,7 +66,8 @@ fs::path LogFolder::make_temporary_root() const {
   const auto variable = job::variable_setting(spec_.environment, "TMPDIR");
   // Schedulers pass on a TMPDIR that exists only on the submitting host.
   std::error_code ignored;
-  const fs::path parent = variable && fs::is_directory(variable->value, ignored) ? fs::absolute(variable->value) : "/tmp";
+  const fs::path parent =
+      variable && fs::is_directory(variable->value, ignored) ? fs::absolute(variable->value) : "/tmp";
   std::string name = parent / "torchelastic_XXXXXX";
   if (!mkdtemp(name.data())) throw fs::filesystem_error("mkdtemp", parent, {errno, std::generic_category()});
   return name;

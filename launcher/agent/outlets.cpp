@@ -27,7 +27,8 @@ Console::Console(const boost::asio::any_io_executor& executor, int descriptor, o
     : descriptor_(descriptor),
       terminal_(isatty(descriptor) != 0),
       writer_(writer),
-      destination_(std::make_shared<output::Destination>(descriptor, descriptor == STDOUT_FILENO ? "stdout" : "stderr")),
+      destination_(
+          std::make_shared<output::Destination>(descriptor, descriptor == STDOUT_FILENO ? "stdout" : "stderr")),
       merger_(terminal_),
       alarm_(executor, [this] {
         merger_.tick(Clock::now(), due_);
@@ -58,16 +59,17 @@ void Console::write_due() {
 Outlets::Outlets(const boost::asio::any_io_executor& executor, std::function<void(const std::string&)> warn)
     : executor_(executor), warn_(std::move(warn)), stall_alarm_(executor, [this] { check_progress(); }) {
   out_ = std::make_shared<Console>(executor, STDOUT_FILENO, start(stdout_));
-  err_ = are_one_file(STDOUT_FILENO, STDERR_FILENO) ? out_ : std::make_shared<Console>(executor, STDERR_FILENO, start(stderr_));
+  err_ = are_one_file(STDOUT_FILENO, STDERR_FILENO)
+             ? out_
+             : std::make_shared<Console>(executor, STDERR_FILENO, start(stderr_));
 }
 
 output::Writer& Outlets::start(Slot& slot) {
   if (slot) return *slot;
   auto writer = std::make_unique<output::Writer>(output::Writer::Handlers{
       .emptied = [this] { boost::asio::post(executor_, [this] { on_emptied(); }); },
-      .failed = [this](const std::string& name, int error) {
-        boost::asio::post(executor_, [this, name, error] { on_failed(name, error); });
-      }});
+      .failed = [this](const std::string& name,
+                       int error) { boost::asio::post(executor_, [this, name, error] { on_failed(name, error); }); }});
   writer->start();
   slot = std::move(writer);
   return *slot;

@@ -19,18 +19,19 @@ Relay::Relay(const boost::asio::any_io_executor& executor, Outlets& outlets, pro
 
 void Relay::start() {
   if (!pipe_.is_open()) return;
-  pipe_.async_wait(boost::asio::posix::stream_descriptor::wait_read, [self = shared_from_this()](boost::system::error_code /*error*/) {
-    if (!self->pipe_.is_open()) return;
-    const Plan& plan = self->plan_;
-    if ((plan.console && plan.console->is_full()) || (plan.file && self->outlets_.files().is_full())) {
-      self->outlets_.wait_for_room([weak = self->weak_from_this()] {
-        if (const auto relay = weak.lock()) relay->start();
-      });
-      return;
-    }
-    self->read_once();
-    self->start();
-  });
+  pipe_.async_wait(boost::asio::posix::stream_descriptor::wait_read,
+                   [self = shared_from_this()](boost::system::error_code /*error*/) {
+                     if (!self->pipe_.is_open()) return;
+                     const Plan& plan = self->plan_;
+                     if ((plan.console && plan.console->is_full()) || (plan.file && self->outlets_.files().is_full())) {
+                       self->outlets_.wait_for_room([weak = self->weak_from_this()] {
+                         if (const auto relay = weak.lock()) relay->start();
+                       });
+                       return;
+                     }
+                     self->read_once();
+                     self->start();
+                   });
 }
 
 void Relay::drain() {

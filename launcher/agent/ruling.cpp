@@ -23,7 +23,8 @@ std::string details_of(const diagnosis::Verdict& verdict) {
   if (const auto& record = culprit.record) {
     const json extra{{"py_callstack", record->callstack}, {"timestamp", record->timestamp}};
     const int code = culprit.signal != 0 ? -culprit.signal : culprit.exit_code;
-    details["error_file"] = dump({{"message", {{"message", record->message}, {"extraInfo", extra}, {"errorCode", code}}}});
+    details["error_file"] =
+        dump({{"message", {{"message", record->message}, {"extraInfo", extra}, {"errorCode", code}}}});
   }
   return dump(details);
 }
@@ -33,7 +34,8 @@ std::string details_of(const diagnosis::Verdict& verdict) {
 membership::Ruling rule(const membership::Ending& ending) {
   diagnosis::Case facts{.restarts = ending.restarts};
   for (const std::string& evidence : ending.evidence) facts.nodes.push_back(diagnosis::decode(evidence));
-  for (const auto& [place, how] : ending.lost) facts.lost.push_back({place.host, place.node_rank, place.first_rank, place.workers, how});
+  for (const auto& [place, how] : ending.lost)
+    facts.lost.push_back({place.host, place.node_rank, place.first_rank, place.workers, how});
   if (const auto& interruption = ending.interruption) {
     facts.interruption = {interruption->host, interruption->request.signal, interruption->request.time_limit};
   }

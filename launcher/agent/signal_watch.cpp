@@ -19,7 +19,9 @@ bool is_scheduler(pid_t sender) { return sender > 0 && process::process_name(sen
 }  // namespace
 
 SignalWatch::SignalWatch(const boost::asio::any_io_executor& executor, process::AgentLines lines, Handlers handlers)
-    : own_signals_(executor, lines.signals.release()), lifeline_(executor, lines.lifeline.release()), handlers_(std::move(handlers)) {
+    : own_signals_(executor, lines.signals.release()),
+      lifeline_(executor, lines.lifeline.release()),
+      handlers_(std::move(handlers)) {
   watch_own_signals();
   watch_lifeline();
 }
@@ -51,7 +53,8 @@ void SignalWatch::watch_lifeline() {
 void SignalWatch::hear_forwarded(const process::Forwarded& forwarded) {
   if (!is_scheduler(forwarded.sender)) return hear(forwarded.signal, through_guardian, false);
   auto timer = std::make_shared<boost::asio::steady_timer>(lifeline_.get_executor(), scheduler_sweep_time);
-  timer->async_wait([this, timer, signal = forwarded.signal](error_code /*error*/) { hear(signal, through_guardian, false); });
+  timer->async_wait(
+      [this, timer, signal = forwarded.signal](error_code /*error*/) { hear(signal, through_guardian, false); });
 }
 
 void SignalWatch::hear(int signal, Path path, bool delivered) {

@@ -30,13 +30,16 @@ process::Descriptor open_events(const job::Setting& path) {
 
 int supervise(const job::JobSpec& spec) {
   try {
-    const process::Descriptor events = spec.output.events_file ? open_events(*spec.output.events_file) : process::Descriptor();
+    const process::Descriptor events =
+        spec.output.events_file ? open_events(*spec.output.events_file) : process::Descriptor();
     std::set<int> signals = spec.stop_signals;
     signals.insert({SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGWINCH});
-    const process::Exit exit = process::guard(signals, [&](process::AgentLines lines) { run_agent(spec, std::move(lines), events.get()); });
+    const process::Exit exit =
+        process::guard(signals, [&](process::AgentLines lines) { run_agent(spec, std::move(lines), events.get()); });
     if (exit.signal == 0) return exit.code;
-    complain(fmt::format("root cause: the launcher's agent on {} (pid {}) was killed by {}, so its workers were killed too",
-                         spec.hostname, exit.pid, idist::signal_name(exit.signal)));
+    complain(
+        fmt::format("root cause: the launcher's agent on {} (pid {}) was killed by {}, so its workers were killed too",
+                    spec.hostname, exit.pid, idist::signal_name(exit.signal)));
   } catch (const std::system_error& error) {
     complain(process::explain_shortage(error.code()));
   }

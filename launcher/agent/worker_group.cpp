@@ -178,7 +178,9 @@ void WorkerGroup::give_up() {
   for (const process::Descendant& process : process::descendants()) {
     if (names.size() < 200) names += fmt::format(" {} ({})", process.pid, process::process_name(process.pid));
   }
-  site_.journal.warn("going on although SIGKILL has not ended these, which are stuck in the kernel or belong to another user:" + names);
+  site_.journal.warn(
+      "going on although SIGKILL has not ended these, which are stuck in the kernel or belong to another user:" +
+      names);
   while (!alive_.empty()) conclude(alive_.begin()->first, {.pid = alive_.begin()->first, .signal = SIGKILL});
   finish();
 }

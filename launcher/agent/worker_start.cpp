@@ -16,14 +16,18 @@ job::Obstacle explain_exec(const job::ProgramSpec& program, const std::error_cod
   const auto cannot_run = [&](int code, const std::string& reason) {
     return job::Obstacle{code, fmt::format("cannot run '{}': {}", program.executable, reason)};
   };
-  if (error.value() == ENOEXEC) return cannot_run(codes::cannot_run, "it is no program for this machine; a script needs a first line such as #!/bin/sh");
+  if (error.value() == ENOEXEC)
+    return cannot_run(codes::cannot_run,
+                      "it is no program for this machine; a script needs a first line such as #!/bin/sh");
   if (error.value() != ENOENT) return cannot_run(codes::cannot_run, explain_shortage(error));
   const std::string head = process::peek_file(program.executable, 256);
   if (head.empty()) return cannot_run(codes::not_found, "no such file");
-  if (!head.starts_with("#!")) return cannot_run(codes::cannot_run, "the loader that it was linked for is missing on this machine");
+  if (!head.starts_with("#!"))
+    return cannot_run(codes::cannot_run, "the loader that it was linked for is missing on this machine");
   const std::string line = head.substr(0, head.find('\n'));
-  return cannot_run(codes::cannot_run, line.ends_with('\r') ? "its first line ends as on Windows; save it with Unix line ends"
-                                                            : "the interpreter in its first line is missing: " + line);
+  return cannot_run(codes::cannot_run, line.ends_with('\r')
+                                           ? "its first line ends as on Windows; save it with Unix line ends"
+                                           : "the interpreter in its first line is missing: " + line);
 }
 
 class Starter {
@@ -45,7 +49,9 @@ class Starter {
     process::Command command{.executable = spec_.program.executable,
                              .arguments = job::worker_command(spec_, local_rank),
                              .environment = environment(local_rank, worker.error_file),
-                             .input = in.read_end ? in.read_end.get() : reads_stdin(local_rank) ? STDIN_FILENO : null_.get(),
+                             .input = in.read_end               ? in.read_end.get()
+                                      : reads_stdin(local_rank) ? STDIN_FILENO
+                                                                : null_.get(),
                              .output = out.write_end.get(),
                              .error = err.write_end.get(),
                              .open_files = site_.open_files};
@@ -67,7 +73,9 @@ class Starter {
  private:
   bool takes_logs() const { return attempt_ && attempt_->takes_logs; }
   bool reads_stdin(int local_rank) const { return spec_.output.stdin_rank == seat_.first_rank + local_rank; }
-  std::string file_of(int local_rank, const char* name) const { return attempt_->path / std::to_string(local_rank) / name; }
+  std::string file_of(int local_rank, const char* name) const {
+    return attempt_->path / std::to_string(local_rank) / name;
+  }
 
   std::shared_ptr<output::Destination> open_filtered(const char* name, const std::vector<std::string>& filters) const {
     if (filters.empty() || !takes_logs()) return nullptr;
@@ -81,8 +89,10 @@ class Starter {
     const job::Route& route = spec_.output.route(local_rank, stream);
     Relay::Plan plan{.prompts = reads_stdin(local_rank) || spec_.output.stdin_rank == job::OutputSpec::all_ranks,
                      .prefix = job::line_prefix(spec_, seat_, local_rank, stream)};
-    if (route.to_console || (route.to_file && !takes_logs())) plan.console = out ? &site_.outlets.out() : &site_.outlets.err();
-    if (route.to_file && takes_logs()) plan.file = std::make_shared<output::Destination>(file_of(local_rank, out ? "stdout.log" : "stderr.log"));
+    if (route.to_console || (route.to_file && !takes_logs()))
+      plan.console = out ? &site_.outlets.out() : &site_.outlets.err();
+    if (route.to_file && takes_logs())
+      plan.file = std::make_shared<output::Destination>(file_of(local_rank, out ? "stdout.log" : "stderr.log"));
     if (route.teed) {
       plan.filtered_file = out ? filtered_out_ : filtered_err_;
       plan.filters = out ? spec_.output.out_filters : spec_.output.err_filters;
@@ -116,12 +126,14 @@ class Starter {
 
 }  // namespace
 
-StartedWorkers start_workers(const Site& site, const job::Seat& seat, const std::optional<LogFolder::Attempt>& attempt) {
+StartedWorkers start_workers(const Site& site, const job::Seat& seat,
+                             const std::optional<LogFolder::Attempt>& attempt) {
   StartedWorkers started{.obstacle = site.spec.program.obstacle};
   if (started.obstacle) return started;
   try {
     Starter starter(site, seat, attempt);
-    for (int local_rank = 0; local_rank < site.spec.workers; ++local_rank) started.workers.push_back(starter.start(local_rank));
+    for (int local_rank = 0; local_rank < site.spec.workers; ++local_rank)
+      started.workers.push_back(starter.start(local_rank));
     started.shared_stdin = starter.share_stdin();
   } catch (const process::ExecError& error) {
     started.obstacle = explain_exec(site.spec.program, error.code());

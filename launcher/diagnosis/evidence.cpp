@@ -23,7 +23,8 @@ json to_object(const Finding& f) {
 }
 
 int number_in(const json& number, int low, int high) {
-  if (!number.is_number_integer() || number.get<double>() < low || number.get<double>() > high) throw std::out_of_range("a number");
+  if (!number.is_number_integer() || number.get<double>() < low || number.get<double>() > high)
+    throw std::out_of_range("a number");
   return number.get<int>();
 }
 
@@ -58,7 +59,10 @@ void Evidence::add(Finding finding) {
 }
 
 std::string encode(const Evidence& evidence) {
-  json object{{"host", evidence.host}, {"failed", evidence.failed}, {"followed", evidence.followed}, {"killed", evidence.killed}};
+  json object{{"host", evidence.host},
+              {"failed", evidence.failed},
+              {"followed", evidence.followed},
+              {"killed", evidence.killed}};
   json& suspects = object["suspects"] = json::array();
   for (const Finding& finding : evidence.suspects) suspects.push_back(to_object(finding));
   return object.dump(-1, ' ', false, json::error_handler_t::replace);
@@ -67,7 +71,8 @@ std::string encode(const Evidence& evidence) {
 Evidence decode(std::string_view text) {
   Evidence evidence;
   try {
-    const json object = json::parse(text, [](int depth, json::parse_event_t /*event*/, json& /*parsed*/) { return depth <= depth_limit; });
+    const json object = json::parse(
+        text, [](int depth, json::parse_event_t /*event*/, json& /*parsed*/) { return depth <= depth_limit; });
     object.at("host").get_to(evidence.host);
     evidence.failed = ranks_in(object.at("failed"));
     evidence.followed = ranks_in(object.at("followed"));

@@ -20,7 +20,8 @@ LastWords last_words(const LeftBehind& left) {
 std::string how_it_ended(const Observation& seen) {
   constexpr const char* memory = "the kernel counted an out-of-memory kill; use less memory, or raise the job's limit";
   if (seen.signal == 0) {
-    return fmt::format("exited with code {}{}{}", seen.exit_code, seen.out_of_memory ? ": " : "", seen.out_of_memory ? memory : "");
+    return fmt::format("exited with code {}{}{}", seen.exit_code, seen.out_of_memory ? ": " : "",
+                       seen.out_of_memory ? memory : "");
   }
   if (seen.signal == SIGKILL && seen.killed) {
     if (!seen.grace_missed) return "was killed by the launcher with SIGKILL, at the second Ctrl-C";
@@ -28,9 +29,11 @@ std::string how_it_ended(const Observation& seen) {
                        std::chrono::duration<double>(*seen.grace_missed).count(), signal_name(seen.stop_signal));
   }
   if (seen.out_of_memory) return fmt::format("was killed by SIGKILL: {}", memory);
-  const bool is_fault = seen.signal == SIGSEGV || seen.signal == SIGABRT || seen.signal == SIGBUS || seen.signal == SIGFPE || seen.signal == SIGILL;
+  const bool is_fault = seen.signal == SIGSEGV || seen.signal == SIGABRT || seen.signal == SIGBUS ||
+                        seen.signal == SIGFPE || seen.signal == SIGILL;
   const char* origin = is_fault || seen.stop_signal != 0 ? "" : " from outside: the launcher did not send it";
-  return fmt::format("was killed by {}{}{}", signal_name(seen.signal), origin, seen.dumped_core ? " (core dumped)" : "");
+  return fmt::format("was killed by {}{}{}", signal_name(seen.signal), origin,
+                     seen.dumped_core ? " (core dumped)" : "");
 }
 
 Cause cause_of(const Observation& seen, const LastWords& words) {
@@ -39,7 +42,8 @@ Cause cause_of(const Observation& seen, const LastWords& words) {
     if ((seen.signal != 0 && seen.signal != SIGABRT) || seen.out_of_memory) return Cause::foreign_signal;
     return words.is_communication ? Cause::communication : Cause::own_error;
   }
-  if (const LastWords earlier = last_words(seen.at_stop); earlier.is_exception && !earlier.is_communication) return Cause::error_before_stop;
+  if (const LastWords earlier = last_words(seen.at_stop); earlier.is_exception && !earlier.is_communication)
+    return Cause::error_before_stop;
   if (seen.killed && seen.signal == SIGKILL) return Cause::killed_after_stop;
   if (seen.signal == seen.stop_signal) return Cause::ended_by_stop;
   return words.is_communication ? Cause::communication : Cause::failed_after_stop;
@@ -48,7 +52,8 @@ Cause cause_of(const Observation& seen, const LastWords& words) {
 }  // namespace
 
 Finding examine(const Observation& seen) {
-  Finding finding{.rank = seen.rank, .pid = seen.pid, .exit_code = seen.exit_code, .signal = seen.signal, .log = seen.log};
+  Finding finding{
+      .rank = seen.rank, .pid = seen.pid, .exit_code = seen.exit_code, .signal = seen.signal, .log = seen.log};
   if (!seen.start_error.empty()) {
     finding.cause = Cause::could_not_start;
     finding.what = "did not start: " + seen.start_error;

@@ -20,14 +20,28 @@ constexpr std::size_t lines_after_exception = 15;
 constexpr std::size_t lines_judged = 4;
 
 constexpr std::string_view traceback_header = "Traceback (most recent call last):";
-constexpr auto chain_links = std::to_array<std::string_view>({"During handling of the above exception", "The above exception was the direct cause"});
+constexpr auto chain_links = std::to_array<std::string_view>(
+    {"During handling of the above exception", "The above exception was the direct cause"});
 
 // What Gloo, NCCL and the store's client say when the other side has gone or does not answer.
 constexpr auto communication_signs = std::to_array<std::string_view>({
-    "Connection closed by peer", "Connection reset by peer", "connectFullMesh failed", "gloo::IoException",
-    "Timed out waiting", "Application timeout caused pair closure", "writev [", "Read error [", "Socket closed [", "DistNetworkError",
-    "DistStoreError", "Failed to recv, got 0 bytes", "ncclRemoteError", "remote process exited",
-    "Connection closed by remote peer", "Watchdog caught collective operation timeout", "NCCL communicator was aborted",
+    "Connection closed by peer",
+    "Connection reset by peer",
+    "connectFullMesh failed",
+    "gloo::IoException",
+    "Timed out waiting",
+    "Application timeout caused pair closure",
+    "writev [",
+    "Read error [",
+    "Socket closed [",
+    "DistNetworkError",
+    "DistStoreError",
+    "Failed to recv, got 0 bytes",
+    "ncclRemoteError",
+    "remote process exited",
+    "Connection closed by remote peer",
+    "Watchdog caught collective operation timeout",
+    "NCCL communicator was aborted",
 });
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != npos; }
@@ -50,7 +64,8 @@ std::string as_seen(std::string_view line) {
     line.remove_prefix(std::min(line.find_first_not_of("0123456789;?", escape + 2), line.size() - 1) + 1);
   }
   text += line;
-  if (const auto end = text.find_first_not_of("0123456789", 5); text.starts_with("[rank") && end != npos && text.compare(end, 2, "]:") == 0) {
+  if (const auto end = text.find_first_not_of("0123456789", 5);
+      text.starts_with("[rank") && end != npos && text.compare(end, 2, "]:") == 0) {
     text.erase(0, end + 3);
   }
   return text;
@@ -72,12 +87,13 @@ Span last(Span lines, std::size_t count) { return lines.last(std::min(count, lin
 Span first(Span lines, std::size_t count) { return lines.first(std::min(count, lines.size())); }
 
 void show(Lines& shown, Span lines) {
-  for (const std::string& line : lines) shown.push_back(line.size() > width_shown ? line.substr(0, width_shown) + "..." : line);
+  for (const std::string& line : lines)
+    shown.push_back(line.size() > width_shown ? line.substr(0, width_shown) + "..." : line);
 }
 
 struct Traceback {
   Span frames;
-  Span error;  // with whatever was printed after it
+  Span error;            // with whatever was printed after it
   bool chained = false;  // to the one before
 };
 
@@ -88,7 +104,9 @@ std::vector<Traceback> tracebacks(Span lines) {
   for (auto header = std::ranges::find_if(lines, is_header); header != lines.end();) {
     const auto next = std::find_if(header + 1, lines.end(), is_header);
     const auto error = std::find_if(header + 1, next, [](const std::string& line) { return !line.starts_with(' '); });
-    found.push_back({{header + 1, error}, {error, std::find_if(error, next, is_link)}, header != lines.begin() && is_link(header[-1])});
+    found.push_back({{header + 1, error},
+                     {error, std::find_if(error, next, is_link)},
+                     header != lines.begin() && is_link(header[-1])});
     header = next;
   }
   return found;

@@ -64,7 +64,8 @@ std::string describe_others(const Case& facts, const Verdict& verdict) {
   if (!failed.empty()) text += fmt::format("\n{} also failed", rank_list(failed));
   if (!followed.empty()) {
     const bool one = followed.size() == 1;
-    text += fmt::format("\n{} then lost {} connection or {} stopped", rank_list(followed), one ? "its" : "their", one ? "was" : "were");
+    text += fmt::format("\n{} then lost {} connection or {} stopped", rank_list(followed), one ? "its" : "their",
+                        one ? "was" : "were");
   }
   if (!killed.empty()) text += fmt::format("; the launcher had to kill {} with SIGKILL", rank_list(killed));
   return text;
@@ -88,7 +89,8 @@ Verdict decide(const Case& facts) {
   if (!facts.lost.empty()) {
     verdict = {.exit_code = codes::launcher_failure, .host = facts.lost.front().host};
     cause = describe(facts.lost.front());
-    for (std::size_t i = 1; i < std::min(facts.lost.size(), lost_nodes_shown); ++i) cause += "\nalso, " + describe(facts.lost[i]);
+    for (std::size_t i = 1; i < std::min(facts.lost.size(), lost_nodes_shown); ++i)
+      cause += "\nalso, " + describe(facts.lost[i]);
   } else if (interruption && interruption->time_limit && !failed_by_itself) {
     verdict = {.exit_code = codes::time_limit, .host = interruption->host};
     cause = fmt::format("the time limit ran out (--time-limit on {})", interruption->host);
@@ -100,14 +102,17 @@ Verdict decide(const Case& facts) {
     cause = describe(culprit, verdict.host);
     if (culprit.cause != Cause::could_not_start) verdict.restart_reason = cause;
     if (interruption && !failed_by_itself) {
-      cause += fmt::format("\nthe launcher on {} had received {}, and passed it on", interruption->host, idist::signal_name(interruption->signal));
+      cause += fmt::format("\nthe launcher on {} had received {}, and passed it on", interruption->host,
+                           idist::signal_name(interruption->signal));
     } else if (culprit.cause == Cause::communication) {
-      cause += "\nthat error points to a peer, yet no rank failed for another reason: look for one that exited early "
-               "or hung, or at the network";
+      cause +=
+          "\nthat error points to a peer, yet no rank failed for another reason: look for one that exited early "
+          "or hung, or at the network";
     }
   }
   verdict.text = "root cause: " + cause + describe_others(facts, verdict);
-  if (facts.restarts > 0) verdict.text += fmt::format("\nthis was after {} restart{}", facts.restarts, facts.restarts == 1 ? "" : "s");
+  if (facts.restarts > 0)
+    verdict.text += fmt::format("\nthis was after {} restart{}", facts.restarts, facts.restarts == 1 ? "" : "s");
   return verdict;
 }
 

@@ -18,6 +18,7 @@ enum class Binding {
 };
 
 // Worker i's NUMA node is that of device i, where it is known and has allowed CPUs; else workers spread over the nodes.
-std::vector<CpuSet> bind_workers(Binding binding, int workers, const std::vector<Cpu>& cpus, const std::vector<Device>& devices);
+std::vector<CpuSet> bind_workers(Binding binding, int workers, const std::vector<Cpu>& cpus,
+                                 const std::vector<Device>& devices);
 
 }  // namespace idistrun::job

@@ -84,9 +84,11 @@ class Dialect {
   void read_short(std::string_view word) {
     for (std::string_view letters = word.substr(1); !letters.empty();) {
       const auto options = all_options();
-      const auto option = std::ranges::find_if(options, [&](const Option& o) { return !o.alias.empty() && letters.starts_with(o.alias); });
+      const auto option = std::ranges::find_if(
+          options, [&](const Option& o) { return !o.alias.empty() && letters.starts_with(o.alias); });
       // -nproc_per_node is a missing dash, and not -np with a value.
-      if (option == options.end() || (word.size() > 4 && find_option(word.substr(1, word.find('=') - 1)))) reject_unknown(word);
+      if (option == options.end() || (word.size() > 4 && find_option(word.substr(1, word.find('=') - 1))))
+        reject_unknown(word);
       letters.remove_prefix(option->alias.size());
       if (!option->is_switch() || letters.starts_with('=')) return emit(*option, letters);
       emit(*option, "");
@@ -103,7 +105,8 @@ class Dialect {
     if (attached.empty() && (rest_.empty() || looks_like_option(rest_.front()))) {
       throw UsageError(fmt::format("--{0} needs a value: --{0} {1}", option.name, option.value));
     }
-    const std::string_view value = attached.empty() ? std::string_view(take()) : attached.substr(attached.starts_with('=') ? 1 : 0);
+    const std::string_view value =
+        attached.empty() ? std::string_view(take()) : attached.substr(attached.starts_with('=') ? 1 : 0);
     if (!value.empty()) options_.push_back(fmt::format("--{}={}", option.name, value));
   }
 
@@ -115,8 +118,9 @@ void declare_options(CLI::App& app, Settings& settings) {
   app.set_help_flag();
   for (const Option& option : all_options()) {
     const std::string flag = fmt::format("--{}", option.name), help(option.help);
-    CLI::Option* declared = option.is_switch() ? app.add_flag(flag)->description(help)
-                                               : app.add_option(flag)->description(help)->type_name(std::string(option.value));
+    CLI::Option* declared = option.is_switch()
+                                ? app.add_flag(flag)->description(help)
+                                : app.add_option(flag)->description(help)->type_name(std::string(option.value));
     declared->group(std::string(option.group))->take_all();
     declared->each([&settings, &option, flag](const std::string& value) { settings.add(option.name, {value, flag}); });
   }
@@ -150,8 +154,9 @@ CommandLine parse_command_line(const std::vector<std::string>& words) {
 }
 
 std::string help_text() {
-  std::string text = "Usage: idistrun [options] PROGRAM [arguments]\n\n"
-                     "Starts copies of PROGRAM with torchrun's variables, on one node or several, and supervises them.\n";
+  std::string text =
+      "Usage: idistrun [options] PROGRAM [arguments]\n\n"
+      "Starts copies of PROGRAM with torchrun's variables, on one node or several, and supervises them.\n";
   std::string_view group;
   for (const Option& option : all_options()) {
     if (option.group != group) text += fmt::format("\n{}:\n", group = option.group);

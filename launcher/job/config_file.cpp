@@ -29,7 +29,8 @@ std::string scalar(const toml::node& node, const std::string& origin) {
 void add_option(Settings& settings, const Option& option, const toml::node& node, const std::string& origin) {
   const auto* list = node.as_array();
   if (!list) return settings.add(option.name, {scalar(node, origin), origin});
-  if (!option.has(Option::repeatable) && option.value != "LIST") throw UsageError(origin + ": expected one value, not a list");
+  if (!option.has(Option::repeatable) && option.value != "LIST")
+    throw UsageError(origin + ": expected one value, not a list");
   std::string joined;
   for (const toml::node& item : *list) {
     if (!joined.empty()) joined += ',';
@@ -40,12 +41,14 @@ void add_option(Settings& settings, const Option& option, const toml::node& node
 }
 
 toml::table parse_table(std::string_view text, const std::string& path) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) throw UsageError(path + " is in UTF-16; save it as UTF-8");
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
+    throw UsageError(path + " is in UTF-16; save it as UTF-8");
   int number = 0;
   for (const std::string& line : split(text, '\n')) {
     ++number;
     if (std::ranges::count(line, '.') > dots_per_line_limit) {
-      throw UsageError(fmt::format("{}:{}: more than {} dots in one line; split it", path, number, dots_per_line_limit));
+      throw UsageError(
+          fmt::format("{}:{}: more than {} dots in one line; split it", path, number, dots_per_line_limit));
     }
   }
   try {
@@ -63,8 +66,10 @@ Settings parse_config(std::string_view text, const std::string& path) {
   const auto origin_of = [&](std::string_view key, const toml::node& node) {
     return fmt::format("{}:{}: {}", path, node.source().begin.line, key);
   };
-  if (const toml::node* version = table.get("version"); version && version->value_exact<std::int64_t>() != config_version) {
-    throw UsageError(fmt::format("{}: this idistrun reads version {} only", origin_of("version", *version), config_version));
+  if (const toml::node* version = table.get("version");
+      version && version->value_exact<std::int64_t>() != config_version) {
+    throw UsageError(
+        fmt::format("{}: this idistrun reads version {} only", origin_of("version", *version), config_version));
   }
 
   Settings settings;
@@ -75,7 +80,8 @@ Settings parse_config(std::string_view text, const std::string& path) {
     if (node.is_table()) throw UsageError(origin + ": options go at the top level, not in a table");
     if (!option) {
       const auto nearest = nearest_option(key);
-      throw UsageError(origin + ": no such option; " + (nearest.empty() ? "see --help" : fmt::format("did you mean {}?", nearest)));
+      throw UsageError(origin + ": no such option; " +
+                       (nearest.empty() ? "see --help" : fmt::format("did you mean {}?", nearest)));
     }
     if (option->has(Option::command_line_only)) throw UsageError(origin + ": this works only on the command line");
     if (const auto earlier = settings.all(option->name); !earlier.empty()) {

@@ -30,10 +30,11 @@ std::string describe_nodes(const JobSpec& spec, const Seat& seat) {
   const std::string port = nodes.port == 0 ? "a free port" : fmt::format("port {}", nodes.port);
   if (nodes.max_nodes == 1) return fmt::format("nodes: 1 ({}), on loopback, {}\n", spec.hostname, port);
   const std::string least = nodes.min_nodes == nodes.max_nodes ? "" : fmt::format("{} to ", nodes.min_nodes);
-  return fmt::format("nodes: {}{}, which meet at {}, {}\nthis node: {}, {}node rank {}; the figures below assume {} "
-                     "workers on every node\n",
-                     least, nodes.max_nodes, nodes.host, port, spec.hostname, nodes.node_rank ? "" : "shown as ",
-                     seat.node_rank, spec.workers);
+  return fmt::format(
+      "nodes: {}{}, which meet at {}, {}\nthis node: {}, {}node rank {}; the figures below assume {} "
+      "workers on every node\n",
+      least, nodes.max_nodes, nodes.host, port, spec.hostname, nodes.node_rank ? "" : "shown as ", seat.node_rank,
+      spec.workers);
 }
 
 }  // namespace

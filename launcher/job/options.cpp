@@ -32,7 +32,8 @@ constexpr auto table = std::to_array<Option>({
 
     {nodes, "nnodes", "N", "Nodes in the job, or MIN:MAX to start with as many as come (default 1)", pet},
     {nodes, "master-addr", "HOST", "Where the nodes meet (default MASTER_ADDR, else 127.0.0.1)", pet},
-    {nodes, "master-port", "PORT", "The job's one port (default MASTER_PORT, else 29500; a free one for one node)", pet},
+    {nodes, "master-port", "PORT", "The job's one port (default MASTER_PORT, else 29500; a free one for one node)",
+     pet},
     {nodes, "rdzv-endpoint", "HOST:PORT", "The same two in one", pet},
     {nodes, "node-rank", "N", "This node's rank (default: by scheduler order, else by host name)", pet},
     {nodes, "rdzv-id", "ID", "The job's name; a node with another is refused", pet},
@@ -59,7 +60,8 @@ constexpr auto table = std::to_array<Option>({
     {output, "redirects", "STREAMS", "Send to files: 1 stdout, 2 stderr, 3 both, or by local rank as in 0:1,1:3", pet,
      "r"},
     {output, "tee", "STREAMS", "The same, and show them too, prefixed", pet, "t"},
-    {output, "log-line-prefix-template", "TEXT", "That prefix, from ${role_name} ${local_rank} ${rank} ${hostname}", pet},
+    {output, "log-line-prefix-template", "TEXT", "That prefix, from ${role_name} ${local_rank} ${rank} ${hostname}",
+     pet},
     {output, "duplicate-stdout-filters", "LIST", "Collect tee'd lines that hold any of these in filtered_stdout.log",
      pet},
     {output, "duplicate-stderr-filters", "LIST", "The same for filtered_stderr.log", pet},
@@ -69,12 +71,14 @@ constexpr auto table = std::to_array<Option>({
     {output, "quiet", "", "Say nothing but why the job failed"},
 
     {placement, "bind", "HOW", "Give each worker its own share of the CPUs: none, core or numa (default none)"},
-    {placement, "numa-binding", "HOW", "Bind each worker near its GPU: node, socket, exclusive or core-complex", Option::from_torchrun},
+    {placement, "numa-binding", "HOW", "Bind each worker near its GPU: node, socket, exclusive or core-complex",
+     Option::from_torchrun},
     {placement, "virtual-local-rank", "", "Show each worker only its own GPU, with LOCAL_RANK=0", pet},
 
     {general, "dry-run", "", "Print the nodes, ranks, commands and variables, and start nothing"},
     {general, "config", "FILE", "Read options from a TOML file; the command line and PET_* win", typed},
-    {general, "print-completion", "SHELL", "Print a completion script for bash, zsh or tcsh", typed | Option::from_torchrun},
+    {general, "print-completion", "SHELL", "Print a completion script for bash, zsh or tcsh",
+     typed | Option::from_torchrun},
     {general, "version", "", "Print the version", typed},
     {general, "help", "", "Print this text", typed | Option::from_torchrun, "h"},
 

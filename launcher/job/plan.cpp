@@ -67,7 +67,8 @@ void plan_stopping(const PlanInput& input, JobSpec& spec) {
     if (const auto number = idist::signal_number(name); number && handleable.contains(*number)) {
       spec.stop_signals.insert(*number);
     } else {
-      spec.notices.push_back(fmt::format("--signals-to-handle: ignoring '{}', which is no signal that can end a job", name));
+      spec.notices.push_back(
+          fmt::format("--signals-to-handle: ignoring '{}', which is no signal that can end a job", name));
     }
   }
 }
@@ -82,7 +83,8 @@ std::vector<CpuSet> plan_binding(const PlanInput& input, int workers) {
     name = input.settings.choice("numa-binding", {"node", "socket", "exclusive", "core-complex"});
   }
   if (name == "none") return {};
-  return bind_workers(bindings.at(name), workers, input.machine.cpus(), name == "core" ? std::vector<Device>() : input.machine.gpus());
+  return bind_workers(bindings.at(name), workers, input.machine.cpus(),
+                      name == "core" ? std::vector<Device>() : input.machine.gpus());
 }
 
 std::vector<std::string> plan_visible_devices(const PlanInput& input, int workers) {
@@ -110,7 +112,8 @@ void note_what_has_no_effect(const PlanInput& input, std::vector<std::string>& n
       notices.push_back(setting->origin + " has no effect, since this launcher runs no Python of its own");
     }
   }
-  if (const auto timer = variable_setting(input.machine.environment, "TORCHELASTIC_ENABLE_FILE_TIMER"); timer && timer->value == "1") {
+  if (const auto timer = variable_setting(input.machine.environment, "TORCHELASTIC_ENABLE_FILE_TIMER");
+      timer && timer->value == "1") {
     notices.emplace_back("TORCHELASTIC_ENABLE_FILE_TIMER has no effect: this launcher serves no watchdog pipe");
   }
   if (input.persona == Persona::horovodrun) {
@@ -124,7 +127,8 @@ std::string line_for_other_nodes(const PlanInput& input, const RendezvousSpec& n
     words.push_back(option.starts_with("--node-rank=") ? "--node-rank=ITS_RANK" : option);
   }
   const Settings& typed = input.line.settings;
-  if (!typed.find("nnodes") && nodes.min_nodes == nodes.max_nodes) words.push_back(fmt::format("--nnodes={}", nodes.max_nodes));
+  if (!typed.find("nnodes") && nodes.min_nodes == nodes.max_nodes)
+    words.push_back(fmt::format("--nnodes={}", nodes.max_nodes));
   if (!typed.find("rdzv-endpoint")) {
     if (!typed.find("master-addr")) words.push_back("--master-addr=" + nodes.host);
     if (!typed.find("master-port")) words.push_back(fmt::format("--master-port={}", nodes.port));
@@ -154,8 +158,10 @@ JobSpec plan_job(const CommandLine& line, const Machine& machine) {
     input.settings.fill_from(parse_config(input.read(*config, config_size_limit), config->value));
   }
 
-  JobSpec spec{.hostname = machine.hostname, .role = input.settings.text("role", "default"), .environment = machine.environment};
-  if (spec.role.size() > name_limit) input.settings.find("role")->reject(fmt::format("the limit is {} bytes", name_limit));
+  JobSpec spec{
+      .hostname = machine.hostname, .role = input.settings.text("role", "default"), .environment = machine.environment};
+  if (spec.role.size() > name_limit)
+    input.settings.find("role")->reject(fmt::format("the limit is {} bytes", name_limit));
   spec.environment.erase("IDIST_SECRET");
   spec.rendezvous = plan_rendezvous(input, spec.notices);
   spec.workers = count_workers(input, spec.rendezvous);

@@ -44,7 +44,8 @@ Obstacle cannot_run(int code, const std::string& name, std::string_view reason) 
 }
 
 Obstacle no_such_file(const std::string& name) {
-  return cannot_run(codes::not_found, name, name.starts_with('/') ? "no such file" : "no such file in the working directory");
+  return cannot_run(codes::not_found, name,
+                    name.starts_with('/') ? "no such file" : "no such file in the working directory");
 }
 
 void find_executable(const std::string& name, const Machine& machine, ProgramSpec& spec) {
@@ -59,7 +60,8 @@ void find_executable(const std::string& name, const Machine& machine, ProgramSpe
   } else if (facts.kind == Kind::folder) {
     spec.obstacle = cannot_run(codes::cannot_run, name, "it is a folder");
   } else if (!facts.executable) {
-    spec.obstacle = cannot_run(codes::cannot_run, name, "it is not executable; try: " + shell_line({"chmod", "+x", *path}));
+    spec.obstacle =
+        cannot_run(codes::cannot_run, name, "it is not executable; try: " + shell_line({"chmod", "+x", *path}));
   }
 }
 
@@ -67,7 +69,9 @@ std::string find_python(const Machine& machine, ProgramSpec& spec) {
   const auto chosen = variable_setting(machine.environment, "PYTHON_EXEC");
   const std::string name = chosen ? chosen->value : locate("python3", machine) ? "python3" : "python";
   find_executable(name, machine, spec);
-  if (spec.obstacle) spec.obstacle->text += chosen ? " (it comes from PYTHON_EXEC)" : ", nor is python3; set PYTHON_EXEC to your interpreter";
+  if (spec.obstacle)
+    spec.obstacle->text +=
+        chosen ? " (it comes from PYTHON_EXEC)" : ", nor is python3; set PYTHON_EXEC to your interpreter";
   // The full path, since Python finds its environment from its first argument.
   return spec.executable;
 }
@@ -82,9 +86,11 @@ ProgramSpec plan_program(const PlanInput& input) {
   const std::string& program = *input.line.program;
   const bool module = settings.is_on("module"), run_path = settings.is_on("run-path");
   const bool no_python = settings.is_on("no-python") && !run_path;
-  if (module && no_python) throw UsageError("-m runs a Python module, and --no-python forbids Python; leave one of them out");
+  if (module && no_python)
+    throw UsageError("-m runs a Python module, and --no-python forbids Python; leave one of them out");
 
-  ProgramSpec spec{.name = program.substr(program.rfind('/') + 1).substr(0, name_limit), .arguments = input.line.arguments};
+  ProgramSpec spec{.name = program.substr(program.rfind('/') + 1).substr(0, name_limit),
+                   .arguments = input.line.arguments};
   spec.pass_local_rank = settings.is_on("legacy-local-rank") && !settings.is_on("use-env");
   const bool python = !no_python && (module || run_path || input.persona == Persona::torchrun ||
                                      (input.persona == Persona::idistrun && looks_like_python(program, input.machine)));

@@ -28,8 +28,11 @@ std::string checked_host(const Setting& setting, std::string_view text) {
   text = trimmed(text);
   if (text.starts_with('[') && text.ends_with(']')) text = text.substr(1, text.size() - 2);
   const std::string host(text);
-  const auto fits = [](char c) { return std::isalnum(static_cast<unsigned char>(c)) || c == '.' || c == '-' || c == '_'; };
-  if (is_ipv6(host) || (!host.empty() && host.size() < 256 && host[0] != '-' && std::ranges::all_of(host, fits))) return host;
+  const auto fits = [](char c) {
+    return std::isalnum(static_cast<unsigned char>(c)) || c == '.' || c == '-' || c == '_';
+  };
+  if (is_ipv6(host) || (!host.empty() && host.size() < 256 && host[0] != '-' && std::ranges::all_of(host, fits)))
+    return host;
   setting.reject("expected one host name or address, such as n1, 10.0.0.1 or [fd00::1]");
 }
 
@@ -50,7 +53,8 @@ void plan_backend(const Settings& settings, RendezvousSpec& spec, std::vector<st
   if (name != "static" || settings.is_on("standalone")) spec.backend = Backend::c10d;
   if (!name.starts_with("etcd")) return;
   const Setting setting = *settings.find("rdzv-backend");
-  if (spec.max_nodes > 1) setting.reject("idistrun does not use etcd; give c10d, with one of the job's nodes as the endpoint");
+  if (spec.max_nodes > 1)
+    setting.reject("idistrun does not use etcd; give c10d, with one of the job's nodes as the endpoint");
   notices.push_back(setting.origin + " has no effect: one node needs no etcd");
 }
 
@@ -70,7 +74,8 @@ void plan_endpoint(const PlanInput& input, RendezvousSpec& spec) {
   if (spec.max_nodes > 1 && input.persona != Persona::torchrun) {
     if (!address) address = variable_setting(input.machine.environment, "MASTER_ADDR");
     // With c10d, scripts often export a MASTER_PORT that torchrun never uses, and give the endpoint no port.
-    if (!port && (spec.host.empty() || spec.backend == Backend::fixed)) port = variable_setting(input.machine.environment, "MASTER_PORT");
+    if (!port && (spec.host.empty() || spec.backend == Backend::fixed))
+      port = variable_setting(input.machine.environment, "MASTER_PORT");
   }
   if (spec.host.empty() && address) spec.host = checked_host(*address, address->value);
   if (port) spec.port = port->integer(spec.max_nodes == 1 ? 0 : 1, highest_port);
@@ -88,9 +93,12 @@ void plan_conf(const Settings& settings, RendezvousSpec& spec) {
   for (const std::string& entry : split(conf->value, ',')) {
     const auto equals = entry.find('=');
     const std::string key(trimmed(entry.substr(0, equals)));
-    const Setting value{std::string(equals == std::string::npos ? "" : trimmed(std::string_view(entry).substr(equals + 1))), conf->origin + " " + key};
+    const Setting value{
+        std::string(equals == std::string::npos ? "" : trimmed(std::string_view(entry).substr(equals + 1))),
+        conf->origin + " " + key};
     if (key.empty() || value.value.empty()) conf->reject("expected KEY=VALUE,KEY=VALUE");
-    if (key == "timeout" && spec.backend == Backend::c10d && conf->value.find("join_timeout") != std::string::npos) continue;
+    if (key == "timeout" && spec.backend == Backend::c10d && conf->value.find("join_timeout") != std::string::npos)
+      continue;
     if (key == "timeout" || key == "join_timeout") spec.join_timeout = value.duration();
     if (key == "last_call_timeout") spec.last_call = value.duration();
     if (key == "is_host") spec.is_host = value.boolean();
@@ -114,11 +122,12 @@ void plan_identity(const PlanInput& input, RendezvousSpec& spec) {
   }
 
   spec.run_id = settings.text("rdzv-id", "none");
-  if (spec.run_id.size() > name_limit) settings.find("rdzv-id")->reject(fmt::format("the limit is {} bytes", name_limit));
+  if (spec.run_id.size() > name_limit)
+    settings.find("rdzv-id")->reject(fmt::format("the limit is {} bytes", name_limit));
   if (spec.run_id != "none") {
     spec.stated_run_id = spec.run_id;
-  } else if (settings.is_on("standalone") ||
-             (spec.max_nodes == 1 && spec.backend == Backend::fixed && !settings.find("master-port") && !settings.find("rdzv-endpoint"))) {
+  } else if (settings.is_on("standalone") || (spec.max_nodes == 1 && spec.backend == Backend::fixed &&
+                                              !settings.find("master-port") && !settings.find("rdzv-endpoint"))) {
     spec.run_id = input.machine.fresh_id;
   }
 }
@@ -138,14 +147,18 @@ void plan_network(const PlanInput& input, RendezvousSpec& spec) {
   if (const auto address = settings.find("local-addr")) spec.local_address = checked_host(*address, address->value);
   for (const Setting& setting : settings.all("network-interface")) {
     for (const std::string& name : split(setting.value, ',')) {
-      if (!input.machine.has_interface(name)) setting.reject("this machine has no such interface; 'ip -br address' lists them");
+      if (!input.machine.has_interface(name))
+        setting.reject("this machine has no such interface; 'ip -br address' lists them");
       spec.interfaces += (spec.interfaces.empty() ? "" : ",") + name;
     }
   }
   for (const Setting& setting : settings.all("store-allow")) {
     for (const std::string& network : split(setting.value, ',')) {
       const auto parts = split(network, '/');
-      const int bits = parts.empty() ? 0 : is_address(AF_INET, parts[0]) ? 32 : is_address(AF_INET6, parts[0]) ? 128 : 0;
+      const int bits = parts.empty()                    ? 0
+                       : is_address(AF_INET, parts[0])  ? 32
+                       : is_address(AF_INET6, parts[0]) ? 128
+                                                        : 0;
       if (bits == 0 || parts.size() > 2 || (parts.size() == 2 && !parse_integer(parts[1], 0, bits))) {
         setting.reject("expected an address or a network, such as 10.0.0.0/8");
       }
@@ -172,9 +185,10 @@ RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>&
   plan_network(input, spec);
   spec.secret = plan_secret(input);
   if (spec.min_nodes != spec.max_nodes) {
-    notices.push_back(fmt::format("the job starts with {} to {} nodes and then keeps that size: a late node is refused, "
-                                  "and a lost one ends the job",
-                                  spec.min_nodes, spec.max_nodes));
+    notices.push_back(
+        fmt::format("the job starts with {} to {} nodes and then keeps that size: a late node is refused, "
+                    "and a lost one ends the job",
+                    spec.min_nodes, spec.max_nodes));
   }
   return spec;
 }

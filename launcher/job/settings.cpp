@@ -13,7 +13,8 @@ namespace idistrun::job {
 
 void Setting::reject(std::string_view reason) const {
   constexpr std::size_t shown = 200;
-  throw UsageError(fmt::format("{} {}{}: {}", origin, shell_line({value.substr(0, shown)}), value.size() > shown ? "..." : "", reason));
+  throw UsageError(fmt::format("{} {}{}: {}", origin, shell_line({value.substr(0, shown)}),
+                               value.size() > shown ? "..." : "", reason));
 }
 
 int Setting::integer(int low, int high) const {
@@ -81,7 +82,8 @@ std::string Settings::text(std::string_view name, const std::string& fallback) c
 std::string Settings::choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
   const auto setting = find(name);
   if (!setting) return std::string(*choices.begin());
-  if (std::ranges::count(choices, setting->value) == 0) setting->reject(fmt::format("expected one of {}", fmt::join(choices, ", ")));
+  if (std::ranges::count(choices, setting->value) == 0)
+    setting->reject(fmt::format("expected one of {}", fmt::join(choices, ", ")));
   return setting->value;
 }
 

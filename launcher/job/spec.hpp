@@ -78,7 +78,9 @@ struct OutputSpec {
   std::optional<Setting> events_file;
   Verbosity verbosity = Verbosity::normal;
 
-  const Route& route(int local_rank, Stream stream) const { return (stream == Stream::out ? out_routes : err_routes).at(local_rank); }
+  const Route& route(int local_rank, Stream stream) const {
+    return (stream == Stream::out ? out_routes : err_routes).at(local_rank);
+  }
 };
 
 struct JobSpec {

@@ -16,7 +16,9 @@ bool is_name_character(char c) { return c == '_' || std::isalnum(static_cast<uns
 bool is_control(char c) { return std::iscntrl(static_cast<unsigned char>(c)) != 0; }
 
 std::string shell_word(const std::string& word) {
-  const auto is_plain = [](char c) { return is_name_character(c) || std::string_view("-./:,=@%+").find(c) != std::string_view::npos; };
+  const auto is_plain = [](char c) {
+    return is_name_character(c) || std::string_view("-./:,=@%+").find(c) != std::string_view::npos;
+  };
   if (!word.empty() && std::ranges::all_of(word, is_plain)) return word;
   // $'...' keeps a word with a newline or an escape sequence on one harmless line.
   const bool escaped = std::ranges::any_of(word, is_control);
@@ -81,7 +83,8 @@ std::string substitute(std::string_view text, const std::map<std::string, std::s
     std::string_view replacement = text.substr(0, taken);
     for (auto value = values.begin(); text.front() == '$' && value != values.end(); ++value) {
       const std::string bare = "$" + value->first, braced = "${" + value->first + "}";
-      const bool is_bare = text.starts_with(bare) && (text.size() == bare.size() || !is_name_character(text[bare.size()]));
+      const bool is_bare =
+          text.starts_with(bare) && (text.size() == bare.size() || !is_name_character(text[bare.size()]));
       if (is_bare || text.starts_with(braced)) {
         taken = is_bare ? bare.size() : braced.size();
         replacement = value->second;

@@ -69,7 +69,8 @@ bool LineMerger::advance(Source source, Time now, std::string& out) {
 
   std::size_t due = stream.ready;
   const bool continues_own_line = owner_ == source && stream.ready == 0;
-  if (stream.closed || continues_own_line || (quiet && !contested) || (overfull && stream.ready == 0)) due = stream.held.size();
+  if (stream.closed || continues_own_line || (quiet && !contested) || (overfull && stream.ready == 0))
+    due = stream.held.size();
 
   const auto owner = owner_ && owner_ != source && bar_.empty() ? streams_.find(*owner_) : streams_.end();
   if (due > 0 && owner != streams_.end() && !owner->second.closed && !overfull) {
@@ -128,9 +129,11 @@ void LineMerger::emit(Source source, std::size_t size, std::string& out) {
 void LineMerger::make_room(std::string_view coming, std::string& out) {
   if (!owner_) return;
   // One bar may draw over another.
-  const bool overdraws = !bar_.empty() && coming.find('\n') == npos && (coming.starts_with('\r') || (bar_.ends_with('\r') && coming.ends_with('\r')));
+  const bool overdraws = !bar_.empty() && coming.find('\n') == npos &&
+                         (coming.starts_with('\r') || (bar_.ends_with('\r') && coming.ends_with('\r')));
   if (!overdraws) out += '\n';
-  if (const auto owner = streams_.find(*owner_); owner != streams_.end()) owner->second.cut = owner->second.held.empty();
+  if (const auto owner = streams_.find(*owner_); owner != streams_.end())
+    owner->second.cut = owner->second.held.empty();
   owner_.reset();
   bar_.clear();
   contested_since_.reset();

@@ -23,7 +23,8 @@ class Prefixer {
 // Picks the lines that hold any of some texts.
 class LineFilter {
  public:
-  LineFilter(std::vector<std::string> wanted, std::string prefix) : wanted_(std::move(wanted)), prefix_(std::move(prefix)) {}
+  LineFilter(std::vector<std::string> wanted, std::string prefix)
+      : wanted_(std::move(wanted)), prefix_(std::move(prefix)) {}
 
   std::string add(std::string_view bytes);
   std::string finish();

@@ -39,7 +39,8 @@ int Destination::write_some(std::string_view& bytes) {
 
   // Cutting at a line's end keeps lines whole where several nodes append to one file.
   std::string_view piece = bytes.substr(0, piece_size);
-  if (const auto end = piece.rfind('\n'); piece.size() < bytes.size() && end != std::string_view::npos) piece = piece.substr(0, end + 1);
+  if (const auto end = piece.rfind('\n'); piece.size() < bytes.size() && end != std::string_view::npos)
+    piece = piece.substr(0, end + 1);
   const ssize_t written = write_patiently(descriptor_, piece);
   if (written <= 0) {
     torn_ = mid_line_;
@@ -50,9 +51,7 @@ int Destination::write_some(std::string_view& bytes) {
   return 0;
 }
 
-void Writer::start() {
-  std::thread(&Writer::run, this).detach();
-}
+void Writer::start() { std::thread(&Writer::run, this).detach(); }
 
 void Writer::write(const std::shared_ptr<Destination>& destination, std::string_view bytes) {
   std::unique_lock lock(mutex_);
@@ -60,7 +59,8 @@ void Writer::write(const std::shared_ptr<Destination>& destination, std::string_
     lock.unlock();
     return report(*destination, ENOBUFS);
   }
-  if (queue_.empty() || queue_.back().destination != destination || queue_.back().bytes.size() + bytes.size() > piece_size) {
+  if (queue_.empty() || queue_.back().destination != destination ||
+      queue_.back().bytes.size() + bytes.size() > piece_size) {
     queue_.push_back({destination, {}});
   }
   queue_.back().bytes += bytes;

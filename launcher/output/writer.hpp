@@ -26,7 +26,8 @@ class Destination {
   // A descriptor that stays open afterwards.
   Destination(int descriptor, std::string name) : name_(std::move(name)), descriptor_(descriptor) {}
   // A file, which the first write creates, even an empty one.
-  explicit Destination(std::string path, Mode mode = Mode::append) : name_(std::move(path)), mode_(mode), owned_(true) {}
+  explicit Destination(std::string path, Mode mode = Mode::append)
+      : name_(std::move(path)), mode_(mode), owned_(true) {}
   Destination(const Destination&) = delete;
   Destination& operator=(const Destination&) = delete;
   ~Destination();

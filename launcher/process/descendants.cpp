@@ -20,7 +20,8 @@ std::vector<pid_t> all_pids() {
   // The /proc of another PID namespace would name other people's processes by our numbers.
   if (std::filesystem::read_symlink("/proc/self", error) != std::to_string(getpid())) return pids;
   for (std::filesystem::directory_iterator entry("/proc", error), end; entry != end; entry.increment(error)) {
-    if (const long pid = std::strtol(entry->path().filename().c_str(), nullptr, 10); pid > 0) pids.push_back(static_cast<pid_t>(pid));
+    if (const long pid = std::strtol(entry->path().filename().c_str(), nullptr, 10); pid > 0)
+      pids.push_back(static_cast<pid_t>(pid));
   }
   return pids;
 }
@@ -39,7 +40,9 @@ std::optional<Descendant> describe(pid_t pid) {
   return found;
 }
 
-double seconds(const timeval& time) { return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6; }
+double seconds(const timeval& time) {
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
+}
 
 }  // namespace
 
@@ -53,7 +56,8 @@ std::vector<Descendant> descendants(const Spare& spare) {
   found = std::move(children[getpid()]);
   if (spare) std::erase_if(found, spare);
   for (std::size_t i = 0; i < found.size(); ++i) {
-    if (const auto below = children.extract(found[i].pid)) found.insert(found.end(), below.mapped().begin(), below.mapped().end());
+    if (const auto below = children.extract(found[i].pid))
+      found.insert(found.end(), below.mapped().begin(), below.mapped().end());
   }
   return found;
 }

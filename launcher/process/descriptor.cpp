@@ -55,7 +55,9 @@ void copy_window_size(int from, int to) {
 
 Descriptor open_null() { return {open("/dev/null", O_RDWR | O_CLOEXEC), "open /dev/null"}; }
 
-void set_non_blocking(int descriptor) { check(fcntl(descriptor, F_SETFL, fcntl(descriptor, F_GETFL) | O_NONBLOCK) == 0, "fcntl"); }
+void set_non_blocking(int descriptor) {
+  check(fcntl(descriptor, F_SETFL, fcntl(descriptor, F_GETFL) | O_NONBLOCK) == 0, "fcntl");
+}
 
 void ensure_standard_descriptors() {
   for (int number = 0; number <= STDERR_FILENO; ++number) {

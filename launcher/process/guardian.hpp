@@ -3,7 +3,8 @@
 //   guardian (the pid that the user started) -> agent -> workers
 //
 // Both are subreapers. If the agent dies, its descendants fall to the guardian, which kills them. If the guardian
-// dies, the agent sees the lifeline close. The agent has a session of its own, so one signal to a group cannot end both.
+// dies, the agent sees the lifeline close. The agent has a session of its own, so one signal to a group cannot end
+// both.
 #pragma once
 
 #include <sys/types.h>

@@ -49,7 +49,9 @@ std::vector<char*> pointers_to(const std::vector<std::string>& words) {
 int descriptor_table_size() {
   const std::string status = peek_file("/proc/self/status");
   const auto field = status.find("FDSize:");
-  return static_cast<int>(field == std::string::npos ? sysconf(_SC_OPEN_MAX) : std::strtol(&status[field + std::strlen("FDSize:")], nullptr, 10));
+  return static_cast<int>(field == std::string::npos
+                              ? sysconf(_SC_OPEN_MAX)
+                              : std::strtol(&status[field + std::strlen("FDSize:")], nullptr, 10));
 }
 
 Preparation prepare(const Command& command) {

@@ -70,7 +70,8 @@ void Member::on(const Disconnected& event) {
 
 void Member::on(const Received& event) {
   if (!connected_) return;
-  if (liveness_.was_reported(std::exchange(silent_beats_, 0))) actions_.emplace_back(Warn{"the coordinator answers again"});
+  if (liveness_.was_reported(std::exchange(silent_beats_, 0)))
+    actions_.emplace_back(Warn{"the coordinator answers again"});
   std::visit([this](const auto& message) { hear(message); }, event.message);
 }
 
@@ -158,7 +159,8 @@ void Member::beat() {
   if (finding == Liveness::Finding::lost) on(Disconnected{fmt::format("it was silent for {} s", seconds)});
   if (finding == Liveness::Finding::newly_silent) {
     const std::string name = joining() ? "the listening node" : start_.coordinator.host;
-    actions_.emplace_back(Warn{fmt::format("{} has been silent for {} s; it is given up at --node-timeout", name, seconds)});
+    actions_.emplace_back(
+        Warn{fmt::format("{} has been silent for {} s; it is given up at --node-timeout", name, seconds)});
   }
 }
 

@@ -153,7 +153,9 @@ Message read(std::string_view payload, const auto& types) {
 std::string encode(const ToCoordinator& message) { return write(message, to_coordinator_types); }
 std::string encode(const ToMember& message) { return write(message, to_member_types); }
 
-ToCoordinator decode_to_coordinator(std::string_view payload) { return read<ToCoordinator>(payload, to_coordinator_types); }
+ToCoordinator decode_to_coordinator(std::string_view payload) {
+  return read<ToCoordinator>(payload, to_coordinator_types);
+}
 ToMember decode_to_member(std::string_view payload) { return read<ToMember>(payload, to_member_types); }
 
 }  // namespace idistrun::net

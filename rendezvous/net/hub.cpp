@@ -70,7 +70,8 @@ void Hub::accept_store_client(Socket socket) {
   if (!node_addresses_) return;
   const std::string address = remote_address(socket);
   const auto contains = [&](const std::string& network) { return is_within(address, network); };
-  if (is_on_this_machine(socket) || node_addresses_->contains(address) || std::ranges::any_of(store_networks_, contains)) {
+  if (is_on_this_machine(socket) || node_addresses_->contains(address) ||
+      std::ranges::any_of(store_networks_, contains)) {
     handlers_.store_client(std::move(socket));
   } else if (!address.empty() && !std::exchange(warned_of_outsider_, true)) {
     handlers_.warn("refused a connection to the store from " + address +

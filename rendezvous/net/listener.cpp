@@ -25,9 +25,10 @@ error_code listen_at(tcp::acceptor& acceptor, const tcp::endpoint& endpoint) {
 
 std::string explain(const error_code& error, int port) {
   if (error == asio::error::address_in_use) {
-    return fmt::format("port {0} is in use by another program; choose another with --master-port or --rdzv-endpoint, "
-                       "or find its holder with: ss -tanp 'sport = :{0}'",
-                       port);
+    return fmt::format(
+        "port {0} is in use by another program; choose another with --master-port or --rdzv-endpoint, "
+        "or find its holder with: ss -tanp 'sport = :{0}'",
+        port);
   }
   const char* remedy = error == asio::error::access_denied    ? "; choose a port from 1024 up"
                        : error == asio::error::no_descriptors ? "; raise the limit on open files (ulimit -n)"

@@ -62,8 +62,9 @@ class Search {
     auto listener = try_listen(executor_, loopback, meeting_.port);
     if (!listener && meeting_.hosting == Hosting::alone_any_port) listener = try_listen(executor_, loopback, 0);
     if (!listener) {
-      throw RendezvousError(fmt::format(
-          "port {} is in use by another idistrun job; choose another port, or give none and get a free one", meeting_.port));
+      throw RendezvousError(
+          fmt::format("port {} is in use by another idistrun job; choose another port, or give none and get a free one",
+                      meeting_.port));
     }
     handlers_.listening(std::move(*listener));
   }
@@ -78,7 +79,8 @@ class Search {
       addresses = co_await resolve();
     }
 
-    const bool owner = named || std::ranges::any_of(addresses, [](const auto& a) { return interface_of(a).has_value(); });
+    const bool owner =
+        named || std::ranges::any_of(addresses, [](const auto& a) { return interface_of(a).has_value(); });
     if (owner && meeting_.hosting != Hosting::never) {
       offer_.reset();
       // A name that resolves to loopback here may well be this machine's real address elsewhere.

@@ -69,13 +69,15 @@ bool Session::greeted() {
   if (bytes.size() < greeting_size) return false;
 
   if (const auto version = number_in(bytes.substr(magic.size(), version_size)); version != version_) {
-    throw Mismatch(fmt::format("it speaks protocol version {}, but this node speaks version {}; run one release of "
-                               "idistrun on all nodes",
-                               version, version_));
+    throw Mismatch(
+        fmt::format("it speaks protocol version {}, but this node speaks version {}; run one release of "
+                    "idistrun on all nodes",
+                    version, version_));
   }
   if (const bool has_secret = bytes[magic.size() + version_size] != 0; has_secret == secret_.empty()) {
-    throw Mismatch(fmt::format("it has {} secret, but this node has {}; give all the same --secret-file or IDIST_SECRET",
-                               has_secret ? "a" : "no", has_secret ? "none" : "one"));
+    throw Mismatch(
+        fmt::format("it has {} secret, but this node has {}; give all the same --secret-file or IDIST_SECRET",
+                    has_secret ? "a" : "no", has_secret ? "none" : "one"));
   }
   const std::string theirs(bytes.substr(greeting_size - nonce_size, nonce_size));
   if (!secret_.empty()) key_ = hmac(secret_, side_ == Side::member ? nonce_ + theirs : theirs + nonce_);
@@ -89,7 +91,8 @@ std::optional<std::string> Session::next() {
   const std::size_t size = number_in(std::string_view(buffer_).substr(0, length_size));
   if (size == 0 && received_ == 0 && !key_.empty()) throw_wrong_secret();
   const std::size_t limit = received_ == 0 && side_ == Side::coordinator ? stranger_frame_limit : frame_limit;
-  if (size == 0 || size > limit) throw ProtocolError(fmt::format("it sent a frame of {} bytes; the limit is {}", size, limit));
+  if (size == 0 || size > limit)
+    throw ProtocolError(fmt::format("it sent a frame of {} bytes; the limit is {}", size, limit));
 
   const std::size_t end = length_size + size + (key_.empty() ? 0 : mac_size);
   if (buffer_.size() < end) return std::nullopt;

@@ -57,21 +57,25 @@ void Uplink::become_coordinator(Listener listener) {
   const std::string address = confined ? endpoint.address().to_string() : "127.0.0.1";
   connection_ = {address, endpoint.port(), address};
   if (!confined && meeting_.secret.empty()) {
-    handlers_.warn(fmt::format("port {} is open to the network with no secret, so any host that reaches it can join; "
-                               "give all nodes the same --secret-file or IDIST_SECRET",
-                               endpoint.port()));
+    handlers_.warn(
+        fmt::format("port {} is open to the network with no secret, so any host that reaches it can join; "
+                    "give all nodes the same --secret-file or IDIST_SECRET",
+                    endpoint.port()));
   }
   const auto to_local_member = [this](const membership::ToMember& message) {
     boost::asio::post(executor_, [this, message] { handlers_.event(Member::Received{message}); });
   };
-  hub_ = std::make_unique<Hub>(std::move(listener), hub_config_,
-                               Hub::Handlers{to_local_member, handlers_.open_store, handlers_.store_client, handlers_.warn, handlers_.joined});
+  hub_ = std::make_unique<Hub>(
+      std::move(listener), hub_config_,
+      Hub::Handlers{to_local_member, handlers_.open_store, handlers_.store_client, handlers_.warn, handlers_.joined});
   handlers_.event(Member::Connected{.local = true});
 }
 
 void Uplink::become_member(Greeted greeted) {
   connection_ = {remote_address(greeted.socket), meeting_.port, local_address(greeted.socket)};
-  const auto frame = [this](const std::string& payload) { handlers_.event(Member::Received{decode_to_member(payload)}); };
+  const auto frame = [this](const std::string& payload) {
+    handlers_.event(Member::Received{decode_to_member(payload)});
+  };
   const auto closed = [this](const std::string& how, bool mismatch) {
     if (!mismatch) return handlers_.event(Member::Disconnected{how});
     handlers_.failed(fmt::format("refused by {}: {}", join_host_port(meeting_.host, meeting_.port), how));

@@ -163,7 +163,9 @@ def test_a_killed_launcher_is_a_lost_node_to_the_others(cluster, lost):
     os.kill(agent_of(victim), signal.SIGKILL)
     assert f"agent on n{lost + 1}" in victim.wait(125).err
     for launcher in wait_all(launchers, 125):
-        assert verdict_of(launcher).startswith(f"idistrun: root cause: node {lost} on n{lost + 1} (rank {lost}) was lost")
+        assert verdict_of(launcher).startswith(
+            f"idistrun: root cause: node {lost} on n{lost + 1} (rank {lost}) was lost"
+        )
 
 
 def test_a_node_that_is_cut_off_is_given_up_and_stops_its_own_workers(cluster):

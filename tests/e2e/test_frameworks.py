@@ -11,7 +11,9 @@ extra = pytest.mark.peers
 
 
 @pytest.mark.parametrize("nnodes", [1, 2])
-@pytest.mark.parametrize("framework", ["ignite", pytest.param("lightning", marks=extra), pytest.param("accelerate", marks=extra)])
+@pytest.mark.parametrize(
+    "framework", ["ignite", pytest.param("lightning", marks=extra), pytest.param("accelerate", marks=extra)]
+)
 def test_ranks_that_start_apart_end_with_the_same_model(cluster, framework, nnodes):
     python = PYTHON if framework == "ignite" else os.environ.get("IDIST_FRAMEWORKS_PYTHON")
     if not python:

@@ -14,7 +14,20 @@ SHOW_ARGUMENTS = "import json, sys; print(json.dumps(sys.argv[1:]))"
 
 
 def test_arguments_arrive_byte_for_byte(local):
-    arguments = ["--r=16", "--help", "", "a b", "'\"", "line\nline", "a$$b", "$HOME", "$local_ranks", "--", "\udcff", "[a,b]"]
+    arguments = [
+        "--r=16",
+        "--help",
+        "",
+        "a b",
+        "'\"",
+        "line\nline",
+        "a$$b",
+        "$HOME",
+        "$local_ranks",
+        "--",
+        "\udcff",
+        "[a,b]",
+    ]
     script = local.write("show.py", SHOW_ARGUMENTS)
     assert json.loads(local.run(IDISTRUN, script, *arguments).out) == arguments
 
@@ -46,7 +59,10 @@ def test_a_links_name_chooses_the_defaults(local):
         (local.folder / name).symlink_to(IDISTRUN)
     local.write("train", "#!/bin/sh\n'''true'\necho shell; exit\n'''\nprint('python')\n", 0o755)
     assert local.run("./torchrun", "./train").out == "python\n"
-    assert sorted(local.run("./horovodrun", "-np", 2, "./train").out.split()) == ["[0]<stdout>:shell", "[1]<stdout>:shell"]
+    assert sorted(local.run("./horovodrun", "-np", 2, "./train").out.split()) == [
+        "[0]<stdout>:shell",
+        "[1]<stdout>:shell",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +161,9 @@ def test_bash_completes_options(local):
     assert local.run("bash", "-c", script).out == "--max-restarts --max_restarts\n"
 
 
-@pytest.mark.parametrize("binding", ["--bind=core", "--bind=numa", "--numa-binding=exclusive", "--numa-binding=core-complex"])
+@pytest.mark.parametrize(
+    "binding", ["--bind=core", "--bind=numa", "--numa-binding=exclusive", "--numa-binding=core-complex"]
+)
 def test_binding_stays_within_the_inherited_cpus(local, binding):
     show = [PYTHON, "-c", "import os; print(sorted(os.sched_getaffinity(0)))"]
     cpu = max(os.sched_getaffinity(0))
@@ -165,7 +183,9 @@ def test_gpus_are_counted_by_asking_the_driver(local):
         int cuDeviceGetCount(int* count) { *count = 3; return 0; }
         int cuDeviceGetPCIBusId(char*, int, int) { return 1; }
         }"""
-    subprocess.run(["g++", "-shared", "-fPIC", "-o", local.folder / "libcuda.so.1", local.write("driver.cpp", source)], check=True)
+    subprocess.run(
+        ["g++", "-shared", "-fPIC", "-o", local.folder / "libcuda.so.1", local.write("driver.cpp", source)], check=True
+    )
     for word in "gpu", "auto":
         launcher = local.run(IDISTRUN, "--nproc-per-node", word, "echo", env={"LD_LIBRARY_PATH": local.folder})
         assert launcher.out == "\n" * 3

@@ -58,7 +58,9 @@ def test_tags_carry_the_rank(local):
     assert sorted(launcher.err.splitlines()) == ["[0] c", "[1] c"]
 
 
-@pytest.mark.parametrize(("choice", "readers"), [([], "0"), (["--stdin", 2], "2"), (["--stdin", "all"], "012"), (["--stdin=none"], "")])
+@pytest.mark.parametrize(
+    ("choice", "readers"), [([], "0"), (["--stdin", 2], "2"), (["--stdin", "all"], "012"), (["--stdin=none"], "")]
+)
 def test_stdin_goes_whole_to_the_chosen_ranks(local, choice, readers):
     with local.write("input", "line\n" * 100000).open() as source:
         launcher = local.run(IDISTRUN, "--nproc-per-node", 3, *choice, *sh("echo $RANK $(wc -l)"), stdin=source)

@@ -93,7 +93,9 @@ def test_a_port_that_another_program_holds_is_one_line_and_125(local, nnodes):
 
 def test_a_remote_port_that_another_program_answers_on_is_refused(cluster):
     n1, n2 = cluster.add_nodes("n1", "n2")
-    serve = "import socket; c = socket.create_server(('', 29500)).accept()[0]; c.recv(99); c.send(b'SSH-2.0'); c.recv(9)"
+    serve = (
+        "import socket; c = socket.create_server(('', 29500)).accept()[0]; c.recv(99); c.send(b'SSH-2.0'); c.recv(9)"
+    )
     server = n1.start(PYTHON, "-c", serve)
     assert "n1:29500 is in use by another" in n2.run(IDISTRUN, "--nnodes=2", "--master-addr=n1", "true", code=125).err
     server.wait(None)
@@ -117,7 +119,9 @@ def test_a_node_that_never_starts_is_named_and_times_out(cluster):
     first = n1.run(IDISTRUN, *common, "timeout=5", "--node-rank", 0, "echo", "a b", code=125)
     status = "2 of 3 nodes joined (n1, n2); missing: node rank 1"
     assert re.search(re.escape(status) + r"; giving up in \d s\n", first.err)
-    assert "on the other nodes, run: " in first.err and "--node-rank=ITS_RANK" in first.err and "echo 'a b'" in first.err
+    assert (
+        "on the other nodes, run: " in first.err and "--node-rank=ITS_RANK" in first.err and "echo 'a b'" in first.err
+    )
     assert first.err.endswith(f"idistrun: rendezvous timed out: {status}\n")
     assert second.wait(125).err.endswith(f"idistrun: rendezvous timed out: {status}\n")
 
@@ -136,7 +140,12 @@ def test_a_name_that_resolves_late_is_waited_for(cluster):
     [
         ("--nnodes 2 true", "--nnodes 3 true", "--nnodes 2 true", "n2 has --nnodes 3, but n1 has --nnodes 2"),
         ("--node-rank 1 true", "--node-rank 1 true", "true", "n2 has --node-rank 1, but n1 already has --node-rank 1"),
-        ("--rdzv-id a true", "--rdzv-id b true", "--rdzv-id a echo", "--rdzv-id 'b', but the job on n1 has --rdzv-id 'a'"),
+        (
+            "--rdzv-id a true",
+            "--rdzv-id b true",
+            "--rdzv-id a echo",
+            "--rdzv-id 'b', but the job on n1 has --rdzv-id 'a'",
+        ),
         ("true", "echo", "--role other echo", "n2 runs 'echo', but n1 runs 'true'"),
     ],
 )
@@ -216,7 +225,16 @@ def test_a_waiting_node_outlives_a_listener_that_is_restarted(cluster):
 
 def test_a_range_of_nodes_starts_with_those_that_came(cluster):
     n1, n2 = cluster.add_nodes("n1", "n2")
-    common = ["--nnodes", "2:4", "--rdzv-backend", "c10d", "--rdzv-endpoint", "n1", "--rdzv-conf", "last_call_timeout=0"]
+    common = [
+        "--nnodes",
+        "2:4",
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "n1",
+        "--rdzv-conf",
+        "last_call_timeout=0",
+    ]
     launchers = wait_all([node.start(IDISTRUN, *common, *WHO) for node in (n1, n2)])
     assert lines_of(launchers) == ["0/2 node 0/2 n1", "1/2 node 1/2 n2"]
 

@@ -5,7 +5,18 @@ import signal
 
 import pytest
 from harness import IDISTRUN, wait_until
-from harness.jobs import UNTIL_GO, agent_of, lines_of, pid_of, read_events, sh, start_job, status_of, verdict_of, wait_all
+from harness.jobs import (
+    UNTIL_GO,
+    agent_of,
+    lines_of,
+    pid_of,
+    read_events,
+    sh,
+    start_job,
+    status_of,
+    verdict_of,
+    wait_all,
+)
 
 # Two children that ignore TERM. One has a session of its own, and has lost its parent.
 STUBBORN_CHILDREN = """
@@ -17,7 +28,12 @@ IDLE = "echo ready; while :; do sleep 0.05 & wait; done"
 
 @pytest.mark.parametrize(
     ("target", "number", "code"),
-    [("guardian", signal.SIGTERM, 143), ("guardian", signal.SIGKILL, -9), ("group", signal.SIGKILL, -9), ("agent", signal.SIGKILL, 125)],
+    [
+        ("guardian", signal.SIGTERM, 143),
+        ("guardian", signal.SIGKILL, -9),
+        ("group", signal.SIGKILL, -9),
+        ("agent", signal.SIGKILL, 125),
+    ],
 )
 def test_nothing_is_left_however_the_launcher_ends(local, target, number, code):
     launcher = local.start(IDISTRUN, "--nproc-per-node", 2, *sh(STUBBORN_CHILDREN + "exec sleep 1000"))
@@ -29,7 +45,9 @@ def test_nothing_is_left_however_the_launcher_ends(local, target, number, code):
     assert not local.processes()
 
 
-@pytest.mark.parametrize(("options", "code", "left"), [([], 0, 0), (["--keep-descendants"], 0, 2), (["--keep-descendants"], 1, 0)])
+@pytest.mark.parametrize(
+    ("options", "code", "left"), [([], 0, 0), (["--keep-descendants"], 0, 2), (["--keep-descendants"], 1, 0)]
+)
 def test_descendants_are_spared_only_on_request_and_after_a_success(local, options, code, left):
     launcher = local.start(IDISTRUN, *options, *sh(f"{STUBBORN_CHILDREN}{UNTIL_GO}; exit {code}"))
     children = {int(pid) for pid in launcher.wait_for(r"^child (\d+)", 2)}
@@ -77,7 +95,7 @@ def test_under_nohup_a_hangup_is_ignored_by_all(local):
 
 @pytest.mark.parametrize("senders", ["one node", "all nodes", "all launcher processes"])
 def test_usr1_reaches_each_worker_once_and_not_its_children(cluster, senders):
-    script = sh(f"""
+    script = sh("""
         sleep 1000 & child=$!
         trap 'echo usr1 $RANK' USR1; trap 'kill -0 $child && echo child lives; kill $child; exit 0' USR2
         echo ready; while :; do sleep 0.05 & wait $!; done""")
@@ -123,7 +141,9 @@ def test_workers_that_miss_the_grace_time_are_killed_and_told_so(local):
     launcher = local.start(IDISTRUN, "--nproc-per-node", 2, "--shutdown-timeout", 1, *sh(SAVER))
     launcher.wait_for("ready", 2)
     launcher.signal()
-    assert "killed by the launcher with SIGKILL, 1 s after SIGTERM; --shutdown-timeout" in verdict_of(launcher.wait(137))
+    assert "killed by the launcher with SIGKILL, 1 s after SIGTERM; --shutdown-timeout" in verdict_of(
+        launcher.wait(137)
+    )
 
 
 def test_a_program_under_a_wrapper_script_gets_the_whole_grace_time(local):
@@ -146,14 +166,18 @@ def test_a_second_interrupt_kills_at_once_on_every_node(cluster):
 
 
 def test_a_stopped_worker_is_woken_to_take_its_term(local):
-    launcher = local.start(IDISTRUN, "--shutdown-timeout", "1h", *sh("trap 'exit 0' TERM; echo worker $$; kill -STOP $$"))
+    launcher = local.start(
+        IDISTRUN, "--shutdown-timeout", "1h", *sh("trap 'exit 0' TERM; echo worker $$; kill -STOP $$")
+    )
     wait_until(lambda: status_of(pid_of(launcher, "worker"), "State") == "T", "the worker has stopped")
     launcher.signal()
     launcher.wait()
 
 
 def test_signals_to_handle_makes_usr1_end_the_job(local):
-    launcher = local.start(IDISTRUN, "--signals-to-handle", "SIGUSR1,SIGNOPE", "--shutdown-timeout", 0.1, *sh(f"trap '' USR1; {IDLE}"))
+    launcher = local.start(
+        IDISTRUN, "--signals-to-handle", "SIGUSR1,SIGNOPE", "--shutdown-timeout", 0.1, *sh(f"trap '' USR1; {IDLE}")
+    )
     launcher.wait_for("ready")
     launcher.signal(signal.SIGUSR1)
     assert "ignoring 'SIGNOPE'" in launcher.wait(137).err

@@ -9,7 +9,9 @@ from harness.terminal import Terminal
 
 
 def test_workers_see_a_terminal_and_its_size(local):
-    script = sh("[ -t 1 ] && [ -t 2 ] || exit 1; trap 'stty size <&2; exit' WINCH; stty size <&2; while :; do sleep 0.05; done")
+    script = sh(
+        "[ -t 1 ] && [ -t 2 ] || exit 1; trap 'stty size <&2; exit' WINCH; stty size <&2; while :; do sleep 0.05; done"
+    )
     terminal = Terminal(local, IDISTRUN, "--nproc-per-node", 2, *script)
     terminal.wait_for("24 80\r\n", 2)
     terminal.resize(50, 132)
@@ -18,7 +20,9 @@ def test_workers_see_a_terminal_and_its_size(local):
 
 
 def test_pdb_prompts_at_once_and_answers(local):
-    script = local.write("debug.py", "import os\nanswer = 6 * 7\nif os.environ['RANK'] == '0':\n    breakpoint()\nprint('done')\n")
+    script = local.write(
+        "debug.py", "import os\nanswer = 6 * 7\nif os.environ['RANK'] == '0':\n    breakpoint()\nprint('done')\n"
+    )
     terminal = Terminal(local, IDISTRUN, "--nproc-per-node", 2, script)
     terminal.wait_for(r"\(Pdb\) ")
     terminal.type("p answer + 1000\n")

@@ -56,7 +56,11 @@ def collect(folder, launchers, port):
     shutil.rmtree(folder / "logs", ignore_errors=True)
     for index, launcher in enumerate(launchers):
         for name, text in ("stdout", launcher.out), ("stderr", launcher.err):
-            result[f"{name} {index}"] = sorted(line for line in text.splitlines() if "report " in line and "idistrun" not in line and "run: " not in line)
+            result[f"{name} {index}"] = sorted(
+                line
+                for line in text.splitlines()
+                if "report " in line and "idistrun" not in line and "run: " not in line
+            )
     return result
 
 
@@ -84,7 +88,10 @@ def test_two_unequal_nodes_with_roles(cluster, meeting, port):
 
     def run(launcher):
         own = [f"--node-rank {i} --nproc-per-node {i + 1} --role role{i} --tee 3 report.py".split() for i in range(2)]
-        started = [node.start(launcher, "--nnodes", 2, *meeting.split(), *words) for node, words in zip(nodes, own, strict=True)]
+        started = [
+            node.start(launcher, "--nnodes", 2, *meeting.split(), *words)
+            for node, words in zip(nodes, own, strict=True)
+        ]
         return collect(cluster.folder, wait_all(started), port)
 
     theirs = run(TORCHRUN)
@@ -107,7 +114,10 @@ def test_a_recorded_error_is_written_shown_and_handed_up(cluster):
     for launcher in TORCHRUN, IDISTRUN:
         handed_up = cluster.folder / f"{launcher.name}.json"
         options = ["--log-dir", launcher.name, "--redirects", 3]
-        assert "ValueError: boom" in node.run(launcher, *options, script, env={"TORCHELASTIC_ERROR_FILE": handed_up}, code=1).err
+        assert (
+            "ValueError: boom"
+            in node.run(launcher, *options, script, env={"TORCHELASTIC_ERROR_FILE": handed_up}, code=1).err
+        )
         (written,) = cluster.folder.glob(f"{launcher.name}/*/attempt_0/0/error.json")
         records.append([json.loads(re.sub(r'"\d{10}"', '"TIME"', path.read_text())) for path in (written, handed_up)])
     assert records[0] == records[1] and records[1][1]["message"]["errorCode"] == 1

@@ -11,7 +11,8 @@ using enum Fate::Kind;
 namespace {
 
 bool was_told(const Node& node, std::string_view text) {
-  return std::ranges::any_of(node.warnings, [&](const std::string& warning) { return warning.find(text) != std::string::npos; });
+  return std::ranges::any_of(node.warnings,
+                             [&](const std::string& warning) { return warning.find(text) != std::string::npos; });
 }
 
 void check_all_end_with(const std::vector<Node>& nodes, int code, const std::string& verdict) {

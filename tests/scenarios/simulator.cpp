@@ -27,13 +27,15 @@ Ruling judge(const Ending& ending) {
 
 std::vector<Node> equal_nodes(int count) {
   std::vector<Node> nodes(count);
-  for (int i = 0; i < count; ++i) nodes[i].hello = {.min_nodes = count, .max_nodes = count, .host = "n" + std::to_string(i)};
+  for (int i = 0; i < count; ++i)
+    nodes[i].hello = {.min_nodes = count, .max_nodes = count, .host = "n" + std::to_string(i)};
   return nodes;
 }
 
 Simulator::Simulator(std::vector<Node> nodes, Settings settings)
     : nodes_(std::move(nodes)), settings_(settings), random_(settings.seed), hosts_(nodes_.size()) {
-  for (int node = 0; node < std::ssize(nodes_); ++node) at(origin + nodes_[node].starts_at, [this, node] { start(node); });
+  for (int node = 0; node < std::ssize(nodes_); ++node)
+    at(origin + nodes_[node].starts_at, [this, node] { start(node); });
 }
 
 void Simulator::crash(int node, Duration time) {
@@ -81,7 +83,8 @@ void Simulator::transmit(int node, std::function<void()> arrive) {
 
 void Simulator::start(int node) {
   const Time deadline = now_ + settings_.join_timeout;
-  hosts_[node].member.emplace(Member::Config{nodes_[node].hello, "advice", deadline, settings_.node_timeout, {}, judge}, now_);
+  hosts_[node].member.emplace(Member::Config{nodes_[node].hello, "advice", deadline, settings_.node_timeout, {}, judge},
+                              now_);
   if (node != 0) return search(node);
   coordinator_.emplace(Coordinator::Config{settings_.max_restarts, true, deadline, 30s, settings_.node_timeout, judge});
   hosts_[0].linked = true;
@@ -104,7 +107,10 @@ void Simulator::search(int node) {
 
 void Simulator::hang_up(int node) {
   hosts_[node].linked = false;
-  if (node != 0) return transmit(node, [this, peer = hosts_[node].peer] { peer == local_peer ? void() : step_coordinator(Coordinator::Disconnected{peer, "closed"}); });
+  if (node != 0)
+    return transmit(node, [this, peer = hosts_[node].peer] {
+      peer == local_peer ? void() : step_coordinator(Coordinator::Disconnected{peer, "closed"});
+    });
   for (int other = 1; other < std::ssize(nodes_); ++other) {
     transmit(other, [this, other] { step(other, Member::Disconnected{"closed"}); });
   }
@@ -115,7 +121,8 @@ void Simulator::step(int node, const Member::Event& event) {
   Host& host = hosts_[node];
   for (const auto& action : host.member->step(event, now_)) perform(node, action);
   const auto deadline = host.member->deadline();
-  require(!std::holds_alternative<Member::Tick>(event) || !deadline || deadline > now_, "a member's tick is not futile");
+  require(!std::holds_alternative<Member::Tick>(event) || !deadline || deadline > now_,
+          "a member's tick is not futile");
   if (!deadline || std::exchange(host.alarm, deadline) == deadline) return;
   at(*deadline, [this, node, deadline] {
     if (hosts_[node].alarm == deadline) step(node, Member::Tick{});
@@ -131,8 +138,10 @@ void Simulator::step_coordinator(const Coordinator::Event& event) {
     });
   };
   for (const auto& action : coordinator_->step(event, now_)) {
-    if (const auto* send = std::get_if<Coordinator::Send>(&action)) deliver(send->peer, Member::Received{send->message});
-    if (const auto* drop = std::get_if<Coordinator::Disconnect>(&action)) deliver(drop->peer, Member::Disconnected{"closed"});
+    if (const auto* send = std::get_if<Coordinator::Send>(&action))
+      deliver(send->peer, Member::Received{send->message});
+    if (const auto* drop = std::get_if<Coordinator::Disconnect>(&action))
+      deliver(drop->peer, Member::Disconnected{"closed"});
     if (const auto* warning = std::get_if<Warn>(&action)) nodes_[0].warnings.push_back(warning->text);
     if (std::holds_alternative<Coordinator::ReleasePort>(action)) listening_ = false;
     if (std::holds_alternative<Coordinator::OpenStore>(action)) {
@@ -140,7 +149,8 @@ void Simulator::step_coordinator(const Coordinator::Event& event) {
     }
   }
   const auto deadline = coordinator_->deadline();
-  require(!std::holds_alternative<Coordinator::Tick>(event) || !deadline || deadline > now_, "the coordinator's tick is not futile");
+  require(!std::holds_alternative<Coordinator::Tick>(event) || !deadline || deadline > now_,
+          "the coordinator's tick is not futile");
   if (!deadline || std::exchange(coordinator_alarm_, deadline) == deadline) return;
   at(*deadline, [this, deadline] {
     if (coordinator_alarm_ == deadline) step_coordinator(Coordinator::Tick{});
@@ -150,7 +160,9 @@ void Simulator::step_coordinator(const Coordinator::Event& event) {
 void Simulator::perform(int node, const Member::Action& action) {
   Node& state = nodes_[node];
   if (const auto* send = std::get_if<Member::Send>(&action)) {
-    transmit(node, [this, peer = hosts_[node].peer, message = send->message] { step_coordinator(Coordinator::Received{peer, message}); });
+    transmit(node, [this, peer = hosts_[node].peer, message = send->message] {
+      step_coordinator(Coordinator::Received{peer, message});
+    });
   } else if (const auto* launching = std::get_if<Member::Launch>(&action)) {
     launch(node, launching->start);
   } else if (const auto* stop = std::get_if<Member::StopWorkers>(&action)) {

@@ -11,7 +11,8 @@ namespace {
 
 std::string traceback(const std::string& error) {
   return "[rank1]: Traceback (most recent call last):\n[rank1]:   File \"train.py\", line 9, in step\n"
-         "[rank1]:     go()\n[rank1]:     ~~^^\n[rank1]: " + error + "\n";
+         "[rank1]:     go()\n[rank1]:     ~~^^\n[rank1]: " +
+         error + "\n";
 }
 
 const std::string closed = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:5";
@@ -96,7 +97,8 @@ TEST_CASE("error files are read in each of their forms") {
   CHECK(parse_record(R"({"message": "plain", "timestamp": 5})")->message == "plain");
   CHECK(parse_record(R"({"message": {"message": "nested", "extraInfo": {"timestamp": "5"}}})")->timestamp == "5");
   CHECK(read_record(*parse_record(R"({"message": "gone", "idist": {"communication": true}})")).is_communication);
-  for (const char* broken : {"", "[]", R"({"message": {"message": "cut)", R"({"message": [1]})"}) CHECK_FALSE(parse_record(broken));
+  for (const char* broken : {"", "[]", R"({"message": {"message": "cut)", R"({"message": [1]})"})
+    CHECK_FALSE(parse_record(broken));
 }
 
 TEST_CASE("evidence that cannot be read is no success") { CHECK(decide({.nodes = {decode("{")}}).exit_code == 125); }

@@ -23,7 +23,8 @@ std::string endpoint(const std::string& options, const Environment& environment 
 }  // namespace
 
 TEST_CASE("options are read in argparse's dialect") {
-  for (const char* form : {"--nproc-per-node 2", "--nproc_per_node=2", "--nproc_per 2", "--nproc-per-node 9 --nproc 2", "-np=2"}) {
+  for (const char* form :
+       {"--nproc-per-node 2", "--nproc_per_node=2", "--nproc_per 2", "--nproc-per-node 9 --nproc 2", "-np=2"}) {
     CHECK(plan(std::string(form) + " a.py").workers == 2);
   }
   for (const char* form : {"-r3", "-r=3", "-r 3", "-mr 3", "--red 3"}) {
@@ -68,7 +69,8 @@ TEST_CASE("workers get whole cores, near their GPUs") {
   using Sets = std::vector<CpuSet>;
   CHECK(plan("--nproc-per-node 2 --bind core a.py").cpu_sets == Sets{{0, 1, 4, 5}, {2, 3, 6, 7}});
   CHECK(plan("--nproc-per-node 3 --bind core a.py").cpu_sets == Sets{{0, 4}, {1, 5}, {2, 3, 6, 7}});
-  CHECK(plan("--nproc-per-node gpu --numa-binding node a.py").cpu_sets == Sets{{2, 3, 6, 7}, {2, 3, 6, 7}, {0, 1, 4, 5}});
+  CHECK(plan("--nproc-per-node gpu --numa-binding node a.py").cpu_sets ==
+        Sets{{2, 3, 6, 7}, {2, 3, 6, 7}, {0, 1, 4, 5}});
   CHECK(plan("--nproc-per-node gpu --numa-binding exclusive a.py").cpu_sets == Sets{{2, 6}, {3, 7}, {0, 1, 4, 5}});
   CHECK(plan("--nproc-per-node gpu --numa-binding core-complex a.py").cpu_sets == Sets{{2, 6}, {3, 7}, {0, 4}});
   for (const CpuSet& set : plan("--nproc-per-node 20 --bind core a.py").cpu_sets) CHECK(set.size() == 1);

@@ -38,7 +38,8 @@ TEST_CASE("lines written in random pieces at random times come out whole, in ord
     Screen screen(false, sources);
     std::vector<std::string> written(sources), unsent(sources), shown(sources);
     for (int source = 0; source < sources; ++source) {
-      for (int line = 0; line < 8; ++line) written[source] += std::string(1 + random() % 20, static_cast<char>('a' + source)) + "\n";
+      for (int line = 0; line < 8; ++line)
+        written[source] += std::string(1 + random() % 20, static_cast<char>('a' + source)) + "\n";
     }
     unsent = written;
     while (!std::ranges::all_of(unsent, &std::string::empty)) {

@@ -68,7 +68,9 @@ TEST_CASE("a stranger's first frame must be small, and is refused by its length 
 }
 
 TEST_CASE("messages with impossible values are refused") {
-  const auto through_codec = [](const membership::Hello& hello) { return net::decode_to_coordinator(net::encode(hello)); };
+  const auto through_codec = [](const membership::Hello& hello) {
+    return net::decode_to_coordinator(net::encode(hello));
+  };
   CHECK(std::get<membership::Hello>(through_codec({.host = "n\xff"})).host == "n\ufffd");
   CHECK_THROWS_AS(through_codec({.workers = 0}), net::ProtocolError);
   CHECK_THROWS_AS(through_codec({.max_nodes = 2, .node_rank = 2}), net::ProtocolError);
@@ -86,7 +88,9 @@ TEST_CASE("the store wakes whom it should, and nobody else") {
   using Clients = std::vector<store::ClientId>;
   store::KeyStore keys;
   for (const store::ClientId client : {3, 1, 2}) CHECK(woken_by(keys, client, {Op::wait, {"k"}}).empty());
-  SECTION("a compare_set that stores nothing") { CHECK(woken_by(keys, 9, {Op::compare_set, {"k"}, {"old", "new"}}).empty()); }
+  SECTION("a compare_set that stores nothing") {
+    CHECK(woken_by(keys, 9, {Op::compare_set, {"k"}, {"old", "new"}}).empty());
+  }
   SECTION("a push wakes the longest waiter, once") {
     CHECK(woken_by(keys, 9, {Op::queue_push, {"k"}, {"a"}}) == Clients{3});
     CHECK(woken_by(keys, 9, {Op::queue_push, {"k"}, {"b"}}) == Clients{1});

@@ -43,14 +43,20 @@ def calls(port):
     yield "wait", outcome(store.wait, ["k", "n", "k"])
     yield "wait, cancelled", [outcome(store.wait, ["k", "never"], SHORT), outcome(store.get, "k")]
     yield "late key", [outcome(other.set, "never", "now"), outcome(store.get, "never"), outcome(store.get, "k")]
-    yield "wait for set", while_blocked(lambda: store.multi_get(["a", "b"]), lambda: other.multi_set(["a", "b"], ["1", "2"]))
+    yield (
+        "wait for set",
+        while_blocked(lambda: store.multi_get(["a", "b"]), lambda: other.multi_set(["a", "b"], ["1", "2"])),
+    )
     yield "wait for add", while_blocked(lambda: store.get("sum"), lambda: other.add("sum", 3))
     yield "wait for append", while_blocked(lambda: store.get("log"), lambda: other.append("log", "x"))
     yield "wait for compare_set", while_blocked(lambda: store.get("d"), lambda: other.compare_set("d", "", "y"))
     yield "append", [outcome(store.append, "log", "yz"), outcome(store.get, "log")]
     yield "delete_key", [outcome(store.delete_key, "a"), outcome(store.delete_key, "a"), outcome(store.check, ["a"])]
     yield "queue", [outcome(store.queue_push, "q", item) for item in "ab"] + [outcome(store.queue_len, "q")]
-    yield "queue is no key", [outcome(store.delete_key, "q"), outcome(store.check, ["q"]), outcome(store.queue_len, "z")]
+    yield (
+        "queue is no key",
+        [outcome(store.delete_key, "q"), outcome(store.check, ["q"]), outcome(store.queue_len, "z")],
+    )
     yield "num_keys", outcome(store.num_keys)
     yield "list_keys", sorted(store.list_keys())
     yield "queue_pop", [outcome(store.queue_pop, "q", block=False) for _ in range(3)]
