@@ -12,9 +12,8 @@ RENDEZVOUS_PARTS = {"rendezvous/membership", "rendezvous/net", "rendezvous/store
 
 # What each folder may include besides itself.
 ALLOWED = {
-    "apps": {"launcher/agent", "launcher/placement", "launcher/job", "launcher/process", CONTRACT, PUBLIC},
+    "apps": {"launcher/agent", "launcher/job", "launcher/process", CONTRACT, PUBLIC},
     "launcher/agent": LAUNCHER_PARTS | RENDEZVOUS_PARTS | {CONTRACT},
-    "launcher/placement": {"launcher/job", "launcher/process", "launcher/output"},
     "launcher/job": {CONTRACT},
     "launcher/diagnosis": {CONTRACT},
     "launcher/process": set(),
