@@ -6,7 +6,7 @@ namespace train {
 namespace {
 
 constexpr Shape shape{1, 28, 28};
-constexpr unsigned pattern_levels = 64;
+constexpr unsigned pattern_levels = 32;
 // A pattern is made of squares, which a convolution can see.
 constexpr int square = 4;
 

@@ -51,8 +51,8 @@ std::optional<Number> take_number(std::string_view& text) {
 }
 
 std::optional<CheckpointFile> parse_name(const fs::path& path, const std::string& prefix) {
-  const std::string name = path.filename();
-  if (!name.starts_with(prefix + "_")) return std::nullopt;
+  const std::string name = path.stem();
+  if (path.extension() != extension || !name.starts_with(prefix + "_")) return std::nullopt;
   std::string_view rest = std::string_view(name).substr(prefix.size() + 1);
   const auto step = take_number<std::int64_t>(rest);
   std::optional<double> score;
@@ -61,7 +61,7 @@ std::optional<CheckpointFile> parse_name(const fs::path& path, const std::string
     score = take_number<double>(rest);
     if (!score || std::isnan(*score)) return std::nullopt;
   }
-  if (!step || rest != extension) return std::nullopt;
+  if (!step || !rest.empty()) return std::nullopt;
   return CheckpointFile{path, *step, score};
 }
 

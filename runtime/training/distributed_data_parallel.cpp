@@ -82,6 +82,14 @@ class Reducer : public c10d::Reducer {
   template <class... Arguments>
   explicit Reducer(const Arguments&... arguments) : c10d::Reducer(arguments...) {
     has_rebuilt_bucket_ = true;
+    // On seeing the unused parameters change, c10d would tell a logger that only Python sets, and crash.
+    ddp_graph_static_ = false;
+    untie_views();
+  }
+
+  void regroup(Buckets buckets) {
+    initialize_buckets(std::move(buckets));
+    untie_views();
   }
 
   void expect_backward(const variable_list& outputs) {
@@ -99,6 +107,18 @@ class Reducer : public c10d::Reducer {
   }
 
  private:
+  // LibTorch's zero_grad() detaches each gradient in place, which a view forbids. These share memory without being one.
+  void untie_views() {
+    for (Bucket& bucket : buckets_) {
+      for (std::size_t index = 0; index < bucket.bucket_views_in.size(); ++index) {
+        at::Tensor& view = bucket.bucket_views_in[index];
+        at::Tensor& gradient = bucket.variables[index].mutable_grad();
+        view = view.variable_data();
+        if (gradient.defined() && gradient.is_alias_of(view)) gradient = view;
+      }
+    }
+  }
+
   static constexpr std::int64_t not_ready = std::numeric_limits<std::int64_t>::min();
 };
 
@@ -233,7 +253,7 @@ class BucketSynchronizer final : public Synchronizer {
   }
 
   void adopt_order(const std::vector<std::size_t>& mine) {
-    reducer_->initialize_buckets(buckets_in(broadcast(mine, source_, group())));
+    reducer_->regroup(buckets_in(broadcast(mine, source_, group())));
     ordered_ = true;
   }
 

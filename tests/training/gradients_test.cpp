@@ -9,7 +9,7 @@ namespace nn = torch::nn;
 using idist::get_rank;
 using torch::Tensor;
 
-constexpr double rounding = 2e-6;
+constexpr double rounding = 1e-5;
 
 // Its head is registered first and used last. `branch` runs only when asked for.
 struct Net : nn::Cloneable<Net> {

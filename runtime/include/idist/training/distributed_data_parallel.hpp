@@ -19,7 +19,7 @@ struct DdpOptions {
   bool find_unused_parameters = false;
   /// Ends each averaged backward pass with the first rank's buffers on every rank.
   bool broadcast_buffers = true;
-  /// Keeps the gradients in the buckets, which saves their memory. They cannot be detached in place then.
+  /// Keeps the gradients in the buckets, which saves their memory.
   bool gradient_as_bucket_view = false;
   /// A bucket is sent once it holds this much. The first is cut at 1 MiB, so that sending starts early.
   std::size_t bucket_bytes = std::size_t{25} << 20;

@@ -11,6 +11,7 @@
 #include <idist/training/sampler.hpp>
 #include <iterator>
 #include <memory>
+#include <ranges>
 #include <utility>
 
 namespace idist {
@@ -69,3 +70,7 @@ DataLoader<detail::BatchOf<Dataset>> auto_dataloader(Dataset dataset, Sampler sa
 }
 
 }  // namespace idist
+
+// size() counts a whole epoch, which a resumed pass is not, and some streams have none.
+template <class Batch>
+inline constexpr bool std::ranges::disable_sized_range<idist::DataLoader<Batch>> = true;
