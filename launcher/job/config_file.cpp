@@ -66,10 +66,11 @@ Settings parse_config(std::string_view text, const std::string& path) {
   const auto origin_of = [&](std::string_view key, const toml::node& node) {
     return fmt::format("{}:{}: {}", path, node.source().begin.line, key);
   };
-  if (const toml::node* version = table.get("version");
-      version && version->value_exact<std::int64_t>() != config_version) {
-    throw UsageError(
-        fmt::format("{}: this idistrun reads version {} only", origin_of("version", *version), config_version));
+  if (const toml::node* version = table.get("version")) {
+    const std::string origin = origin_of("version", *version);
+    if (scalar(*version, origin) != std::to_string(config_version)) {
+      throw UsageError(fmt::format("{}: this idistrun reads version {} only", origin, config_version));
+    }
   }
 
   Settings settings;

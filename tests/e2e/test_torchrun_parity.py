@@ -6,7 +6,7 @@ import shlex
 import shutil
 
 import pytest
-from harness import IDISTRUN, TORCHRUN
+from harness import IDISTRUN, PYTHON, TORCHRUN
 from harness.jobs import WORKERS, wait_all
 
 pytestmark = pytest.mark.torch
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.torch
 # Each of these is in docs/from-torchrun.md.
 ADDED_VARIABLES = {"IDIST_GENERATION", "GLOO_SOCKET_IFNAME"}
 # What importing torch, and starting Python, leave in torchrun's own environment.
-NOT_THE_LAUNCHERS = re.compile(r"KMP_.*|MKL_.*|LC_CTYPE|TORCHINDUCTOR_.*|_")
+NOT_THE_LAUNCHERS = re.compile(r"KMP_.*|MKL_.*|LC_CTYPE|TORCHINDUCTOR_.*|PWD|_")
 
 ONE_NODE = {
     "defaults": "report.py",
@@ -51,7 +51,8 @@ def collect(folder, launchers, port):
         assert variables.pop("MASTER_ADDR") and (port is None or variables["MASTER_PORT"] == port)
         del variables["MASTER_PORT"]
         kept = {name for name in variables.keys() - ADDED_VARIABLES if not NOT_THE_LAUNCHERS.fullmatch(name)}
-        result[path.name] = seen | {name: variables[name] for name in kept}
+        result |= {f"{path.stem} {name}": value for name, value in seen.items()}
+        result |= {f"{path.stem} ${name}": variables[name] for name in kept}
     for path in folder.glob("logs/**/*"):
         result[unnamed(str(path.relative_to(folder)))] = path.is_file() and sorted(path.read_text().splitlines())
     shutil.rmtree(folder / "logs", ignore_errors=True)
@@ -76,7 +77,8 @@ def test_one_node(cluster, name):
         collect(cluster.folder, [node.run(launcher, *words[len(environment) :], env=environment)], port)
         for launcher in (TORCHRUN, IDISTRUN)
     )
-    assert "seen-0.json" in theirs and ours == theirs
+    assert "seen-0 $RANK" in theirs
+    assert ours == theirs
 
 
 @pytest.mark.parametrize(
@@ -96,7 +98,8 @@ def test_two_unequal_nodes_with_roles(cluster, meeting, port):
         return collect(cluster.folder, wait_all(started), port)
 
     theirs = run(TORCHRUN)
-    assert "seen-2.json" in theirs and run(IDISTRUN) == theirs
+    assert "seen-2 $RANK" in theirs
+    assert run(IDISTRUN) == theirs
 
 
 def test_a_recorded_error_is_written_shown_and_handed_up(cluster):
@@ -117,7 +120,9 @@ def test_a_recorded_error_is_written_shown_and_handed_up(cluster):
         options = ["--log-dir", launcher.name, "--redirects", 3]
         assert (
             "ValueError: boom"
-            in node.run(launcher, *options, script, env={"TORCHELASTIC_ERROR_FILE": handed_up}, code=1).err
+            in node.run(
+                launcher, *options, script, env={"TORCHELASTIC_ERROR_FILE": handed_up, "PYTHON_EXEC": PYTHON}, code=1
+            ).err
         )
         (written,) = cluster.folder.glob(f"{launcher.name}/*/attempt_0/0/error.json")
         records.append([json.loads(re.sub(r'"\d{10}"', '"TIME"', path.read_text())) for path in (written, handed_up)])
@@ -128,7 +133,8 @@ def test_every_option_of_torchrun_is_accepted(local):
     def options(text):
         return set(re.findall(r"(?<![\w-])--[a-z][\w-]+", text))
 
-    listed = options(local.run(TORCHRUN, "--help").out.split("options:")[1].split("\n\n")[0])
-    theirs = {option for option in listed if "_" in option or option.count("-") == 2}
-    assert len(theirs) > 25
-    assert not theirs - options(local.run(IDISTRUN, "--print-completion", "bash").out)
+    source = "from torch.distributed.run import get_args_parser as p; print(*p()._option_string_actions)"
+    theirs = options(local.run(PYTHON, "-c", source).out)
+    assert len(theirs) > 50
+    ours = options(local.run(IDISTRUN, "--print-completion", "bash").out)
+    assert theirs - ours == set()
