@@ -26,6 +26,7 @@ add_library(idist_runtime SHARED
   core/process_group.cpp
   core/reductions.cpp
   core/relaunch.cpp
+  core/stall_watch.cpp
   core/work.cpp)
 add_library(idist::runtime ALIAS idist_runtime)
 idist_target(idist_runtime)

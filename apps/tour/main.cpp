@@ -71,9 +71,7 @@ void tour(int /*local_rank*/) {
 
 }  // namespace
 
-int main() try {
-  idist::Parallel().run(tour);
-} catch (const std::exception& error) {
+int main() try { idist::Parallel().run(tour); } catch (const std::exception& error) {
   std::cerr << "tour: " + std::string(error.what()) + "\n";
   return 1;
 }

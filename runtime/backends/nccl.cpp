@@ -15,8 +15,8 @@ c10::intrusive_ptr<c10d::Backend> make(const c10::intrusive_ptr<c10d::Store>& st
   options->timeout = group.timeout;
   options->group_name = group.name;
   options->global_ranks_in_group.assign(group.job_ranks.begin(), group.job_ranks.end());
-  auto nccl = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, group.rank, static_cast<int>(group.job_ranks.size()),
-                                                          options);
+  auto nccl =
+      c10::make_intrusive<c10d::ProcessGroupNCCL>(store, group.rank, static_cast<int>(group.job_ranks.size()), options);
   nccl->setGroupUid(group.name);
   nccl->setGroupDesc("idist group " + group.name);
   nccl->setBoundDeviceId(group.device);

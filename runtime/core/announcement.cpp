@@ -48,7 +48,8 @@ std::string file_name_for(Launcher launcher) {
     for (const char* name : {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"}) {
       job += environment_variable(name).value_or("");
     }
-    if (job.empty()) throw Error(std::string("PMIX_NAMESPACE is not set, so the ranks cannot find each other") + remedy);
+    if (job.empty())
+      throw Error(std::string("PMIX_NAMESPACE is not set, so the ranks cannot find each other") + remedy);
   }
   return ".idist-" + std::to_string(std::hash<std::string>()(job));
 }
@@ -56,7 +57,7 @@ std::string file_name_for(Launcher launcher) {
 std::filesystem::path private_folder() {
   const std::string folder = environment_variable("TMPDIR").value_or("/tmp") + "/idist-" + std::to_string(::geteuid());
   ::mkdir(folder.c_str(), S_IRWXU);
-  struct stat status {};
+  struct stat status{};
   if (::lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != ::geteuid() ||
       (status.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
     throw Error("cannot make " + folder + " a folder that only this user can write to; set TMPDIR to another place");

@@ -29,7 +29,8 @@ Transport transport_of(std::string_view name) {
   if (name == "nccl") return checked(Transport::Nccl);
   if (name == "mpi") return checked(Transport::Mpi);
   if (name == "horovod") return checked(gpu_count() > 0 ? Transport::Nccl : Transport::Gloo);
-  if (name == "xla-tpu") throw Error("LibTorch has no XLA device for C++; run torch_xla workers in Python under idistrun");
+  if (name == "xla-tpu")
+    throw Error("LibTorch has no XLA device for C++; run torch_xla workers in Python under idistrun");
   std::string known = "auto";
   for (const std::string_view one : backend_names) known.append(", ").append(one);
   throw Error("there is no such backend; the names are " + known);

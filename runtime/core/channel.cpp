@@ -3,6 +3,7 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <future>
 #include <idist/messages.hpp>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -21,28 +22,57 @@ c10d::ReduceOp::RedOpType native(Op op) {
   return ops.at(static_cast<std::size_t>(op));
 }
 
-Transfer transfer(const std::function<c10::intrusive_ptr<c10d::Work>()>& start, int sender = 0) {
-  try {
-    const auto work = start();
-    return {.wait =
-                [work, sender] {
-                  work->wait();
-                  return sender == any_rank ? work->sourceRank() : sender;
-                },
-            .is_completed = [work] { return work->isCompleted(); }};
-  } catch (const std::exception&) {
-    return {.wait = [error = std::current_exception()]() -> int { std::rethrow_exception(error); },
-            .is_completed = [] { return true; }};
-  }
+// Gloo's collectives cannot be aborted, but nobody has to go on waiting for one.
+Transfer interruptible(const c10::intrusive_ptr<c10d::Work>& work) {
+  struct Alarm {
+    std::promise<void> promise;
+    std::shared_future<void> rung = promise.get_future();
+    std::once_flag once;
+
+    void ring() {
+      std::call_once(once, [this] { promise.set_value(); });
+    }
+  };
+  const auto alarm = std::make_shared<Alarm>();
+  work->getFuture()->addCallback([alarm](c10::ivalue::Future&) { alarm->ring(); });
+  return {.wait =
+              [work, alarm] {
+                alarm->rung.wait();
+                if (!work->getFuture()->completed()) throw std::runtime_error("interrupted");
+                work->wait();
+                return 0;
+              },
+          .is_completed = [work] { return work->isCompleted(); },
+          .interrupt = [alarm] { alarm->ring(); }};
 }
 
-std::vector<Tensors> on_root(const Tensors& list) { return list.empty() ? std::vector<Tensors>() : std::vector<Tensors>(1, list); }
+std::vector<Tensors> on_root(const Tensors& list) {
+  return list.empty() ? std::vector<Tensors>() : std::vector<Tensors>(1, list);
+}
 
 }  // namespace
 
 Channel::Channel(c10::intrusive_ptr<c10d::Backend> backend)
-    : backend_(to_shared(std::move(backend))),
-      name_(backend_->getBackendName()) {}
+    : backend_(to_shared(std::move(backend))), name_(backend_->getBackendName()) {}
+
+// `peer` is given for a message.
+template <class Start>
+Transfer Channel::transfer(const Start& start, std::optional<int> peer) const try {
+  const c10::intrusive_ptr<c10d::Work> work = start();
+  const bool is_gloo = name_ == "gloo";
+  if (is_gloo && !peer) return interruptible(work);
+  Transfer made{.wait =
+                    [work, peer] {
+                      if (!work->wait()) throw std::runtime_error("interrupted");
+                      return peer == any_rank ? work->sourceRank() : peer.value_or(0);
+                    },
+                .is_completed = [work] { return work->isCompleted(); }};
+  if (is_gloo) made.interrupt = [work] { work->abort(); };
+  return made;
+} catch (const std::exception&) {
+  return {.wait = [error = std::current_exception()]() -> int { std::rethrow_exception(error); },
+          .is_completed = [] { return true; }};
+}
 
 Transfer Channel::all_reduce(const at::Tensor& tensor, Op op) const {
   Tensors tensors{tensor};
@@ -92,7 +122,7 @@ Transfer Channel::barrier(c10::Device device) const {
 
 Transfer Channel::send(const at::Tensor& tensor, int peer, int tag) const {
   Tensors tensors{tensor};
-  return transfer([&] { return backend_->send(tensors, peer, tag); });
+  return transfer([&] { return backend_->send(tensors, peer, tag); }, peer);
 }
 
 Transfer Channel::recv(const at::Tensor& tensor, int peer, int tag) const {
@@ -114,6 +144,12 @@ Channel mpi_channel(const std::vector<int>& ranks, std::chrono::milliseconds tim
   return Channel(mpi_module().make_backend(ranks, timeout));
 }
 
+std::optional<std::string> read_key(c10d::Store& store, const std::string& key) {
+  return store.check({key}) ? std::optional(store.get_to_str(key)) : std::nullopt;
+}
+
+void write_key(c10d::Store& store, const std::string& key, const std::string& value) { store.set(key, value); }
+
 int gpu_count() { return at::detail::getCUDAHooks().hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0; }
 
 c10::Device current_gpu() { return c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice(); }
@@ -127,7 +163,8 @@ std::string gist_of(const std::exception& error) {
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
   std::string text = from_torch ? from_torch->what_without_backtrace() : error.what();
   text = text.substr(0, text.find(" This is typically caused by"));
-  if (const std::size_t end = text.find("] "); text.starts_with('[') && end != std::string::npos) text.erase(0, end + 2);
+  if (const std::size_t end = text.find("] "); text.starts_with('[') && end != std::string::npos)
+    text.erase(0, end + 2);
   std::ranges::replace(text, '\n', ' ');
   return text;
 }

@@ -8,6 +8,7 @@
 #include <functional>
 #include <idist/op.hpp>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,8 @@ struct Transfer {
   std::function<int()> wait;
   // Gloo's messages complete only inside wait().
   std::function<bool()> is_completed;
+  // Has a wait() on another thread throw. Null if the backend cannot.
+  std::function<void()> interrupt;
 };
 
 class Channel {
@@ -56,6 +59,9 @@ class Channel {
   void shut_down(bool in_order) const;
 
  private:
+  template <class Start>
+  Transfer transfer(const Start& start, std::optional<int> peer = std::nullopt) const;
+
   std::shared_ptr<c10d::Backend> backend_;
   std::string name_;
 };
@@ -79,6 +85,10 @@ struct Channels {
 
 // Collective among `ranks`.
 Channel mpi_channel(const std::vector<int>& ranks, std::chrono::milliseconds timeout);
+
+// Nothing if the key has not been set.
+std::optional<std::string> read_key(c10d::Store& store, const std::string& key);
+void write_key(c10d::Store& store, const std::string& key, const std::string& value);
 
 int gpu_count();
 c10::Device current_gpu();

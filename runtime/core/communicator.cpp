@@ -122,11 +122,22 @@ int Communicator::enter_message(Verb verb, int peer) {
 }
 
 int Communicator::wait(const Stamp& stamp, const Transfer& transfer) {
+  std::unique_lock lock(mutex_);
+  if (failure_ && transfer.interrupt) transfer.interrupt();
+  const auto entry = awaited_.insert(awaited_.end(), &transfer);
+  lock.unlock();
+  int sender = 0;
+  std::exception_ptr error;
   try {
-    return transfer.wait();
+    sender = transfer.wait();
   } catch (const std::exception&) {
-    fail(stamp, std::current_exception());
+    error = std::current_exception();
   }
+  lock.lock();
+  awaited_.erase(entry);
+  lock.unlock();
+  if (error) fail(stamp, error);
+  return sender;
 }
 
 Work Communicator::start(const Stamp& stamp, std::vector<Transfer> transfers, std::function<at::Tensor()> finish) {
@@ -156,11 +167,9 @@ void Communicator::barrier(const Call& call) {
 }
 
 void Communicator::fail_with(const std::exception_ptr& error) {
-  {
-    const std::lock_guard lock(mutex_);
-    if (!failure_) failure_ = error;
-  }
-  std::rethrow_exception(error);
+  const std::lock_guard lock(mutex_);
+  if (!failure_) failure_ = error;
+  std::rethrow_exception(failure_);
 }
 
 void Communicator::fail(const Stamp& stamp, const std::exception_ptr& cause) {
@@ -177,8 +186,30 @@ void Communicator::fail(const Stamp& stamp, const std::exception_ptr& cause) {
   }
 }
 
-void Communicator::disagree(const std::string& details) {
-  fail_with(std::make_exception_ptr(MismatchError("the members of " + name() + " disagree " + details)));
+std::exception_ptr Communicator::mismatch(const std::string& details) const {
+  return std::make_exception_ptr(MismatchError("the members of " + name() + " disagree " + details));
+}
+
+void Communicator::disagree(const std::string& details) { fail_with(mismatch(details)); }
+
+void Communicator::interrupt(const std::string& details) {
+  const std::lock_guard lock(mutex_);
+  if (!failure_) failure_ = mismatch(details);
+  for (const Transfer* transfer : awaited_) {
+    if (transfer->interrupt) transfer->interrupt();
+  }
+}
+
+std::optional<Stamp> Communicator::last_unsettled_call() const {
+  const std::lock_guard lock(mutex_);
+  if (ledger_.oldest() > ledger_.count()) return std::nullopt;
+  return Stamp{ledger_.call_at(ledger_.count()), ledger_.count()};
+}
+
+std::optional<Call> Communicator::call_numbered(std::uint64_t number) const {
+  const std::lock_guard lock(mutex_);
+  if (number < ledger_.oldest() || number > ledger_.count()) return std::nullopt;
+  return ledger_.call_at(number);
 }
 
 std::exception_ptr Communicator::failure() const {

@@ -60,6 +60,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // `number` is 0 for the whole job. With no channels, calls stay within this process.
   Communicator(int number, std::vector<int> ranks, int job_rank, Channels channels = {});
 
+  std::string name() const;
   const std::vector<int>& ranks() const { return ranks_; }
   int size() const { return static_cast<int>(ranks_.size()); }
   int rank() const { return rank_; }
@@ -108,10 +109,15 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Work start(const Stamp& stamp, std::vector<Transfer> transfers, std::function<at::Tensor()> finish);
   void barrier(const Call& call);
 
-  // These two fail the group for good, and throw. A backend's error becomes a CommunicationError.
+  // These two fail the group for good, and throw its first failure. A backend's error becomes a CommunicationError.
   [[noreturn]] void fail(const Stamp& stamp, const std::exception_ptr& cause);
   [[noreturn]] void disagree(const std::string& details);
   std::exception_ptr failure() const;
+
+  // For StallWatch, from its own thread. interrupt() fails the group as disagree() does, and wakes whoever waits.
+  std::optional<Stamp> last_unsettled_call() const;
+  std::optional<Call> call_numbered(std::uint64_t number) const;
+  void interrupt(const std::string& details);
 
   // Checks that the ranks made the same calls and that every message was received, and waits for what is under way.
   void conclude();
@@ -119,13 +125,13 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Channels close();
 
  private:
-  std::string name() const;
   void share_bytes(const Stamp& stamp, void* rows, std::size_t row_bytes);
   std::vector<std::int64_t> compare(const Stamp& stamp, std::int64_t value);
   std::string find_disagreement(const Stamp& stamp, std::uint64_t low, std::uint64_t high);
   Stamp record(const Call& call);
   void reap();
   void drain(bool messages_too);
+  std::exception_ptr mismatch(const std::string& details) const;
   [[noreturn]] void fail_with(const std::exception_ptr& error);
 
   int number_;
@@ -138,6 +144,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   mutable std::mutex mutex_;
   Ledger ledger_;
   std::exception_ptr failure_;
+  std::list<const Transfer*> awaited_;
 
   std::list<std::shared_ptr<Operation>> under_way_;
   std::size_t reap_at_ = 0;

@@ -80,7 +80,9 @@ Job::Job(Adopted group, const Variables& variables, std::optional<int> local_ran
   Placement placement = read_placement(variables, group.rank, group.size);
   Channels& channels = group.channels;
   backend_ = {(channels.gpu ? channels.gpu : channels.host).name(), channels.gpu ? Transport::Nccl : Transport::Gloo};
-  if (channels.store) meeting_ = std::make_shared<Meeting>(*channels.store, group.rank, placement.is_one_node(), timeout_);
+  if (channels.store)
+    meeting_ = std::make_shared<Meeting>(*channels.store, group.rank, placement.is_one_node(), timeout_);
+  if (meeting_) channels.store = meeting_->store_for(0);
   if (!channels.host) {
     if (!meeting_) throw Error("sync needs a process group that has a backend for the CPU, or a store");
     channels.host = connecting("sync", [&] { return meeting_->connect_gloo(0, group.rank, group.size).host; });
@@ -106,6 +108,7 @@ void Job::introduce(Placement placement, std::optional<int> local_rank) {
   }
   if (local_rank) placement.local_rank = local_rank;
   layout_ = layout_of(placement, hosts);
+  stall_watch_.watch(world());
 
   if (backend_.transport == Transport::None && gpu_count() > 0) device_ = current_gpu();
   if (backend_.transport != Transport::Nccl) return;
@@ -146,6 +149,7 @@ std::shared_ptr<Communicator> Job::new_group(std::vector<int> ranks) {
   group->has_foreign_ranks = all.has_foreign_ranks;
   group->checks_each_call = all.checks_each_call;
   if (group->is_member() && all.channels().gpu) group->attach_gpu(connect_gpu(number, ranks), device_);
+  stall_watch_.watch(group);
   return groups_.emplace_back(std::move(group));
 }
 
@@ -154,6 +158,7 @@ void Job::leave(bool is_exiting) {
   try {
     // The whole job first: a rank that is still in one of its barriers would never come to a smaller group.
     for (const auto& group : groups_) group->conclude();
+    stall_watch_.stop();
     for (const auto& group : groups_) {
       const Channels& channels = group->channels();
       if (channels.gpu && !channels.are_borrowed && !is_exiting) channels.gpu.shut_down(/*in_order=*/true);
@@ -174,6 +179,7 @@ void Job::leave(bool is_exiting) {
 
 void Job::abandon() {
   if (backend_.transport == Transport::Mpi) mpi_module().give_up();
+  stall_watch_.stop();
   if (meeting_) meeting_->dissolve();
   std::vector<Channels> remains;
   remains.reserve(groups_.size());

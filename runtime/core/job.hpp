@@ -8,6 +8,7 @@
 #include "runtime/core/backend_choice.hpp"
 #include "runtime/core/communicator.hpp"
 #include "runtime/core/meeting.hpp"
+#include "runtime/core/stall_watch.hpp"
 
 namespace idist::detail {
 
@@ -47,6 +48,7 @@ class Job {
   c10::Device device_ = c10::kCPU;
   std::shared_ptr<Meeting> meeting_;
   std::vector<std::shared_ptr<Communicator>> groups_;
+  StallWatch stall_watch_;
 };
 
 // These two are in context.cpp, which holds the job.

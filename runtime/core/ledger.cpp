@@ -7,9 +7,9 @@ namespace {
 
 // In the order of Verb.
 constexpr std::array<const char*, 17> verbs = {
-    "all_reduce", "reduce",  "reduce_scatter", "broadcast",     "all_gather",     "all_gather_into", "gather",
-    "scatter",    "all_to_all", "barrier",     "new_group",     "one_rank_only",  "one_rank_first",  "initialize",
-    "finalize",   "send",    "recv"};
+    "all_reduce",     "reduce",     "reduce_scatter", "broadcast", "all_gather", "all_gather_into",
+    "gather",         "scatter",    "all_to_all",     "barrier",   "new_group",  "one_rank_only",
+    "one_rank_first", "initialize", "finalize",       "send",      "recv"};
 
 const char* preposition(Verb verb) {
   if (verb == Verb::Reduce || verb == Verb::Gather || verb == Verb::Send) return "to";
@@ -44,9 +44,9 @@ std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
 }
 
 Stamp Ledger::append(const Call& call) {
-  for (const std::int64_t field : std::initializer_list<std::int64_t>{static_cast<int>(call.verb),
-                                                                       static_cast<int>(call.encoding), call.dtype,
-                                                                       call.op, call.on_gpu, call.axes, call.root}) {
+  for (const std::int64_t field :
+       std::initializer_list<std::int64_t>{static_cast<int>(call.verb), static_cast<int>(call.encoding), call.dtype,
+                                           call.op, call.on_gpu, call.axes, call.root}) {
     fingerprint_ = mix(fingerprint_, field);
   }
   for (const std::int64_t size : call.shape) fingerprint_ = mix(fingerprint_, size);

@@ -73,7 +73,8 @@ std::shared_ptr<c10d::Store> serve(Endpoint& endpoint, std::chrono::milliseconds
                                       .waitWorkers = false,
                                       .timeout = timeout,
                                       .masterListenFd = listener.release()};
-  return to_shared(c10::make_intrusive<c10d::TCPStore>(names_loopback(endpoint.host) ? endpoint.host : "localhost", options));
+  return to_shared(
+      c10::make_intrusive<c10d::TCPStore>(names_loopback(endpoint.host) ? endpoint.host : "localhost", options));
 }
 
 }  // namespace
@@ -123,7 +124,8 @@ Meeting::Meeting(c10d::Store& store, int rank, bool is_one_node, std::chrono::mi
 
 void Meeting::open_store(const MeetingPoint& point, const Placement& placement) {
   const auto* address = std::get_if<meet::AtAddress>(&point);
-  network_ = choose_gloo_network(placement.is_one_node(), address ? std::optional(address->endpoint.host) : std::nullopt);
+  network_ =
+      choose_gloo_network(placement.is_one_node(), address ? std::optional(address->endpoint.host) : std::nullopt);
   if (address) {
     Endpoint endpoint = address->endpoint;
     if (rank_ == 0 && !address->launcher_serves) server_ = serve(endpoint, timeout_);
@@ -177,15 +179,19 @@ std::string Meeting::absentees(int size) const try {
 }
 
 c10::intrusive_ptr<c10d::Store> Meeting::store_of(int group) const {
-  const auto job = c10::make_intrusive<c10d::PrefixStore>(prefix_, c10::intrusive_ptr<c10d::Store>::reclaim_copy(store_.get()));
+  const auto job =
+      c10::make_intrusive<c10d::PrefixStore>(prefix_, c10::intrusive_ptr<c10d::Store>::reclaim_copy(store_.get()));
   auto world = c10::make_intrusive<c10d::PrefixStore>("0/", job);
   return group == 0 ? world : c10::make_intrusive<c10d::PrefixStore>(std::to_string(group) + "/", world);
 }
 
+std::shared_ptr<c10d::Store> Meeting::store_for(int group) const { return to_shared(store_of(group)); }
+
 Channels Meeting::connect_gloo(int group, int rank, int size) const {
   const auto store = store_of(group);
-  return {.host = Channel(make_gloo(c10::make_intrusive<c10d::PrefixStore>("cpu/", store), rank, size, network_, timeout_)),
-          .store = to_shared(store)};
+  return {
+      .host = Channel(make_gloo(c10::make_intrusive<c10d::PrefixStore>("cpu/", store), rank, size, network_, timeout_)),
+      .store = to_shared(store)};
 }
 
 Channel Meeting::connect_nccl(int group, const NcclGroup& members) const {

@@ -27,6 +27,7 @@ class Meeting {
   bool has_foreign_ranks() const { return has_foreign_ranks_; }
 
   // Groups are numbered in the order of their making, from 0 for the whole job.
+  std::shared_ptr<c10d::Store> store_for(int group) const;
   Channels connect_gloo(int group, int rank, int size) const;
   Channel connect_nccl(int group, const NcclGroup& members) const;
 

@@ -47,7 +47,8 @@ void require_agreement(Communicator& group, const Stamp& stamp, int sender, cons
 Work start_broadcast(ValueType type, const at::Tensor& tensor, int src, bool blocks, Communicator& group) {
   const int root = group.position_of(src, "src");
   const bool is_root = group.rank() == root;
-  if (is_root && !tensor.defined()) throw Error("broadcast: the source, rank " + std::to_string(src) + ", has no value");
+  if (is_root && !tensor.defined())
+    throw Error("broadcast: the source, rank " + std::to_string(src) + ", has no value");
   if (is_root) require_readable(tensor, "broadcast");
   if (!is_root && tensor.defined()) require_writable(tensor, "broadcast");
   if (group.is_local()) return completed(tensor);
@@ -149,7 +150,8 @@ Work start_scatter(ValueType type, const Tensors& pieces, int src, Communicator&
   Header header = group.has_foreign_ranks ? Header::of(type.encoding, own, false, slot) : Header();
   if (!group.has_foreign_ranks) {
     const at::Tensor packed = Header::pack({header});
-    group.wait(stamp, group.host().scatter(packed, is_root ? Header::pack(headers).chunk(group.size()) : Tensors(), root));
+    group.wait(stamp,
+               group.host().scatter(packed, is_root ? Header::pack(headers).chunk(group.size()) : Tensors(), root));
     header = Header::unpack(packed);
     require_agreement(group, stamp, src, header, type.encoding, type.encoding == Encoding::Number ? own : at::Tensor());
   }

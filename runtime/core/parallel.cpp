@@ -71,7 +71,8 @@ InitOptions place_among_nodes(int nproc_per_node, const SpawnOptions& options) {
 }
 
 std::vector<std::string> launcher_options(int nproc_per_node, SpawnOptions options) {
-  if (nproc_per_node < 1) throw Error("nproc_per_node is " + std::to_string(nproc_per_node) + ", but must be 1 or more");
+  if (nproc_per_node < 1)
+    throw Error("nproc_per_node is " + std::to_string(nproc_per_node) + ", but must be 1 or more");
   if (options.nnodes < 1) throw Error("nnodes is " + std::to_string(options.nnodes) + ", but must be 1 or more");
   if (options.node_rank && (*options.node_rank < 0 || *options.node_rank >= options.nnodes)) {
     throw Error("node_rank is " + std::to_string(*options.node_rank) + ", but must be from 0 to " +
@@ -79,9 +80,11 @@ std::vector<std::string> launcher_options(int nproc_per_node, SpawnOptions optio
   }
   std::vector<std::string> words = {"--nproc-per-node=" + std::to_string(nproc_per_node)};
   if (const auto point = parse_init_method(options.init_method)) {
-    if (options.master_addr || options.master_port) throw Error("give init_method, or master_addr and master_port, not both");
+    if (options.master_addr || options.master_port)
+      throw Error("give init_method, or master_addr and master_port, not both");
     const auto* address = std::get_if<meet::AtAddress>(&*point);
-    if (!address && options.nnodes > 1 && !options.node_rank) throw Error("nodes that meet in a file need a node_rank each");
+    if (!address && options.nnodes > 1 && !options.node_rank)
+      throw Error("nodes that meet in a file need a node_rank each");
     if (!address) return words;
     options.master_addr = address->endpoint.host;
     options.master_port = address->endpoint.port;
@@ -112,14 +115,17 @@ void spawn(std::string_view backend, const std::function<void(int)>& fn, int npr
   if (std::exchange(detail::awaited_call(), 0) == calls) detail::serve(backend, fn, nproc_per_node, options);
 
   if (detail::environment_variable(variables::run_id)) {
-    throw Error("a launcher has started this process as a worker (TORCHELASTIC_RUN_ID is set), so it must not start "
-                "workers of its own; leave nproc_per_node out");
+    throw Error(
+        "a launcher has started this process as a worker (TORCHELASTIC_RUN_ID is set), so it must not start "
+        "workers of its own; leave nproc_per_node out");
   }
-  const auto [code, failure] = detail::relaunch(
-      words, {std::string(detail::call_variable) + "=" + std::to_string(calls),
-              std::string(detail::interface_variable) + "=" +
-                  detail::environment_variable(variables::gloo_interface).value_or("")});
-  if (code != 0) throw SpawnError("the spawned job ended with code " + std::to_string(code) + (failure.empty() ? "" : ": " + failure), code);
+  const auto [code, failure] =
+      detail::relaunch(words, {std::string(detail::call_variable) + "=" + std::to_string(calls),
+                               std::string(detail::interface_variable) + "=" +
+                                   detail::environment_variable(variables::gloo_interface).value_or("")});
+  if (code != 0)
+    throw SpawnError(
+        "the spawned job ended with code " + std::to_string(code) + (failure.empty() ? "" : ": " + failure), code);
 }
 
 void Parallel::run_erased(const std::function<void(int)>& fn) const {

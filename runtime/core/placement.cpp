@@ -161,19 +161,18 @@ MeetingPoint choose_meeting_point(const std::string& init_method, const Placemen
   const auto host = variables(variables::master_addr);
   const auto port = variables(variables::master_port);
   if (!point) {
-    const bool can_announce =
-        placement.launcher == Launcher::Horovod || placement.launcher == Launcher::OpenMpi ||
-        placement.launcher == Launcher::Pmi;
+    const bool can_announce = placement.launcher == Launcher::Horovod || placement.launcher == Launcher::OpenMpi ||
+                              placement.launcher == Launcher::Pmi;
     if (!host && !port && can_announce) return meet::AsAnnounced{};
     if (!host || !port) {
       const std::string missing = host ? "MASTER_PORT is" : port ? "MASTER_ADDR is" : "MASTER_ADDR and MASTER_PORT are";
-      throw Error("this is rank " + std::to_string(placement.rank) + " of " + std::to_string(placement.size) +
-                  " but " + missing + " not set; say where the ranks meet, or start the job with idistrun");
+      throw Error("this is rank " + std::to_string(placement.rank) + " of " + std::to_string(placement.size) + " but " +
+                  missing + " not set; say where the ranks meet, or start the job with idistrun");
     }
     const bool has_brackets = host->starts_with('[') && host->ends_with(']');
-    point = meet::AtAddress{{has_brackets ? host->substr(1, host->size() - 2) : *host,
-                             checked(variables::master_port, *port, 1, max_port)},
-                            false};
+    point = meet::AtAddress{
+        {has_brackets ? host->substr(1, host->size() - 2) : *host, checked(variables::master_port, *port, 1, max_port)},
+        false};
   }
   if (auto* address = std::get_if<meet::AtAddress>(&*point)) {
     // The launcher holds that port under every name of its host.

@@ -76,7 +76,8 @@ class StampingBackend final : public c10d::Backend {
   WorkPointer reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
     return forward(rooted(reducing(call(Verb::Reduce, tensors), options), options), &Backend::reduce, tensors, options);
   }
-  WorkPointer allgather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override {
+  WorkPointer allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+                        const c10d::AllgatherOptions& options) override {
     return forward(call(Verb::AllGather, outputs.at(0)), &Backend::allgather, outputs, inputs, options);
   }
   WorkPointer _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options) override {

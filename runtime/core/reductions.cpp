@@ -199,8 +199,9 @@ Work reduce_scatter_async(const at::Tensor& tensor, Reduction op, const Group& g
   if (members.is_local()) return detail::completed(tensor.detach().clone());
   std::vector<std::int64_t> shape = tensor.sizes().vec();
   shape.front() /= members.size();
-  return detail::start_reduction(members, {.verb = detail::Verb::ReduceScatter}, {tensor}, op.op(),
-                                 [shape, tensor](const at::Tensor& share) { return share.view(shape).to(tensor.device()); });
+  return detail::start_reduction(
+      members, {.verb = detail::Verb::ReduceScatter}, {tensor}, op.op(),
+      [shape, tensor](const at::Tensor& share) { return share.view(shape).to(tensor.device()); });
 }
 
 at::Tensor all_reduce(const at::Tensor& tensor, Reduction op, const Group& group) {

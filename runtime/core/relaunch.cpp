@@ -92,7 +92,7 @@ class SignalRelay {
  public:
   explicit SignalRelay(pid_t child) {
     target = child;
-    struct sigaction action {};
+    struct sigaction action{};
     action.sa_flags = SA_SIGINFO | SA_RESTART;
     action.sa_sigaction = [](int signal, siginfo_t* info, void*) {
       // The terminal has sent Ctrl-C to the launcher too, which would take a second one as an order to kill.

@@ -1,4 +1,4 @@
-# LibTorch with CUDA and NCCL, and the CUDA headers that it includes. There is no nvcc.
+# conda-forge's LibTorch with CUDA and NCCL, and the CUDA headers that it includes. There is no nvcc.
 channels:
   - conda-forge
   - nodefaults
@@ -10,4 +10,9 @@ dependencies:
   - libcublas-dev
   - libcusolver-dev
   - libcusparse-dev
-  - nlohmann_json>=3.11
+  - mpich
+  - catch2=3
+  - cli11
+  - nlohmann_json
+  - spdlog
+  - zlib

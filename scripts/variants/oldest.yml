@@ -4,5 +4,9 @@ channels:
   - nodefaults
 dependencies:
   - libtorch=2.8.*=cpu*
-  - nlohmann_json>=3.11
   - openmpi
+  - catch2=3
+  - cli11
+  - nlohmann_json
+  - spdlog
+  - zlib

@@ -74,7 +74,8 @@ TEST_CASE("the launcher serves only the port that it named") {
 }
 
 TEST_CASE("a malformed init_method is refused") {
-  for (const char* text : {"", "http://a:1", "tcp://a", "tcp://:1", "tcp://a:0", "tcp://::1:5", "file://", "file:///a?rank=0"}) {
+  for (const char* text :
+       {"", "http://a:1", "tcp://a", "tcp://:1", "tcp://a:0", "tcp://::1:5", "file://", "file:///a?rank=0"}) {
     CHECK_THROWS_WITH(parse_init_method(text), ContainsSubstring("init_method"));
   }
 }

@@ -17,8 +17,7 @@ using idist::Op;
 using Tensors = std::vector<at::Tensor>;
 using Complex = std::complex<double>;
 
-constexpr std::array ops = {Op::Sum, Op::Product, Op::Min,     Op::Max,   Op::And,
-                            Op::Or,  Op::Xor,     Op::Average, Op::Adasum};
+constexpr std::array ops = {Op::Sum, Op::Product, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor, Op::Average, Op::Adasum};
 
 bool is_integer(at::ScalarType dtype) { return c10::isIntegralType(dtype, /*includeBool=*/true); }
 
@@ -94,7 +93,8 @@ at::Tensor reduce_floats(const Tensors& inputs, Op op) {
     for (const Vector& other : std::span(vectors).subspan(1)) {
       if (op == Op::Sum || op == Op::Average) total[i] += other[i];
       if (op == Op::Product) total[i] *= other[i];
-      if ((op == Op::Min || op == Op::Max) && (other[i].real() < total[i].real()) == (op == Op::Min)) total[i] = other[i];
+      if ((op == Op::Min || op == Op::Max) && (other[i].real() < total[i].real()) == (op == Op::Min))
+        total[i] = other[i];
     }
     if (op == Op::Average) total[i] /= static_cast<double>(inputs.size());
   }

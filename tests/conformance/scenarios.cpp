@@ -98,6 +98,7 @@ void disagree_on(const std::string& on) {
   if (on == "message" && idist::get_rank() == 0) idist::send(four, last, 5);
   if (on == "message" && differs) idist::recv(four.to(at::kInt), 0, 5);
   if (on == "unreceived" && differs) idist::isend(four, 0);
+  if (on == "future" && differs) suite::sum_through_process_group()(1);
   if (on == "count" && differs) idist::barrier();
   say("went on");
   for (int call = 0; call < number("later_calls").value_or(0); ++call) idist::all_reduce(1);

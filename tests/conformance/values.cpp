@@ -50,7 +50,8 @@ void check_values(const idist::Group& group) {
   check_type<std::uint64_t>(group, [](int i) { return UINT64_MAX - i; });
   check_type<double>(group, [](int i) { return 0.1 * (i + 1); });
   check_type<std::string>(group, [](int i) { return i == 0 ? "" : "héllo 世界" + std::string(i, '\0') + "\xff"; });
-  check_type<Settings>(group, [](int i) { return Settings{std::string(i, '\xfe'), {{"é", 0.1 * i}, {"∞", HUGE_VAL}}}; });
+  check_type<Settings>(group,
+                       [](int i) { return Settings{std::string(i, '\xfe'), {{"é", 0.1 * i}, {"∞", HUGE_VAL}}}; });
 
   const int rank = group.rank();
   const int size = group.size();

@@ -19,7 +19,9 @@ def assert_conforms(process, backend, ranks):
 
 
 def need_gpus(local, count):
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True) if shutil.which("nvidia-smi") else None
+    listing = (
+        subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True) if shutil.which("nvidia-smi") else None
+    )
     if not listing or len(re.findall("^GPU ", listing.stdout, re.MULTILINE)) < count:
         pytest.skip(f"needs {count} GPU{'s' * (count > 1)}")
     if "nccl" not in json.loads(local.run(SCENARIO, "backends").out):
@@ -74,4 +76,6 @@ def test_the_tour_on_three_ranks(local):
 def test_the_library_uses_no_gloo_type_whose_layout_it_only_pretends_to_know(local):
     symbols = local.run("nm", "--demangle", BUILD / "lib" / "libidist.so").out
     assert "ProcessGroupGloo::ProcessGroupGloo" in symbols
-    assert not re.findall(r"^\w* +\w (?:\w+ for )?(?:gloo::|c10d::ProcessGroupGloo::GlooStore).*", symbols, re.MULTILINE)
+    assert not re.findall(
+        r"^\w* +\w (?:\w+ for )?(?:gloo::|c10d::ProcessGroupGloo::GlooStore).*", symbols, re.MULTILINE
+    )

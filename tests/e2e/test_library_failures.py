@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from harness import IDISTRUN, TORCHRUN
-from harness.library import SCENARIO, assert_one_job, mpiexec, reports, start_by_hand
+from harness.library import SCENARIO, assert_one_job, launcher, mpiexec, reports, start_by_hand
 
 pytestmark = pytest.mark.torch
 
@@ -32,7 +32,7 @@ def errors_by_case(process):
 
 def test_every_rank_hears_what_each_called(local):
     cases = ",".join([*DISAGREEMENTS, "members", "unreceived"])
-    for process in start_by_hand(local, 3, "disagree_in_turn", f"on={cases}", "later_calls=0"):
+    for process in start_by_hand(local, 3, "disagree_in_turn", f"on={cases}"):
         errors = errors_by_case(process)
         for case, (most, last) in DISAGREEMENTS.items():
             assert errors[case] == (
@@ -53,7 +53,9 @@ def test_the_rank_that_sees_a_disagreement_names_it_and_the_others_fail_too(loca
 
 
 def test_a_barrier_finds_a_disagreement_many_calls_back(local):
-    job = local.run(IDISTRUN, "--nproc-per-node=2", SCENARIO, "disagree", "on=dtype", "later_calls=500", "then=barrier", code=1)
+    job = local.run(
+        IDISTRUN, "--nproc-per-node=2", SCENARIO, "disagree", "on=dtype", "later_calls=500", "then=barrier", code=1
+    )
     assert "went on" in job.out
     assert "on call #2:" in job.err
 
@@ -64,9 +66,18 @@ def test_with_each_call_checked_nothing_is_sent(node):
         assert "went on" not in process.out
 
 
-def test_sizes_that_differ_never_end_in_success(node):
-    for process in start_by_hand(node, 2, "disagree", "on=size"):
-        assert process.wait(None).code != 0
+@pytest.mark.parametrize(
+    ("case", "calls"),
+    [
+        ("size", ["all_reduce(float32[4], sum)", "all_reduce(float32[2], sum)"]),
+        ("future", ["finalize()", "all_reduce(float32[1], sum)"]),
+    ],
+)
+def test_ranks_that_wait_for_each_other_hear_why_long_before_the_timeout(node, case, calls):
+    ranks = [process.wait(1) for process in start_by_hand(node, 2, "disagree", f"on={case}", "timeout=3600000")]
+    caught = "".join(process.err.partition("caught idist::MismatchError")[2] for process in ranks)
+    for rank, call in enumerate(calls):
+        assert f"rank {rank} called {call}" in caught
 
 
 def test_a_program_that_never_finalizes_is_checked_when_it_exits(node):
@@ -102,7 +113,9 @@ def test_a_dead_peer_is_an_exception_that_names_operation_and_group(cluster, nod
 @pytest.mark.parametrize("backend", ["gloo", "mpi"])
 def test_a_timeout_is_an_exception_that_names_operation_and_group(local, backend):
     # The timeout also covers joining, for which a loaded machine needs seconds.
-    job = local.run(*mpiexec(2), SCENARIO, "fail", "by=stall", f"backend={backend}", "timeout=10000", code=None)
+    job = local.run(
+        *launcher(backend, 2), SCENARIO, "fail", "by=stall", f"backend={backend}", "timeout=10000", code=None
+    )
     assert job.code != 0
     assert "CommunicationError: all_reduce(float32[2], sum) #2 in the world group (ranks 0-1) timed out" in job.err
     local.wait_until_empty()

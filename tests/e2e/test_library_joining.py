@@ -24,7 +24,11 @@ def test_a_process_alone_is_serial(local):
 
 @pytest.mark.parametrize(
     "launcher",
-    [lambda: [IDISTRUN, "--nproc-per-node=2"], lambda: [TORCHRUN, "--nproc-per-node=2", "--no-python"], lambda: mpiexec(2)],
+    [
+        lambda: [IDISTRUN, "--nproc-per-node=2"],
+        lambda: [TORCHRUN, "--nproc-per-node=2", "--no-python"],
+        lambda: mpiexec(2),
+    ],
     ids=["idistrun", "torchrun", "mpiexec"],
 )
 def test_ranks_join_again_and_again_with_no_variable_set_by_hand(cluster, launcher):

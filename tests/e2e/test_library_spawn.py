@@ -34,7 +34,9 @@ def test_a_workers_failure_is_thrown_in_the_parent(local, by, code, told):
     assert f"caught idist::SpawnError: the spawned job ended with code {code}{told}" in process.err
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 128 + signal.SIGTERM), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGTERM, 128 + signal.SIGTERM), (signal.SIGKILL, -signal.SIGKILL)]
+)
 def test_the_workers_end_with_their_parent(local, number, code):
     parent = local.start(SCENARIO, "fail", "by=stall", "nproc_per_node=1")
     parent.wait_for("ready")

@@ -153,7 +153,8 @@ class MpiBackend final : public c10d::Backend {
   }
 
   WorkPointer barrier(const c10d::BarrierOptions&) override {
-    return start(OpType::BARRIER, {}, {}, [&](Requests& requests) { check(MPI_Ibarrier(communicator_, requests.add())); });
+    return start(OpType::BARRIER, {}, {},
+                 [&](Requests& requests) { check(MPI_Ibarrier(communicator_, requests.add())); });
   }
 
   WorkPointer send(Tensors& tensors, int peer, int tag) override {
