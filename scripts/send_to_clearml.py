@@ -31,7 +31,7 @@ def number(value: float | None) -> float:
 
 def send(folder: Path, run: dict[str, Any], project: str, name: str, offline: bool) -> None:
     try:
-        from clearml import OutputModel, Task
+        from clearml import Task
     except ImportError:
         sys.exit("this needs the package clearml; .tools/env/bin/python has it")
 
@@ -41,7 +41,6 @@ def send(folder: Path, run: dict[str, Any], project: str, name: str, offline: bo
         project_name=project,
         task_name=name,
         reuse_last_task_id=False,
-        output_uri=None if Task.is_offline() else True,
         auto_connect_arg_parser=False,
         auto_connect_frameworks={"detect_repository": False},
         auto_connect_streams=False,
@@ -55,9 +54,10 @@ def send(folder: Path, run: dict[str, Any], project: str, name: str, offline: bo
             logger.report_scalar(title, series, number(value), step)
     for key, value in run["result"].items():
         logger.report_single_value(key, number(value))
+    # Artifacts, since ClearML 2.1 cannot give an OutputModel its weights offline.
     for path in sorted(folder.glob("best_*.pt")):
-        model = OutputModel(task=task, name=path.stem, framework="PyTorch")
-        model.update_weights(str(path.resolve()), auto_delete_file=False, async_enable=False)
+        if not task.upload_artifact(path.stem, path.resolve(), wait_on_upload=not Task.is_offline()):
+            sys.exit(f"ClearML did not take {path}")
     task.close()
 
 

@@ -2,6 +2,7 @@
 
 #include <zlib.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <memory>
@@ -34,12 +35,14 @@ DataFile::DataFile(const fs::path& folder, const std::vector<std::string>& names
   if (!file) reject(std::string("cannot be opened: ") + std::strerror(errno));
 
   std::vector<std::uint8_t> chunk(std::size_t{1} << 18);
-  for (int got = 0; (got = gzread(file.get(), chunk.data(), chunk.size())) > 0;) {
+  // A stream that breaks off still yields data, and the next read may clear its error.
+  int status = Z_OK;
+  for (int got = 1; got > 0 && status == Z_OK;) {
+    got = std::max(0, gzread(file.get(), chunk.data(), chunk.size()));
+    gzerror(file.get(), &status);
     if (bytes.size() + got > largest_file_bytes) reject("is over 2 GiB, which is more than train keeps in memory");
     bytes.insert(bytes.end(), chunk.begin(), chunk.begin() + got);
   }
-  int status = Z_OK;
-  gzerror(file.get(), &status);
   if (status == Z_ERRNO) reject(std::string("cannot be read: ") + std::strerror(errno));
   if (status == Z_BUF_ERROR) reject("is short: its gzip stream breaks off; fetch it again");
   if (status != Z_OK) reject("is corrupt: its gzip stream is damaged; fetch it again");

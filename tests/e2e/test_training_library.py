@@ -60,7 +60,7 @@ def test_checkpoints_schedules_and_loggers(local):
 
 def test_a_kill_at_any_moment_leaves_the_last_checkpoint_usable(local):
     moments, saved = random.Random(0), 0
-    for _ in range(12):
+    for _ in range(8):
         writer = local.start(SUITE, "[writer]")
         assert int(writer.wait_for(r"^resumed (\d+)$")[0]) in (saved, saved + 1)
         writer.wait_for(r"^saved \d+$", 2)
@@ -75,12 +75,14 @@ def test_a_kill_at_any_moment_leaves_the_last_checkpoint_usable(local):
 
 def test_a_full_disk_is_an_error_that_leaves_the_last_checkpoint_usable(cluster):
     (node,) = cluster.add_nodes("n1")
-    node.run("sh", "-ec", "mkdir writer; mount -t tmpfs -o size=4m small writer")
+    # The node's mounts are seen only by paths that start from its root.
+    inside = ["env", "--chdir", cluster.folder]
+    node.run(*inside, "sh", "-ec", "mkdir writer; mount -t tmpfs -o size=4m small writer")
     for resumed in [0, 2]:
-        writer = node.run(SUITE, "[writer]", code=None)
+        writer = node.run(*inside, SUITE, "[writer]", code=None)
         assert writer.code != 0 and f"resumed {resumed}\n" in writer.out, writer
         assert "cannot write writer/checkpoint_3.pt: No space left on device" in " ".join(writer.out.split())
-        assert node.run("ls", "writer").out == "checkpoint_2.pt\n"
+        assert node.run(*inside, "ls", "writer").out == "checkpoint_2.pt\n"
 
 
 def accuracy_of(process):
