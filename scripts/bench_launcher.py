@@ -69,8 +69,7 @@ def start_up(rounds: int) -> Iterator[str]:
         commands = {
             "idistrun": [IDISTRUN, f"--nproc-per-node={workers}", "true"],
             "MPICH's mpiexec": [MPIEXEC, "-n", str(workers), "true"],
-            "torchrun": [TORCHRUN, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={workers}"]
-            + ["--no-python", "true"],
+            "torchrun": [TORCHRUN, "--local-addr=127.0.0.1", f"--nproc-per-node={workers}", "--no-python", "true"],
         }
         seconds: dict[str, list[float]] = {name: [] for name in commands}
         for _ in range(rounds):

@@ -5,6 +5,7 @@
 #include <boost/asio/io_context.hpp>
 #include <cstdlib>
 #include <deque>
+#include <utility>
 
 #include "launcher/agent/ruling.hpp"
 #include "launcher/agent/signal_watch.hpp"
@@ -87,7 +88,9 @@ class Agent {
   void perform(const membership::Warn& action) { journal_.warn(action.text); }
   void perform(const Member::Exit& action) { finish(action.result); }
   void perform(const Member::Launch& action) {
-    launched_ = true;
+    if (!std::exchange(launched_, true)) {
+      for (const std::string& notice : overruled_options(spec_, action.start)) journal_.warn(notice);
+    }
     journal_.generation_started(action.start);
     workers_.launch(seat(spec_, action.start, uplink_.directions(action.start)));
   }
@@ -110,6 +113,7 @@ class Agent {
     if (result_) return stops ? stop_waiting_for_reader() : void();
     journal_.signalled(signal);
     if (stops) {
+      interrupted_ = true;
       handle(membership::Interrupt{.signal = signal, .delivered = delivered});
     } else if (!delivered) {
       handle(membership::Notify{signal});
@@ -129,7 +133,8 @@ class Agent {
     journal_.finished(result);
     uplink_.close([this] {
       // A pager may take hours, and the output of a success is worth that. After a failure, a scheduler is waiting.
-      const bool patient = result_->code == 0 || isatty(STDIN_FILENO) || outlets_.err().is_terminal();
+      const bool patient =
+          !interrupted_ && (result_->code == 0 || isatty(STDIN_FILENO) || outlets_.err().is_terminal());
       outlets_.flush(patient, [this] { std::exit(result_->code); });
     });
   }
@@ -165,13 +170,15 @@ class Agent {
   SignalWatch signals_;
   std::deque<Member::Event> events_;
   bool launched_ = false;
+  bool interrupted_ = false;
   std::optional<membership::Finish> result_;
 };
 
 std::string explain(const std::exception& error) {
   if (const auto* system = dynamic_cast<const std::system_error*>(&error)) return explain_shortage(system->code());
-  if (const auto* system = dynamic_cast<const boost::system::system_error*>(&error))
+  if (const auto* system = dynamic_cast<const boost::system::system_error*>(&error)) {
     return explain_shortage(system->code());
+  }
   return error.what();
 }
 

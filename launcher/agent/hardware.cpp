@@ -93,8 +93,9 @@ std::vector<job::Device> nvidia_gpus() {
 std::vector<job::Device> masked(std::size_t count, const job::Environment& environment,
                                 std::initializer_list<const char*> masks) {
   for (const char* mask : masks) {
-    if (const auto list = environment.find(mask); list != environment.end())
+    if (const auto list = environment.find(mask); list != environment.end()) {
       count = std::min(count, job::split(list->second, ',').size());
+    }
   }
   return std::vector<job::Device>(count);
 }
@@ -103,8 +104,9 @@ std::vector<job::Device> masked(std::size_t count, const job::Environment& envir
 
 std::vector<job::Cpu> allowed_cpus() {
   std::array<cpu_set_t, most_cpus / CPU_SETSIZE> mask{};
-  if (sched_getaffinity(0, sizeof mask, mask.data()) != 0)
+  if (sched_getaffinity(0, sizeof mask, mask.data()) != 0) {
     throw std::system_error(errno, std::generic_category(), "sched_getaffinity");
+  }
   std::vector<job::Cpu> cpus;
   for (int id = 0; id < most_cpus; ++id) {
     if (CPU_ISSET(id % CPU_SETSIZE, &mask[id / CPU_SETSIZE])) cpus.push_back(describe_cpu(id));

@@ -45,8 +45,9 @@ void Journal::joined(const std::string& host, int workers) {
 
 void Journal::generation_started(const membership::Start& start) {
   generation_ = start.generation;
-  if (!start.reason.empty())
+  if (!start.reason.empty()) {
     warn(fmt::format("restart {} of {}: {}", start.restarts, start.max_restarts, start.reason));
+  }
   detail(fmt::format("generation {}: this is node {} of {}, in a world of {}", start.generation, start.place.node_rank,
                      start.node_count, start.world_size));
   record("generation", {{"generation", start.generation},

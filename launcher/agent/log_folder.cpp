@@ -18,8 +18,9 @@ std::optional<LogFolder::Attempt> LogFolder::open_attempt(int restarts) {
   if (!chosen.empty() || wants_logs()) {
     try {
       // Absolute, since a worker may change its folder before it writes its error file.
-      if (run_.empty())
+      if (run_.empty()) {
         run_ = make_run_folder(chosen.empty() ? make_temporary_root() : fs::absolute(chosen).lexically_normal());
+      }
       const fs::path attempt = make_attempt(run_, restarts);
       journal_.detail("logs are in " + attempt.string());
       return Attempt{attempt, true};

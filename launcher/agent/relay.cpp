@@ -66,6 +66,7 @@ bool Relay::read_once() {
 
 void Relay::pass_on(std::string_view bytes) {
   tail_.add(bytes);
+  last_output_ = std::chrono::steady_clock::now();
   if (plan_.file) outlets_.files().write(plan_.file, bytes);
   if (plan_.filtered_file) write_filtered(filter_.add(bytes));
   std::string scratch;

@@ -34,6 +34,8 @@ class Relay : public std::enable_shared_from_this<Relay> {
 
   void match_window_size();
   std::string tail() const { return tail_.text(); }
+  std::chrono::steady_clock::time_point last_output() const { return last_output_; }
+  bool is_shown() const { return plan_.console != nullptr; }
 
  private:
   bool read_once();
@@ -47,6 +49,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
   output::Prefixer prefixer_;
   output::LineFilter filter_;
   output::Tail tail_;
+  std::chrono::steady_clock::time_point last_output_;
 };
 
 }  // namespace idistrun::agent

@@ -34,9 +34,10 @@ std::string details_of(const diagnosis::Verdict& verdict) {
 membership::Ruling rule(const membership::Ending& ending) {
   diagnosis::Case facts{.restarts = ending.restarts};
   for (const std::string& evidence : ending.evidence) facts.nodes.push_back(diagnosis::decode(evidence));
-  for (const auto& [place, how] : ending.lost)
+  for (const auto& [place, how] : ending.lost) {
     facts.lost.push_back({place.host, place.node_rank, place.first_rank, place.workers, how});
-  if (const auto& interruption = ending.interruption) {
+  }
+  if (const auto& interruption = ending.interruption; interruption && !interruption->after_failure) {
     facts.interruption = {interruption->host, interruption->request.signal, interruption->request.time_limit};
   }
   const diagnosis::Verdict verdict = diagnosis::decide(facts);

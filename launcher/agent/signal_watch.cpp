@@ -51,6 +51,7 @@ void SignalWatch::watch_lifeline() {
 }
 
 void SignalWatch::hear_forwarded(const process::Forwarded& forwarded) {
+  if (forwarded.sender == 0) return hear(forwarded.signal, from_terminal, false);
   if (!is_scheduler(forwarded.sender)) return hear(forwarded.signal, through_guardian, false);
   auto timer = std::make_shared<boost::asio::steady_timer>(lifeline_.get_executor(), scheduler_sweep_time);
   timer->async_wait(

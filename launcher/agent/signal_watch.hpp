@@ -21,7 +21,8 @@ class SignalWatch {
   SignalWatch(const boost::asio::any_io_executor& executor, process::AgentLines lines, Handlers handlers);
 
  private:
-  enum Path : std::uint64_t { direct, through_guardian };
+  // The last is apart, since a wrapper may forward a Ctrl-C that the terminal has sent us too.
+  enum Path : std::uint64_t { direct, through_guardian, from_terminal };
 
   void watch_own_signals();
   void watch_lifeline();

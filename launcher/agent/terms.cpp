@@ -91,4 +91,16 @@ job::Seat seat(const job::JobSpec& spec, const membership::Start& start, const n
           .interface = interface.value_or("")};
 }
 
+std::vector<std::string> overruled_options(const job::JobSpec& spec, const membership::Start& start) {
+  std::vector<std::string> notices;
+  if (spec.max_restarts != 0 && spec.max_restarts != start.max_restarts) {
+    notices.push_back("the job has the listening node's --max-restarts, which is " +
+                      std::to_string(start.max_restarts));
+  }
+  if (spec.output.stdin_rank >= start.world_size) {
+    notices.push_back("--stdin has no effect: the job's last rank is " + std::to_string(start.world_size - 1));
+  }
+  return notices;
+}
+
 }  // namespace idistrun::agent

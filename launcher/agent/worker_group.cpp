@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <csignal>
 
+#include "launcher/diagnosis/verdict.hpp"
 #include "launcher/output/message.hpp"
 #include "launcher/process/guardian.hpp"
 #include "runtime/contract/exit_codes.hpp"
+#include "runtime/contract/signal_names.hpp"
 
 namespace idistrun::agent {
 namespace {
@@ -18,6 +20,8 @@ using Clock = std::chrono::steady_clock;
 // Long enough for a `tee` or a resource tracker to see its pipe close and tidy up.
 constexpr auto linger_time = 250ms;
 constexpr auto leftover_grace = 1s;
+constexpr auto stragglers_reported_after = 3s;
+constexpr auto recent = 30s;
 
 }  // namespace
 
@@ -34,6 +38,7 @@ void WorkerGroup::launch(const job::Seat& seat) {
   evidence_ = {.host = site_.spec.hostname};
   stop_signal_ = 0;
   grace_end_.reset();
+  passed_on_.clear();
   oom_.emplace();
 
   StartedWorkers started = start_workers(site_, seat, logs_.open_attempt(seat.restarts));
@@ -65,7 +70,7 @@ void WorkerGroup::stop(int signal, bool delivered) {
   if (!delivered) signal_groups(signal);
   signal_groups(SIGCONT);  // or a stopped process would never see the first
   if (!grace_end_) grace_end_ = Clock::now() + site_.spec.grace;
-  if (phase_ == Phase::running) alarm_.set(grace_end_);
+  if (phase_ == Phase::running) alarm_.set(std::min(*grace_end_, Clock::now() + stragglers_reported_after));
 }
 
 void WorkerGroup::reap() {
@@ -75,7 +80,8 @@ void WorkerGroup::reap() {
   advance();
 }
 
-void WorkerGroup::signal_workers(int signal) const {
+void WorkerGroup::signal_workers(int signal) {
+  passed_on_.insert(signal);
   for (const auto& [pid, _] : alive_) kill(pid, signal);
 }
 
@@ -99,7 +105,8 @@ void WorkerGroup::resize_terminals() {
 diagnosis::LeftBehind WorkerGroup::collect(const StartedWorker& worker) {
   worker.out->drain();
   worker.err->drain();
-  return {process::peek_file(worker.error_file, diagnosis::error_file_limit), worker.err->tail(), worker.out->tail()};
+  return {process::peek_file(worker.error_file, diagnosis::error_file_limit), worker.err->tail(), worker.out->tail(),
+          worker.err->last_output() > Clock::now() - recent};
 }
 
 void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
@@ -110,6 +117,8 @@ void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
   // A shell reports the SIGKILL of its child as an exit code.
   const bool shows_kill = exit.signal == SIGKILL || exit.code == idist::exit_codes::of_signal(SIGKILL);
   seen.out_of_memory = shows_kill && !seen.killed && oom_->accounts_for(pid);
+  seen.notified = passed_on_.contains(exit.signal);
+  seen.stdout_hidden = !started.out->is_shown();
   seen.at_exit = collect(started);
   diagnosis::Finding finding = diagnosis::examine(seen);
   site_.journal.worker_ended(finding, exit);
@@ -137,8 +146,8 @@ void WorkerGroup::advance() {
 }
 
 void WorkerGroup::on_alarm() {
-  if (phase_ == Phase::running && grace_end_ && Clock::now() >= *grace_end_) {
-    kill_all(true);
+  if (phase_ == Phase::running && grace_end_) {
+    Clock::now() >= *grace_end_ ? kill_all(true) : report_stragglers();
   } else if (phase_ == Phase::lingering) {
     terminate_leftovers();
   } else if (phase_ == Phase::terminating) {
@@ -148,14 +157,23 @@ void WorkerGroup::on_alarm() {
   }
 }
 
+void WorkerGroup::report_stragglers() {
+  std::vector<int> ranks;
+  for (const auto& [_, worker] : alive_) ranks.push_back(worker.started.rank);
+  site_.journal.warn(fmt::format("waiting up to {} s more for {} to exit after {}; a second Ctrl-C ends the wait",
+                                 std::chrono::ceil<std::chrono::seconds>(*grace_end_ - Clock::now()).count(),
+                                 diagnosis::rank_list(ranks), idist::signal_name(stop_signal_)));
+  alarm_.set(grace_end_);
+}
+
 void WorkerGroup::terminate_leftovers() {
   phase_ = Phase::terminating;
   Time end = Clock::now() + std::min<job::Duration>(leftover_grace, site_.spec.grace);
   for (const process::Descendant& process : process::descendants()) {
-    if (stop_signal_ == 0 || !groups_.contains(process.group)) {
-      kill(process.pid, SIGTERM);
-    } else if (process.catches(stop_signal_)) {
-      // A wrapper script dies of the signal at once, while the program that it started is still saving.
+    const bool signalled = stop_signal_ != 0 && groups_.contains(process.group);
+    if (!signalled) kill(process.pid, SIGTERM);
+    // A wrapper script dies of the signal at once, while the program that it started is still saving.
+    if (grace_end_ && groups_.contains(process.session) && process.handles(signalled ? stop_signal_ : SIGTERM)) {
       end = std::max(end, *grace_end_);
     }
   }

@@ -32,7 +32,7 @@ class WorkerGroup {
   void stop(int signal, bool delivered);
   void reap();
 
-  void signal_workers(int signal) const;
+  void signal_workers(int signal);
   void signal_groups(int signal) const;
   void resize_terminals();
   void remove_scratch() { logs_.remove_scratch(); }
@@ -50,6 +50,7 @@ class WorkerGroup {
   void report(diagnosis::Finding finding);
   void advance();
   void on_alarm();
+  void report_stragglers();
   void terminate_leftovers();
   void kill_all(bool after_grace);
   void give_up();
@@ -62,11 +63,12 @@ class WorkerGroup {
 
   Phase phase_ = Phase::idle;
   std::map<pid_t, Worker> alive_;
-  std::set<pid_t> groups_;  // of all this generation's workers
+  std::set<pid_t> groups_;  // and sessions, of all this generation's workers
   std::vector<std::shared_ptr<Relay>> relays_;
   std::unique_ptr<process::FanOut> shared_stdin_;
   std::optional<process::OomWatch> oom_;
   diagnosis::Evidence evidence_;
+  std::set<int> passed_on_;  // the signals that do not stop the job
   int stop_signal_ = 0;
   std::optional<Time> grace_end_;
 };

@@ -16,14 +16,16 @@ job::Obstacle explain_exec(const job::ProgramSpec& program, const std::error_cod
   const auto cannot_run = [&](int code, const std::string& reason) {
     return job::Obstacle{code, fmt::format("cannot run '{}': {}", program.executable, reason)};
   };
-  if (error.value() == ENOEXEC)
+  if (error.value() == ENOEXEC) {
     return cannot_run(codes::cannot_run,
                       "it is no program for this machine; a script needs a first line such as #!/bin/sh");
+  }
   if (error.value() != ENOENT) return cannot_run(codes::cannot_run, explain_shortage(error));
   const std::string head = process::peek_file(program.executable, 256);
   if (head.empty()) return cannot_run(codes::not_found, "no such file");
-  if (!head.starts_with("#!"))
+  if (!head.starts_with("#!")) {
     return cannot_run(codes::cannot_run, "the loader that it was linked for is missing on this machine");
+  }
   const std::string line = head.substr(0, head.find('\n'));
   return cannot_run(codes::cannot_run, line.ends_with('\r')
                                            ? "its first line ends as on Windows; save it with Unix line ends"
@@ -87,12 +89,15 @@ class Starter {
   Relay::Plan plan(int local_rank, Stream stream) const {
     const bool out = stream == Stream::out;
     const job::Route& route = spec_.output.route(local_rank, stream);
-    Relay::Plan plan{.prompts = reads_stdin(local_rank) || spec_.output.stdin_rank == job::OutputSpec::all_ranks,
+    const bool has_stdin = reads_stdin(local_rank) || spec_.output.stdin_rank == job::OutputSpec::all_ranks;
+    Relay::Plan plan{.prompts = has_stdin && process::is_interactive(STDIN_FILENO),
                      .prefix = job::line_prefix(spec_, seat_, local_rank, stream)};
-    if (route.to_console || (route.to_file && !takes_logs()))
+    if (route.to_console || (route.to_file && !takes_logs())) {
       plan.console = out ? &site_.outlets.out() : &site_.outlets.err();
-    if (route.to_file && takes_logs())
+    }
+    if (route.to_file && takes_logs()) {
       plan.file = std::make_shared<output::Destination>(file_of(local_rank, out ? "stdout.log" : "stderr.log"));
+    }
     if (route.teed) {
       plan.filtered_file = out ? filtered_out_ : filtered_err_;
       plan.filters = out ? spec_.output.out_filters : spec_.output.err_filters;
@@ -132,8 +137,9 @@ StartedWorkers start_workers(const Site& site, const job::Seat& seat,
   if (started.obstacle) return started;
   try {
     Starter starter(site, seat, attempt);
-    for (int local_rank = 0; local_rank < site.spec.workers; ++local_rank)
+    for (int local_rank = 0; local_rank < site.spec.workers; ++local_rank) {
       started.workers.push_back(starter.start(local_rank));
+    }
     started.shared_stdin = starter.share_stdin();
   } catch (const process::ExecError& error) {
     started.obstacle = explain_exec(site.spec.program, error.code());

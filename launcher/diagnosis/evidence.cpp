@@ -23,8 +23,9 @@ json to_object(const Finding& f) {
 }
 
 int number_in(const json& number, int low, int high) {
-  if (!number.is_number_integer() || number.get<double>() < low || number.get<double>() > high)
+  if (!number.is_number_integer() || number.get<double>() < low || number.get<double>() > high) {
     throw std::out_of_range("a number");
+  }
   return number.get<int>();
 }
 
@@ -52,6 +53,7 @@ Finding to_finding(const json& object) {
 }  // namespace
 
 void Evidence::add(Finding finding) {
+  if (finding.cause == Cause::none && finding.unprompted) finished.push_back(finding.rank);
   if (finding.cause == Cause::none) return;
   (is_certain(finding.cause) ? failed : followed).push_back(finding.rank);
   if (finding.cause == Cause::killed_after_stop) killed.push_back(finding.rank);
@@ -62,7 +64,8 @@ std::string encode(const Evidence& evidence) {
   json object{{"host", evidence.host},
               {"failed", evidence.failed},
               {"followed", evidence.followed},
-              {"killed", evidence.killed}};
+              {"killed", evidence.killed},
+              {"finished", evidence.finished}};
   json& suspects = object["suspects"] = json::array();
   for (const Finding& finding : evidence.suspects) suspects.push_back(to_object(finding));
   return object.dump(-1, ' ', false, json::error_handler_t::replace);
@@ -76,6 +79,7 @@ Evidence decode(std::string_view text) {
     object.at("host").get_to(evidence.host);
     evidence.failed = ranks_in(object.at("failed"));
     evidence.followed = ranks_in(object.at("followed"));
+    evidence.finished = ranks_in(object.at("finished"));
     evidence.killed = ranks_in(object.at("killed"));
     for (const json& suspect : object.at("suspects")) evidence.suspects.push_back(to_finding(suspect));
   } catch (const std::exception&) {

@@ -9,11 +9,14 @@ namespace {
 
 using idist::signal_name;
 
-LastWords last_words(const LeftBehind& left) {
+LastWords last_words(const LeftBehind& left, bool ended_like_python) {
   if (const auto record = parse_record(left.error_file)) return read_record(*record);
-  LastWords words = read_output(left.stderr_tail);
-  // Under 2>&1 the traceback is on stdout. Ordinary output there explains nothing.
-  if (LastWords printed = read_output(left.stdout_tail); !words.is_exception && printed.is_exception) return printed;
+  LastWords words = read_output(left.stderr_tail, ended_like_python);
+  // A wrapper script may send stderr there.
+  if (LastWords printed = read_output(left.stdout_tail, false);
+      !words.is_exception && printed.is_exception && (printed.is_uncaught || words.lines.empty())) {
+    return printed;
+  }
   return words;
 }
 
@@ -29,6 +32,10 @@ std::string how_it_ended(const Observation& seen) {
                        std::chrono::duration<double>(*seen.grace_missed).count(), signal_name(seen.stop_signal));
   }
   if (seen.out_of_memory) return fmt::format("was killed by SIGKILL: {}", memory);
+  if (seen.notified) {
+    return fmt::format("was killed by {}, which the launcher passed on and it has no handler for",
+                       signal_name(seen.signal));
+  }
   const bool is_fault = seen.signal == SIGSEGV || seen.signal == SIGABRT || seen.signal == SIGBUS ||
                         seen.signal == SIGFPE || seen.signal == SIGILL;
   const char* origin = is_fault || seen.stop_signal != 0 ? "" : " from outside: the launcher did not send it";
@@ -42,8 +49,10 @@ Cause cause_of(const Observation& seen, const LastWords& words) {
     if ((seen.signal != 0 && seen.signal != SIGABRT) || seen.out_of_memory) return Cause::foreign_signal;
     return words.is_communication ? Cause::communication : Cause::own_error;
   }
-  if (const LastWords earlier = last_words(seen.at_stop); earlier.is_exception && !earlier.is_communication)
+  const LastWords earlier = last_words(seen.at_stop, false);
+  if ((earlier.is_uncaught || (earlier.is_exception && seen.at_stop.recent)) && !earlier.is_communication) {
     return Cause::error_before_stop;
+  }
   if (seen.killed && seen.signal == SIGKILL) return Cause::killed_after_stop;
   if (seen.signal == seen.stop_signal) return Cause::ended_by_stop;
   return words.is_communication ? Cause::communication : Cause::failed_after_stop;
@@ -52,8 +61,12 @@ Cause cause_of(const Observation& seen, const LastWords& words) {
 }  // namespace
 
 Finding examine(const Observation& seen) {
-  Finding finding{
-      .rank = seen.rank, .pid = seen.pid, .exit_code = seen.exit_code, .signal = seen.signal, .log = seen.log};
+  Finding finding{.rank = seen.rank,
+                  .pid = seen.pid,
+                  .exit_code = seen.exit_code,
+                  .signal = seen.signal,
+                  .unprompted = seen.stop_signal == 0,
+                  .log = seen.log};
   if (!seen.start_error.empty()) {
     finding.cause = Cause::could_not_start;
     finding.what = "did not start: " + seen.start_error;
@@ -61,14 +74,17 @@ Finding examine(const Observation& seen) {
   }
   if (seen.exit_code == 0 && seen.signal == 0) return finding;
 
-  const LastWords words = last_words(seen.at_exit);
+  const LastWords words = last_words(seen.at_exit, seen.exit_code == 1);
   finding.cause = cause_of(seen, words);
   finding.what = how_it_ended(seen);
   finding.lines = words.lines;
+  if (words.lines.empty() && seen.stdout_hidden && finding.cause == Cause::own_error) {
+    finding.lines = read_output(seen.at_exit.stdout_tail, seen.exit_code == 1).lines;
+  }
   finding.record = parse_record(seen.at_exit.error_file);
   if (finding.cause == Cause::error_before_stop) {
     finding.what = "raised an error, and was still running when the job was stopped";
-    finding.lines = last_words(seen.at_stop).lines;
+    finding.lines = last_words(seen.at_stop, false).lines;
   }
   // What it happened to be printing has nothing to do with our signal.
   if (finding.cause == Cause::ended_by_stop) finding.lines.clear();

@@ -14,6 +14,7 @@ struct LeftBehind {
   std::string error_file;
   std::string stderr_tail;
   std::string stdout_tail;
+  bool recent = false;  // its stderr grew a short while ago
 };
 
 // All that the agent saw of a worker.
@@ -29,6 +30,9 @@ struct Observation {
   int stop_signal = 0;  // that it had been sent when it ended
   bool killed = false;  // by the launcher
   std::optional<std::chrono::milliseconds> grace_missed;
+
+  bool notified = false;  // the launcher had passed on the signal that ended it
+  bool stdout_hidden = false;
 
   LeftBehind at_exit;
   LeftBehind at_stop;
@@ -56,7 +60,8 @@ struct Finding {
   int pid = 0;
   int exit_code = 0;
   int signal = 0;
-  std::string what;  // follows "rank 5 on n2 "
+  bool unprompted = false;  // it ended before it was told to
+  std::string what;         // follows "rank 5 on n2 "
   std::vector<std::string> lines;
   std::optional<Record> record;
   std::string log;

@@ -13,10 +13,8 @@ using Span = std::span<const std::string>;
 constexpr auto npos = std::string_view::npos;
 
 constexpr std::size_t lines_shown = 10;
-constexpr std::size_t frame_lines_shown = 5;
 constexpr std::size_t width_shown = 500;
-// Warnings at exit may follow a traceback. One that is further up than this was handled, and is no cause.
-constexpr std::size_t lines_after_exception = 15;
+constexpr std::size_t longest_exception = 100;
 constexpr std::size_t lines_judged = 4;
 
 constexpr std::string_view traceback_header = "Traceback (most recent call last):";
@@ -24,25 +22,15 @@ constexpr auto chain_links = std::to_array<std::string_view>(
     {"During handling of the above exception", "The above exception was the direct cause"});
 
 // What Gloo, NCCL and the store's client say when the other side has gone or does not answer.
-constexpr auto communication_signs = std::to_array<std::string_view>({
-    "Connection closed by peer",
-    "Connection reset by peer",
-    "connectFullMesh failed",
-    "gloo::IoException",
-    "Timed out waiting",
-    "Application timeout caused pair closure",
-    "writev [",
-    "Read error [",
-    "Socket closed [",
-    "DistNetworkError",
-    "DistStoreError",
-    "Failed to recv, got 0 bytes",
-    "ncclRemoteError",
-    "remote process exited",
-    "Connection closed by remote peer",
-    "Watchdog caught collective operation timeout",
-    "NCCL communicator was aborted",
-});
+constexpr auto communication_signs = std::to_array<std::string_view>(
+    {"Connection closed by peer", "connectFullMesh failed", "gloo::IoException", "timeout caused pair closure",
+     "DistNetworkError", "DistStoreError", "ncclRemoteError", "Watchdog caught collective operation timeout",
+     "NCCL communicator was aborted"});
+// A download or a database can say these too, so they count only beside the name of one of those libraries.
+constexpr auto general_signs = std::to_array<std::string_view>(
+    {"Connection reset by peer", "Connection closed", "Broken pipe", "Timed out waiting", "Socket closed", "Read error",
+     "Failed to recv", "remote process exited"});
+constexpr auto libraries = std::to_array<std::string_view>({"gloo", "Gloo", "NCCL", "c10d", "TCPStore"});
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != npos; }
 
@@ -51,7 +39,9 @@ bool has_any(std::string_view line, const auto& parts) {
 }
 
 bool shows_communication(Span lines) {
-  return std::ranges::any_of(lines, [](const std::string& line) { return has_any(line, communication_signs); });
+  return std::ranges::any_of(lines, [](const std::string& line) {
+    return has_any(line, communication_signs) || (has_any(line, general_signs) && has_any(line, libraries));
+  });
 }
 
 // As it would look on a terminal, without colours, and without the "[rank3]: " that PyTorch puts before tracebacks.
@@ -87,8 +77,32 @@ Span last(Span lines, std::size_t count) { return lines.last(std::min(count, lin
 Span first(Span lines, std::size_t count) { return lines.first(std::min(count, lines.size())); }
 
 void show(Lines& shown, Span lines) {
-  for (const std::string& line : lines)
+  for (const std::string& line : lines) {
     shown.push_back(line.size() > width_shown ? line.substr(0, width_shown) + "..." : line);
+  }
+}
+
+// With its first and last lines at least.
+void show_abridged(Lines& shown, Span lines) {
+  if (lines.size() <= lines_shown) return show(shown, lines);
+  show(shown, first(lines, lines_judged));
+  shown.emplace_back("...");
+  show(shown, last(lines, lines_judged));
+}
+
+// The innermost frame of the user's own code, and the innermost of all.
+void show_frames(Lines& shown, Span frames) {
+  std::vector<Span> calls;
+  const auto is_call = [](const std::string& line) { return line.starts_with("  File "); };
+  for (auto call = std::ranges::find_if(frames, is_call); call != frames.end();) {
+    const auto next = std::find_if(call + 1, frames.end(), is_call);
+    calls.push_back(first({call, next}, 2));
+    call = next;
+  }
+  const auto own =
+      std::find_if(calls.rbegin(), calls.rend(), [](Span call) { return !contains(call.front(), "/lib/python"); });
+  if (own != calls.rend() && own != calls.rbegin()) show(shown, *own);
+  if (!calls.empty()) show(shown, calls.back());
 }
 
 struct Traceback {
@@ -120,11 +134,15 @@ std::string text_at(const nlohmann::json& object, const char* key) {
 
 }  // namespace
 
-LastWords read_output(std::string_view tail) {
+LastWords read_output(std::string_view tail, bool ended_like_python) {
   const Lines lines = telling_lines(tail);
   const auto found = tracebacks(lines);
-  LastWords words;
-  if (found.empty() || found.back().error.empty() || found.back().error.size() > lines_after_exception) {
+  const std::size_t after = found.empty() ? 0 : found.back().error.size();
+  // PyTorch's excepthook puts the rank before each line.
+  LastWords words{.is_uncaught = after > 0 && tail.substr(0, tail.rfind(traceback_header)).ends_with("]: ")};
+  words.is_exception =
+      words.is_uncaught || after == 1 || (ended_like_python && after > 0 && after <= longest_exception);
+  if (!words.is_exception) {
     show(words.lines, last(lines, lines_shown));
     words.is_communication = shows_communication(last(lines, lines_judged));
     return words;
@@ -132,12 +150,12 @@ LastWords read_output(std::string_view tail) {
   // In a chain the first exception is the cause. A later one is often only a barrier in `finally` that failed.
   auto origin = found.end() - 1;
   while (origin->chained && origin != found.begin()) --origin;
-  Span frames = last(origin->frames, frame_lines_shown);
-  while (frames.size() > 1 && !frames.front().starts_with("  File ")) frames = frames.subspan(1);
-  show(words.lines, frames);
-  show(words.lines, first(origin->error, lines_judged));
-  if (origin != found.end() - 1) show(words.lines, Lines{"which led to " + found.back().error.front()});
-  words.is_exception = true;
+  show_frames(words.lines, origin->frames);
+  show_abridged(words.lines, origin->error);
+  if (origin != found.end() - 1) {
+    words.lines.emplace_back("which led to:");
+    show_abridged(words.lines, found.back().error);
+  }
   words.is_communication = shows_communication(first(origin->error, lines_judged));
   return words;
 }
@@ -163,12 +181,13 @@ std::optional<Record> parse_record(std::string_view text) {
 }
 
 LastWords read_record(const Record& record) {
-  LastWords words = read_output(record.callstack);
+  LastWords words = read_output(record.callstack, true);
   if (!words.is_exception) {
     const Lines lines = telling_lines(record.message);
     words = {.is_exception = true, .is_communication = shows_communication(first(lines, lines_judged))};
     show(words.lines, first(lines, 2 * lines_shown));
   }
+  words.is_uncaught = true;
   words.is_communication = record.is_communication.value_or(words.is_communication);
   return words;
 }

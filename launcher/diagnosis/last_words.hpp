@@ -14,10 +14,13 @@ inline constexpr std::size_t record_text_limit = std::size_t{32} << 10;
 struct LastWords {
   std::vector<std::string> lines;  // a few, for the report
   bool is_exception = false;
+  bool is_uncaught = false;       // for certain
   bool is_communication = false;  // the error is what a rank sees when a peer has gone
 };
 
-LastWords read_output(std::string_view tail);
+// A traceback may be of an exception that was handled long ago. It counts if PyTorch marked it as uncaught, if nothing
+// follows it, or if the process ended as Python does after one.
+LastWords read_output(std::string_view tail, bool ended_like_python);
 
 // What torch's @record, or the idist library, wrote to TORCHELASTIC_ERROR_FILE.
 struct Record {

@@ -52,23 +52,43 @@ std::string describe(const LostNode& node) {
   return fmt::format("node {} on {} ({}) was lost: {}", node.node_rank, node.host, rank_list(ranks), node.how);
 }
 
+std::vector<int> all_ranks(const Case& facts, std::vector<int> Evidence::* list) {
+  std::vector<int> ranks;
+  for (const Evidence& node : facts.nodes) ranks.insert(ranks.end(), (node.*list).begin(), (node.*list).end());
+  return ranks;
+}
+
+std::string describe_missing_culprit(const Case& facts) {
+  const auto finished = all_ranks(facts, &Evidence::finished);
+  return "\nthat error points to a peer, yet no rank failed for another reason: " +
+         (finished.empty() ? "look for one that hung, or at the network"
+                           : rank_list(finished) + " exited with code 0, perhaps too early");
+}
+
 std::string describe_others(const Case& facts, const Verdict& verdict) {
-  const auto all = [&](std::vector<int> Evidence::* list) {
-    std::vector<int> ranks;
-    for (const Evidence& node : facts.nodes) ranks.insert(ranks.end(), (node.*list).begin(), (node.*list).end());
+  const auto others = [&](std::vector<int> Evidence::* list) {
+    std::vector<int> ranks = all_ranks(facts, list);
     if (verdict.culprit) std::erase(ranks, verdict.culprit->rank);
     return ranks;
   };
-  const auto failed = all(&Evidence::failed), followed = all(&Evidence::followed), killed = all(&Evidence::killed);
+  const auto failed = others(&Evidence::failed), followed = others(&Evidence::followed),
+             killed = others(&Evidence::killed);
   std::string text;
   if (!failed.empty()) text += fmt::format("\n{} also failed", rank_list(failed));
   if (!followed.empty()) {
     const bool one = followed.size() == 1;
-    text += fmt::format("\n{} then lost {} connection or {} stopped", rank_list(followed), one ? "its" : "their",
-                        one ? "was" : "were");
+    const char* lost = facts.interruption ? ""
+                       : one              ? "then lost its connection or "
+                                          : "then lost their connection or ";
+    text += fmt::format("\n{} {}{} stopped", rank_list(followed), lost, one ? "was" : "were");
   }
   if (!killed.empty()) text += fmt::format("; the launcher had to kill {} with SIGKILL", rank_list(killed));
   return text;
+}
+
+std::string describe(const Interruption& interruption) {
+  return fmt::format("the launcher on {} received {}, and passed it on", interruption.host,
+                     idist::signal_name(interruption.signal));
 }
 
 int exit_code_of(const Finding& culprit, bool interrupted) {
@@ -89,30 +109,33 @@ Verdict decide(const Case& facts) {
   if (!facts.lost.empty()) {
     verdict = {.exit_code = codes::launcher_failure, .host = facts.lost.front().host};
     cause = describe(facts.lost.front());
-    for (std::size_t i = 1; i < std::min(facts.lost.size(), lost_nodes_shown); ++i)
+    for (std::size_t i = 1; i < std::min(facts.lost.size(), lost_nodes_shown); ++i) {
       cause += "\nalso, " + describe(facts.lost[i]);
+    }
   } else if (interruption && interruption->time_limit && !failed_by_itself) {
     verdict = {.exit_code = codes::time_limit, .host = interruption->host};
     cause = fmt::format("the time limit ran out (--time-limit on {})", interruption->host);
   } else if (!verdict.culprit) {
     return verdict;
+  } else if (interruption && verdict.culprit->cause == Cause::ended_by_stop) {
+    // All did as the signal asks, so no rank is to blame.
+    cause = describe(*interruption);
+    verdict = {.exit_code = exit_code_of(*verdict.culprit, true), .host = interruption->host};
   } else {
     const Finding& culprit = *verdict.culprit;
     verdict.exit_code = exit_code_of(culprit, interruption.has_value());
     cause = describe(culprit, verdict.host);
     if (culprit.cause != Cause::could_not_start) verdict.restart_reason = cause;
     if (interruption && !failed_by_itself) {
-      cause += fmt::format("\nthe launcher on {} had received {}, and passed it on", interruption->host,
-                           idist::signal_name(interruption->signal));
+      cause += "\nbefore that, " + describe(*interruption);
     } else if (culprit.cause == Cause::communication) {
-      cause +=
-          "\nthat error points to a peer, yet no rank failed for another reason: look for one that exited early "
-          "or hung, or at the network";
+      cause += describe_missing_culprit(facts);
     }
   }
   verdict.text = "root cause: " + cause + describe_others(facts, verdict);
-  if (facts.restarts > 0)
+  if (facts.restarts > 0) {
     verdict.text += fmt::format("\nthis was after {} restart{}", facts.restarts, facts.restarts == 1 ? "" : "s");
+  }
   return verdict;
 }
 

@@ -31,8 +31,9 @@ Cpus share(const Cpus& cpus, std::size_t index, std::size_t count) {
   const std::size_t first = index * units.size() / count;
   const std::size_t end = std::max((index + 1) * units.size() / count, first + 1);
   Cpus result;
-  for (std::size_t unit = first; unit < end; ++unit)
+  for (std::size_t unit = first; unit < end; ++unit) {
     result.insert(result.end(), units[unit].begin(), units[unit].end());
+  }
   return result;
 }
 

@@ -87,8 +87,9 @@ class Dialect {
       const auto option = std::ranges::find_if(
           options, [&](const Option& o) { return !o.alias.empty() && letters.starts_with(o.alias); });
       // -nproc_per_node is a missing dash, and not -np with a value.
-      if (option == options.end() || (word.size() > 4 && find_option(word.substr(1, word.find('=') - 1))))
+      if (option == options.end() || (word.size() > 4 && find_option(word.substr(1, word.find('=') - 1)))) {
         reject_unknown(word);
+      }
       letters.remove_prefix(option->alias.size());
       if (!option->is_switch() || letters.starts_with('=')) return emit(*option, letters);
       emit(*option, "");

@@ -11,8 +11,9 @@ std::string spellings(std::string_view lead) {
   std::string words;
   for (const Option& option : all_options()) {
     words += fmt::format(" {}{}", lead, option.name);
-    if (const auto other = with_underscores(option.name); other != option.name)
+    if (const auto other = with_underscores(option.name); other != option.name) {
       words += fmt::format(" {}{}", lead, other);
+    }
   }
   return words.substr(1);
 }

@@ -2,7 +2,8 @@
 
 #include <fmt/format.h>
 
-// toml++ asserts, in debug builds, on some malformed input that it goes on to reject properly.
+// toml++ checks its own assumptions with asserts, which NDEBUG turns into undefined behaviour. Neither may meet a
+// user's malformed file.
 #define TOML_ASSERT(condition) static_cast<void>(0)
 #define TOML_ENABLE_FORMATTERS 0
 #undef NDEBUG
@@ -29,8 +30,9 @@ std::string scalar(const toml::node& node, const std::string& origin) {
 void add_option(Settings& settings, const Option& option, const toml::node& node, const std::string& origin) {
   const auto* list = node.as_array();
   if (!list) return settings.add(option.name, {scalar(node, origin), origin});
-  if (!option.has(Option::repeatable) && option.value != "LIST")
+  if (!option.has(Option::repeatable) && option.value != "LIST") {
     throw UsageError(origin + ": expected one value, not a list");
+  }
   std::string joined;
   for (const toml::node& item : *list) {
     if (!joined.empty()) joined += ',';
@@ -41,8 +43,9 @@ void add_option(Settings& settings, const Option& option, const toml::node& node
 }
 
 toml::table parse_table(std::string_view text, const std::string& path) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff"))
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
     throw UsageError(path + " is in UTF-16; save it as UTF-8");
+  }
   int number = 0;
   for (const std::string& line : split(text, '\n')) {
     ++number;

@@ -128,8 +128,9 @@ std::string_view nearest_option(std::string_view name) {
   std::string_view nearest;
   std::size_t least = typo.size() / 3 + 2;
   for (const Option& option : table) {
-    const bool part = typo.size() > 3 && option.name.find(typo) != std::string_view::npos;
-    if (const std::size_t distance = std::min(edit_distance(typo, option.name), part ? 2 : least); distance < least) {
+    const bool part = typo.size() > 3 &&
+                      (option.name.find(typo) != std::string_view::npos || option.name.starts_with(typo.substr(0, 5)));
+    if (const std::size_t distance = std::min(edit_distance(typo, option.name), part ? 3 : least); distance < least) {
       least = distance;
       nearest = option.name;
     }

@@ -44,7 +44,7 @@ int count_workers(const PlanInput& input, const RendezvousSpec& nodes) {
   const int all = total->integer(1, workers_per_node_limit * nodes.max_nodes);
   const int each = count.value_or(all / nodes.max_nodes);
   if (nodes.min_nodes != nodes.max_nodes || each * nodes.max_nodes != all) {
-    total->reject("that is not --nnodes times the workers on each node; give --nproc-per-node instead");
+    total->reject("that is not --nnodes times the workers on each node; give --nproc-per-node alone");
   }
   return each;
 }
@@ -105,6 +105,11 @@ std::vector<std::string> plan_visible_devices(const PlanInput& input, int worker
 
 void note_what_has_no_effect(const PlanInput& input, std::vector<std::string>& notices) {
   const Settings& settings = input.settings;
+  for (const char* name : {"log-line-prefix-template", "duplicate-stdout-filters", "duplicate-stderr-filters"}) {
+    if (const auto setting = settings.find(name); setting && !settings.find("tee")) {
+      notices.push_back(setting->origin + " has no effect without --tee");
+    }
+  }
   if (const auto interval = settings.find("monitor-interval")) interval->duration();
   settings.choice("start-method", {"spawn", "fork", "forkserver"});
   for (const char* name : {"start-method", "logs-specs", "event-log-handler"}) {
@@ -127,8 +132,9 @@ std::string line_for_other_nodes(const PlanInput& input, const RendezvousSpec& n
     words.push_back(option.starts_with("--node-rank=") ? "--node-rank=ITS_RANK" : option);
   }
   const Settings& typed = input.line.settings;
-  if (!typed.find("nnodes") && nodes.min_nodes == nodes.max_nodes)
+  if (!typed.find("nnodes") && nodes.min_nodes == nodes.max_nodes) {
     words.push_back(fmt::format("--nnodes={}", nodes.max_nodes));
+  }
   if (!typed.find("rdzv-endpoint")) {
     if (!typed.find("master-addr")) words.push_back("--master-addr=" + nodes.host);
     if (!typed.find("master-port")) words.push_back(fmt::format("--master-port={}", nodes.port));
@@ -160,8 +166,9 @@ JobSpec plan_job(const CommandLine& line, const Machine& machine) {
 
   JobSpec spec{
       .hostname = machine.hostname, .role = input.settings.text("role", "default"), .environment = machine.environment};
-  if (spec.role.size() > name_limit)
+  if (spec.role.size() > name_limit) {
     input.settings.find("role")->reject(fmt::format("the limit is {} bytes", name_limit));
+  }
   spec.environment.erase("IDIST_SECRET");
   spec.rendezvous = plan_rendezvous(input, spec.notices);
   spec.workers = count_workers(input, spec.rendezvous);

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "launcher/job/plan.hpp"
 #include "runtime/contract/exit_codes.hpp"
 
@@ -55,7 +57,9 @@ void find_executable(const std::string& name, const Machine& machine, ProgramSpe
   if (!path && is_path(name)) {
     spec.obstacle = no_such_file(name);
   } else if (!path) {
-    const std::string hint = facts.kind == Kind::file ? fmt::format("; for the file here, write ./{}", name) : "";
+    std::string hint;
+    if (machine.inspect(name + ".py").kind == Kind::file) hint = fmt::format("; did you mean {}.py?", name);
+    if (facts.kind == Kind::file) hint = fmt::format("; for the file here, write ./{}", name);
     spec.obstacle = cannot_run(codes::not_found, name, "not found on PATH" + hint);
   } else if (facts.kind == Kind::folder) {
     spec.obstacle = cannot_run(codes::cannot_run, name, "it is a folder");
@@ -65,13 +69,25 @@ void find_executable(const std::string& name, const Machine& machine, ProgramSpe
   }
 }
 
+std::string file_name(const std::string& path) { return path.substr(path.rfind('/') + 1).substr(0, name_limit); }
+
+// `python a.py` and `python b.py` are different programs.
+std::string name_of(const std::string& program, const std::vector<std::string>& arguments) {
+  const auto script =
+      std::ranges::find_if(arguments, [](const std::string& word) { return word != "-u" && word != "-m"; });
+  const bool runs_script = file_name(program).starts_with("python") && !program.ends_with(".py") &&
+                           script != arguments.end() && !script->starts_with('-');
+  return file_name(runs_script ? *script : program);
+}
+
 std::string find_python(const Machine& machine, ProgramSpec& spec) {
   const auto chosen = variable_setting(machine.environment, "PYTHON_EXEC");
   const std::string name = chosen ? chosen->value : locate("python3", machine) ? "python3" : "python";
   find_executable(name, machine, spec);
-  if (spec.obstacle)
+  if (spec.obstacle) {
     spec.obstacle->text +=
         chosen ? " (it comes from PYTHON_EXEC)" : ", nor is python3; set PYTHON_EXEC to your interpreter";
+  }
   // The full path, since Python finds its environment from its first argument.
   return spec.executable;
 }
@@ -80,17 +96,20 @@ std::string find_python(const Machine& machine, ProgramSpec& spec) {
 
 ProgramSpec plan_program(const PlanInput& input) {
   const Settings& settings = input.settings;
-  if (!input.line.program || input.line.program->empty()) {
+  if (input.line.program == "") {
+    throw UsageError("the program's name is empty; an unset variable in quotes can cause that");
+  }
+  if (!input.line.program) {
     throw UsageError("no program was given; the usage is: idistrun [options] PROGRAM [arguments], and --help has more");
   }
   const std::string& program = *input.line.program;
   const bool module = settings.is_on("module"), run_path = settings.is_on("run-path");
   const bool no_python = settings.is_on("no-python") && !run_path;
-  if (module && no_python)
+  if (module && no_python) {
     throw UsageError("-m runs a Python module, and --no-python forbids Python; leave one of them out");
+  }
 
-  ProgramSpec spec{.name = program.substr(program.rfind('/') + 1).substr(0, name_limit),
-                   .arguments = input.line.arguments};
+  ProgramSpec spec{.name = name_of(program, input.line.arguments), .arguments = input.line.arguments};
   spec.pass_local_rank = settings.is_on("legacy-local-rank") && !settings.is_on("use-env");
   const bool python = !no_python && (module || run_path || input.persona == Persona::torchrun ||
                                      (input.persona == Persona::idistrun && looks_like_python(program, input.machine)));

@@ -17,6 +17,12 @@ constexpr int highest_port = 65535;
 constexpr std::size_t secret_size_limit = std::size_t{64} << 10;
 constexpr std::array scheduler_variables{"SLURM_NODEID", "JOB_COMPLETION_INDEX", "OMPI_COMM_WORLD_RANK", "PMI_RANK"};
 
+// All that torchrun knows, so that only a typo gets a notice.
+constexpr std::array conf_keys{
+    "timeout",      "join_timeout",        "last_call_timeout",      "close_timeout", "heartbeat_timeout",
+    "read_timeout", "keep_alive_interval", "keep_alive_max_attempt", "is_host",       "store_type",
+    "use_libuv"};
+
 bool is_address(int family, const std::string& text) {
   in6_addr storage{};
   return inet_pton(family, text.c_str(), &storage) == 1;
@@ -31,9 +37,11 @@ std::string checked_host(const Setting& setting, std::string_view text) {
   const auto fits = [](char c) {
     return std::isalnum(static_cast<unsigned char>(c)) || c == '.' || c == '-' || c == '_';
   };
-  if (is_ipv6(host) || (!host.empty() && host.size() < 256 && host[0] != '-' && std::ranges::all_of(host, fits)))
+  if (is_ipv6(host) || (!host.empty() && host.size() < 256 && host[0] != '-' && std::ranges::all_of(host, fits))) {
     return host;
-  setting.reject("expected one host name or address, such as n1, 10.0.0.1 or [fd00::1]");
+  }
+  setting.reject(
+      "expected one host name or address, such as n1, 10.0.0.1 or [fd00::1]; only --rdzv-endpoint adds :PORT");
 }
 
 void plan_node_count(const Settings& settings, RendezvousSpec& spec) {
@@ -53,8 +61,9 @@ void plan_backend(const Settings& settings, RendezvousSpec& spec, std::vector<st
   if (name != "static" || settings.is_on("standalone")) spec.backend = Backend::c10d;
   if (!name.starts_with("etcd")) return;
   const Setting setting = *settings.find("rdzv-backend");
-  if (spec.max_nodes > 1)
+  if (spec.max_nodes > 1) {
     setting.reject("idistrun does not use etcd; give c10d, with one of the job's nodes as the endpoint");
+  }
   notices.push_back(setting.origin + " has no effect: one node needs no etcd");
 }
 
@@ -74,8 +83,9 @@ void plan_endpoint(const PlanInput& input, RendezvousSpec& spec) {
   if (spec.max_nodes > 1 && input.persona != Persona::torchrun) {
     if (!address) address = variable_setting(input.machine.environment, "MASTER_ADDR");
     // With c10d, scripts often export a MASTER_PORT that torchrun never uses, and give the endpoint no port.
-    if (!port && (spec.host.empty() || spec.backend == Backend::fixed))
+    if (!port && (spec.host.empty() || spec.backend == Backend::fixed)) {
       port = variable_setting(input.machine.environment, "MASTER_PORT");
+    }
   }
   if (spec.host.empty() && address) spec.host = checked_host(*address, address->value);
   if (port) spec.port = port->integer(spec.max_nodes == 1 ? 0 : 1, highest_port);
@@ -85,7 +95,7 @@ void plan_endpoint(const PlanInput& input, RendezvousSpec& spec) {
   if (settings.is_on("standalone")) spec.port = 0;
 }
 
-void plan_conf(const Settings& settings, RendezvousSpec& spec) {
+void plan_conf(const Settings& settings, RendezvousSpec& spec, std::vector<std::string>& notices) {
   spec.join_timeout = spec.backend == Backend::c10d ? 600s : 900s;
   spec.last_call = 30s;
   const auto conf = settings.find("rdzv-conf");
@@ -97,10 +107,15 @@ void plan_conf(const Settings& settings, RendezvousSpec& spec) {
         std::string(equals == std::string::npos ? "" : trimmed(std::string_view(entry).substr(equals + 1))),
         conf->origin + " " + key};
     if (key.empty() || value.value.empty()) conf->reject("expected KEY=VALUE,KEY=VALUE");
-    if (key == "timeout" && spec.backend == Backend::c10d && conf->value.find("join_timeout") != std::string::npos)
+    if (key == "timeout" && spec.backend == Backend::c10d && conf->value.find("join_timeout") != std::string::npos) {
       continue;
+    }
     if (key == "timeout" || key == "join_timeout") spec.join_timeout = value.duration();
     if (key == "last_call_timeout") spec.last_call = value.duration();
+    if (std::ranges::count(conf_keys, key) == 0) {
+      notices.push_back(value.origin +
+                        " is ignored; the keys that count are join_timeout, last_call_timeout and is_host");
+    }
     if (key == "is_host") spec.is_host = value.boolean();
     if (key == "store_type" && value.value != "tcp") value.reject("nodes meet over TCP only; leave it out");
   }
@@ -122,8 +137,9 @@ void plan_identity(const PlanInput& input, RendezvousSpec& spec) {
   }
 
   spec.run_id = settings.text("rdzv-id", "none");
-  if (spec.run_id.size() > name_limit)
+  if (spec.run_id.size() > name_limit) {
     settings.find("rdzv-id")->reject(fmt::format("the limit is {} bytes", name_limit));
+  }
   if (spec.run_id != "none") {
     spec.stated_run_id = spec.run_id;
   } else if (settings.is_on("standalone") || (spec.max_nodes == 1 && spec.backend == Backend::fixed &&
@@ -147,8 +163,9 @@ void plan_network(const PlanInput& input, RendezvousSpec& spec) {
   if (const auto address = settings.find("local-addr")) spec.local_address = checked_host(*address, address->value);
   for (const Setting& setting : settings.all("network-interface")) {
     for (const std::string& name : split(setting.value, ',')) {
-      if (!input.machine.has_interface(name))
+      if (!input.machine.has_interface(name)) {
         setting.reject("this machine has no such interface; 'ip -br address' lists them");
+      }
       spec.interfaces += (spec.interfaces.empty() ? "" : ",") + name;
     }
   }
@@ -180,7 +197,7 @@ RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>&
   plan_node_count(input.settings, spec);
   plan_backend(input.settings, spec, notices);
   plan_endpoint(input, spec);
-  plan_conf(input.settings, spec);
+  plan_conf(input.settings, spec, notices);
   plan_identity(input, spec);
   plan_network(input, spec);
   spec.secret = plan_secret(input);

@@ -82,8 +82,9 @@ std::string Settings::text(std::string_view name, const std::string& fallback) c
 std::string Settings::choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
   const auto setting = find(name);
   if (!setting) return std::string(*choices.begin());
-  if (std::ranges::count(choices, setting->value) == 0)
+  if (std::ranges::count(choices, setting->value) == 0) {
     setting->reject(fmt::format("expected one of {}", fmt::join(choices, ", ")));
+  }
   return setting->value;
 }
 

@@ -17,7 +17,7 @@ constexpr auto npos = std::string_view::npos;
 }  // namespace
 
 LineMerger::Source LineMerger::open(bool prompts) {
-  streams_[next_source_].prompts = prompts || terminal_;
+  streams_[next_source_].prompts = prompts;
   return next_source_++;
 }
 
@@ -64,18 +64,20 @@ void LineMerger::advance_all(Time now, std::string& out) {
 bool LineMerger::advance(Source source, Time now, std::string& out) {
   Stream& stream = streams_.at(source);
   const bool contested = contested_since_.has_value();
-  const bool overfull = stream.held.size() > line_limit || held_bytes_ > held_limit;
-  const bool quiet = stream.prompts && now >= stream.last_input + prompt_quiet;
+  const bool overfull = stream.held.size() - stream.ready > line_limit || held_bytes_ > held_limit;
+  const bool eager = stream.prompts || terminal_;
+  const bool quiet = eager && now >= stream.last_input + prompt_quiet;
 
   std::size_t due = stream.ready;
   const bool continues_own_line = owner_ == source && stream.ready == 0;
-  if (stream.closed || continues_own_line || (quiet && !contested) || (overfull && stream.ready == 0))
+  if (stream.closed || continues_own_line || (quiet && (!contested || stream.prompts)) ||
+      (overfull && stream.ready == 0))
     due = stream.held.size();
 
   const auto owner = owner_ && owner_ != source && bar_.empty() ? streams_.find(*owner_) : streams_.end();
   if (due > 0 && owner != streams_.end() && !owner->second.closed && !overfull) {
-    // A second unfinished line is no reason to cut the first.
-    if (stream.ready == 0 && !stream.closed) return false;
+    // A second unfinished line is no reason to cut the first, unless someone has to answer it.
+    if (stream.ready == 0 && !stream.closed && !stream.prompts) return false;
     if (!contested_since_) contested_since_ = now;
     const Time end = *contested_since_ + (terminal_ ? terminal_patience : file_patience);
     if (now < end) {
@@ -86,7 +88,7 @@ bool LineMerger::advance(Source source, Time now, std::string& out) {
 
   const auto owner_before = owner_;
   emit(source, due, out);
-  if (stream.prompts && !stream.held.empty()) wake_at(std::max(stream.last_input, quiet ? now : Time()) + prompt_quiet);
+  if (eager && !stream.held.empty()) wake_at(std::max(stream.last_input, quiet ? now : Time()) + prompt_quiet);
   const bool closed = stream.closed;
   if (closed) streams_.erase(source);
   if (owner_before && (owner_ != owner_before || (closed && owner_ == source))) {
@@ -132,8 +134,9 @@ void LineMerger::make_room(std::string_view coming, std::string& out) {
   const bool overdraws = !bar_.empty() && coming.find('\n') == npos &&
                          (coming.starts_with('\r') || (bar_.ends_with('\r') && coming.ends_with('\r')));
   if (!overdraws) out += '\n';
-  if (const auto owner = streams_.find(*owner_); owner != streams_.end())
+  if (const auto owner = streams_.find(*owner_); owner != streams_.end()) {
     owner->second.cut = owner->second.held.empty();
+  }
   owner_.reset();
   bar_.clear();
   contested_since_.reset();

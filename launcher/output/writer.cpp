@@ -2,8 +2,11 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <thread>
 #include <utility>
@@ -11,8 +14,17 @@
 namespace idistrun::output {
 namespace {
 
-// Small enough that a slow reader shows as progress.
 constexpr std::size_t piece_size = std::size_t{64} << 10;
+constexpr std::size_t least_write = 4096;
+
+// So much that a write returns soon even if the reader is slow, which then shows as progress and not as a stall.
+std::size_t room_in(int descriptor) {
+  struct stat status{};
+  if (fstat(descriptor, &status) != 0 || S_ISREG(status.st_mode)) return piece_size;
+  int unread = 0;
+  if (!S_ISFIFO(status.st_mode) || ioctl(descriptor, FIONREAD, &unread) != 0) return least_write;
+  return piece_size - std::min<std::size_t>(unread, piece_size - least_write);
+}
 
 ssize_t write_patiently(int descriptor, std::string_view bytes) {
   while (true) {
@@ -38,9 +50,10 @@ int Destination::write_some(std::string_view& bytes) {
   if (std::exchange(torn_, false)) mid_line_ = false;
 
   // Cutting at a line's end keeps lines whole where several nodes append to one file.
-  std::string_view piece = bytes.substr(0, piece_size);
-  if (const auto end = piece.rfind('\n'); piece.size() < bytes.size() && end != std::string_view::npos)
+  std::string_view piece = bytes.substr(0, bytes.size() > least_write ? room_in(descriptor_) : least_write);
+  if (const auto end = piece.rfind('\n'); piece.size() < bytes.size() && end != std::string_view::npos) {
     piece = piece.substr(0, end + 1);
+  }
   const ssize_t written = write_patiently(descriptor_, piece);
   if (written <= 0) {
     torn_ = mid_line_;

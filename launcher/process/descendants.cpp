@@ -20,14 +20,15 @@ std::vector<pid_t> all_pids() {
   // The /proc of another PID namespace would name other people's processes by our numbers.
   if (std::filesystem::read_symlink("/proc/self", error) != std::to_string(getpid())) return pids;
   for (std::filesystem::directory_iterator entry("/proc", error), end; entry != end; entry.increment(error)) {
-    if (const long pid = std::strtol(entry->path().filename().c_str(), nullptr, 10); pid > 0)
+    if (const long pid = std::strtol(entry->path().filename().c_str(), nullptr, 10); pid > 0) {
       pids.push_back(static_cast<pid_t>(pid));
+    }
   }
   return pids;
 }
 
 std::optional<Descendant> describe(pid_t pid) {
-  constexpr int session_field = 6, caught_field = 34;
+  constexpr int session_field = 6, blocked_field = 32;
   const std::string stat = peek_file("/proc/" + std::to_string(pid) + "/stat");
   const auto name_end = stat.rfind(')');  // the name may hold anything
   if (name_end == std::string::npos) return std::nullopt;
@@ -35,8 +36,11 @@ std::optional<Descendant> describe(pid_t pid) {
   Descendant found{pid};
   std::string skipped;
   fields >> skipped >> found.parent >> found.group >> found.session;
-  for (int field = session_field + 1; field < caught_field; ++field) fields >> skipped;
-  fields >> found.caught_signals;
+  for (int field = session_field + 1; field < blocked_field; ++field) fields >> skipped;
+  std::uint64_t blocked = 0, ignored = 0, caught = 0;
+  fields >> blocked >> ignored >> caught;
+  found.handled_signals = (blocked | caught) & ~ignored;
+
   return found;
 }
 
@@ -45,6 +49,12 @@ double seconds(const timeval& time) {
 }
 
 }  // namespace
+
+bool Descendant::handles(int signal) const {
+  // While it sits in sigwait, a process shows the signals that it waits for as unblocked.
+  return (handled_signals >> (signal - 1) & 1) != 0 ||
+         peek_file("/proc/" + std::to_string(pid) + "/wchan").find("sigtimedwait") != std::string::npos;
+}
 
 std::vector<Descendant> descendants(const Spare& spare) {
   std::vector<Descendant> found;
@@ -56,8 +66,9 @@ std::vector<Descendant> descendants(const Spare& spare) {
   found = std::move(children[getpid()]);
   if (spare) std::erase_if(found, spare);
   for (std::size_t i = 0; i < found.size(); ++i) {
-    if (const auto below = children.extract(found[i].pid))
+    if (const auto below = children.extract(found[i].pid)) {
       found.insert(found.end(), below.mapped().begin(), below.mapped().end());
+    }
   }
   return found;
 }

@@ -18,9 +18,9 @@ struct Descendant {
   pid_t parent = 0;
   pid_t group = 0;
   pid_t session = 0;
-  std::uint64_t caught_signals = 0;
+  std::uint64_t handled_signals = 0;  // caught, or blocked as for sigwait
 
-  bool catches(int signal) const { return (caught_signals >> (signal - 1) & 1) != 0; }
+  bool handles(int signal) const;
 };
 
 struct Exit {

@@ -53,6 +53,8 @@ void copy_window_size(int from, int to) {
   if (winsize size{}; ioctl(from, TIOCGWINSZ, &size) == 0) ioctl(to, TIOCSWINSZ, &size);
 }
 
+bool is_interactive(int descriptor) { return lseek(descriptor, 0, SEEK_CUR) < 0; }
+
 Descriptor open_null() { return {open("/dev/null", O_RDWR | O_CLOEXEC), "open /dev/null"}; }
 
 void set_non_blocking(int descriptor) {

@@ -38,6 +38,9 @@ Pipe open_pipe();
 Pipe open_terminal_pipe(int model);
 void copy_window_size(int from, int to);
 
+// Whether somebody may be at the other end, as opposed to a file or /dev/null.
+bool is_interactive(int descriptor);
+
 Descriptor open_null();
 void set_non_blocking(int descriptor);
 

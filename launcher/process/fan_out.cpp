@@ -1,5 +1,6 @@
 #include "launcher/process/fan_out.hpp"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <unistd.h>
 
@@ -19,9 +20,13 @@ FanOut::~FanOut() {
 }
 
 void FanOut::copy(std::vector<Descriptor> pipes) const {
+  // Another reader of a pipe or terminal may take what poll saw, and a blocked read could not be cancelled.
+  const int reopened =
+      is_interactive(STDIN_FILENO) ? open("/proc/self/fd/0", O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC) : -1;
+  const Descriptor input = reopened < 0 ? Descriptor() : Descriptor(reopened, "open");
   std::array<char, 16384> buffer;
   while (!pipes.empty() && wait_for(STDIN_FILENO, POLLIN)) {
-    const ssize_t size = read(STDIN_FILENO, buffer.data(), buffer.size());
+    const ssize_t size = read(input ? input.get() : STDIN_FILENO, buffer.data(), buffer.size());
     if (size < 0 && (errno == EAGAIN || errno == EINTR)) continue;
     if (size <= 0) return;
     for (Descriptor& pipe : pipes) {

@@ -36,8 +36,9 @@ std::string cgroup_counter() {
   std::string file;
   for (std::string line; file.empty() && std::getline(lines, line);) {
     const std::string group = line.substr(line.find(":/") + 1);
-    if (line.find(":memory:") != std::string::npos)
+    if (line.find(":memory:") != std::string::npos) {
       file = nearest_counter("/sys/fs/cgroup/memory", group, "memory.oom_control");
+    }
     if (line.starts_with("0::")) file = nearest_counter("/sys/fs/cgroup", group, "memory.events");
   }
   return file;

@@ -85,9 +85,15 @@ void Coordinator::on(PeerId peer, const Done& message) {
 
 void Coordinator::on(PeerId peer, const Interrupt& message) {
   const bool first = !ending_.interruption;
-  if (first) ending_.interruption = {message, host(peer)};
-  if (message.signal == SIGKILL) liveness_.hurry();
-  if (first || message.signal == SIGKILL) stop(message.signal, message.delivered);
+  if (first) {
+    ending_.interruption = {message, host(peer), failures_ > 0};
+    interrupted_at_ = now_;
+  }
+  // A second Ctrl-C on another node, as opposed to one that was sent to all nodes together.
+  const bool insists =
+      message.signal == SIGKILL || (message.signal == SIGINT && now_ - interrupted_at_ > SignalMerger::window);
+  if (insists) liveness_.hurry();
+  if (first || insists) stop(insists ? SIGKILL : message.signal, message.delivered);
 }
 
 void Coordinator::on(PeerId peer, const Notify& message) {
@@ -173,7 +179,7 @@ void Coordinator::start_first_generation() {
   roster_changed_ = false;
   for (auto& [peer, start] : roster_->assign()) peers_.at(peer).start = std::move(start);
   // Rank 0 is about to bind the job's port. The connections that we have accepted on it stay open.
-  if (!config_.serves_store) actions_.emplace_back(ReleasePort{});
+  if (!config_.serves_store) actions_.emplace_back(ReleasePort{true});
   start_generation({});
 }
 
@@ -228,7 +234,7 @@ void Coordinator::conclude_if_all_done() {
 void Coordinator::finish(const Finish& result) {
   phase_ = Phase::finished;
   // First, or a node that goes straight on to its next job could reach this one again.
-  actions_.emplace_back(ReleasePort{});
+  actions_.emplace_back(ReleasePort{false});
   broadcast(result);
 }
 

@@ -57,7 +57,9 @@ class Coordinator {
   struct OpenStore {  // an empty one, in place of the last
     std::vector<std::string> node_addresses;
   };
-  struct ReleasePort {};
+  struct ReleasePort {
+    bool to_rank_0;  // so other launchers must still keep off it
+  };
   struct NoteJoin {
     std::string host;
     int workers;
@@ -119,6 +121,7 @@ class Coordinator {
 
   Time now_;
   Time next_beat_;
+  Time interrupted_at_;
   std::optional<Time> last_call_end_;
   std::optional<Time> culprit_deadline_;
   std::vector<Action> actions_;

@@ -21,6 +21,7 @@ struct LostNode {
 struct Interruption {
   Interrupt request;
   std::string host;
+  bool after_failure = false;  // it only hastened an end that had begun
 };
 
 struct Ending {

@@ -70,8 +70,9 @@ void Member::on(const Disconnected& event) {
 
 void Member::on(const Received& event) {
   if (!connected_) return;
-  if (liveness_.was_reported(std::exchange(silent_beats_, 0)))
+  if (liveness_.was_reported(std::exchange(silent_beats_, 0))) {
     actions_.emplace_back(Warn{"the coordinator answers again"});
+  }
   std::visit([this](const auto& message) { hear(message); }, event.message);
 }
 

@@ -29,10 +29,12 @@ Bytes parse(const std::string& text) {
 }
 
 Bytes parse(const sockaddr* address) {
-  if (address && address->sa_family == AF_INET)
+  if (address && address->sa_family == AF_INET) {
     return bytes_of(reinterpret_cast<const sockaddr_in*>(address)->sin_addr);
-  if (address && address->sa_family == AF_INET6)
+  }
+  if (address && address->sa_family == AF_INET6) {
     return bytes_of(reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr);
+  }
   return {};
 }
 

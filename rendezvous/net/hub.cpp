@@ -41,7 +41,7 @@ void Hub::hear_local_member(const membership::ToCoordinator& message) {
 
 void Hub::close(std::function<void()> done) {
   closing_ = true;
-  port_.release();
+  port_.release(false);
   if (channels_.empty()) return done();
   closed_ = std::move(done);
   for (const auto& [_, channel] : channels_) channel->finish();
@@ -110,7 +110,7 @@ void Hub::perform(const Coordinator::OpenStore& action) {
   handlers_.open_store();
 }
 
-void Hub::perform(const Coordinator::ReleasePort& /*action*/) { port_.release(); }
+void Hub::perform(const Coordinator::ReleasePort& action) { port_.release(action.to_rank_0); }
 
 void Hub::perform(const Coordinator::NoteJoin& action) { handlers_.joined(action.host, action.workers); }
 

@@ -38,12 +38,6 @@ std::string explain(const error_code& error, int port) {
 
 }  // namespace
 
-void Listener::close() {
-  error_code ignored;
-  acceptor.close(ignored);
-  claim.close(ignored);
-}
-
 std::optional<Listener> try_listen(const asio::any_io_executor& executor, const std::string& address, int port) {
   Listener listener{tcp::acceptor(executor), asio::local::stream_protocol::socket(executor)};
   error_code error;

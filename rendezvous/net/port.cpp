@@ -32,8 +32,10 @@ Port::Port(Listener listener, std::string secret, Handlers handlers)
   spawn(listener_.acceptor.get_executor(), accept());
 }
 
-void Port::release() {
-  listener_.close();
+void Port::release(bool keep_claim) {
+  error_code ignored;
+  listener_.acceptor.close(ignored);
+  if (!keep_claim) listener_.claim.close(ignored);
   while (!strangers_.empty()) evict_oldest();
 }
 

@@ -28,7 +28,7 @@ class Port {
   Port(Listener listener, std::string secret, Handlers handlers);
 
   // Stops listening. Connections that have been handed over stay open.
-  void release();
+  void release(bool keep_claim);
 
  private:
   struct Stranger {

@@ -91,8 +91,9 @@ std::optional<std::string> Session::next() {
   const std::size_t size = number_in(std::string_view(buffer_).substr(0, length_size));
   if (size == 0 && received_ == 0 && !key_.empty()) throw_wrong_secret();
   const std::size_t limit = received_ == 0 && side_ == Side::coordinator ? stranger_frame_limit : frame_limit;
-  if (size == 0 || size > limit)
+  if (size == 0 || size > limit) {
     throw ProtocolError(fmt::format("it sent a frame of {} bytes; the limit is {}", size, limit));
+  }
 
   const std::size_t end = length_size + size + (key_.empty() ? 0 : mac_size);
   if (buffer_.size() < end) return std::nullopt;

@@ -29,8 +29,9 @@ class Cursor {
  private:
   std::size_t bounded(std::size_t limit, const char* what, const char* unit) {
     const auto size = number<std::uint64_t>();
-    if (size > limit)
+    if (size > limit) {
       throw BadRequest(what + std::to_string(size) + unit + ", where the limit is " + std::to_string(limit));
+    }
     return size;
   }
 

@@ -73,6 +73,16 @@ def test_a_culprit_that_hangs_on_its_way_out_is_still_blamed(local):
     assert verdict.startswith("idistrun: root cause: rank 1 on") and "KeyError: 'label'" in verdict
 
 
+def test_ctrl_c_during_the_stop_that_a_failure_began_does_not_move_the_blame(local):
+    script = sh("""
+        if [ $RANK = 0 ]; then trap 'echo term' TERM; touch ready; while :; do sleep 0.05; done; fi
+        until [ -e ready ]; do sleep 0.02; done; echo 'Connection closed by peer' >&2; exit 7""")
+    launcher = local.start(IDISTRUN, "--nproc-per-node", 2, "--max-restarts", 1, "--shutdown-timeout", "1h", *script)
+    launcher.wait_for("^term")
+    launcher.signal(signal.SIGINT)
+    assert verdict_of(launcher.wait(7)).startswith("idistrun: root cause: rank 1 on")
+
+
 def test_a_sigkill_from_outside_is_not_called_out_of_memory(local):
     launcher = local.start(IDISTRUN, "--nproc-per-node", 2, *sh("echo rank$RANK $$; exec sleep 1000"))
     os.kill(pid_of(launcher, "rank1"), signal.SIGKILL)

@@ -99,6 +99,17 @@ def test_a_reader_that_stalls_stops_neither_supervision_nor_the_exit_and_costs_n
     os.close(stdout)
 
 
+def test_term_ends_the_wait_for_a_stalled_reader(local):
+    never_read, stdout = os.pipe()
+    script = sh("trap 'exit 0' TERM; head -c 500000 /dev/zero; echo ready >&2; while :; do sleep 0.05; done")
+    launcher = local.start(IDISTRUN, *script, stdout=stdout)
+    launcher.wait_for("ready")
+    launcher.signal()
+    launcher.wait()
+    os.close(never_read)
+    os.close(stdout)
+
+
 def test_a_slow_reader_gets_all_the_output_of_a_success(local):
     late_reader = "{ until grep -qs verdict events; do sleep 0.02; done; wc -c; }"
     assert local.run(*sh(f"{IDISTRUN} --events events head -c 900000 /dev/zero | {late_reader}")).out == "900000\n"

@@ -111,6 +111,15 @@ def test_one_node_jobs_with_one_port_collide_unless_under_c10d(cluster):
     first.wait()
 
 
+def test_a_port_left_to_rank_0_is_not_taken_by_another_launcher(cluster):
+    (node,) = cluster.add_nodes("n1")
+    first = node.start(IDISTRUN, "--master-port", 5000, "--store", "rank0", *sh(f"echo up; {UNTIL_GO}"))
+    first.wait_for("^up")
+    assert "another idistrun job" in node.run(IDISTRUN, "--master-port", 5000, "true", code=125).err
+    cluster.write("go", "")
+    first.wait()
+
+
 def test_a_node_that_never_starts_is_named_and_times_out(cluster):
     n1, n2 = cluster.add_nodes("n1", "n2")
     common = ["--nnodes", 3, "--master-addr", "n1", "--rdzv-conf"]

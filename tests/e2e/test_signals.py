@@ -80,7 +80,7 @@ def test_workers_that_die_of_a_forwarded_signal_are_not_restarted(local):
     launcher = local.start(IDISTRUN, "--max-restarts", 5, *sh("echo ready; exec sleep 1000"))
     launcher.wait_for("ready")
     launcher.signal(signal.SIGINT)
-    assert "had received SIGINT, and passed it on" in verdict_of(launcher.wait(130))
+    assert verdict_of(launcher.wait(130)).endswith("received SIGINT, and passed it on\nidistrun: rank 0 was stopped\n")
     assert launcher.out == "ready\n"
 
 
@@ -115,6 +115,13 @@ def test_usr1_reaches_each_worker_once_and_not_its_children(cluster, senders):
     assert lines_of(wait_all(launchers)) == ["child lives"] * 4 + ["ready"] * 4 + [f"usr1 {r}" for r in range(4)]
 
 
+def test_a_worker_that_dies_of_usr1_is_told_why(local):
+    launcher = local.start(IDISTRUN, *sh("echo ready; exec sleep 1000"))
+    launcher.wait_for("ready")
+    launcher.signal(signal.SIGUSR1)
+    assert "SIGUSR1, which the launcher passed on and it has no handler for" in verdict_of(launcher.wait(138))
+
+
 def test_a_second_usr1_is_a_second_signal(local):
     launcher = local.start(IDISTRUN, *sh(f"trap 'echo usr1' USR1; trap 'exit 0' TERM; {IDLE}"))
     launcher.wait_for("ready")
@@ -133,8 +140,9 @@ def test_workers_that_save_within_the_grace_time_succeed(local):
     launcher.wait_for("ready", 2)
     launcher.signal()
     launcher.wait_for("saving", 2)
+    launcher.wait_for(r"waiting up to \d+ s more for ranks 0-1 to exit after SIGTERM")
     local.write("go", "")
-    assert launcher.wait().out.count("saved") == 2 and "idistrun" not in launcher.err
+    assert launcher.wait().out.count("saved") == 2 and "root cause" not in launcher.err
 
 
 def test_workers_that_miss_the_grace_time_are_killed_and_told_so(local):
@@ -146,10 +154,11 @@ def test_workers_that_miss_the_grace_time_are_killed_and_told_so(local):
     )
 
 
-def test_a_program_under_a_wrapper_script_gets_the_whole_grace_time(local):
+@pytest.mark.parametrize("wrapper", ["", "timeout 1h", "idistrun"])
+def test_a_program_under_a_wrapper_script_gets_the_whole_grace_time(local, wrapper):
     # Saving takes longer than the second that other leftovers get.
-    local.write("saver", f"trap 'sleep 2; echo saved; exit 0' TERM; {IDLE}")
-    launcher = local.start(IDISTRUN, "--shutdown-timeout", "10m", *sh("sh saver; echo unreachable"))
+    local.write("saver", f"trap 'trap : TERM; sleep 2; echo saved; exit 0' TERM; {IDLE}")
+    launcher = local.start(IDISTRUN, "--shutdown-timeout", "10m", *sh(f"{wrapper} sh ./saver; echo unreachable"))
     launcher.wait_for("ready")
     launcher.signal()
     assert launcher.wait(143).out == "ready\nsaved\n"

@@ -52,8 +52,9 @@ void try_input(std::string_view input) {
   for (PeerId turn = 0; !input.empty(); ++turn, now += 1s) {
     const std::string_view line = input.substr(0, input.find('\n'));
     input.remove_prefix(std::min(line.size() + 1, input.size()));
-    if (const auto message = try_decoding(net::decode_to_coordinator, line))
+    if (const auto message = try_decoding(net::decode_to_coordinator, line)) {
       coordinator.step(Coordinator::Received{1 + turn / 8, *message}, now);
+    }
     if (const auto message = try_decoding(net::decode_to_member, line)) member.step(Member::Received{*message}, now);
     if (line.empty()) coordinator.step(Coordinator::Received{local_peer, Done{static_cast<int>(turn % 2)}}, now);
     coordinator.step(Coordinator::Tick{}, now);

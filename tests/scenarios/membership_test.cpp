@@ -139,6 +139,19 @@ TEST_CASE("a second Ctrl-C does not sit through the timeout of a silent coordina
   CHECK(simulator.run()[1].exited_at < 25s);
 }
 
+TEST_CASE("a second Ctrl-C kills, on whichever node it is pressed, and one to all nodes does not") {
+  const auto kills = [](Duration gap) {
+    auto nodes = equal_nodes(2);
+    nodes[0].fates = nodes[1].fates = {{succeed, 1h}};
+    Simulator simulator(nodes, {.stop_time = 20s});
+    simulator.tell(0, 10s, Interrupt{SIGINT});
+    simulator.tell(1, 10s + gap, Interrupt{SIGINT});
+    return std::ranges::count(simulator.run()[0].signals, SIGKILL);
+  };
+  CHECK(kills(100ms) == 0);
+  CHECK(kills(5s) == 1);
+}
+
 TEST_CASE("a node that crashes after its work is done spoils nothing") {
   auto nodes = equal_nodes(2);
   nodes[0].fates = {{succeed, 60s}};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 namespace simulation {
 namespace {
@@ -27,15 +28,17 @@ Ruling judge(const Ending& ending) {
 
 std::vector<Node> equal_nodes(int count) {
   std::vector<Node> nodes(count);
-  for (int i = 0; i < count; ++i)
+  for (int i = 0; i < count; ++i) {
     nodes[i].hello = {.min_nodes = count, .max_nodes = count, .host = "n" + std::to_string(i)};
+  }
   return nodes;
 }
 
 Simulator::Simulator(std::vector<Node> nodes, Settings settings)
     : nodes_(std::move(nodes)), settings_(settings), random_(settings.seed), hosts_(nodes_.size()) {
-  for (int node = 0; node < std::ssize(nodes_); ++node)
+  for (int node = 0; node < std::ssize(nodes_); ++node) {
     at(origin + nodes_[node].starts_at, [this, node] { start(node); });
+  }
 }
 
 void Simulator::crash(int node, Duration time) {
@@ -107,10 +110,11 @@ void Simulator::search(int node) {
 
 void Simulator::hang_up(int node) {
   hosts_[node].linked = false;
-  if (node != 0)
+  if (node != 0) {
     return transmit(node, [this, peer = hosts_[node].peer] {
       peer == local_peer ? void() : step_coordinator(Coordinator::Disconnected{peer, "closed"});
-    });
+}
+  });
   for (int other = 1; other < std::ssize(nodes_); ++other) {
     transmit(other, [this, other] { step(other, Member::Disconnected{"closed"}); });
   }
@@ -138,10 +142,12 @@ void Simulator::step_coordinator(const Coordinator::Event& event) {
     });
   };
   for (const auto& action : coordinator_->step(event, now_)) {
-    if (const auto* send = std::get_if<Coordinator::Send>(&action))
+    if (const auto* send = std::get_if<Coordinator::Send>(&action)) {
       deliver(send->peer, Member::Received{send->message});
-    if (const auto* drop = std::get_if<Coordinator::Disconnect>(&action))
+    }
+    if (const auto* drop = std::get_if<Coordinator::Disconnect>(&action)) {
       deliver(drop->peer, Member::Disconnected{"closed"});
+    }
     if (const auto* warning = std::get_if<Warn>(&action)) nodes_[0].warnings.push_back(warning->text);
     if (std::holds_alternative<Coordinator::ReleasePort>(action)) listening_ = false;
     if (std::holds_alternative<Coordinator::OpenStore>(action)) {
@@ -168,7 +174,8 @@ void Simulator::perform(int node, const Member::Action& action) {
   } else if (const auto* stop = std::get_if<Member::StopWorkers>(&action)) {
     require(state.working, "only running workers are stopped");
     state.signals.push_back(stop->signal);
-    end_workers(node, Duration(random_() % 3000), Fate::Kind::succeed, "stopped " + state.hello.host);
+    end_workers(node, settings_.stop_time + Duration(random_() % 3000), Fate::Kind::succeed,
+                "stopped " + state.hello.host);
   } else if (const auto* signal = std::get_if<Member::SignalWorkers>(&action)) {
     state.signals.push_back(signal->signal);
   } else if (const auto* warning = std::get_if<Warn>(&action)) {

@@ -48,6 +48,7 @@ class Simulator {
     int max_restarts = 0;
     Duration join_timeout = 600s;
     Duration node_timeout = 60s;
+    Duration stop_time{};  // that workers need at least
   };
 
   Simulator(std::vector<Node> nodes, Settings settings);

@@ -62,7 +62,7 @@ TEST_CASE("a lost node outranks a crash, and a crash an error that may be its ec
 TEST_CASE("when there are only victims, the report says so") {
   const Verdict verdict = decide(case_of({exited(0, 0), exited(1, 1, traceback(closed))}));
   CHECK(verdict.culprit->rank == 1);
-  CHECK(verdict.text.find("no rank failed for another reason") != std::string::npos);
+  CHECK(verdict.text.find("no rank failed for another reason: rank 0 exited with code 0") != std::string::npos);
 }
 
 TEST_CASE("after the user's signal, a victim's error does not hide it") {
@@ -75,30 +75,56 @@ TEST_CASE("after the user's signal, a victim's error does not hide it") {
 
 TEST_CASE("the first exception of a chain is the cause") {
   const std::string link = "\nDuring handling of the above exception, another exception occurred:\n\n";
-  const LastWords words = read_output(traceback("ValueError: nan") + link + traceback(closed));
+  const LastWords words = read_output(traceback("ValueError: nan") + link + traceback(closed), true);
   CHECK_FALSE(words.is_communication);
   CHECK(words.lines.at(2) == "ValueError: nan");
-  CHECK(read_output(traceback(closed) + link + traceback("KeyError: 1")).is_communication);
+  CHECK(read_output(traceback(closed) + link + traceback("KeyError: 1"), true).is_communication);
 }
 
-TEST_CASE("a traceback from long ago explains nothing") {
-  std::string tail = traceback(closed);
+TEST_CASE("a handled traceback neither hides the real error nor draws the blame") {
+  const std::string handled = "Traceback (most recent call last):\n  File \"a.py\", line 1\nImportError: apex\n";
+  std::string tail = handled;
   for (int step = 0; step < 50; ++step) tail += "step " + std::to_string(step) + "\n";
-  const LastWords words = read_output(tail);
-  CHECK_FALSE((words.is_exception || words.is_communication));
-  CHECK(words.lines.back() == "step 49");
+  CHECK(examine(exited(0, 1, tail + "fatal: nan\n")).lines.back() == "fatal: nan");
+  CHECK(examine(exited(0, 3, tail)).lines.front() == "step 40");
+
+  const auto when_stopped = [](const LeftBehind& left) {
+    return examine({.signal = SIGTERM, .stop_signal = SIGTERM, .at_stop = left}).cause;
+  };
+  CHECK(when_stopped({.stderr_tail = handled + "falling back\n", .recent = true}) == Cause::ended_by_stop);
+  CHECK(when_stopped({.stderr_tail = handled, .recent = false}) == Cause::ended_by_stop);
+  CHECK(when_stopped({.stderr_tail = traceback("KeyError: 1") + "a warning\n"}) == Cause::error_before_stop);
+}
+
+TEST_CASE("a long exception keeps its headline and the user's own frame") {
+  std::string tail = "Traceback (most recent call last):\n  File \"train.py\", line 7\n    load()\n";
+  for (int depth = 0; depth < 5; ++depth) tail += "  File \"/env/lib/python3.13/torch.py\", line 1\n    inner()\n";
+  tail += "RuntimeError: cannot load\n";
+  for (int key = 0; key < 40; ++key) tail += "\tsize mismatch\n";
+  const Lines lines = examine(exited(0, 1, tail)).lines;
+  CHECK(lines.at(0) == "  File \"train.py\", line 7");
+  CHECK(lines.at(4) == "RuntimeError: cannot load");
+  CHECK(std::ranges::count(lines, "...") == 1);
+}
+
+TEST_CASE("a failed download is the worker's own error, in whatever words") {
+  const auto cause = [](const std::string& error) { return examine(exited(0, 1, traceback(error))).cause; };
+  CHECK(cause("ConnectionResetError: [Errno 104] Connection reset by peer") == Cause::own_error);
+  CHECK(cause("RuntimeError: [gloo/transport/tcp/pair.cc:1] Read error: Connection reset by peer") ==
+        Cause::communication);
 }
 
 TEST_CASE("bars, colours and LibTorch's frames are left out of a report") {
-  CHECK(read_output("\r1%\r2%\r\n\x1b[1;31mboom\x1b[0m\nframe #0: c10::Error\n\n").lines == Lines{"2%", "boom"});
+  CHECK(read_output("\r1%\r2%\r\n\x1b[1;31mboom\x1b[0m\nframe #0: c10::Error\n\n", false).lines == Lines{"2%", "boom"});
 }
 
 TEST_CASE("error files are read in each of their forms") {
   CHECK(parse_record(R"({"message": "plain", "timestamp": 5})")->message == "plain");
   CHECK(parse_record(R"({"message": {"message": "nested", "extraInfo": {"timestamp": "5"}}})")->timestamp == "5");
   CHECK(read_record(*parse_record(R"({"message": "gone", "idist": {"communication": true}})")).is_communication);
-  for (const char* broken : {"", "[]", R"({"message": {"message": "cut)", R"({"message": [1]})"})
+  for (const char* broken : {"", "[]", R"({"message": {"message": "cut)", R"({"message": [1]})"}) {
     CHECK_FALSE(parse_record(broken));
+  }
 }
 
 TEST_CASE("evidence that cannot be read is no success") { CHECK(decide({.nodes = {decode("{")}}).exit_code == 125); }

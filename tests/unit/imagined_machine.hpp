@@ -7,15 +7,17 @@ inline idistrun::job::Machine imagined_machine(const std::string& content_of_any
   using namespace idistrun::job;
   std::vector<Cpu> cpus;
   cpus.reserve(8);
-  for (int id = 0; id < 8; ++id)
+  for (int id = 0; id < 8; ++id) {
     cpus.push_back({.id = id, .core = id % 4, .cache = id % 4, .numa_node = id % 4 / 2, .socket = id % 4 / 2});
+  }
   return {.environment = {{"PATH", "/bin"}},
           .hostname = "n1",
           .fresh_id = "fresh",
           .inspect =
               [](const std::string& path) {
-                if (path.starts_with("/bin/"))
+                if (path.starts_with("/bin/")) {
                   return FileFacts{FileFacts::Kind::file, true, std::string("\177ELF\0", 5)};
+                }
                 return path.ends_with(".py") ? FileFacts{FileFacts::Kind::file} : FileFacts{};
               },
           .read = [=](const std::string& /*path*/, std::size_t limit) { return content_of_any_file.substr(0, limit); },

@@ -38,8 +38,9 @@ TEST_CASE("lines written in random pieces at random times come out whole, in ord
     Screen screen(false, sources);
     std::vector<std::string> written(sources), unsent(sources), shown(sources);
     for (int source = 0; source < sources; ++source) {
-      for (int line = 0; line < 8; ++line)
+      for (int line = 0; line < 8; ++line) {
         written[source] += std::string(1 + random() % 20, static_cast<char>('a' + source)) + "\n";
+      }
     }
     unsent = written;
     while (!std::ranges::all_of(unsent, &std::string::empty)) {
@@ -78,6 +79,16 @@ TEST_CASE("a second prompt waits for the first without waking anybody") {
   CHECK_FALSE(screen.merger.deadline());
   screen.add(0, "yes\n");
   CHECK(screen.text == "first? yes\nsecond? ");
+}
+
+TEST_CASE("the prompt of the rank that reads stdin is not hidden by another's unfinished line") {
+  Screen screen(true);
+  screen.add(1, "loading...");
+  screen.wait(1s);
+  screen.add(0, "go on? ");
+  screen.wait(1s);
+  CHECK(screen.text == "loading...\ngo on? ");
+  CHECK_FALSE(screen.merger.deadline());
 }
 
 TEST_CASE("a bar holds up nobody") {
