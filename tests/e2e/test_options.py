@@ -158,7 +158,7 @@ def test_help_is_grouped_and_the_manual_lists_every_option(local):
 
 def test_bash_completes_options(local):
     script = 'eval "$(idistrun --print-completion bash)"\n'
-    script += 'COMP_WORDS=(x --max); COMP_CWORD=1; _idistrun; echo "${{COMPREPLY[@]}}"'
+    script += 'COMP_WORDS=(x --max); COMP_CWORD=1; _idistrun; echo "${COMPREPLY[@]}"'
     assert local.run("bash", "-c", script).out == "--max-restarts --max_restarts\n"
 
 

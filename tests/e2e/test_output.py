@@ -155,7 +155,7 @@ def test_the_event_log_tells_the_whole_story(local):
     failure, killed, verdict = events[4], events[-2], events[-1]
     assert (failure["run_id"], failure["code"], failure["signal"]) == ("story", 3, None)
     assert failure["cpu_seconds"] > 0 and 64 << 20 < failure["peak_memory_bytes"] < 1 << 30
-    assert (killed["code"], killed["signal"], verdict["code"], verdict["rank"]) == (None, "SIGTERM", 143, 0)
+    assert (killed["code"], killed["signal"], verdict["code"], verdict["rank"]) == (None, "SIGTERM", 143, None)
 
     # Readers of version 1 may rely on every field that the stored sample has.
     sample = read_events(SAMPLES / "events-v1.jsonl")

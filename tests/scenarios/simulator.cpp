@@ -111,10 +111,12 @@ void Simulator::search(int node) {
 void Simulator::hang_up(int node) {
   hosts_[node].linked = false;
   if (node != 0) {
-    return transmit(node, [this, peer = hosts_[node].peer] {
-      peer == local_peer ? void() : step_coordinator(Coordinator::Disconnected{peer, "closed"});
-}
-  });
+    const PeerId peer = hosts_[node].peer;
+    if (peer != local_peer) {
+      transmit(node, [this, peer] { step_coordinator(Coordinator::Disconnected{peer, "closed"}); });
+    }
+    return;
+  }
   for (int other = 1; other < std::ssize(nodes_); ++other) {
     transmit(other, [this, other] { step(other, Member::Disconnected{"closed"}); });
   }
