@@ -25,7 +25,7 @@ struct NcclGroup {
 
 using MakeNccl = c10::intrusive_ptr<c10d::Backend> (*)(const c10::intrusive_ptr<c10d::Store>&, const NcclGroup&);
 
-// Null in a build without NCCL. The ranks connect at their first operation.
+// Null in a build without NCCL. Collective; depending on LibTorch, the ranks connect now or at their first operation.
 extern const MakeNccl make_nccl;
 
 }  // namespace idist::detail

@@ -53,7 +53,10 @@ std::vector<Tensors> on_root(const Tensors& list) {
 }  // namespace
 
 Channel::Channel(c10::intrusive_ptr<c10d::Backend> backend)
-    : backend_(to_shared(std::move(backend))), name_(backend_->getBackendName()) {}
+    : backend_(to_shared(std::move(backend))), name_(backend_->getBackendName()) {
+  // LibTorch has several implementations, named nccl, nccl2 and nccl-lazy.
+  if (name_.starts_with("nccl")) name_ = "nccl";
+}
 
 // `peer` is given for a message.
 template <class Start>

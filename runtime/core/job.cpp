@@ -45,6 +45,15 @@ auto connecting(const char* call, const Connect& connect) try {
   throw CommunicationError(std::string(call) + " could not connect the ranks: " + gist_of(error));
 }
 
+// Gloo closes with a reset, so a rank that is through first may cut off its own last message to another.
+void part(Communicator& all) {
+  try {
+    all.share({{.verb = Verb::Finalize}}, 0);
+  } catch (const CommunicationError&) {
+    return;
+  }
+}
+
 }  // namespace
 
 Job::Job() : groups_{std::make_shared<Communicator>(0, all_ranks(1), 0)} {}
@@ -120,7 +129,8 @@ void Job::introduce(Placement placement, std::optional<int> local_rank) {
 Channel Job::connect_gpu(int number, const std::vector<int>& ranks) const {
   if (!make_nccl) throw Error("idist was built without NCCL, so it cannot make groups of GPUs");
   const auto rank = static_cast<int>(std::ranges::find(ranks, world()->rank()) - ranks.begin());
-  return meeting_->connect_nccl(number, {std::to_string(number), ranks, rank, device_, timeout_});
+  const NcclGroup members{std::to_string(number), ranks, rank, device_, timeout_};
+  return connecting("NCCL", [&] { return meeting_->connect_nccl(number, members); });
 }
 
 std::shared_ptr<Communicator> Job::new_group(std::vector<int> ranks) {
@@ -167,7 +177,7 @@ void Job::leave(bool is_exiting) {
     // No rank loses the store while it needs it, and none comes back for a new context while the old store is there.
     if (can_wait) all.share({{.verb = Verb::Finalize}}, 0);
     if (meeting_) meeting_->dissolve();
-    if (can_wait) all.share({{.verb = Verb::Finalize}}, 0);
+    if (can_wait) part(all);
   } catch (...) {
     if (!is_exiting) abandon();
     if (backend_.transport == Transport::Mpi) mpi_module().give_up();

@@ -144,15 +144,17 @@ void Meeting::open_store(const MeetingPoint& point, const Placement& placement) 
   store_->setTimeout(timeout_);
 }
 
-// A launcher's store outlives a context, so each new one takes fresh keys: those of the first session in which this
-// rank's seat is free. Any other store starts empty, and a taken seat is a mistake.
+// A launcher's store outlives a context, so each new one takes the keys of a new session. The first rank to find its
+// seat taken moves everyone on to the next. Any other store starts empty, and there a taken seat is a mistake.
 void Meeting::take_seat(const MeetingPoint& point, const Placement& placement, const std::string& backend) {
   const auto* address = std::get_if<meet::AtAddress>(&point);
   const bool is_reused = address && address->launcher_serves;
   const std::string attempt = is_reused ? attempt_of(placement) : "";
-  for (int session = 0;; ++session) {
-    session_ = "idist/" + attempt + "." + std::to_string(session) + "/";
-    prefix_ = session == 0 && attempt.empty() ? "default_pg" : session_;
+  const std::string counter = "idist/" + attempt + ".session";
+  for (std::string session = store_->compareSet(counter, "", "0");;
+       session = store_->compareSet(counter, session, std::to_string(std::stoi(session) + 1))) {
+    session_ = c10::str("idist/", attempt, ".", session, "/");
+    prefix_ = session == "0" && attempt.empty() ? "default_pg" : session_;
     if (store_->add(session_ + "seat/" + std::to_string(rank_), 1) == 1) break;
     if (is_reused) continue;
     const std::string twice = "two processes are rank " + std::to_string(rank_);

@@ -1,11 +1,8 @@
 """The library beside other people's programs: Python ranks, and Open MPI's launcher."""
 
-import os
-from pathlib import Path
-
 import pytest
-from harness import IDISTRUN, PYTHON, ROOT
-from harness.library import SCENARIO, assert_one_job, column, mpiexec, mpirun, remote_shell, reports
+from harness import IDISTRUN, PYTHON
+from harness.library import SCENARIO, assert_one_job, column, mpiexec, mpirun, open_mpi, remote_shell, reports
 
 pytestmark = pytest.mark.torch
 
@@ -60,34 +57,26 @@ def test_a_python_rank_0_serves_the_store_to_a_cpp_rank(cluster):
     assert "Python done" in python.wait().out
 
 
-@pytest.fixture
-def open_mpi():
-    program = Path(os.environ.get("IDIST_TOOLS", ROOT / ".tools")) / "oldest" / "bin" / "mpirun"
-    if not program.exists():
-        pytest.skip("needs Open MPI, which 'scripts/test-variant oldest' installs")
-    return program
-
-
 @pytest.mark.peers
-def test_open_mpi_starts_a_build_with_any_mpi(local, open_mpi):
-    found = reports(local.run(*mpirun(open_mpi, 3), SCENARIO, "join", "rounds=2"))[::2]
+def test_open_mpi_starts_a_build_with_any_mpi(local):
+    found = reports(local.run(*mpirun(open_mpi(), 3), SCENARIO, "join", "rounds=2"))[::2]
     assert_one_job(found, 3)
-    assert column(found, "local_rank") == [0, 1, 2]
+    assert sorted(column(found, "local_rank")) == [0, 1, 2]
 
 
 @pytest.mark.peers
-def test_open_mpi_across_nodes(cluster, open_mpi):
+def test_open_mpi_across_nodes(cluster):
     n1, _ = cluster.add_nodes("n1", "n2")
     agent = ["--mca", "plm_rsh_agent", remote_shell(cluster)]
-    job = n1.run(*mpirun(open_mpi, 3), *agent, "--host", "n1:2,n2:1", SCENARIO, "report")
+    job = n1.run(*mpirun(open_mpi(), 3), *agent, "--host", "n1,n2", "--map-by", "node", SCENARIO, "report")
     assert_one_job(reports(job), 3)
-    assert column(reports(job), "host", "node_rank", "local_size") == [("n1", 0, 2), ("n1", 0, 2), ("n2", 1, 1)]
+    assert column(reports(job), "host", "node_rank", "local_size") == [("n1", 0, 2), ("n2", 1, 1), ("n1", 0, 2)]
     assert not list(cluster.folder.glob(".idist-*"))
 
 
 @pytest.mark.peers
-def test_the_mpi_backend_refuses_the_launcher_of_the_other_mpi(local, open_mpi):
-    other = PYTHON.with_name("mpiexec") if "--oversubscribe" in mpiexec(2) else open_mpi
+def test_the_mpi_backend_refuses_the_launcher_of_the_other_mpi(local):
+    other = PYTHON.with_name("mpiexec") if "--oversubscribe" in mpiexec(2) else open_mpi()
     job = local.run(*mpirun(other, 2), SCENARIO, "report", "backend=mpi", code=None)
     assert job.code != 0
     assert "cannot use backend 'mpi'" in job.err

@@ -1,10 +1,13 @@
 """What the library's tests share: its test programs, and ways to start their ranks."""
 
 import json
+import os
 import re
 from pathlib import Path
 
-from .sandbox import BUILD, IDISTRUN, TEST_BIN
+import pytest
+
+from .sandbox import BUILD, IDISTRUN, ROOT, TEST_BIN
 
 CONFORMANCE = TEST_BIN / "conformance"
 SCENARIO = TEST_BIN / "scenario"
@@ -14,6 +17,13 @@ def mpiexec(ranks):
     """The launcher of the MPI that the library was built with."""
     found = re.search(r"^MPIEXEC_EXECUTABLE:\w+=(.*)$", (BUILD / "CMakeCache.txt").read_text(), re.MULTILINE)
     return mpirun(Path(found[1]), ranks)
+
+
+def open_mpi():
+    program = Path(os.environ.get("IDIST_TOOLS", ROOT / ".tools")) / "oldest" / "bin" / "mpirun"
+    if not program.exists():
+        pytest.skip("needs Open MPI, which 'scripts/test-variant oldest' installs")
+    return program
 
 
 def mpirun(program, ranks):

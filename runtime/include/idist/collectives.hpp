@@ -42,8 +42,8 @@ at::Tensor gather(const at::Tensor& tensor, int dst = 0, const Group& group = {}
 Work gather_async(const at::Tensor& tensor, int dst = 0, const Group& group = {});
 
 /// Returns this rank's share of the tensor of `src`, cut along axis 0 as by tensor_split; or its entry in the
-/// `pieces` of `src`, which have one dtype and any shapes. What receivers pass is ignored.
-/// The async forms first wait for the shapes.
+/// `pieces` of `src`, which have one dtype and any shapes. Receivers may pass an undefined tensor or no pieces; if
+/// they pass one, the result is on its device. The async forms first wait for the shapes.
 at::Tensor scatter(const at::Tensor& tensor, int src = 0, const Group& group = {});
 at::Tensor scatter(const std::vector<at::Tensor>& pieces, int src = 0, const Group& group = {});
 Work scatter_async(const at::Tensor& tensor, int src = 0, const Group& group = {});

@@ -18,8 +18,10 @@ class ProcessGroup;
 
 namespace idist {
 
+/// As in torch.distributed.
 inline constexpr std::chrono::minutes default_timeout{30};
 
+/// For initialize().
 struct InitOptions {
   /// Where the ranks meet: "env://" (wherever the launcher says), "tcp://HOST:PORT" or "file://PATH".
   std::string init_method = "env://";
@@ -38,13 +40,15 @@ void initialize(std::string_view backend = "auto", const InitOptions& options = 
 /// A process that exits with status 0 finalizes by itself, and exits with 1 instead if that fails.
 void finalize();
 
+/// True from initialize() or sync() until finalize().
 bool is_initialized();
 
-/// Makes a process group of your own the context, in place of initialize(). Collective. finalize() leaves it usable.
+/// Makes a process group of your own the context, in place of initialize(). All its members call this.
+/// finalize() leaves it usable.
 void sync(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group);
 
 /// The c10d group behind `group`; null if the context is serial or absent, or this rank is no member.
-/// Callers include <torch/csrc/distributed/c10d/ProcessGroup.hpp>.
+/// It stops working at finalize(). Callers include <torch/csrc/distributed/c10d/ProcessGroup.hpp>.
 c10::intrusive_ptr<c10d::ProcessGroup> process_group(const Group& group = {});
 
 /// This process's rank in the job, or its position in `group` (-1 if it is no member).
@@ -57,10 +61,12 @@ int get_local_rank();
 int get_nproc_per_node();
 /// This node's position among the nodes.
 int get_node_rank();
+/// The number of nodes in the job.
 int get_nnodes();
 /// Overrides the local rank until finalize(). To choose the GPU by it, call it before initialize() or sync().
 void set_local_rank(int local_rank);
 
+/// This machine's name, with no look-up.
 std::string hostname();
 /// Where this rank computes: cuda:LOCAL_RANK on NCCL, the current GPU in a serial context that has one, else the CPU.
 c10::Device device();
@@ -71,6 +77,7 @@ std::string backend();
 std::string model_name();
 /// The backends that this build can run on this machine.
 std::vector<std::string> available_backends();
+/// Whether `backend` is "auto" or among those.
 bool is_available(std::string_view backend);
 
 /// Writes one line with the answers to the queries above, to `out` or else to standard error.

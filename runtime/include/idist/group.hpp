@@ -19,6 +19,7 @@ class Group {
 
   /// The members, in ascending order.
   const std::vector<int>& ranks() const;
+  /// The number of members.
   int size() const;
   /// This process's position in ranks(), or -1 if it is no member.
   int rank() const;

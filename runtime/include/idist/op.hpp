@@ -6,6 +6,7 @@
 
 namespace idist {
 
+/// Every backend has them all, with the same results up to rounding.
 enum class Op {
   Sum,      ///< Integers wrap around; for bool it is Or.
   Product,  ///< Integers wrap around; for bool it is And.
@@ -14,7 +15,7 @@ enum class Op {
   And,      ///< Bitwise; for integers and bool.
   Or,       ///< Bitwise; for integers and bool.
   Xor,      ///< Bitwise; for integers and bool.
-  Average,  ///< Integers round toward zero. Not for bool.
+  Average,  ///< Integers round toward zero. Their sum must fit int64. Not for bool.
   Adasum,   ///< Adaptive summation: adds orthogonal tensors and averages parallel ones. For real floating point.
 };
 
@@ -26,6 +27,7 @@ class Reduction {
   Reduction(const char* name) : Reduction(std::string_view(name)) {}
   Reduction(const std::string& name) : Reduction(std::string_view(name)) {}
 
+  /// The one that was named.
   Op op() const { return op_; }
   /// The name in lower case.
   std::string_view name() const;

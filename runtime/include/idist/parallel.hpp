@@ -11,6 +11,7 @@
 
 namespace idist {
 
+/// For spawn().
 struct SpawnOptions {
   /// Several nodes each call spawn with the same address and port, or the same `init_method`.
   int nnodes = 1;
@@ -24,12 +25,14 @@ struct SpawnOptions {
 };
 
 /// Calls `fn(local_rank)` in `nproc_per_node` new processes that have joined one job, and waits for them.
-/// A worker's failure is thrown here. The workers are this executable, started by idistrun: each runs `main` again up
+/// A failure is thrown as SpawnError. The workers are this executable, started by idistrun: each runs `main` again up
 /// to this call, in which earlier calls of spawn do nothing, and exits at its end.
 void spawn(std::string_view backend, const std::function<void(int)>& fn, int nproc_per_node,
            const SpawnOptions& options = {});
 
+/// For Parallel.
 struct ParallelOptions {
+  /// As for initialize().
   std::string backend = "auto";
   /// Given: spawn this many workers. Left out: join the launcher's job, or run alone.
   std::optional<int> nproc_per_node;

@@ -23,7 +23,7 @@ class Work {
   at::Tensor wait() const;
   /// Whether wait() would return or throw at once. Once it is true, results that are written in place are there.
   bool is_completed() const;
-  /// For irecv: waits, and returns the sender's rank.
+  /// For irecv: waits, and returns the sender's rank. For any other call: waits, and returns -1.
   int source() const;
 
  private:
