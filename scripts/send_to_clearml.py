@@ -32,20 +32,25 @@ def number(value: float | None) -> float:
 def send(folder: Path, run: dict[str, Any], project: str, name: str, offline: bool) -> None:
     try:
         from clearml import Task
+        from clearml.backend_api.session.defs import MissingConfigError
     except ImportError:
         sys.exit("this needs the package clearml; .tools/env/bin/python has it")
 
-    Task.set_offline(offline or Task.is_offline())
+    if offline:
+        Task.set_offline(True)
     # What ClearML would record by itself describes this script and this machine, not the run.
-    task = Task.init(
-        project_name=project,
-        task_name=name,
-        reuse_last_task_id=False,
-        auto_connect_arg_parser=False,
-        auto_connect_frameworks={"detect_repository": False},
-        auto_connect_streams=False,
-        auto_resource_monitoring=False,
-    )
+    try:
+        task = Task.init(
+            project_name=project,
+            task_name=name,
+            reuse_last_task_id=False,
+            auto_connect_arg_parser=False,
+            auto_connect_frameworks={"detect_repository": False},
+            auto_connect_streams=False,
+            auto_resource_monitoring=False,
+        )
+    except MissingConfigError:
+        sys.exit("ClearML has no server set up; run clearml-init, or pass --offline")
     task.set_parameters_as_dict({"train": run["config"]})
     logger = task.get_logger()
     for tag, points in run["history"].items():

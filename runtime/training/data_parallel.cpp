@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <future>
 #include <idist/training/data_parallel.hpp>
+#include <utility>
 
 #include "runtime/training/replica.hpp"
 
@@ -37,9 +38,9 @@ void refresh(torch::nn::Module& replica, const torch::nn::Module& original, c10:
 
 std::vector<c10::Device> visible_gpus() {
   std::vector<c10::Device> gpus;
-  const auto count = static_cast<int>(torch::cuda::device_count());
-  gpus.reserve(count);
-  for (int index = 0; index < count; ++index) gpus.emplace_back(c10::kCUDA, static_cast<c10::DeviceIndex>(index));
+  while (std::cmp_less(gpus.size(), +torch::cuda::device_count())) {
+    gpus.emplace_back(c10::kCUDA, static_cast<c10::DeviceIndex>(gpus.size()));
+  }
   return gpus;
 }
 

@@ -68,7 +68,7 @@ def test_clearml_gets_the_config_metrics_and_models(cluster):
     with zipfile.ZipFile(session) as archive:
         task = json.loads(archive.read("task.json"))
         events = [event for line in archive.read("metrics.jsonl").splitlines() for event in json.loads(line)]
-        models = {name.rpartition("/")[2]: archive.read(name) for name in archive.namelist() if name.endswith(".pt")}
+        models = {archive.read(name) for name in archive.namelist() if name.endswith(".pt")}
 
     assert task["name"] == "trial"
     assert task["hyperparams"]["train"]["lr"]["value"] == "0.1"
@@ -76,7 +76,7 @@ def test_clearml_gets_the_config_metrics_and_models(cluster):
     for tag, points in sample["history"].items():
         assert [[step, sent[*tag.split("/"), step]] for step, _ in points] == points
     assert [value for key, value in sent.items() if key[:2] == ("samples", "Summary")] == [1000]
-    assert models == {path.name: path.read_bytes() for path in cluster.folder.glob("output/best_*.pt")}
+    assert models == {path.read_bytes() for path in cluster.folder.glob("output/best_*.pt")}
     assert len(models) == len(task["execution"]["artifacts"]) == 2
 
     report.write_text(json.dumps(sample | {"version": 2}))

@@ -82,6 +82,7 @@ class AutoModel : public detail::Holder<Module> {
 
 /// Moves a module, holder or shared_ptr to device(), and makes it train as one model across the job. Collective.
 template <class Model>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): a module given by value is moved
 AutoModel<detail::ModuleOf<Model>> auto_model(Model model, const ModelOptions& options = {}) {
   return {detail::share(std::move(model)), options};
 }

@@ -62,6 +62,7 @@ DataLoader<detail::BatchOf<Dataset>> auto_dataloader(Dataset dataset, const Load
 /// Draws the indices from `sampler`, which is wrapped in a DistributedProxySampler unless it is a DistributedSampler.
 template <class Dataset, std::derived_from<torch::data::samplers::Sampler<>> Sampler>
   requires(!detail::Stream<Dataset>)
+// NOLINTNEXTLINE(performance-unnecessary-value-param): a sampler that can be moved is
 DataLoader<detail::BatchOf<Dataset>> auto_dataloader(Dataset dataset, Sampler sampler,
                                                      const LoaderOptions& options = {}) {
   detail::DataSource source = detail::source_of(std::move(dataset));

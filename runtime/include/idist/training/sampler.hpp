@@ -73,6 +73,7 @@ class DistributedProxySampler : public DistributedSampler {
                                    const SamplerOptions& options = {});
   template <std::derived_from<torch::data::samplers::Sampler<>> Inner>
     requires(!std::same_as<Inner, DistributedProxySampler>)
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): a sampler that can be moved is
   explicit DistributedProxySampler(Inner sampler, const SamplerOptions& options = {})
       : DistributedProxySampler(std::make_shared<Inner>(std::move(sampler)), options) {}
 

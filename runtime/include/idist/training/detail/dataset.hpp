@@ -84,12 +84,8 @@ template <Stream Dataset>
 DataSource source_of(Dataset dataset) {
   DataSource source{.size = dataset.size()};
   source.open_stream = [original = std::make_shared<Dataset>(std::move(dataset))]() -> DataSource::Read {
-    auto stream = original;
-    if constexpr (Dataset::is_stateful) {
-      stream->reset();
-    } else {
-      stream = copy_if_possible(original);
-    }
+    const auto stream = Dataset::is_stateful ? original : copy_if_possible(original);
+    if constexpr (Dataset::is_stateful) stream->reset();
     return [stream](std::size_t samples) {
       auto raw = stream->get_batch(samples);
       const std::size_t got = samples_in(raw, samples);
