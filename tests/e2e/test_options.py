@@ -125,6 +125,7 @@ def test_the_command_line_wins_over_variables_and_those_over_the_config_file(loc
         ("# jobs\nnnodse = 2\n", "job.toml:2: nnodse: no such option; did you mean nnodes?"),
         ("\n\nmaster-addr = n1\n", "job.toml:3: not valid TOML"),
         ("max-restarts = 'often'\n", "job.toml:1: max-restarts often: expected a whole number"),
+        ("узлы = 2\n", "job.toml:1: not valid TOML"),
         ("nnodes = [1, 2]\n", "job.toml:1: nnodes: expected one value"),
         ("[job]\nnnodes = 1\n", "job.toml:1: job: options go at the top level"),
         ("log-dir = 'a'\nlog_dir = 'b'\n", "job.toml:2: log_dir: also set at job.toml:1"),
