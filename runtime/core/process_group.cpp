@@ -175,6 +175,11 @@ class StampingBackend final : public c10d::Backend {
   std::string name_;
 };
 
+// LibTorch 2.8 has no ProcessGroup::getStore().
+struct StoreOf : c10d::ProcessGroup {
+  static c10::intrusive_ptr<c10d::Store> group(const ProcessGroup& group) { return group.*&StoreOf::store_; }
+};
+
 c10::intrusive_ptr<c10d::ProcessGroup> make_process_group(const std::shared_ptr<Communicator>& group) {
   auto made = c10::make_intrusive<c10d::ProcessGroup>(
       c10::intrusive_ptr<c10d::Store>::reclaim_copy(group->channels().store.get()), group->rank(), group->size());
@@ -200,7 +205,7 @@ c10::intrusive_ptr<c10d::ProcessGroup> process_group(const Group& group) {
 
 void sync(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group) {
   if (!process_group) throw Error("sync was given a null process group");
-  detail::Channels channels{.store = detail::to_shared(process_group->getStore()), .are_borrowed = true};
+  detail::Channels channels{.store = detail::to_shared(detail::StoreOf::group(*process_group)), .are_borrowed = true};
   for (const c10::Device device : process_group->getDeviceTypes()) {
     const detail::Channel channel(process_group->getBackend(device.type()));
     if (device.is_cpu()) channels.host = channel;
