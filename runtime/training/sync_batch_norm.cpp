@@ -35,7 +35,7 @@ Statistics joint_statistics(const at::Tensor& input, const Group& group) {
   const std::int64_t channels = values.size(1);
   const at::Tensor mine = at::zeros({3, channels}, values.options());
   if (values.numel() > 0) {
-    const auto [variance, mean] = at::var_mean(values, {0, 2}, /*unbiased=*/false);
+    const auto [variance, mean] = at::var_mean(values, at::IntArrayRef{0, 2}, /*unbiased=*/false);
     mine[0].fill_(values.numel() / channels);
     mine[1].copy_(mean);
     mine[2].copy_(variance);
@@ -75,8 +75,8 @@ struct Normalize : torch::autograd::Function<Normalize> {
     const at::Tensor gradient = by_channel(gradients[0]);
     const at::Tensor normal = (by_channel(input) - mean.unsqueeze(1)).mul_(inverse_deviation.unsqueeze(1));
     // These two stay local, because the model's wrapper averages the gradients of parameters.
-    const at::Tensor of_bias = gradient.sum({0, 2});
-    const at::Tensor of_weight = (gradient * normal).sum({0, 2});
+    const at::Tensor of_bias = gradient.sum(at::IntArrayRef{0, 2});
+    const at::Tensor of_weight = (gradient * normal).sum(at::IntArrayRef{0, 2});
     const at::Tensor means = all_reduce(at::stack({of_bias, of_weight}), capsule->group).div_(saved[4]).unsqueeze(2);
     const at::Tensor of_input =
         (gradient - means[0]).sub_(normal.mul_(means[1])).mul_((weight * inverse_deviation).unsqueeze(1));

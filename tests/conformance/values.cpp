@@ -82,7 +82,8 @@ void check_one_rank_helpers(const idist::Group& group) {
   // The ranks share a clock, since they share a machine.
   const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch().count(); };
   for (const bool local : {false, true}) {
-    const auto times = idist::all_gather(idist::one_rank_first(now, chosen, local, group), group);
+    const int first = local ? idist::broadcast(idist::get_local_rank(), chosen, group) : chosen;
+    const auto times = idist::all_gather(idist::one_rank_first(now, first, local, group), group);
     expect(std::ranges::min(times) == times.back());
   }
 
