@@ -50,9 +50,10 @@ void WorkerGroup::launch(const job::Seat& seat) {
     relays_.insert(relays_.end(), {worker.out, worker.err});
   }
   if (started.obstacle) {
-    report(diagnosis::examine({.rank = seat.first_rank + std::min<int>(std::ssize(alive_), site_.spec.workers - 1),
-                               .exit_code = started.obstacle->exit_code,
-                               .start_error = output::one_line(started.obstacle->text)}));
+    report(
+        diagnosis::examine({.rank = seat.first_rank + std::min(static_cast<int>(alive_.size()), site_.spec.workers - 1),
+                            .exit_code = started.obstacle->exit_code,
+                            .start_error = output::one_line(started.obstacle->text)}));
   }
   advance();
 }
@@ -159,6 +160,7 @@ void WorkerGroup::on_alarm() {
 
 void WorkerGroup::report_stragglers() {
   std::vector<int> ranks;
+  ranks.reserve(alive_.size());
   for (const auto& [_, worker] : alive_) ranks.push_back(worker.started.rank);
   site_.journal.warn(fmt::format("waiting up to {} s more for {} to exit after {}; a second Ctrl-C ends the wait",
                                  std::chrono::ceil<std::chrono::seconds>(*grace_end_ - Clock::now()).count(),

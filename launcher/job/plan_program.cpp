@@ -21,7 +21,7 @@ std::optional<std::string> locate(const std::string& name, const Machine& machin
   const auto path = variable_setting(machine.environment, "PATH");
   std::optional<std::string> found;
   for (const std::string& folder : split(path ? path->value : "/usr/local/bin:/usr/bin:/bin", ':')) {
-    const std::string candidate = (folder.empty() ? "." : folder) + "/" + name;
+    std::string candidate = (folder.empty() ? "." : folder) + "/" + name;
     const FileFacts facts = machine.inspect(candidate);
     if (is_runnable(facts)) return candidate;
     if (facts.kind == Kind::file && !found) found = candidate;

@@ -122,7 +122,8 @@ class Search {
     looked_up_ = true;
     tcp::resolver resolver(executor_);
     const std::string service = "0";
-    const auto results = co_await resolver.async_resolve(meeting_.host, service, tcp::resolver::flags(), into(error));
+    const auto results =
+        co_await resolver.async_resolve(meeting_.host, service, tcp::resolver::numeric_service, into(error));
     for (const auto& result : results) addresses.push_back(result.endpoint().address().to_string());
     if (addresses.empty()) report("has a name that does not resolve here");
     co_return addresses;

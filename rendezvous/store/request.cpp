@@ -1,7 +1,5 @@
 #include "rendezvous/store/request.hpp"
 
-#include <cstring>
-
 namespace idistrun::store {
 namespace {
 
@@ -19,7 +17,7 @@ class Cursor {
   template <class Number>
   Number number() {
     Number value = 0;
-    if (const auto bytes = take(sizeof value); !starved()) std::memcpy(&value, bytes.data(), sizeof value);
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
   std::size_t count() { return bounded(key_count_limit, "a request for ", " keys"); }

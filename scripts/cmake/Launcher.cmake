@@ -21,7 +21,7 @@ _idist_require_header(toml++/toml.h "libtomlplusplus-dev (conda: tomlplusplus)")
 find_library(IDIST_MBEDCRYPTO libmbedcrypto.a REQUIRED)
 
 # With frame recycling, g++ mistakes the coroutines' allocator for a mismatched new and delete.
-target_compile_definitions(idist_launcher_dependencies INTERFACE FMT_HEADER_ONLY
+target_compile_definitions(idist_launcher_dependencies INTERFACE FMT_HEADER_ONLY BOOST_ASIO_NO_DEPRECATED
                            BOOST_ASIO_DISABLE_AWAITABLE_FRAME_RECYCLING)
 target_compile_options(idist_launcher_dependencies INTERFACE -ffunction-sections -fdata-sections)
 if(IDIST_SANITIZE STREQUAL thread)

@@ -40,6 +40,7 @@ class Sandbox:
             "TMPDIR": str(self.folder / "tmp"),
             "LANG": "C.UTF-8",
             "SANDBOX_MARK": self._mark,
+            "TSAN_OPTIONS": "atexit_sleep_ms=0",
         }
 
     def write(self, name, text, mode=0o644):
