@@ -55,7 +55,7 @@ std::string file_name_for(Launcher launcher) {
 }
 
 std::filesystem::path private_folder() {
-  const std::string folder = environment_variable("TMPDIR").value_or("/tmp") + "/idist-" + std::to_string(::geteuid());
+  std::string folder = environment_variable("TMPDIR").value_or("/tmp") + "/idist-" + std::to_string(::geteuid());
   ::mkdir(folder.c_str(), S_IRWXU);
   struct stat status{};
   if (::lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != ::geteuid() ||

@@ -69,7 +69,8 @@ class Channel {
 // An intrusive_ptr can only be copied where its type is complete.
 template <class T>
 std::shared_ptr<T> to_shared(c10::intrusive_ptr<T> pointer) {
-  return {pointer.get(), [pointer](T*) {}};
+  T* target = pointer.get();
+  return {target, [owner = std::move(pointer)](T*) {}};
 }
 
 struct Channels {

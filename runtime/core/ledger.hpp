@@ -34,7 +34,7 @@ enum class Verb : std::uint8_t {
 
 // What all ranks must agree on in one call. Ranks exchange it as plain bytes.
 struct Call {
-  static constexpr std::int8_t none = -1;
+  static constexpr int none = -1;
   static constexpr std::int64_t any_length = -1;
 
   Verb verb = Verb::Barrier;

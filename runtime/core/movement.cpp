@@ -71,9 +71,8 @@ Work start_broadcast(ValueType type, const at::Tensor& tensor, int src, bool blo
   const at::Tensor buffer = is_root ? flat(target, memory) : flat_output(target, memory);
   transfers.push_back(group.channel(header.on_gpu).broadcast(bytes_of(buffer), root));
   return group.start(stamp, std::move(transfers), [=, &group] {
-    if (is_root) return target;
-    require_agreement(group, stamp, src, Header::unpack(packed), type.encoding, target);
-    return write_back(target, buffer);
+    if (!is_root) require_agreement(group, stamp, src, Header::unpack(packed), type.encoding, target);
+    return is_root ? target : write_back(target, buffer);
   });
 }
 

@@ -49,7 +49,8 @@ class Recipe {
     } else if (c10::elementSize(dtype) == 1) {
       wire_ = at::kFloat;
     }
-    if (asked == Op::Average && !(on_nccl && !is_list && c10::isFloatingType(wire_))) {
+    const bool backend_averages = on_nccl && !is_list && c10::isFloatingType(wire_);
+    if (asked == Op::Average && !backend_averages) {
       divides_ = true;
       op = Op::Sum;
       if (wire_ == at::kHalf || wire_ == at::kBFloat16) wire_ = at::kFloat;

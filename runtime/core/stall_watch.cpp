@@ -28,7 +28,7 @@ std::optional<std::string> exchange_posts(const Communicator& group, c10d::Store
     Post other{};
     std::memcpy(&other, text->data(), sizeof other);
     if (const auto call = group.call_numbered(other.stamp.number); call && *call != other.stamp.call) {
-      const std::string verdict =
+      std::string verdict =
           "on call #" + std::to_string(other.stamp.number) + ":" +
           describe_calls(std::array{other.stamp.call, *call}, std::array{other.job_rank, own.job_rank});
       write_key(store, verdict_key, verdict);

@@ -42,11 +42,10 @@ class MpiWork final : public c10d::Work {
   int source_ = -1;
 };
 
-const at::Tensor& checked(const at::Tensor& tensor) {
+void require_dense(const at::Tensor& tensor) {
   if (!tensor.is_cpu() || tensor.layout() != at::kStrided || !tensor.is_non_overlapping_and_dense()) {
     throw Error("the MPI process group takes dense CPU tensors without gaps; the idist:: calls take any");
   }
-  return tensor;
 }
 
 template <class T>
@@ -55,7 +54,10 @@ T& only(std::vector<T>& list) {
   return list.front();
 }
 
-char* address(const at::Tensor& tensor) { return static_cast<char*>(checked(tensor).data_ptr()); }
+char* address(const at::Tensor& tensor) {
+  require_dense(tensor);
+  return static_cast<char*>(tensor.data_ptr());
+}
 
 Op op_of(const c10d::ReduceOp& op) {
   // In the order of c10d::ReduceOp.
@@ -182,12 +184,12 @@ class MpiBackend final : public c10d::Backend {
 
   Tensors one_each(Tensors tensors) const {
     if (std::ssize(tensors) != size_) throw Error("this collective needs one tensor for each rank");
-    for (const at::Tensor& tensor : tensors) checked(tensor);
+    for (const at::Tensor& tensor : tensors) require_dense(tensor);
     return tensors;
   }
 
   static void require_same_size(const at::Tensor& a, const at::Tensor& b) {
-    if (checked(a).nbytes() != checked(b).nbytes()) throw Error("this rank's own share has another size than its room");
+    if (a.nbytes() != b.nbytes()) throw Error("this rank's own share has another size than its room");
   }
 
   std::function<void()> averaging(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
