@@ -62,8 +62,8 @@ void declare_options(CLI::App& app, Config& config) {
 
   app.option_defaults()->group("Distribution");
   option("--backend", config.parallel.backend, "auto, or a backend of the idist library")->capture_default_str();
-  auto* spawns =
-      option("--nproc_per_node", config.parallel.nproc_per_node, "Start this many workers, with no launcher");
+  auto* spawns = option("--nproc_per_node", config.parallel.nproc_per_node, "Start this many workers, with no launcher")
+                     ->check(between(1, 4096));
   option("--nnodes", config.parallel.nnodes, "The number of nodes that do so")->needs(spawns);
   option("--node_rank", config.parallel.node_rank, "This node's number")->needs(spawns);
   option("--master_addr", config.parallel.master_addr, "Where the nodes meet")->needs(spawns);

@@ -6,8 +6,8 @@
 namespace train {
 
 // Whether --output holds checkpoints of this very run, which then goes on from the last: after a restart, and also
-// when a queueing system starts the command again. Throws if they are another run's, unless --resume_from says what
-// to do. Collective.
+// when a queueing system starts the command again. Throws if they are another run's, unless --resume_from names
+// one of them. Collective.
 bool continues_own_run(const Config& config);
 
 }  // namespace train

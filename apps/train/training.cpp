@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <idist/training.hpp>
+#include <stdexcept>
 #include <utility>
 
 #include "apps/train/dataset.hpp"
@@ -61,7 +62,7 @@ class Trainer {
         scaler_({.enabled = config.with_amp && idist::device().is_cuda()}),
         report_(config) {
     checkpoint_.track("model", model_).track("optimizer", optimizer_);
-    checkpoint_.track("scaler", scaler_).track("loader", train_loader_).track("epoch_step", epoch_step_);
+    checkpoint_.track("scaler", scaler_).track("loader", train_loader_);
     checkpoint_.track("recent_loss", recent_loss_).track("loss", loss_).track("accuracy", accuracy_);
     checkpoint_.track("report", report_).track("config", description_);
     best_.track("model", model_);
@@ -86,6 +87,15 @@ class Trainer {
     if (!own && config_.resume_from.empty()) return;
     step_ = checkpoint_.load(own ? config_.output : config_.resume_from);
     log_->info("resumed at step {} from {}", step_, (own ? config_.output : config_.resume_from).string());
+
+    // From the samples, since the batch size may have changed.
+    const auto samples = train_loader_.state().at("samples").get<std::size_t>();
+    epoch_step_ = static_cast<std::int64_t>(samples / (train_loader_.batch_size() * idist::get_world_size()));
+    if (const auto begun = train_loader_.epoch() + (samples > 0 ? 1 : 0); begun > config_.epochs) {
+      throw std::runtime_error(
+          fmt::format("that run has reached epoch {}, past --epochs {}; raise it, or choose another --output", begun,
+                      config_.epochs));
+    }
 
     // The command line's settings outrank the checkpoint's.
     optimizer_.param_groups().front().set_options(std::make_unique<torch::optim::SGDOptions>(sgd_options(config_)));

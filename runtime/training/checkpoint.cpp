@@ -172,8 +172,12 @@ std::int64_t Checkpoint::load(const fs::path& path) const {
 
 std::optional<fs::path> Checkpoint::best() const {
   return on_first_rank(options_.group, [&]() -> std::optional<fs::path> {
-    const auto files = detail::list_checkpoints(options_.directory, options_.prefix, /*scored=*/true);
-    return files.empty() ? std::nullopt : std::optional(files.front().path);
+    for (const CheckpointFile& file : detail::list_checkpoints(options_.directory, options_.prefix, /*scored=*/true)) {
+      if (detail::read_sealed(file.path)) return file.path;
+      detail::warn(file.path.string() + damaged + "; renaming it to end in .corrupt");
+      set_aside(file.path, ".corrupt");
+    }
+    return std::nullopt;
   });
 }
 

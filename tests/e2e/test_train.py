@@ -73,6 +73,19 @@ def test_an_output_folder_belongs_to_one_run(local):
     longer = [*command, "--lr", 0.05, "--epochs", 3, "--resume_from", "out/checkpoint_30.pt", "--with_amp"]
     assert "resumed at step 30 from out/checkpoint_30.pt" in local.run(*longer).err
     assert "resumed at step 48 from out\n" in local.run(*longer).err
+    assert "reached epoch 3, past --epochs 2" in local.run(*command, "--lr", 0.05, code=1).err
+
+
+def test_resuming_with_another_batch_size_keeps_the_schedule_and_spares_other_runs(local):
+    local.run(*SMALL, "--epochs", 1, "--batch_size", 64, "--checkpoint_every", 100, "--output", "small")
+    larger = [*SMALL, "--epochs", 2, "--log_every", 1, "--output", "large", "--resume_from"]
+    local.run(*larger, "small/checkpoint_100.pt")
+    rates = json.loads((local.folder / "large/run.json").read_text())["history"]["train/lr"]
+    # 6,400 samples are 12 steps of the 32 that the new batch size gives.
+    assert dict(rates)[101] == pytest.approx(0.1 * (1 - 13 / 32))
+
+    assert "from large\n" in local.run(*larger, "./small//checkpoint_100.pt").err
+    assert "large holds a run that did not start from small" in local.run(*larger, "small", code=1).err
 
 
 def test_resnet18_follows_the_recipe_and_python_can_use_its_weights(local):

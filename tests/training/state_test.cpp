@@ -128,6 +128,8 @@ TEST_CASE("the last two and the best two stay, and other files are left alone", 
                                   "checkpoint_1_score=0.5.pt", "checkpoint_3_score=0.75.pt"});
   CHECK(checkpoint.load(*checkpoint.best()) == 3);
   CHECK(value == 3);
+  write(*checkpoint.best(), "cut short");
+  CHECK(checkpoint.load(*checkpoint.best()) == 1);
 
   checkpoint.save(10);
   CHECK(files_in("keep").contains("checkpoint_11.pt.superseded"));

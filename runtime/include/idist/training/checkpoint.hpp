@@ -83,7 +83,7 @@ class Checkpoint {
   std::optional<std::int64_t> resume() const;
   /// Loads one file, or the last whole one in a directory, and returns its step. It may hold more than is tracked.
   std::int64_t load(const std::filesystem::path& path) const;
-  /// The file with the highest score.
+  /// The whole file with the highest score. Damaged ones are treated as by resume().
   std::optional<std::filesystem::path> best() const;
 
  private:
