@@ -140,7 +140,7 @@ def test_a_workers_text_stays_text_in_the_report(local):
     [
         ("trian.py", None, 0, 127, "cannot run 'trian.py': no such file in the working directory"),
         ("./trian", None, 0, 127, "no such file in the working directory"),
-        ("train", "#!/bin/sh\n", 0o755, 127, "not found on PATH; for the file here, write ./train"),
+        ("job", "#!/bin/sh\n", 0o755, 127, "not found on PATH; for the file here, write ./job"),
         ("./train", "#!/bin/sh\n", 0o644, 126, "try: chmod +x ./train"),
         ("./train", "#!/bin/sh\r\n", 0o755, 126, "ends as on Windows"),
         ("./train", "#!/no/shell\n", 0o755, 126, "the interpreter in its first line is missing: #!/no/shell"),

@@ -36,7 +36,7 @@ def test_arguments_arrive_byte_for_byte(local):
     ("name", "content", "mode", "expected"),
     [
         ("train", "print('python')", 0o644, "python"),
-        ("train", "#!/usr/bin/env python3\nprint('python')", 0o755, "python"),
+        ("job", "#!/usr/bin/env python3\nprint('python')", 0o755, "python"),
         ("./train", "#!/bin/sh\necho shell", 0o755, "shell"),
         ("package/__main__.py", "print('python')", 0o644, "python"),
     ],
