@@ -26,7 +26,7 @@ class Job:
 
     def await_pause(self) -> None:
         assert self.process.stderr
-        while (line := self.process.stderr.readline()) != b"pause\n":
+        while not (line := self.process.stderr.readline()).endswith(b"pause\n"):
             if not line:
                 raise RuntimeError(f"the job ended early, with code {self.process.wait()}")
 
