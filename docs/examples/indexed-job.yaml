@@ -1,0 +1,40 @@
+# Two pods of two workers each. docs/kubernetes.md explains it.
+apiVersion: v1
+kind: Service
+metadata:
+  name: train
+spec:
+  clusterIP: None # gives each pod the name train-INDEX.train
+  publishNotReadyAddresses: true
+  selector:
+    job-name: train
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  completionMode: Indexed
+  completions: 2 # these two and --nnodes must be equal
+  parallelism: 2
+  backoffLimit: 0 # a new pod cannot join a running job; --max-restarts restarts workers inside their pods
+  template:
+    spec:
+      subdomain: train
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 60 # longer than --shutdown-timeout
+      containers:
+        - name: train
+          image: registry.example/train:1 # yours, with idistrun and train on PATH
+          command:
+            - idistrun
+            - --nnodes=2
+            - --nproc-per-node=2
+            - --master-addr=train-0.train
+            - --max-restarts=1
+            - --shutdown-timeout=50s
+          args: [train, --dataset=synthetic, --model=mlp, --epochs=1]
+          env:
+            - name: IDIST_SECRET
+              valueFrom:
+                secretKeyRef: {name: train, key: secret}
