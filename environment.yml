@@ -17,6 +17,7 @@ dependencies:
   - spdlog
   - nlohmann_json>=3.11
   - tomlplusplus
+  - yaml
   - mbedtls=3.6
   - zlib
   - mpich
@@ -27,5 +28,6 @@ dependencies:
   - pytorch-ignite
   - pytest
   - pytest-xdist
+  - pyyaml
   - tqdm
   - clearml

@@ -5,6 +5,7 @@ find_package(nlohmann_json 3.11 REQUIRED GLOBAL)
 # Shared, so that a process has one context however many of its libraries use it.
 add_library(idist_runtime SHARED
   core/announcement.cpp
+  core/beacon.cpp
   core/backend_choice.cpp
   core/buffers.cpp
   core/channel.cpp

@@ -7,15 +7,16 @@ from pathlib import Path
 
 CONTRACT = "runtime/contract"
 PUBLIC = "runtime/include"
-LAUNCHER_PARTS = {"launcher/job", "launcher/process", "launcher/output", "launcher/diagnosis"}
+LAUNCHER_PARTS = {"launcher/job", "launcher/process", "launcher/output", "launcher/diagnosis", "launcher/placement"}
 RENDEZVOUS_PARTS = {"rendezvous/membership", "rendezvous/net", "rendezvous/store"}
 
 # What each folder may include besides itself.
 ALLOWED = {
-    "apps": {"launcher/agent", "launcher/job", "launcher/process", CONTRACT, PUBLIC},
+    "apps": {"launcher/agent", "launcher/job", "launcher/placement", "launcher/process", CONTRACT, PUBLIC},
     "launcher/agent": LAUNCHER_PARTS | RENDEZVOUS_PARTS | {CONTRACT},
     "launcher/job": {CONTRACT},
     "launcher/diagnosis": {CONTRACT},
+    "launcher/placement": {"launcher/job", CONTRACT},
     "launcher/process": set(),
     "launcher/output": set(),
     "rendezvous/net": {"rendezvous/membership"},
@@ -27,7 +28,7 @@ ALLOWED = {
     PUBLIC: set(),
     CONTRACT: set(),
 }
-WITHOUT_ASIO = ("runtime/", "launcher/job/", "launcher/diagnosis/", "rendezvous/membership/")
+WITHOUT_ASIO = ("runtime/", "launcher/job/", "launcher/diagnosis/", "launcher/placement/", "rendezvous/membership/")
 WITHOUT_LIBTORCH = ("launcher/", "rendezvous/", CONTRACT)
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')
 

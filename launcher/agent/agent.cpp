@@ -3,10 +3,13 @@
 #include <unistd.h>
 
 #include <boost/asio/io_context.hpp>
+#include <climits>
 #include <cstdlib>
 #include <deque>
 #include <utility>
 
+#include "launcher/agent/front_line.hpp"
+#include "launcher/agent/preflight.hpp"
 #include "launcher/agent/ruling.hpp"
 #include "launcher/agent/signal_watch.hpp"
 #include "launcher/agent/supervise.hpp"
@@ -25,12 +28,12 @@ namespace {
 using membership::Member;
 using Clock = std::chrono::steady_clock;
 using idist::exit_codes::launcher_failure;
-using process::explain_shortage;
 
 class Agent {
  public:
   Agent(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, process::AgentLines lines, int events)
-      : spec_(spec),
+      : executor_(executor),
+        spec_(spec),
         outlets_(executor, warner()),
         journal_(spec, outlets_, events),
         workers_({executor, spec, outlets_, journal_, process::raise_open_file_limit()},
@@ -51,7 +54,12 @@ class Agent {
 
   void start() {
     journal_.launched();
-    for (const std::string& notice : spec_.notices) journal_.warn(notice);
+    if (spec_.front) {
+      front_.emplace(executor_, spec_, journal_,
+                     FrontLine::Handlers{.signal = [this](int signal) { signals_.hear_from_front(signal); },
+                                         .lost = [this] { abandon(); }});
+    }
+    for (const std::string& notice : spec_.notices) journal_.announce(notice);
     uplink_.search();
     alarm_.set(member_.deadline());
   }
@@ -83,16 +91,28 @@ class Agent {
 
   void perform(const Member::Send& action) { uplink_.send(action.message); }
   void perform(const Member::SearchAgain& /*action*/) { uplink_.search(); }
-  void perform(const Member::StopWorkers& action) { workers_.stop(action.signal, action.delivered); }
+  void perform(const Member::StopWorkers& action) {
+    if (preflight_)
+      preflight_->finish({{idist::exit_codes::of_signal(action.signal), "it was stopped during --check"}});
+    workers_.stop(action.signal, action.delivered);
+  }
   void perform(const Member::SignalWorkers& action) { workers_.signal_workers(action.signal); }
   void perform(const membership::Warn& action) { journal_.warn(action.text); }
   void perform(const Member::Exit& action) { finish(action.result); }
   void perform(const Member::Launch& action) {
     if (!std::exchange(launched_, true)) {
-      for (const std::string& notice : overruled_options(spec_, action.start)) journal_.warn(notice);
+      for (const std::string& notice : overruled_options(spec_, action.start)) journal_.announce(notice);
     }
     journal_.generation_started(action.start);
-    workers_.launch(seat(spec_, action.start, uplink_.directions(action.start)));
+    const net::Directions directions = uplink_.directions(action.start);
+    const job::Seat place = seat(spec_, action.start, directions);
+    const int reader = spec_.output.stdin_rank.value_or(INT_MAX);
+    const bool reads = reader >= place.first_rank && reader < place.first_rank + spec_.workers;
+    if (front_ && !reads && reader != job::OutputSpec::all_ranks) front_->discard_input();
+    if (!spec_.check || spec_.program.obstacle) return workers_.launch(place);
+    preflight_ = std::make_shared<Preflight>(executor_, spec_, place, journal_,
+                                             [this, place](const auto& obstacle) { workers_.launch(place, obstacle); });
+    preflight_->run(directions.own_address);
   }
 
   void on_uplink(const Member::Event& event) {
@@ -158,6 +178,7 @@ class Agent {
     std::exit(launcher_failure);
   }
 
+  boost::asio::any_io_executor executor_;
   const job::JobSpec& spec_;
   Clock::time_point began_ = Clock::now();
   Outlets outlets_;
@@ -168,19 +189,13 @@ class Agent {
   std::optional<store::Server> store_;
   net::Uplink uplink_;
   SignalWatch signals_;
+  std::optional<FrontLine> front_;
+  std::shared_ptr<Preflight> preflight_;
   std::deque<Member::Event> events_;
   bool launched_ = false;
   bool interrupted_ = false;
   std::optional<membership::Finish> result_;
 };
-
-std::string explain(const std::exception& error) {
-  if (const auto* system = dynamic_cast<const std::system_error*>(&error)) return explain_shortage(system->code());
-  if (const auto* system = dynamic_cast<const boost::system::system_error*>(&error)) {
-    return explain_shortage(system->code());
-  }
-  return error.what();
-}
 
 }  // namespace
 

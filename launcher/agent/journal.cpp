@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "launcher/agent/ruling.hpp"
 #include "launcher/output/message.hpp"
@@ -11,6 +12,7 @@
 namespace idistrun::agent {
 
 using Json = nlohmann::ordered_json;
+using Kind = placement::Report::Kind;
 using Verbosity = job::OutputSpec::Verbosity;
 
 struct Journal::Fields {
@@ -26,8 +28,17 @@ void Journal::detail(const std::string& text) {
   if (spec_.output.verbosity == Verbosity::verbose) say(text);
 }
 
-void Journal::warn(const std::string& text) {
+void Journal::inform(const std::string& text) {
   if (spec_.output.verbosity != Verbosity::quiet) say(text);
+}
+
+void Journal::warn(const std::string& text) {
+  inform(text);
+  record("warning", {{"text", text}});
+}
+
+void Journal::announce(const std::string& text) {
+  if (spec_.output.verbosity != Verbosity::quiet) spec_.front ? tell_front(Kind::of_job, text) : say(text);
   record("warning", {{"text", text}});
 }
 
@@ -45,8 +56,9 @@ void Journal::joined(const std::string& host, int workers) {
 
 void Journal::generation_started(const membership::Start& start) {
   generation_ = start.generation;
+  if (!std::exchange(started_, true) && spec_.front) tell_front(Kind::started);
   if (!start.reason.empty()) {
-    warn(fmt::format("restart {} of {}: {}", start.restarts, start.max_restarts, start.reason));
+    announce(fmt::format("restart {} of {}: {}", start.restarts, start.max_restarts, start.reason));
   }
   detail(fmt::format("generation {}: this is node {} of {}, in a world of {}", start.generation, start.place.node_rank,
                      start.node_count, start.world_size));
@@ -80,8 +92,16 @@ void Journal::signalled(int signal) {
   record("signal", {{"signal", idist::signal_name(signal)}});
 }
 
+void Journal::took_input() { tell_front(Kind::took_input); }
+
 void Journal::finished(const membership::Finish& result) {
-  if (!result.verdict.empty()) say(result.verdict, true);
+  if (!spec_.front) {
+    if (!result.verdict.empty()) say(result.verdict, true);
+  } else if (started_) {
+    tell_front(Kind::verdict, result.verdict, result.code);
+  } else {
+    tell_front(Kind::gave_up, fmt::format("on {}: {}", spec_.hostname, result.verdict), result.code);
+  }
   if (result.code == 0) detail("every worker succeeded");
   const Blame blame = blame_in(result);
   record("verdict", {{"code", result.code},
@@ -91,10 +111,15 @@ void Journal::finished(const membership::Finish& result) {
 }
 
 void Journal::say(const std::string& text, bool highlight) {
+  if (spec_.front) return tell_front(Kind::of_node, spec_.hostname + ": " + text);
   const auto terminal = job::variable_setting(spec_.environment, "TERM");
   const bool colour = highlight && outlets_.err().is_terminal() && terminal && terminal->value != "dumb" &&
                       !job::variable_setting(spec_.environment, "NO_COLOR");
   outlets_.err().interject(output::message_lines(text, colour));
+}
+
+void Journal::tell_front(Kind kind, const std::string& text, int code) {
+  outlets_.err().interject(placement::encode({kind, spec_.front->node, code, text}, spec_.front->mark));
 }
 
 void Journal::record(const char* event, const Fields& fields) {

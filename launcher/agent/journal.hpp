@@ -1,4 +1,5 @@
-// What the launcher itself has to say: to people on stderr, and to programs in the event log (docs/events.md).
+// What the launcher itself has to say: to people on stderr, and to programs in the event log (docs/output.md).
+// A launcher that has a front reports to that, in place of speaking to people.
 #pragma once
 
 #include <memory>
@@ -7,6 +8,7 @@
 #include "launcher/agent/outlets.hpp"
 #include "launcher/diagnosis/finding.hpp"
 #include "launcher/job/spec.hpp"
+#include "launcher/placement/reports.hpp"
 #include "launcher/process/descendants.hpp"
 #include "rendezvous/membership/messages.hpp"
 
@@ -20,7 +22,12 @@ class Journal {
   Journal(const job::JobSpec& spec, Outlets& outlets, int events);
 
   void detail(const std::string& text);
+  void inform(const std::string& text);
   void warn(const std::string& text);
+  // For a warning that every node has.
+  void announce(const std::string& text);
+  // Whatever the verbosity.
+  void say(const std::string& text, bool highlight = false);
 
   void launched();
   void joined(const std::string& host, int workers);
@@ -28,18 +35,20 @@ class Journal {
   void worker_started(int rank, int pid);
   void worker_ended(const diagnosis::Finding& finding, const process::Exit& exit);
   void signalled(int signal);
+  void took_input();
   void finished(const membership::Finish& result);
 
  private:
   struct Fields;
 
-  void say(const std::string& text, bool highlight = false);
+  void tell_front(placement::Report::Kind kind, const std::string& text = {}, int code = 0);
   void record(const char* event, const Fields& fields);
 
   const job::JobSpec& spec_;
   Outlets& outlets_;
   std::shared_ptr<output::Destination> events_;
   int generation_ = 0;
+  bool started_ = false;
 };
 
 }  // namespace idistrun::agent

@@ -3,8 +3,19 @@
 #include <unistd.h>
 
 #include <array>
+#include <ctime>
 
 namespace idistrun::agent {
+namespace {
+
+std::string time_stamp() {
+  const std::time_t now = std::time(nullptr);
+  std::tm parts{};
+  std::array<char, 64> text{};
+  return {text.data(), std::strftime(text.data(), text.size(), "%a %b %e %H:%M:%S %Y", localtime_r(&now, &parts))};
+}
+
+}  // namespace
 
 Relay::Relay(const boost::asio::any_io_executor& executor, Outlets& outlets, process::Descriptor pipe, Plan plan)
     : outlets_(outlets),
@@ -14,24 +25,25 @@ Relay::Relay(const boost::asio::any_io_executor& executor, Outlets& outlets, pro
       filter_(plan_.filters, plan_.prefix) {
   process::set_non_blocking(pipe_.native_handle());
   if (plan_.file) outlets_.files().write(plan_.file, {});
+  if (plan_.copy) outlets_.files().write(plan_.copy, {});
   if (plan_.console) source_ = plan_.console->open(plan_.prompts);
 }
 
 void Relay::start() {
   if (!pipe_.is_open()) return;
-  pipe_.async_wait(boost::asio::posix::stream_descriptor::wait_read,
-                   [self = shared_from_this()](boost::system::error_code /*error*/) {
-                     if (!self->pipe_.is_open()) return;
-                     const Plan& plan = self->plan_;
-                     if ((plan.console && plan.console->is_full()) || (plan.file && self->outlets_.files().is_full())) {
-                       self->outlets_.wait_for_room([weak = self->weak_from_this()] {
-                         if (const auto relay = weak.lock()) relay->start();
-                       });
-                       return;
-                     }
-                     self->read_once();
-                     self->start();
-                   });
+  pipe_.async_wait(boost::asio::posix::stream_descriptor::wait_read, [self = shared_from_this()](
+                                                                         boost::system::error_code /*error*/) {
+    if (!self->pipe_.is_open()) return;
+    const Plan& plan = self->plan_;
+    if ((plan.console && plan.console->is_full()) || ((plan.file || plan.copy) && self->outlets_.files().is_full())) {
+      self->outlets_.wait_for_room([weak = self->weak_from_this()] {
+        if (const auto relay = weak.lock()) relay->start();
+      });
+      return;
+    }
+    self->read_once();
+    self->start();
+  });
 }
 
 void Relay::drain() {
@@ -47,6 +59,7 @@ void Relay::close() {
   if (source_) plan_.console->close(*source_);
   if (plan_.filtered_file) write_filtered(filter_.finish());
   plan_.file.reset();
+  plan_.copy.reset();
   plan_.filtered_file.reset();
 }
 
@@ -58,19 +71,26 @@ bool Relay::read_once() {
   if (!pipe_.is_open()) return false;
   std::array<char, 65536> buffer;
   const ssize_t size = read(pipe_.native_handle(), buffer.data(), buffer.size());
-  if (size > 0) pass_on({buffer.data(), static_cast<std::size_t>(size)});
+  if (size > 0) {
+    const std::string_view bytes(buffer.data(), size);
+    plan_.sift ? pass_on(plan_.sift(bytes)) : pass_on(bytes);
+  }
   // A terminal's end is EIO.
   if (size == 0 || (size < 0 && errno != EAGAIN && errno != EINTR)) close();
   return size > 0;
 }
 
 void Relay::pass_on(std::string_view bytes) {
+  if (bytes.empty()) return;
   tail_.add(bytes);
   last_output_ = std::chrono::steady_clock::now();
   if (plan_.file) outlets_.files().write(plan_.file, bytes);
   if (plan_.filtered_file) write_filtered(filter_.add(bytes));
+  if (plan_.stamps_time) prefixer_.change(time_stamp() + plan_.prefix);
   std::string scratch;
-  if (source_) plan_.console->add(*source_, prefixer_.apply(bytes, scratch));
+  const std::string_view shown = prefixer_.apply(bytes, scratch);
+  if (plan_.copy) outlets_.files().write(plan_.copy, shown);
+  if (source_) plan_.console->add(*source_, shown);
 }
 
 void Relay::write_filtered(const std::string& lines) {

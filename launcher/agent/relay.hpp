@@ -2,6 +2,7 @@
 #pragma once
 
 #include <boost/asio/posix/stream_descriptor.hpp>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -21,6 +22,9 @@ class Relay : public std::enable_shared_from_this<Relay> {
     std::shared_ptr<output::Destination> file;
     std::shared_ptr<output::Destination> filtered_file;
     std::vector<std::string> filters;
+    std::shared_ptr<output::Destination> copy;  // of what the console gets, or would
+    bool stamps_time = false;
+    std::function<std::string(std::string_view bytes)> sift;  // sees all first, and returns what to pass on
   };
 
   Relay(const boost::asio::any_io_executor& executor, Outlets& outlets, process::Descriptor pipe, Plan plan);

@@ -20,9 +20,11 @@ class SignalWatch {
 
   SignalWatch(const boost::asio::any_io_executor& executor, process::AgentLines lines, Handlers handlers);
 
+  void hear_from_front(int signal) { hear(signal, from_front, false); }
+
  private:
-  // The last is apart, since a wrapper may forward a Ctrl-C that the terminal has sent us too.
-  enum Path : std::uint64_t { direct, through_guardian, from_terminal };
+  // The terminal is apart, since a wrapper may forward a Ctrl-C that the terminal has sent us too.
+  enum Path : std::uint64_t { direct, through_guardian, from_terminal, from_front };
 
   void watch_own_signals();
   void watch_lifeline();

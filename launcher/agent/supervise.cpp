@@ -3,10 +3,12 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 
+#include <boost/system/system_error.hpp>
 #include <cerrno>
 #include <cstdio>
 
 #include "launcher/agent/agent.hpp"
+#include "launcher/agent/front.hpp"
 #include "launcher/output/message.hpp"
 #include "launcher/process/spawn.hpp"
 #include "runtime/contract/exit_codes.hpp"
@@ -26,24 +28,36 @@ process::Descriptor open_events(const job::Setting& path) {
   return {};
 }
 
+int guard(const job::JobSpec& spec, const std::function<void(process::AgentLines)>& agent) {
+  std::set<int> signals = spec.stop_signals;
+  signals.insert({SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGWINCH});
+  const process::Exit exit = process::guard(signals, agent);
+  if (exit.signal == 0) return exit.code;
+  complain(
+      fmt::format("root cause: the launcher's agent on {} (pid {}) was killed by {}, so its workers were killed too",
+                  spec.hostname, exit.pid, idist::signal_name(exit.signal)));
+  return idist::exit_codes::launcher_failure;
+}
+
 }  // namespace
 
 int supervise(const job::JobSpec& spec) {
-  try {
-    const process::Descriptor events =
-        spec.output.events_file ? open_events(*spec.output.events_file) : process::Descriptor();
-    std::set<int> signals = spec.stop_signals;
-    signals.insert({SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGWINCH});
-    const process::Exit exit =
-        process::guard(signals, [&](process::AgentLines lines) { run_agent(spec, std::move(lines), events.get()); });
-    if (exit.signal == 0) return exit.code;
-    complain(
-        fmt::format("root cause: the launcher's agent on {} (pid {}) was killed by {}, so its workers were killed too",
-                    spec.hostname, exit.pid, idist::signal_name(exit.signal)));
-  } catch (const std::system_error& error) {
-    complain(process::explain_shortage(error.code()));
+  const process::Descriptor events =
+      spec.output.events_file ? open_events(*spec.output.events_file) : process::Descriptor();
+  return guard(spec, [&](process::AgentLines lines) { run_agent(spec, std::move(lines), events.get()); });
+}
+
+int supervise(const job::FrontSpec& spec, const std::string& version) {
+  return guard(spec.first, [&](process::AgentLines lines) { run_front(spec, version, std::move(lines)); });
+}
+
+std::string explain(const std::exception& error) {
+  if (const auto* system = dynamic_cast<const std::system_error*>(&error))
+    return process::explain_shortage(system->code());
+  if (const auto* system = dynamic_cast<const boost::system::system_error*>(&error)) {
+    return process::explain_shortage(system->code());
   }
-  return idist::exit_codes::launcher_failure;
+  return error.what();
 }
 
 void complain(std::string_view text) { std::fputs(output::message_lines(output::one_line(text)).c_str(), stderr); }

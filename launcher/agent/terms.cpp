@@ -26,9 +26,18 @@ membership::Time join_deadline(const job::JobSpec& spec, membership::Time began)
   return began + (spec.program.obstacle ? std::min<job::Duration>(timeout, doomed_join_timeout) : timeout);
 }
 
+// Jobs whose ports are guesses must not get as far as each other's rosters.
+std::string secret_of(const job::RendezvousSpec& nodes) {
+  return nodes.more_ports.empty() ? nodes.secret : nodes.secret + nodes.posted_job;
+}
+
 std::string advice(const job::JobSpec& spec) {
   if (spec.program.obstacle) return "the job will fail: " + spec.program.obstacle->text;
   const std::string& host = spec.rendezvous.host;
+  if (!spec.rendezvous.posted_job.empty()) {
+    return "every node must reach " + net::join_host_port(host, spec.rendezvous.port) +
+           "; --master-addr and --master-port choose another way";
+  }
   if (host != "localhost" && !net::is_loopback(host)) return "on the other nodes, run: " + spec.line_for_other_nodes;
   return "for the other nodes, run: " + spec.line_for_other_nodes + "\n    " + host +
          " serves this machine only; for several machines, give all of them one node's name in --master-addr";
@@ -38,7 +47,8 @@ std::string advice(const job::JobSpec& spec) {
 
 net::Meeting meeting(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
-  return {nodes.host, nodes.port, hosting(nodes), spec.hostname, nodes.secret};
+  return {nodes.host,       nodes.port,           hosting(nodes),   spec.hostname,
+          secret_of(nodes), nodes.secret.empty(), nodes.more_hosts, nodes.more_ports};
 }
 
 membership::Member::Config member_config(const job::JobSpec& spec, membership::Time began) {
@@ -69,13 +79,18 @@ net::Hub::Config hub_config(const job::JobSpec& spec, membership::Time began) {
                           .last_call = nodes.last_call,
                           .node_timeout = nodes.node_timeout,
                           .judge = rule},
-          .secret = nodes.secret,
+          .secret = secret_of(nodes),
           .store_networks = nodes.store_networks};
 }
 
 job::Seat seat(const job::JobSpec& spec, const membership::Start& start, const net::Directions& directions) {
   auto interface = start.node_count > 1 ? net::interface_of(spec.rendezvous.local_address) : std::nullopt;
   if (!interface) interface = net::interface_of(directions.own_address);
+  std::vector<int> sizes;
+  for (const membership::Run& run : start.layout) sizes.insert(sizes.end(), run.nodes, run.workers);
+  if (std::ssize(sizes) != start.node_count || start.place.node_rank >= start.node_count) {
+    throw std::runtime_error("the coordinator sent a layout that does not fit the job");
+  }
   return {.generation = start.generation,
           .restarts = start.restarts,
           .max_restarts = start.max_restarts,
@@ -85,6 +100,7 @@ job::Seat seat(const job::JobSpec& spec, const membership::Start& start, const n
           .world_size = start.world_size,
           .role_first_rank = start.role_first_rank,
           .role_size = start.role_size,
+          .node_sizes = sizes,
           .store_address = directions.store_address,
           .store_port = directions.store_port,
           .launcher_serves_store = start.serves_store,

@@ -7,9 +7,12 @@
 
 #include <array>
 #include <climits>
+#include <filesystem>
 
 #include "launcher/agent/hardware.hpp"
 #include "launcher/process/descriptor.hpp"
+#include "launcher/process/imports.hpp"
+#include "rendezvous/net/address.hpp"
 #include "rendezvous/net/session.hpp"
 
 namespace idistrun::agent {
@@ -31,9 +34,23 @@ std::string read_hostname() {
   return gethostname(name.data(), name.size() - 1) == 0 && name[0] != '\0' ? name.data() : "localhost";
 }
 
-std::string random_uuid() {
+// By the user's own way to it, since what a link leads to may differ between hosts.
+std::string working_folder(const job::Environment& environment) {
+  std::error_code ignored;
+  const auto named = job::variable_setting(environment, "PWD");
+  if (named && named->value.starts_with('/') && std::filesystem::equivalent(named->value, ".", ignored))
+    return named->value;
+  return std::filesystem::current_path(ignored);
+}
+
+std::string random_digits(std::size_t bytes) {
   std::string digits;
-  for (const char byte : net::random_bytes(16)) digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  for (const char byte : net::random_bytes(bytes)) digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  return digits;
+}
+
+std::string random_uuid() {
+  std::string digits = random_digits(16);
   digits[12] = '4';
   digits[16] = "89ab"[digits[16] % 4];
   for (const int position : {8, 13, 18, 23}) digits.insert(position, "-");
@@ -55,10 +72,14 @@ job::Machine this_machine() {
   const job::Environment environment = read_environment();
   return {.environment = environment,
           .hostname = read_hostname(),
+          .folder = working_folder(environment),
           .fresh_id = random_uuid(),
+          .fresh_secret = random_digits(32),
           .inspect = inspect,
           .read = process::read_file,
+          .imports = process::imported_names,
           .has_interface = [](const std::string& name) { return if_nametoindex(name.c_str()) != 0; },
+          .has_address = [](const std::string& address) { return net::interface_of(address).has_value(); },
           .cpus = allowed_cpus,
           .gpus = [environment] { return visible_gpus(environment); },
           .xpus = [environment] { return visible_xpus(environment); }};

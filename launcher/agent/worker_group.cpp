@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <utility>
 
 #include "launcher/diagnosis/verdict.hpp"
 #include "launcher/output/message.hpp"
@@ -31,7 +32,7 @@ WorkerGroup::WorkerGroup(Site site, Handlers handlers)
       logs_(site_.spec, site_.journal),
       alarm_(site_.executor, [this] { on_alarm(); }) {}
 
-void WorkerGroup::launch(const job::Seat& seat) {
+void WorkerGroup::launch(const job::Seat& seat, const std::optional<job::Obstacle>& obstacle) {
   // Spared after this node's success, which another node's failure has now undone.
   if (site_.spec.keep_descendants) process::kill_descendants(process::kill_patience);
   phase_ = Phase::running;
@@ -41,7 +42,9 @@ void WorkerGroup::launch(const job::Seat& seat) {
   passed_on_.clear();
   oom_.emplace();
 
-  StartedWorkers started = start_workers(site_, seat, logs_.open_attempt(seat.restarts));
+  StartedWorkers started =
+      obstacle ? StartedWorkers{.obstacle = obstacle} : start_workers(site_, seat, logs_.open_attempt(seat.restarts));
+  pmi_ = std::move(started.pmi);
   shared_stdin_ = std::move(started.shared_stdin);
   for (const StartedWorker& worker : started.workers) {
     site_.journal.worker_started(worker.rank, worker.pid);
@@ -120,6 +123,7 @@ void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
   seen.out_of_memory = shows_kill && !seen.killed && oom_->accounts_for(pid);
   seen.notified = passed_on_.contains(exit.signal);
   seen.stdout_hidden = !started.out->is_shown();
+  seen.left_mpi = pmi_ && pmi_->is_under_way(started.rank);
   seen.at_exit = collect(started);
   diagnosis::Finding finding = diagnosis::examine(seen);
   site_.journal.worker_ended(finding, exit);
@@ -215,6 +219,7 @@ void WorkerGroup::finish() {
   relays_.clear();
   groups_.clear();
   shared_stdin_.reset();
+  if (pmi_) std::exchange(pmi_, nullptr)->close();
   handlers_.gone(diagnosis::encode(evidence_));
 }
 

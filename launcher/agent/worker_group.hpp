@@ -28,7 +28,8 @@ class WorkerGroup {
 
   WorkerGroup(Site site, Handlers handlers);
 
-  void launch(const job::Seat& seat);
+  // With an `obstacle`, it fails at once for that reason.
+  void launch(const job::Seat& seat, const std::optional<job::Obstacle>& obstacle = std::nullopt);
   void stop(int signal, bool delivered);
   void reap();
 
@@ -66,6 +67,7 @@ class WorkerGroup {
   std::set<pid_t> groups_;  // and sessions, of all this generation's workers
   std::vector<std::shared_ptr<Relay>> relays_;
   std::unique_ptr<process::FanOut> shared_stdin_;
+  std::shared_ptr<store::PmiServer> pmi_;
   std::optional<process::OomWatch> oom_;
   diagnosis::Evidence evidence_;
   std::set<int> passed_on_;  // the signals that do not stop the job

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include "launcher/job/hosts.hpp"
 #include "runtime/contract/exit_codes.hpp"
 
 namespace idistrun::agent {
@@ -40,7 +41,7 @@ class Starter {
     filtered_err_ = open_filtered("filtered_stderr.log", spec_.output.err_filters);
   }
 
-  StartedWorker start(int local_rank) {
+  StartedWorker start(int local_rank, store::PmiServer* pmi) {
     StartedWorker worker{.rank = seat_.first_rank + local_rank};
     if (attempt_) worker.error_file = file_of(local_rank, "error.json");
     Relay::Plan out_plan = plan(local_rank, Stream::out), err_plan = plan(local_rank, Stream::err);
@@ -58,6 +59,9 @@ class Starter {
                              .error = err.write_end.get(),
                              .open_files = site_.open_files};
     if (!spec_.cpu_sets.empty()) command.cpus = spec_.cpu_sets[local_rank];
+    process::Pipe pmi_line = pmi ? process::open_socket_pair() : process::Pipe();
+    command.fourth = pmi_line.write_end.get();
+    if (pmi) pmi->serve(worker.rank, pmi_line.read_end.release());
     // Before the process, so that no failure can leave one running that nobody knows of.
     worker.out = std::make_shared<Relay>(site_.executor, site_.outlets, std::move(out.read_end), std::move(out_plan));
     worker.err = std::make_shared<Relay>(site_.executor, site_.outlets, std::move(err.read_end), std::move(err_plan));
@@ -86,12 +90,24 @@ class Starter {
     return file;
   }
 
+  std::shared_ptr<output::Destination> open_copy(int rank, const char* name) const {
+    if (spec_.output.rank_folder.empty()) return nullptr;
+    const auto width = std::to_string(seat_.world_size - 1).size();
+    const auto folder = std::filesystem::path(spec_.output.rank_folder) / fmt::format("rank.{:0{}}", rank, width);
+    std::error_code reported_by_the_writer;
+    std::filesystem::create_directories(folder, reported_by_the_writer);
+    using Mode = output::Destination::Mode;
+    return std::make_shared<output::Destination>(folder / name, seat_.generation == 0 ? Mode::replace : Mode::append);
+  }
+
   Relay::Plan plan(int local_rank, Stream stream) const {
     const bool out = stream == Stream::out;
     const job::Route& route = spec_.output.route(local_rank, stream);
     const bool has_stdin = reads_stdin(local_rank) || spec_.output.stdin_rank == job::OutputSpec::all_ranks;
-    Relay::Plan plan{.prompts = has_stdin && process::is_interactive(STDIN_FILENO),
-                     .prefix = job::line_prefix(spec_, seat_, local_rank, stream)};
+    Relay::Plan plan{.prompts = has_stdin && spec_.output.may_prompt && process::is_interactive(STDIN_FILENO),
+                     .prefix = job::line_prefix(spec_, seat_, local_rank, stream),
+                     .copy = open_copy(seat_.first_rank + local_rank, out ? "stdout" : "stderr"),
+                     .stamps_time = spec_.output.stamps_time};
     if (route.to_console || (route.to_file && !takes_logs())) {
       plan.console = out ? &site_.outlets.out() : &site_.outlets.err();
     }
@@ -107,7 +123,7 @@ class Starter {
 
   // A stream that is also logged stays a plain pipe, to keep colours out of the file.
   static process::Pipe open_pipe(const Relay::Plan& plan) {
-    const bool terminal = plan.console && plan.console->is_terminal() && !plan.file;
+    const bool terminal = plan.console && plan.console->is_terminal() && !plan.file && !plan.copy;
     return terminal ? process::open_terminal_pipe(plan.console->descriptor()) : process::open_pipe();
   }
 
@@ -134,11 +150,20 @@ class Starter {
 StartedWorkers start_workers(const Site& site, const job::Seat& seat,
                              const std::optional<LogFolder::Attempt>& attempt) {
   StartedWorkers started{.obstacle = site.spec.program.obstacle};
+  if (site.spec.serves_horovod && job::is_ipv6(seat.store_address)) {
+    started.obstacle = {codes::launcher_failure, "Horovod needs IPv4; give node 0's IPv4 address in --master-addr"};
+  }
   if (started.obstacle) return started;
   try {
+    if (site.spec.serves_pmi) {
+      const auto warn = [&journal = site.journal](const std::string& reason) { journal.warn("PMI " + reason); };
+      started.pmi = std::make_shared<store::PmiServer>(
+          site.executor, store::Client::connect(site.executor, seat.store_address, seat.store_port, warn),
+          seat.node_sizes, seat.node_rank);
+    }
     Starter starter(site, seat, attempt);
     for (int local_rank = 0; local_rank < site.spec.workers; ++local_rank) {
-      started.workers.push_back(starter.start(local_rank));
+      started.workers.push_back(starter.start(local_rank, started.pmi.get()));
     }
     started.shared_stdin = starter.share_stdin();
   } catch (const process::ExecError& error) {

@@ -11,6 +11,7 @@
 #include "launcher/job/worker.hpp"
 #include "launcher/process/fan_out.hpp"
 #include "launcher/process/spawn.hpp"
+#include "rendezvous/store/pmi_server.hpp"
 
 namespace idistrun::agent {
 
@@ -35,6 +36,7 @@ struct StartedWorker {
 struct StartedWorkers {
   std::vector<StartedWorker> workers;
   std::unique_ptr<process::FanOut> shared_stdin;
+  std::shared_ptr<store::PmiServer> pmi;
   std::optional<job::Obstacle> obstacle;  // that stopped the next worker, and so all after it
 };
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "runtime/contract/signal_names.hpp"
+#include "runtime/contract/variables.hpp"
 
 namespace idistrun::diagnosis {
 namespace {
@@ -72,7 +73,13 @@ Finding examine(const Observation& seen) {
     finding.what = "did not start: " + seen.start_error;
     return finding;
   }
-  if (seen.exit_code == 0 && seen.signal == 0) return finding;
+  if (seen.exit_code == 0 && seen.signal == 0) {
+    if (!seen.left_mpi || seen.stop_signal != 0) return finding;
+    finding.cause = Cause::own_error;
+    finding.exit_code = 1;
+    finding.what = "exited with code 0 but without MPI_Finalize, for which the other ranks would wait for ever";
+    return finding;
+  }
 
   const LastWords words = last_words(seen.at_exit, seen.exit_code == 1);
   finding.cause = cause_of(seen, words);
@@ -80,6 +87,9 @@ Finding examine(const Observation& seen) {
   finding.lines = words.lines;
   if (words.lines.empty() && seen.stdout_hidden && finding.cause == Cause::own_error) {
     finding.lines = read_output(seen.at_exit.stdout_tail, seen.exit_code == 1).lines;
+  }
+  if (seen.at_exit.stderr_tail.find(idist::variables::open_mpi_refusal) != std::string::npos) {
+    finding.lines = {"it uses Open MPI, which idistrun cannot start; use mpirun or srun, or a build on MPICH"};
   }
   finding.record = parse_record(seen.at_exit.error_file);
   if (finding.cause == Cause::error_before_stop) {

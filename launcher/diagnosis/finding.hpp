@@ -33,6 +33,7 @@ struct Observation {
 
   bool notified = false;  // the launcher had passed on the signal that ended it
   bool stdout_hidden = false;
+  bool left_mpi = false;  // it ended between MPI_Init and MPI_Finalize
 
   LeftBehind at_exit;
   LeftBehind at_stop;

@@ -17,6 +17,10 @@ constexpr std::string_view examples = R"(Examples:
       Four Python workers on this machine.
   idistrun --nnodes 2 --nproc-per-node 8 --master-addr n1 ./train
       Run this once on each of two nodes, in any order.
+  idistrun --nnodes 2 --nproc-per-node 8 ./train
+      Under SLURM: after srun, or once in an sbatch script.
+  idistrun -H n1:8,n2:8 ./train
+      The same from any machine, through ssh.
   idistrun --nproc-per-node gpu --max-restarts 3 --tee 3 --log-dir logs -m pkg.train
       One worker for each GPU, restarted after a failure, with logs.
 
@@ -24,7 +28,7 @@ Options may be written with underscores, or shortened. PET_NNODES sets --nnodes,
 for torchrun's other options. TIME is such as 90, 1.5, 30s, 5m or 2h.
 
 Exit codes: that of the worker that caused the failure, or 128 + its signal; 2 bad usage;
-124 time limit; 125 rendezvous failed or a node was lost; 126 and 127 PROGRAM cannot be run.)";
+124 time limit; 125 rendezvous or ssh failed, or a node was lost; 126 and 127 PROGRAM cannot be run.)";
 
 // Not unless it starts with a dash and then a letter or another dash: "-1" and "-" are values.
 bool looks_like_option(std::string_view word) {
@@ -78,18 +82,20 @@ class Dialect {
 
   void read_long(std::string_view word) {
     const auto equals = word.find('=');
+    if (const std::string name = with_dashes(word); name.starts_with("--no-")) {
+      const Option* option = find_option(name.substr(name.find('-', 2) + 1));
+      if (option && option->has(Option::negatable)) return options_.push_back(fmt::format("--{}=false", option->name));
+    }
     emit(resolve_long(word), equals == std::string_view::npos ? "" : word.substr(equals));
   }
 
   void read_short(std::string_view word) {
     for (std::string_view letters = word.substr(1); !letters.empty();) {
-      const auto options = all_options();
-      const auto option = std::ranges::find_if(
-          options, [&](const Option& o) { return !o.alias.empty() && letters.starts_with(o.alias); });
+      const auto matched = [&](const Option& o) { return letters.starts_with(o.alias) ? o.alias.size() : 0; };
+      const auto option = std::ranges::max_element(all_options(), {}, matched);
       // -nproc_per_node is a missing dash, and not -np with a value.
-      if (option == options.end() || (word.size() > 4 && find_option(word.substr(1, word.find('=') - 1)))) {
-        reject_unknown(word);
-      }
+      const std::string_view whole = word.substr(1, word.find('=') - 1);
+      if (matched(*option) == 0 || (whole != option->alias && find_option(whole))) reject_unknown(word);
       letters.remove_prefix(option->alias.size());
       if (!option->is_switch() || letters.starts_with('=')) return emit(*option, letters);
       emit(*option, "");
@@ -103,7 +109,8 @@ class Dialect {
       options_.push_back(fmt::format("--{}", option.name));
       return;
     }
-    if (attached.empty() && (rest_.empty() || looks_like_option(rest_.front()))) {
+    const bool takes_options = option.name.ends_with("-args");
+    if (attached.empty() && (rest_.empty() || (looks_like_option(rest_.front()) && !takes_options))) {
       throw UsageError(fmt::format("--{0} needs a value: --{0} {1}", option.name, option.value));
     }
     const std::string_view value =
@@ -162,7 +169,9 @@ std::string help_text() {
   for (const Option& option : all_options()) {
     if (option.group != group) text += fmt::format("\n{}:\n", group = option.group);
     const std::string alias = option.alias.empty() ? "" : fmt::format("-{}, ", option.alias);
-    text += fmt::format("  {:<32} {}\n", fmt::format("{}--{} {}", alias, option.name, option.value), option.help);
+    const char* negation = option.has(Option::negatable) ? "[no-]" : "";
+    const std::string usage = fmt::format("{}--{}{} {}", alias, negation, option.name, option.value);
+    text += fmt::format("  {}\n", trimmed(fmt::format("{:<32} {}", usage, option.help)));
   }
   return fmt::format("{}\n{}\n", text, examples);
 }

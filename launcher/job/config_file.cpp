@@ -24,6 +24,7 @@
 #include <algorithm>
 
 #include "launcher/job/options.hpp"
+#include "launcher/job/text_file.hpp"
 
 namespace idistrun::job {
 namespace {
@@ -45,6 +46,10 @@ void add_option(Settings& settings, const Option& option, const toml::node& node
   if (!option.has(Option::repeatable) && option.value != "LIST") {
     throw UsageError(origin + ": expected one value, not a list");
   }
+  if (option.has(Option::repeatable)) {
+    for (const toml::node& item : *list) settings.add(option.name, {scalar(item, origin), origin});
+    return;
+  }
   std::string joined;
   for (const toml::node& item : *list) {
     if (!joined.empty()) joined += ',';
@@ -55,9 +60,6 @@ void add_option(Settings& settings, const Option& option, const toml::node& node
 }
 
 toml::table parse_table(std::string_view text, const std::string& path) {
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    throw UsageError(path + " is in UTF-16; save it as UTF-8");
-  }
   int number = 0;
   for (const std::string& line : split(text, '\n')) {
     ++number;
@@ -77,7 +79,7 @@ toml::table parse_table(std::string_view text, const std::string& path) {
 }  // namespace
 
 Settings parse_config(std::string_view text, const std::string& path) {
-  const toml::table table = parse_table(text, path);
+  const toml::table table = parse_table(decode_text(text, path), path);
   const auto origin_of = [&](std::string_view key, const toml::node& node) {
     return fmt::format("{}:{}: {}", path, node.source().begin.line, key);
   };

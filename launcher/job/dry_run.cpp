@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <numeric>
+
 #include "launcher/job/worker.hpp"
 #include "runtime/contract/variables.hpp"
 
@@ -19,6 +22,7 @@ Seat likely_seat(const JobSpec& spec) {
           .world_size = nodes.max_nodes * spec.workers,
           .role_first_rank = node_rank * spec.workers,
           .role_size = nodes.max_nodes * spec.workers,
+          .node_sizes = std::vector(nodes.max_nodes, spec.workers),
           .store_address = nodes.host,
           .store_port = nodes.port,
           .launcher_serves_store = nodes.launcher_serves_store,
@@ -37,11 +41,8 @@ std::string describe_nodes(const JobSpec& spec, const Seat& seat) {
       spec.workers);
 }
 
-}  // namespace
-
-std::string describe_job(const JobSpec& spec) {
-  const Seat seat = likely_seat(spec);
-  std::string text = describe_nodes(spec, seat);
+std::string describe_workers(const JobSpec& spec, const Seat& seat) {
+  std::string text;
   for (int local_rank = 0; local_rank < spec.workers; ++local_rank) {
     text += fmt::format("rank {}: {}\n", seat.first_rank + local_rank, shell_line(worker_command(spec, local_rank)));
     if (!spec.cpu_sets.empty()) text += fmt::format("    on CPUs {}\n", fmt::join(spec.cpu_sets[local_rank], ","));
@@ -50,6 +51,35 @@ std::string describe_job(const JobSpec& spec) {
                         (name == idist::variables::error_file && spec.output.keeps_files);
       text += fmt::format("    {}={}\n", name, open ? "(chosen at the start)" : shell_line({value}));
     }
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string describe_job(const JobSpec& spec) {
+  const Seat seat = likely_seat(spec);
+  return describe_nodes(spec, seat) + describe_workers(spec, seat);
+}
+
+std::string describe_job(const FrontSpec& spec) {
+  JobSpec node = spec.first;
+  Seat seat = likely_seat(node);
+  if (spec.nodes.empty() || !spec.nodes[0].host.slots) {
+    std::string text = fmt::format("nodes: {}", spec.node_count);
+    for (const FrontSpec::Node& each : spec.nodes) text += " " + each.host.name;
+    return text + fmt::format("\nnode 0, if every node has {} workers:\n", node.workers) + describe_workers(node, seat);
+  }
+
+  std::ranges::transform(spec.nodes, seat.node_sizes.begin(), [](const auto& each) { return *each.host.slots; });
+  seat.world_size = seat.role_size = std::accumulate(seat.node_sizes.begin(), seat.node_sizes.end(), 0);
+  node.cpu_sets.clear();
+  std::string text = fmt::format("nodes: {}\n", spec.node_count);
+  for (; seat.node_rank < spec.node_count; ++seat.node_rank) {
+    node.hostname = spec.nodes[seat.node_rank].host.name;
+    node.workers = seat.node_sizes[seat.node_rank];
+    text += fmt::format("node {}: {}\n", seat.node_rank, node.hostname) + describe_workers(node, seat);
+    seat.role_first_rank = seat.first_rank += node.workers;
   }
   return text;
 }

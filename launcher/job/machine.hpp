@@ -34,12 +34,17 @@ struct Device {
 struct Machine {
   Environment environment;
   std::string hostname;
+  std::string folder;    // the working one; empty if it has been removed
   std::string fresh_id;  // a new UUID
+  std::string fresh_secret;
 
   std::function<FileFacts(const std::string& path)> inspect;
   // At most `limit` bytes. Throws std::system_error.
   std::function<std::string(const std::string& path, std::size_t limit)> read;
+  // The libraries and symbols that a compiled program names. None for any other file.
+  std::function<std::vector<std::string>(const std::string& path)> imports;
   std::function<bool(const std::string& name)> has_interface;
+  std::function<bool(const std::string& address)> has_address;
   std::function<std::vector<Cpu>()> cpus;
   std::function<std::vector<Device>()> gpus;
   std::function<std::vector<Device>()> xpus;

@@ -10,27 +10,35 @@ namespace idistrun::job {
 namespace {
 
 constexpr unsigned pet = Option::from_variable;
+constexpr unsigned on_off = Option::negatable;
 constexpr unsigned typed = Option::command_line_only;
 
 constexpr std::string_view workers = "Start workers";
 constexpr std::string_view nodes = "Span several nodes";
+constexpr std::string_view hosts = "Start on other hosts through ssh";
 constexpr std::string_view failures = "Stop and restart";
 constexpr std::string_view output = "Direct input and output";
 constexpr std::string_view placement = "Place workers on CPUs and GPUs";
 constexpr std::string_view general = "Look before you launch";
+constexpr std::string_view tuning = "From horovodrun, each to set one of Horovod's variables";
+constexpr std::string_view horovodrun = "Also from horovodrun";
 constexpr std::string_view legacy = "Accepted from torchrun, with no effect";
 
 constexpr auto table = std::to_array<Option>({
     {workers, "nproc-per-node", "N", "Workers on this node: a number, gpu, xpu, cpu or auto (default 1)", pet},
-    {workers, "num-proc", "N", "Workers in the whole job, spread evenly over its nodes", 0, "np"},
+    {workers, "num-proc", "N", "Workers in the whole job", 0, "np"},
     {workers, "module", "", "Run PROGRAM as a Python module", pet, "m"},
     {workers, "no-python", "", "Execute PROGRAM, even if it looks like a Python script", pet},
     {workers, "run-path", "", "Run PROGRAM under Python, whatever it looks like", pet},
     {workers, "role", "NAME", "This node's role, for ROLE_* and the log prefix (default: default)", pet},
     {workers, "legacy-local-rank", "", "Pass --local-rank=N as torch.distributed.launch does"},
     {workers, "use-env", "", "Do not pass --local-rank=N"},
+    {workers, "env", "NAME[=VALUE]", "Give the workers a variable; may be repeated", Option::repeatable, "x"},
+    {workers, "env-file", "FILE", "The same from lines of NAME=VALUE; may be repeated", Option::repeatable},
+    {workers, "pmi", "", "Serve PMI-1, for programs that use MPICH"},
+    {workers, "horovod", "", "Serve Horovod's Gloo rendezvous, for hvd.init()"},
 
-    {nodes, "nnodes", "N", "Nodes in the job, or MIN:MAX to start with as many as come (default 1)", pet},
+    {nodes, "nnodes", "N", "Nodes in the job, or MIN:MAX to start with as many as come (default 1, or srun's)", pet},
     {nodes, "master-addr", "HOST", "Where the nodes meet (default MASTER_ADDR, else 127.0.0.1)", pet},
     {nodes, "master-port", "PORT", "The job's one port (default MASTER_PORT, else 29500; a free one for one node)",
      pet},
@@ -40,12 +48,20 @@ constexpr auto table = std::to_array<Option>({
     {nodes, "rdzv-backend", "NAME", "static or c10d, for torchrun's defaults under each", pet},
     {nodes, "rdzv-conf", "K=V,...", "join_timeout, last_call_timeout, is_host", pet},
     {nodes, "standalone", "", "One node, on a free port", pet},
-    {nodes, "network-interface", "NAME", "The interface for Gloo and NCCL; may be repeated", Option::repeatable},
+    {nodes, "network-interface", "NAME", "The interface for Gloo and NCCL; may be repeated", Option::repeatable, "",
+     "network-interfaces"},
     {nodes, "local-addr", "HOST", "The address by which other nodes reach this node's workers", pet},
     {nodes, "secret-file", "FILE", "Nodes must prove that they know this secret (default IDIST_SECRET)"},
     {nodes, "store", "WHO", "Who serves the workers' store: launcher or rank0 (default launcher)"},
     {nodes, "store-allow", "CIDR", "Let more addresses than the nodes' reach the store; may be repeated",
      Option::repeatable},
+
+    {hosts, "hosts", "LIST", "Hosts and their slots, as in n1:4,n2:4", Option::repeatable, "H"},
+    {hosts, "hostfile", "FILE", "The same from lines such as: n1 slots=4", 0, "hostfile"},
+    {hosts, "slots-per-host", "N", "Slots of a host that states none (default 1, or -np spread evenly)"},
+    {hosts, "ssh-port", "PORT", "ssh's -p", 0, "p"},
+    {hosts, "ssh-identity-file", "FILE", "ssh's -i", 0, "i"},
+    {hosts, "start-timeout", "TIME", "How long the nodes get to start and meet, with or without ssh"},
 
     {failures, "max-restarts", "N", "Restart the whole job up to N times after a worker fails (default 0)", pet},
     {failures, "shutdown-timeout", "TIME", "How long workers get to exit before they are killed (default 30s)", pet},
@@ -76,11 +92,55 @@ constexpr auto table = std::to_array<Option>({
     {placement, "virtual-local-rank", "", "Show each worker only its own GPU, with LOCAL_RANK=0", pet},
 
     {general, "dry-run", "", "Print the nodes, ranks, commands and variables, and start nothing"},
+    {general, "check", "", "Before the job, test each node's program, GPUs, shared memory and network"},
     {general, "config", "FILE", "Read options from a TOML file; the command line and PET_* win", typed},
     {general, "print-completion", "SHELL", "Print a completion script for bash, zsh or tcsh",
      typed | Option::from_torchrun},
-    {general, "version", "", "Print the version", typed},
+    {general, "version", "", "Print the version", typed, "v"},
     {general, "help", "", "Print this text", typed | Option::from_torchrun, "h"},
+
+    {horovodrun, "gloo", "", "The same as --horovod"},
+    {horovodrun, "mpi", "", "The same as --pmi"},
+    {horovodrun, "config-file", "FILE", "Read the next group of options from horovodrun's YAML file"},
+    {horovodrun, "output-filename", "DIR", "Also write output to DIR/rank.N/stdout and stderr"},
+    {horovodrun, "prefix-output-with-timestamp", "", "Put the time before each line", 0, "prefix-timestamp"},
+    {horovodrun, "check-build", "", "Print which of Horovod's controllers are served", typed, "cb"},
+    {horovodrun, "disable-cache", "", "No effect"},
+    {horovodrun, "mpi-args", "TEXT", "No effect"},
+    {horovodrun, "binding-args", "TEXT", "No effect; use --bind"},
+    {horovodrun, "elastic-timeout", "TIME", "No effect"},
+    {horovodrun, "reset-limit", "N", "No effect; use --max-restarts"},
+    {horovodrun, "min-np", "N", "Refused: a job keeps its size", 0, "", "min-num-proc"},
+    {horovodrun, "max-np", "N", "Refused likewise", 0, "", "max-num-proc"},
+    {horovodrun, "host-discovery-script", "FILE", "Refused likewise"},
+    {horovodrun, "jsrun", "", "Refused: LSF is not supported"},
+
+    {tuning, "fusion-threshold-mb", "N"},
+    {tuning, "cycle-time-ms", "N"},
+    {tuning, "cache-capacity", "N"},
+    {tuning, "hierarchical-allreduce", "", "", on_off},
+    {tuning, "hierarchical-allgather", "", "", on_off},
+    {tuning, "torus-allreduce", "", "", on_off},
+    {tuning, "autotune", "", "", on_off},
+    {tuning, "autotune-log-file", "FILE"},
+    {tuning, "autotune-warmup-samples", "N"},
+    {tuning, "autotune-steps-per-sample", "N"},
+    {tuning, "autotune-bayes-opt-max-samples", "N"},
+    {tuning, "autotune-gaussian-process-noise", "N"},
+    {tuning, "timeline-filename", "FILE"},
+    {tuning, "timeline-mark-cycles", "", "", on_off},
+    {tuning, "stall-check", "", "", on_off},
+    {tuning, "stall-check-warning-time-seconds", "N"},
+    {tuning, "stall-check-shutdown-time-seconds", "N"},
+    {tuning, "mpi-threads-disable", "", "", on_off},
+    {tuning, "num-nccl-streams", "N"},
+    {tuning, "thread-affinity", "CPUS"},
+    {tuning, "gloo-timeout-seconds", "N"},
+    {tuning, "tcp"},
+    {tuning, "log-level", "LEVEL"},
+    {tuning, "log-hide-timestamp", "", "", on_off},
+    {tuning, "log-with-timestamp"},
+    {tuning, "log-without-timestamp"},
 
     {legacy, "monitor-interval", "TIME", "Exits are noticed at once", pet},
     {legacy, "start-method", "NAME", "Workers are always new processes", pet},
@@ -119,7 +179,10 @@ std::string Option::variable() const {
 std::span<const Option> all_options() { return table; }
 
 const Option* find_option(std::string_view name) {
-  const auto found = std::ranges::find(table, with_dashes(name), &Option::name);
+  const std::string dashed = with_dashes(name);
+  const auto found = std::ranges::find_if(table, [&](const Option& option) {
+    return option.name == dashed || (!name.empty() && option.long_alias == dashed);
+  });
   return found == table.end() ? nullptr : &*found;
 }
 

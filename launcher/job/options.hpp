@@ -13,6 +13,7 @@ struct Option {
     repeatable = 2,
     command_line_only = 4,
     from_torchrun = 8,  // although it has no variable
+    negatable = 16,     // --no-NAME turns it off
   };
 
   std::string_view group;
@@ -20,7 +21,8 @@ struct Option {
   std::string_view value;  // its placeholder in --help; empty for a switch
   std::string_view help;
   unsigned traits = 0;
-  std::string_view alias;  // after one dash
+  std::string_view alias;       // after one dash
+  std::string_view long_alias;  // after two
 
   bool is_switch() const { return value.empty(); }
   bool has(Trait trait) const { return (traits & trait) != 0; }

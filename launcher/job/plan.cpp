@@ -7,6 +7,9 @@
 #include <system_error>
 
 #include "launcher/job/config_file.hpp"
+#include "launcher/job/env_file.hpp"
+#include "launcher/job/horovod.hpp"
+#include "launcher/job/text_file.hpp"
 #include "runtime/contract/signal_names.hpp"
 
 namespace idistrun::job {
@@ -121,15 +124,24 @@ void note_what_has_no_effect(const PlanInput& input, std::vector<std::string>& n
       timer && timer->value == "1") {
     notices.emplace_back("TORCHELASTIC_ENABLE_FILE_TIMER has no effect: this launcher serves no watchdog pipe");
   }
-  if (input.persona == Persona::horovodrun) {
-    notices.emplace_back("workers get torchrun's variables only: hvd.init() would find no peers, and run alone");
+  for (const char* name : {"mpi-args", "binding-args"}) {
+    if (const auto setting = settings.find(name))
+      notices.push_back(setting->origin + " has no effect: no mpirun is used");
+  }
+  for (const char* name : {"ssh-port", "ssh-identity-file", "slots-per-host"}) {
+    if (const auto setting = settings.find(name)) notices.push_back(setting->origin + " has no effect without hosts");
   }
 }
 
 std::string line_for_other_nodes(const PlanInput& input, const RendezvousSpec& nodes) {
   std::vector<std::string> words{input.line.launcher};
   for (const std::string& option : input.line.options) {
-    words.push_back(option.starts_with("--node-rank=") ? "--node-rank=ITS_RANK" : option);
+    // The values of variables may be secrets.
+    if (option.starts_with("--env=")) {
+      words.push_back(option.substr(0, option.find('=', option.find('=') + 1)));
+    } else {
+      words.push_back(option.starts_with("--node-rank=") ? "--node-rank=ITS_RANK" : option);
+    }
   }
   const Settings& typed = input.line.settings;
   if (!typed.find("nnodes") && nodes.min_nodes == nodes.max_nodes) {
@@ -144,25 +156,33 @@ std::string line_for_other_nodes(const PlanInput& input, const RendezvousSpec& n
   return shell_line(words);
 }
 
-}  // namespace
-
-std::string PlanInput::read(const Setting& path, std::size_t limit) const {
-  std::string content;
-  try {
-    content = machine.read(path.value, limit + 1);
-  } catch (const std::system_error& error) {
-    path.reject("cannot read it: " + error.code().message());
+// A shell runs horovodrun's command, which may therefore start with NAME=VALUE.
+void take_assignments(CommandLine& line, const Machine& machine) {
+  while (line.program && !line.arguments.empty()) {
+    const auto equals = line.program->find('=');
+    if (equals == std::string::npos || !is_variable_name(line.program->substr(0, equals))) return;
+    if (machine.inspect(*line.program).kind != FileFacts::Kind::missing) return;
+    line.settings.add("env", {*line.program, "the command's"});
+    line.program = line.arguments.front();
+    line.arguments.erase(line.arguments.begin());
   }
-  if (content.size() > limit) path.reject(fmt::format("the file is above the limit of {} KiB", limit >> 10));
-  return content;
 }
 
-JobSpec plan_job(const CommandLine& line, const Machine& machine) {
-  PlanInput input{line, machine, line.settings, persona_of(line.launcher)};
-  input.settings.fill_from(Settings::from_variables(machine.environment));
-  if (const auto config = input.settings.find("config")) {
-    input.settings.fill_from(parse_config(input.read(*config, config_size_limit), config->value));
+// Of two options that exclude each other, a file's gives way to the command line's.
+void fill_from_file(Settings& settings, Settings file) {
+  for (const auto& [one, other] : {std::pair("hosts", "hostfile"), std::pair("gloo", "mpi")}) {
+    if (settings.find(one)) file.remove(other);
+    if (settings.find(other)) file.remove(one);
   }
+  settings.fill_from(file);
+}
+
+JobSpec plan_node(const PlanInput& given) {
+  // The program is looked for on the workers' own PATH.
+  Machine machine = given.machine;
+  for (auto& [name, value] : horovod_tuning(given.settings)) machine.environment[name] = std::move(value);
+  for (auto& [name, value] : added_variables(given)) machine.environment[name] = std::move(value);
+  const PlanInput input{given.line, machine, given.settings, given.persona, given.order};
 
   JobSpec spec{
       .hostname = machine.hostname, .role = input.settings.text("role", "default"), .environment = machine.environment};
@@ -182,7 +202,68 @@ JobSpec plan_job(const CommandLine& line, const Machine& machine) {
   spec.dry_run = input.settings.is_on("dry-run");
   note_what_has_no_effect(input, spec.notices);
   spec.program = plan_program(input);
+  plan_services(input, spec);
   spec.line_for_other_nodes = line_for_other_nodes(input, spec.rendezvous);
+  return spec;
+}
+
+}  // namespace
+
+std::string PlanInput::read(const Setting& path, std::size_t limit) const {
+  std::string content;
+  try {
+    content = machine.read(path.value, limit + 1);
+  } catch (const std::system_error& error) {
+    path.reject("cannot read it: " + error.code().message());
+  }
+  if (content.size() > limit) path.reject(fmt::format("the file is above the limit of {} KiB", limit >> 10));
+  return content;
+}
+
+Environment added_variables(const PlanInput& input) {
+  const Environment& inherited = input.machine.environment;
+  Environment added;
+  for (const Setting& file : input.settings.all("env-file")) {
+    for (auto& [name, value] : parse_env_file(input.read(file, text_file_limit), file.value, inherited)) {
+      added[name] = std::move(value);
+    }
+  }
+  for (const Setting& entry : input.settings.all("env")) {
+    const auto equals = entry.value.find('=');
+    const Setting name{entry.value.substr(0, equals), entry.origin};
+    if (!is_variable_name(name.value)) name.reject("expected NAME or NAME=VALUE, with a name of letters, digits and _");
+    if (equals != std::string::npos) {
+      added[name.value] = entry.value.substr(equals + 1);
+    } else if (inherited.contains(name.value)) {
+      added[name.value] = inherited.at(name.value);
+    }
+  }
+  return added;
+}
+
+std::variant<JobSpec, FrontSpec> plan_launch(CommandLine line, const Machine& machine) {
+  take_assignments(line, machine);
+  PlanInput input{line, machine, line.settings, persona_of(line.launcher)};
+  Settings& settings = input.settings;
+  settings.fill_from(Settings::from_variables(machine.environment));
+  if (const auto config = settings.find("config")) {
+    fill_from_file(settings, parse_config(input.read(*config, config_size_limit), config->value));
+  }
+  if (const auto config = settings.find("config-file")) {
+    fill_from_file(settings, parse_horovod_config(input.read(*config, config_size_limit), config->value));
+  }
+
+  auto front = plan_front(input);
+  if (!front) return plan_node(input);
+  if (front->node_count > 1 || front->nodes.empty() || !front->nodes[0].is_local) return std::move(*front);
+  const Order order = order_for(*front, 0, {});
+  return plan_node({order.line, machine, order.line.settings, input.persona});
+}
+
+JobSpec plan_job(const Order& order, Machine machine) {
+  for (const auto& [name, value] : order.environment) machine.environment[name] = value;
+  JobSpec spec = plan_node({order.line, machine, order.line.settings, persona_of(order.line.launcher), &order});
+  spec.output.may_prompt = order.is_interactive;
   return spec;
 }
 

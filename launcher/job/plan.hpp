@@ -1,14 +1,20 @@
 // From what the user gave to a JobSpec. Every function here throws UsageError, and none has an effect.
 #pragma once
 
-#include "launcher/job/command_line.hpp"
+#include <utility>
+#include <variant>
+
+#include "launcher/job/front_spec.hpp"
 #include "launcher/job/machine.hpp"
-#include "launcher/job/spec.hpp"
+#include "runtime/contract/slurm.hpp"
 
 namespace idistrun::job {
 
 // The command line wins over PET_* variables, and those over the config file.
-JobSpec plan_job(const CommandLine& line, const Machine& machine);
+std::variant<JobSpec, FrontSpec> plan_launch(CommandLine line, const Machine& machine);
+
+// For a launcher that a front has started.
+JobSpec plan_job(const Order& order, Machine machine);
 
 // The tool whose defaults apply, by the name of the link that started us.
 enum class Persona { idistrun, torchrun, horovodrun };
@@ -18,14 +24,32 @@ struct PlanInput {
   const Machine& machine;
   Settings settings;
   Persona persona;
+  const Order* order = nullptr;
 
   // The content of the file that `path` names.
   std::string read(const Setting& path, std::size_t limit) const;
 };
 
-// The parts of plan_job.
+// The parts of those two.
+std::optional<FrontSpec> plan_front(const PlanInput& input);
 RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>& notices);
 ProgramSpec plan_program(const PlanInput& input);
 OutputSpec plan_output(const PlanInput& input, int workers);
+void plan_services(const PlanInput& input, JobSpec& spec);
+
+// This node's place, if the tasks of the srun step that it is in are the job's nodes. May set their number in `spec`.
+std::optional<Posting> plan_step(const PlanInput& input, RendezvousSpec& spec);
+std::optional<idist::slurm::Step> slurm_step(const Environment& environment);
+
+// Whether a launcher started us. What SLURM's variables describe is then that launcher's, and not ours.
+bool is_worker(const Environment& environment);
+
+// What --env-file and then -x add.
+Environment added_variables(const PlanInput& input);
+
+std::pair<int, int> node_bounds(const Setting& nnodes);
+
+// As a shell would: the first that can run, else the first that is there at all.
+std::optional<std::string> locate(const std::string& name, const Machine& machine);
 
 }  // namespace idistrun::job

@@ -62,7 +62,8 @@ void plan_routes(const Settings& settings, int workers, OutputSpec& spec) {
 }
 
 void plan_prefixes(const PlanInput& input, OutputSpec& spec) {
-  if (input.persona == Persona::horovodrun) {
+  spec.stamps_time = input.settings.is_on("prefix-output-with-timestamp");
+  if (input.persona == Persona::horovodrun || spec.stamps_time) {
     spec.plain_out_template = "[${rank}]<stdout>:";
     spec.plain_err_template = "[${rank}]<stderr>:";
   }
@@ -91,6 +92,7 @@ OutputSpec plan_output(const PlanInput& input, int workers) {
   if (spec.keeps_files && !spec.log_dir.empty() && input.machine.inspect(spec.log_dir).kind == FileFacts::Kind::file) {
     settings.find("log-dir")->reject("that is a file; name a folder, which need not exist");
   }
+  spec.rank_folder = settings.text("output-filename");
   plan_routes(settings, workers, spec);
   plan_prefixes(input, spec);
   spec.out_filters = line_filters(settings.text("duplicate-stdout-filters"));

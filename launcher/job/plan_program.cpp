@@ -15,20 +15,6 @@ bool is_path(const std::string& name) { return name.find('/') != std::string::np
 
 bool is_runnable(const FileFacts& facts) { return facts.kind == Kind::file && facts.executable; }
 
-// As a shell would: the first that can run, else the first that is there at all.
-std::optional<std::string> locate(const std::string& name, const Machine& machine) {
-  if (is_path(name)) return machine.inspect(name).kind == Kind::missing ? std::nullopt : std::optional(name);
-  const auto path = variable_setting(machine.environment, "PATH");
-  std::optional<std::string> found;
-  for (const std::string& folder : split(path ? path->value : "/usr/local/bin:/usr/bin:/bin", ':')) {
-    std::string candidate = (folder.empty() ? "." : folder) + "/" + name;
-    const FileFacts facts = machine.inspect(candidate);
-    if (is_runnable(facts)) return candidate;
-    if (facts.kind == Kind::file && !found) found = candidate;
-  }
-  return found;
-}
-
 bool looks_like_python(const std::string& name, const Machine& machine) {
   if (name.ends_with(".py") || name.ends_with(".pyc") || name.ends_with(".pyz")) return true;
   const FileFacts facts = machine.inspect(name);
@@ -93,6 +79,19 @@ std::string find_python(const Machine& machine, ProgramSpec& spec) {
 }
 
 }  // namespace
+
+std::optional<std::string> locate(const std::string& name, const Machine& machine) {
+  if (is_path(name)) return machine.inspect(name).kind == Kind::missing ? std::nullopt : std::optional(name);
+  const auto path = variable_setting(machine.environment, "PATH");
+  std::optional<std::string> found;
+  for (const std::string& folder : split(path ? path->value : "/usr/local/bin:/usr/bin:/bin", ':')) {
+    std::string candidate = (folder.empty() ? "." : folder) + "/" + name;
+    const FileFacts facts = machine.inspect(candidate);
+    if (is_runnable(facts)) return candidate;
+    if (facts.kind == Kind::file && !found) found = candidate;
+  }
+  return found;
+}
 
 ProgramSpec plan_program(const PlanInput& input) {
   const Settings& settings = input.settings;

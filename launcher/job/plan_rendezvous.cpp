@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <climits>
+#include <tuple>
 
 #include "launcher/job/plan.hpp"
 
@@ -23,23 +24,11 @@ constexpr std::array conf_keys{
     "read_timeout", "keep_alive_interval", "keep_alive_max_attempt", "is_host",       "store_type",
     "use_libuv"};
 
-bool is_address(int family, const std::string& text) {
-  in6_addr storage{};
-  return inet_pton(family, text.c_str(), &storage) == 1;
-}
-
-bool is_ipv6(const std::string& text) { return is_address(AF_INET6, text.substr(0, text.find('%'))); }
-
 std::string checked_host(const Setting& setting, std::string_view text) {
   text = trimmed(text);
   if (text.starts_with('[') && text.ends_with(']')) text = text.substr(1, text.size() - 2);
-  const std::string host(text);
-  const auto fits = [](char c) {
-    return std::isalnum(static_cast<unsigned char>(c)) || c == '.' || c == '-' || c == '_';
-  };
-  if (is_ipv6(host) || (!host.empty() && host.size() < 256 && host[0] != '-' && std::ranges::all_of(host, fits))) {
-    return host;
-  }
+  std::string host(text);
+  if (is_host(host)) return host;
   setting.reject(
       "expected one host name or address, such as n1, 10.0.0.1 or [fd00::1]; only --rdzv-endpoint adds :PORT");
 }
@@ -47,13 +36,9 @@ std::string checked_host(const Setting& setting, std::string_view text) {
 void plan_node_count(const Settings& settings, RendezvousSpec& spec) {
   const auto setting = settings.find("nnodes");
   if (!setting) return;
-  const auto bounds = split(setting->value, ':');
-  const auto low = bounds.empty() || bounds.size() > 2 ? std::nullopt : parse_integer(bounds.front(), 1, node_limit);
-  const auto high = low ? parse_integer(bounds.back(), *low, node_limit) : std::nullopt;
-  if (!high) setting->reject(fmt::format("expected N or MIN:MAX, from 1 to {}", node_limit));
-  spec.min_nodes = *low;
-  spec.max_nodes = *high;
-  if (*high > 1 && settings.is_on("standalone")) setting->reject("--standalone means one node; leave one of them out");
+  std::tie(spec.min_nodes, spec.max_nodes) = node_bounds(*setting);
+  if (spec.max_nodes > 1 && settings.is_on("standalone"))
+    setting->reject("--standalone means one node; leave one of them out");
 }
 
 void plan_backend(const Settings& settings, RendezvousSpec& spec, std::vector<std::string>& notices) {
@@ -67,7 +52,21 @@ void plan_backend(const Settings& settings, RendezvousSpec& spec, std::vector<st
   notices.push_back(setting.origin + " has no effect: one node needs no etcd");
 }
 
-void plan_endpoint(const PlanInput& input, RendezvousSpec& spec) {
+// Fills in what the user has left open of where the nodes meet.
+void take_up(const Posting& posting, bool has_port, RendezvousSpec& spec) {
+  if (spec.host.empty()) {
+    spec.host = posting.hosts.front();
+    spec.more_hosts.assign(posting.hosts.begin() + 1, posting.hosts.end());
+    spec.node_rank = posting.node_rank;
+    spec.is_host = posting.node_rank == 0;
+  }
+  if (has_port) return;
+  const std::vector<int> ports = idist::slurm::ports_for(posting.job);
+  spec.port = ports.front();
+  spec.more_ports.assign(ports.begin() + 1, ports.end());
+}
+
+void plan_endpoint(const PlanInput& input, const std::optional<Posting>& posting, RendezvousSpec& spec) {
   const Settings& settings = input.settings;
   auto address = settings.find("master-addr");
   auto port = settings.find("master-port");
@@ -80,7 +79,8 @@ void plan_endpoint(const PlanInput& input, RendezvousSpec& spec) {
       if (settings.text("rdzv-backend").starts_with("etcd")) port.reset();
     }
   }
-  if (spec.max_nodes > 1 && input.persona != Persona::torchrun) {
+  // Over ssh, those variables are the front's, and left from some other job.
+  if (spec.max_nodes > 1 && input.persona != Persona::torchrun && !(input.order && input.order->posting)) {
     if (!address) address = variable_setting(input.machine.environment, "MASTER_ADDR");
     // With c10d, scripts often export a MASTER_PORT that torchrun never uses, and give the endpoint no port.
     if (!port && (spec.host.empty() || spec.backend == Backend::fixed)) {
@@ -90,13 +90,20 @@ void plan_endpoint(const PlanInput& input, RendezvousSpec& spec) {
   if (spec.host.empty() && address) spec.host = checked_host(*address, address->value);
   if (port) spec.port = port->integer(spec.max_nodes == 1 ? 0 : 1, highest_port);
 
+  // Nodes from outside the step could not guess its port.
+  const bool is_open = !spec.host.empty() && (spec.min_nodes < spec.max_nodes || input.persona == Persona::torchrun);
+  if (posting && spec.max_nodes > 1) take_up(*posting, port || is_open, spec);
   if (spec.host.empty() || spec.max_nodes == 1) spec.host = "127.0.0.1";
-  if (spec.max_nodes > 1 && !port) spec.port = spec.backend == Backend::c10d ? 29400 : 29500;
+  if (spec.max_nodes > 1 && spec.port == 0) spec.port = spec.backend == Backend::c10d ? 29400 : 29500;
   if (settings.is_on("standalone")) spec.port = 0;
 }
 
-void plan_conf(const Settings& settings, RendezvousSpec& spec, std::vector<std::string>& notices) {
-  spec.join_timeout = spec.backend == Backend::c10d ? 600s : 900s;
+void plan_conf(const PlanInput& input, RendezvousSpec& spec, std::vector<std::string>& notices) {
+  const Settings& settings = input.settings;
+  auto timeout = settings.find("start-timeout");
+  if (!timeout) timeout = variable_setting(input.machine.environment, "HOROVOD_START_TIMEOUT");
+  spec.join_timeout = input.persona == Persona::horovodrun ? 30s : spec.backend == Backend::c10d ? 600s : 900s;
+  if (timeout) spec.join_timeout = timeout->duration();
   spec.last_call = 30s;
   const auto conf = settings.find("rdzv-conf");
   if (!conf) return;
@@ -121,7 +128,7 @@ void plan_conf(const Settings& settings, RendezvousSpec& spec, std::vector<std::
   }
 }
 
-void plan_identity(const PlanInput& input, RendezvousSpec& spec) {
+void plan_identity(const PlanInput& input, const std::optional<Posting>& posting, RendezvousSpec& spec) {
   const Settings& settings = input.settings;
   // torchrun ignores the node rank under c10d, so scripts get away with any value there.
   if (const auto rank = settings.find("node-rank")) {
@@ -135,8 +142,13 @@ void plan_identity(const PlanInput& input, RendezvousSpec& spec) {
     const auto order = variable_setting(input.machine.environment, name);
     if (order && !spec.scheduler_order) spec.scheduler_order = parse_integer(order->value, 0, INT_MAX);
   }
+  if (input.order && input.order->posting) spec.node_rank = posting->node_rank;
 
   spec.run_id = settings.text("rdzv-id", "none");
+  // Other steps may be meant to join a job that is not full yet.
+  if (posting && spec.run_id == "none" && (spec.min_nodes == spec.max_nodes || !spec.more_ports.empty())) {
+    spec.run_id = posting->job;
+  }
   if (spec.run_id.size() > name_limit) {
     settings.find("rdzv-id")->reject(fmt::format("the limit is {} bytes", name_limit));
   }
@@ -149,6 +161,7 @@ void plan_identity(const PlanInput& input, RendezvousSpec& spec) {
 }
 
 std::string plan_secret(const PlanInput& input) {
+  if (input.order) return input.order->secret;
   const auto file = input.settings.find("secret-file");
   const auto variable = variable_setting(input.machine.environment, "IDIST_SECRET");
   const std::string content = file ? input.read(*file, secret_size_limit) : variable ? variable->value : "";
@@ -192,13 +205,23 @@ void plan_network(const PlanInput& input, RendezvousSpec& spec) {
 
 }  // namespace
 
+std::pair<int, int> node_bounds(const Setting& nnodes) {
+  const auto bounds = split(nnodes.value, ':');
+  const auto low = bounds.empty() || bounds.size() > 2 ? std::nullopt : parse_integer(bounds.front(), 1, node_limit);
+  const auto high = low ? parse_integer(bounds.back(), *low, node_limit) : std::nullopt;
+  if (!high) nnodes.reject(fmt::format("expected N or MIN:MAX, from 1 to {}", node_limit));
+  return {*low, *high};
+}
+
 RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>& notices) {
   RendezvousSpec spec;
   plan_node_count(input.settings, spec);
+  const auto posting = input.order && input.order->posting ? input.order->posting : plan_step(input, spec);
+  if (posting) spec.posted_job = posting->job;
   plan_backend(input.settings, spec, notices);
-  plan_endpoint(input, spec);
-  plan_conf(input.settings, spec, notices);
-  plan_identity(input, spec);
+  plan_endpoint(input, posting, spec);
+  plan_conf(input, spec, notices);
+  plan_identity(input, posting, spec);
   plan_network(input, spec);
   spec.secret = plan_secret(input);
   if (spec.min_nodes != spec.max_nodes) {

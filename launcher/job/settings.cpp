@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cctype>
 #include <climits>
 
 #include "launcher/job/options.hpp"
@@ -31,10 +30,9 @@ Duration Setting::duration() const {
 
 bool Setting::boolean() const {
   if (const auto number = parse_integer(value, INT_MIN, INT_MAX)) return *number != 0;
-  std::string word;
-  for (const char c : trimmed(value)) word += static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  if (word == "true" || word == "t" || word == "yes" || word == "y") return true;
-  if (word == "false" || word == "f" || word == "no" || word == "n") return false;
+  const std::string word = lower_case(trimmed(value));
+  if (word == "true" || word == "t" || word == "yes" || word == "y" || word == "on") return true;
+  if (word == "false" || word == "f" || word == "no" || word == "n" || word == "off") return false;
   reject("expected 1, 0, true or false");
 }
 
@@ -54,6 +52,8 @@ Settings Settings::from_variables(const Environment& environment) {
 }
 
 void Settings::add(std::string_view name, Setting setting) { given_[std::string(name)].push_back(std::move(setting)); }
+
+void Settings::remove(std::string_view name) { given_.erase(std::string(name)); }
 
 void Settings::fill_from(const Settings& weaker) { given_.insert(weaker.given_.begin(), weaker.given_.end()); }
 

@@ -39,6 +39,7 @@ class Settings {
   static Settings from_variables(const Environment& environment);
 
   void add(std::string_view name, Setting setting);
+  void remove(std::string_view name);
 
   // Takes the options that this lacks.
   void fill_from(const Settings& weaker);

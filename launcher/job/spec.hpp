@@ -23,6 +23,10 @@ struct RendezvousSpec {
   Backend backend = Backend::fixed;
   std::string host;
   int port = 0;  // 0 for any free one
+  // Where SLURM or a front has laid out the job: more names of the listening node, and ports in case one is taken.
+  std::vector<std::string> more_hosts;
+  std::vector<int> more_ports;
+  std::string posted_job;
   std::optional<bool> is_host;
   std::optional<int> node_rank;
   std::optional<int> scheduler_order;
@@ -74,13 +78,26 @@ struct OutputSpec {
   std::string plain_err_template;
   std::vector<std::string> out_filters;
   std::vector<std::string> err_filters;
+  bool stamps_time = false;
+  std::string rank_folder;  // horovodrun's --output-filename
   std::optional<int> stdin_rank = 0;
+  bool may_prompt = true;
   std::optional<Setting> events_file;
   Verbosity verbosity = Verbosity::normal;
 
   const Route& route(int local_rank, Stream stream) const {
     return (stream == Stream::out ? out_routes : err_routes).at(local_rank);
   }
+};
+
+struct CheckSpec {
+  int gpus = 0;
+};
+
+// How a launcher that a front has started marks its reports.
+struct FrontAddress {
+  std::string mark;
+  int node = 0;
 };
 
 struct JobSpec {
@@ -92,6 +109,10 @@ struct JobSpec {
   ProgramSpec program;
   OutputSpec output;
 
+  bool serves_horovod = false;
+  bool serves_pmi = false;
+  std::optional<CheckSpec> check;
+
   int max_restarts = 0;
   Duration grace{};
   std::optional<Duration> time_limit;
@@ -102,6 +123,7 @@ struct JobSpec {
   std::vector<CpuSet> cpu_sets;              // by local rank; empty if workers are not bound
   std::vector<std::string> visible_devices;  // by local rank, for --virtual-local-rank
 
+  std::optional<FrontAddress> front;
   bool dry_run = false;
   std::string line_for_other_nodes;
   std::vector<std::string> notices;

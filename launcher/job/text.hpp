@@ -14,6 +14,8 @@ using Duration = std::chrono::milliseconds;
 
 std::string_view trimmed(std::string_view text);
 
+std::string lower_case(std::string_view text);
+
 // The trimmed pieces; none for a blank text.
 std::vector<std::string> split(std::string_view text, char separator);
 

@@ -1,10 +1,51 @@
 #include "launcher/job/worker.hpp"
 
+#include <algorithm>
+#include <cctype>
+
 #include "runtime/contract/variables.hpp"
 
 namespace idistrun::job {
 
 using std::to_string;
+
+namespace {
+
+void add_horovod(const JobSpec& spec, const Seat& seat, int local_rank, Environment& variables) {
+  // Horovod crosses only the nodes that have this local rank.
+  const auto having_it = [&](int nodes) {
+    return std::count_if(seat.node_sizes.begin(), seat.node_sizes.begin() + nodes,
+                         [&](int n) { return n > local_rank; });
+  };
+  // It becomes part of a URL, and must differ even between nodes on one machine.
+  std::string name = spec.hostname;
+  std::erase_if(name, [](char c) { return !std::isalnum(static_cast<unsigned char>(c)) && c != '-' && c != '.'; });
+  const std::string interfaces = spec.rendezvous.interfaces.empty() ? seat.interface : spec.rendezvous.interfaces;
+  variables.insert({{"HOROVOD_RANK", to_string(seat.first_rank + local_rank)},
+                    {"HOROVOD_SIZE", to_string(seat.world_size)},
+                    {"HOROVOD_LOCAL_RANK", to_string(local_rank)},
+                    {"HOROVOD_LOCAL_SIZE", to_string(spec.workers)},
+                    {"HOROVOD_CROSS_RANK", to_string(having_it(seat.node_rank))},
+                    {"HOROVOD_CROSS_SIZE", to_string(having_it(seat.node_count))},
+                    {"HOROVOD_HOSTNAME", name + "-" + to_string(seat.node_rank)},
+                    {"HOROVOD_CONTROLLER", "gloo"},
+                    {"HOROVOD_CPU_OPERATIONS", "gloo"},
+                    {"HOROVOD_GLOO_RENDEZVOUS_ADDR", seat.store_address},
+                    {"HOROVOD_GLOO_RENDEZVOUS_PORT", to_string(seat.store_port)},
+                    {"PYTHONUNBUFFERED", "1"}});
+  if (!interfaces.empty()) variables.emplace("HOROVOD_GLOO_IFACE", interfaces.substr(0, interfaces.find(',')));
+}
+
+void add_pmi(const JobSpec& spec, const Seat& seat, int local_rank, Environment& variables) {
+  variables.insert({{"PMI_FD", to_string(pmi_descriptor)},
+                    {"PMI_RANK", to_string(seat.first_rank + local_rank)},
+                    {"PMI_SIZE", to_string(seat.world_size)},
+                    {"MPI_LOCALRANKID", to_string(local_rank)},
+                    {"MPI_LOCALNRANKS", to_string(spec.workers)}});
+  if (seat.world_size > 1) variables.emplace("OMPI_MCA_pml", idist::variables::open_mpi_refusal);
+}
+
+}  // namespace
 
 std::vector<std::string> worker_command(const JobSpec& spec, int local_rank) {
   std::vector<std::string> words = spec.program.command;
@@ -47,6 +88,8 @@ Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_ra
   } else if (!seat.interface.empty()) {
     unless_inherited(names::gloo_interface, seat.interface);
   }
+  if (spec.serves_horovod) add_horovod(spec, seat, local_rank, variables);
+  if (spec.serves_pmi) add_pmi(spec, seat, local_rank, variables);
   if (!spec.visible_devices.empty()) {
     variables["CUDA_VISIBLE_DEVICES"] = spec.visible_devices.at(local_rank);
     variables[names::local_rank] = "0";

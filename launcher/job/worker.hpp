@@ -8,6 +8,8 @@
 
 namespace idistrun::job {
 
+inline constexpr int pmi_descriptor = 3;
+
 // What the rendezvous settled for this node, for one generation.
 struct Seat {
   int generation = 0;
@@ -19,6 +21,7 @@ struct Seat {
   int world_size = 1;
   int role_first_rank = 0;
   int role_size = 1;
+  std::vector<int> node_sizes{1};  // the workers of each node
   std::string store_address;
   int store_port = 0;
   bool launcher_serves_store = true;

@@ -12,6 +12,8 @@ class Prefixer {
  public:
   explicit Prefixer(std::string prefix) : prefix_(std::move(prefix)) {}
 
+  void change(std::string prefix) { prefix_ = std::move(prefix); }
+
   // The result is valid as long as `bytes` and `scratch` are.
   std::string_view apply(std::string_view bytes, std::string& scratch);
 

@@ -28,15 +28,15 @@ std::vector<pid_t> all_pids() {
 }
 
 std::optional<Descendant> describe(pid_t pid) {
-  constexpr int session_field = 6, blocked_field = 32;
+  constexpr int foreground_field = 8, blocked_field = 32;
   const std::string stat = peek_file("/proc/" + std::to_string(pid) + "/stat");
   const auto name_end = stat.rfind(')');  // the name may hold anything
   if (name_end == std::string::npos) return std::nullopt;
   std::istringstream fields(stat.substr(name_end + 1));
   Descendant found{pid};
   std::string skipped;
-  fields >> skipped >> found.parent >> found.group >> found.session;
-  for (int field = session_field + 1; field < blocked_field; ++field) fields >> skipped;
+  fields >> skipped >> found.parent >> found.group >> found.session >> skipped >> found.foreground_group;
+  for (int field = foreground_field + 1; field < blocked_field; ++field) fields >> skipped;
   std::uint64_t blocked = 0, ignored = 0, caught = 0;
   fields >> blocked >> ignored >> caught;
   found.handled_signals = (blocked | caught) & ~ignored;
@@ -106,6 +106,11 @@ std::vector<Descendant> kill_descendants(std::chrono::seconds patience, const Sp
     const timespec longest{.tv_sec = 1};
     sigtimedwait(&child_ended, nullptr, &longest);
   }
+}
+
+bool is_in_background(pid_t pid) {
+  const auto process = describe(pid);
+  return process && process->foreground_group > 0 && process->foreground_group != process->group;
 }
 
 std::string process_name(pid_t pid) {

@@ -18,6 +18,7 @@ struct Descendant {
   pid_t parent = 0;
   pid_t group = 0;
   pid_t session = 0;
+  pid_t foreground_group = 0;         // of its terminal; -1 if it has none
   std::uint64_t handled_signals = 0;  // caught, or blocked as for sigwait
 
   bool handles(int signal) const;
@@ -45,5 +46,8 @@ std::optional<Exit> reap_one();
 std::vector<Descendant> kill_descendants(std::chrono::seconds patience, const Spare& spare = nullptr);
 
 std::string process_name(pid_t pid);
+
+// Whether the process has a terminal, and another job has its foreground.
+bool is_in_background(pid_t pid);
 
 }  // namespace idistrun::process

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/ioctl.h>
+#include <sys/socket.h>
 #include <termios.h>
 #include <unistd.h>
 
@@ -54,6 +55,12 @@ void copy_window_size(int from, int to) {
 }
 
 bool is_interactive(int descriptor) { return lseek(descriptor, 0, SEEK_CUR) < 0; }
+
+Pipe open_socket_pair() {
+  std::array<int, 2> ends{};
+  check(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0, "socketpair");
+  return {{ends[0], "socketpair"}, {ends[1], "socketpair"}};
+}
 
 Descriptor open_null() { return {open("/dev/null", O_RDWR | O_CLOEXEC), "open /dev/null"}; }
 

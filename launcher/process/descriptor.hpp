@@ -33,6 +33,9 @@ struct Pipe {
 
 Pipe open_pipe();
 
+// Both of its ends read and write.
+Pipe open_socket_pair();
+
 // A pipe that looks like the terminal `model` to its writer, and passes bytes unchanged. A plain pipe if the system
 // has no terminal to spare.
 Pipe open_terminal_pipe(int model);

@@ -7,6 +7,8 @@
 #include <array>
 #include <cerrno>
 
+#include "launcher/process/descendants.hpp"
+
 namespace idistrun::process {
 
 FanOut::FanOut(std::vector<Descriptor> pipes) {
@@ -24,8 +26,14 @@ void FanOut::copy(std::vector<Descriptor> pipes) const {
   const int reopened =
       is_interactive(STDIN_FILENO) ? open("/proc/self/fd/0", O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC) : -1;
   const Descriptor input = reopened < 0 ? Descriptor() : Descriptor(reopened, "open");
+  constexpr int background_pause_ms = 200;
   std::array<char, 16384> buffer;
   while (!pipes.empty() && wait_for(STDIN_FILENO, POLLIN)) {
+    // Job control cannot stop a reader in another session, so what is typed at the shell is left to it here.
+    if (isatty(STDIN_FILENO) && is_in_background(getppid())) {
+      if (pollfd cancelled{cancel_.read_end.get(), POLLIN, 0}; poll(&cancelled, 1, background_pause_ms) > 0) return;
+      continue;
+    }
     const ssize_t size = read(input ? input.get() : STDIN_FILENO, buffer.data(), buffer.size());
     if (size < 0 && (errno == EAGAIN || errno == EINTR)) continue;
     if (size <= 0) return;

@@ -22,7 +22,8 @@
 namespace idistrun::process {
 namespace {
 
-constexpr int report_descriptor = 3;
+constexpr int fourth_descriptor = 3;
+constexpr int report_descriptor = 4;
 
 struct Failure {
   int error;
@@ -63,6 +64,16 @@ Preparation prepare(const Command& command) {
   return ready;
 }
 
+// Either of the two may sit in the other's place.
+bool move_beside_streams(int fourth, int& report) {
+  if (report <= report_descriptor) report = fcntl(report, F_DUPFD_CLOEXEC, report_descriptor + 1);
+  if (fourth < 0) close(fourth_descriptor);
+  if (fourth >= 0 && (dup2(fourth, fourth_descriptor) < 0 || fcntl(fourth_descriptor, F_SETFD, 0) < 0)) return false;
+  if (dup3(report, report_descriptor, O_CLOEXEC) < 0) return false;
+  report = report_descriptor;
+  return true;
+}
+
 [[noreturn]] void become(const Command& command, const Preparation& ready, int report) {
   Failure failure{0, false};
   sigset_t none;
@@ -72,8 +83,7 @@ Preparation prepare(const Command& command) {
       dup2(command.input, STDIN_FILENO) >= 0 && dup2(command.output, STDOUT_FILENO) >= 0 &&
       dup2(command.error, STDERR_FILENO) >= 0 &&
       (ready.cpus.empty() || sched_setaffinity(0, ready.cpus.size() * sizeof(cpu_set_t), ready.cpus.data()) == 0) &&
-      (report == report_descriptor || dup3(report, report_descriptor, O_CLOEXEC) >= 0)) {
-    report = report_descriptor;
+      move_beside_streams(command.fourth, report)) {
     if (ready.descriptor_end == 0) syscall(SYS_close_range, report + 1, UINT_MAX, 0);
     for (int number = report + 1; number < ready.descriptor_end; ++number) close(number);
     setrlimit(RLIMIT_NOFILE, &command.open_files);

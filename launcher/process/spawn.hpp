@@ -1,4 +1,4 @@
-// Starts a worker: the leader of a new session, with three descriptors, that the kernel kills if we die.
+// Starts a worker: the leader of a new session, with three descriptors or four, that the kernel kills if we die.
 #pragma once
 
 #include <sys/resource.h>
@@ -17,6 +17,7 @@ struct Command {
   int input = -1;
   int output = -1;
   int error = -1;
+  int fourth = -1;        // if there is one
   std::vector<int> cpus;  // empty to inherit ours
   rlimit open_files{};
 };

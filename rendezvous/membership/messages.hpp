@@ -1,10 +1,11 @@
-// What members and the coordinator say to each other. No message grows with the number of nodes.
+// What members and the coordinator say to each other. No message grows with the number of like nodes.
 #pragma once
 
 #include <chrono>
 #include <cstdint>
 #include <string>
 #include <variant>
+#include <vector>
 
 namespace idistrun::membership {
 
@@ -71,6 +72,12 @@ struct Place {
   int workers = 0;
 };
 
+// Consecutive nodes with as many workers each.
+struct Run {
+  int nodes = 0;
+  int workers = 0;
+};
+
 struct Start {
   int generation = 0;
   int restarts = 0;
@@ -79,6 +86,7 @@ struct Start {
   int world_size = 1;
   int role_first_rank = 0;
   int role_size = 1;
+  std::vector<Run> layout;
   Place place;
   Place coordinator;
   bool serves_store = true;         // otherwise rank 0 does

@@ -155,6 +155,9 @@ std::vector<Roster::Assignment> Roster::assign() const {
     assignments.push_back({peer, {.role_first_rank = role_sizes[hello.role], .place = place}});
     role_sizes[hello.role] += hello.workers;
     shared.world_size += hello.workers;
+    if (shared.layout.empty() || shared.layout.back().workers != hello.workers)
+      shared.layout.push_back({0, hello.workers});
+    ++shared.layout.back().nodes;
     if (peer == local_peer) shared.coordinator = place;
     if (shared.coordinator_address.empty()) shared.coordinator_address = route.coordinator_address;
     if (place.node_rank == 0) {

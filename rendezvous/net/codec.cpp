@@ -57,6 +57,10 @@ void fields(Place& m, auto& field) {
   field("first_rank", m.first_rank, 0, most);
   field("workers", m.workers, 1, most);
 }
+void fields(Run& m, auto& field) {
+  field("nodes", m.nodes, 1, most);
+  field("workers", m.workers, 1, most);
+}
 void fields(Start& m, auto& field) {
   field("generation", m.generation, 0, INT_MAX);
   field("restarts", m.restarts, 0, INT_MAX);
@@ -65,6 +69,7 @@ void fields(Start& m, auto& field) {
   field("world_size", m.world_size, 1, most);
   field("role_first_rank", m.role_first_rank, 0, most);
   field("role_size", m.role_size, 1, most);
+  field("layout", m.layout);
   field("place", m.place);
   field("coordinator", m.coordinator);
   field("serves_store", m.serves_store);
@@ -93,6 +98,13 @@ struct Writer {
     Writer nested{object[name]};
     fields(place, nested);
   }
+  void operator()(const char* name, std::vector<Run>& runs) {
+    json& list = object[name] = json::array();
+    for (Run& run : runs) {
+      Writer nested{list.emplace_back()};
+      fields(run, nested);
+    }
+  }
 };
 
 struct Reader {
@@ -110,6 +122,15 @@ struct Reader {
   void operator()(const char* name, Place& place) {
     Reader nested{object.at(name)};
     fields(place, nested);
+  }
+  void operator()(const char* name, std::vector<Run>& runs) {
+    long workers = 0;
+    for (const json& item : object.at(name)) {
+      Reader nested{item};
+      fields(runs.emplace_back(), nested);
+      workers += long{runs.back().nodes} * runs.back().workers;
+      if (workers > most) throw ProtocolError("it sent an impossible layout");
+    }
   }
 };
 

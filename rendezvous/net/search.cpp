@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "rendezvous/net/address.hpp"
@@ -21,6 +22,8 @@ using Hosting = Meeting::Hosting;
 constexpr auto first_retry = 10ms;
 constexpr auto longest_retry = 500ms;
 constexpr auto call_patience = 5s;
+// The other ports are seldom ours, and whoever has them should seldom be bothered.
+constexpr auto first_port_only = 1s;
 const std::string loopback = "127.0.0.1";
 
 bool is_own_name(const Meeting& meeting) {
@@ -76,7 +79,7 @@ class Search {
     if (named && !is_loopback(meeting_.host) && meeting_.hosting != Hosting::never) {
       addresses.push_back(loopback);
     } else {
-      addresses = co_await resolve();
+      addresses = co_await resolve(meeting_.host);
     }
 
     const bool owner =
@@ -85,7 +88,7 @@ class Search {
       offer_.reset();
       // A name that resolves to loopback here may well be this machine's real address elsewhere.
       const bool confined = is_loopback(meeting_.host) && meeting_.hosting != Hosting::always;
-      if (auto listener = try_listen(executor_, confined ? meeting_.host : "", meeting_.port)) {
+      if (auto listener = listen(confined ? meeting_.host : "")) {
         handlers_.listening(std::move(*listener));
         co_return true;
       }
@@ -93,14 +96,49 @@ class Search {
       make_offer();
     }
 
-    for (const std::string& address : addresses) {
-      if (offer_ && has_caller(*offer_)) break;
-      const bool connected = co_await call(address);
-      if (connected) co_return true;
-    }
+    const bool connected = co_await call_around(std::move(addresses));
+    if (connected) co_return true;
     if (!offer_ || !has_caller(*offer_)) co_return false;
     handlers_.listening(std::move(*offer_));
     co_return true;
+  }
+
+  std::vector<int> ports() const {
+    std::vector<int> all{meeting_.port};
+    all.insert(all.end(), meeting_.more_ports.begin(), meeting_.more_ports.end());
+    return all;
+  }
+
+  // Nothing if another launcher has the port that may be this job's.
+  std::optional<Listener> listen(const std::string& address) const {
+    const std::vector<int> choices = ports();
+    for (const int port : choices) {
+      try {
+        auto listener = try_listen(executor_, address, port);
+        if (listener || meeting_.hosting != Hosting::always) return listener;
+      } catch (const RendezvousError&) {
+        if (port == choices.back()) throw;
+      }
+    }
+    return std::nullopt;
+  }
+
+  asio::awaitable<bool> call_around(std::vector<std::string> addresses) {
+    for (const int port : ports()) {
+      if (port != meeting_.port && std::chrono::steady_clock::now() < began_ + first_port_only) break;
+      for (std::size_t next = 0, next_host = 0; !offer_ || !has_caller(*offer_); ++next) {
+        // Each further name is looked up only when those before it have failed.
+        while (next == addresses.size() && port == meeting_.port && next_host < meeting_.more_hosts.size()) {
+          for (std::string& address : co_await resolve(meeting_.more_hosts[next_host++])) {
+            if (std::ranges::count(addresses, address) == 0) addresses.push_back(std::move(address));
+          }
+        }
+        if (next == addresses.size()) break;
+        const bool connected = co_await call(addresses[next], port);
+        if (connected) co_return true;
+      }
+    }
+    co_return false;
   }
 
   void make_offer() {
@@ -111,25 +149,24 @@ class Search {
     }
   }
 
-  asio::awaitable<std::vector<std::string>> resolve() {
+  asio::awaitable<std::vector<std::string>> resolve(std::string host) {
     std::vector<std::string> addresses;
     error_code error;
-    if (asio::ip::make_address(meeting_.host, error); !error) {
-      addresses.push_back(meeting_.host);
+    if (asio::ip::make_address(host, error); !error) {
+      addresses.push_back(host);
       co_return addresses;
     }
     if (!looked_up_) report("is being looked up");
     looked_up_ = true;
     tcp::resolver resolver(executor_);
     const std::string service = "0";
-    const auto results =
-        co_await resolver.async_resolve(meeting_.host, service, tcp::resolver::numeric_service, into(error));
+    const auto results = co_await resolver.async_resolve(host, service, tcp::resolver::numeric_service, into(error));
     for (const auto& result : results) addresses.push_back(result.endpoint().address().to_string());
-    if (addresses.empty()) report("has a name that does not resolve here");
+    if (addresses.empty() && host == meeting_.host) report("has a name that does not resolve here");
     co_return addresses;
   }
 
-  asio::awaitable<bool> call(std::string address) {
+  asio::awaitable<bool> call(std::string address, int port) {
     const auto socket = std::make_shared<Socket>(executor_);
     asio::steady_timer patience(executor_, call_patience);
     patience.async_wait([socket](error_code cancelled) {
@@ -137,7 +174,7 @@ class Search {
     });
 
     error_code error;
-    const tcp::endpoint endpoint(asio::ip::make_address(address), static_cast<asio::ip::port_type>(meeting_.port));
+    const tcp::endpoint endpoint(asio::ip::make_address(address), static_cast<asio::ip::port_type>(port));
     if (!called_) report("does not answer");
     called_ = true;
     co_await socket->async_connect(endpoint, into(error));
@@ -145,6 +182,7 @@ class Search {
     if (!error && socket->local_endpoint(error) == endpoint) error = asio::error::connection_refused;
     if (error) {
       const bool silent = error == asio::error::operation_aborted;
+      if (port != meeting_.port) co_return false;
       report(error == asio::error::connection_refused ? "is not listening"
              : silent                                 ? "does not answer; a firewall may be in the way"
                                                       : "cannot be reached: " + error.message());
@@ -155,9 +193,14 @@ class Search {
     Session session(Session::Side::member, meeting_.secret);
     socket->send(asio::buffer(session.greeting()), 0, error);
     std::array<char, 64> buffer;
-    while (!error && !greeted(session)) {
-      const std::size_t size = co_await socket->async_read_some(asio::buffer(buffer), into(error));
-      session.feed({buffer.data(), size});
+    try {
+      while (!error && !greeted(session)) {
+        const std::size_t size = co_await socket->async_read_some(asio::buffer(buffer), into(error));
+        session.feed({buffer.data(), size});
+      }
+    } catch (const RendezvousError&) {
+      if (!meeting_.is_guess()) throw;
+      co_return false;
     }
     if (error || !socket->is_open()) {
       report("accepts connections but does not answer as idistrun; another program may have the port");
@@ -185,11 +228,24 @@ class Search {
   Meeting meeting_;
   SearchHandlers handlers_;
   std::optional<Listener> offer_;
+  std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
   bool looked_up_ = false;
   bool called_ = false;
 };
 
 }  // namespace
+
+void Meeting::move_on(int wrong_port) {
+  if (!more_hosts.empty()) {
+    more_hosts.push_back(std::exchange(host, more_hosts.front()));
+    more_hosts.erase(more_hosts.begin());
+  }
+  if (more_ports.empty()) return;
+  more_ports.insert(more_ports.begin(), port);
+  std::ranges::stable_partition(more_ports, [&](int each) { return each != wrong_port; });
+  port = more_ports.front();
+  more_ports.erase(more_ports.begin());
+}
 
 void search(const asio::any_io_executor& executor, Meeting meeting, SearchHandlers handlers) {
   spawn(executor, Search::run(std::make_unique<Search>(executor, std::move(meeting), std::move(handlers))));

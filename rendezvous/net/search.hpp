@@ -4,6 +4,7 @@
 #include <boost/asio/any_io_executor.hpp>
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "rendezvous/net/channel.hpp"
 #include "rendezvous/net/listener.hpp"
@@ -25,6 +26,16 @@ struct Meeting {
   Hosting hosting = Hosting::alone;
   std::string own_hostname;
   std::string secret;
+  bool is_secret_public = false;  // it only tells jobs apart
+
+  // With either, no one endpoint is sure to be the job's, and only the secret tells which is.
+  std::vector<std::string> more_hosts;
+  std::vector<int> more_ports;
+
+  bool is_guess() const { return !more_hosts.empty() || !more_ports.empty(); }
+
+  // For when the endpoint at `wrong_port` turns out to be another job's. The next search starts elsewhere.
+  void move_on(int wrong_port);
 };
 
 struct SearchHandlers {

@@ -3,12 +3,14 @@
 #include <fmt/format.h>
 
 #include <boost/asio/post.hpp>
+#include <utility>
 
 #include "rendezvous/net/address.hpp"
 #include "rendezvous/net/codec.hpp"
 
 namespace idistrun::net {
 
+using namespace std::chrono_literals;
 using membership::Member;
 
 Uplink::Uplink(boost::asio::any_io_executor executor, Meeting meeting, Hub::Config hub_config, Handlers handlers)
@@ -20,7 +22,9 @@ Uplink::Uplink(boost::asio::any_io_executor executor, Meeting meeting, Hub::Conf
 void Uplink::search() {
   if (channel_) channel_->abort();
   channel_.reset();
-  boost::asio::post(executor_, [this] {
+  // With one endpoint left to try, and that another job's, this would else call it without a pause.
+  const auto pause = std::make_shared<boost::asio::steady_timer>(executor_, std::exchange(search_pause_, 100ms));
+  pause->async_wait([this, pause](boost::system::error_code /*error*/) {
     net::search(executor_, meeting_,
                 {.progress = [this](const std::string& status) { handlers_.event(Member::StillSearching{status}); },
                  .listening = std::bind_front(&Uplink::become_coordinator, this),
@@ -56,7 +60,7 @@ void Uplink::become_coordinator(Listener listener) {
   const bool confined = endpoint.address().is_loopback();
   const std::string address = confined ? endpoint.address().to_string() : "127.0.0.1";
   connection_ = {address, endpoint.port(), address};
-  if (!confined && meeting_.secret.empty()) {
+  if (!confined && (meeting_.secret.empty() || meeting_.is_secret_public)) {
     handlers_.warn(
         fmt::format("port {} is open to the network with no secret, so any host that reaches it can join; "
                     "give all nodes the same --secret-file or IDIST_SECRET",
@@ -72,12 +76,15 @@ void Uplink::become_coordinator(Listener listener) {
 }
 
 void Uplink::become_member(Greeted greeted) {
-  connection_ = {remote_address(greeted.socket), meeting_.port, local_address(greeted.socket)};
+  boost::system::error_code ignored;
+  connection_ = {remote_address(greeted.socket), greeted.socket.remote_endpoint(ignored).port(),
+                 local_address(greeted.socket)};
   const auto frame = [this](const std::string& payload) {
     handlers_.event(Member::Received{decode_to_member(payload)});
   };
   const auto closed = [this](const std::string& how, bool mismatch) {
-    if (!mismatch) return handlers_.event(Member::Disconnected{how});
+    if (mismatch && meeting_.is_guess()) meeting_.move_on(connection_.store_port);
+    if (!mismatch || meeting_.is_guess()) return handlers_.event(Member::Disconnected{how});
     handlers_.failed(fmt::format("refused by {}: {}", join_host_port(meeting_.host, meeting_.port), how));
   };
   channel_ = Channel::open(std::move(greeted), {frame, closed});

@@ -49,6 +49,7 @@ class Uplink {
   Handlers handlers_;
   std::unique_ptr<Hub> hub_;
   std::shared_ptr<Channel> channel_;
+  std::chrono::milliseconds search_pause_{0};
   Directions connection_;  // by the line alone, before the coordinator has told us more
 };
 

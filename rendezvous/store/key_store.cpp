@@ -7,17 +7,8 @@
 namespace idistrun::store {
 namespace {
 
-// Roughly what an entry costs besides its bytes, so that the capacity also bounds tiny entries.
-constexpr std::size_t entry_overhead = 128;
-
-template <class Number>
-std::string bytes_of(Number number) {
-  return {reinterpret_cast<const char*>(&number), sizeof number};
-}
-
 std::string size_of(std::size_t size) { return bytes_of<std::uint64_t>(size); }
 std::string flag(bool set) { return bytes_of<std::uint8_t>(set ? 1 : 0); }
-std::string blob(const std::string& bytes) { return size_of(bytes.size()) + bytes; }
 
 void append_blob(std::string& reply, const std::string& bytes) {
   if (reply.size() + bytes.size() > message_limit) throw BadRequest("a request whose reply is above 256 MiB");

@@ -3,7 +3,6 @@
 namespace idistrun::store {
 namespace {
 
-constexpr std::string_view validation("\x00\xce\xf7\x85\x3c", 5);
 constexpr std::uint32_t magic = 0x3C85F7CE;
 
 // Reads fields until the bytes run out, and from then on yields zeros and empty strings.

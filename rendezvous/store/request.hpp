@@ -17,6 +17,19 @@ inline constexpr std::size_t value_limit = std::size_t{8} << 20;
 inline constexpr std::size_t key_count_limit = 131072;
 inline constexpr std::size_t message_limit = std::size_t{256} << 20;
 
+// Roughly what an entry costs besides its bytes, so that a store's capacity also bounds tiny entries.
+inline constexpr std::size_t entry_overhead = 128;
+
+// How a client opens.
+inline constexpr std::string_view validation("\x00\xce\xf7\x85\x3c", 5);
+
+template <class Number>
+std::string bytes_of(Number number) {
+  return {reinterpret_cast<const char*>(&number), sizeof number};
+}
+
+inline std::string blob(const std::string& bytes) { return bytes_of<std::uint64_t>(bytes.size()) + bytes; }
+
 enum class Op : std::uint8_t {
   validate,
   set,

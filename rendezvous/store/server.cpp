@@ -1,5 +1,7 @@
 #include "rendezvous/store/server.hpp"
 
+#include <sys/socket.h>
+
 #include <array>
 #include <utility>
 
@@ -105,6 +107,9 @@ Server::~Server() {
 }
 
 void Server::serve(tcp::socket socket) {
+  char first = 0;
+  recv(socket.native_handle(), &first, 1, MSG_PEEK | MSG_DONTWAIT);
+  if (starts_http(first)) return http_.serve(std::move(socket));
   const ClientId id = next_client_++;
   const auto& connection = connections_[id] = std::make_shared<Connection>(*this, id, std::move(socket));
   connection->await_requests();

@@ -7,6 +7,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "rendezvous/store/http_store.hpp"
 #include "rendezvous/store/key_store.hpp"
 
 namespace idistrun::store {
@@ -19,6 +20,7 @@ class Server {
   Server& operator=(const Server&) = delete;
   ~Server();
 
+  // The client's first byte must have arrived.
   void serve(boost::asio::ip::tcp::socket socket);
 
  private:
@@ -29,6 +31,7 @@ class Server {
 
   std::function<void(const std::string&)> warn_;
   KeyStore keys_;
+  HttpStore http_;
   std::vector<Reply> replies_;
   ClientId next_client_ = 0;
   std::unordered_map<ClientId, std::shared_ptr<Connection>> connections_;

@@ -77,10 +77,15 @@ Endpoint horovod_store() {
 
 Announcement::Announcement(const Placement& placement, std::chrono::milliseconds timeout)
     : placement_(placement), timeout_(timeout) {
-  if (placement.launcher == Launcher::Horovod) {
-    // The store keeps its keys for as long as the job runs.
-    static int announcements = 0;
-    horovod_key_ = "/idist/address_" + std::to_string(++announcements);
+  // A process may make one context after another, and must not be sent to the last one's store.
+  static int announcements = 0;
+  const std::string number = std::to_string(++announcements);
+  if (placement.step) {
+    beacon_name_ = placement.step->name + "." + number;
+    medium_ =
+        "a port of " + placement.step->hosts.front() + " near " + std::to_string(slurm::ports_for(beacon_name_)[0]);
+  } else if (placement.launcher == Launcher::Horovod) {
+    horovod_key_ = "/idist/address_" + number;
     medium_ = "horovodrun's store at " + horovod_store().text();
   } else if (placement.is_one_node()) {
     file_ = private_folder() / file_name_for(placement.launcher);
@@ -102,7 +107,8 @@ Announcement::~Announcement() {
 Endpoint Announcement::share(const Endpoint& endpoint) {
   const auto deadline = std::chrono::steady_clock::now() + timeout_;
   for (auto pause = 2ms;; pause = std::min(2 * pause, 200ms)) {
-    const auto text = !file_.empty()          ? through_file(endpoint.text())
+    const auto text = placement_.step         ? through_beacon(endpoint)
+                      : !file_.empty()        ? through_file(endpoint.text())
                       : !horovod_key_.empty() ? through_horovod(endpoint.text())
                                               : through_mpi(endpoint.text());
     if (const auto announced = text ? parse_endpoint(*text) : std::nullopt) return *announced;
@@ -111,6 +117,17 @@ Endpoint Announcement::share(const Endpoint& endpoint) {
     }
     std::this_thread::sleep_for(pause);
   }
+}
+
+// The store is at the host name that reached the beacon, since rank 0 cannot know which of its addresses others reach.
+std::optional<std::string> Announcement::through_beacon(const Endpoint& endpoint) {
+  const std::string host = placement_.is_one_node() ? endpoint.host : placement_.step->hosts.front();
+  if (placement_.rank == 0) {
+    beacon_.emplace(endpoint.host, beacon_name_, endpoint.port);
+    return Endpoint{host, endpoint.port}.text();
+  }
+  const auto port = Beacon::read(host, beacon_name_);
+  return port ? std::optional(Endpoint{host, *port}.text()) : std::nullopt;
 }
 
 std::string Announcement::through_mpi(const std::string& text) const {

@@ -1,4 +1,5 @@
 // How rank 0 tells the others where it serves the store, under launchers that name no meeting point:
+//   srun                   through a beacon on a port that follows from the step
 //   horovodrun             through its key-value store
 //   mpirun, one node       through a file in a private temporary folder
 //   mpirun, several nodes  through MPI, or through a file in the working directory if the build has another MPI
@@ -8,6 +9,7 @@
 #include <filesystem>
 #include <string>
 
+#include "runtime/core/beacon.hpp"
 #include "runtime/core/placement.hpp"
 
 namespace idist::detail {
@@ -25,6 +27,7 @@ class Announcement {
   const std::string& medium() const { return medium_; }
 
  private:
+  std::optional<std::string> through_beacon(const Endpoint& endpoint);
   std::string through_mpi(const std::string& text) const;
   std::optional<std::string> through_file(const std::string& text);
   std::optional<std::string> through_horovod(const std::string& text) const;
@@ -35,6 +38,8 @@ class Announcement {
   std::filesystem::path file_;
   bool wrote_file_ = false;
   std::string horovod_key_;
+  std::string beacon_name_;
+  std::optional<Beacon> beacon_;
 };
 
 }  // namespace idist::detail

@@ -58,7 +58,8 @@ bool mpi_fits(Launcher launcher) {
 
 MpiWorld join_mpi(const Placement& placement) {
   const std::string family = mpi_family() == MpiFamily::OpenMpi ? "Open MPI" : "MPICH";
-  const std::string remedy = "; start it with the mpiexec of " + family + ", or choose gloo";
+  const std::string remedy =
+      "; start it with the mpiexec of " + family + (family == "MPICH" ? " or idistrun --pmi" : "") + ", or choose gloo";
   // MPICH would end the process.
   if (placement.launcher == Launcher::OpenMpi && !mpi_fits(placement.launcher)) {
     throw Error("cannot use backend 'mpi': Open MPI started this job, but idist was built with " + family + remedy);

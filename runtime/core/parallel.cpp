@@ -85,7 +85,8 @@ std::vector<std::string> launcher_options(int nproc_per_node, SpawnOptions optio
     const auto* address = std::get_if<meet::AtAddress>(&*point);
     if (!address && options.nnodes > 1 && !options.node_rank)
       throw Error("nodes that meet in a file need a node_rank each");
-    if (!address) return words;
+    // Each node is then a job of its own to the launcher, in an srun step too.
+    if (!address) return {words.front(), "--standalone"};
     options.master_addr = address->endpoint.host;
     options.master_port = address->endpoint.port;
   }

@@ -57,11 +57,25 @@ std::optional<int> read_int(const Variables& variables, const char* name, int lo
 // The first of a launcher's variables that is set, or null.
 const char* evidence_of(const Names& names, const Variables& variables) {
   // A batch script has SLURM_PROCID without being a task of a step.
-  if (names.launcher == Launcher::Slurm) return variables(names.size) ? names.size : nullptr;
+  // Nor are the other tasks of `srun --pty bash` its peers.
+  if (names.launcher == Launcher::Slurm)
+    return variables(names.size) && !variables("SLURM_PTY_PORT") ? names.size : nullptr;
   for (const char* name : {names.rank, names.size, names.local_rank}) {
     if (variables(name)) return name;
   }
   return nullptr;
+}
+
+// srun may also serve PMI, and a step may also carry the daemons of an mpiexec.
+void adopt_step(const Variables& variables, Placement& placement) try {
+  auto step = slurm::read_step(variables);
+  if (!step || step->task_count != placement.size || step->task != placement.rank || variables("MPI_LOCALNRANKS"))
+    return;
+  if (step->hosts.size() == 1) placement.local_size = placement.size;
+  if (!placement.local_rank) placement.local_rank = read_int(variables, "SLURM_LOCALID", 0, placement.size - 1);
+  placement.step = std::move(step);
+} catch (const std::invalid_argument& error) {
+  throw Error(error.what());
 }
 
 Placement place(const Names& names, const Variables& variables, std::optional<int> rank, std::optional<int> size) {
@@ -86,6 +100,7 @@ Placement place(const Names& names, const Variables& variables, std::optional<in
   placement.local_rank = read_int(variables, names.local_rank, 0, placement.local_size.value_or(max_ranks) - 1);
   placement.node_count = read_int(variables, names.node_count, 1, placement.size);
   placement.node_rank = read_int(variables, names.node_rank, 0, placement.node_count.value_or(placement.size) - 1);
+  if (names.launcher == Launcher::Slurm || names.launcher == Launcher::Pmi) adopt_step(variables, placement);
   return placement;
 }
 
@@ -162,7 +177,7 @@ MeetingPoint choose_meeting_point(const std::string& init_method, const Placemen
   const auto port = variables(variables::master_port);
   if (!point) {
     const bool can_announce = placement.launcher == Launcher::Horovod || placement.launcher == Launcher::OpenMpi ||
-                              placement.launcher == Launcher::Pmi;
+                              placement.launcher == Launcher::Pmi || placement.step;
     if (!host && !port && can_announce) return meet::AsAnnounced{};
     if (!host || !port) {
       const std::string missing = host ? "MASTER_PORT is" : port ? "MASTER_ADDR is" : "MASTER_ADDR and MASTER_PORT are";

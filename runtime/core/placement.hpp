@@ -7,10 +7,12 @@
 #include <variant>
 #include <vector>
 
+#include "runtime/contract/slurm.hpp"
+
 namespace idist::detail {
 
 // Looks up a variable. An empty one counts as not set.
-using Variables = std::function<std::optional<std::string>(const char*)>;
+using Variables = slurm::Variables;
 std::optional<std::string> environment_variable(const char* name);
 
 enum class Launcher { None, Torch, Horovod, OpenMpi, Pmi, Slurm };
@@ -25,6 +27,7 @@ struct Placement {
   std::optional<int> local_size;
   std::optional<int> node_rank;
   std::optional<int> node_count;
+  std::optional<slurm::Step> step;  // if srun started the ranks itself
 
   bool is_one_node() const { return size == 1 || local_size == size; }
 };

@@ -18,7 +18,9 @@ _idist_require_header(fmt/format.h "libfmt-dev (conda: fmt)")
 _idist_require_header(mbedtls/md.h "libmbedtls-dev (conda: mbedtls)")
 _idist_require_header(nlohmann/json.hpp "nlohmann-json3-dev (conda: nlohmann_json)")
 _idist_require_header(toml++/toml.h "libtomlplusplus-dev (conda: tomlplusplus)")
+_idist_require_header(yaml.h "libyaml-dev (conda: yaml)")
 find_library(IDIST_MBEDCRYPTO libmbedcrypto.a REQUIRED)
+find_library(IDIST_YAML libyaml.a REQUIRED)
 
 # With frame recycling, g++ mistakes the coroutines' allocator for a mismatched new and delete.
 target_compile_definitions(idist_launcher_dependencies INTERFACE FMT_HEADER_ONLY BOOST_ASIO_NO_DEPRECATED
@@ -28,7 +30,8 @@ if(IDIST_SANITIZE STREQUAL thread)
   # Asio's fences, which TSan cannot model, guard nothing that our threads share.
   target_compile_options(idist_launcher_dependencies INTERFACE -Wno-tsan)
 endif()
-target_link_libraries(idist_launcher_dependencies INTERFACE ${IDIST_MBEDCRYPTO} Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(idist_launcher_dependencies INTERFACE ${IDIST_MBEDCRYPTO} ${IDIST_YAML} Threads::Threads
+                      ${CMAKE_DL_LIBS})
 
 # One library for each folder: idist_launcher_library(FOLDER SOURCES ... [USES FOLDER...])
 function(idist_launcher_library folder)

@@ -11,6 +11,11 @@ idist_test_program(scenario scenarios.cpp)
 target_link_libraries(conformance PRIVATE conformance_support)
 target_link_libraries(scenario PRIVATE conformance_support)
 
+if(TARGET idist_mpi)
+  idist_test_program(plain_mpi plain_mpi.cpp)
+  target_link_libraries(plain_mpi PRIVATE MPI::MPI_CXX)
+endif()
+
 idist_unit_test(placement_test placement_test.cpp)
 target_link_libraries(placement_test PRIVATE idist::runtime)
 

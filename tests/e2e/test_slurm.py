@@ -1,24 +1,130 @@
-"""One launcher on each node of a real SLURM job step."""
+"""A real SLURM: as a job step, from a batch script or an allocation's shell, and with no launcher at all."""
+
+import random
+import re
+import shlex
+import signal
 
 import pytest
-from harness import IDISTRUN
-from harness.jobs import UNTIL_GO, sh
+from harness import IDISTRUN, ROOT, wait_until
+from harness.jobs import UNTIL_GO, WORKERS, lines_of, sh, verdict_of, wait_all
+from harness.library import SCENARIO, assert_one_job, column, reports
 from harness.slurm import Slurm
 
 SRUN = ["srun", "--nodes", 2, "--ntasks-per-node", 1]
-LAUNCH = [IDISTRUN, "--nnodes", 2, "--nproc-per-node", 2, "--master-addr", "n1", "--verbose"]
+SALLOC = ["salloc", "--quiet", "--nodes", 2]
+LAUNCH = [IDISTRUN, "--nnodes", 2, "--nproc-per-node", 2]
+PLACE = sh("echo $RANK/$WORLD_SIZE $GROUP_RANK $(hostname)")
+TWO_BY_TWO = ["0/4 0 n1", "1/4 0 n1", "2/4 1 n2", "3/4 1 n2"]
+
+in_a_step_and_an_allocation = pytest.mark.parametrize("slurm", [SRUN, SALLOC], ids=["srun", "salloc"])
 
 
 @pytest.fixture
 def head(cluster):
     if reason := Slurm.obstacle():
         pytest.skip(reason)
-    cluster.add_nodes("n1", "n2")
+    cluster.add_nodes("n1", "n2", "n3")
     with Slurm(cluster) as slurm:
         yield slurm.head
 
 
-def test_scancels_usr1_reaches_each_worker_once_and_the_exit_code_reaches_slurm(cluster, head):
+def run_batch(cluster, head, *arguments):
+    """The job's output, and its state and exit code as SLURM has them."""
+    job = head.run("sbatch", "--parsable", "--output=out", *arguments).out.strip()
+    wait_until(lambda: not head.run("squeue", "-h").out, "the job has ended")
+    facts = dict(re.findall(r"(\w+)=(\S+)", head.run("scontrol", "show", "job", job).out))
+    return (cluster.folder / "out").read_text(), facts["JobState"], facts["ExitCode"]
+
+
+def wrapped(*command):
+    return "--wrap=" + shlex.join(map(str, command))
+
+
+@in_a_step_and_an_allocation
+def test_one_line_is_enough(head, slurm):
+    job = head.run(*slurm, *LAUNCH, *PLACE)
+    assert lines_of([job]) == TWO_BY_TWO
+    assert "secret" in job.err if slurm == SRUN else job.err == ""
+
+
+def test_a_step_gives_the_node_count_and_options_still_win(head):
+    job = head.run(*SRUN, IDISTRUN, "--nproc-per-node", 2, *PLACE)
+    assert lines_of([job]) == TWO_BY_TWO
+    job = head.run(*SRUN, IDISTRUN, "--rdzv-endpoint", "n2:12345", *sh("echo $RANK $MASTER_PORT $(hostname)"))
+    assert lines_of([job]) == ["0 12345 n2", "1 12345 n1"]
+    assert lines_of([head.run(*SRUN, IDISTRUN, "--standalone", *PLACE)]) == ["0/1 0 n1", "0/1 0 n2"]
+
+
+@pytest.mark.parametrize("shape", [[], ["--ntasks-per-node=2", "--cpus-per-task=2"], ["--ntasks=7"]], ids=str)
+def test_a_batch_script_starts_itself_whatever_its_tasks(cluster, head, shape):
+    output, state, _ = run_batch(cluster, head, "--nodes=2", *shape, wrapped(*LAUNCH, *PLACE))
+    assert (sorted(output.splitlines()), state) == (TWO_BY_TWO, "COMPLETED")
+
+
+def test_a_batch_jobs_exit_code_is_the_culprits(cluster, head):
+    worker = sh("[ $RANK != 3 ] || { echo broken >&2; exit 7; }; sleep 1000")
+    output, state, code = run_batch(cluster, head, "--nodes=2", wrapped(*LAUNCH, *worker))
+    assert (state, code, output.count("root cause")) == ("FAILED", "7:0", 1)
+    assert re.search(r"root cause: rank 3 on n2 .*\n    broken\n.*stopped\n$", output), output
+
+
+@pytest.mark.torch
+def test_the_example_script(cluster, head):
+    (cluster.folder / "train.py").symlink_to(WORKERS / "all_reduce.py")
+    script = (ROOT / "docs" / "examples" / "train.sbatch").read_text()
+    # These nodes have no GPUs.
+    script = cluster.write("train.sbatch", re.sub(r"#SBATCH --gpus.*\n", "", script).replace("node gpu", "node 1"))
+    output, state, _ = run_batch(cluster, head, "--cpus-per-task=4", script)
+    assert (sorted(output.splitlines()), state) == (["rank 0 of 2 has 3", "rank 1 of 2 has 3"], "COMPLETED")
+
+
+def test_a_step_smaller_than_its_job(head):
+    step = ["srun", "--nodes=2", "--ntasks=2", "--nodelist=n2,n3"]
+    job = head.run("salloc", "--nodes=3", "--ntasks-per-node=2", *step, "--ntasks-per-node=1", IDISTRUN, *PLACE)
+    assert lines_of([job]) == ["0/2 0 n2", "1/2 1 n3"]
+    assert lines_of([head.run("salloc", "--nodes=3", *LAUNCH, *PLACE)]) == TWO_BY_TWO
+
+
+def test_too_few_nodes_are_refused_at_once(head):
+    assert "ask it for more, with --nodes 3" in head.run(*SALLOC, IDISTRUN, "--nnodes", 3, "true", code=2).err
+    assert "give srun --nodes 3" in head.run(*SRUN, IDISTRUN, "--nnodes", 3, "true", code=2).err
+
+
+def test_several_launchers_on_a_node_are_shown_a_line_that_works(head):
+    job = head.run("srun", "--nodes=2", "--ntasks-per-node=2", IDISTRUN, *PLACE, code=2)
+    assert job.out == ""
+    line = re.search(r"started 4 launchers on 2 nodes.* run: (.*)", job.err)[1]
+    assert lines_of([head.run("sh", "-c", line)]) == TWO_BY_TWO
+
+
+def test_jobs_and_steps_that_share_nodes_stay_apart(cluster, head):
+    worker = sh(f"echo $RANK/$WORLD_SIZE $SLURM_JOB_ID.$SLURM_STEP_ID $MASTER_PORT; {UNTIL_GO}")
+    step = shlex.join(map(str, ["srun", "--overlap", IDISTRUN, *worker]))
+    jobs = [head.start(*SALLOC, *sh(f"{step} & {step} && wait $!")) for _ in range(2)]
+    seen = [line for job in jobs for line in job.wait_for(r"^(\d)/2 (\S+) (\d+)$", 4)]
+    cluster.write("go", "")
+    wait_all(jobs)
+    steps = {(step, port) for _, step, port in seen}
+    assert len(steps) == len({port for _, port in steps}) == 4
+    assert sorted(seen) == sorted((rank, *step) for rank in "01" for step in steps)
+
+
+def test_a_job_whose_port_another_has_taken_moves_on(cluster, head):
+    """The other job has the same size and program, and still waits for its second node."""
+    described = {"SLURM_JOB_ID": 1, "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": "n[1-2]"}
+    port = re.search(r"MASTER_PORT=(\d+)", head.run(IDISTRUN, "--dry-run", "true", env=described).out)[1]
+    worker = sh("echo $RANK $SLURM_JOB_ID.$SLURM_STEP_ID $MASTER_PORT")
+    other = [IDISTRUN, "--nnodes", 2, "--rdzv-endpoint", f"n1:{port}", *worker]
+    waiting = head.start(*other)
+    waiting.wait_for("without a secret|no secret")
+    ours = head.run(*SRUN, IDISTRUN, *worker).wait_for(r"^\d 1\.0 (\d+)$", 2)
+    assert ours[0] == ours[1] != port
+    assert lines_of([cluster.nodes[1].run(*other), waiting.wait()]) == [f"0 . {port}", f"1 . {port}"]
+
+
+@in_a_step_and_an_allocation
+def test_scancels_usr1_reaches_each_worker_once_and_the_exit_code_reaches_slurm(cluster, head, slurm):
     # SLURM signals children too, so the worker has none.
     worker = cluster.write(
         "worker.py",
@@ -32,16 +138,88 @@ def test_scancels_usr1_reaches_each_worker_once_and_the_exit_code_reaches_slurm(
         sys.exit(1 if signal.sigtimedwait([signal.SIGUSR1], 3) else 42 if os.environ["RANK"] == "3" else 0)
         """,
     )
-    step = head.start(*SRUN, *LAUNCH, worker)
+    step = head.start(*slurm, *LAUNCH, "--verbose", worker)
     head.run("scancel", "--signal=USR1", step.wait_for(r"^ready (\d+)", 4)[0])
     assert sorted(step.wait(42).wait_for(r"^usr1 (\d)")) == list("0123")
     assert step.err.count("idistrun: received SIGUSR1") == 2 and "exited with code 1" not in step.err
 
 
-def test_scancels_term_lets_workers_save_and_succeed(cluster, head):
+@in_a_step_and_an_allocation
+def test_scancels_term_lets_workers_save_and_succeed(cluster, head, slurm):
     script = f"trap 'echo term $RANK; {UNTIL_GO}; exit 0' TERM; echo ready $SLURM_JOB_ID; while :; do sleep 0.05; done"
-    step = head.start(*SRUN, *LAUNCH, *sh(script))
+    step = head.start(*slurm, *LAUNCH, "--verbose", *sh(script))
     head.run("scancel", "--signal=TERM", step.wait_for(r"^ready (\d+)", 4)[0])
     step.wait_for("^term", 4)
     cluster.write("go", "")
-    assert step.wait().err.count("every worker succeeded") == 2
+    assert step.wait().err.count("every worker succeeded") == (2 if slurm == SRUN else 1)
+
+
+@pytest.mark.parametrize("whom", ["--batch", "--full"])
+def test_a_signal_for_the_batch_script_reaches_the_workers(cluster, head, whom):
+    script = f"trap 'echo usr1 $RANK' USR1; echo ready; {UNTIL_GO}"
+    command = shlex.join(map(str, [*LAUNCH, *sh(script)]))
+    job = head.run("sbatch", "--parsable", "--nodes=2", "--output=out", f"--wrap=exec {command}").out.strip()
+    output = cluster.write("out", "")
+    wait_until(lambda: output.read_text().count("ready") == 4, "the workers run")
+    head.run("scancel", "--signal=USR1", whom, job)
+    wait_until(lambda: output.read_text().count("usr1") >= 4, "the workers have the signal")
+    cluster.write("go", "")
+    wait_until(lambda: not head.run("squeue", "-h").out, "the job has ended")
+    assert sorted(re.findall(r"usr1 (\d)", output.read_text())) == list("0123")
+    assert "JobState=COMPLETED" in head.run("scontrol", "show", "job", job).out
+
+
+def test_stdin_and_killing_the_front_in_an_allocation(cluster, head):
+    worker = shlex.join(map(str, [*LAUNCH, *sh("setsid sleep 1000 & echo got $RANK $(cat); sleep 1000")]))
+    job = head.start(*SALLOC, *sh(f"echo text | {worker} & echo front $!; {UNTIL_GO}"))
+    assert sorted(job.wait_for("^got (.*)", 4)) == ["0 text", "1", "2", "3"]
+    head.run("kill", f"-{signal.SIGKILL.value}", job.wait_for(r"^front (\d+)")[0])
+    wait_until(lambda: "sleep 1000 " not in cluster.processes().values(), "the workers have ended")
+    cluster.write("go", "")
+    job.wait()
+
+
+def test_a_missing_program_is_one_report_from_an_allocation(head):
+    job = head.run(*SALLOC, *LAUNCH, "./absent", code=127)
+    assert "./absent" in verdict_of(job) and job.err.count("root cause") == 1
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("shape", "places"),
+    [
+        (["--nodes=3", "--ntasks=5"], [(0, 0), (0, 1), (1, 0), (1, 1), (2, 0)]),
+        (["--nodes=2", "--ntasks=3", "--distribution=cyclic"], [(0, 0), (1, 0), (0, 1)]),
+        (["--nodes=1", "--ntasks=2", "--nodelist=n3"], [(0, 0), (0, 1)]),
+    ],
+    ids=["unequal", "cyclic", "smaller"],
+)
+def test_the_library_needs_no_launcher(cluster, head, shape, places):
+    for node in cluster.nodes[1:]:
+        node.set_hosts(f"127.0.1.1 {node.name}", *(f"{n.ipv4} {n.name}" for n in cluster.nodes if n is not node))
+    found = reports(head.run("salloc", "--nodes=3", "--ntasks=6", "srun", *shape, SCENARIO, "join"))
+    assert_one_job(found, len(places))
+    assert column(found, "node_rank", "local_rank") == places
+
+
+def random_host_list(chance):
+    def ranges():
+        width, low = chance.choice([0, 2, 3]), chance.choice([0, 1, 7, 9, 97, 998])
+        return f"{low:0{width}}" + chance.choice(["", f"-{low + chance.randrange(4):0{width}}"])
+
+    def bracketed():
+        return (
+            chance.choice(["n", "gpu-", "r1c", "a.b"]) + f"[{','.join(ranges() for _ in range(chance.randint(1, 3)))}]"
+        )
+
+    forms = [lambda: chance.choice(["a", "login01", "x-1"]), bracketed, lambda: bracketed() + bracketed()]
+    return ",".join(chance.choice(forms)() for _ in range(chance.randint(1, 3)))
+
+
+def test_host_lists_expand_as_scontrol_does(head):
+    chance = random.Random(1)
+    fixed = ["a,b[001,003],c", "n[0-2]", "n[098-101]", "r[1-2]n[08-10]"]
+    for text in fixed + [random_host_list(chance) for _ in range(100)]:
+        # -H reads the same lists, and counts a repeated host once.
+        ours = re.findall(r"^(\S+) is started", head.run(IDISTRUN, "--dry-run", "-H", text, "true").out, re.MULTILINE)
+        assert ours == list(dict.fromkeys(head.run("scontrol", "show", "hostnames", text).out.split())), text

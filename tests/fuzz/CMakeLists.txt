@@ -11,6 +11,7 @@ function(idist_fuzzer name)
 endfunction()
 
 idist_fuzzer(frames idist_net)
+idist_fuzzer(front idist_placement idist_store)
 idist_fuzzer(options idist_job)
 idist_fuzzer(store idist_store)
 idist_fuzzer(worker_text idist_diagnosis idist_output)

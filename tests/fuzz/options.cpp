@@ -20,7 +20,10 @@ void try_input(std::string_view input) {
     }
   }
   try {
-    const JobSpec spec = plan_job(parse_command_line(words), machine);
+    const auto plan = plan_launch(parse_command_line(words), machine);
+    const auto* front = std::get_if<FrontSpec>(&plan);
+    const JobSpec& spec = front ? front->first : std::get<JobSpec>(plan);
+    for (std::size_t i = 0; front && i < front->nodes.size(); ++i) require(is_host(front->nodes[i].host.name));
     require(spec.workers >= 1 && spec.workers <= workers_per_node_limit);
     if (spec.workers <= 16) require(!describe_job(spec).empty());
   } catch (const UsageError&) {

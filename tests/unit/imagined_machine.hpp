@@ -12,7 +12,9 @@ inline idistrun::job::Machine imagined_machine(const std::string& content_of_any
   }
   return {.environment = {{"PATH", "/bin"}},
           .hostname = "n1",
+          .folder = "/project",
           .fresh_id = "fresh",
+          .fresh_secret = "secret",
           .inspect =
               [](const std::string& path) {
                 if (path.starts_with("/bin/")) {
@@ -21,7 +23,9 @@ inline idistrun::job::Machine imagined_machine(const std::string& content_of_any
                 return path.ends_with(".py") ? FileFacts{FileFacts::Kind::file} : FileFacts{};
               },
           .read = [=](const std::string& /*path*/, std::size_t limit) { return content_of_any_file.substr(0, limit); },
+          .imports = [](const std::string& /*path*/) { return std::vector<std::string>(); },
           .has_interface = [](const std::string& name) { return name == "eth0"; },
+          .has_address = [](const std::string& address) { return address == "10.0.0.1"; },
           .cpus = [=] { return cpus; },
           .gpus = [] { return std::vector<Device>{{1}, {1}, {0}}; },
           .xpus = [] { return std::vector<Device>(); }};

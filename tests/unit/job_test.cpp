@@ -1,19 +1,11 @@
 #include <catch2/catch_test_macros.hpp>
 
-#include "launcher/job/plan.hpp"
-#include "tests/unit/imagined_machine.hpp"
+#include "tests/unit/plan_job.hpp"
 
 using namespace idistrun::job;
 using namespace std::chrono_literals;
-using Words = std::vector<std::string>;
 
 namespace {
-
-JobSpec plan(const std::string& line, const Environment& environment = {}) {
-  Machine machine = imagined_machine();
-  machine.environment.insert(environment.begin(), environment.end());
-  return plan_job(parse_command_line(split("idistrun " + line, ' ')), machine);
-}
 
 std::string endpoint(const std::string& options, const Environment& environment = {}) {
   const RendezvousSpec nodes = plan(options + " a.py", environment).rendezvous;

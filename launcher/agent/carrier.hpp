@@ -1,0 +1,66 @@
+// One process that carries launchers to nodes for a front: an ssh, an srun, or for this machine the launcher itself.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "launcher/agent/relay.hpp"
+#include "launcher/placement/carriers.hpp"
+#include "launcher/placement/frames.hpp"
+#include "launcher/placement/reports.hpp"
+#include "launcher/process/spawn.hpp"
+
+namespace idistrun::agent {
+
+// Must live as long as the event loop runs. Until its order is sent, it keeps what it reads off the console.
+class Carrier {
+ public:
+  struct Site {
+    boost::asio::any_io_executor executor;
+    Outlets& outlets;
+    const placement::Binary& binary;
+    std::string mark;
+    bool prompts = false;
+    std::function<void()> ready;
+    std::function<void(const placement::Report& report)> report;
+  };
+
+  // Fills in the command's descriptors. Throws std::system_error.
+  Carrier(const Site& site, process::Command command);
+
+  pid_t pid() const { return pid_; }
+  const std::optional<placement::Whereabouts>& whereabouts() const { return whereabouts_; }
+  std::string early_errors() const { return early_errors_.text(); }
+  bool is_ordered() const { return ordered_; }
+
+  void send_bytes(std::string bytes);
+  void send(const placement::Frame& frame);
+  void send_order(const job::Order& order);
+
+  // The launchers at the other end then kill their workers, and exit.
+  void hang_up();
+
+  // For when the process has ended.
+  void finish();
+
+ private:
+  std::string sift_output(std::string_view bytes);
+  std::string sift_errors(std::string_view bytes);
+  void write();
+
+  const Site& site_;
+  boost::asio::posix::stream_descriptor input_;
+  std::deque<std::string> outbox_;  // the first is being written
+  std::shared_ptr<Relay> out_, err_;
+  pid_t pid_ = 0;
+  bool ordered_ = false;
+  bool sent_binary_ = false;
+  std::string early_line_;
+  output::Tail early_errors_;
+  std::optional<placement::Whereabouts> whereabouts_;
+  placement::ReportSieve sieve_;
+};
+
+}  // namespace idistrun::agent

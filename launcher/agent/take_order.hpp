@@ -1,0 +1,9 @@
+#pragma once
+
+namespace idistrun::agent {
+
+// The way in for a launcher that a front has started. Returns the job's exit code. Forks, so no thread may exist.
+// A `copy` was sent to this host for the one job, and removes itself at once.
+int take_order(bool copy);
+
+}  // namespace idistrun::agent

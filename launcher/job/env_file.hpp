@@ -1,0 +1,17 @@
+// -x and --env-file. Values are often secrets, so no message here shows one.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "launcher/job/settings.hpp"
+
+namespace idistrun::job {
+
+bool is_variable_name(std::string_view text);
+
+// Lines of [export] NAME=VALUE, where shells, dotenv and Docker agree on the meaning, or the first two do. A bare NAME
+// takes its value from `inherited`.
+Environment parse_env_file(std::string_view bytes, const std::string& path, const Environment& inherited);
+
+}  // namespace idistrun::job

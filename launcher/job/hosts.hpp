@@ -1,0 +1,31 @@
+// -H and --hostfile. No name that comes out of here can be taken for an option or for shell text.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "launcher/job/settings.hpp"
+
+namespace idistrun::job {
+
+struct Host {
+  std::string name;
+  std::string user;          // empty to leave it to ssh
+  std::optional<int> slots;  // not set for a bare name that is given once
+
+  bool operator==(const Host&) const = default;
+};
+
+bool is_address(int family, const std::string& text);
+bool is_ipv6(const std::string& text);
+
+// A name or an address, IPv6 without brackets.
+bool is_host(const std::string& text);
+
+// A host that comes again keeps its first place, and its slots add up.
+std::vector<Host> parse_hosts(const std::vector<Setting>& lists);
+std::vector<Host> parse_host_file(std::string_view bytes, const std::string& path);
+
+}  // namespace idistrun::job

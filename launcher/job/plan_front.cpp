@@ -1,0 +1,178 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+
+#include "launcher/job/plan.hpp"
+#include "launcher/job/text_file.hpp"
+
+namespace idistrun::job {
+namespace {
+
+// They describe one machine or one login, and would mislead on another.
+constexpr std::array bound_prefixes{"SSH_", "XDG_RUNTIME_DIR", "XDG_SESSION_", "DBUS_SESSION_"};
+constexpr std::array bound_names{"HOSTNAME", "HOST", "DISPLAY", "KRB5CCNAME"};
+constexpr std::array account_names{"HOME", "USER", "LOGNAME"};
+
+std::optional<Setting> host_option(const Settings& settings) {
+  const auto list = settings.find("hosts"), file = settings.find("hostfile");
+  if (list && file) file->reject("this and --hosts both name the hosts; give one of them");
+  return list ? list : file;
+}
+
+bool is_this_machine(const Host& host, const Machine& machine) {
+  const std::string name = lower_case(host.name), own = lower_case(machine.hostname);
+  return host.user.empty() &&
+         (name == "localhost" || name == own || name == own.substr(0, own.find('.')) || machine.has_address(name));
+}
+
+// Gives each host its workers, and drops the hosts that get none.
+void share_out(const Settings& settings, std::vector<Host>& hosts) {
+  if (const auto count = settings.find("nnodes")) {
+    const auto wanted = parse_integer(count->value, 1, static_cast<int>(hosts.size()));
+    if (!wanted) count->reject(fmt::format("{} hosts are listed; leave it out to use them all", hosts.size()));
+    hosts.resize(*wanted);
+  }
+  const auto each = settings.find("nproc-per-node"), total = settings.find("num-proc");
+  // A word such as gpu is for each node to count.
+  if (each && !parse_integer(each->value, INT_MIN, INT_MAX)) {
+    if (total) total->reject("with " + each->origin + " " + each->value + " the nodes count the workers; leave it out");
+    for (Host& host : hosts) host.slots.reset();
+    return;
+  }
+
+  int left = total ? total->integer(1, INT_MAX) : INT_MAX, offered = 0, index = 0;
+  const auto fallback = settings.find("slots-per-host");
+  const int host_count = static_cast<int>(hosts.size());
+  const bool spreads =
+      total && !fallback && std::ranges::none_of(hosts, [](const Host& h) { return h.slots.has_value(); });
+  for (Host& host : hosts) {
+    int slots = host.slots.value_or(fallback ? fallback->integer(1, workers_per_node_limit) : 1);
+    if (spreads) slots = std::min(workers_per_node_limit, (left - 1) / (host_count - index++) + 1);
+    if (each) {
+      slots = each->integer(1, workers_per_node_limit);
+      if (host.slots && slots > *host.slots) each->reject(fmt::format("{} has only {} slots", host.name, *host.slots));
+    }
+    offered += slots;
+    host.slots = std::min(slots, left);
+    left -= *host.slots;
+  }
+  if (total && left > 0) total->reject(fmt::format("the hosts have only {} slots; give more, as in n1:8", offered));
+  std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });
+}
+
+std::vector<FrontSpec::Node> plan_nodes(const PlanInput& input, const Setting& option) {
+  const Settings& settings = input.settings;
+  if (const auto rank = settings.find("node-rank")) rank->reject("the order of the hosts sets the ranks; leave it out");
+  std::vector<Host> hosts = settings.find("hosts") ? parse_hosts(settings.all("hosts"))
+                                                   : parse_host_file(input.read(option, text_file_limit), option.value);
+  share_out(settings, hosts);
+  std::vector<FrontSpec::Node> nodes;
+  nodes.reserve(hosts.size());
+  for (const Host& host : hosts) nodes.push_back({host, is_this_machine(host, input.machine)});
+  return nodes;
+}
+
+void plan_ssh(const PlanInput& input, const Setting& option, FrontSpec& spec) {
+  const Settings& settings = input.settings;
+  if (const auto port = settings.find("ssh-port")) spec.ssh_port = std::to_string(port->integer(1, 65535));
+  if (const auto identity = settings.find("ssh-identity-file")) {
+    if (input.machine.inspect(identity->value).kind != FileFacts::Kind::file) identity->reject("there is no such file");
+    spec.ssh_identity = identity->value;
+  }
+  if (!std::ranges::all_of(spec.nodes, &FrontSpec::Node::is_local)) {
+    spec.carrier = locate("ssh", input.machine).value_or("");
+    if (spec.carrier.empty()) option.reject("ssh is not on PATH; install OpenSSH's client");
+  }
+
+  for (const auto& [name, value] : input.machine.environment) {
+    const auto starts = [&name = name](const char* prefix) { return name.starts_with(prefix); };
+    const bool bound = std::ranges::any_of(bound_prefixes, starts) || std::ranges::count(bound_names, name) > 0 ||
+                       (input.persona == Persona::horovodrun && name.ends_with("CUDA_VISIBLE_DEVICES"));
+    if (!bound && name != "IDIST_SECRET") spec.order.environment.emplace(name, value);
+  }
+  spec.order.posting = Posting{.job = spec.id};
+}
+
+// How many nodes srun is to start on; 0 unless this is a batch script or an allocation's shell that names no peer.
+int nodes_in_allocation(const PlanInput& input) {
+  const Settings& settings = input.settings;
+  const Environment& environment = input.machine.environment;
+  const auto count = settings.find("nnodes");
+  if (!count || !variable_setting(environment, "SLURM_JOB_ID") || is_worker(environment)) return 0;
+  for (const char* name : {"node-rank", "master-addr", "rdzv-endpoint", "standalone"}) {
+    if (settings.find(name)) return 0;
+  }
+  const auto [least, most] = node_bounds(*count);
+  if (const auto step = slurm_step(environment); most == 1 || (step && step->task_count > 1)) return 0;
+  auto allocated = variable_setting(environment, "SLURM_JOB_NUM_NODES");
+  if (!allocated) return 0;
+  const int have = allocated->integer(1, INT_MAX);
+  if (have < least) {
+    count->reject(fmt::format("SLURM's job has only {} node{}; ask it for more, with --nodes {}", have,
+                              have == 1 ? "" : "s", least));
+  }
+  return std::min(have, most);
+}
+
+// Options are checked here, before any node is called. What only a node can know is taken on trust.
+JobSpec rehearse(Order order, Machine machine) {
+  machine.has_interface = [](const std::string& /*name*/) { return true; };
+  machine.gpus = machine.xpus = [] { return std::vector<Device>(1); };
+  if (!order.posting) order.posting = Posting{"slurm", 0, {machine.hostname}};
+  order.line.settings.remove("numa-binding");
+  order.line.settings.remove("virtual-local-rank");
+  return plan_job(order, machine);
+}
+
+}  // namespace
+
+std::optional<FrontSpec> plan_front(const PlanInput& input) {
+  const Machine& machine = input.machine;
+  FrontSpec spec{.id = machine.fresh_id,
+                 .environment = machine.environment,
+                 .order = {.line = input.line, .folder = machine.folder, .secret = machine.fresh_secret}};
+  if (const auto hosts = host_option(input.settings)) {
+    spec.nodes = plan_nodes(input, *hosts);
+    spec.node_count = static_cast<int>(spec.nodes.size());
+    plan_ssh(input, *hosts, spec);
+  } else if (spec.node_count = nodes_in_allocation(input); spec.node_count > 0) {
+    spec.carrier = locate("srun", machine).value_or("");
+    if (spec.carrier.empty()) throw UsageError("srun is not on PATH, and is needed to start on SLURM's other nodes");
+    spec.is_inside_step = machine.environment.contains("SLURM_STEP_NODELIST");
+    // srun is kept from seeing it, but scripts size their data loaders by it.
+    if (const auto cpus = variable_setting(machine.environment, "SLURM_CPUS_PER_TASK")) {
+      spec.order.environment[cpus->origin] = cpus->value;
+    }
+  } else {
+    return std::nullopt;
+  }
+
+  if (machine.folder.empty())
+    throw UsageError("the working folder has been removed; change to one that all nodes have");
+  Settings& settings = spec.order.line.settings = input.settings;
+  for (const auto& [name, value] : added_variables(input)) settings.add("env", {name + "=" + value, "-x"});
+  for (const char* name : {"hosts", "hostfile", "env-file", "config", "config-file", "secret-file", "slots-per-host",
+                           "ssh-port", "ssh-identity-file", "nnodes"}) {
+    settings.remove(name);
+  }
+  settings.add("nnodes", {std::to_string(spec.node_count), "the node count"});
+  spec.first = rehearse(spec.nodes.empty() ? spec.order : order_for(spec, 0, {spec.nodes[0].host.name}), machine);
+  return spec;
+}
+
+Order order_for(const FrontSpec& spec, int index, std::vector<std::string> hosts) {
+  const Host& host = spec.nodes.at(index).host;
+  Order order = spec.order;
+  order.posting->node_rank = index;
+  order.posting->hosts = std::move(hosts);
+  order.line.settings.remove("num-proc");
+  if (host.slots) order.line.settings.add("nproc-per-node", {std::to_string(*host.slots), "the slots of " + host.name});
+  if (!host.user.empty()) {
+    for (const char* name : account_names) order.environment.erase(name);
+  }
+  return order;
+}
+
+}  // namespace idistrun::job

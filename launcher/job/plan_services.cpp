@@ -1,0 +1,93 @@
+// Which rendezvous the workers are served besides PyTorch's: Horovod's, or MPICH's.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <system_error>
+
+#include "launcher/job/plan.hpp"
+#include "runtime/contract/exit_codes.hpp"
+
+namespace idistrun::job {
+namespace {
+
+constexpr std::size_t script_bytes_searched = std::size_t{1} << 20;
+
+enum class Mpi { none, mpich, open_mpi };
+
+// Only for a program that calls MPI_Init itself. Many merely link an MPI, through LibTorch.
+Mpi mpi_of(const std::string& executable, const Machine& machine) {
+  const std::vector<std::string> names = machine.imports(executable);
+  const auto has = [&](std::string_view start) {
+    return std::ranges::any_of(names, [&](const std::string& name) { return name.starts_with(start); });
+  };
+  const auto calls = [&](const char* name) { return std::ranges::count(names, name) > 0; };
+  if (!calls("MPI_Init") && !calls("MPI_Init_thread") && !has("mpi_init_")) return Mpi::none;
+  if (has("ompi_") || has("libmpi.so.40") || has("libmpi_mpifh")) return Mpi::open_mpi;
+  return has("libmpich") || has("libmpi.so.12") || has("libmpifort") ? Mpi::mpich : Mpi::none;
+}
+
+// Whether the Python script that the workers run imports `module` at its top level.
+bool script_imports(const ProgramSpec& program, const Machine& machine, const std::string& module) {
+  std::vector<std::string> words = program.command;
+  words.insert(words.end(), program.arguments.begin(), program.arguments.end());
+  const auto script = std::ranges::find_if(words, [](const std::string& word) { return word.ends_with(".py"); });
+  if (script == words.end() || machine.inspect(*script).head.empty()) return false;
+  try {
+    const std::string text = "\n" + machine.read(*script, script_bytes_searched);
+    return text.find("\nimport " + module) != std::string::npos || text.find("\nfrom " + module) != std::string::npos;
+  } catch (const std::system_error&) {
+    return false;
+  }
+}
+
+void reject_what_cannot_be_served(const Settings& settings) {
+  for (const char* name : {"min-np", "max-np", "host-discovery-script"}) {
+    if (const auto setting = settings.find(name)) setting->reject("a job keeps its size; give -np, and --max-restarts");
+  }
+  if (settings.is_on("jsrun")) throw UsageError("--jsrun is not supported; use -H or --hostfile, which need ssh");
+  if (settings.is_on("gloo") && settings.is_on("mpi")) {
+    throw UsageError("--gloo and --mpi contradict each other; leave one of them out");
+  }
+}
+
+}  // namespace
+
+void plan_services(const PlanInput& input, JobSpec& spec) {
+  const Settings& settings = input.settings;
+  reject_what_cannot_be_served(settings);
+  spec.serves_pmi = settings.is_on("pmi") || settings.is_on("mpi");
+  spec.serves_horovod =
+      settings.is_on("horovod") || settings.is_on("gloo") || (input.persona == Persona::horovodrun && !spec.serves_pmi);
+  if (settings.is_on("check")) spec.check = CheckSpec{static_cast<int>(input.machine.gpus().size())};
+  if ((spec.serves_pmi || spec.serves_horovod || spec.check) && !spec.rendezvous.launcher_serves_store) {
+    if (const auto store = settings.find("store")) {
+      store->reject("--pmi, --horovod and --check need the launcher's store; leave it out");
+    }
+    spec.rendezvous.launcher_serves_store = true;
+  }
+  if (spec.workers == 1 && spec.rendezvous.max_nodes == 1) return;
+
+  const Mpi mpi = spec.program.obstacle ? Mpi::none : mpi_of(spec.program.executable, input.machine);
+  if (mpi == Mpi::mpich && spec.rendezvous.launcher_serves_store) spec.serves_pmi = true;
+  if (mpi == Mpi::open_mpi) {
+    spec.program.obstacle = {
+        idist::exit_codes::cannot_run,
+        fmt::format("cannot run '{}': it is built with Open MPI, so each worker would be a job of one; start it with "
+                    "mpirun or srun, or build it with MPICH",
+                    spec.program.executable)};
+  }
+  if (spec.serves_pmi) return;
+  if (mpi == Mpi::mpich || script_imports(spec.program, input.machine, "mpi4py")) {
+    spec.notices.emplace_back(
+        "the program uses MPI, which will see each worker as a job of one; MPICH needs --pmi, and Open MPI needs "
+        "mpirun "
+        "or srun");
+  }
+  if (!spec.serves_horovod && script_imports(spec.program, input.machine, "horovod")) {
+    spec.notices.emplace_back(
+        "the script imports Horovod, which will see each worker as a job of one; add --horovod, or --pmi if Horovod "
+        "was built for MPICH only");
+  }
+}
+
+}  // namespace idistrun::job

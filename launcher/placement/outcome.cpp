@@ -1,0 +1,69 @@
+#include "launcher/placement/outcome.hpp"
+
+#include <fmt/format.h>
+
+namespace idistrun::placement {
+namespace {
+
+constexpr std::size_t messages_remembered = 1000;
+constexpr std::size_t failures_shown = 10;
+
+}  // namespace
+
+std::optional<std::string> Outcome::hear(const Report& report) {
+  switch (report.kind) {
+    case Report::Kind::of_node:
+      return report.text;
+    case Report::Kind::of_job:
+      if (shown_.size() == messages_remembered) shown_.clear();
+      return shown_.insert(report.text).second ? std::optional(report.text) : std::nullopt;
+    case Report::Kind::started:
+      started_.insert(report.node);
+      break;
+    case Report::Kind::verdict:
+      verdicts_[report.node] = {report.code, report.text};
+      break;
+    case Report::Kind::gave_up:
+      fail(report.text, report.code);
+      break;
+    case Report::Kind::took_input:
+      break;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> Outcome::carrier_ended(int index, int code) {
+  const bool is_srun = spec_.nodes.empty();
+  if (is_doomed() || (is_srun ? !verdicts_.empty() : verdicts_.contains(index))) return std::nullopt;
+  const std::string loss =
+      is_srun ? fmt::format("srun ended with code {}", code)
+              : fmt::format("the connection to {} ended with code {}", spec_.nodes[index].host.name, code);
+  if (!has_started()) {
+    fail(loss + " before the job started" +
+         (is_srun ? "; idistrun and the working folder must be on a file system that all nodes share" : ""));
+    return std::nullopt;
+  }
+  if (first_loss_.empty()) first_loss_ = loss;
+  return is_srun ? std::nullopt : std::optional(loss + "; that node kills its workers by itself");
+}
+
+void Outcome::fail(const std::string& reason, int code) { failures_.push_back({code, reason}); }
+
+void Outcome::interrupt(int signal) {
+  if (!is_doomed()) fail("interrupted before the job started", idist::exit_codes::of_signal(signal));
+}
+
+Outcome::Result Outcome::result() const {
+  if (is_doomed()) {
+    Result result = failures_.front();
+    for (std::size_t i = 1; i < std::min(failures_.size(), failures_shown); ++i) {
+      if (result.text.find(failures_[i].text) == std::string::npos) result.text += "\n" + failures_[i].text;
+    }
+    return result;
+  }
+  // Nodes differ only if they have lost each other. The lowest is the likeliest to have been with the coordinator.
+  if (!verdicts_.empty()) return verdicts_.begin()->second;
+  return {idist::exit_codes::launcher_failure, "root cause: " + first_loss_ + ", and no node reported a result"};
+}
+
+}  // namespace idistrun::placement

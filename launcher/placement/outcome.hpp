@@ -1,0 +1,46 @@
+// What a front makes of its nodes' reports: which messages to show, whether the job can still start, and how it ended.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "launcher/job/front_spec.hpp"
+#include "launcher/placement/reports.hpp"
+#include "runtime/contract/exit_codes.hpp"
+
+namespace idistrun::placement {
+
+class Outcome {
+ public:
+  struct Result {
+    int code = 0;
+    std::string text;
+  };
+
+  explicit Outcome(const job::FrontSpec& spec) : spec_(spec) {}
+
+  // Both may return something to tell the user now.
+  std::optional<std::string> hear(const Report& report);
+  std::optional<std::string> carrier_ended(int index, int code);
+
+  // These two are for before the job has started.
+  void fail(const std::string& reason, int code = idist::exit_codes::launcher_failure);
+  void interrupt(int signal);
+
+  bool has_started() const { return !started_.empty(); }
+  bool is_doomed() const { return !failures_.empty(); }
+  Result result() const;
+
+ private:
+  const job::FrontSpec& spec_;
+  std::set<int> started_;
+  std::map<int, Result> verdicts_;  // by node
+  std::vector<Result> failures_;
+  std::set<std::string> shown_;
+  std::string first_loss_;
+};
+
+}  // namespace idistrun::placement

@@ -1,0 +1,16 @@
+// Shorthands for planning on the imagined machine.
+#pragma once
+
+#include "launcher/job/plan.hpp"
+#include "tests/unit/imagined_machine.hpp"
+
+using Words = std::vector<std::string>;
+
+// `file` is the content of any file that the line names.
+template <typename Spec = idistrun::job::JobSpec>
+Spec plan(const std::string& line, const idistrun::job::Environment& environment = {}, const std::string& file = "") {
+  using namespace idistrun::job;
+  Machine machine = imagined_machine(file);
+  machine.environment.insert(environment.begin(), environment.end());
+  return std::get<Spec>(plan_launch(parse_command_line(split("idistrun " + line, ' ')), machine));
+}
