@@ -58,11 +58,7 @@ class Front {
         alarm_(executor, [this] { beat(); }),
         signals_(executor, std::move(lines),
                  {.signal = [this](int signal, bool /*delivered*/) { on_signal(signal); },
-                  .guardian_died =
-                      [] {
-                        process::kill_descendants(process::kill_patience);
-                        std::exit(idist::exit_codes::launcher_failure);
-                      }}) {}
+                  .guardian_died = [this] { abandon(); }}) {}
 
   void start() {
     if (spec_.nodes.empty()) {
@@ -207,7 +203,18 @@ class Front {
     if (alive_.empty()) finish();
   }
 
+  // Killing srun at once would leave its tasks to notice the silence, a minute later.
+  void abandon() {
+    abandoned_ = true;
+    hang_up();
+    if (finished_) finish();
+  }
+
   void finish() {
+    if (abandoned_) {
+      process::kill_descendants(process::kill_patience);
+      std::exit(idist::exit_codes::launcher_failure);
+    }
     finished_ = outcome_.result();
     alarm_.set(std::nullopt);
     if (input_) input_->stop();
@@ -237,6 +244,7 @@ class Front {
   net::Alarm alarm_;
   SignalWatch signals_;
   bool interrupted_ = false;
+  bool abandoned_ = false;
   std::optional<Clock::time_point> ending_;  // when carriers that are still there get killed
   std::optional<placement::Outcome::Result> finished_;
 };

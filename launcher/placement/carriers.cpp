@@ -85,6 +85,7 @@ std::vector<std::string> ssh_command(const job::FrontSpec& spec, const job::Host
   return words;
 }
 
+// A site's default could bind our one task, and so all its workers, to a single core.
 std::vector<std::string> srun_command(const job::FrontSpec& spec, const std::string& binary_path) {
   std::vector<std::string> words{"srun",
                                  fmt::format("--nodes={}", spec.node_count),

@@ -67,7 +67,8 @@ def test_options_and_the_yaml_file_become_variables(local, horovodrun):
 def test_output_is_stamped_and_kept_by_rank(local, horovodrun):
     job = horovodrun("-np", 11, "--output-filename", "logs", "-prefix-timestamp", *sh("echo o$RANK; echo e >&2"))
     assert re.search(r"^\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d \d{4}\[10\]<stdout>:o10$", job.out, re.MULTILINE), job
-    assert [(local.folder / "logs/rank.03" / name).read_text() for name in ("stdout", "stderr")] == ["o3\n", "e\n"]
+    for name, text in ("stdout", "o3"), ("stderr", "e"):
+        assert (local.folder / "logs/rank.03" / name).read_text()[24:] == f"[3]<{name}>:{text}\n"
 
 
 @pytest.mark.parametrize(

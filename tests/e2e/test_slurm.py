@@ -16,6 +16,7 @@ SALLOC = ["salloc", "--quiet", "--nodes", 2]
 LAUNCH = [IDISTRUN, "--nnodes", 2, "--nproc-per-node", 2]
 PLACE = sh("echo $RANK/$WORLD_SIZE $GROUP_RANK $(hostname)")
 TWO_BY_TWO = ["0/4 0 n1", "1/4 0 n1", "2/4 1 n2", "3/4 1 n2"]
+NO_BINDING = "srun: cluster configuration lacks support for cpu binding\n"
 
 in_a_step_and_an_allocation = pytest.mark.parametrize("slurm", [SRUN, SALLOC], ids=["srun", "salloc"])
 
@@ -34,7 +35,7 @@ def run_batch(cluster, head, *arguments):
     job = head.run("sbatch", "--parsable", "--output=out", *arguments).out.strip()
     wait_until(lambda: not head.run("squeue", "-h").out, "the job has ended")
     facts = dict(re.findall(r"(\w+)=(\S+)", head.run("scontrol", "show", "job", job).out))
-    return (cluster.folder / "out").read_text(), facts["JobState"], facts["ExitCode"]
+    return (cluster.folder / "out").read_text().replace(NO_BINDING, ""), facts["JobState"], facts["ExitCode"]
 
 
 def wrapped(*command):
@@ -45,7 +46,7 @@ def wrapped(*command):
 def test_one_line_is_enough(head, slurm):
     job = head.run(*slurm, *LAUNCH, *PLACE)
     assert lines_of([job]) == TWO_BY_TWO
-    assert "secret" in job.err if slurm == SRUN else job.err == ""
+    assert "secret" in job.err if slurm == SRUN else job.err == NO_BINDING
 
 
 def test_a_step_gives_the_node_count_and_options_still_win(head):
@@ -141,7 +142,7 @@ def test_scancels_usr1_reaches_each_worker_once_and_the_exit_code_reaches_slurm(
     step = head.start(*slurm, *LAUNCH, "--verbose", worker)
     head.run("scancel", "--signal=USR1", step.wait_for(r"^ready (\d+)", 4)[0])
     assert sorted(step.wait(42).wait_for(r"^usr1 (\d)")) == list("0123")
-    assert step.err.count("idistrun: received SIGUSR1") == 2 and "exited with code 1" not in step.err
+    assert step.err.count("received SIGUSR1") == 2 and "exited with code 1" not in step.err
 
 
 @in_a_step_and_an_allocation
@@ -151,7 +152,7 @@ def test_scancels_term_lets_workers_save_and_succeed(cluster, head, slurm):
     head.run("scancel", "--signal=TERM", step.wait_for(r"^ready (\d+)", 4)[0])
     step.wait_for("^term", 4)
     cluster.write("go", "")
-    assert step.wait().err.count("every worker succeeded") == (2 if slurm == SRUN else 1)
+    assert step.wait().err.count("every worker succeeded") == 2
 
 
 @pytest.mark.parametrize("whom", ["--batch", "--full"])

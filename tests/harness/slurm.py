@@ -40,6 +40,8 @@ class Slurm:
                 MpiDefault=none
                 ProctrackType=proctrack/linuxproc
                 TaskPlugin=task/none
+                SelectType=select/cons_tres
+                SelectTypeParameters=CR_CPU
                 JobAcctGatherType=jobacct_gather/none
                 SlurmdParameters=config_overrides
                 NodeName={names} CPUs=4
