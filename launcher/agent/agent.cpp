@@ -153,8 +153,9 @@ class Agent {
     journal_.finished(result);
     uplink_.close([this] {
       // A pager may take hours, and the output of a success is worth that. After a failure, a scheduler is waiting.
+      // A front decides that for itself, and has yet to read the verdict.
       const bool patient =
-          !interrupted_ && (result_->code == 0 || isatty(STDIN_FILENO) || outlets_.err().is_terminal());
+          !interrupted_ && (result_->code == 0 || front_ || isatty(STDIN_FILENO) || outlets_.err().is_terminal());
       outlets_.flush(patient, [this] { std::exit(result_->code); });
     });
   }

@@ -7,6 +7,7 @@
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/post.hpp>
 #include <filesystem>
+#include <utility>
 
 #include "launcher/agent/carrier.hpp"
 #include "launcher/agent/front_input.hpp"
@@ -62,7 +63,9 @@ class Front {
 
   void start() {
     if (spec_.nodes.empty()) {
-      carry(placement::srun_command(spec_, binary_.path), spec_.carrier,
+      const Report missing{Report::Kind::gave_up, 0, idist::exit_codes::launcher_failure,
+                           "a node lacks " + binary_.path + "; put idistrun on a file system that all nodes share"};
+      carry(placement::srun_command(spec_, binary_.path, encode(missing, site_.mark)), spec_.carrier,
             placement::srun_environment(spec_.environment));
       send_orders();
     }
@@ -132,7 +135,11 @@ class Front {
   void on_signal(int signal) {
     if (signal == SIGCHLD) return reap();
     const bool stops = spec_.first.stop_signals.contains(signal);
-    if (stops) interrupted_ = true;
+    if (stops) {
+      const bool kills = std::exchange(interrupted_, true) && signal == SIGINT;
+      const auto patience = kills ? job::Duration(2 * hang_up_patience) : spec_.first.grace + node_timeout();
+      give_up_at_ = std::min(give_up_at_, Clock::now() + patience);
+    }
     if (stops && finished_) return flush();
     if (stops && !outcome_.has_started()) {
       outcome_.interrupt(signal);
@@ -168,13 +175,21 @@ class Front {
     advance();
   }
 
+  job::Duration node_timeout() const { return spec_.first.rendezvous.node_timeout; }
+
   void beat() {
     const auto now = Clock::now();
-    alarm_.set(now + membership::Liveness(spec_.first.rendezvous.node_timeout).interval());
+    alarm_.set(now + membership::Liveness(node_timeout()).interval());
     if (ending_) {
       if (now < *ending_) return;
       for (const auto& [pid, _] : alive_) kill(-pid, SIGKILL);
       return;
+    }
+    // A node that is stuck may keep its carrier alive. But while our reader is behind, any node may be waiting for it.
+    if (!outcome_.has_failed() || outlets_.out().is_full() || outlets_.err().is_full()) failed_since_ = now;
+    if (now > give_up_at_ || now > failed_since_ + node_timeout()) {
+      outcome_.give_up();
+      return hang_up();
     }
     for (Carrier& carrier : carriers_) {
       if (carrier.whereabouts() || carrier.is_ordered()) carrier.send({Frame::Kind::heartbeat});
@@ -245,6 +260,8 @@ class Front {
   SignalWatch signals_;
   bool interrupted_ = false;
   bool abandoned_ = false;
+  Clock::time_point failed_since_ = began_;
+  Clock::time_point give_up_at_ = Clock::time_point::max();
   std::optional<Clock::time_point> ending_;  // when carriers that are still there get killed
   std::optional<placement::Outcome::Result> finished_;
 };
@@ -266,7 +283,8 @@ void run_front(const job::FrontSpec& spec, const std::string& version, process::
 }
 
 std::string describe_carriers(const job::FrontSpec& spec) {
-  if (spec.nodes.empty()) return "started by: " + job::shell_line(placement::srun_command(spec, own_path())) + "\n";
+  if (spec.nodes.empty())
+    return "started by: " + job::shell_line(placement::srun_command(spec, own_path(), "...")) + "\n";
   std::string text;
   for (const job::FrontSpec::Node& node : spec.nodes) {
     const std::string command = job::shell_line(placement::ssh_command(spec, node.host, "..."));

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <climits>
+#include <cstdlib>
 #include <filesystem>
 
 #include "launcher/process/descriptor.hpp"
@@ -71,11 +72,12 @@ std::string ask_cuda_driver() {
 }
 
 // In a child, since the driver starts threads and maps memory that a launcher must not keep.
-std::vector<job::Device> nvidia_gpus() {
+std::vector<job::Device> nvidia_gpus(const job::Environment& environment) {
   process::Pipe answer = process::open_pipe();
   const pid_t pid = fork();
   if (pid < 0) throw std::system_error(errno, std::generic_category(), "fork");
   if (pid == 0) {
+    for (const auto& [name, value] : environment) setenv(name.c_str(), value.c_str(), 1);
     const std::string lines = ask_cuda_driver();
     _exit(write(answer.write_end.get(), lines.data(), lines.size()) < 0 ? 1 : 0);
   }
@@ -115,7 +117,7 @@ std::vector<job::Cpu> allowed_cpus() {
 }
 
 std::vector<job::Device> visible_gpus(const job::Environment& environment) {
-  if (auto devices = nvidia_gpus(); !devices.empty()) return devices;
+  if (auto devices = nvidia_gpus(environment); !devices.empty()) return devices;
   const auto count = std::ranges::count_if(entries("/sys/class/kfd/kfd/topology/nodes", ""),
                                            [](const fs::path& node) { return first_number_in(node / "gpu_id") > 0; });
   return masked(count, environment, {"ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"});

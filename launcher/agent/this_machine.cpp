@@ -14,6 +14,7 @@
 #include "launcher/process/imports.hpp"
 #include "rendezvous/net/address.hpp"
 #include "rendezvous/net/session.hpp"
+#include "runtime/contract/slurm.hpp"
 
 namespace idistrun::agent {
 namespace {
@@ -43,12 +44,6 @@ std::string working_folder(const job::Environment& environment) {
   return std::filesystem::current_path(ignored);
 }
 
-std::string random_digits(std::size_t bytes) {
-  std::string digits;
-  for (const char byte : net::random_bytes(bytes)) digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-  return digits;
-}
-
 std::string random_uuid() {
   std::string digits = random_digits(16);
   digits[12] = '4';
@@ -68,6 +63,12 @@ job::FileFacts inspect(const std::string& path) {
 
 }  // namespace
 
+std::string random_digits(std::size_t bytes) {
+  std::string digits;
+  for (const char byte : net::random_bytes(bytes)) digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  return digits;
+}
+
 job::Machine this_machine() {
   const job::Environment environment = read_environment();
   return {.environment = environment,
@@ -75,14 +76,15 @@ job::Machine this_machine() {
           .folder = working_folder(environment),
           .fresh_id = random_uuid(),
           .fresh_secret = random_digits(32),
+          .has_terminal = idist::slurm::has_terminal(),
           .inspect = inspect,
           .read = process::read_file,
           .imports = process::imported_names,
           .has_interface = [](const std::string& name) { return if_nametoindex(name.c_str()) != 0; },
           .has_address = [](const std::string& address) { return net::interface_of(address).has_value(); },
           .cpus = allowed_cpus,
-          .gpus = [environment] { return visible_gpus(environment); },
-          .xpus = [environment] { return visible_xpus(environment); }};
+          .gpus = visible_gpus,
+          .xpus = visible_xpus};
 }
 
 }  // namespace idistrun::agent

@@ -7,4 +7,7 @@ namespace idistrun::agent {
 // The real one, for planning a job. Asking for its GPUs forks, so no thread may exist by then.
 job::Machine this_machine();
 
+// That many random bytes, in hexadecimal.
+std::string random_digits(std::size_t bytes);
+
 }  // namespace idistrun::agent

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <utility>
 
+#include "launcher/agent/this_machine.hpp"
 #include "launcher/diagnosis/verdict.hpp"
 #include "launcher/output/message.hpp"
 #include "launcher/process/guardian.hpp"
@@ -45,6 +46,13 @@ void WorkerGroup::launch(const job::Seat& seat, const std::optional<job::Obstacl
   StartedWorkers started =
       obstacle ? StartedWorkers{.obstacle = obstacle} : start_workers(site_, seat, logs_.open_attempt(seat.restarts));
   pmi_ = std::move(started.pmi);
+  if (pmi_) {
+    pmi_->start(random_digits(16), [this](int rank) {
+      for (const auto& [pid, worker] : alive_) {
+        if (worker.started.rank == rank) kill(-pid, SIGKILL);
+      }
+    });
+  }
   shared_stdin_ = std::move(started.shared_stdin);
   for (const StartedWorker& worker : started.workers) {
     site_.journal.worker_started(worker.rank, worker.pid);
@@ -115,15 +123,17 @@ diagnosis::LeftBehind WorkerGroup::collect(const StartedWorker& worker) {
 
 void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
   auto [started, seen] = std::move(alive_.extract(pid).mapped());
-  seen.exit_code = exit.code;
-  seen.signal = exit.signal;
+  const auto mpi = pmi_ ? pmi_->fate_of(started.rank) : store::PmiServer::Fate();
+  seen.left_mpi = mpi.under_way;
+  seen.aborted_mpi = mpi.abort_code.has_value();
+  seen.exit_code = mpi.abort_code.value_or(exit.code);
+  seen.signal = seen.aborted_mpi ? 0 : exit.signal;
   seen.dumped_core = exit.dumped_core;
   // A shell reports the SIGKILL of its child as an exit code.
-  const bool shows_kill = exit.signal == SIGKILL || exit.code == idist::exit_codes::of_signal(SIGKILL);
+  const bool shows_kill = seen.signal == SIGKILL || exit.code == idist::exit_codes::of_signal(SIGKILL);
   seen.out_of_memory = shows_kill && !seen.killed && oom_->accounts_for(pid);
   seen.notified = passed_on_.contains(exit.signal);
   seen.stdout_hidden = !started.out->is_shown();
-  seen.left_mpi = pmi_ && pmi_->is_under_way(started.rank);
   seen.at_exit = collect(started);
   diagnosis::Finding finding = diagnosis::examine(seen);
   site_.journal.worker_ended(finding, exit);

@@ -61,7 +61,7 @@ class Starter {
     if (!spec_.cpu_sets.empty()) command.cpus = spec_.cpu_sets[local_rank];
     process::Pipe pmi_line = pmi ? process::open_socket_pair() : process::Pipe();
     command.fourth = pmi_line.write_end.get();
-    if (pmi) pmi->serve(worker.rank, pmi_line.read_end.release());
+    if (pmi) pmi->add(worker.rank, pmi_line.read_end.release());
     // Before the process, so that no failure can leave one running that nobody knows of.
     worker.out = std::make_shared<Relay>(site_.executor, site_.outlets, std::move(out.read_end), std::move(out_plan));
     worker.err = std::make_shared<Relay>(site_.executor, site_.outlets, std::move(err.read_end), std::move(err_plan));

@@ -23,6 +23,7 @@ LastWords last_words(const LeftBehind& left, bool ended_like_python) {
 
 std::string how_it_ended(const Observation& seen) {
   constexpr const char* memory = "the kernel counted an out-of-memory kill; use less memory, or raise the job's limit";
+  if (seen.aborted_mpi) return fmt::format("called MPI_Abort, or had a fatal MPI error, with code {}", seen.exit_code);
   if (seen.signal == 0) {
     return fmt::format("exited with code {}{}{}", seen.exit_code, seen.out_of_memory ? ": " : "",
                        seen.out_of_memory ? memory : "");

@@ -33,7 +33,8 @@ struct Observation {
 
   bool notified = false;  // the launcher had passed on the signal that ended it
   bool stdout_hidden = false;
-  bool left_mpi = false;  // it ended between MPI_Init and MPI_Finalize
+  bool left_mpi = false;     // it ended between MPI_Init and MPI_Finalize
+  bool aborted_mpi = false;  // exit_code is then the one that it asked for
 
   LeftBehind at_exit;
   LeftBehind at_stop;

@@ -16,6 +16,7 @@ namespace {
 
 // Whether a shell would replace what starts here.
 bool is_expansion(std::string_view text) {
+  if (text.starts_with('`')) return true;
   return text.size() > 1 && text[0] == '$' && (text[1] == '{' || text[1] == '(' || is_variable_name(text.substr(1, 1)));
 }
 
@@ -26,12 +27,19 @@ std::string read_value(const Setting& line, std::string_view text) {
   }
   const char quote = start.starts_with('"') || start.starts_with('\'') ? start.front() : '\0';
   if (quote != 0) text = start.substr(1);
+  if (start == "~" || start.starts_with("~/")) {
+    reject_line(line,
+                "~ is ambiguous, as nothing is expanded here; write the folder out, or put it in '...' to keep ~");
+  }
   std::string value;
   for (; !text.empty() && text.front() != quote; text.remove_prefix(1)) {
     if (quote == 0 && (text.starts_with(" #") || text.starts_with("\t#"))) break;
     if (quote != '\'' && is_expansion(text)) {
-      reject_line(line,
-                  "$ is ambiguous, as nothing is expanded here; write the value out, or put it in '...' to keep $");
+      reject_line(
+          line,
+          fmt::format(
+              "{0} is ambiguous, as nothing is expanded here; write the value out, or put it in '...' to keep {0}",
+              text.front()));
     }
     const bool escape = quote == '"' && text.size() > 1 && text[0] == '\\';
     if (escape && std::string_view("\"\\$`").find(text[1]) != std::string_view::npos) text.remove_prefix(1);

@@ -122,6 +122,13 @@ std::string tightened(std::string_view text) {
   return tight;
 }
 
+// As in /etc/hosts.
+bool is_address_and_name(const std::string& text) {
+  const std::vector<std::string> words = split(text, ' ');
+  return words.size() > 1 && (is_address(AF_INET, words[0]) || is_ipv6(words[0])) &&
+         std::isalpha(static_cast<unsigned char>(words[1][0])) && words[1].find('=') == std::string::npos;
+}
+
 }  // namespace
 
 bool is_address(int family, const std::string& text) {
@@ -133,6 +140,10 @@ bool is_ipv6(const std::string& text) {
   const auto zone = text.find('%');
   return is_address(AF_INET6, text.substr(0, zone)) &&
          (zone == std::string::npos || is_plain_name(std::string_view(text).substr(zone + 1)));
+}
+
+bool is_loopback(const std::string& host) {
+  return lower_case(host) == "localhost" || host.starts_with("127.") || host == "::1";
 }
 
 bool is_host(const std::string& text) { return is_ipv6(text) || is_plain_name(text); }
@@ -148,7 +159,10 @@ std::vector<Host> parse_hosts(const std::vector<Setting>& lists) {
 std::vector<Host> parse_host_file(std::string_view bytes, const std::string& path) {
   HostList list;
   for (const Setting& line : content_lines(bytes, path)) {
-    list.read(line, tightened(std::string_view(line.value).substr(0, line.value.find('#'))));
+    const std::string text = tightened(std::string_view(line.value).substr(0, line.value.find('#')));
+    if (is_address_and_name(text))
+      line.reject("this may be one host or two; keep the address or the name, or add a comma");
+    list.read(line, text);
   }
   std::vector<Host> hosts = list.take();
   if (hosts.empty()) throw UsageError(path + " names no host; a line looks like: n1 slots=4");

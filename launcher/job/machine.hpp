@@ -37,6 +37,7 @@ struct Machine {
   std::string folder;    // the working one; empty if it has been removed
   std::string fresh_id;  // a new UUID
   std::string fresh_secret;
+  bool has_terminal = false;
 
   std::function<FileFacts(const std::string& path)> inspect;
   // At most `limit` bytes. Throws std::system_error.
@@ -46,8 +47,8 @@ struct Machine {
   std::function<bool(const std::string& name)> has_interface;
   std::function<bool(const std::string& address)> has_address;
   std::function<std::vector<Cpu>()> cpus;
-  std::function<std::vector<Device>()> gpus;
-  std::function<std::vector<Device>()> xpus;
+  std::function<std::vector<Device>(const Environment& workers)> gpus;
+  std::function<std::vector<Device>(const Environment& workers)> xpus;
 };
 
 }  // namespace idistrun::job

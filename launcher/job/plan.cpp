@@ -28,8 +28,8 @@ Persona persona_of(std::string_view launcher) {
 int count_by_word(const Setting& setting, const Machine& machine) {
   const std::string& word = setting.value;
   std::size_t count = 0;
-  if (word == "gpu" || word == "auto") count = machine.gpus().size();
-  if (word == "xpu" || (word == "auto" && count == 0)) count = machine.xpus().size();
+  if (word == "gpu" || word == "auto") count = machine.gpus(machine.environment).size();
+  if (word == "xpu" || (word == "auto" && count == 0)) count = machine.xpus(machine.environment).size();
   if (word == "cpu" || (word == "auto" && count == 0)) count = machine.cpus().size();
   if (count > 0) return static_cast<int>(std::min<std::size_t>(count, workers_per_node_limit));
   if (word == "gpu" || word == "xpu") setting.reject("this machine shows no such device; give a number, or auto");
@@ -87,7 +87,7 @@ std::vector<CpuSet> plan_binding(const PlanInput& input, int workers) {
   }
   if (name == "none") return {};
   return bind_workers(bindings.at(name), workers, input.machine.cpus(),
-                      name == "core" ? std::vector<Device>() : input.machine.gpus());
+                      name == "core" ? std::vector<Device>() : input.machine.gpus(input.machine.environment));
 }
 
 std::vector<std::string> plan_visible_devices(const PlanInput& input, int workers) {
@@ -136,12 +136,7 @@ void note_what_has_no_effect(const PlanInput& input, std::vector<std::string>& n
 std::string line_for_other_nodes(const PlanInput& input, const RendezvousSpec& nodes) {
   std::vector<std::string> words{input.line.launcher};
   for (const std::string& option : input.line.options) {
-    // The values of variables may be secrets.
-    if (option.starts_with("--env=")) {
-      words.push_back(option.substr(0, option.find('=', option.find('=') + 1)));
-    } else {
-      words.push_back(option.starts_with("--node-rank=") ? "--node-rank=ITS_RANK" : option);
-    }
+    words.push_back(option.starts_with("--node-rank=") ? "--node-rank=ITS_RANK" : without_variables_value(option));
   }
   const Settings& typed = input.line.settings;
   if (!typed.find("nnodes") && nodes.min_nodes == nodes.max_nodes) {
@@ -218,6 +213,10 @@ std::string PlanInput::read(const Setting& path, std::size_t limit) const {
   }
   if (content.size() > limit) path.reject(fmt::format("the file is above the limit of {} KiB", limit >> 10));
   return content;
+}
+
+std::string without_variables_value(const std::string& option) {
+  return option.starts_with("--env=") ? option.substr(0, option.find('=', option.find('=') + 1)) : option;
 }
 
 Environment added_variables(const PlanInput& input) {

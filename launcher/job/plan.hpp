@@ -39,13 +39,16 @@ void plan_services(const PlanInput& input, JobSpec& spec);
 
 // This node's place, if the tasks of the srun step that it is in are the job's nodes. May set their number in `spec`.
 std::optional<Posting> plan_step(const PlanInput& input, RendezvousSpec& spec);
-std::optional<idist::slurm::Step> slurm_step(const Environment& environment);
+std::optional<idist::slurm::Step> slurm_step(const Machine& machine);
 
 // Whether a launcher started us. What SLURM's variables describe is then that launcher's, and not ours.
 bool is_worker(const Environment& environment);
 
 // What --env-file and then -x add.
 Environment added_variables(const PlanInput& input);
+
+// For showing an option, since the value in --env=NAME=VALUE may be a secret.
+std::string without_variables_value(const std::string& option);
 
 std::pair<int, int> node_bounds(const Setting& nnodes);
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <climits>
 
+#include "launcher/job/env_file.hpp"
 #include "launcher/job/plan.hpp"
 #include "launcher/job/text_file.hpp"
 
@@ -105,7 +106,9 @@ int nodes_in_allocation(const PlanInput& input) {
     if (settings.find(name)) return 0;
   }
   const auto [least, most] = node_bounds(*count);
-  if (const auto step = slurm_step(environment); most == 1 || (step && step->task_count > 1)) return 0;
+  // A step of one task that is told where to meet is one of several.
+  const auto step = slurm_step(input.machine);
+  if (most == 1 || (step && (step->task_count > 1 || variable_setting(environment, "MASTER_ADDR")))) return 0;
   auto allocated = variable_setting(environment, "SLURM_JOB_NUM_NODES");
   if (!allocated) return 0;
   const int have = allocated->integer(1, INT_MAX);
@@ -119,7 +122,7 @@ int nodes_in_allocation(const PlanInput& input) {
 // Options are checked here, before any node is called. What only a node can know is taken on trust.
 JobSpec rehearse(Order order, Machine machine) {
   machine.has_interface = [](const std::string& /*name*/) { return true; };
-  machine.gpus = machine.xpus = [] { return std::vector<Device>(1); };
+  machine.gpus = machine.xpus = [](const Environment& /*workers*/) { return std::vector<Device>(1); };
   if (!order.posting) order.posting = Posting{"slurm", 0, {machine.hostname}};
   order.line.settings.remove("numa-binding");
   order.line.settings.remove("virtual-local-rank");
@@ -141,6 +144,10 @@ std::optional<FrontSpec> plan_front(const PlanInput& input) {
     spec.carrier = locate("srun", machine).value_or("");
     if (spec.carrier.empty()) throw UsageError("srun is not on PATH, and is needed to start on SLURM's other nodes");
     spec.is_inside_step = machine.environment.contains("SLURM_STEP_NODELIST");
+    // The tasks start in a shell, which may drop such as bash's exported functions.
+    for (const auto& entry : machine.environment) {
+      if (!is_variable_name(entry.first)) spec.order.environment.insert(entry);
+    }
     // srun is kept from seeing it, but scripts size their data loaders by it.
     if (const auto cpus = variable_setting(machine.environment, "SLURM_CPUS_PER_TASK")) {
       spec.order.environment[cpus->origin] = cpus->value;

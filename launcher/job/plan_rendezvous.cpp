@@ -81,7 +81,9 @@ void plan_endpoint(const PlanInput& input, const std::optional<Posting>& posting
   }
   // Over ssh, those variables are the front's, and left from some other job.
   if (spec.max_nodes > 1 && input.persona != Persona::torchrun && !(input.order && input.order->posting)) {
-    if (!address) address = variable_setting(input.machine.environment, "MASTER_ADDR");
+    const auto exported = variable_setting(input.machine.environment, "MASTER_ADDR");
+    // Loopback cannot serve a step's nodes. It is left from a job on one node.
+    if (!address && exported && !(posting && is_loopback(exported->value))) address = exported;
     // With c10d, scripts often export a MASTER_PORT that torchrun never uses, and give the endpoint no port.
     if (!port && (spec.host.empty() || spec.backend == Backend::fixed)) {
       port = variable_setting(input.machine.environment, "MASTER_PORT");

@@ -58,7 +58,8 @@ void plan_services(const PlanInput& input, JobSpec& spec) {
   spec.serves_pmi = settings.is_on("pmi") || settings.is_on("mpi");
   spec.serves_horovod =
       settings.is_on("horovod") || settings.is_on("gloo") || (input.persona == Persona::horovodrun && !spec.serves_pmi);
-  if (settings.is_on("check")) spec.check = CheckSpec{static_cast<int>(input.machine.gpus().size())};
+  if (settings.is_on("check"))
+    spec.check = CheckSpec{static_cast<int>(input.machine.gpus(input.machine.environment).size())};
   if ((spec.serves_pmi || spec.serves_horovod || spec.check) && !spec.rendezvous.launcher_serves_store) {
     if (const auto store = settings.find("store")) {
       store->reject("--pmi, --horovod and --check need the launcher's store; leave it out");

@@ -13,7 +13,7 @@ namespace {
   if (!input.settings.find("nproc-per-node") && !input.settings.find("num-proc")) {
     words.push_back(fmt::format("--nproc-per-node={}", (step.task_count + nodes - 1) / nodes));
   }
-  words.insert(words.end(), input.line.options.begin(), input.line.options.end());
+  for (const std::string& option : input.line.options) words.push_back(without_variables_value(option));
   words.push_back(input.line.program.value_or("PROGRAM"));
   words.insert(words.end(), input.line.arguments.begin(), input.line.arguments.end());
   throw UsageError(
@@ -26,11 +26,12 @@ namespace {
 
 bool is_worker(const Environment& environment) { return environment.contains(idist::variables::restart_count); }
 
-std::optional<idist::slurm::Step> slurm_step(const Environment& environment) {
+std::optional<idist::slurm::Step> slurm_step(const Machine& machine) {
   try {
     return idist::slurm::read_step([&](const char* name) {
-      const auto setting = variable_setting(environment, name);
-      return setting ? std::optional(setting->value) : std::nullopt;
+      const auto setting = variable_setting(machine.environment, name);
+      const bool is_stale = std::string_view(name) == idist::slurm::pty_variable && !machine.has_terminal;
+      return setting && !is_stale ? std::optional(setting->value) : std::nullopt;
     });
   } catch (const std::invalid_argument& error) {
     throw UsageError(error.what());
@@ -40,7 +41,7 @@ std::optional<idist::slurm::Step> slurm_step(const Environment& environment) {
 std::optional<Posting> plan_step(const PlanInput& input, RendezvousSpec& spec) {
   const Settings& settings = input.settings;
   const Environment& environment = input.machine.environment;
-  const auto step = settings.is_on("standalone") || is_worker(environment) ? std::nullopt : slurm_step(environment);
+  const auto step = settings.is_on("standalone") || is_worker(environment) ? std::nullopt : slurm_step(input.machine);
   if (!step || step->task_count == 1) return std::nullopt;
 
   const auto stated = settings.find("nnodes");

@@ -26,11 +26,11 @@ folder=$(mktemp -d "$parent/idistrun.XXXXXX" 2>/dev/null) || continue; file=$fol
 if touch "$file" && chmod 700 "$file" && [ -x "$file" ]; then
 echo; echo {wants_binary};
 head -c {size} >"$file" && [ $(wc -c <"$file") = {size} ] && "$file" --version >/dev/null && exec "$file" {from_front} {is_copy};
-rm -rf "$folder"; echo "the copy of idistrun that was sent cannot be stored or run; install it on PATH there" >&2; exit 125;
+rm -rf "$folder"; break;
 fi; rm -rf "$folder";
 done; fi;
 [ "$(idistrun --version 2>/dev/null)" = "{version}" ] && exec idistrun {from_front};
-echo "this $(uname -sm) machine cannot run a copy of idistrun; install {version} on PATH there" >&2; exit 125
+echo "this $(uname -sm) machine cannot store or run a copy of idistrun; install {version} on PATH there" >&2; exit 125
 )sh";
 
 std::string sha256_of(const std::string& bytes) {
@@ -53,10 +53,6 @@ std::vector<std::string> login_words(const job::FrontSpec& spec, const job::Host
   if (!host.user.empty()) words.insert(words.end(), {"-l", host.user});
   words.insert(words.end(), {"--", host.name});
   return words;
-}
-
-bool means_this_machine(const std::string& host) {
-  return job::lower_case(host) == "localhost" || host.starts_with("127.") || host == "::1";
 }
 
 }  // namespace
@@ -86,7 +82,8 @@ std::vector<std::string> ssh_command(const job::FrontSpec& spec, const job::Host
 }
 
 // A site's default could bind our one task, and so all its workers, to a single core.
-std::vector<std::string> srun_command(const job::FrontSpec& spec, const std::string& binary_path) {
+std::vector<std::string> srun_command(const job::FrontSpec& spec, const std::string& binary_path,
+                                      const std::string& if_missing) {
   std::vector<std::string> words{"srun",
                                  fmt::format("--nodes={}", spec.node_count),
                                  fmt::format("--ntasks={}", spec.node_count),
@@ -99,7 +96,8 @@ std::vector<std::string> srun_command(const job::FrontSpec& spec, const std::str
                                  "--export=ALL",
                                  "--input=all"};
   if (spec.is_inside_step) words.emplace_back("--overlap");
-  words.insert(words.end(), {binary_path, std::string(from_front)});
+  const std::string script = fmt::format(R"([ -x "$0" ] && exec "$0" {}; printf %s "$1" >&2; exit 125)", from_front);
+  words.insert(words.end(), {"/bin/sh", "-c", script, binary_path, if_missing});
   return words;
 }
 
@@ -161,7 +159,7 @@ std::vector<std::string> ways_to_first(const job::FrontSpec& spec, const Whereab
   std::vector<std::string> ways;
   const std::string& used = listed.is_local ? node.front_address : first.own_address;
   for (const std::string& way : {used, listed.host.name, first.hostname}) {
-    if (job::is_host(way) && !means_this_machine(way) && std::ranges::count(ways, way) == 0) ways.push_back(way);
+    if (job::is_host(way) && !job::is_loopback(way) && std::ranges::count(ways, way) == 0) ways.push_back(way);
   }
   // Nodes that share one machine need no other.
   if (node.hostname == first.hostname || ways.empty()) ways.emplace_back("127.0.0.1");

@@ -30,7 +30,10 @@ struct Binary {
 std::string bootstrap_script(const Binary& binary);
 
 std::vector<std::string> ssh_command(const job::FrontSpec& spec, const job::Host& host, const std::string& script);
-std::vector<std::string> srun_command(const job::FrontSpec& spec, const std::string& binary_path);
+
+// A node that lacks the binary writes `if_missing` to stderr. srun would only let the others wait for it.
+std::vector<std::string> srun_command(const job::FrontSpec& spec, const std::string& binary_path,
+                                      const std::string& if_missing);
 
 // Without the variables by which sbatch's shape of tasks, or a taste in output, would reach our srun.
 job::Environment srun_environment(job::Environment inherited);

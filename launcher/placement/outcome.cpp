@@ -39,8 +39,7 @@ std::optional<std::string> Outcome::carrier_ended(int index, int code) {
       is_srun ? fmt::format("srun ended with code {}", code)
               : fmt::format("the connection to {} ended with code {}", spec_.nodes[index].host.name, code);
   if (!has_started()) {
-    fail(loss + " before the job started" +
-         (is_srun ? "; idistrun and the working folder must be on a file system that all nodes share" : ""));
+    fail(loss + " before the job started");
     return std::nullopt;
   }
   if (first_loss_.empty()) first_loss_ = loss;
@@ -51,6 +50,10 @@ void Outcome::fail(const std::string& reason, int code) { failures_.push_back({c
 
 void Outcome::interrupt(int signal) {
   if (!is_doomed()) fail("interrupted before the job started", idist::exit_codes::of_signal(signal));
+}
+
+void Outcome::give_up() {
+  if (first_loss_.empty()) first_loss_ = "the job did not stop when it was told to";
 }
 
 Outcome::Result Outcome::result() const {

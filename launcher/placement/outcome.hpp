@@ -30,6 +30,10 @@ class Outcome {
   void fail(const std::string& reason, int code = idist::exit_codes::launcher_failure);
   void interrupt(int signal);
 
+  // The front has stopped waiting for the nodes that are left.
+  void give_up();
+
+  bool has_failed() const { return !verdicts_.empty() && verdicts_.begin()->second.code != 0; }
   bool has_started() const { return !started_.empty(); }
   bool is_doomed() const { return !failures_.empty(); }
   Result result() const;

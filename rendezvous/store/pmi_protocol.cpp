@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <charconv>
+#include <cstdint>
 #include <map>
 #include <numeric>
 
@@ -33,7 +35,7 @@ std::string process_mapping(const std::vector<int>& sizes) {
 
 }  // namespace
 
-PmiRequest read_pmi(std::string_view line, const std::vector<int>& node_sizes) {
+PmiRequest read_pmi(std::string_view line, const PmiWorld& world) {
   using Kind = PmiRequest::Kind;
   auto words = words_of(line);
   const std::string_view command = words["cmd"];
@@ -47,12 +49,18 @@ PmiRequest read_pmi(std::string_view line, const std::vector<int>& node_sizes) {
                  fmt::format("cmd=maxes kvsname_max=256 keylen_max=64 vallen_max={} rc=0", pmi_value_limit));
   }
   if (command == "get_appnum") return reply(Kind::other, "cmd=appnum appnum=0 rc=0");
-  if (command == "get_my_kvsname") return reply(Kind::other, "cmd=my_kvsname kvsname=idistrun rc=0");
+  if (command == "get_my_kvsname") return reply(Kind::other, "cmd=my_kvsname kvsname=" + world.name + " rc=0");
   if (command == "get_universe_size") {
-    const int size = std::accumulate(node_sizes.begin(), node_sizes.end(), 0);
+    const int size = std::accumulate(world.node_sizes.begin(), world.node_sizes.end(), 0);
     return reply(Kind::other, fmt::format("cmd=universe_size size={} rc=0", size));
   }
   if (command == "barrier_in") return {Kind::barrier};
+  if (command == "abort") {
+    const std::string_view digits = words["exitcode"];
+    int code = 0;
+    std::from_chars(digits.begin(), digits.end(), code);
+    return {.kind = Kind::abort, .code = std::max(1, code & 0xff)};
+  }
   if (command == "finalize") return reply(Kind::finalize, "cmd=finalize_ack rc=0");
   if (command == "publish_name" || command == "unpublish_name" || command == "lookup_name") {
     return reply(Kind::other,
@@ -60,13 +68,20 @@ PmiRequest read_pmi(std::string_view line, const std::vector<int>& node_sizes) {
   }
 
   const std::string key(words["key"]);
-  if (key.empty() || key.size() > pmi_key_limit) return {Kind::abort};
+  if (key.empty() || key.size() > pmi_key_limit) return {Kind::junk};
   if (command == "put") return {Kind::put, key, std::string(words["value"]), "cmd=put_result rc=0\n"};
-  if (command != "get") return {Kind::abort};
+  if (command != "get") return {Kind::junk};
   if (key != "PMI_process_mapping") return {Kind::get, key};
   // Without it, MPICH compares host names.
-  const std::string mapping = process_mapping(node_sizes);
+  const std::string mapping = process_mapping(world.node_sizes);
   return {.reply = pmi_get_reply(mapping.size() < pmi_value_limit - 64 ? &mapping : nullptr)};
+}
+
+std::vector<std::string> mpich_segments(std::string_view world_name, int node_rank) {
+  std::uint32_t hash = 2166136261U;  // FNV-1a
+  for (const char c : world_name) hash = (hash ^ static_cast<unsigned char>(c)) * 16777619U;
+  return {fmt::format("/dev/shm/mpich_shm_{:x}_{}", hash, node_rank),
+          fmt::format("/dev/shm/mpich_vci_{:x}_{}", hash, node_rank)};
 }
 
 std::string pmi_get_reply(const std::string* value) {

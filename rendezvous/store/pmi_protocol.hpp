@@ -11,17 +11,25 @@ inline constexpr std::size_t pmi_key_limit = 256;
 inline constexpr std::size_t pmi_value_limit = 1024;  // MPICH splits what is longer
 inline constexpr std::size_t pmi_line_limit = 8192;
 
+struct PmiWorld {
+  std::vector<int> node_sizes;  // the workers of each node
+  std::string name;             // MPICH names its shared memory after it, so no two worlds may have the same
+};
+
 struct PmiRequest {
-  enum class Kind { other, init, put, get, barrier, finalize, abort };
+  enum class Kind { other, init, put, get, barrier, finalize, abort, junk };
 
   Kind kind = Kind::other;
   std::string key;
   std::string value;
   std::string reply;  // unless it has to wait for the store
+  int code = 0;       // an abort's, as an exit code that is never 0
 };
 
-// `node_sizes` has the workers of each node. A line that makes no sense counts as an abort.
-PmiRequest read_pmi(std::string_view line, const std::vector<int>& node_sizes);
+PmiRequest read_pmi(std::string_view line, const PmiWorld& world);
+
+// The files that MPICH 5 leaves on a node unless its ranks reach MPI_Finalize.
+std::vector<std::string> mpich_segments(std::string_view world_name, int node_rank);
 
 // `value` is null if the key was never put.
 std::string pmi_get_reply(const std::string* value);

@@ -59,7 +59,7 @@ const char* evidence_of(const Names& names, const Variables& variables) {
   // A batch script has SLURM_PROCID without being a task of a step.
   // Nor are the other tasks of `srun --pty bash` its peers.
   if (names.launcher == Launcher::Slurm)
-    return variables(names.size) && !variables("SLURM_PTY_PORT") ? names.size : nullptr;
+    return variables(names.size) && !variables(slurm::pty_variable) ? names.size : nullptr;
   for (const char* name : {names.rank, names.size, names.local_rank}) {
     if (variables(name)) return name;
   }
@@ -108,6 +108,7 @@ Placement place(const Names& names, const Variables& variables, std::optional<in
 
 std::optional<std::string> environment_variable(const char* name) {
   const char* value = std::getenv(name);
+  if (value && std::string_view(name) == slurm::pty_variable && !slurm::has_terminal()) return std::nullopt;
   return value && *value ? std::optional<std::string>(value) : std::nullopt;
 }
 

@@ -50,12 +50,26 @@ def test_an_mpich_program_spans_unequal_nodes(cluster, command):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize(("how", "code", "what"), [("abort", 7, "code 7"), ("leave", 1, "without MPI_Finalize")])
+@pytest.mark.parametrize(
+    ("how", "code", "what"), [("abort", 7, "MPI_Abort.*code 7"), ("leave", 1, "without MPI_Finalize")]
+)
 def test_the_rank_that_quits_is_blamed_and_a_restart_starts_afresh(cluster, how, code, what):
     nodes = cluster.add_nodes("n1", "n2")
     assert re.match(f".*rank 1 on n2 .*{what}", verdict_of(*wait_all(start_job(nodes, PLAIN_MPI, how), code)))
     launchers = wait_all(start_job(nodes, "--max-restarts", 1, PLAIN_MPI, how))
     assert lines_of(launchers) == [f"rank {rank} of 2, 1 on its node, has 3" for rank in range(2)]
+    assert [node.run("ls", "/dev/shm").out for node in nodes] == ["", ""]
+
+
+def test_an_abort_ends_a_worker_that_goes_on(local):
+    job = local.run(IDISTRUN, "--pmi", *sh(f"{ASK}; echo cmd=abort exitcode=263 >&3; sleep 1000"), code=7)
+    assert "called MPI_Abort" in verdict_of(job)
+
+
+def test_all_nodes_have_one_name_for_a_generation_and_no_other_has_it(cluster):
+    script = f"{ASK}; ask cmd=get_my_kvsname; echo $answer; ask cmd=barrier_in; ask cmd=finalize; exit 3"
+    first, second = wait_all(start_job(cluster.add_nodes("n1", "n2"), "--pmi", "--max-restarts", 1, *sh(script)), 3)
+    assert first.out == second.out and len(set(first.out.splitlines())) == 2
 
 
 @pytest.mark.torch

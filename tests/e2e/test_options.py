@@ -159,8 +159,8 @@ def test_help_is_grouped_and_the_manual_lists_every_option(local):
 
 def test_bash_completes_options(local):
     script = 'eval "$(idistrun --print-completion bash)"\n'
-    script += 'COMP_WORDS=(x --max); COMP_CWORD=1; _idistrun; echo "${COMPREPLY[@]}"'
-    assert local.run("bash", "-c", script).out == "--max-restarts --max_restarts\n"
+    script += 'COMP_WORDS=(x --max-r); COMP_CWORD=1; _idistrun; echo "${COMPREPLY[@]}"'
+    assert local.run("bash", "-c", script).out == "--max-restarts\n"
 
 
 @pytest.mark.parametrize(
@@ -180,9 +180,10 @@ def test_bind_core_shares_out_all_cpus(local):
 
 def test_gpus_are_counted_by_asking_the_driver(local):
     source = """
+        #include <stdlib.h>
         extern "C" {
         int cuInit(unsigned) { return 0; }
-        int cuDeviceGetCount(int* count) { *count = 3; return 0; }
+        int cuDeviceGetCount(int* count) { *count = getenv("CUDA_VISIBLE_DEVICES") ? 1 : 3; return 0; }
         int cuDeviceGetPCIBusId(char*, int, int) { return 1; }
         }"""
     subprocess.run(
@@ -191,6 +192,8 @@ def test_gpus_are_counted_by_asking_the_driver(local):
     for word in "gpu", "auto":
         launcher = local.run(IDISTRUN, "--nproc-per-node", word, "echo", env={"LD_LIBRARY_PATH": local.folder})
         assert launcher.out == "\n" * 3
+    masked = [IDISTRUN, "-x", "CUDA_VISIBLE_DEVICES=2", "--nproc-per-node", "gpu", "echo"]
+    assert local.run(*masked, env={"LD_LIBRARY_PATH": local.folder}).out == "\n"
 
 
 @pytest.mark.release

@@ -10,6 +10,7 @@ from harness import IDISTRUN, ROOT, wait_until
 from harness.jobs import UNTIL_GO, WORKERS, lines_of, sh, verdict_of, wait_all
 from harness.library import SCENARIO, assert_one_job, column, reports
 from harness.slurm import Slurm
+from harness.terminal import Terminal
 
 SRUN = ["srun", "--nodes", 2, "--ntasks-per-node", 1]
 SALLOC = ["salloc", "--quiet", "--nodes", 2]
@@ -30,12 +31,22 @@ def head(cluster):
         yield slurm.head
 
 
-def run_batch(cluster, head, *arguments):
-    """The job's output, and its state and exit code as SLURM has them."""
-    job = head.run("sbatch", "--parsable", "--output=out", *arguments).out.strip()
+def start_batch(cluster, head, *arguments):
+    output = cluster.write("out", "")
+    return head.run("sbatch", "--parsable", f"--output={output}", *arguments).out.strip(), output
+
+
+def end_of(head, job):
+    """The job's last state and its exit code, as SLURM has them."""
     wait_until(lambda: not head.run("squeue", "-h").out, "the job has ended")
     facts = dict(re.findall(r"(\w+)=(\S+)", head.run("scontrol", "show", "job", job).out))
-    return (cluster.folder / "out").read_text().replace(NO_BINDING, ""), facts["JobState"], facts["ExitCode"]
+    return facts["JobState"], facts["ExitCode"]
+
+
+def run_batch(cluster, head, *arguments):
+    job, output = start_batch(cluster, head, *arguments)
+    state, code = end_of(head, job)
+    return output.read_text().replace(NO_BINDING, ""), state, code
 
 
 def wrapped(*command):
@@ -155,19 +166,26 @@ def test_scancels_term_lets_workers_save_and_succeed(cluster, head, slurm):
     assert step.wait().err.count("every worker succeeded") == 2
 
 
-@pytest.mark.parametrize("whom", ["--batch", "--full"])
-def test_a_signal_for_the_batch_script_reaches_the_workers(cluster, head, whom):
-    script = f"trap 'echo usr1 $RANK' USR1; echo ready; {UNTIL_GO}"
-    command = shlex.join(map(str, [*LAUNCH, *sh(script)]))
-    job = head.run("sbatch", "--parsable", "--nodes=2", "--output=out", f"--wrap=exec {command}").out.strip()
-    output = cluster.write("out", "")
+def test_cancelling_a_batch_job_lets_workers_save(cluster, head):
+    script = f"trap '{UNTIL_GO}; touch saved$RANK; exit 0' TERM; echo ready; while :; do sleep 0.05; done"
+    job, output = start_batch(cluster, head, "--nodes=2", wrapped(*LAUNCH, *sh(script)))
     wait_until(lambda: output.read_text().count("ready") == 4, "the workers run")
-    head.run("scancel", "--signal=USR1", whom, job)
+    head.run("scancel", job)
+    wait_until(lambda: "forcing job termination" in output.read_text(), "our srun has had its own TERM")
+    cluster.write("go", "")
+    assert end_of(head, job)[0] == "CANCELLED"
+    assert len(list(cluster.folder.glob("saved*"))) == 4
+
+
+def test_a_signal_for_the_batch_script_reaches_the_workers(cluster, head):
+    script = f"trap 'echo usr1 $RANK' USR1; echo ready; {UNTIL_GO}"
+    job, output = start_batch(cluster, head, "--nodes=2", wrapped("exec", *LAUNCH, *sh(script)))
+    wait_until(lambda: output.read_text().count("ready") == 4, "the workers run")
+    head.run("scancel", "--signal=USR1", "--batch", job)
     wait_until(lambda: output.read_text().count("usr1") >= 4, "the workers have the signal")
     cluster.write("go", "")
-    wait_until(lambda: not head.run("squeue", "-h").out, "the job has ended")
+    assert end_of(head, job)[0] == "COMPLETED"
     assert sorted(re.findall(r"usr1 (\d)", output.read_text())) == list("0123")
-    assert "JobState=COMPLETED" in head.run("scontrol", "show", "job", job).out
 
 
 def test_stdin_and_killing_the_front_in_an_allocation(cluster, head):
@@ -178,6 +196,31 @@ def test_stdin_and_killing_the_front_in_an_allocation(cluster, head):
     wait_until(lambda: "sleep 1000 " not in cluster.processes().values(), "the workers have ended")
     cluster.write("go", "")
     job.wait()
+
+
+def test_a_node_that_lacks_idistrun_ends_the_wait(cluster, head):
+    cluster.nodes[1].namespaces.configure('mount -t tmpfs empty "$1"', IDISTRUN.parent)
+    assert "file system that all nodes share" in head.run(*SALLOC, *LAUNCH, "true", code=125).err
+
+
+def test_a_terminals_step_is_a_shell_and_the_steps_in_it_are_steps(cluster, head):
+    def place(label):
+        return sh(f"echo {label} $RANK/$WORLD_SIZE")
+
+    lines = [
+        [IDISTRUN, *place("alone")],
+        [IDISTRUN, "--nnodes", 2, *place("front")],
+        ["srun", "--overlap", IDISTRUN, *place("step")],
+    ]
+    shell = sh("[ $SLURM_PROCID != 0 ] || { " + " && ".join(shlex.join(map(str, line)) for line in lines) + "; }")
+    terminal = Terminal(cluster, *head.namespaces.enter, f"--wd={cluster.folder}", *SRUN, "--pty", *shell).wait()
+    assert sorted(re.findall(r"\w+ \d/\d", terminal.raw)) == [
+        "alone 0/1",
+        "front 0/2",
+        "front 1/2",
+        "step 0/2",
+        "step 1/2",
+    ]
 
 
 def test_a_missing_program_is_one_report_from_an_allocation(head):
@@ -198,7 +241,7 @@ def test_a_missing_program_is_one_report_from_an_allocation(head):
 def test_the_library_needs_no_launcher(cluster, head, shape, places):
     for node in cluster.nodes[1:]:
         node.set_hosts(f"127.0.1.1 {node.name}", *(f"{n.ipv4} {n.name}" for n in cluster.nodes if n is not node))
-    found = reports(head.run("salloc", "--nodes=3", "--ntasks=6", "srun", *shape, SCENARIO, "join"))
+    found = reports(head.run("salloc", "--nodes=3", "--ntasks-per-node=2", "srun", *shape, SCENARIO, "join"))
     assert_one_job(found, len(places))
     assert column(found, "node_rank", "local_rank") == places
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from harness import BIN, IDISTRUN
-from harness.jobs import UNTIL_GO, WORKERS, read_events, sh, verdict_of
+from harness.jobs import UNTIL_GO, WORKERS, pid_of, read_events, sh, verdict_of
 from harness.sshd import Sshd
 
 PLACE = sh("echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $(hostname)")
@@ -227,6 +227,25 @@ def test_a_lost_host_is_the_root_cause(cluster, front, sshd):
     job.wait_for("^ready", 2)
     cluster.nodes[2].cut_off()
     assert "n2" in verdict_of(job.wait(125)).splitlines()[0]
+    sshd.wait_until_idle()
+
+
+def test_a_stuck_launcher_does_not_hold_the_front(front, sshd):
+    job = front.start(IDISTRUN, "-H", "n1,front", "--node-timeout", 3, *sh("echo $(hostname) $PPID; sleep 1000"))
+    os.kill(pid_of(job, "front"), signal.SIGSTOP)
+    job.wait_for("^n1")
+    assert "front" in verdict_of(job.wait(125)).splitlines()[0]
+    sshd.wait_until_idle()
+
+
+def test_a_stop_signal_ends_a_front_whose_only_node_is_stuck(front, sshd):
+    job = front.start(
+        IDISTRUN, "-H", "n1", "--node-timeout", 3, "--shutdown-timeout", 0, *sh("echo n1 $PPID; sleep 1000")
+    )
+    os.kill(agent := pid_of(job, "n1"), signal.SIGSTOP)
+    job.signal(signal.SIGTERM)
+    assert "did not stop" in verdict_of(job.wait(125))
+    os.kill(agent, signal.SIGCONT)
     sshd.wait_until_idle()
 
 

@@ -21,7 +21,7 @@ std::pair<std::string, std::vector<placement::Report>> sifted(std::string_view i
 
 void try_input(std::string_view input) {
   require(sifted(input, 1) == sifted(input, input.size()));
-  const std::string reply = store::read_pmi(input.substr(0, input.find('\n')), {2, 1}).reply;
+  const std::string reply = store::read_pmi(input.substr(0, input.find('\n')), {{2, 1}, "name"}).reply;
   require(reply.empty() || reply.find('\n') == reply.size() - 1);
   try {
     std::string bytes(input);

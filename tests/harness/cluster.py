@@ -48,6 +48,7 @@ class Node:
             """
             hostname "$1"
             mount --bind "$2" /etc/hosts
+            mount -t tmpfs shm /dev/shm
             [ ! -e /etc/nsswitch.conf ] || mount --bind "$3" /etc/nsswitch.conf
             [ -n "$5" ] || [ ! -d /proc/sys/net/ipv6 ] || echo 1 > /proc/sys/net/ipv6/conf/all/disable_ipv6
             ip link set lo up

@@ -50,6 +50,11 @@ TEST_CASE("a step places the node, and a batch script or a terminal's step does 
   CHECK(std::tuple(nodes.max_nodes, nodes.node_rank, nodes.host) == std::tuple(3, 2, "g08"));
   CHECK(nodes.port != plan("a.py", step_on("g[08-10]", {{"SLURM_STEP_ID", "1"}})).rendezvous.port);
   CHECK(plan("a.py", step_on("g[1-2]", {{"MASTER_PORT", "9"}})).rendezvous.port == 9);
+  CHECK(plan("a.py", step_on("g[1-2]", {{"MASTER_ADDR", "localhost"}})).rendezvous.host == "g1");
+  const Environment one_of_two = step_on("g2", {{"MASTER_ADDR", "g1"}, {"SLURM_JOB_NUM_NODES", "2"}});
+  CHECK(plan("--nnodes 2 a.py", one_of_two).rendezvous.host == "g1");
+  CHECK_THROWS_WITH(plan("-x K=hidden a.py", step_on("g1", {{"SLURM_STEP_NUM_TASKS", "2"}})),
+                    ContainsSubstring("--env=K a.py"));
   CHECK(plan("a.py", step_on("g[1-2]", {{"SLURM_PTY_PORT", "9"}})).rendezvous.max_nodes == 1);
   CHECK(plan("a.py", step_on("g[1-2]", {{"SLURM_STEP_ID", "4294967290"}})).rendezvous.max_nodes == 1);
   CHECK_THROWS_WITH(plan("a.py", step_on("g[1-")), ContainsSubstring("SLURM_STEP_NODELIST"));
@@ -69,7 +74,7 @@ TEST_CASE("a host file means the same however it is saved") {
     CHECK(parse_host_file(bytes, "F") == meant);
   }
   for (const char* wrong : {"b:0", "b:22222", "b:x", "b slots=", "b:2 slots=2", "slots=2", "b gpus=2", "-b", "b;c",
-                            "me@a", "fd00::1:4", "b[1-"}) {
+                            "me@a", "fd00::1:4", "b[1-", "10.0.0.2 b slots=4"}) {
     for (const std::string& bytes : savings_of(std::string("a\n\n") + wrong + "\n")) {
       CHECK_THROWS_WITH(parse_host_file(bytes, "F"), StartsWith("F:3:"));
     }
@@ -83,7 +88,8 @@ TEST_CASE("an env file means the same however it is saved, and no message shows 
        savings_of("# ours\nA=old\nexport A = x y # why\nB='$k #'\n\tC=\"q\\\"\\$r\"\nD=\nE=a#b=c\nKEPT\n")) {
     CHECK(parse_env_file(bytes, "F", {{"KEPT", "k"}, {"OTHER", "o"}}) == meant);
   }
-  for (const char* wrong : {"B=hidden$X", "B=\"hidden${X}\"", "B='hidden", "B='a'hidden", "1=hidden", "hidden"}) {
+  for (const char* wrong : {"B=hidden$X", "B=\"hidden${X}\"", "B='hidden", "B='a'hidden", "B=~/hidden", "B=`hidden`",
+                            "1=hidden", "hidden"}) {
     CHECK_THROWS_WITH(parse_env_file(std::string("A=1\n") + wrong, "F", {}),
                       StartsWith("F:2:") && !ContainsSubstring("hidden"));
   }

@@ -15,6 +15,7 @@ inline idistrun::job::Machine imagined_machine(const std::string& content_of_any
           .folder = "/project",
           .fresh_id = "fresh",
           .fresh_secret = "secret",
+          .has_terminal = true,
           .inspect =
               [](const std::string& path) {
                 if (path.starts_with("/bin/")) {
@@ -27,6 +28,6 @@ inline idistrun::job::Machine imagined_machine(const std::string& content_of_any
           .has_interface = [](const std::string& name) { return name == "eth0"; },
           .has_address = [](const std::string& address) { return address == "10.0.0.1"; },
           .cpus = [=] { return cpus; },
-          .gpus = [] { return std::vector<Device>{{1}, {1}, {0}}; },
-          .xpus = [] { return std::vector<Device>(); }};
+          .gpus = [](const Environment& /*workers*/) { return std::vector<Device>{{1}, {1}, {0}}; },
+          .xpus = [](const Environment& /*workers*/) { return std::vector<Device>(); }};
 }
