@@ -60,8 +60,8 @@ void Preflight::report_resources() {
   struct statvfs space{};
   const std::uint64_t mebibytes = statvfs("/dev/shm", &space) == 0 ? space.f_bavail * space.f_frsize >> 20 : 0;
   const int gpus = spec_.check->gpus;
-  journal_.inform(fmt::format("check: {} is present; {} GPUs for {} workers; {} MiB of shared memory free",
-                              spec_.program.name, gpus, spec_.workers, mebibytes));
+  journal_.inform(fmt::format("check: {} is present; GPUs: {}, workers: {}; {} MiB of shared memory free",
+                              spec_.check->program, gpus, spec_.workers, mebibytes));
   if (gpus > 0 && gpus < spec_.workers) {
     journal_.warn("check: there are fewer GPUs than workers, which NCCL refuses; try --nproc-per-node gpu");
   }

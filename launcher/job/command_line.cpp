@@ -37,7 +37,8 @@ bool looks_like_option(std::string_view word) {
 
 [[noreturn]] void reject_unknown(std::string_view word) {
   const auto name = word.substr(0, word.find('='));
-  const auto nearest = nearest_option(name.substr(std::min(name.find_first_not_of('-'), name.size())));
+  const auto bare = name.substr(std::min(name.find_first_not_of('-'), name.size()));
+  const auto nearest = bare == "n" ? "num-proc" : nearest_option(bare);  // as mpiexec has it
   throw UsageError(fmt::format("unknown option {}; {}", shell_line({std::string(name)}),
                                nearest.empty() ? "see --help" : fmt::format("did you mean --{}?", nearest)));
 }

@@ -56,7 +56,7 @@ constexpr auto table = std::to_array<Option>({
     {nodes, "store-allow", "CIDR", "Let more addresses than the nodes' reach the store; may be repeated",
      Option::repeatable},
 
-    {hosts, "hosts", "LIST", "Hosts and their slots, as in n1:4,n2:4", Option::repeatable, "H"},
+    {hosts, "hosts", "LIST", "Hosts and their slots, as in n1:4,n2:4", Option::repeatable, "H", "host"},
     {hosts, "hostfile", "FILE", "The same from lines such as: n1 slots=4", 0, "hostfile"},
     {hosts, "slots-per-host", "N", "Slots of a host that states none (default 1, or -np spread evenly)"},
     {hosts, "ssh-port", "PORT", "ssh's -p", 0, "p"},

@@ -39,6 +39,7 @@ void plan_services(const PlanInput& input, JobSpec& spec);
 
 // This node's place, if the tasks of the srun step that it is in are the job's nodes. May set their number in `spec`.
 std::optional<Posting> plan_step(const PlanInput& input, RendezvousSpec& spec);
+void note_idle_nodes(const PlanInput& input, JobSpec& spec);
 std::optional<idist::slurm::Step> slurm_step(const Machine& machine);
 
 // Whether a launcher started us. What SLURM's variables describe is then that launcher's, and not ours.

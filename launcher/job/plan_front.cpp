@@ -66,6 +66,9 @@ void share_out(const Settings& settings, std::vector<Host>& hosts) {
 std::vector<FrontSpec::Node> plan_nodes(const PlanInput& input, const Setting& option) {
   const Settings& settings = input.settings;
   if (const auto rank = settings.find("node-rank")) rank->reject("the order of the hosts sets the ranks; leave it out");
+  if (input.line.program && option.value.ends_with(',') && input.line.program->find(':') != std::string::npos) {
+    option.reject("the list ends here; write it with no blanks, as in n1:4,n2:4");
+  }
   std::vector<Host> hosts = settings.find("hosts") ? parse_hosts(settings.all("hosts"))
                                                    : parse_host_file(input.read(option, text_file_limit), option.value);
   share_out(settings, hosts);
@@ -159,7 +162,9 @@ std::optional<FrontSpec> plan_front(const PlanInput& input) {
   if (machine.folder.empty())
     throw UsageError("the working folder has been removed; change to one that all nodes have");
   Settings& settings = spec.order.line.settings = input.settings;
-  for (const auto& [name, value] : added_variables(input)) settings.add("env", {name + "=" + value, "-x"});
+  for (const auto& [name, value] : added_variables(input)) {
+    settings.add("env", {fmt::format("{}={}", name, value), "-x"});
+  }
   for (const char* name : {"hosts", "hostfile", "env-file", "config", "config-file", "secret-file", "slots-per-host",
                            "ssh-port", "ssh-identity-file", "nnodes"}) {
     settings.remove(name);

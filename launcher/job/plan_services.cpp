@@ -26,12 +26,26 @@ Mpi mpi_of(const std::string& executable, const Machine& machine) {
   return has("libmpich") || has("libmpi.so.12") || has("libmpifort") ? Mpi::mpich : Mpi::none;
 }
 
-// Whether the Python script that the workers run imports `module` at its top level.
-bool script_imports(const ProgramSpec& program, const Machine& machine, const std::string& module) {
+// The Python script that the workers run, also if it is an argument of `python`.
+std::optional<std::string> script_of(const ProgramSpec& program) {
   std::vector<std::string> words = program.command;
   words.insert(words.end(), program.arguments.begin(), program.arguments.end());
   const auto script = std::ranges::find_if(words, [](const std::string& word) { return word.ends_with(".py"); });
-  if (script == words.end() || machine.inspect(*script).head.empty()) return false;
+  return script == words.end() ? std::nullopt : std::optional(*script);
+}
+
+CheckSpec plan_check(ProgramSpec& program, const Machine& machine) {
+  const auto script = program.name.ends_with(".py") ? script_of(program) : std::nullopt;
+  if (script && !program.obstacle && machine.inspect(*script).kind == FileFacts::Kind::missing) {
+    program.obstacle = {idist::exit_codes::not_found, fmt::format("cannot run '{}': no such file", *script)};
+  }
+  return {static_cast<int>(machine.gpus(machine.environment).size()), script.value_or(program.executable)};
+}
+
+// At its top level.
+bool script_imports(const ProgramSpec& program, const Machine& machine, const std::string& module) {
+  const auto script = script_of(program);
+  if (!script || machine.inspect(*script).head.empty()) return false;
   try {
     const std::string text = "\n" + machine.read(*script, script_bytes_searched);
     return text.find("\nimport " + module) != std::string::npos || text.find("\nfrom " + module) != std::string::npos;
@@ -58,8 +72,7 @@ void plan_services(const PlanInput& input, JobSpec& spec) {
   spec.serves_pmi = settings.is_on("pmi") || settings.is_on("mpi");
   spec.serves_horovod =
       settings.is_on("horovod") || settings.is_on("gloo") || (input.persona == Persona::horovodrun && !spec.serves_pmi);
-  if (settings.is_on("check"))
-    spec.check = CheckSpec{static_cast<int>(input.machine.gpus(input.machine.environment).size())};
+  if (settings.is_on("check")) spec.check = plan_check(spec.program, input.machine);
   if ((spec.serves_pmi || spec.serves_horovod || spec.check) && !spec.rendezvous.launcher_serves_store) {
     if (const auto store = settings.find("store")) {
       store->reject("--pmi, --horovod and --check need the launcher's store; leave it out");

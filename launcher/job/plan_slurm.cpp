@@ -38,6 +38,19 @@ std::optional<idist::slurm::Step> slurm_step(const Machine& machine) {
   }
 }
 
+void note_idle_nodes(const PlanInput& input, JobSpec& spec) {
+  const Settings& settings = input.settings;
+  const auto allocated = variable_setting(input.machine.environment, "SLURM_JOB_NUM_NODES");
+  if (!allocated || allocated->value == "1" || input.order || settings.is_on("standalone")) return;
+  if (is_worker(input.machine.environment) || slurm_step(input.machine)) return;
+  if (!settings.find("nnodes")) {
+    spec.notices.push_back(fmt::format(
+        "this runs on 1 of SLURM's {0} nodes; give --nnodes {0} to use them all, or --nnodes 1", allocated->value));
+  } else if (spec.rendezvous.max_nodes > 1 && !settings.find("node-rank")) {
+    spec.notices.emplace_back("given an address, this starts no other node; leave it out, or put srun in front");
+  }
+}
+
 std::optional<Posting> plan_step(const PlanInput& input, RendezvousSpec& spec) {
   const Settings& settings = input.settings;
   const Environment& environment = input.machine.environment;

@@ -92,6 +92,7 @@ struct OutputSpec {
 
 struct CheckSpec {
   int gpus = 0;
+  std::string program;  // the file that planning looked for
 };
 
 // How a launcher that a front has started marks its reports.

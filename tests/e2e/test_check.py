@@ -32,4 +32,5 @@ def test_a_program_that_one_node_lacks_starts_on_none(cluster):
 
 
 def test_one_node_is_checked_too(local):
-    assert "check: true is present" in local.run(IDISTRUN, "--check", "true").err
+    assert "/true is present" in local.run(IDISTRUN, "--check", "true").err
+    assert "cannot run 'absent.py'" in local.run(IDISTRUN, "--check", "python", "absent.py", code=127).err

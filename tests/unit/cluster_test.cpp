@@ -62,6 +62,9 @@ TEST_CASE("a step places the node, and a batch script or a terminal's step does 
 
   const Environment script{{"SLURM_JOB_ID", "7"}, {"SLURM_JOB_NUM_NODES", "4"}, {"SLURM_PROCID", "0"}};
   CHECK(plan("a.py", script).rendezvous.max_nodes == 1);
+  CHECK_THAT(plan("a.py", script).notices.at(0), ContainsSubstring("give --nnodes 4"));
+  CHECK_THAT(plan("--nnodes 2 --master-addr n1 a.py", script).notices.at(0), ContainsSubstring("put srun in front"));
+  CHECK(plan("--nnodes 1 a.py", script).notices.empty());
   CHECK(plan("--nnodes 2 --node-rank 1 a.py", script).rendezvous.node_rank == 1);
   CHECK(plan<FrontSpec>("--nnodes 3 a.py", script).node_count == 3);
 }
@@ -121,7 +124,8 @@ TEST_CASE("-np fills the slots in order, or spreads over hosts that state none")
   };
   CHECK(shares("-np 5 -H a:4,b:4,c:4") == "a4b1");
   CHECK(shares("-np 5 -H a,b,c") == "a2b2c1");
-  CHECK(shares("-H a:2 -H b") == "a2b1");
+  CHECK_THROWS_WITH(shares("-H a:2, b:2"), ContainsSubstring("no blanks"));
+  CHECK(shares("--host a:2 -H b") == "a2b1");
   CHECK(shares("--nnodes 2 --nproc-per-node 3 -H a,b,c") == "a3b3");
   CHECK(shares("--nproc-per-node gpu -H a:2,b:2") == "a0b0");
   CHECK_THROWS_WITH(shares("-np 5 -H a:2,b:2"), ContainsSubstring("only 4 slots"));
