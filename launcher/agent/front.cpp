@@ -226,13 +226,13 @@ class Front {
   }
 
   void finish() {
+    if (input_) input_->stop();
     if (abandoned_) {
       process::kill_descendants(process::kill_patience);
       std::exit(idist::exit_codes::launcher_failure);
     }
     finished_ = outcome_.result();
     alarm_.set(std::nullopt);
-    if (input_) input_->stop();
     if (!finished_->text.empty()) journal_.say(finished_->text, true);
     flush();
   }
