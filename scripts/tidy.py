@@ -30,22 +30,33 @@ def read_dependencies(ninja: str) -> dict[Path, list[Path]]:
     return dependencies
 
 
-def passes(entry: dict[str, str], inputs: list[Path], version: bytes, environment: Path) -> bool:
+def stamp(entry: dict[str, str], inputs: list[Path], version: bytes, environment: Path) -> Path:
+    """The file whose presence says that this source, with all that it includes, has passed."""
     command = entry["command"].replace(str(environment), "").replace(str(ROOT), "")
     content = b"".join(map(digest, [ROOT / ".clang-tidy", Path(entry["file"]), *inputs]))
-    stamp = CACHE / hashlib.sha256(version + command.encode() + content).hexdigest()
-    if stamp.exists():
-        return True
+    return CACHE / hashlib.sha256(version + command.encode() + content).hexdigest()
+
+
+def batches(entries: list[dict[str, str]]) -> list[list[str]]:
+    """Groups the sources that one target compiles with the same flags, largest group first."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for entry in entries:
+        target, flags = entry["output"].partition(".dir/")[0], entry["command"].partition(" -o ")[0]
+        groups.setdefault((target, flags), []).append(entry["file"])
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def findings(files: list[str], environment: Path) -> str | None:
+    """Checks the files as one translation unit, since nearly all the time goes to the headers that they share."""
     # g++ searches its own environment unasked, so the compile commands do not name it.
-    extra = [f"--extra-arg=-isystem{environment / 'include'}", "--extra-arg=-Wno-unknown-warning-option"]
+    flags = [f"-isystem{environment / 'include'}", "-Wno-unknown-warning-option"]
+    flags += [f"--include={file}" for file in files[:-1]]
     result = subprocess.run(
-        ["clang-tidy", "--quiet", "-p", BUILD, *extra, entry["file"]], capture_output=True, text=True
+        ["clang-tidy", "--quiet", "-p", BUILD, *(f"--extra-arg={flag}" for flag in flags), files[-1]],
+        capture_output=True,
+        text=True,
     )
-    if result.returncode != 0:
-        print(result.stdout + result.stderr, flush=True)
-        return False
-    stamp.touch()
-    return True
+    return result.stdout + result.stderr if result.returncode != 0 else None
 
 
 def main() -> int:
@@ -71,13 +82,28 @@ def main() -> int:
     version = subprocess.run(["clang-tidy", "--version"], check=True, capture_output=True).stdout
     CACHE.mkdir(parents=True, exist_ok=True)
 
-    def check(entry: dict[str, str]) -> bool:
-        return passes(entry, dependencies[BUILD / entry["output"]], version, arguments.environment)
+    stamps = {
+        file: stamp(entry, dependencies[BUILD / entry["output"]], version, arguments.environment)
+        for file, entry in entries.items()
+    }
+
+    def check(files: list[str]) -> None:
+        text = findings(files, arguments.environment)
+        if text is None:
+            for file in files:
+                stamps[file].touch()
+        elif len(files) > 1 and "[clang-diagnostic-error]" in text:
+            print(f"{files[0]} and its neighbours do not compile as one unit; checking them one by one", flush=True)
+            for file in files:
+                check([file])
+        else:
+            print(text, flush=True)
 
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        results = list(pool.map(check, entries.values()))
-    print(f"clang-tidy: {sum(results)} of {len(results)} files pass")
-    return 0 if results and all(results) else 1
+        list(pool.map(check, batches([entry for file, entry in entries.items() if not stamps[file].exists()])))
+    passed = sum(path.exists() for path in stamps.values())
+    print(f"clang-tidy: {passed} of {len(stamps)} files pass")
+    return 0 if 0 < passed == len(stamps) else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-# Outside the fuzz preset these are only compiled, so that warnings and clang-tidy see them.
+# The default preset only compiles these, so that warnings and clang-tidy see them.
+if(IDIST_SANITIZE AND NOT IDIST_FUZZ)
+  return()
+endif()
+
 function(idist_fuzzer name)
   if(IDIST_FUZZ)
     idist_test_program(fuzz_${name} ${name}.cpp)
