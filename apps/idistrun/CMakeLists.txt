@@ -3,7 +3,10 @@ idist_target(idistrun)
 target_compile_definitions(idistrun PRIVATE IDIST_VERSION="${PROJECT_VERSION}")
 target_link_libraries(idistrun PRIVATE idist_agent)
 
-if(NOT IDIST_SANITIZE)
+if(IDIST_SANITIZE)
+  # Spares every start the relocation of UBSan's tables, which are a third of the binary.
+  target_link_options(idistrun PRIVATE -no-pie LINKER:--gc-sections)
+else()
   # glibc stays dynamic: linked statically, it crashes on loading the host's name services.
   target_link_options(idistrun PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections $<$<CONFIG:Release>:-s>)
   # conda's compiler adds a search path into its own environment.

@@ -57,7 +57,7 @@ def wrapped(*command):
 def test_one_line_is_enough(head, slurm):
     job = head.run(*slurm, *LAUNCH, *PLACE)
     assert lines_of([job]) == TWO_BY_TWO
-    assert "secret" in job.err if slurm == SRUN else job.err == NO_BINDING
+    assert "secret" in job.err if slurm == SRUN else job.err_without_reminders == NO_BINDING
 
 
 def test_a_step_gives_the_node_count_and_options_still_win(head):

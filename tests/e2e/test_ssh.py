@@ -52,7 +52,7 @@ def lines(job):
 def test_ranks_follow_the_hosts_and_a_healthy_job_says_nothing(cluster, front, options, places):
     (cluster.folder / "hosts").write_bytes(b"\xef\xbb\xbf# ours\r\n\r\nn1\r\nn2\tslots=2  # new\r\n")
     job = front.run(IDISTRUN, *options, *PLACE)
-    assert (lines(job), job.err) == (places, "")
+    assert (lines(job), job.err_without_reminders) == (places, "")
 
 
 @pytest.mark.torch
@@ -104,7 +104,7 @@ def test_a_host_without_this_binary_is_sent_it_and_keeps_no_copy(cluster, front,
 def test_what_login_scripts_print_is_not_the_jobs_output(cluster, front):
     cluster.write(".bashrc", f"printf welcome; echo beware >&2; touch {cluster.folder}/greeted\n")
     job = front.run(IDISTRUN, "-H", "n1,n2", "echo", "hello")
-    assert (job.out, job.err) == ("hello\nhello\n", "")
+    assert (job.out, job.err_without_reminders) == ("hello\nhello\n", "")
     assert (cluster.folder / "greeted").exists()
 
 
@@ -203,7 +203,7 @@ def test_a_signal_passes_input_that_nobody_reads(cluster, front):
 def test_lines_of_several_hosts_never_mix(front):
     job = front.run(IDISTRUN, "-H", "n1:2,n2:2", *sh('seq -f "%0300g $RANK" 3000; seq -f "%0300g $RANK" 3000 >&2'))
     expected = sorted(f"{number:0300} {rank}" for rank in range(4) for number in range(1, 3001))
-    assert lines(job) == sorted(job.err.splitlines()) == expected
+    assert lines(job) == sorted(job.err_without_reminders.splitlines()) == expected
 
 
 def test_killing_the_front_leaves_nothing_on_any_host(front, sshd):

@@ -55,6 +55,11 @@ class Process:
         return self.stderr.decode(errors="replace")
 
     @property
+    def err_without_reminders(self):
+        """Whether the launcher says what it is waiting for depends on the machine's speed."""
+        return re.sub(r"(?m)^idistrun: (waiting for ssh to .*|.*; giving up in \d+ s\n    .*)\n", "", self.err)
+
+    @property
     def code(self):
         """The exit code, negative for a signal, or None while it runs."""
         return self.popen.poll()
