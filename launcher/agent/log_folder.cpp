@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <utility>
 
-#include "rendezvous/net/session.hpp"
+#include "launcher/agent/this_machine.hpp"
 
 namespace idistrun::agent {
 namespace fs = std::filesystem;
@@ -51,7 +51,7 @@ void LogFolder::remove_scratch() {
 fs::path LogFolder::make_run_folder(const fs::path& root) const {
   std::string name = spec_.rendezvous.run_id + "_";
   std::ranges::replace(name, '/', '_');
-  for (const char byte : net::random_bytes(4)) name += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  name += random_digits(4);
   fs::create_directories(root / name);
   return root / name;
 }
