@@ -161,6 +161,7 @@ def test_bash_completes_options(local):
     script = 'eval "$(idistrun --print-completion bash)"\n'
     script += 'COMP_WORDS=(x --max-r); COMP_CWORD=1; _idistrun; echo "${COMPREPLY[@]}"'
     assert local.run("bash", "-c", script).out == "--max-restarts\n"
+    assert local.run("bash", "-c", script.replace("--max-r", "--max_r")).out == "--max_restarts\n"
 
 
 @pytest.mark.parametrize(
