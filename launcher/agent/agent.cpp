@@ -97,6 +97,7 @@ class Agent {
     workers_.stop(action.signal, action.delivered);
   }
   void perform(const Member::SignalWorkers& action) { workers_.signal_workers(action.signal); }
+  void perform(const membership::Note& /*action*/) {}
   void perform(const membership::Warn& action) { journal_.warn(action.text); }
   void perform(const Member::Exit& action) { finish(action.result); }
   void perform(const Member::Launch& action) {

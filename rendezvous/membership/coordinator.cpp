@@ -100,6 +100,13 @@ void Coordinator::on(PeerId peer, const Notify& message) {
   if (signals_.is_new(message.signal, peer, now_)) broadcast(message);
 }
 
+void Coordinator::on(PeerId /*peer*/, const Note& message) {
+  for (const auto& [id, peer] : peers_) {
+    if (message.to == Note::everyone || message.to == peer.start.place.node_rank)
+      actions_.emplace_back(Send{id, message});
+  }
+}
+
 void Coordinator::admit(PeerId peer, const Hello& hello, const Route& route) {
   if (!roster_) {
     roster_.emplace(hello);

@@ -88,6 +88,7 @@ class Coordinator {
   void on(PeerId peer, const Done& message);
   void on(PeerId peer, const Interrupt& message);
   void on(PeerId peer, const Notify& message);
+  void on(PeerId peer, const Note& message);
   void on(PeerId /*peer*/, const Heartbeat& /*message*/) {}
   void on(PeerId peer, const Hello& message);
 

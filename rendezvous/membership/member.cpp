@@ -110,6 +110,14 @@ void Member::on(const Notify& event) {
   if (!joining()) send(event);
 }
 
+void Member::on(const Note& event) {
+  if (!joining()) send(Note{event.to, event.text, start_.place.node_rank, start_.generation});
+}
+
+void Member::hear(const Note& message) {
+  if (!joining() && message.generation == start_.generation) actions_.emplace_back(message);
+}
+
 void Member::on(const Tick& /*event*/) {
   if (config_.time_limit && now_ >= *config_.time_limit) {
     config_.time_limit.reset();

@@ -48,7 +48,7 @@ class Member {
   };
   struct Tick {};
   using Event = std::variant<StillSearching, Connected, Disconnected, Received, WorkerFailed, WorkersGone, Interrupt,
-                             Notify, Tick>;
+                             Notify, Note, Tick>;
 
   struct Send {
     ToCoordinator message;
@@ -67,7 +67,7 @@ class Member {
   struct Exit {
     Finish result;
   };
-  using Action = std::variant<Send, SearchAgain, Launch, StopWorkers, SignalWorkers, Warn, Exit>;
+  using Action = std::variant<Send, SearchAgain, Launch, StopWorkers, SignalWorkers, Note, Warn, Exit>;
 
   Member(Config config, Time now);
 
@@ -85,7 +85,9 @@ class Member {
   void on(const WorkersGone& event);
   void on(const Interrupt& event);
   void on(const Notify& event);
+  void on(const Note& event);
   void on(const Tick& event);
+  void hear(const Note& message);
   void hear(const Waiting& message);
   void hear(const Heartbeat& /*message*/) {}
   void hear(const Start& message);

@@ -58,7 +58,18 @@ struct Notify {
   int signal = 0;
 };
 
-using ToCoordinator = std::variant<Hello, Heartbeat, Failed, Done, Interrupt, Notify>;
+// Text from one agent of a generation to another, which membership does not read. A broken line may lose it.
+struct Note {
+  static constexpr int everyone = -1;
+  static constexpr std::size_t size_limit = std::size_t{256} << 10;
+
+  int to = everyone;  // a node rank
+  std::string text;
+  int from = 0;  // membership fills in this and the generation
+  int generation = 0;
+};
+
+using ToCoordinator = std::variant<Hello, Heartbeat, Failed, Done, Interrupt, Notify, Note>;
 
 struct Waiting {
   std::string status;
@@ -108,7 +119,7 @@ struct Finish {
   std::string details;  // the judge's, for programs
 };
 
-using ToMember = std::variant<Waiting, Heartbeat, Start, Stop, Notify, Finish>;
+using ToMember = std::variant<Waiting, Heartbeat, Start, Stop, Notify, Finish, Note>;
 
 // An action of both state machines: tell the user.
 struct Warn {

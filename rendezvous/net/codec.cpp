@@ -18,8 +18,8 @@ constexpr int depth_limit = 4;
 constexpr int most = world_size_limit;
 
 // In the order of the variants' alternatives.
-constexpr std::array to_coordinator_types{"hello", "heartbeat", "failed", "done", "interrupt", "notify"};
-constexpr std::array to_member_types{"waiting", "heartbeat", "start", "stop", "notify", "finish"};
+constexpr std::array to_coordinator_types{"hello", "heartbeat", "failed", "done", "interrupt", "notify", "note"};
+constexpr std::array to_member_types{"waiting", "heartbeat", "start", "stop", "notify", "finish", "note"};
 
 // Each message's fields are listed once, for both Writer and Reader.
 void fields(Heartbeat& /*m*/, auto& /*field*/) {}
@@ -50,6 +50,12 @@ void fields(Interrupt& m, auto& field) {
   field("time_limit", m.time_limit);
 }
 void fields(Notify& m, auto& field) { field("signal", m.signal, 1, NSIG - 1); }
+void fields(Note& m, auto& field) {
+  field("to", m.to, Note::everyone, most);
+  field("text", m.text);
+  field("from", m.from, 0, most);
+  field("generation", m.generation, 0, INT_MAX);
+}
 void fields(Waiting& m, auto& field) { field("status", m.status); }
 void fields(Place& m, auto& field) {
   field("host", m.host);

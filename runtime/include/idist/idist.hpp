@@ -9,5 +9,6 @@
 #include <idist/one_rank.hpp>
 #include <idist/op.hpp>
 #include <idist/parallel.hpp>
+#include <idist/supervision.hpp>
 #include <idist/values.hpp>
 #include <idist/work.hpp>
