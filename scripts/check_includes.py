@@ -8,7 +8,7 @@ from pathlib import Path
 CONTRACT = "runtime/contract"
 PUBLIC = "runtime/include"
 LAUNCHER_PARTS = {"launcher/job", "launcher/process", "launcher/output", "launcher/diagnosis", "launcher/placement"}
-RENDEZVOUS_PARTS = {"rendezvous/membership", "rendezvous/net", "rendezvous/store"}
+RENDEZVOUS_PARTS = {"rendezvous/membership", "rendezvous/net", "rendezvous/registry", "rendezvous/store"}
 
 # What each folder may include besides itself.
 ALLOWED = {
@@ -19,7 +19,8 @@ ALLOWED = {
     "launcher/placement": {"launcher/job", CONTRACT},
     "launcher/process": set(),
     "launcher/output": set(),
-    "rendezvous/net": {"rendezvous/membership"},
+    "rendezvous/net": {"rendezvous/membership", "rendezvous/registry"},
+    "rendezvous/registry": set(),
     "rendezvous/membership": set(),
     "rendezvous/store": set(),
     "runtime/training": {"runtime/core", PUBLIC},

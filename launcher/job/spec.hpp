@@ -4,6 +4,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "launcher/job/binding.hpp"
@@ -20,9 +21,17 @@ struct RendezvousSpec {
 
   int min_nodes = 1;
   int max_nodes = 1;
+  bool is_elastic = false;  // it regroups as nodes come and go
+  // Further bounds on an elastic job, which horovodrun states in workers. A node takes part whole or not at all.
+  int min_workers = 1;
+  int first_workers = 1;  // that the first generation needs
+  std::optional<int> max_workers;
+  std::optional<int> max_regroupings;
+
   Backend backend = Backend::fixed;
   std::string host;
   int port = 0;  // 0 for any free one
+  std::vector<std::pair<std::string, int>> more_endpoints;  // the rest of --rdzv-endpoint's list
   // Where SLURM or a front has laid out the job: more names of the listening node, and ports in case one is taken.
   std::vector<std::string> more_hosts;
   std::vector<int> more_ports;
