@@ -5,7 +5,6 @@
 #include <boost/asio/io_context.hpp>
 #include <climits>
 #include <cstdlib>
-#include <deque>
 #include <utility>
 
 #include "launcher/agent/front_line.hpp"
@@ -16,7 +15,7 @@
 #include "launcher/agent/terms.hpp"
 #include "launcher/agent/worker_group.hpp"
 #include "launcher/output/message.hpp"
-#include "rendezvous/net/uplink.hpp"
+#include "rendezvous/net/switchboard.hpp"
 #include "rendezvous/store/server.hpp"
 #include "runtime/contract/exit_codes.hpp"
 #include "runtime/contract/signal_names.hpp"
@@ -25,8 +24,6 @@
 namespace idistrun::agent {
 namespace {
 
-using membership::Member;
-using Clock = std::chrono::steady_clock;
 using idist::exit_codes::launcher_failure;
 
 class Agent {
@@ -37,17 +34,12 @@ class Agent {
         outlets_(executor, warner()),
         journal_(spec, outlets_, events),
         workers_({executor, spec, outlets_, journal_, process::raise_open_file_limit()},
-                 {.failed = [this](bool certain) { handle(Member::WorkerFailed{certain}); },
-                  .gone = [this](const std::string& evidence) { handle(Member::WorkersGone{evidence}); }}),
-        member_(member_config(spec, began_), began_),
-        alarm_(executor, [this] { handle(Member::Tick{}); }),
-        uplink_(executor, meeting(spec), hub_config(spec, began_),
-                {.event = [this](const Member::Event& event) { on_uplink(event); },
-                 .failed = [this](const std::string& reason) { finish({launcher_failure, reason}); },
-                 .warn = warner(),
-                 .joined = [this](const std::string& host, int workers) { journal_.joined(host, workers); },
-                 .open_store = [this] { store_.emplace(warner()); },
-                 .store_client = [this](net::Socket socket) { store_->serve(std::move(socket)); }}),
+                 {.failed = [this](bool certain) { handle(membership::WorkerFailed{certain}); },
+                  .gone = [this](const std::string& evidence) { handle(membership::WorkersGone{evidence}); }}),
+        switchboard_(executor, switchboard_settings(spec), nullptr,
+                     {.duty = [this](const membership::Duty& duty) { perform_any(duty); },
+                      .open_store = [this] { store_.emplace(warner()); },
+                      .store_client = [this](net::Socket socket) { store_->serve(std::move(socket)); }}),
         signals_(executor, std::move(lines),
                  {.signal = [this](int signal, bool delivered) { on_signal(signal, delivered); },
                   .guardian_died = [this] { abandon(); }}) {}
@@ -60,8 +52,7 @@ class Agent {
                                          .lost = [this] { abandon(); }});
     }
     for (const std::string& notice : spec_.notices) journal_.announce(notice);
-    uplink_.search();
-    alarm_.set(member_.deadline());
+    switchboard_.start();
   }
 
   // For when supervision itself cannot go on.
@@ -76,51 +67,34 @@ class Agent {
     return [this](const std::string& text) { journal_.warn(text); };
   }
 
-  // An action can cause an event. That waits its turn, so the machine's actions are performed in its order.
-  void handle(Member::Event event) {
-    events_.push_back(std::move(event));
-    if (events_.size() > 1) return;
-    for (; !events_.empty(); events_.pop_front()) {
-      if (result_) continue;
-      for (const auto& action : member_.step(events_.front(), Clock::now())) {
-        std::visit([this](const auto& each) { perform(each); }, action);
-      }
-    }
-    alarm_.set(result_ ? std::nullopt : member_.deadline());
-  }
+  void handle(membership::Event event) { switchboard_.handle(std::move(event)); }
 
-  void perform(const Member::Send& action) { uplink_.send(action.message); }
-  void perform(const Member::SearchAgain& /*action*/) { uplink_.search(); }
-  void perform(const Member::StopWorkers& action) {
+  void perform_any(const membership::Duty& duty) {
+    if (!result_) std::visit([this](const auto& each) { perform(each); }, duty);
+  }
+  void perform(const membership::Joined& action) { journal_.joined(action.host, action.workers); }
+  void perform(const membership::StopWorkers& action) {
     if (preflight_)
       preflight_->finish({{idist::exit_codes::of_signal(action.signal), "it was stopped during --check"}});
     workers_.stop(action.signal, action.delivered);
   }
-  void perform(const Member::SignalWorkers& action) { workers_.signal_workers(action.signal); }
+  void perform(const membership::SignalWorkers& action) { workers_.signal_workers(action.signal); }
   void perform(const membership::Note& /*action*/) {}
   void perform(const membership::Warn& action) { journal_.warn(action.text); }
-  void perform(const Member::Exit& action) { finish(action.result); }
-  void perform(const Member::Launch& action) {
+  void perform(const membership::Exit& action) { finish(action.result); }
+  void perform(const membership::Launch& action) {
     if (!std::exchange(launched_, true)) {
       for (const std::string& notice : overruled_options(spec_, action.start)) journal_.announce(notice);
     }
     journal_.generation_started(action.start);
-    const net::Directions directions = uplink_.directions(action.start);
-    const job::Seat place = seat(spec_, action.start, directions);
+    const job::Seat place = seat(spec_, action);
     const int reader = spec_.output.stdin_rank.value_or(INT_MAX);
     const bool reads = reader >= place.first_rank && reader < place.first_rank + spec_.workers;
     if (front_ && !reads && reader != job::OutputSpec::all_ranks) front_->discard_input();
     if (!spec_.check || spec_.program.obstacle) return workers_.launch(place);
     preflight_ = std::make_shared<Preflight>(executor_, spec_, place, journal_,
                                              [this, place](const auto& obstacle) { workers_.launch(place, obstacle); });
-    preflight_->run(directions.own_address);
-  }
-
-  void on_uplink(const Member::Event& event) {
-    if (const auto* connected = std::get_if<Member::Connected>(&event); connected && !connected->local) {
-      journal_.joined(spec_.hostname, spec_.workers);
-    }
-    handle(event);
+    preflight_->run(action.route.own_address);
   }
 
   void on_signal(int signal, bool delivered) {
@@ -152,7 +126,7 @@ class Agent {
     workers_.remove_scratch();
     pass_on_error_file();
     journal_.finished(result);
-    uplink_.close([this] {
+    switchboard_.close([this] {
       // A pager may take hours, and the output of a success is worth that. After a failure, a scheduler is waiting.
       // A front decides that for itself, and has yet to read the verdict.
       const bool patient =
@@ -182,18 +156,14 @@ class Agent {
 
   boost::asio::any_io_executor executor_;
   const job::JobSpec& spec_;
-  Clock::time_point began_ = Clock::now();
   Outlets outlets_;
   Journal journal_;
   WorkerGroup workers_;
-  Member member_;
-  net::Alarm alarm_;
   std::optional<store::Server> store_;
-  net::Uplink uplink_;
+  net::Switchboard switchboard_;
   SignalWatch signals_;
   std::optional<FrontLine> front_;
   std::shared_ptr<Preflight> preflight_;
-  std::deque<Member::Event> events_;
   bool launched_ = false;
   bool interrupted_ = false;
   std::optional<membership::Finish> result_;

@@ -57,7 +57,10 @@ void Journal::joined(const std::string& host, int workers) {
 void Journal::generation_started(const membership::Start& start) {
   generation_ = start.generation;
   if (!std::exchange(started_, true) && spec_.front) tell_front(Kind::started);
-  if (!start.reason.empty()) {
+  if (start.is_regrouping) {
+    announce(fmt::format("generation {} regroups with {} node{}: {}", start.generation, start.node_count,
+                         start.node_count == 1 ? "" : "s", start.reason));
+  } else if (!start.reason.empty()) {
     announce(fmt::format("restart {} of {}: {}", start.restarts, start.max_restarts, start.reason));
   }
   detail(fmt::format("generation {}: this is node {} of {}, in a world of {}", start.generation, start.place.node_rank,
@@ -68,7 +71,9 @@ void Journal::generation_started(const membership::Start& start) {
                         {"world_size", start.world_size},
                         {"node_rank", start.place.node_rank},
                         {"first_rank", start.place.first_rank},
-                        {"workers", start.place.workers}});
+                        {"workers", start.place.workers},
+                        {"coordinator", start.coordinator.host},
+                        {"reason", start.reason}});
 }
 
 void Journal::worker_started(int rank, int pid) {

@@ -41,7 +41,13 @@ membership::Ruling rule(const membership::Ending& ending) {
     facts.interruption = {interruption->host, interruption->request.signal, interruption->request.time_limit};
   }
   const diagnosis::Verdict verdict = diagnosis::decide(facts);
-  return {{verdict.exit_code, verdict.text, details_of(verdict)}, verdict.restart_reason};
+  membership::Ruling ruling{{verdict.exit_code, verdict.text, details_of(verdict)}, verdict.restart_reason};
+  if (const auto& culprit = verdict.culprit; culprit && diagnosis::is_certain(culprit->cause)) {
+    ruling.blamed_rank = culprit->rank;
+    ruling.could_not_start = culprit->cause == diagnosis::Cause::could_not_start;
+  }
+  for (const diagnosis::Evidence& node : facts.nodes) ruling.finished_workers += static_cast<int>(node.finished.size());
+  return ruling;
 }
 
 Blame blame_in(const membership::Finish& result) {

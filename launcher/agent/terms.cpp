@@ -20,10 +20,10 @@ Hosting hosting(const job::RendezvousSpec& nodes) {
   return nodes.backend == Backend::fixed && nodes.node_rank == 0 ? Hosting::if_called : Hosting::if_owner;
 }
 
-membership::Time join_deadline(const job::JobSpec& spec, membership::Time began) {
-  if (spec.rendezvous.max_nodes == 1) return began + 24h;  // nobody to wait for, so no timeout may cut in
+job::Duration join_timeout(const job::JobSpec& spec) {
+  if (spec.rendezvous.max_nodes == 1) return 24h;  // nobody to wait for, so no timeout may cut in
   const job::Duration timeout = spec.rendezvous.join_timeout;
-  return began + (spec.program.obstacle ? std::min<job::Duration>(timeout, doomed_join_timeout) : timeout);
+  return spec.program.obstacle ? std::min<job::Duration>(timeout, doomed_join_timeout) : timeout;
 }
 
 // Jobs whose ports are guesses must not get as far as each other's rosters.
@@ -43,49 +43,69 @@ std::string advice(const job::JobSpec& spec) {
          " serves this machine only; for several machines, give all of them one node's name in --master-addr";
 }
 
-}  // namespace
-
 net::Meeting meeting(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
   return {nodes.host,       nodes.port,           hosting(nodes),   spec.hostname,
-          secret_of(nodes), nodes.secret.empty(), nodes.more_hosts, nodes.more_ports};
+          secret_of(nodes), nodes.secret.empty(), nodes.more_hosts, nodes.more_ports, nodes.more_endpoints};
 }
 
-membership::Member::Config member_config(const job::JobSpec& spec, membership::Time began) {
+membership::Hello hello(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
-  return {.hello = {.min_nodes = nodes.min_nodes,
-                    .max_nodes = nodes.max_nodes,
-                    .run_id = nodes.stated_run_id,
-                    .role = spec.role,
-                    .program = spec.program.name,
-                    .host = spec.hostname,
-                    .workers = spec.workers,
-                    .node_rank = nodes.node_rank.value_or(membership::unstated),
-                    .insists = nodes.backend == Backend::fixed,
-                    .scheduler_order = nodes.scheduler_order.value_or(membership::unstated),
-                    .advertised_address = nodes.max_nodes == 1 ? "" : nodes.local_address},
-          .advice = advice(spec),
-          .join_deadline = join_deadline(spec, began),
+  return {.bounds = {nodes.min_nodes, nodes.max_nodes, nodes.is_elastic, nodes.min_workers,
+                     nodes.max_workers.value_or(membership::world_size_limit)},
           .node_timeout = nodes.node_timeout,
-          .time_limit = spec.time_limit ? std::optional(began + *spec.time_limit) : std::nullopt,
-          .judge = rule};
+          .run_id = nodes.stated_run_id,
+          .role = spec.role,
+          .program = spec.program.name,
+          .host = spec.hostname,
+          .workers = spec.workers,
+          .node_rank = nodes.node_rank.value_or(membership::unstated),
+          .insists = nodes.backend == Backend::fixed,
+          .scheduler_order = nodes.scheduler_order.value_or(membership::unstated),
+          .advertised_address = nodes.max_nodes == 1 ? "" : nodes.local_address,
+          .can_run = !spec.program.obstacle};
 }
 
-net::Hub::Config hub_config(const job::JobSpec& spec, membership::Time began) {
+std::vector<membership::Contact> endpoints(const job::RendezvousSpec& nodes) {
+  std::vector<membership::Contact> contacts{{.host = nodes.host, .address = nodes.host, .port = nodes.port}};
+  for (const auto& [host, port] : nodes.more_endpoints) contacts.push_back({.host = host, .address = host, .port = port});
+  return contacts;
+}
+
+}  // namespace
+
+net::Switchboard::Settings switchboard_settings(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
-  return {.coordinator = {.max_restarts = spec.max_restarts,
-                          .serves_store = nodes.launcher_serves_store,
-                          .join_deadline = join_deadline(spec, began),
-                          .last_call = nodes.last_call,
-                          .node_timeout = nodes.node_timeout,
-                          .judge = rule},
-          .secret = secret_of(nodes),
+  const bool has_registry = false;
+  return {.meeting = meeting(spec),
+          .membership = {.hello = hello(spec),
+                         .endpoints = endpoints(nodes),
+                         .has_registry = has_registry,
+                         .advice = advice(spec),
+                         .join_timeout = join_timeout(spec),
+                         .last_call = nodes.last_call,
+                         .time_limit = spec.time_limit,
+                         .first_workers = nodes.first_workers,
+                         .max_restarts = spec.max_restarts,
+                         .max_regroupings = nodes.max_regroupings,
+                         .serves_store = nodes.launcher_serves_store,
+                         .judge = rule},
+          // Otherwise the job's one port leads to the coordinator for as long as the job lasts.
+          .has_door = nodes.max_nodes > 1 && (nodes.is_elastic || has_registry || !nodes.launcher_serves_store),
           .store_networks = nodes.store_networks};
 }
 
-job::Seat seat(const job::JobSpec& spec, const membership::Start& start, const net::Directions& directions) {
+// A node that was cut off gives up before the entry of a finished job vanishes, and so never revives that job.
+registry::Timing registry_timing(const job::JobSpec& spec) {
+  const membership::Timing timing(spec.rendezvous.node_timeout);
+  return {.lifetime = spec.rendezvous.join_timeout + 2 * timing.vacated(),
+          .patience = std::clamp<job::Duration>(timing.lease() / 3, 500ms, membership::call_patience)};
+}
+
+job::Seat seat(const job::JobSpec& spec, const membership::Launch& launch) {
+  const auto& [start, route] = launch;
   auto interface = start.node_count > 1 ? net::interface_of(spec.rendezvous.local_address) : std::nullopt;
-  if (!interface) interface = net::interface_of(directions.own_address);
+  if (!interface) interface = net::interface_of(route.own_address);
   std::vector<int> sizes;
   for (const membership::Run& run : start.layout) sizes.insert(sizes.end(), run.nodes, run.workers);
   if (std::ssize(sizes) != start.node_count || start.place.node_rank >= start.node_count) {
@@ -101,8 +121,8 @@ job::Seat seat(const job::JobSpec& spec, const membership::Start& start, const n
           .role_first_rank = start.role_first_rank,
           .role_size = start.role_size,
           .node_sizes = sizes,
-          .store_address = directions.store_address,
-          .store_port = directions.store_port,
+          .store_address = route.address,
+          .store_port = route.port,
           .launcher_serves_store = start.serves_store,
           .interface = interface.value_or("")};
 }

@@ -47,6 +47,7 @@ std::string describe(const Finding& culprit, const std::string& host) {
 }
 
 std::string describe(const LostNode& node) {
+  if (node.node_rank < 0) return fmt::format("the coordinator on {} was lost: {}", node.host, node.how);
   std::vector<int> ranks(node.workers);
   std::iota(ranks.begin(), ranks.end(), node.first_rank);
   return fmt::format("node {} on {} ({}) was lost: {}", node.node_rank, node.host, rank_list(ranks), node.how);

@@ -2,251 +2,269 @@
 
 #include <fmt/format.h>
 
-#include <climits>
 #include <csignal>
 #include <utility>
 
 namespace idistrun::membership {
 namespace {
 
+using namespace std::chrono_literals;
+using State = Roster::State;
+
 // A node that is restarted in a loop must not fill the log of a week-long job.
 constexpr int refusals_shown = 10;
+// The founder of an elastic job may be a restarted node of one that goes on, which needs this long to find it.
+constexpr auto founder_wait = 2s;
+// For the spares to find a new coordinator.
+constexpr auto successor_wait = 500ms;
+// Late nodes tend to come together, and each regrouping costs the job its progress since the last checkpoint.
+constexpr Duration longest_growth_wait = 5s;
 
 }  // namespace
 
-Coordinator::Coordinator(Config config) : config_(std::move(config)), liveness_(config_.node_timeout) {}
-
-std::vector<Coordinator::Action> Coordinator::step(const Event& event, Time now) {
-  now_ = now;
-  if (phase_ != Phase::finished) std::visit([this](const auto& each) { on(each); }, event);
-  return std::exchange(actions_, {});
-}
-
-std::optional<Time> Coordinator::deadline() const {
-  if (phase_ == Phase::finished || !roster_) return std::nullopt;
-  std::optional<Time> earliest = culprit_deadline_;
-  const auto consider = [&](Time time) { earliest = std::min(earliest.value_or(time), time); };
-  if (phase_ == Phase::gathering) consider(std::min(config_.join_deadline, last_call_end_.value_or(Time::max())));
-  if (peers_.size() > 1 || roster_changed_) consider(next_beat_);
-  return earliest;
-}
-
-void Coordinator::on(const Received& event) {
-  const auto peer = peers_.find(event.peer);
-  if (peer == peers_.end()) {
-    if (const auto* hello = std::get_if<Hello>(&event.message)) return admit(event.peer, *hello, event.route);
-    actions_.emplace_back(Disconnect{event.peer});
-    return;
-  }
-  if (liveness_.was_reported(std::exchange(peer->second.silent_beats, 0))) {
-    actions_.emplace_back(Warn{fmt::format("{} answers again", host(event.peer))});
-  }
-  if (phase_ != Phase::gathering) std::visit([&](const auto& message) { on(event.peer, message); }, event.message);
-}
-
-void Coordinator::on(const Disconnected& event) {
-  if (peers_.contains(event.peer)) lose(event.peer, event.how);
-}
-
-void Coordinator::on(const Tick& /*event*/) {
-  if (now_ >= next_beat_) beat();
-  if (culprit_deadline_ && now_ >= *culprit_deadline_) stop(SIGTERM, false);
-  if (phase_ != Phase::gathering || !roster_) return;
-  if (last_call_end_ && now_ >= std::min(*last_call_end_, config_.join_deadline)) {
-    start_first_generation();
-  } else if (now_ >= config_.join_deadline) {
-    finish({rendezvous_failure_code, "rendezvous timed out: " + roster_->status()});
+Coordinator::Coordinator(Context& context, const std::optional<Accession>& accession)
+    : context_(context),
+      attendance_(context),
+      roster_(context.config.hello),
+      standing_{.max_restarts = context.config.max_restarts, .serves_store = context.config.serves_store},
+      join_deadline_(context.began + context.config.join_timeout),
+      earliest_start_(context.now + (context.config.has_registry ? 0s : founder_wait)),
+      next_status_(context.now + context.timing.beat()) {
+  if (!accession) return;
+  mandate_.emplace(context, *accession);
+  has_changed_ = true;
+  const Charter& last = accession->charter;
+  if (!context.is_elastic() || (context.config.has_registry && last.standing.generation == unstated)) return;
+  standing_ = last.standing;
+  earliest_start_ = context.now + successor_wait;
+  // A registry's entry may be all that is left of its job. That shows when a node of it turns up.
+  if (!context.config.has_registry) begin();
+  for (int node_rank = 0; node_rank < standing_.node_count; ++node_rank) unaccounted_[node_rank] = accession->vacated;
+  for (const Councillor& each : last.council) {
+    if (unaccounted_.contains(each.node_rank) && each.contact.id != context.id()) {
+      probes_[context.call(each.contact)] = each.node_rank;
+    }
   }
 }
 
-void Coordinator::on(PeerId peer, const Hello& /*message*/) {
-  actions_.emplace_back(Disconnect{peer});
-  lose(peer, "it broke the protocol");
+void Coordinator::admit(LineId line, const Hello& hello, const Route& route) {
+  // A node that has gone straight on to its next job searches again, and finds the port free.
+  if (phase_ == Phase::finished) return context_.hang_up(line);
+  if (!hello.job.empty() && !context_.config.has_registry) {
+    if (!mandate_ || hello.job != mandate_->charter().job) return context_.hang_up(line);
+    if (hello.epoch > context_.epoch) {
+      mandate_->lapse("an election has been called");
+      return context_.hang_up(line);
+    }
+  }
+  if (const auto earlier = attendance_.peer_named(hello.id)) {
+    attendance_.dismiss(*earlier, "it had given the coordinator up", false);
+    take_losses();
+  }
+  if (const auto objection = roster_.objection(hello, has_begun_); objection && hello.id != context_.id()) {
+    return refuse(line, *objection);
+  }
+  const PeerId peer = attendance_.open(line, hello, route);
+  roster_.add(peer, hello, route);
+  context_.assign(Joined{hello.host, hello.workers});
+  has_changed_ = has_status_ = true;
+  if (mandate_) mandate_->attend(hello.id);
+  if (mandate_ && !context_.config.has_registry) attendance_.send(peer, mandate_->charter());
+  if (!has_begun_ && hello.tenure.generation != unstated) begin();
+  if (!hello.is_working) note_ready(peer);
+}
+
+void Coordinator::refuse(LineId line, const std::string& reason) {
+  context_.reply(line, Finish{.code = rendezvous_failure_code, .verdict = "refused: " + reason, .node_only = true});
+  if (++refusals_ <= refusals_shown) context_.warn("refused a node: " + reason);
+}
+
+void Coordinator::note_ready(PeerId peer) {
+  if (roster_.nodes().at(peer).state == State::busy) roster_.set(peer, State::ready);
+  const Tenure& tenure = roster_.nodes().at(peer).tenure;
+  if (tenure.generation == standing_.generation) unaccounted_.erase(tenure.node_rank);
+  has_changed_ = has_status_ = true;
+  if (phase_ == Phase::gathering) return;
+  attendance_.send(peer, news_for_spares());
+  const Duration wait = roster_.is_full() ? 0s : std::min(context_.config.last_call, longest_growth_wait);
+  growth_at_ = std::min(growth_at_, context_.now + wait);
+}
+
+bool Coordinator::take(const Event& event) {
+  if (const auto* received = std::get_if<Received>(&event)) {
+    const auto peer = attendance_.peer_on(received->line);
+    if (peer) hear(*peer, received->message);
+    return peer.has_value();
+  }
+  if (const auto* closed = std::get_if<Closed>(&event); closed && attendance_.peer_on(closed->line)) {
+    attendance_.on(*closed, has_begun_);
+  } else if (const auto* answered = std::get_if<Answered>(&event); answered && attendance_.is_probe(answered->line)) {
+    attendance_.on(*answered);
+  } else if (answered && probes_.contains(answered->line)) {
+    take_probe(answered->line, false);
+  } else if (const auto* failed = std::get_if<Unanswered>(&event); failed && attendance_.is_probe(failed->line)) {
+    attendance_.on(*failed);
+  } else if (failed && probes_.contains(failed->line)) {
+    take_probe(failed->line, failed->refused);
+  } else if (const auto* exchanged = std::get_if<Exchanged>(&event); exchanged && mandate_) {
+    mandate_->on(*exchanged);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void Coordinator::take_probe(LineId line, bool refused) {
+  const int node_rank = probes_.extract(line).mapped();
+  context_.hang_up(line);
+  if (refused) unaccounted_.erase(node_rank);
+}
+
+void Coordinator::hear(PeerId peer, const Message& message) {
+  const NodeId& id = roster_.nodes().at(peer).hello.id;
+  if (const auto* ping = std::get_if<Ping>(&message); ping && mandate_) mandate_->echo(id, ping->echo);
+  if (const auto* seen = std::get_if<Acknowledge>(&message); seen && mandate_) mandate_->acknowledge(id, seen->index);
+  attendance_.hear(peer, message, mandate_ && context_.is_elastic() ? mandate_->age() : 0s);
+  if (phase_ == Phase::finished) return;
+  std::visit(
+      [&](const auto& each) {
+        if constexpr (requires { this->on(peer, each); }) on(peer, each);
+      },
+      message);
 }
 
 void Coordinator::on(PeerId peer, const Failed& message) {
-  if (message.generation != generation_) return;
-  if (auto& order = peers_.at(peer).failure_order; !order) order = failures_++;
+  if (message.generation != standing_.generation || phase_ == Phase::recording || !generation_.is_busy(peer)) return;
+  generation_.note_failure(peer);
   if (phase_ != Phase::running) return;
   if (message.certain) {
+    has_certain_failure_ = true;
     stop(SIGTERM, false);
-  } else if (!culprit_deadline_) {
-    culprit_deadline_ = now_ + culprit_wait;
+  } else {
+    culprit_deadline_ = std::min(culprit_deadline_, context_.now + culprit_wait);
   }
 }
 
 void Coordinator::on(PeerId peer, const Done& message) {
-  auto& evidence = peers_.at(peer).evidence;
-  if (message.generation != generation_ || evidence) return;
-  evidence = message.evidence;
-  --busy_nodes_;
-  conclude_if_all_done();
+  if (roster_.nodes().at(peer).state == State::busy) return note_ready(peer);
+  if (message.generation == standing_.generation && phase_ != Phase::recording && generation_.is_busy(peer)) {
+    generation_.note_end(peer, message.evidence);
+  }
 }
 
 void Coordinator::on(PeerId peer, const Interrupt& message) {
+  if (!has_begun_ || (message.leaves && let_leave(peer))) return;
+  if (phase_ == Phase::gathering || phase_ == Phase::recording) {
+    return finish({message.time_limit ? time_limit_code : 128 + message.signal,
+                   fmt::format("{} on {} while the job was regrouping",
+                               message.time_limit ? "--time-limit ran out" : "interrupted", roster_.host(peer))});
+  }
   const bool first = !ending_.interruption;
   if (first) {
-    ending_.interruption = {message, host(peer), failures_ > 0};
-    interrupted_at_ = now_;
+    ending_.interruption = {message, roster_.host(peer), generation_.has_failures()};
+    interrupted_at_ = context_.now;
   }
   // A second Ctrl-C on another node, as opposed to one that was sent to all nodes together.
-  const bool insists =
-      message.signal == SIGKILL || (message.signal == SIGINT && now_ - interrupted_at_ > SignalMerger::window);
-  if (insists) liveness_.hurry();
+  const bool insists = message.signal == SIGKILL ||
+                       (message.signal == SIGINT && context_.now - interrupted_at_ > SignalMerger::window);
+  if (insists) attendance_.hurry();
   if (first || insists) stop(insists ? SIGKILL : message.signal, message.delivered);
 }
 
+bool Coordinator::let_leave(PeerId peer) {
+  const bool is_under_way = phase_ == Phase::running || phase_ == Phase::stopping;
+  // The store goes with the coordinator.
+  const bool is_needed = is_under_way && (generation_.has(peer) || peer == local_peer);
+  if (!context_.is_elastic() || (is_needed && (ending_.interruption || !may_regroup() || !roster_.can_spare(peer)))) {
+    return false;
+  }
+  roster_.set(peer, State::leaving);
+  leavers_.insert(peer);
+  has_changed_ = has_status_ = true;
+  if (is_needed) regroup(roster_.host(peer) + " has left");
+  if (phase_ == Phase::recording) {
+    phase_ = Phase::gathering;
+    generation_ = {};
+  }
+  return true;
+}
+
 void Coordinator::on(PeerId peer, const Notify& message) {
-  if (signals_.is_new(message.signal, peer, now_)) broadcast(message);
+  if (signals_.is_new(message.signal, peer, context_.now)) attendance_.broadcast(message);
 }
 
-void Coordinator::on(PeerId /*peer*/, const Note& message) {
-  for (const auto& [id, peer] : peers_) {
-    if (message.to == Note::everyone || message.to == peer.start.place.node_rank)
-      actions_.emplace_back(Send{id, message});
+void Coordinator::on(PeerId peer, const Note& message) {
+  if (message.generation != standing_.generation || !generation_.has(peer)) return;
+  const auto& nodes = generation_.by_node_rank();
+  const auto [first, last] = message.to == Note::everyone ? std::pair(nodes.begin(), nodes.end()) : nodes.equal_range(message.to);
+  for (auto node = first; node != last; ++node) attendance_.send(node->second, message);
+}
+
+void Coordinator::take_losses() {
+  for (const Attendance::Loss& loss : attendance_.take_losses()) lose(loss);
+}
+
+void Coordinator::lose(const Attendance::Loss& loss) {
+  const auto& [peer, how, vacated] = loss;
+  const std::string host = roster_.host(peer);
+  if (mandate_ && phase_ != Phase::finished) mandate_->depart(roster_.nodes().at(peer).hello.id);
+  // An agent that was given up may be back with its workers still stopping, and then be gone for certain.
+  const Tenure tenure = roster_.nodes().at(peer).tenure;
+  if (tenure.generation == standing_.generation && vacated <= context_.now) unaccounted_.erase(tenure.node_rank);
+  roster_.remove(peer);
+  const bool was_leaving = leavers_.erase(peer) > 0;
+  has_changed_ = has_status_ = true;
+  if (phase_ == Phase::finished) return;
+  if (phase_ == Phase::recording && generation_.has(peer)) {
+    phase_ = Phase::gathering;
+    generation_ = {};
   }
-}
-
-void Coordinator::admit(PeerId peer, const Hello& hello, const Route& route) {
-  if (!roster_) {
-    roster_.emplace(hello);
-    next_beat_ = now_ + liveness_.interval();
-  } else if (const auto objection = roster_->objection(hello)) {
-    return refuse(peer, *objection);
-  } else if (phase_ != Phase::gathering) {
-    return refuse(peer, fmt::format("the job on {} has started with {} nodes, and has no room for {}; give another job "
-                                    "another port",
-                                    roster_->terms().host, roster_->size(), hello.host));
-  } else {
-    roster_->add(peer, {hello, route});
+  if (!generation_.is_busy(peer)) {
+    // If its workers have finished, the others may finish too.
+    if (was_leaving || generation_.has(peer)) return;
+    return context_.warn(has_begun_ ? fmt::format("{}, which had no workers, was lost: {}", host, how)
+                                    : fmt::format("{} left before the job started: {}", host, how));
   }
-  peers_.emplace(peer, Peer{});
-  actions_.emplace_back(NoteJoin{hello.host, hello.workers});
-  count_nodes();
+  const Place& place = generation_.seats().at(peer).start.place;
+  ending_.lost.push_back({place, how});
+  if (context_.is_elastic()) unaccounted_[place.node_rank] = vacated;
+  generation_.note_end(peer, std::nullopt);
+  if (phase_ == Phase::running) stop(SIGTERM, false);
 }
 
-void Coordinator::refuse(PeerId peer, const std::string& reason) {
-  actions_.emplace_back(Send{peer, Finish{rendezvous_failure_code, "refused: " + reason}});
-  actions_.emplace_back(Disconnect{peer});
-  if (++refusals_ <= refusals_shown) actions_.emplace_back(Warn{"refused a node: " + reason});
-}
-
-void Coordinator::count_nodes() {
-  roster_changed_ = true;
-  if (roster_->size() == roster_->terms().max_nodes) {
-    start_first_generation();
-  } else if (roster_->size() < roster_->terms().min_nodes) {
-    last_call_end_.reset();
-  } else if (!last_call_end_) {
-    last_call_end_ = now_ + config_.last_call;
-  }
+Waiting Coordinator::news_for_spares() const {
+  return {fmt::format("the job on {} is running, and this node waits until it is needed", context_.config.hello.host),
+          Waiting::For::vacancy};
 }
 
 // News of the roster rides on the beat. Sent at each join, it would cost the square of the node count.
-void Coordinator::beat() {
-  next_beat_ = now_ + liveness_.interval();
-  broadcast(std::exchange(roster_changed_, false) ? ToMember(Waiting{roster_->status()}) : Heartbeat{});
-
-  std::vector<std::pair<PeerId, long>> lost;
-  for (auto& [id, peer] : peers_) {
-    if (id == local_peer) continue;
-    const auto finding = liveness_.judge(++peer.silent_beats);
-    if (finding == Liveness::Finding::lost) lost.emplace_back(id, liveness_.seconds(peer.silent_beats));
-    if (finding == Liveness::Finding::newly_silent) {
-      actions_.emplace_back(Warn{fmt::format("{} has been silent for {} s; it is given up at --node-timeout", host(id),
-                                             liveness_.seconds(peer.silent_beats))});
-    }
+void Coordinator::tell_of_wait() {
+  if (!has_status_ || context_.now < next_status_) return;
+  has_status_ = false;
+  next_status_ = context_.now + context_.timing.beat();
+  std::string status = roster_.status();
+  if (!unaccounted_.empty()) {
+    status += fmt::format("; node {} of the last generation is out of touch, and its workers get time to stop",
+                          unaccounted_.begin()->first);
   }
-  for (const auto& [id, seconds] : lost) {
-    if (phase_ == Phase::finished) break;
-    actions_.emplace_back(Disconnect{id});
-    lose(id, fmt::format("it was silent for {} s", seconds));
-  }
+  const auto left = std::chrono::ceil<Duration>(std::max(join_deadline_, context_.now) - context_.now);
+  attendance_.broadcast(Waiting{status, has_begun_ ? Waiting::For::next_generation : Waiting::For::first_generation, left});
 }
 
-void Coordinator::lose(PeerId peer, const std::string& how) {
-  const Peer state = std::move(peers_.extract(peer).mapped());
-  if (phase_ == Phase::gathering) {
-    actions_.emplace_back(Warn{fmt::format("{} left before the job started: {}", host(peer), how)});
-    roster_->remove(peer);
-    return count_nodes();
-  }
-  if (state.evidence) {
-    // Its workers have finished, so the others may finish too. Only a restart has become impossible.
-    departed_evidence_.emplace(state.failure_order.value_or(INT_MAX), *state.evidence);
-    return;
-  }
-  ending_.lost.push_back({state.start.place, how});
-  --busy_nodes_;
-  if (phase_ == Phase::running) stop(SIGTERM, false);
-  conclude_if_all_done();
+std::optional<std::string> Coordinator::lapse() const {
+  // A job that keeps its size needs the registry only to meet.
+  if (!mandate_ || phase_ == Phase::finished || (has_begun_ && !context_.is_elastic())) return std::nullopt;
+  return mandate_->lapse();
 }
 
-void Coordinator::start_first_generation() {
-  roster_changed_ = false;
-  for (auto& [peer, start] : roster_->assign()) peers_.at(peer).start = std::move(start);
-  // Rank 0 is about to bind the job's port. The connections that we have accepted on it stay open.
-  if (!config_.serves_store) actions_.emplace_back(ReleasePort{true});
-  start_generation({});
+bool Coordinator::is_done() const {
+  if (phase_ != Phase::finished || !attendance_.is_empty()) return false;
+  return !context_.config.has_registry || mandate_->is_settled() || mandate_->lapse() || context_.now >= farewell_end_;
 }
 
-void Coordinator::start_generation(const std::string& reason) {
-  phase_ = Phase::running;
-  busy_nodes_ = roster_->size();
-  failures_ = 0;
-  culprit_deadline_.reset();
-  if (config_.serves_store) {
-    OpenStore store;
-    for (const auto& [_, node] : roster_->nodes()) {
-      if (!node.route.node_address.empty()) store.node_addresses.push_back(node.route.node_address);
-    }
-    actions_.emplace_back(std::move(store));
-  }
-  for (auto& [id, peer] : peers_) {
-    peer.evidence.reset();
-    peer.failure_order.reset();
-    Start start = peer.start;
-    start.generation = generation_;
-    start.restarts = ending_.restarts;
-    start.max_restarts = config_.max_restarts;
-    start.serves_store = config_.serves_store;
-    start.reason = reason;
-    actions_.emplace_back(Send{id, std::move(start)});
-  }
-}
-
-void Coordinator::stop(int signal, bool delivered) {
-  phase_ = Phase::stopping;
-  culprit_deadline_.reset();
-  broadcast(Stop{generation_, signal, delivered});
-}
-
-void Coordinator::conclude_if_all_done() {
-  if (busy_nodes_ > 0) return;
-  auto evidence = std::exchange(departed_evidence_, {});
-  for (auto& [_, peer] : peers_) evidence.emplace(peer.failure_order.value_or(INT_MAX), std::move(*peer.evidence));
-  ending_.evidence.clear();
-  for (auto& [_, text] : evidence) ending_.evidence.push_back(std::move(text));
-
-  const Ruling ruling = config_.judge(ending_);
-  const bool complete = std::ssize(peers_) == roster_->size();
-  if (!ruling.restart_reason || !complete || ending_.interruption || ending_.restarts >= config_.max_restarts) {
-    return finish(ruling.finish);
-  }
-  ++generation_;
-  ++ending_.restarts;
-  start_generation(*ruling.restart_reason);
-}
-
-void Coordinator::finish(const Finish& result) {
-  phase_ = Phase::finished;
-  // First, or a node that goes straight on to its next job could reach this one again.
-  actions_.emplace_back(ReleasePort{false});
-  broadcast(result);
-}
-
-void Coordinator::broadcast(const ToMember& message) {
-  for (const auto& [peer, _] : peers_) actions_.emplace_back(Send{peer, message});
+void Coordinator::end(Goodbye goodbye) {
+  attendance_.end(goodbye);
+  for (const auto& [line, _] : std::exchange(probes_, {})) context_.hang_up(line);
 }
 
 }  // namespace idistrun::membership

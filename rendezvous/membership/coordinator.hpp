@@ -1,21 +1,21 @@
-// The job's one decision maker, as a pure state machine: events and the time go in, actions come out.
+// The job's one decision maker.
 //
-//   gathering -> running -> stopping -> finished
-//                   ^-----------'
+//   gathering -> recording -> running -> stopping -> finished
+//       ^-----------------------------------'
 //
-// A generation starts only when every node has reported the last one gone, and messages about any other generation
-// than the current one are ignored. The caller performs actions in order, and sends Tick at deadline().
+// A generation starts only when every node has reported the last one gone or has been out of touch for long enough,
+// and, in an elastic job, when its number is on record for a successor. Messages about other generations are ignored.
+// coordinator.cpp deals with nodes and what they say, and coordinator_generations.cpp with what follows from that.
 #pragma once
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
-#include <variant>
-#include <vector>
 
-#include "rendezvous/membership/judge.hpp"
-#include "rendezvous/membership/liveness.hpp"
-#include "rendezvous/membership/messages.hpp"
+#include "rendezvous/membership/attendance.hpp"
+#include "rendezvous/membership/generation.hpp"
+#include "rendezvous/membership/mandate.hpp"
 #include "rendezvous/membership/roster.hpp"
 #include "rendezvous/membership/signal_merger.hpp"
 
@@ -23,109 +23,92 @@ namespace idistrun::membership {
 
 // How long the victims of a failure may be all that is known, before the others are stopped anyway.
 inline constexpr std::chrono::seconds culprit_wait{5};
+// A node that has been to blame this often gives its place to a spare.
+inline constexpr int failures_until_swapped = 2;
 
 class Coordinator {
  public:
-  struct Config {
-    int max_restarts = 0;
-    bool serves_store = true;
-    Time join_deadline;
-    Duration last_call{};  // the wait for more nodes once the smallest allowed number has joined
-    Duration node_timeout{};
-    Judge judge;
-  };
+  // Without an accession it founds a job.
+  Coordinator(Context& context, const std::optional<Accession>& accession);
 
-  struct Received {
-    PeerId peer;
-    ToCoordinator message;
-    Route route;
-  };
-  struct Disconnected {
-    PeerId peer;
-    std::string how;
-  };
-  struct Tick {};
-  using Event = std::variant<Received, Disconnected, Tick>;
+  void admit(LineId line, const Hello& hello, const Route& route);
+  void resume(LineId line, const Resume& message) { attendance_.resume(line, message); }
+  // Returns whether the event was its own.
+  bool take(const Event& event);
+  // Owed after every other call, and at the deadline.
+  void advance();
+  Time deadline() const;
+  void end(Goodbye goodbye);
 
-  struct Send {
-    PeerId peer;
-    ToMember message;
-  };
-  struct Disconnect {  // once what was sent has left
-    PeerId peer;
-  };
-  struct OpenStore {  // an empty one, in place of the last
-    std::vector<std::string> node_addresses;
-  };
-  struct ReleasePort {
-    bool to_rank_0;  // so other launchers must still keep off it
-  };
-  struct NoteJoin {
-    std::string host;
-    int workers;
-  };
-  using Action = std::variant<Send, Disconnect, OpenStore, ReleasePort, NoteJoin, Warn>;
-
-  explicit Coordinator(Config config);
-
-  // The first event must be the local peer's Hello.
-  std::vector<Action> step(const Event& event, Time now);
-  std::optional<Time> deadline() const;
+  bool has_begun() const { return has_begun_; }
+  bool is_finished() const { return phase_ == Phase::finished; }
+  // Every node has had the last word.
+  bool is_done() const;
+  // Why it may decide no more.
+  std::optional<std::string> lapse() const;
+  bool is_same_job(const Hello& hello) const { return !roster_.contradiction(hello); }
 
  private:
-  enum class Phase { gathering, running, stopping, finished };
-  struct Peer {
-    long silent_beats = 0;
-    Start start;
-    std::optional<std::string> evidence;  // set once it is done with this generation
-    std::optional<int> failure_order;
-  };
+  enum class Phase { gathering, recording, running, stopping, finished };
 
-  void on(const Received& event);
-  void on(const Disconnected& event);
-  void on(const Tick& event);
+  void hear(PeerId peer, const Message& message);
   void on(PeerId peer, const Failed& message);
   void on(PeerId peer, const Done& message);
   void on(PeerId peer, const Interrupt& message);
   void on(PeerId peer, const Notify& message);
   void on(PeerId peer, const Note& message);
-  void on(PeerId /*peer*/, const Heartbeat& /*message*/) {}
-  void on(PeerId peer, const Hello& message);
+  void refuse(LineId line, const std::string& reason);
+  void note_ready(PeerId peer);
+  bool let_leave(PeerId peer);
+  void take_losses();
+  void lose(const Attendance::Loss& loss);
+  void take_probe(LineId line, bool refused);
+  void tell_of_wait();
+  Waiting news_for_spares() const;
 
-  void admit(PeerId peer, const Hello& hello, const Route& route);
-  void refuse(PeerId peer, const std::string& reason);
-  void count_nodes();
-  void beat();
-  void lose(PeerId peer, const std::string& how);
-  void start_first_generation();
-  void start_generation(const std::string& reason);
+  void begin();
+  void gather();
+  Time gathering_end() const;
+  void record();
+  void start_generation();
+  void consider_growth();
+  void regroup(const std::string& reason);
   void stop(int signal, bool delivered);
-  void conclude_if_all_done();
+  void conclude();
+  bool swap_out(const Ruling& ruling);
   void finish(const Finish& result);
-  void broadcast(const ToMember& message);
-  const std::string& host(PeerId peer) const { return roster_->nodes().at(peer).hello.host; }
+  bool may_regroup() const;
 
-  Config config_;
-  Liveness liveness_;
+  Context& context_;
+  Attendance attendance_;
+  Roster roster_;
+  std::optional<Mandate> mandate_;
   SignalMerger signals_;
   Phase phase_ = Phase::gathering;
-  std::optional<Roster> roster_;
-  std::map<PeerId, Peer> peers_;  // the connected ones
-  bool roster_changed_ = false;
+  bool has_begun_ = false;
+  bool has_changed_ = false;  // since the last proposal
+  bool has_status_ = false;   // that the nodes have not heard
   int refusals_ = 0;
 
-  int generation_ = 0;
-  int busy_nodes_ = 0;
-  int failures_ = 0;
-  std::multimap<int, std::string> departed_evidence_;  // of nodes that were done before they left, by failure order
-  Ending ending_;
+  Standing standing_;
+  bool is_regrouping_ = false;
+  std::map<int, Time> unaccounted_;  // node ranks of the last generation, and when their workers are sure to be gone
+  std::map<LineId, int> probes_;     // of those
+  std::set<PeerId> leavers_;
 
-  Time now_;
-  Time next_beat_;
+  Generation generation_;
+  Ending ending_;
+  bool has_certain_failure_ = false;
+  std::optional<std::string> regroup_reason_;
+
+  Time join_deadline_;
+  Time earliest_start_;  // of a job that is not full
+  Time next_status_;
   Time interrupted_at_;
-  std::optional<Time> last_call_end_;
-  std::optional<Time> culprit_deadline_;
-  std::vector<Action> actions_;
+  Time last_call_end_ = never;
+  Time culprit_deadline_ = never;
+  Time growth_at_ = never;
+  Time farewell_end_ = never;
 };
 
 }  // namespace idistrun::membership

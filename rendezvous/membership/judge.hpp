@@ -34,6 +34,9 @@ struct Ending {
 struct Ruling {
   Finish finish;
   std::optional<std::string> restart_reason;  // set if another generation might do better
+  std::optional<int> blamed_rank;             // if the fault may be its node's
+  bool could_not_start = false;
+  int finished_workers = 0;  // that succeeded without being told to stop
 };
 
 // Must be pure: the state machines are only as deterministic as their judge.

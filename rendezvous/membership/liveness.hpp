@@ -4,12 +4,20 @@
 
 #include <algorithm>
 #include <chrono>
+#include <string>
 
 #include "rendezvous/membership/messages.hpp"
 
 namespace idistrun::membership {
 
 inline constexpr std::chrono::seconds silence_reported_after{10};
+// After a second Ctrl-C.
+inline constexpr std::chrono::seconds hurried_patience{2};
+
+inline std::string silence_warning(const std::string& host) {
+  return host + " has been silent for " + std::to_string(silence_reported_after.count()) +
+         " s; it is given up at --node-timeout";
+}
 
 class Liveness {
  public:

@@ -19,183 +19,230 @@ constexpr auto courtesy = 1s;
 
 }  // namespace
 
-Member::Member(Config config, Time now)
-    : config_(std::move(config)),
-      liveness_(config_.node_timeout),
+Member::Member(Context& context, std::optional<Link>& link)
+    : context_(context),
+      link_(link),
       status_("looking for the other nodes"),
-      began_(now),
-      next_report_(now + first_report) {}
+      time_limit_(context.config.time_limit ? context.now + *context.config.time_limit : never),
+      waiting_since_(context.now),
+      wait_end_(context.now + context.config.join_timeout),
+      next_report_(context.now + first_report) {}
 
-std::vector<Member::Action> Member::step(const Event& event, Time now) {
-  now_ = now;
-  if (phase_ != Phase::finished) std::visit([this](const auto& each) { on(each); }, event);
-  return std::exchange(actions_, {});
+Hello Member::hello() const {
+  Hello hello = context_.config.hello;
+  if (context_.charter) hello.job = context_.charter->job;
+  hello.epoch = context_.epoch;
+  if (start_) hello.tenure = {start_->generation, start_->place.node_rank};
+  hello.is_working = phase_ == Phase::working;
+  return hello;
 }
 
-std::optional<Time> Member::deadline() const {
-  if (phase_ == Phase::finished) return std::nullopt;
-  std::optional<Time> earliest = config_.time_limit;
-  const auto consider = [&](Time time) { earliest = std::min(earliest.value_or(time), time); };
-  if (joining()) consider(std::min(next_report_, config_.join_deadline + (connected_ ? courtesy : 0s)));
-  if (beating()) consider(next_beat_);
-  return earliest;
+std::optional<Standing> Member::standing() const {
+  if (!has_begun_) return std::nullopt;
+  const Config& config = context_.config;
+  if (!start_) return Standing{.max_restarts = config.max_restarts, .serves_store = config.serves_store};
+  return Standing{.generation = start_->generation,
+                  .node_count = start_->node_count,
+                  .restarts = start_->restarts,
+                  .max_restarts = start_->max_restarts,
+                  .serves_store = start_->serves_store,
+                  .reason = "the registry's entry was lost"};
 }
 
-void Member::on(const StillSearching& event) {
-  if (phase_ == Phase::searching) status_ = event.status;
-}
+void Member::note_welcome() { status_ = "this node has joined, and others are missing"; }
 
-void Member::on(const Connected& event) {
-  phase_ = Phase::waiting;
-  connected_ = true;
-  local_ = event.local;
-  silent_beats_ = 0;
-  next_beat_ = now_ + liveness_.interval();
-  status_ = "this node has joined, and others are missing";
-  send(config_.hello);
-}
-
-void Member::on(const Disconnected& event) {
-  if (!std::exchange(connected_, false)) return;
-  if (joining()) {
-    phase_ = Phase::searching;
-    status_ = "the listening node left: " + event.how;
-    actions_.emplace_back(SearchAgain{});
-    return;
+void Member::hear(const Message& message) {
+  if (phase_ == Phase::finished) return;
+  if (const auto* waiting = std::get_if<Waiting>(&message)) hear(*waiting);
+  if (const auto* start = std::get_if<Start>(&message)) hear(*start);
+  if (const auto* stop = std::get_if<Stop>(&message)) hear(*stop);
+  if (const auto* finish = std::get_if<Finish>(&message)) end_with(*finish);
+  if (std::holds_alternative<Charter>(message)) has_begun_ = true;
+  if (std::holds_alternative<Released>(message) && interrupt_) {
+    end_with({.code = own_result().code, .verdict = "this node has left the job", .node_only = true});
   }
-  ending_.lost.push_back({start_.coordinator, event.how});
-  if (phase_ == Phase::idle) return exit_without_coordinator();
-  if (stop_signals_.empty()) stop_workers(SIGTERM, false);
-}
-
-void Member::on(const Received& event) {
-  if (!connected_) return;
-  if (liveness_.was_reported(std::exchange(silent_beats_, 0))) {
-    actions_.emplace_back(Warn{"the coordinator answers again"});
+  if (const auto* notify = std::get_if<Notify>(&message); notify && phase_ == Phase::working) {
+    context_.assign(SignalWorkers{notify->signal});
   }
-  std::visit([this](const auto& message) { hear(message); }, event.message);
+  if (const auto* note = std::get_if<Note>(&message); note && start_ && note->generation == start_->generation) {
+    context_.assign(*note);
+  }
 }
 
-void Member::on(const WorkerFailed& event) { send(Failed{start_.generation, event.certain}); }
+void Member::hear(const Waiting& message) {
+  status_ = message.status;
+  if (message.what == Waiting::For::first_generation) return;
+  has_begun_ = true;
+  const bool was_spare = std::exchange(is_spare_, message.what == Waiting::For::vacancy);
+  if (is_spare_ && !was_spare) context_.warn(status_);
+  wait_until(is_spare_ ? never : context_.now + message.left);
+}
+
+void Member::wait_until(Time end) {
+  if (phase_ == Phase::idle) phase_ = Phase::waiting;
+  if (std::exchange(wait_end_, end) != never) return;
+  waiting_since_ = context_.now;
+  next_report_ = context_.now + first_report;
+}
+
+void Member::hear(const Start& message) {
+  if (phase_ == Phase::working) return end_with({rendezvous_failure_code, "the coordinator broke the protocol"});
+  phase_ = Phase::working;
+  has_begun_ = true;
+  is_spare_ = false;
+  wait_end_ = never;
+  start_ = message;
+  ending_ = {.interruption = ending_.interruption, .restarts = message.restarts};
+  stop_signals_.clear();
+  if (!message.serves_store) context_.actions.emplace_back(LeavePortToRank0{});
+  context_.assign(Launch{message, link_->route_to_store(message)});
+  // Our request crossed this start on the wire. These workers are new, so no scheduler has signalled them.
+  if (interrupt_) stop_workers(interrupt_->signal, false);
+}
+
+void Member::hear(const Stop& message) {
+  has_last_stop_ = has_last_stop_ || message.is_last;
+  if (start_ && message.generation == start_->generation) stop_workers(message.signal, message.delivered);
+}
+
+void Member::on(const WorkerFailed& event) { send(Failed{start_->generation, event.certain}); }
 
 void Member::on(const WorkersGone& event) {
-  phase_ = Phase::idle;
+  phase_ = wait_end_ == never && !is_spare_ ? Phase::idle : Phase::waiting;
+  fence_ = never;
   ending_.evidence = {event.evidence};
-  if (early_finish_) return exit(*early_finish_);
-  if (!connected_) return exit_without_coordinator();
-  send(Done{start_.generation, event.evidence});
+  if (result_) return end_with(*result_);
+  if (is_last_) return end_with(own_result());
+  send(Done{start_->generation, event.evidence});
 }
 
 void Member::on(const Interrupt& event) {
-  if (joining()) {
-    if (event.time_limit) return exit({time_limit_code, "--time-limit ran out before the job started: " + status_});
-    return exit({128 + event.signal, "interrupted before the job started: " + status_});
+  if (!has_begun_) {
+    return end_with({.code = event.time_limit ? time_limit_code : 128 + event.signal,
+                     .verdict = (event.time_limit ? "--time-limit ran out" : "interrupted") + (" before the job started: " + status_),
+                     .node_only = true});
   }
   Interrupt request = event;
   if (!interrupt_) {
+    request.leaves = context_.is_elastic() && (is_spare_ || (event.signal == SIGTERM && !event.time_limit));
     interrupt_ = request;
-    ending_.interruption = {request, config_.hello.host};
+    ending_.interruption = {request, context_.config.hello.host};
   } else if (event.signal == SIGINT) {
-    request = {.signal = SIGKILL};
-    liveness_.hurry();
+    request = {.signal = SIGKILL, .leaves = interrupt_->leaves && is_spare_};
+    if (link_) link_->hurry();
   } else {
     return;
   }
   send(request);
   // Without waiting for the coordinator's word, which a broken network could hold up.
   stop_workers(request.signal, request.delivered);
+  if (link_ && link_->is_welcome()) return;
+  is_last_ = true;
+  if (phase_ != Phase::working) end_with(own_result());
 }
 
 void Member::on(const Notify& event) {
-  if (!joining()) send(event);
+  if (has_begun_) send(event);
 }
 
 void Member::on(const Note& event) {
-  if (!joining()) send(Note{event.to, event.text, start_.place.node_rank, start_.generation});
+  if (start_) send(Note{event.to, event.text, start_->place.node_rank, start_->generation});
 }
 
-void Member::hear(const Note& message) {
-  if (!joining() && message.generation == start_.generation) actions_.emplace_back(message);
+void Member::lose_coordinator(const std::string& host, const std::string& how, Time lease_start) {
+  if (phase_ == Phase::finished) return;
+  context_.lease_start = lease_start;
+  if (!has_begun_) return set_status("the listening node left: " + how);
+  const bool is_seated = start_ && start_->coordinator.host == host;
+  ending_.lost = {{is_seated ? start_->coordinator : Place{host, unstated}, how}};
+  if (stop_signals_.empty()) stop_workers(SIGTERM, false);
+  if (context_.is_elastic() && phase_ == Phase::working) fence_ = std::min(fence_, lease_start + context_.timing.fence());
+  if (!context_.is_elastic() || interrupt_ || has_last_stop_) {
+    is_last_ = true;
+    if (phase_ != Phase::working) end_with(own_result());
+    return;
+  }
+  context_.warn(host == context_.config.hello.host ? "this node is no longer the coordinator: " + how
+                                                    : fmt::format("lost the coordinator on {}: {}", host, how));
+  is_spare_ = false;
+  wait_until(context_.now + context_.config.join_timeout);
 }
 
-void Member::on(const Tick& /*event*/) {
-  if (config_.time_limit && now_ >= *config_.time_limit) {
-    config_.time_limit.reset();
+void Member::give_up(const std::string& reason) {
+  const std::string cause = ending_.lost.empty() ? "" : context_.config.judge({.lost = ending_.lost}).finish.verdict + "\n";
+  end_with({.code = rendezvous_failure_code, .verdict = cause + reason, .node_only = true});
+}
+
+Finish Member::own_result() const {
+  const bool leaves = interrupt_ && interrupt_->leaves;
+  Ending ending = ending_;
+  if (leaves) ending.lost.clear();
+  Finish result = context_.config.judge(ending).finish;
+  if (interrupt_ && (stop_signals_.empty() || is_spare_) && ending.lost.empty()) {
+    result = {interrupt_->time_limit ? time_limit_code : 128 + interrupt_->signal, "this node has left the job"};
+  }
+  result.node_only = context_.is_elastic();
+  return result;
+}
+
+void Member::end_with(Finish result) {
+  if (phase_ == Phase::finished) return;
+  if (phase_ == Phase::working) {
+    if (!result_) result_ = std::move(result);
+    if (stop_signals_.empty()) stop_workers(SIGTERM, false);
+    return;
+  }
+  phase_ = Phase::finished;
+  context_.assign(Exit{std::move(result)});
+}
+
+Time Member::wait_end() const {
+  if (wait_end_ == never || !link_ || !link_->is_welcome()) return wait_end_;
+  // In a job that has begun, or is about to, it is for the coordinator to end the wait.
+  return has_begun_ ? never : wait_end_ + courtesy;
+}
+
+void Member::tick() {
+  if (phase_ == Phase::finished) return;
+  if (context_.now >= time_limit_) {
+    time_limit_ = never;
     on(Interrupt{.signal = SIGTERM, .time_limit = true});
   }
-  if (beating() && now_ >= next_beat_) beat();
-  if (!joining()) return;
-  if (now_ >= config_.join_deadline + (connected_ ? courtesy : 0s)) {
-    exit({rendezvous_failure_code, "rendezvous timed out: " + status_});
-  } else if (now_ >= next_report_) {
+  if (context_.now >= fence_) {
+    fence_ = never;
+    stop_workers(SIGKILL, false);
+  }
+  if (phase_ != Phase::waiting || is_spare_) return;
+  if (context_.now >= wait_end()) {
+    has_begun_ ? give_up("this node found no way back into the job: " + status_)
+               : end_with({.code = rendezvous_failure_code, .verdict = "rendezvous timed out: " + status_, .node_only = true});
+  } else if (context_.now >= next_report_) {
     report_wait();
   }
 }
 
-void Member::hear(const Waiting& message) { status_ = message.status; }
-
-void Member::hear(const Start& message) {
-  if (phase_ == Phase::working) return on(Disconnected{"it broke the protocol"});
-  phase_ = Phase::working;
-  start_ = message;
-  ending_.restarts = message.restarts;
-  stop_signals_.clear();
-  actions_.emplace_back(Launch{message});
-  // Our request crossed this restart on the wire. These workers are new, so no scheduler has signalled them.
-  if (interrupt_) stop_workers(interrupt_->signal, false);
-}
-
-void Member::hear(const Stop& message) {
-  if (message.generation == start_.generation) stop_workers(message.signal, message.delivered);
-}
-
-void Member::hear(const Notify& message) {
-  if (phase_ == Phase::working) actions_.emplace_back(SignalWorkers{message.signal});
-}
-
-void Member::hear(const Finish& message) {
-  if (phase_ != Phase::working) return exit(message);
-  connected_ = false;
-  early_finish_ = message;
-  stop_workers(SIGTERM, false);
-}
-
-void Member::beat() {
-  next_beat_ = now_ + liveness_.interval();
-  send(Heartbeat{});
-  const auto finding = liveness_.judge(++silent_beats_);
-  const long seconds = liveness_.seconds(silent_beats_);
-  if (finding == Liveness::Finding::lost) on(Disconnected{fmt::format("it was silent for {} s", seconds)});
-  if (finding == Liveness::Finding::newly_silent) {
-    const std::string name = joining() ? "the listening node" : start_.coordinator.host;
-    actions_.emplace_back(
-        Warn{fmt::format("{} has been silent for {} s; it is given up at --node-timeout", name, seconds)});
-  }
+Time Member::deadline() const {
+  if (phase_ == Phase::finished) return never;
+  const bool waits = phase_ == Phase::waiting && !is_spare_;
+  return std::min({time_limit_, fence_, waits ? std::min(next_report_, wait_end()) : never});
 }
 
 void Member::report_wait() {
-  next_report_ = now_ + std::min<Time::duration>(2 * (now_ - began_), longest_report_gap);
-  if (now_ >= config_.join_deadline) return;
-  const auto left = std::chrono::round<std::chrono::seconds>(config_.join_deadline - now_).count();
-  actions_.emplace_back(Warn{fmt::format("{}; giving up in {} s\n    {}", status_, left, config_.advice)});
+  const Time now = context_.now;
+  next_report_ = now + std::min<Time::duration>(2 * (now - waiting_since_), longest_report_gap);
+  if (now >= wait_end_) return;
+  const auto left = std::chrono::round<std::chrono::seconds>(wait_end_ - now).count();
+  context_.warn(fmt::format("{}; giving up in {} s\n    {}", status_, left, context_.config.advice));
 }
 
 void Member::stop_workers(int signal, bool delivered) {
   if (phase_ != Phase::working || std::ranges::count(stop_signals_, signal) > 0) return;
   stop_signals_.push_back(signal);
-  actions_.emplace_back(StopWorkers{signal, delivered});
+  context_.assign(StopWorkers{signal, delivered});
 }
 
-void Member::send(ToCoordinator message) {
-  if (connected_) actions_.emplace_back(Send{std::move(message)});
+void Member::send(const Message& message) {
+  if (link_) link_->send(message);
 }
-
-void Member::exit(Finish result) {
-  phase_ = Phase::finished;
-  connected_ = false;
-  actions_.emplace_back(Exit{std::move(result)});
-}
-
-void Member::exit_without_coordinator() { exit(config_.judge(ending_).finish); }
 
 }  // namespace idistrun::membership

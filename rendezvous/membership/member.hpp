@@ -1,128 +1,82 @@
-// One node's side of the job, as a pure state machine: events and the time go in, actions come out.
+// One node's part in the job: when its workers start and stop, and how it ends.
 //
-//   searching <-> waiting -> working <-> idle -> finished
+//   waiting -> working <-> idle -> finished
+//      ^--------------------'
 //
-// After Launch the caller owes exactly one WorkersGone, and Exit never comes before it. The caller performs actions
-// in order, and sends Tick at deadline().
+// After Launch the caller owes exactly one WorkersGone, and Exit never comes before it.
 #pragma once
 
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
-#include "rendezvous/membership/judge.hpp"
-#include "rendezvous/membership/liveness.hpp"
-#include "rendezvous/membership/messages.hpp"
+#include "rendezvous/membership/link.hpp"
 
 namespace idistrun::membership {
 
 class Member {
  public:
-  struct Config {
-    Hello hello;
-    std::string advice;  // said with each report on the wait for other nodes
-    Time join_deadline;
-    Duration node_timeout{};
-    std::optional<Time> time_limit;
-    Judge judge;
-  };
+  // `link` is the session with the coordinator, whenever there is one.
+  Member(Context& context, std::optional<Link>& link);
 
-  struct StillSearching {
-    std::string status;
-  };
-  struct Connected {
-    bool local;  // to a coordinator in this process, which cannot fall silent
-  };
-  struct Disconnected {
-    std::string how;
-  };
-  struct Received {
-    ToMember message;
-  };
-  struct WorkerFailed {
-    bool certain;
-  };
-  struct WorkersGone {
-    std::string evidence;
-  };
-  struct Tick {};
-  using Event = std::variant<StillSearching, Connected, Disconnected, Received, WorkerFailed, WorkersGone, Interrupt,
-                             Notify, Note, Tick>;
-
-  struct Send {
-    ToCoordinator message;
-  };
-  struct SearchAgain {};
-  struct Launch {
-    Start start;
-  };
-  struct StopWorkers {
-    int signal;
-    bool delivered;
-  };
-  struct SignalWorkers {
-    int signal;
-  };
-  struct Exit {
-    Finish result;
-  };
-  using Action = std::variant<Send, SearchAgain, Launch, StopWorkers, SignalWorkers, Note, Warn, Exit>;
-
-  Member(Config config, Time now);
-
-  std::vector<Action> step(const Event& event, Time now);
-  std::optional<Time> deadline() const;
-
- private:
-  enum class Phase { searching, waiting, working, idle, finished };
-
-  void on(const StillSearching& event);
-  void on(const Connected& event);
-  void on(const Disconnected& event);
-  void on(const Received& event);
+  Hello hello() const;
+  void hear(const Message& message);
   void on(const WorkerFailed& event);
   void on(const WorkersGone& event);
   void on(const Interrupt& event);
   void on(const Notify& event);
   void on(const Note& event);
-  void on(const Tick& event);
-  void hear(const Note& message);
+  void tick();
+  Time deadline() const;
+
+  // For the reports on its wait.
+  void set_status(std::string status) { status_ = std::move(status); }
+  void note_welcome();
+  // Its workers' lease began at `lease_start`.
+  void lose_coordinator(const std::string& host, const std::string& how, Time lease_start);
+  // There will be no other coordinator.
+  void give_up(const std::string& reason);
+  void end_with(Finish result);
+
+  bool has_begun() const { return has_begun_; }
+  bool wants_coordinator() const { return phase_ != Phase::finished && !result_ && !is_last_; }
+  bool is_finished() const { return phase_ == Phase::finished; }
+  // What it knows of the job by itself, once that has begun.
+  std::optional<Standing> standing() const;
+
+ private:
+  enum class Phase { waiting, working, idle, finished };
+
   void hear(const Waiting& message);
-  void hear(const Heartbeat& /*message*/) {}
   void hear(const Start& message);
   void hear(const Stop& message);
-  void hear(const Notify& message);
-  void hear(const Finish& message);
-
-  bool joining() const { return phase_ == Phase::searching || phase_ == Phase::waiting; }
-  bool beating() const { return connected_ && !local_; }
-  void beat();
+  void wait_until(Time end);
+  Time wait_end() const;
   void report_wait();
   void stop_workers(int signal, bool delivered);
-  void send(ToCoordinator message);
-  void exit(Finish result);
-  void exit_without_coordinator();
+  void send(const Message& message);
+  Finish own_result() const;
 
-  Config config_;
-  Liveness liveness_;
-  Phase phase_ = Phase::searching;
-  bool connected_ = false;
-  bool local_ = false;
-  long silent_beats_ = 0;
+  Context& context_;
+  std::optional<Link>& link_;
+  Phase phase_ = Phase::waiting;
+  bool has_begun_ = false;
+  bool is_spare_ = false;
+  bool is_last_ = false;  // it has lost its coordinator, and is to look for no other
   std::string status_;
 
-  Start start_;
+  std::optional<Start> start_;
   std::vector<int> stop_signals_;  // that this generation's workers have had
+  bool has_last_stop_ = false;
   std::optional<Interrupt> interrupt_;
-  std::optional<Finish> early_finish_;
-  Ending ending_;  // what to judge by if the coordinator is lost
+  std::optional<Finish> result_;
+  Ending ending_;  // what to judge by without a coordinator
 
-  Time now_;
-  Time began_;
-  Time next_beat_;
+  Time time_limit_;
+  Time waiting_since_;
+  Time wait_end_;
   Time next_report_;
-  std::vector<Action> actions_;
+  Time fence_ = never;
 };
 
 }  // namespace idistrun::membership

@@ -1,8 +1,9 @@
-// What members and the coordinator say to each other. No message grows with the number of like nodes.
+// What agents say to each other. No message grows with the number of like nodes.
 #pragma once
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -12,15 +13,45 @@ namespace idistrun::membership {
 using Time = std::chrono::steady_clock::time_point;
 using Duration = std::chrono::milliseconds;
 
-// One connection to the coordinator. Never reused.
-using PeerId = std::uint64_t;
-inline constexpr PeerId local_peer = 0;  // the member in the coordinator's own process
+// A reading of one agent's clock. Others only hand it back.
+using Stamp = Duration;
+
+// Random, and new each time an agent starts. So an agent that has forgotten its promises is somebody else.
+using NodeId = std::string;
 
 inline constexpr int unstated = -1;
+inline constexpr int world_size_limit = 1 << 20;
 
-struct Hello {
+struct Contact {
+  NodeId id;  // empty for whoever has the port
+  std::string host;
+  std::string address;  // or a name, or a comma list of them. Empty for the machine of the agent that says so
+  int port = 0;
+
+  bool operator==(const Contact&) const = default;
+};
+
+// All nodes of a job state the same.
+struct Bounds {
   int min_nodes = 1;
   int max_nodes = 1;
+  bool is_elastic = false;
+  int min_workers = 1;
+  int max_workers = world_size_limit;
+
+  bool operator==(const Bounds&) const = default;
+};
+
+// The last generation that a node took part in.
+struct Tenure {
+  int generation = unstated;
+  int node_rank = unstated;
+};
+
+struct Hello {
+  NodeId id;
+  Bounds bounds;
+  Duration node_timeout{};
   std::string run_id;  // empty if the user gave none
   std::string role;
   std::string program;
@@ -30,9 +61,53 @@ struct Hello {
   bool insists = true;  // if not, node_rank is a wish that yields to an earlier claim
   int scheduler_order = unstated;
   std::string advertised_address;
+  int door = 0;  // a port of its own, if it has one
+  bool can_run = true;
+
+  // Of a node that has lost an earlier coordinator.
+  NodeId job;
+  int epoch = 0;
+  Tenure tenure;
+  bool is_working = false;  // Done follows
 };
 
-struct Heartbeat {};
+// Takes up a session on a new line.
+struct Resume {
+  NodeId id;
+  int attempt = 0;
+  std::int64_t received = 0;
+};
+
+// Answers Hello and Resume.
+struct Welcome {
+  int door = 0;
+  NodeId id;
+  std::string host;
+  int epoch = 0;
+  std::int64_t received = 0;
+  Stamp sent{};
+};
+
+// The coordinator does not know the session, or not any more.
+struct Dismissed {};
+
+// The sender ends the session. It is `gone` if it has no workers and will never be back.
+struct Goodbye {
+  bool gone = true;
+};
+
+struct Ping {
+  Stamp sent{};
+  Stamp echo{};  // of the coordinator's last stamp
+  std::int64_t received = 0;
+};
+
+struct Pong {
+  Stamp sent{};
+  Stamp echo{};
+  std::int64_t received = 0;
+  Duration age{};  // since the coordinator's right to decide was last confirmed
+};
 
 // A worker failed. It is not `certain` to be the cause if all that it shows is a broken connection.
 struct Failed {
@@ -51,6 +126,7 @@ struct Interrupt {
   int signal = 0;
   bool delivered = false;  // the scheduler has signalled every worker itself
   bool time_limit = false;
+  bool leaves = false;  // ends only the sender's part, if the job can spare it
 };
 
 // A signal for every worker, after which the job goes on.
@@ -69,10 +145,12 @@ struct Note {
   int generation = 0;
 };
 
-using ToCoordinator = std::variant<Hello, Heartbeat, Failed, Done, Interrupt, Notify, Note>;
-
 struct Waiting {
+  enum class For { first_generation, next_generation, vacancy };
+
   std::string status;
+  For what = For::first_generation;
+  Duration left{};  // for the next generation
 };
 
 // A node's part of a generation.
@@ -99,31 +177,103 @@ struct Start {
   int role_size = 1;
   std::vector<Run> layout;
   Place place;
-  Place coordinator;
+  Place coordinator;                // with an unstated node rank if it is a spare
   bool serves_store = true;         // otherwise rank 0 does
+  int store_port = 0;
   std::string coordinator_address;  // where other machines reached it; empty if all nodes share one machine
   std::string first_node_address;   // empty if node 0 is on the coordinator's machine
   std::string reason;               // why the last generation ended
+  bool is_regrouping = false;       // which cost no restart
 };
 
 struct Stop {
   int generation = 0;
   int signal = 0;
   bool delivered = false;
+  bool is_last = false;  // no generation may follow, whoever coordinates
 };
+
+// The job goes on without a node that asked to leave.
+struct Released {};
 
 // The last word to a node: the job's result, or the reason why the node may not join.
 struct Finish {
   int code = 0;
   std::string verdict;
   std::string details;  // the judge's, for programs
+  bool node_only = false;  // the job may go on elsewhere
 };
 
-using ToMember = std::variant<Waiting, Heartbeat, Start, Stop, Notify, Finish, Note>;
+// What a coordinator's successor has to know.
+struct Standing {
+  int generation = unstated;  // the last that may have started
+  int node_count = 0;         // of that one; 0 once its workers are known to be gone
+  int restarts = 0;
+  int regroupings = 0;
+  int max_restarts = 0;
+  bool serves_store = true;
+  bool is_over = false;
+  std::string reason;
 
-// An action of both state machines: tell the user.
-struct Warn {
-  std::string text;
+  bool operator==(const Standing&) const = default;
 };
+
+struct Councillor {
+  Contact contact;
+  int node_rank = unstated;  // in the standing's generation
+
+  bool operator==(const Councillor&) const = default;
+};
+
+// The job's whole replicated state. A later epoch, or else a later index, replaces an earlier one.
+struct Charter {
+  NodeId job;  // its founder
+  int epoch = 0;
+  int index = 0;
+  Contact holder;
+  Standing standing;
+  std::vector<Councillor> council;
+  std::vector<Councillor> former;  // while the council changes, a decision needs a majority of both
+};
+
+struct Acknowledge {
+  int index = 0;
+};
+
+// Asks for a vote, or for the way to the coordinator. A canvass that is not `binding` changes nothing.
+struct Canvass {
+  NodeId job;
+  int epoch = 0;
+  int charter_epoch = 0;
+  int charter_index = 0;
+  bool binding = false;
+};
+
+struct Ballot {
+  NodeId voter;
+  int epoch = 0;  // the highest that it knows
+  bool granted = false;
+  Duration quiet{};  // since it last heard any coordinator
+};
+
+struct Redirect {
+  Contact coordinator;
+};
+
+// Sent to the job's endpoints, where a node may be gathering the same job again, and sent back by those who know better.
+struct Invite {
+  static constexpr int started = -1;
+  static constexpr int lowest = 1 << 16;
+
+  Contact coordinator;
+  int precedence = started;  // the lower stays coordinator
+  Hello terms;
+};
+
+using Message = std::variant<Hello, Resume, Welcome, Dismissed, Goodbye, Ping, Pong, Note, Canvass, Ballot, Redirect, Invite,
+                             Failed, Done, Interrupt, Notify, Acknowledge, Waiting, Charter, Start, Stop, Released, Finish>;
+
+// These arrive once and in order, however often a session's line breaks.
+inline bool is_counted(const Message& message) { return message.index() >= Message(Failed{}).index(); }
 
 }  // namespace idistrun::membership

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 namespace idistrun::membership {
 namespace {
@@ -22,10 +23,15 @@ std::string_view take_number(std::string_view& text) {
 
 bool claims_rank(const Hello& hello) { return hello.node_rank != unstated && hello.insists; }
 
-std::string node_count(const Hello& hello) {
-  if (hello.min_nodes == hello.max_nodes) return std::to_string(hello.max_nodes);
-  return fmt::format("{}:{}", hello.min_nodes, hello.max_nodes);
+std::string node_count(const Bounds& bounds) {
+  if (!bounds.is_elastic && bounds.min_nodes == bounds.max_nodes) return std::to_string(bounds.max_nodes);
+  const std::string nodes = fmt::format("{}:{}", bounds.min_nodes, bounds.max_nodes);
+  if (bounds.min_workers == 1 && bounds.max_workers == world_size_limit) return nodes;
+  return fmt::format("{} for {} to {} workers", nodes, bounds.min_workers, bounds.max_workers);
 }
+
+// Lowest for the nodes of the latest generation, in their order. Newcomers are last.
+auto seniority(const Tenure& tenure) { return std::pair(-tenure.generation, tenure.node_rank); }
 
 std::string run_id(const Hello& hello) {
   return hello.run_id.empty() ? "no --rdzv-id" : fmt::format("--rdzv-id '{}'", hello.run_id);
@@ -56,57 +62,138 @@ bool natural_less(std::string_view left, std::string_view right) {
   return left.empty() && !right.empty();
 }
 
-Roster::Roster(const Hello& own) { add(local_peer, {own, {}}); }
-
-std::optional<std::string> Roster::objection(const Hello& hello) const {
-  const Hello& own = terms();
+std::optional<std::string> Roster::contradiction(const Hello& hello) const {
+  const Hello& own = terms_;
   if (hello.run_id != own.run_id) {
     return fmt::format("{} has {}, but the job on {} has {}; give each job its own port, and its nodes one id",
                        hello.host, run_id(hello), own.host, run_id(own));
   }
-  if (hello.min_nodes != own.min_nodes || hello.max_nodes != own.max_nodes) {
+  if (hello.bounds != own.bounds) {
     return fmt::format("{} has --nnodes {}, but {} has --nnodes {}; give every node the same", hello.host,
-                       node_count(hello), own.host, node_count(own));
+                       node_count(hello.bounds), own.host, node_count(own.bounds));
   }
-  if (const auto role = roles_.find(hello.role);
-      own.run_id.empty() && role != roles_.end() && role->second.program != hello.program) {
+  // Each node times by it how long the others' workers can outlive a break.
+  if (own.bounds.is_elastic && hello.node_timeout != own.node_timeout) {
+    return fmt::format("{} has --node-timeout {}, but {} has --node-timeout {}; give every node of an elastic job the same",
+                       hello.host, static_cast<double>(hello.node_timeout.count()) / 1000, own.host,
+                       static_cast<double>(own.node_timeout.count()) / 1000);
+  }
+  const auto role = roles_.find(hello.role);
+  if (own.run_id.empty() && role != roles_.end() && role->second.program != hello.program) {
     return fmt::format("{} runs '{}', but {} runs '{}'; if that is one job, give its nodes the same --rdzv-id",
                        hello.host, hello.program, role->second.host, role->second.program);
-  }
-  if (claims_rank(hello) && claims_.contains(hello.node_rank)) {
-    return fmt::format("{} has --node-rank {}, but {} already has --node-rank {}; give each node its own, or none",
-                       hello.host, hello.node_rank, nodes_.at(claims_.at(hello.node_rank)).hello.host, hello.node_rank);
-  }
-  if (hello.workers > world_size_limit - workers_) {
-    return fmt::format("{} would take the job past the limit of {} workers", hello.host, world_size_limit);
   }
   return std::nullopt;
 }
 
-void Roster::add(PeerId peer, const Node& node) {
-  const Hello& hello = node.hello;
-  nodes_.emplace(peer, node);
+std::optional<std::string> Roster::objection(const Hello& hello, bool has_begun) const {
+  if (auto text = contradiction(hello)) return text;
+  // Later on it may be the successor of a node that is silent and not yet given up.
+  if (claims_rank(hello) && claims_.contains(hello.node_rank) && !(has_begun && bounds().is_elastic)) {
+    return fmt::format("{} has --node-rank {}, but {} already has --node-rank {}; give each node its own, or none",
+                       hello.host, hello.node_rank, host(claims_.find(hello.node_rank)->second), hello.node_rank);
+  }
+  if (hello.workers > world_size_limit - workers_) {
+    return fmt::format("{} would take the job past the limit of {} workers", hello.host, world_size_limit);
+  }
+  if (!bounds().is_elastic && (has_begun || std::ssize(nodes_) == bounds().max_nodes)) {
+    return fmt::format("the job on {} has started with {} nodes, and has no room for {}; give another job another port",
+                       terms_.host, bounds().max_nodes, hello.host);
+  }
+  if (hello.workers > bounds().max_workers) {
+    return fmt::format("{} has {} workers, but the job takes at most {}", hello.host, hello.workers, bounds().max_workers);
+  }
+  if (has_begun && !hello.can_run) return hello.host + " cannot run the program";
+  return std::nullopt;
+}
+
+Roster::Roster(Hello own) : terms_(std::move(own)) { roles_[terms_.role] = {terms_.program, terms_.host, 1}; }
+
+void Roster::add(PeerId peer, const Hello& hello, const Route& route) {
+  nodes_[peer] = {hello, route, hello.tenure};
   if (claims_rank(hello)) claims_.emplace(hello.node_rank, peer);
   ++roles_.try_emplace(hello.role, Role{hello.program, hello.host}).first->second.nodes;
   workers_ += hello.workers;
+  if (public_address_.empty() && !route.is_near) public_address_ = route.own_address;
+  set(peer, hello.is_working ? State::busy : State::ready);
 }
 
 void Roster::remove(PeerId peer) {
+  set(peer, State::leaving);
   const Hello& hello = nodes_.at(peer).hello;
-  if (claims_rank(hello)) claims_.erase(hello.node_rank);
+  const auto [first, last] = claims_.equal_range(hello.node_rank);
+  if (const auto claim = std::find_if(first, last, [&](const auto& each) { return each.second == peer; }); claim != last) {
+    claims_.erase(claim);
+  }
   if (--roles_.at(hello.role).nodes == 0) roles_.erase(hello.role);
   workers_ -= hello.workers;
   nodes_.erase(peer);
 }
 
+void Roster::set(PeerId peer, State state) {
+  Node& node = nodes_.at(peer);
+  const auto counts = [](State each) { return each == State::ready || each == State::benched ? 1 : 0; };
+  const int change = counts(state) - counts(std::exchange(node.state, state));
+  available_.nodes += change;
+  available_.workers += change * node.hello.workers;
+}
+
+bool Roster::suffices(Size size) const { return size.nodes >= bounds().min_nodes && size.workers >= bounds().min_workers; }
+
+bool Roster::is_full() const { return available_.nodes >= bounds().max_nodes || available_.workers >= bounds().max_workers; }
+
+bool Roster::can_spare(PeerId peer) const {
+  return suffices(size_of(choose(peer)));
+}
+
+Roster::Size Roster::size_of(const std::vector<PeerId>& peers) const {
+  Size size{.nodes = static_cast<int>(peers.size())};
+  for (const PeerId peer : peers) size.workers += nodes_.at(peer).hello.workers;
+  return size;
+}
+
+std::vector<PeerId> Roster::choose(std::optional<PeerId> without) const {
+  std::vector<PeerId> peers;
+  for (const auto& [peer, node] : nodes_) {
+    if (peer != without && (node.state == State::ready || node.state == State::benched)) peers.push_back(peer);
+  }
+  std::ranges::stable_sort(peers, {}, [&](PeerId peer) {
+    const Node& node = nodes_.at(peer);
+    return std::pair(node.state == State::benched, seniority(node.tenure));
+  });
+  std::vector<PeerId> chosen;
+  Size size;
+  for (const PeerId peer : peers) {
+    const Node& node = nodes_.at(peer);
+    if (size.nodes == bounds().max_nodes || (node.state == State::benched && suffices(size))) break;
+    if (size.workers + node.hello.workers > bounds().max_workers) continue;
+    chosen.push_back(peer);
+    size = {size.nodes + 1, size.workers + node.hello.workers};
+  }
+  return chosen;
+}
+
+Contact Roster::contact(PeerId peer) const {
+  const auto& node = nodes_.at(peer);
+  return {node.hello.id, node.hello.host, node.route.is_near ? public_address_ : node.route.address, node.hello.door};
+}
+
 std::string Roster::status() const {
   std::vector<std::string> hosts;
   for (auto node = nodes_.begin(); node != nodes_.end() && hosts.size() <= names_shown; ++node) {
-    hosts.push_back(node->second.hello.host);
+    if (node->second.state != State::leaving) hosts.push_back(node->second.hello.host);
   }
-  const int wanted = terms().max_nodes;
-  std::string text = fmt::format("{} of {} nodes joined ({})", size(), wanted, some_of(hosts));
-  if (claims_.size() < nodes_.size()) return text + fmt::format("; missing: {} more", wanted - size());
+  const int joined = available_.nodes;
+  if (joined >= bounds().min_nodes && available_.workers < bounds().min_workers) {
+    return fmt::format("{} of at least {} workers joined ({})", available_.workers, bounds().min_workers, some_of(hosts));
+  }
+  if (bounds().min_nodes < bounds().max_nodes) {
+    return fmt::format("{} of {} to {} nodes joined ({})", joined, bounds().min_nodes, bounds().max_nodes, some_of(hosts));
+  }
+  const int wanted = bounds().max_nodes;
+  std::string text = fmt::format("{} of {} nodes joined ({})", joined, wanted, some_of(hosts));
+  if (joined >= wanted) return text;
+  if (claims_.size() < nodes_.size()) return text + fmt::format("; missing: {} more", wanted - joined);
 
   std::vector<std::string> missing;
   for (int rank = 0; rank < wanted && missing.size() <= names_shown; ++rank) {
@@ -115,22 +202,27 @@ std::string Roster::status() const {
   return text + fmt::format("; missing: node rank{} {}", missing.size() == 1 ? "" : "s", some_of(missing));
 }
 
-std::vector<PeerId> Roster::in_rank_order() const {
+std::vector<PeerId> Roster::in_rank_order(const std::vector<PeerId>& peers) const {
+  std::map<int, PeerId> slots;
   std::vector<PeerId> rest;
-  for (const auto& [peer, node] : nodes_) {
-    if (!claims_rank(node.hello)) rest.push_back(peer);
+  bool is_first = true;
+  for (const PeerId peer : peers) {
+    const Node& node = nodes_.at(peer);
+    if (!claims_rank(node.hello) || !slots.emplace(node.hello.node_rank, peer).second) rest.push_back(peer);
+    is_first = is_first && node.tenure.generation == unstated;
   }
+  const auto key = [&](PeerId peer) {
+    const Node& node = nodes_.at(peer);
+    const int order = node.hello.scheduler_order;
+    return std::tuple(seniority(node.tenure), peer != local_peer, order == unstated, order);
+  };
   std::ranges::stable_sort(rest, [&](PeerId left, PeerId right) {
-    const Hello &a = nodes_.at(left).hello, &b = nodes_.at(right).hello;
-    const auto key_a = std::tuple(left != local_peer, a.scheduler_order == unstated, a.scheduler_order);
-    const auto key_b = std::tuple(right != local_peer, b.scheduler_order == unstated, b.scheduler_order);
-    return key_a != key_b ? key_a < key_b : natural_less(a.host, b.host);
+    return key(left) != key(right) ? key(left) < key(right) : natural_less(host(left), host(right));
   });
 
-  std::map<int, PeerId> slots = claims_;
   std::vector<PeerId> unplaced;
   for (const PeerId peer : rest) {
-    const int wish = nodes_.at(peer).hello.node_rank;
+    const int wish = is_first ? nodes_.at(peer).hello.node_rank : unstated;
     if (wish == unstated || !slots.emplace(wish, peer).second) unplaced.push_back(peer);
   }
   int slot = 0;
@@ -138,39 +230,41 @@ std::vector<PeerId> Roster::in_rank_order() const {
     while (!slots.emplace(slot, peer).second) ++slot;
   }
 
-  // A job that starts below its largest size can have gaps, which close here.
+  // A job below its largest size can have gaps, which close here.
   std::vector<PeerId> order;
   order.reserve(slots.size());
   for (const auto& [_, peer] : slots) order.push_back(peer);
   return order;
 }
 
-std::vector<Roster::Assignment> Roster::assign() const {
-  std::vector<Assignment> assignments;
+std::map<PeerId, Start> Roster::assign(const std::vector<PeerId>& peers) const {
+  std::map<PeerId, Start> starts;
   std::map<std::string, int> role_sizes;
-  Start shared{.node_count = size(), .world_size = 0};
-  for (const PeerId peer : in_rank_order()) {
-    const auto& [hello, route] = nodes_.at(peer);
-    const Place place{hello.host, static_cast<int>(assignments.size()), shared.world_size, hello.workers};
-    assignments.push_back({peer, {.role_first_rank = role_sizes[hello.role], .place = place}});
+  Start shared{.node_count = static_cast<int>(peers.size()),
+               .world_size = 0,
+               .coordinator = {terms_.host, unstated, 0, terms_.workers}};
+  for (const PeerId peer : in_rank_order(peers)) {
+    const Hello& hello = nodes_.at(peer).hello;
+    const Route& route = nodes_.at(peer).route;
+    const Place place{hello.host, static_cast<int>(starts.size()), shared.world_size, hello.workers};
+    starts[peer] = {.role_first_rank = role_sizes[hello.role], .place = place};
     role_sizes[hello.role] += hello.workers;
     shared.world_size += hello.workers;
-    if (shared.layout.empty() || shared.layout.back().workers != hello.workers)
-      shared.layout.push_back({0, hello.workers});
+    if (shared.layout.empty() || shared.layout.back().workers != hello.workers) shared.layout.push_back({0, hello.workers});
     ++shared.layout.back().nodes;
     if (peer == local_peer) shared.coordinator = place;
-    if (shared.coordinator_address.empty()) shared.coordinator_address = route.coordinator_address;
+    if (shared.coordinator_address.empty() && !route.is_near) shared.coordinator_address = route.own_address;
     if (place.node_rank == 0) {
-      shared.first_node_address = hello.advertised_address.empty() ? route.node_address : hello.advertised_address;
+      shared.first_node_address = !hello.advertised_address.empty() ? hello.advertised_address : route.is_near ? "" : route.address;
     }
   }
-  for (auto& [peer, start] : assignments) {
+  for (auto& [peer, start] : starts) {
     shared.place = start.place;
     shared.role_first_rank = start.role_first_rank;
     shared.role_size = role_sizes.at(nodes_.at(peer).hello.role);
     start = shared;
   }
-  return assignments;
+  return starts;
 }
 
 }  // namespace idistrun::membership

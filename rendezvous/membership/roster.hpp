@@ -1,4 +1,4 @@
-// Who may join the job, and which ranks each node gets.
+// Who may join the job, who takes part in a generation, and which ranks each node gets.
 #pragma once
 
 #include <map>
@@ -7,46 +7,63 @@
 #include <string_view>
 #include <vector>
 
-#include "rendezvous/membership/messages.hpp"
+#include "rendezvous/membership/attendance.hpp"
 
 namespace idistrun::membership {
-
-inline constexpr int world_size_limit = 1 << 20;
 
 // Orders runs of digits by their value: n7 before n66.
 bool natural_less(std::string_view left, std::string_view right);
 
-// The two ends of a node's connection. Both are empty for a node on the coordinator's machine.
-struct Route {
-  std::string node_address;
-  std::string coordinator_address;
-};
-
 class Roster {
  public:
+  enum class State {
+    busy,  // with workers that an earlier coordinator started
+    ready,
+    benched,  // takes part only if the job is too small without it
+    leaving,
+  };
   struct Node {
     Hello hello;
     Route route;
+    Tenure tenure;
+    State state = State::busy;
+    int failures = 0;
   };
-  struct Assignment {
-    PeerId peer;
-    Start start;  // without the fields that change between generations
+  struct Size {
+    int nodes = 0;
+    int workers = 0;
   };
 
   // The coordinator's own node sets the terms.
-  explicit Roster(const Hello& own);
+  explicit Roster(Hello own);
 
-  std::optional<std::string> objection(const Hello& hello) const;
-  void add(PeerId peer, const Node& node);
+  // Why it is a node of another job.
+  std::optional<std::string> contradiction(const Hello& hello) const;
+  std::optional<std::string> objection(const Hello& hello, bool has_begun) const;
+  void add(PeerId peer, const Hello& hello, const Route& route);
   void remove(PeerId peer);
+  void set(PeerId peer, State state);
+  void seat(PeerId peer, Tenure tenure) { nodes_.at(peer).tenure = tenure; }
+  // Returns how often the node has now been to blame.
+  int blame(PeerId peer) { return ++nodes_.at(peer).failures; }
 
-  int size() const { return static_cast<int>(nodes_.size()); }
-  const Hello& terms() const { return nodes_.at(local_peer).hello; }
   const std::map<PeerId, Node>& nodes() const { return nodes_; }
-
+  const std::string& host(PeerId peer) const { return nodes_.at(peer).hello.host; }
+  Contact contact(PeerId peer) const;
   // Such as "2 of 4 nodes joined (n1, n2); missing: node ranks 2, 3".
   std::string status() const;
-  std::vector<Assignment> assign() const;
+
+  // These three take constant time.
+  Size available() const { return available_; }
+  bool suffices(Size size) const;
+  bool is_full() const;
+
+  // Those of the last generation first, then the spares that have waited longest.
+  std::vector<PeerId> choose(std::optional<PeerId> without = std::nullopt) const;
+  Size size_of(const std::vector<PeerId>& peers) const;
+  bool can_spare(PeerId peer) const;
+  // Without the fields that the coordinator keeps.
+  std::map<PeerId, Start> assign(const std::vector<PeerId>& peers) const;
 
  private:
   struct Role {
@@ -55,12 +72,16 @@ class Roster {
     int nodes = 0;
   };
 
-  std::vector<PeerId> in_rank_order() const;
+  const Bounds& bounds() const { return terms_.bounds; }
+  std::vector<PeerId> in_rank_order(const std::vector<PeerId>& peers) const;
 
+  Hello terms_;
   std::map<PeerId, Node> nodes_;
-  std::map<int, PeerId> claims_;
+  std::multimap<int, PeerId> claims_;
   std::map<std::string, Role> roles_;
   int workers_ = 0;
+  Size available_;
+  std::string public_address_;  // of this machine, once another has reached it
 };
 
 }  // namespace idistrun::membership

@@ -2,9 +2,11 @@
 
 #include <arpa/inet.h>
 #include <ifaddrs.h>
+#include <net/if.h>
 #include <netinet/in.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <memory>
 #include <vector>
@@ -51,6 +53,23 @@ std::optional<std::string> interface_of(const std::string& address) {
     if (parse(entry->ifa_addr) == wanted) return entry->ifa_name;
   }
   return std::nullopt;
+}
+
+std::vector<std::string> own_addresses() {
+  constexpr std::size_t limit = 8;
+  std::vector<std::string> addresses;
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) return addresses;
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* entry = list; entry && addresses.size() < limit; entry = entry->ifa_next) {
+      if (!entry->ifa_addr || entry->ifa_addr->sa_family != family || !(entry->ifa_flags & IFF_RUNNING)) continue;
+      std::array<char, INET6_ADDRSTRLEN> text{};
+      inet_ntop(family, parse(entry->ifa_addr).data(), text.data(), text.size());
+      if (!is_loopback(text.data()) && !is_within(text.data(), "fe80::/10")) addresses.emplace_back(text.data());
+    }
+  }
+  return addresses;
 }
 
 bool is_within(const std::string& address, const std::string& network) {

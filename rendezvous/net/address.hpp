@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace idistrun::net {
 
@@ -10,6 +11,9 @@ bool is_loopback(const std::string& address);
 
 // The interface that holds `address`, if this machine has it.
 std::optional<std::string> interface_of(const std::string& address);
+
+// Up to eight at which other machines may reach this one, IPv4 first.
+std::vector<std::string> own_addresses();
 
 // Whether `address` lies in `network`, which is such as 10.0.0.0/8, fd00::/8 or a single address.
 bool is_within(const std::string& address, const std::string& network);

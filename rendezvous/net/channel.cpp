@@ -8,6 +8,7 @@ namespace {
 
 namespace asio = boost::asio;
 using boost::system::error_code;
+using Kind = membership::Closed::Kind;
 
 constexpr std::size_t outbox_limit = 4 * frame_limit;
 
@@ -83,13 +84,15 @@ void Channel::read() {
       handlers_.frame(*payload);
     }
   } catch (const Mismatch& mismatch) {
-    return fail(mismatch.what(), true);
+    return fail(mismatch.what(), Kind::mismatch);
   } catch (const ProtocolError& bad) {
     return fail(bad.what());
   }
   if (!error || error == asio::error::would_block) return await_bytes();
-  const bool closed = error == asio::error::eof || error == asio::error::connection_reset;
-  fail(closed ? "its launcher closed the connection" : "the connection broke: " + error.message());
+  // A write may have been the one to hear of it.
+  if (write_error_) error = write_error_;
+  const bool closed = error == asio::error::eof || error == asio::error::connection_reset || error == asio::error::broken_pipe;
+  closed ? fail("its launcher closed the connection", Kind::by_peer) : fail("the connection broke: " + error.message());
 }
 
 void Channel::write() {
@@ -100,14 +103,15 @@ void Channel::write() {
     return;
   }
   // After any other error, reading finds the end, and first the frames that came before it.
+  if (!write_error_) write_error_ = error;
   outbox_.clear();
   if (finishing_) socket_.shutdown(Socket::shutdown_send, error);
 }
 
-void Channel::fail(const std::string& how, bool mismatch) {
+void Channel::fail(const std::string& how, Kind kind) {
   if (!socket_.is_open()) return;
   abort();
-  handlers_.closed(how, mismatch);
+  handlers_.closed(how, kind);
 }
 
 }  // namespace idistrun::net

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "rendezvous/membership/effects.hpp"
 #include "rendezvous/net/session.hpp"
 
 namespace idistrun::net {
@@ -25,7 +26,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
  public:
   struct Handlers {
     std::function<void(const std::string& payload)> frame;  // may throw ProtocolError
-    std::function<void(const std::string& how, bool mismatch)> closed;
+    std::function<void(const std::string& how, membership::Closed::Kind kind)> closed;
   };
 
   // Handlers are called from the event loop only, never from inside a call to the channel.
@@ -46,12 +47,13 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void await_bytes();
   void read();
   void write();
-  void fail(const std::string& how, bool mismatch = false);
+  void fail(const std::string& how, membership::Closed::Kind kind = membership::Closed::Kind::broken);
 
   Socket socket_;
   Session session_;
   Handlers handlers_;
   std::string outbox_;
+  boost::system::error_code write_error_;
   bool finishing_ = false;
 };
 

@@ -1,4 +1,4 @@
-// Messages as JSON. Decoding throws ProtocolError unless every field is present and within its range.
+// Membership's messages as JSON. Decoding checks every field, and throws ProtocolError.
 #pragma once
 
 #include <string>
@@ -8,10 +8,11 @@
 
 namespace idistrun::net {
 
-std::string encode(const membership::ToCoordinator& message);
-std::string encode(const membership::ToMember& message);
+std::string encode(const membership::Message& message);
+membership::Message decode(std::string_view payload);
 
-membership::ToCoordinator decode_to_coordinator(std::string_view payload);
-membership::ToMember decode_to_member(std::string_view payload);
+// A charter as a registry keeps it, with the protocol's version.
+std::string encode_entry(const membership::Charter& charter);
+membership::Charter decode_entry(std::string_view text);
 
 }  // namespace idistrun::net

@@ -5,23 +5,21 @@
 #include <strings.h>
 
 #include <algorithm>
-#include <array>
 #include <utility>
 #include <vector>
 
 #include "rendezvous/net/address.hpp"
 #include "rendezvous/net/coroutine.hpp"
+#include "rendezvous/net/dial.hpp"
 
 namespace idistrun::net {
 namespace {
 
 using namespace std::chrono_literals;
-using asio::ip::tcp;
 using Hosting = Meeting::Hosting;
 
 constexpr auto first_retry = 10ms;
 constexpr auto longest_retry = 500ms;
-constexpr auto call_patience = 5s;
 // The other ports are seldom ours, and whoever has them should seldom be bothered.
 constexpr auto first_port_only = 1s;
 const std::string loopback = "127.0.0.1";
@@ -39,9 +37,11 @@ bool has_caller(Listener& listener) {
 
 class Search {
  public:
-  Search(asio::any_io_executor executor, Meeting meeting, SearchHandlers handlers)
-      : executor_(std::move(executor)), meeting_(std::move(meeting)), handlers_(std::move(handlers)) {
-    if (meeting_.host == "localhost") meeting_.host = loopback;
+  Search(asio::any_io_executor executor, Meeting meeting, int turn, SearchHandlers handlers)
+      : executor_(std::move(executor)), meeting_(std::move(meeting)), turn_(turn), handlers_(std::move(handlers)) {
+    endpoints_.emplace_back(meeting_.host, meeting_.port);
+    endpoints_.insert(endpoints_.end(), meeting_.more_endpoints.begin(), meeting_.more_endpoints.end());
+    turn_to(0);
   }
 
   static asio::awaitable<void> run(std::unique_ptr<Search> self) {
@@ -69,38 +69,54 @@ class Search {
           fmt::format("port {} is in use by another idistrun job; choose another port, or give none and get a free one",
                       meeting_.port));
     }
-    handlers_.listening(std::move(*listener));
+    handlers_.listening(std::move(*listener), 0);
+  }
+
+  void turn_to(std::size_t index) {
+    std::tie(meeting_.host, meeting_.port) = endpoints_[index];
+    if (meeting_.host == "localhost") meeting_.host = loopback;
   }
 
   asio::awaitable<bool> attempt() {
-    std::vector<std::string> addresses;
-    // A node knows its own name, whatever the name service makes of it.
-    const bool named = is_own_name(meeting_) || meeting_.hosting == Hosting::always;
-    if (named && !is_loopback(meeting_.host) && meeting_.hosting != Hosting::never) {
-      addresses.push_back(loopback);
-    } else {
-      addresses = co_await resolve(meeting_.host);
-    }
-
-    const bool owner =
-        named || std::ranges::any_of(addresses, [](const auto& a) { return interface_of(a).has_value(); });
-    if (owner && meeting_.hosting != Hosting::never) {
-      offer_.reset();
-      // A name that resolves to loopback here may well be this machine's real address elsewhere.
-      const bool confined = is_loopback(meeting_.host) && meeting_.hosting != Hosting::always;
-      if (auto listener = listen(confined ? meeting_.host : "")) {
-        handlers_.listening(std::move(*listener));
-        co_return true;
+    const bool is_list = endpoints_.size() > 1;
+    std::vector<std::vector<std::string>> addresses(endpoints_.size());
+    for (std::size_t index = 0; index < endpoints_.size(); ++index) {
+      turn_to(index);
+      // A node knows its own name, whatever the name service makes of it.
+      const bool named = is_own_name(meeting_) || (meeting_.hosting == Hosting::always && !is_list);
+      if (named && !is_loopback(meeting_.host) && meeting_.hosting != Hosting::never) {
+        addresses[index].push_back(loopback);
+      } else {
+        addresses[index] = co_await look_up(meeting_.host);
       }
-    } else if (meeting_.hosting == Hosting::if_called && !offer_) {
-      make_offer();
+      const bool owner = named || std::ranges::any_of(addresses[index], [](const auto& a) { return interface_of(a).has_value(); });
+      if (owner && meeting_.hosting != Hosting::never) {
+        if (take_port(static_cast<int>(index))) co_return true;
+      } else if (meeting_.hosting == Hosting::if_called && !offer_ && !is_list) {
+        make_offer();
+      }
     }
+    turn_to(0);
+    if (is_list && meeting_.hosting == Hosting::always && take_port(-1)) co_return true;
 
-    const bool connected = co_await call_around(std::move(addresses));
-    if (connected) co_return true;
+    for (std::size_t step = 0; step < endpoints_.size(); ++step) {
+      const std::size_t index = (turn_ + step) % endpoints_.size();
+      turn_to(index);
+      const bool connected = co_await call_around(std::move(addresses[index]));
+      if (connected) co_return true;
+    }
     if (!offer_ || !has_caller(*offer_)) co_return false;
-    handlers_.listening(std::move(*offer_));
+    handlers_.listening(std::move(*offer_), 0);
     co_return true;
+  }
+
+  bool take_port(int endpoint) {
+    offer_.reset();
+    // A name that resolves to loopback here may well be this machine's real address elsewhere.
+    const bool confined = is_loopback(meeting_.host) && meeting_.hosting != Hosting::always;
+    auto listener = listen(confined ? meeting_.host : "");
+    if (listener) handlers_.listening(std::move(*listener), endpoint);
+    return listener.has_value();
   }
 
   std::vector<int> ports() const {
@@ -129,7 +145,7 @@ class Search {
       for (std::size_t next = 0, next_host = 0; !offer_ || !has_caller(*offer_); ++next) {
         // Each further name is looked up only when those before it have failed.
         while (next == addresses.size() && port == meeting_.port && next_host < meeting_.more_hosts.size()) {
-          for (std::string& address : co_await resolve(meeting_.more_hosts[next_host++])) {
+          for (std::string& address : co_await look_up(meeting_.more_hosts[next_host++])) {
             if (std::ranges::count(addresses, address) == 0) addresses.push_back(std::move(address));
           }
         }
@@ -149,83 +165,49 @@ class Search {
     }
   }
 
-  asio::awaitable<std::vector<std::string>> resolve(std::string host) {
-    std::vector<std::string> addresses;
-    error_code error;
-    if (asio::ip::make_address(host, error); !error) {
-      addresses.push_back(host);
-      co_return addresses;
-    }
-    if (!looked_up_) report("is being looked up");
-    looked_up_ = true;
-    tcp::resolver resolver(executor_);
-    const std::string service = "0";
-    const auto results = co_await resolver.async_resolve(host, service, tcp::resolver::numeric_service, into(error));
-    for (const auto& result : results) addresses.push_back(result.endpoint().address().to_string());
+  asio::awaitable<std::vector<std::string>> look_up(std::string host) {
+    error_code is_name;
+    asio::ip::make_address(host, is_name);
+    if (is_name && !std::exchange(looked_up_, true)) report("is being looked up");
+    std::vector<std::string> addresses = co_await resolve(host);
     if (addresses.empty() && host == meeting_.host) report("has a name that does not resolve here");
     co_return addresses;
   }
 
   asio::awaitable<bool> call(std::string address, int port) {
+    using Result = Dialled::Result;
+    if (!std::exchange(called_, true)) report("does not answer");
+    // Perhaps the caller is ourselves, through a forwarded address.
+    const std::function<bool()> is_called = [this] { return offer_ && has_caller(*offer_); };
     const auto socket = std::make_shared<Socket>(executor_);
-    asio::steady_timer patience(executor_, call_patience);
-    patience.async_wait([socket](error_code cancelled) {
-      if (!cancelled) socket->close(cancelled);
-    });
-
-    error_code error;
-    const tcp::endpoint endpoint(asio::ip::make_address(address), static_cast<asio::ip::port_type>(port));
-    if (!called_) report("does not answer");
-    called_ = true;
-    co_await socket->async_connect(endpoint, into(error));
-    // TCP lets a socket connect to itself, when its own port happens to be the one that nobody listens on.
-    if (!error && socket->local_endpoint(error) == endpoint) error = asio::error::connection_refused;
-    if (error) {
-      const bool silent = error == asio::error::operation_aborted;
-      if (port != meeting_.port) co_return false;
-      report(error == asio::error::connection_refused ? "is not listening"
-             : silent                                 ? "does not answer; a firewall may be in the way"
-                                                      : "cannot be reached: " + error.message());
-      co_return false;
-    }
-    if (offer_ && has_caller(*offer_)) co_return false;  // perhaps ourselves, through a forwarded address
-
-    Session session(Session::Side::member, meeting_.secret);
-    socket->send(asio::buffer(session.greeting()), 0, error);
-    std::array<char, 64> buffer;
-    try {
-      while (!error && !greeted(session)) {
-        const std::size_t size = co_await socket->async_read_some(asio::buffer(buffer), into(error));
-        session.feed({buffer.data(), size});
-      }
-    } catch (const RendezvousError&) {
-      if (!meeting_.is_guess()) throw;
-      co_return false;
-    }
-    if (error || !socket->is_open()) {
-      report("accepts connections but does not answer as idistrun; another program may have the port");
-      co_return false;
-    }
-    offer_.reset();
-    handlers_.connected({std::move(*socket), std::move(session)});
-    co_return true;
-  }
-
-  bool greeted(Session& session) const {
-    try {
-      return session.greeted();
-    } catch (const Mismatch& mismatch) {
-      throw RendezvousError(fmt::format("refused by {}: {}", name(), mismatch.what()));
-    } catch (const ProtocolError&) {
+    Dialled dialled = co_await dial(socket, address, port, meeting_.secret, is_called);
+    const Result result = dialled.result;
+    if (dialled.line) {
+      offer_.reset();
+      handlers_.connected(std::move(*dialled.line));
+    } else if (result == Result::mismatch && !meeting_.is_guess()) {
+      throw RendezvousError(fmt::format("refused by {}: {}", name(), dialled.detail));
+    } else if (result == Result::stranger && !meeting_.is_guess()) {
       throw RendezvousError(name() + " is in use by another program; choose another port");
+    } else if (result == Result::mute) {
+      report("accepts connections but does not answer as idistrun; another program may have the port");
+    } else if (port == meeting_.port && result == Result::refused) {
+      report("is not listening");
+    } else if (port == meeting_.port && result == Result::silent) {
+      report("does not answer; a firewall may be in the way");
+    } else if (port == meeting_.port && result == Result::unreachable) {
+      report("cannot be reached: " + dialled.detail);
     }
+    co_return result == Result::greeted;
   }
 
   std::string name() const { return join_host_port(meeting_.host, meeting_.port); }
   void report(const std::string& state) const { handlers_.progress(name() + " " + state); }
 
   asio::any_io_executor executor_;
-  Meeting meeting_;
+  Meeting meeting_;  // with the endpoint whose turn it is
+  std::vector<std::pair<std::string, int>> endpoints_;
+  std::size_t turn_;
   SearchHandlers handlers_;
   std::optional<Listener> offer_;
   std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
@@ -234,6 +216,12 @@ class Search {
 };
 
 }  // namespace
+
+bool Meeting::is_confined() const {
+  const auto is_here = [](const std::string& name) { return name == "localhost" || is_loopback(name); };
+  return is_here(host) && hosting != Hosting::always && more_hosts.empty() &&
+         std::ranges::all_of(more_endpoints, [&](const auto& endpoint) { return is_here(endpoint.first); });
+}
 
 void Meeting::move_on(int wrong_port) {
   if (!more_hosts.empty()) {
@@ -247,8 +235,8 @@ void Meeting::move_on(int wrong_port) {
   more_ports.erase(more_ports.begin());
 }
 
-void search(const asio::any_io_executor& executor, Meeting meeting, SearchHandlers handlers) {
-  spawn(executor, Search::run(std::make_unique<Search>(executor, std::move(meeting), std::move(handlers))));
+void search(const asio::any_io_executor& executor, Meeting meeting, int turn, SearchHandlers handlers) {
+  spawn(executor, Search::run(std::make_unique<Search>(executor, std::move(meeting), turn, std::move(handlers))));
 }
 
 }  // namespace idistrun::net

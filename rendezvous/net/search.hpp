@@ -4,6 +4,7 @@
 #include <boost/asio/any_io_executor.hpp>
 #include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "rendezvous/net/channel.hpp"
@@ -32,6 +33,11 @@ struct Meeting {
   std::vector<std::string> more_hosts;
   std::vector<int> more_ports;
 
+  // The rest of a list, any of which leads to the job.
+  std::vector<std::pair<std::string, int>> more_endpoints;
+
+  // All nodes are on this machine.
+  bool is_confined() const;
   bool is_guess() const { return !more_hosts.empty() || !more_ports.empty(); }
 
   // For when the endpoint at `wrong_port` turns out to be another job's. The next search starts elsewhere.
@@ -40,12 +46,12 @@ struct Meeting {
 
 struct SearchHandlers {
   std::function<void(const std::string& status)> progress;
-  std::function<void(Listener listener)> listening;
+  std::function<void(Listener listener, int endpoint)> listening;  // its place in the list, or -1
   std::function<void(Greeted greeted)> connected;
   std::function<void(const std::string& reason)> failed;
 };
 
-// Calls exactly one of the last three handlers, from the event loop.
-void search(const boost::asio::any_io_executor& executor, Meeting meeting, SearchHandlers handlers);
+// Calls exactly one of the last three handlers, from the event loop. Each `turn` calls another endpoint first.
+void search(const boost::asio::any_io_executor& executor, Meeting meeting, int turn, SearchHandlers handlers);
 
 }  // namespace idistrun::net

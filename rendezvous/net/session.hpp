@@ -1,4 +1,4 @@
-// The byte format of a connection between two launchers, without the socket. docs/protocols.md describes it.
+// The byte format of a connection between two launchers, without the socket. docs/architecture.md describes it.
 // Each side sends a greeting of fixed size and then frames. With a secret, each frame carries a MAC over both sides'
 // nonces, its direction and its number, so a valid first frame proves that its sender knows the secret.
 #pragma once
@@ -11,7 +11,7 @@
 
 namespace idistrun::net {
 
-inline constexpr std::uint32_t protocol_version = 1;
+inline constexpr std::uint32_t protocol_version = 2;
 inline constexpr std::string_view magic = "IDRN";  // its first byte is no opcode of the store
 inline constexpr std::size_t nonce_size = 32;
 inline constexpr std::size_t stranger_frame_limit = std::size_t{16} << 10;

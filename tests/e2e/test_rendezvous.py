@@ -172,7 +172,7 @@ def test_another_protocol_version_is_refused_with_both_values(cluster):
     listener = start_and_wait_for_listener(n1, "--nnodes", 2, "true")
     greeting = b"IDRN" + struct.pack(">IB", 7, 0) + bytes(32)
     n2.run(PYTHON, "-c", f"import socket; c = socket.create_connection(('n1', 29500)); c.send({greeting}); c.recv(99)")
-    listener.wait_for("it speaks protocol version 7, but this node speaks version 1")
+    listener.wait_for("it speaks protocol version 7, but this node speaks version 2")
     n2.run(IDISTRUN, "--nnodes", 2, "--master-addr", "n1", "true")
     listener.wait()
 
@@ -267,7 +267,7 @@ def test_junk_half_frames_and_idle_connections_harm_nothing(local):
     launcher = local.start("prlimit", "--nofile=256", IDISTRUN, "--max-restarts", 1, "--events", events, *script)
     address = ("127.0.0.1", int(launcher.wait_for(r"port (\d+)")[0]))
     before = int(status_of(agent_of(launcher), "VmRSS"))
-    greeting = b"IDRN" + struct.pack(">IB", 1, 0) + bytes(32)
+    greeting = b"IDRN" + struct.pack(">IB", 2, 0) + bytes(32)
     junk = [
         b"GET / HTTP/1.1\r\n\r\n",
         bytes(range(256)) * 64,
@@ -276,7 +276,7 @@ def test_junk_half_frames_and_idle_connections_harm_nothing(local):
         greeting + struct.pack(">I", 100) + b'{"type":',
         greeting + struct.pack(">I", 1 << 31),
         greeting + struct.pack(">I", 9000) + b"[" * 9000,
-        greeting + struct.pack(">I", 20) + b'{"type":"heartbeat"}',
+        greeting + struct.pack(">I", 20) + b'{"type":"dismissed"}',
     ]
     connections = []
     for message in junk + [b""] * 1000:

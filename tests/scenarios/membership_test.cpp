@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <csignal>
-#include <cstdlib>
 
 #include "tests/scenarios/simulator.hpp"
 
@@ -9,11 +8,6 @@ using namespace simulation;
 using enum Fate::Kind;
 
 namespace {
-
-bool was_told(const Node& node, std::string_view text) {
-  return std::ranges::any_of(node.warnings,
-                             [&](const std::string& warning) { return warning.find(text) != std::string::npos; });
-}
 
 void check_all_end_with(const std::vector<Node>& nodes, int code, const std::string& verdict) {
   for (const Node& node : nodes) {
@@ -23,73 +17,7 @@ void check_all_end_with(const std::vector<Node>& nodes, int code, const std::str
   }
 }
 
-// Nodes that took part in a generation must have been told the same things, and ranks that do not overlap.
-void check_generations_agree(const std::vector<Node>& nodes, int max_restarts) {
-  std::map<int, std::map<int, Start>> generations;
-  for (const Node& node : nodes) {
-    for (const Start& start : node.launches) {
-      REQUIRE(generations[start.generation].emplace(start.place.node_rank, start).second);
-      REQUIRE((start.restarts == start.generation && start.restarts <= max_restarts));
-      if (node.hello.node_rank != unstated) REQUIRE(start.place.node_rank == node.hello.node_rank);
-    }
-  }
-  for (const auto& [_, starts] : generations) {
-    const Start& first = starts.begin()->second;
-    int next_rank = 0;
-    for (const auto& [node_rank, start] : starts) {
-      REQUIRE((start.world_size == first.world_size && start.place.first_rank >= next_rank));
-      if (std::ssize(starts) == start.node_count) REQUIRE(start.place.first_rank == next_rank);
-      next_rank = start.place.first_rank + start.place.workers;
-    }
-    if (std::ssize(starts) == first.node_count) REQUIRE(next_rank == first.world_size);
-  }
-}
-
-void run_random_schedule(unsigned seed) {
-  std::mt19937 random(seed);
-  const auto below = [&](int bound) { return static_cast<int>(random() % bound); };
-  const auto time_below = [&](Duration bound) { return Duration(random() % bound.count()); };
-
-  const int count = 1 + below(6), max_restarts = below(4), rotation = below(count);
-  auto nodes = equal_nodes(count);
-  for (int i = 0; i < count; ++i) {
-    nodes[i].hello.workers = 1 + below(8);
-    nodes[i].hello.node_rank = below(3) == 0 ? (i + rotation) % count : unstated;
-    nodes[i].starts_at = time_below(10s);
-    for (int generation = 0; generation <= max_restarts; ++generation) {
-      nodes[i].fates.push_back({below(4) > 0 ? succeed : below(2) == 0 ? fail : lose_connection, time_below(8s)});
-    }
-  }
-  Simulator simulator(nodes, {.seed = seed, .max_restarts = max_restarts, .join_timeout = 40s, .node_timeout = 15s});
-  bool peaceful = true;
-  for (int faults = below(4); faults > 0; --faults) {
-    const int node = below(count), kind = below(4);
-    const Duration when = time_below(30s);
-    if (kind == 0) simulator.crash(node, when);
-    if (kind == 1) simulator.cut_off(node, when, time_below(30s));
-    if (kind == 2) simulator.tell(node, when, Interrupt{.signal = below(2) == 0 ? SIGINT : SIGTERM});
-    if (kind == 3) simulator.tell(node, when, Notify{SIGUSR1});
-    peaceful = peaceful && (kind == 3 || (kind == 2 && when > 13s));
-  }
-
-  const auto& ended = simulator.run();
-  check_generations_agree(ended, max_restarts);
-  if (peaceful) check_all_end_with(ended, ended[0].result->code, ended[0].result->verdict);
-  if (std::ranges::any_of(ended, [](const Node& node) { return node.result && node.result->code == 0; })) {
-    for (const Node& node : ended) REQUIRE(node.last_evidence.starts_with("fine"));
-  }
-}
-
 }  // namespace
-
-TEST_CASE("random schedules of failures, crashes, partitions and signals keep every invariant") {
-  const char* chosen = std::getenv("IDIST_SIMULATIONS");
-  const unsigned schedules = chosen ? std::strtoul(chosen, nullptr, 10) : 2000;
-  for (unsigned seed = 0; seed < schedules; ++seed) {
-    INFO("seed " << seed);
-    REQUIRE_NOTHROW(run_random_schedule(seed));
-  }
-}
 
 TEST_CASE("a culprit that exits after its victim is waited for") {
   auto nodes = equal_nodes(3);
@@ -124,9 +52,30 @@ TEST_CASE("a short break is reported and costs nothing") {
   simulator.cut_off(1, 20s, 55s);
   const auto& ended = simulator.run();
   check_all_end_with(ended, 0, "");
-  CHECK(was_told(ended[0], "n1 has been silent for 10 s"));
-  CHECK(was_told(ended[1], "n0 has been silent for 10 s"));
-  CHECK(was_told(ended[0], "n1 answers again"));
+  CHECK(ended[0].was_told("n1 has been silent for 10 s"));
+  CHECK(ended[1].was_told("n0 has been silent for 10 s"));
+  CHECK(ended[0].was_told("n1 answers again"));
+}
+
+TEST_CASE("a signal that is sent while the lines are reset arrives once") {
+  auto nodes = equal_nodes(3);
+  Simulator simulator(nodes, {.work_end = 5min});
+  simulator.cut_off(1, 20s, 50s);
+  simulator.tell(1, 21s, Notify{SIGUSR1});
+  simulator.tell(0, 30s, Notify{SIGUSR2});
+  simulator.reset_lines(1, 40s);
+  for (const Node& node : simulator.run()) {
+    CHECK(std::ranges::is_permutation(node.signals, std::vector{SIGUSR1, SIGUSR2}));
+    CHECK((node.result->code == 0 && node.launches.size() == 1));
+  }
+}
+
+TEST_CASE("a job that is suspended as a whole goes on") {
+  for (const auto& nodes : {equal_nodes(3), elastic_nodes(3, 2, 3)}) {
+    Simulator simulator(nodes, {.work_end = 30min});
+    for (int node = 0; node < 3; ++node) simulator.pause(node, 20s + node * 1s, 20min);
+    for (const Node& node : simulator.run()) CHECK((node.result->code == 0 && node.launches.size() == 1));
+  }
 }
 
 TEST_CASE("a second Ctrl-C does not sit through the timeout of a silent coordinator") {

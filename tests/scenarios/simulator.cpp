@@ -1,216 +1,301 @@
 #include "tests/scenarios/simulator.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
-#include <stdexcept>
+#include <csignal>
+#include <cstdlib>
 #include <utility>
 
 namespace simulation {
 namespace {
 
-constexpr Time origin;
-constexpr auto end_of_time = origin + 2h;
-
-void require(bool holds, const char* invariant) {
-  if (!holds) throw std::logic_error(invariant);
-}
-
+// Evidence is a word, the host, its first rank and its number of workers.
 Ruling judge(const Ending& ending) {
+  Ruling ruling;
+  for (const std::string& evidence : ending.evidence) {
+    if (evidence.starts_with("fine ")) ruling.finished_workers += std::stoi(evidence.substr(evidence.rfind('/') + 1));
+  }
   if (!ending.lost.empty()) return {{rendezvous_failure_code, "lost " + ending.lost.front().place.host}};
-  for (const char* kind : {"failed ", "victim ", "stopped "}) {
+  for (const std::string kind : {"failed ", "victim ", "stopped "}) {
     for (const std::string& evidence : ending.evidence) {
-      if (evidence.starts_with(kind)) return {{1, evidence}, evidence};
+      if (!evidence.starts_with(kind)) continue;
+      ruling.finish = {1, evidence.substr(0, evidence.find('/'))};
+      ruling.restart_reason = ruling.finish.verdict;
+      if (kind == "failed ") ruling.blamed_rank = std::stoi(evidence.substr(evidence.find('/') + 1));
+      return ruling;
     }
   }
-  return {};
+  return ruling;
 }
 
 }  // namespace
 
+bool Node::was_told(std::string_view text) const {
+  return std::ranges::any_of(warnings, [&](const std::string& each) { return each.find(text) != std::string::npos; });
+}
+
 std::vector<Node> equal_nodes(int count) {
   std::vector<Node> nodes(count);
-  for (int i = 0; i < count; ++i) {
-    nodes[i].hello = {.min_nodes = count, .max_nodes = count, .host = "n" + std::to_string(i)};
-  }
+  for (int i = 0; i < count; ++i) nodes[i] = {i, {.bounds = {count, count}, .host = "n" + std::to_string(i)}};
   return nodes;
 }
 
+std::vector<Node> elastic_nodes(int count, int min_nodes, int max_nodes) {
+  std::vector<Node> nodes = equal_nodes(count);
+  for (Node& node : nodes) node.hello.bounds = {min_nodes, max_nodes, true};
+  return nodes;
+}
+
+Node successor(const Node& node, Duration starts_at) { return {node.host, node.hello, starts_at}; }
+
 Simulator::Simulator(std::vector<Node> nodes, Settings settings)
-    : nodes_(std::move(nodes)), settings_(settings), random_(settings.seed), hosts_(nodes_.size()) {
+    : nodes_(std::move(nodes)),
+      settings_(settings),
+      agenda_(settings.seed),
+      network_(agenda_, settings.latency, settings.join_timeout + 2 * Timing(settings.node_timeout).vacated(),
+               std::bind_front(&Simulator::when_awake, this)),
+      agents_(nodes_.size()) {
   for (int node = 0; node < std::ssize(nodes_); ++node) {
-    at(origin + nodes_[node].starts_at, [this, node] { start(node); });
+    agenda_.at(origin + nodes_[node].starts_at, [this, node] { start(node); });
   }
 }
 
-void Simulator::crash(int node, Duration time) {
-  at(origin + time, [this, node] {
+void Simulator::crash(int node, Duration at) {
+  agenda_.at(origin + at, [this, node] {
     if (!is_up(node)) return;
+    trace(node, "crashes");
     nodes_[node].crashed = true;
-    nodes_[node].working = false;
-    hang_up(node);
+    if (std::exchange(nodes_[node].working, false)) --working_[{agents_[node].job, nodes_[node].launches.back().generation}];
+    network_.detach(node);
   });
 }
 
-void Simulator::cut_off(int node, Duration time, Duration length) {
-  hosts_[node].cut_from = origin + time;
-  hosts_[node].cut_until = origin + time + length;
+void Simulator::power_off(int node, Duration at) {
+  cut_off(nodes_[node].host, at, 24h);
+  crash(node, at);
 }
 
-void Simulator::tell(int node, Duration time, Member::Event event) {
-  at(origin + time, [this, node, event = std::move(event)] { step(node, event); });
+void Simulator::cut_off(int host, Duration at, Duration length) {
+  cut(host, Network::anywhere, at, length);
+  cut(Network::anywhere, host, at, length);
+}
+
+void Simulator::reset_lines(int node, Duration at) {
+  agenda_.at(origin + at, [this, node] { network_.reset_lines(node); });
+}
+
+void Simulator::pause(int node, Duration at, Duration length) {
+  agenda_.at(origin + at, [this, node, length] {
+    Agent& agent = agents_[node];
+    if (!is_up(node) || agent.asleep_until > agenda_.now()) return;
+    trace(node, fmt::format("sleeps for {} ms", length.count()));
+    agent.asleep_until = agenda_.now() + length;
+    agent.excused_until = agent.asleep_until + Timing(settings_.node_timeout).vacated();
+    network_.suspend(node, agent.asleep_until);
+  });
+}
+
+void Simulator::erase_entry(Duration at) {
+  agenda_.at(origin + at, [this] { network_.erase_entry(); });
+}
+
+void Simulator::tell(int node, Duration at, Event event) {
+  agenda_.at(origin + at, [this, node, event = std::move(event)] { when_awake(node, [event] { return event; }); });
 }
 
 const std::vector<Node>& Simulator::run() {
-  while (!agenda_.empty()) {
-    auto next = agenda_.extract(agenda_.begin());
-    now_ = next.key();
-    require(now_ < end_of_time, "the job ends");
-    next.mapped()();
+  agenda_.run();
+  for (int node = 0; node < std::ssize(nodes_); ++node) {
+    require(nodes_[node].crashed || (nodes_[node].result && agents_[node].is_retired), "every node that is alive exits");
   }
-  for (const Node& node : nodes_) require(node.crashed || node.result, "every node that is alive exits");
   return nodes_;
 }
 
-// Either way between a node and the coordinator, in order.
-void Simulator::transmit(int node, std::function<void()> arrive) {
-  ++messages_;
-  Time arrival = now_;
-  if (node != 0) {
-    arrival += Duration(random_() % 200);
-    for (const Host* end : {&hosts_[node], hosts_.data()}) {
-      if (arrival >= end->cut_from && arrival < end->cut_until) arrival = end->cut_until;
-    }
-  }
-  hosts_[node].last_arrival = std::max(hosts_[node].last_arrival, arrival);
-  at(hosts_[node].last_arrival, std::move(arrive));
+void Simulator::start(int node) {
+  Config config{.hello = nodes_[node].hello,
+                .has_registry = settings_.has_registry,
+                .advice = "advice",
+                .join_timeout = settings_.join_timeout,
+                .last_call = settings_.last_call,
+                .max_restarts = settings_.max_restarts,
+                .max_regroupings = settings_.max_regroupings,
+                .judge = judge};
+  for (int host = 0; host < settings_.endpoints; ++host) config.endpoints.push_back({.address = fmt::format("n{}", host), .port = job_port});
+  config.hello.id = fmt::format("{}-{}", agenda_.below(1000000), node);
+  config.hello.node_timeout = settings_.node_timeout;
+  const int door = network_.attach(node, nodes_[node].host);
+  if (config.hello.bounds.is_elastic || settings_.has_registry) config.hello.door = door;
+  agents_[node].machine = std::make_unique<Participant>(std::move(config), agenda_.now());
+  step(node, Tick{});
 }
 
-void Simulator::start(int node) {
-  const Time deadline = now_ + settings_.join_timeout;
-  hosts_[node].member.emplace(Member::Config{nodes_[node].hello, "advice", deadline, settings_.node_timeout, {}, judge},
-                              now_);
-  if (node != 0) return search(node);
-  coordinator_.emplace(Coordinator::Config{settings_.max_restarts, true, deadline, 30s, settings_.node_timeout, judge});
-  hosts_[0].linked = true;
-  step(0, Member::Connected{true});
-  at(now_, [this] { listening_ = true; });
+void Simulator::when_awake(int node, Network::Arrival arrival) {
+  if (!is_up(node)) return;
+  // Also at the very end of the pause, so as not to overtake what has waited for it.
+  if (const Time end = agents_[node].asleep_until; agenda_.now() <= end) {
+    return agenda_.at(end, [this, node, arrival = std::move(arrival)] {
+      if (const auto event = is_up(node) ? arrival() : std::nullopt) step(node, *event);
+    });
+  }
+  if (const auto event = arrival()) step(node, *event);
+}
+
+void Simulator::step(int node, const Event& event) {
+  Agent& agent = agents_[node];
+  if (const auto* failed = std::get_if<Unanswered>(&event); failed && failed->line == agent.search_line) {
+    agenda_.after(500ms, [this, node] { search(node); });
+    return step(node, StillSearching{"nobody listens"});
+  }
+  const auto* received = std::get_if<Received>(&event);
+  const auto* charter = received ? std::get_if<Charter>(&received->message) : nullptr;
+  if (charter && agent.job.empty()) agent.job = charter->job;
+
+  for (Action& action : agent.machine->step(event, agenda_.now())) perform(node, std::move(action));
+  const auto deadline = agent.is_retired ? std::nullopt : agent.machine->deadline();
+  require(!std::holds_alternative<Tick>(event) || !deadline || deadline > agenda_.now(), "a tick is not futile");
+  if (!deadline || (agent.alarm && agent.alarm <= deadline)) return;
+  agent.alarm = deadline;
+  agenda_.at(*deadline, [this, node, deadline] {
+    if (agents_[node].alarm != deadline) return;
+    when_awake(node, [this, node] {
+      agents_[node].alarm.reset();
+      return Tick{};
+    });
+  });
 }
 
 void Simulator::search(int node) {
   if (!is_up(node)) return;
-  Host& host = hosts_[node];
-  if (!listening_ || !is_up(0)) {
-    step(node, Member::StillSearching{"nobody listens"});
-    return at(now_ + 2s, [this, node] { search(node); });
+  if (const int host = nodes_[node].host; host < settings_.endpoints && network_.take_job_port(node)) {
+    return when_awake(node, [host] { return Listening{job_port, host}; });
   }
-  host.peer = node_of_peer_.size();
-  node_of_peer_.push_back(node);
-  host.linked = true;
-  step(node, Member::Connected{false});
+  const LineId line = network_.number_line();
+  agents_[node].search_line = line;
+  const Contact endpoint{.address = fmt::format("n{}", agents_[node].searches++ % settings_.endpoints), .port = job_port};
+  network_.call(node, line, endpoint, [line](const Route& route) { return Found{line, route}; });
 }
 
-void Simulator::hang_up(int node) {
-  hosts_[node].linked = false;
-  if (node != 0) {
-    const PeerId peer = hosts_[node].peer;
-    if (peer != local_peer) {
-      transmit(node, [this, peer] { step_coordinator(Coordinator::Disconnected{peer, "closed"}); });
-    }
-    return;
-  }
-  for (int other = 1; other < std::ssize(nodes_); ++other) {
-    transmit(other, [this, other] { step(other, Member::Disconnected{"closed"}); });
+void Simulator::perform(int node, Action action) {
+  if (auto* send = std::get_if<Send>(&action)) {
+    network_.send(node, send->line, std::move(send->message));
+  } else if (const auto* call = std::get_if<Call>(&action)) {
+    network_.call(node, call->line, call->contact, [line = call->line](const Route& route) { return Answered{line, route}; });
+  } else if (const auto* hang_up = std::get_if<HangUp>(&action)) {
+    network_.hang_up(node, hang_up->line);
+  } else if (auto* exchange = std::get_if<Exchange>(&action)) {
+    network_.exchange(node, std::move(*exchange));
+  } else if (std::holds_alternative<Search>(action)) {
+    agenda_.after(agents_[node].searches == 0 ? 0ms : 100ms, [this, node] { search(node); });
+  } else if (std::holds_alternative<TakePort>(action) && network_.take_job_port(node)) {
+    tell(node, agenda_.elapsed(), Listening{job_port, unstated});
+  } else if (std::holds_alternative<Retire>(action)) {
+    agents_[node].is_retired = true;
+    network_.detach(node);
+  } else if (const auto* duty = std::get_if<Duty>(&action)) {
+    perform_duty(node, *duty);
   }
 }
 
-void Simulator::step(int node, const Member::Event& event) {
-  if (!is_up(node)) return;
-  Host& host = hosts_[node];
-  for (const auto& action : host.member->step(event, now_)) perform(node, action);
-  const auto deadline = host.member->deadline();
-  require(!std::holds_alternative<Member::Tick>(event) || !deadline || deadline > now_,
-          "a member's tick is not futile");
-  if (!deadline || std::exchange(host.alarm, deadline) == deadline) return;
-  at(*deadline, [this, node, deadline] {
-    if (hosts_[node].alarm == deadline) step(node, Member::Tick{});
-  });
-}
-
-void Simulator::step_coordinator(const Coordinator::Event& event) {
-  if (!is_up(0)) return;
-  const auto deliver = [this](PeerId peer, const Member::Event& message) {
-    const int node = node_of_peer_.at(peer);
-    transmit(node, [this, node, peer, message] {
-      if (hosts_[node].peer == peer && hosts_[node].linked) step(node, message);
-    });
-  };
-  for (const auto& action : coordinator_->step(event, now_)) {
-    if (const auto* send = std::get_if<Coordinator::Send>(&action)) {
-      deliver(send->peer, Member::Received{send->message});
-    }
-    if (const auto* drop = std::get_if<Coordinator::Disconnect>(&action)) {
-      deliver(drop->peer, Member::Disconnected{"closed"});
-    }
-    if (const auto* warning = std::get_if<Warn>(&action)) nodes_[0].warnings.push_back(warning->text);
-    if (std::holds_alternative<Coordinator::ReleasePort>(action)) listening_ = false;
-    if (std::holds_alternative<Coordinator::OpenStore>(action)) {
-      require(std::ranges::none_of(nodes_, &Node::working), "the store is emptied only when all workers are gone");
-    }
-  }
-  const auto deadline = coordinator_->deadline();
-  require(!std::holds_alternative<Coordinator::Tick>(event) || !deadline || deadline > now_,
-          "the coordinator's tick is not futile");
-  if (!deadline || std::exchange(coordinator_alarm_, deadline) == deadline) return;
-  at(*deadline, [this, deadline] {
-    if (coordinator_alarm_ == deadline) step_coordinator(Coordinator::Tick{});
-  });
-}
-
-void Simulator::perform(int node, const Member::Action& action) {
+void Simulator::perform_duty(int node, const Duty& duty) {
   Node& state = nodes_[node];
-  if (const auto* send = std::get_if<Member::Send>(&action)) {
-    transmit(node, [this, peer = hosts_[node].peer, message = send->message] {
-      step_coordinator(Coordinator::Received{peer, message});
-    });
-  } else if (const auto* launching = std::get_if<Member::Launch>(&action)) {
+  if (const auto* launching = std::get_if<Launch>(&duty)) {
     launch(node, launching->start);
-  } else if (const auto* stop = std::get_if<Member::StopWorkers>(&action)) {
+  } else if (const auto* stop = std::get_if<StopWorkers>(&duty)) {
     require(state.working, "only running workers are stopped");
+    trace(node, fmt::format("stops its workers with signal {}", stop->signal));
     state.signals.push_back(stop->signal);
-    end_workers(node, settings_.stop_time + Duration(random_() % 3000), Fate::Kind::succeed,
-                "stopped " + state.hello.host);
-  } else if (const auto* signal = std::get_if<Member::SignalWorkers>(&action)) {
+    const Duration time = stop->signal == SIGKILL ? agenda_.below(200ms) : settings_.stop_time + agenda_.below(3s);
+    if (!agents_[node].is_killing) end_workers(node, time, Fate::Kind::succeed, "stopped ");
+    agents_[node].is_killing = agents_[node].is_killing || stop->signal == SIGKILL;
+  } else if (const auto* signal = std::get_if<SignalWorkers>(&duty)) {
     state.signals.push_back(signal->signal);
-  } else if (const auto* warning = std::get_if<Warn>(&action)) {
+  } else if (const auto* warning = std::get_if<Warn>(&duty)) {
+    trace(node, warning->text);
     state.warnings.push_back(warning->text);
-  } else if (const auto* exit = std::get_if<Member::Exit>(&action)) {
-    require(!state.working, "no node exits before its workers");
+  } else if (const auto* exit = std::get_if<Exit>(&duty)) {
+    require(!state.working && !state.result, "a node exits once, and not before its workers");
+    trace(node, fmt::format("exits with {}: {}", exit->result.code, exit->result.verdict));
     state.result = exit->result;
-    state.exited_at = std::chrono::floor<Duration>(now_ - origin);
-    hang_up(node);
-  } else {
-    hang_up(node);
-    at(now_ + 10ms, [this, node] { search(node); });
+    state.exited_at = agenda_.elapsed();
   }
 }
 
 void Simulator::launch(int node, const Start& start) {
   Node& state = nodes_[node];
-  require(!state.working && start.generation == std::ssize(state.launches), "generations follow one another");
+  trace(node, fmt::format("starts generation {} as node {} of {} under {}: {}", start.generation, start.place.node_rank,
+                          start.node_count, start.coordinator.host, start.reason));
+  require(!state.working && (state.launches.empty() || start.generation > state.launches.back().generation), "generations follow one another");
+  check_chain(node, start);
   state.launches.push_back(start);
+  state.launched_at.push_back(agenda_.elapsed());
   state.working = true;
-  const Fate fate = start.generation < std::ssize(state.fates) ? state.fates[start.generation] : Fate{};
-  const char* word = fate.kind == Fate::Kind::succeed ? "fine " : fate.kind == Fate::Kind::fail ? "failed " : "victim ";
-  end_workers(node, fate.after, fate.kind, word + state.hello.host);
+  agents_[node].is_killing = false;
+  const Fate fate = start.generation < std::ssize(state.fates)
+                        ? state.fates[start.generation]
+                        : Fate{.after = std::max<Duration>(10s, settings_.work_end - agenda_.elapsed())};
+  end_workers(node, fate.after, fate.kind,
+              fate.kind == Fate::Kind::succeed ? "fine " : fate.kind == Fate::Kind::fail ? "failed " : "victim ");
 }
 
-void Simulator::end_workers(int node, Duration after, Fate::Kind kind, const std::string& evidence) {
-  at(now_ + after, [=, this, ticket = ++hosts_[node].pending_end] {
-    if (ticket != hosts_[node].pending_end || !is_up(node)) return;
-    if (kind != Fate::Kind::succeed) step(node, Member::WorkerFailed{kind == Fate::Kind::fail});
-    nodes_[node].working = false;
-    nodes_[node].last_evidence = evidence;
-    step(node, Member::WorkersGone{evidence});
+void Simulator::check_chain(int node, const Start& start) {
+  const NodeId& job = agents_[node].job;
+  const auto lives = [&](const auto& each) {
+    return each.first.first == job && each.first.second != start.generation && each.second > 0;
+  };
+  if (std::ranges::any_of(working_, lives)) {
+    for (int other = 0; other < std::ssize(nodes_); ++other) {
+      if (!nodes_[other].working || agents_[other].job != job || agents_[other].excused_until > agenda_.now()) continue;
+      require(nodes_[other].launches.back().generation == start.generation, "no two generations live at once");
+    }
+  }
+  ++working_[{job, start.generation}];
+
+  auto& generations = starts_[job];
+  // Where a registry's entry outlives all its nodes, others may begin the job anew.
+  if (settings_.has_registry && start.generation == 0 && start.reason.empty() &&
+      (generations.size() > 1 || generations[0].contains(start.place.node_rank) ||
+       (!generations[0].empty() && working_[{job, 0}] == 1))) {
+    generations.clear();
+  }
+  auto& places = generations[start.generation];
+  require(places.emplace(start.place.node_rank, start).second, "a generation has each node rank once");
+  require(generations.rbegin()->first == start.generation, "no generation starts after a later one");
+  require(start.restarts <= settings_.max_restarts, "restarts keep their limit");
+  const Start& other = places.begin()->second;
+  require(other.world_size == start.world_size && other.node_count == start.node_count && other.restarts == start.restarts &&
+              other.coordinator.host == start.coordinator.host,
+          "the nodes of a generation are told the same");
+  const Bounds& bounds = nodes_[node].hello.bounds;
+  require(start.node_count >= bounds.min_nodes && start.node_count <= bounds.max_nodes &&
+              start.world_size >= bounds.min_workers && start.world_size <= bounds.max_workers,
+          "a generation keeps the job's bounds");
+  if (std::ssize(places) < start.node_count) return;
+  int next_rank = 0;
+  for (const auto& [_, each] : places) require(std::exchange(next_rank, next_rank + each.place.workers) == each.place.first_rank, "ranks are dense");
+  require(next_rank == start.world_size, "ranks fill the world");
+}
+
+void Simulator::end_workers(int node, Duration after, Fate::Kind kind, const std::string& word) {
+  agenda_.after(after, [=, this, ticket = ++agents_[node].pending_end] {
+    when_awake(node, [=, this]() -> std::optional<Event> {
+      Node& state = nodes_[node];
+      if (ticket != agents_[node].pending_end) return std::nullopt;
+      const Start& start = state.launches.back();
+      if (kind != Fate::Kind::succeed) step(node, WorkerFailed{kind == Fate::Kind::fail});
+      ++agents_[node].pending_end;
+      state.working = false;
+      --working_[{agents_[node].job, start.generation}];
+      state.last_evidence = fmt::format("{}{}/{}/{}", word, state.hello.host, start.place.first_rank, start.place.workers);
+      trace(node, state.last_evidence);
+      return WorkersGone{state.last_evidence};
+    });
   });
+}
+
+void Simulator::trace(int node, const std::string& text) const {
+  static const bool is_wanted = std::getenv("IDIST_TRACE") != nullptr;
+  if (is_wanted) fmt::print("{:7} ms  node {} on {}: {}\n", agenda_.elapsed().count(), node, nodes_[node].hello.host, text);
 }
 
 }  // namespace simulation

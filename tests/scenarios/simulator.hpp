@@ -1,21 +1,17 @@
 // Runs the real membership state machines on a simulated network, clock and workers. Everything follows from a seed.
+// It checks all along that no two generations of a job live at once, and that the generations form one chain.
 #pragma once
 
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
-#include <random>
 #include <string>
 #include <vector>
 
-#include "rendezvous/membership/coordinator.hpp"
-#include "rendezvous/membership/member.hpp"
+#include "rendezvous/membership/participant.hpp"
+#include "tests/scenarios/network.hpp"
 
 namespace simulation {
-
-using namespace idistrun::membership;
-using namespace std::chrono_literals;
 
 // What a node's workers do in one generation, unless they are stopped first.
 struct Fate {
@@ -24,13 +20,16 @@ struct Fate {
   Duration after = 10s;
 };
 
+// One run of an agent. The next on the same host is another Node.
 struct Node {
+  int host = 0;
   Hello hello;
   Duration starts_at{};
-  std::vector<Fate> fates;  // by generation; success beyond the last
+  std::vector<Fate> fates;  // by generation; beyond the last, success at the end of the work
 
   // What happened.
   std::vector<Start> launches;
+  std::vector<Duration> launched_at;
   std::vector<int> signals;
   std::vector<std::string> warnings;
   std::optional<Finish> result;
@@ -38,67 +37,82 @@ struct Node {
   bool crashed = false;
   bool working = false;
   std::string last_evidence;
+
+  bool was_told(std::string_view text) const;
 };
 
-// Node 0 hosts the coordinator. The judge blames the first node that failed by itself, and gives its host as verdict.
+// The judge blames the first node that failed by itself, and gives its host as verdict.
 class Simulator {
  public:
   struct Settings {
     unsigned seed = 0;
     int max_restarts = 0;
+    std::optional<int> max_regroupings;
     Duration join_timeout = 600s;
     Duration node_timeout = 60s;
+    Duration last_call = 30s;
     Duration stop_time{};  // that workers need at least
+    Duration work_end{};
+    Duration latency = 100ms;
+    int endpoints = 1;  // the first hosts
+    bool has_registry = false;
   };
 
   Simulator(std::vector<Node> nodes, Settings settings);
 
   void crash(int node, Duration at);
-  // TCP delivers everything once the link is back.
-  void cut_off(int node, Duration at, Duration length);
-  void tell(int node, Duration at, Member::Event event);
+  // It says nothing, and refuses nothing.
+  void power_off(int node, Duration at);
+  void cut_off(int host, Duration at, Duration length);
+  void cut(int from, int to, Duration at, Duration length) { network_.cut(from, to, origin + at, origin + at + length); }
+  void reset_lines(int node, Duration at);
+  // Its agent and its workers.
+  void pause(int node, Duration at, Duration length);
+  void erase_entry(Duration at);
+  void tell(int node, Duration at, Event event);
 
-  // Throws std::logic_error when an invariant breaks.
+  // Throws std::logic_error when an invariant breaks. With IDIST_TRACE set, prints what happens.
   const std::vector<Node>& run();
-  long messages() const { return messages_; }
+  long messages() const { return network_.messages(); }
 
  private:
-  struct Host {
-    std::optional<Member> member;
+  struct Agent {
+    std::unique_ptr<Participant> machine;
     std::optional<Time> alarm;
-    PeerId peer = local_peer;
-    bool linked = false;
-    Time cut_from;
-    Time cut_until;
-    Time last_arrival;
+    bool is_retired = false;
+    int searches = 0;
+    std::optional<LineId> search_line;
+    Time asleep_until;
+    Time excused_until;  // a pause keeps workers past their lease
+    bool is_killing = false;
+    NodeId job;
     int pending_end = 0;  // names the one scheduled end of its workers that still counts
   };
 
-  void at(Time time, std::function<void()> action) { agenda_.emplace(std::max(time, now_), std::move(action)); }
-  void transmit(int node, std::function<void()> arrive);
-  bool is_up(int node) const { return hosts_[node].member && !nodes_[node].crashed && !nodes_[node].result; }
+  bool is_up(int node) const { return agents_[node].machine && !nodes_[node].crashed && !agents_[node].is_retired; }
   void start(int node);
+  void when_awake(int node, Network::Arrival arrival);
+  void step(int node, const Event& event);
+  void perform(int node, Action action);
+  void perform_duty(int node, const Duty& duty);
   void search(int node);
-  void hang_up(int node);
-  void step(int node, const Member::Event& event);
-  void step_coordinator(const Coordinator::Event& event);
-  void perform(int node, const Member::Action& action);
   void launch(int node, const Start& start);
-  void end_workers(int node, Duration after, Fate::Kind kind, const std::string& evidence);
+  void check_chain(int node, const Start& start);
+  void end_workers(int node, Duration after, Fate::Kind kind, const std::string& word);
+  void trace(int node, const std::string& text) const;
 
   std::vector<Node> nodes_;
   Settings settings_;
-  std::mt19937 random_;
-  std::vector<Host> hosts_;
-  std::optional<Coordinator> coordinator_;
-  std::optional<Time> coordinator_alarm_;
-  bool listening_ = false;
-  std::vector<int> node_of_peer_{0};
-  std::multimap<Time, std::function<void()>> agenda_;
-  Time now_;
-  long messages_ = 0;
+  Agenda agenda_;
+  Network network_;
+  std::vector<Agent> agents_;
+  std::map<NodeId, std::map<int, std::map<int, Start>>> starts_;  // by job, generation and node rank
+  std::map<std::pair<NodeId, int>, int> working_;                 // by job and generation
 };
 
 std::vector<Node> equal_nodes(int count);
+std::vector<Node> elastic_nodes(int count, int min_nodes, int max_nodes);
+// The next agent on the same host.
+Node successor(const Node& node, Duration starts_at);
 
 }  // namespace simulation

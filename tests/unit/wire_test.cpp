@@ -69,12 +69,12 @@ TEST_CASE("a stranger's first frame must be small, and is refused by its length 
 
 TEST_CASE("messages with impossible values are refused") {
   const auto through_codec = [](const membership::Hello& hello) {
-    return net::decode_to_coordinator(net::encode(hello));
+    return net::decode(net::encode(hello));
   };
   CHECK(std::get<membership::Hello>(through_codec({.host = "n\xff"})).host == "n\ufffd");
   CHECK_THROWS_AS(through_codec({.workers = 0}), net::ProtocolError);
-  CHECK_THROWS_AS(through_codec({.max_nodes = 2, .node_rank = 2}), net::ProtocolError);
-  CHECK_THROWS_AS(net::decode_to_member(R"({"type":"notify","signal":4294967311})"), net::ProtocolError);
+  CHECK_THROWS_AS(through_codec({.bounds = {.max_nodes = 2}, .node_rank = 2}), net::ProtocolError);
+  CHECK_THROWS_AS(net::decode(R"({"type":"notify","signal":4294967311})"), net::ProtocolError);
 }
 
 TEST_CASE("networks match by their prefix and family") {

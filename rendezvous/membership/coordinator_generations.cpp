@@ -1,0 +1,246 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <csignal>
+#include <utility>
+
+#include "rendezvous/membership/coordinator.hpp"
+#include "rendezvous/membership/quorum.hpp"
+
+namespace idistrun::membership {
+
+using State = Roster::State;
+
+void Coordinator::advance() {
+  attendance_.tick();
+  take_losses();
+  if (mandate_) mandate_->tick();
+  if (lapse()) return;
+  if (context_.now >= culprit_deadline_) stop(SIGTERM, false);
+  if (phase_ == Phase::running && context_.now >= growth_at_) consider_growth();
+  if ((phase_ == Phase::running || phase_ == Phase::stopping) && generation_.is_over()) conclude();
+  if (phase_ == Phase::gathering) gather();
+  if (mandate_) record();
+
+  const bool is_settled = !context_.is_elastic() || !mandate_ || mandate_->is_settled();
+  if (phase_ == Phase::recording && is_settled) start_generation();
+  // Not before the council can do without them.
+  if (phase_ != Phase::finished && is_settled) {
+    std::erase_if(leavers_, [&](PeerId peer) {
+      const bool may_go = phase_ == Phase::gathering || !(generation_.has(peer) || peer == local_peer);
+      if (may_go) attendance_.send(peer, Released{});
+      return may_go;
+    });
+  }
+  if (mandate_) mandate_->tick();
+}
+
+Time Coordinator::deadline() const {
+  Time earliest = std::min({attendance_.deadline(), culprit_deadline_, mandate_ ? mandate_->deadline() : never});
+  if (phase_ == Phase::finished && farewell_end_ > context_.now) earliest = std::min(earliest, farewell_end_);
+  if (phase_ == Phase::running) earliest = std::min(earliest, growth_at_);
+  if (phase_ != Phase::gathering) return earliest;
+  if (has_status_) earliest = std::min(earliest, next_status_);
+  // The nodes that are unaccounted for are looked at with each beat, however many they are.
+  if (!unaccounted_.empty()) return std::min(earliest, context_.now + context_.timing.beat());
+  const Time end = gathering_end();
+  if (end > context_.now) return std::min(earliest, end);
+  return join_deadline_ > context_.now ? std::min(earliest, join_deadline_) : earliest;
+}
+
+void Coordinator::begin() {
+  has_begun_ = is_regrouping_ = true;
+  join_deadline_ = context_.now + context_.config.join_timeout;
+  if (mandate_ || !context_.is_elastic()) return;
+  context_.epoch = 1;
+  mandate_.emplace(context_, Accession{.charter = {.standing = standing_}, .confirmed = context_.now});
+}
+
+Time Coordinator::gathering_end() const {
+  return last_call_end_ == never ? join_deadline_ : std::min(std::max(last_call_end_, earliest_start_), join_deadline_);
+}
+
+void Coordinator::gather() {
+  const Time now = context_.now;
+  while (!unaccounted_.empty() && unaccounted_.begin()->second <= now) unaccounted_.erase(unaccounted_.begin());
+  if (unaccounted_.empty() && std::exchange(standing_.node_count, 0) > 0) has_changed_ = has_status_ = true;
+  const auto own = roster_.nodes().find(local_peer);
+  if (own == roster_.nodes().end() || own->second.state == State::leaving) return tell_of_wait();
+
+  const Roster::Size size = roster_.available();
+  const bool suffices = roster_.suffices(size) && (has_begun_ || size.workers >= context_.config.first_workers);
+  if (!suffices) last_call_end_ = never;
+  if (suffices) last_call_end_ = std::min(last_call_end_, now + (has_begun_ ? Duration() : context_.config.last_call));
+  if (!unaccounted_.empty() || (now < gathering_end() && !(suffices && roster_.is_full()))) return tell_of_wait();
+
+  const std::vector<PeerId> chosen = roster_.choose();
+  if (suffices && roster_.suffices(roster_.size_of(chosen))) {
+    if (!has_begun_) {
+      standing_ = {.max_restarts = context_.config.max_restarts, .serves_store = context_.config.serves_store};
+      begin();
+      is_regrouping_ = false;
+    }
+    for (const PeerId peer : chosen) {
+      standing_.generation = std::max(standing_.generation, roster_.nodes().at(peer).tenure.generation);
+    }
+    generation_ = Generation(roster_.assign(chosen));
+    phase_ = Phase::recording;
+    has_changed_ = true;
+  } else if (now < join_deadline_) {
+    tell_of_wait();
+  } else if (has_begun_) {
+    finish({rendezvous_failure_code,
+            fmt::format("root cause: {}\ntoo few nodes were left, and no more came: {}", standing_.reason, roster_.status())});
+  } else {
+    finish({rendezvous_failure_code, "rendezvous timed out: " + roster_.status()});
+  }
+}
+
+void Coordinator::record() {
+  if (std::exchange(has_changed_, false)) {
+    Standing standing = standing_;
+    const bool is_new = phase_ == Phase::recording;
+    if (is_new) {
+      ++standing.generation;
+      standing.node_count = static_cast<int>(generation_.seats().size());
+      standing.regroupings += is_regrouping_ ? 1 : 0;
+    }
+    // By age, so that the council changes only when it loses a member or has room.
+    std::vector<Councillor> candidates;
+    const std::size_t limit = context_.config.has_registry ? witness_limit : council_limit;
+    for (auto next = roster_.nodes().begin(); next != roster_.nodes().end() && candidates.size() < limit; ++next) {
+      const auto& [peer, node] = *next;
+      if (node.state == State::leaving && !context_.config.has_registry) continue;
+      const int held = node.tenure.generation == standing.generation ? node.tenure.node_rank : unstated;
+      candidates.push_back({roster_.contact(peer),
+                            is_new && generation_.has(peer) ? generation_.seats().at(peer).start.place.node_rank : held});
+    }
+    // Until then its inherited council is all that stands for the nodes that have yet to find it.
+    const bool has_gathered = roster_.nodes().contains(local_peer) && (phase_ != Phase::gathering || context_.now >= earliest_start_ || !leavers_.empty());
+    if (has_gathered || phase_ == Phase::finished) {
+      mandate_->propose(standing, std::move(candidates));
+    } else {
+      has_changed_ = true;
+    }
+  }
+  if (const auto news = mandate_->take_news()) attendance_.broadcast(*news);
+}
+
+void Coordinator::start_generation() {
+  phase_ = Phase::running;
+  ++standing_.generation;
+  standing_.node_count = static_cast<int>(generation_.seats().size());
+  standing_.regroupings += is_regrouping_ ? 1 : 0;
+  for (const auto& [line, _] : std::exchange(probes_, {})) context_.hang_up(line);
+  ending_ = {.restarts = standing_.restarts};
+  has_certain_failure_ = false;
+  regroup_reason_.reset();
+
+  const Config& config = context_.config;
+  int store_port = context_.job_port;
+  if (store_port == 0) store_port = standing_.serves_store ? config.hello.door : config.endpoints.front().port;
+  if (standing_.serves_store) {
+    OpenStore store;
+    for (const auto& [peer, _] : generation_.seats()) store.node_addresses.push_back(roster_.nodes().at(peer).route.address);
+    context_.actions.emplace_back(std::move(store));
+  } else {
+    context_.actions.emplace_back(LeavePortToRank0{});
+  }
+  for (const auto& [peer, node] : roster_.nodes()) {
+    if (!generation_.has(peer)) {
+      if (node.state != State::leaving) attendance_.send(peer, news_for_spares());
+      continue;
+    }
+    Start start = generation_.seats().at(peer).start;
+    start.generation = standing_.generation;
+    start.restarts = standing_.restarts;
+    start.max_restarts = standing_.max_restarts;
+    start.serves_store = standing_.serves_store;
+    start.store_port = store_port;
+    start.reason = standing_.reason;
+    start.is_regrouping = is_regrouping_;
+    roster_.seat(peer, {start.generation, start.place.node_rank});
+    attendance_.send(peer, start);
+  }
+}
+
+bool Coordinator::may_regroup() const {
+  const auto& limit = context_.config.max_regroupings;
+  return context_.is_elastic() && (!limit || standing_.regroupings < *limit);
+}
+
+void Coordinator::consider_growth() {
+  growth_at_ = never;
+  // Once a node's workers have ended, the job is about to end or to restart.
+  if (!may_regroup() || generation_.is_ending()) return;
+  std::vector<PeerId> chosen = roster_.choose();
+  if (roster_.size_of(chosen).workers <= generation_.world_size()) return;
+  std::erase_if(chosen, [&](PeerId peer) { return generation_.has(peer); });
+  regroup(chosen.size() == 1 ? roster_.host(chosen[0]) + " has joined"
+                             : fmt::format("{} and {} more have joined", roster_.host(chosen[0]), chosen.size() - 1));
+}
+
+void Coordinator::regroup(const std::string& reason) {
+  if (!regroup_reason_) regroup_reason_ = reason;
+  if (phase_ == Phase::running) stop(SIGTERM, false);
+}
+
+void Coordinator::stop(int signal, bool delivered) {
+  phase_ = Phase::stopping;
+  culprit_deadline_ = never;
+  attendance_.broadcast(Stop{standing_.generation, signal, delivered, ending_.interruption.has_value()});
+}
+
+void Coordinator::conclude() {
+  ending_.evidence = generation_.evidence();
+  const Ruling ruling = context_.config.judge(ending_);
+  const bool is_lost = !ending_.lost.empty();
+  const bool is_cut_short = is_lost || (regroup_reason_ && !has_certain_failure_ && ruling.finished_workers < generation_.world_size());
+  const bool is_whole = std::ranges::all_of(generation_.seats(), [&](const auto& seat) { return roster_.nodes().contains(seat.first); });
+
+  if (ending_.interruption) return finish(ruling.finish);
+  is_regrouping_ = true;
+  if (is_cut_short && may_regroup()) {
+    standing_.reason = is_lost ? fmt::format("{} was lost: {}", ending_.lost[0].place.host, ending_.lost[0].how) : *regroup_reason_;
+  } else if (ruling.could_not_start && standing_.generation > 0 && may_regroup() && swap_out(ruling)) {
+    standing_.reason = roster_.host(*generation_.node_of(*ruling.blamed_rank)) + " could not start its workers";
+  } else if (ruling.restart_reason && standing_.restarts < standing_.max_restarts && (is_whole || context_.is_elastic())) {
+    is_regrouping_ = false;
+    ++standing_.restarts;
+    standing_.reason = *ruling.restart_reason;
+    if (swap_out(ruling)) standing_.reason += "\nthat node has failed before, so a spare takes its place";
+  } else {
+    return finish(ruling.finish);
+  }
+  phase_ = Phase::gathering;
+  generation_ = {};
+  culprit_deadline_ = growth_at_ = never;
+  earliest_start_ = context_.now;
+  next_status_ = context_.now + context_.timing.beat();
+  join_deadline_ = context_.now + context_.config.join_timeout;
+  has_changed_ = has_status_ = true;
+}
+
+bool Coordinator::swap_out(const Ruling& ruling) {
+  const auto peer = ruling.blamed_rank ? generation_.node_of(*ruling.blamed_rank) : std::nullopt;
+  if (!peer || !roster_.nodes().contains(*peer) || roster_.nodes().at(*peer).state != State::ready) return false;
+  if (roster_.blame(*peer) < failures_until_swapped && !ruling.could_not_start) return false;
+  const std::vector<PeerId> others = roster_.choose(*peer);
+  const auto is_sound_spare = [&](PeerId other) { return !generation_.has(other) && roster_.nodes().at(other).state == State::ready; };
+  if (!roster_.suffices(roster_.size_of(others)) || !(ruling.could_not_start || std::ranges::any_of(others, is_sound_spare))) {
+    return false;
+  }
+  roster_.set(*peer, State::benched);
+  return true;
+}
+
+void Coordinator::finish(const Finish& result) {
+  phase_ = Phase::finished;
+  culprit_deadline_ = never;
+  attendance_.broadcast(result);
+  if (!context_.config.has_registry) return;
+  standing_.is_over = has_changed_ = true;
+  farewell_end_ = context_.now + call_patience;
+}
+
+}  // namespace idistrun::membership

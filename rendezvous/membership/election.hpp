@@ -1,0 +1,48 @@
+// What an agent does while it has no coordinator: it looks for the one that there is, or becomes it.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "rendezvous/membership/context.hpp"
+#include "rendezvous/membership/mandate.hpp"
+
+namespace idistrun::membership {
+
+class Election {
+ public:
+  explicit Election(Context& context) : context_(context) {}
+  Election(const Election&) = delete;
+  Election& operator=(const Election&) = delete;
+  virtual ~Election() = default;
+
+  // Returns whether the event was its own.
+  virtual bool take(const Event& event) = 0;
+  virtual void tick() = 0;
+  virtual Time deadline() const = 0;
+  virtual void end() {}
+
+  void note_gone(const NodeId& id) { gone_.insert(id); }
+
+  // What it has come to. It goes on after a lead, which may be stale.
+  std::optional<Contact> lead;
+  std::optional<Accession> won;
+  std::optional<std::string> dead_end;
+  std::string status;
+
+ protected:
+  Context& context_;
+  std::set<NodeId> gone_;
+};
+
+// For an agent that has a charter.
+std::unique_ptr<Election> elect_by_council(Context& context);
+// The answer of an agent without a coordinator.
+Ballot vote(Context& context, const Canvass& canvass);
+
+// `standing` is what the agent knows of a job that it has been part of.
+std::unique_ptr<Election> elect_by_registry(Context& context, std::optional<Standing> standing);
+
+}  // namespace idistrun::membership

@@ -1,0 +1,79 @@
+// The coordinator's books on one generation: who takes part, and what is known of how it ends.
+#pragma once
+
+#include <algorithm>
+#include <climits>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "rendezvous/membership/attendance.hpp"
+#include "rendezvous/membership/judge.hpp"
+
+namespace idistrun::membership {
+
+class Generation {
+ public:
+  Generation() = default;
+  explicit Generation(std::map<PeerId, Start> starts) : busy_(starts.size()) {
+    for (auto& [peer, start] : starts) {
+      by_node_rank_[start.place.node_rank] = peer;
+      seats_[peer] = {std::move(start)};
+    }
+  }
+
+  struct Seat {
+    Start start;
+    bool is_over = false;
+    std::optional<std::string> evidence;
+    int failure_order = INT_MAX;
+  };
+
+  const std::map<PeerId, Seat>& seats() const { return seats_; }
+  const std::map<int, PeerId>& by_node_rank() const { return by_node_rank_; }
+  bool has(PeerId peer) const { return seats_.contains(peer); }
+  bool is_busy(PeerId peer) const { return has(peer) && !seats_.at(peer).is_over; }
+  bool is_over() const { return busy_ == 0; }
+  bool is_ending() const { return busy_ < seats_.size() || has_failures(); }
+  bool has_failures() const { return failures_ > 0; }
+  int world_size() const { return seats_.begin()->second.start.world_size; }
+
+  void note_failure(PeerId peer) {
+    if (int& order = seats_.at(peer).failure_order; order == INT_MAX) order = failures_++;
+  }
+  // Without evidence if the node is lost.
+  void note_end(PeerId peer, std::optional<std::string> evidence) {
+    seats_.at(peer).is_over = true;
+    seats_.at(peer).evidence = std::move(evidence);
+    --busy_;
+  }
+
+  // Nodes that reported a failure come first, in the order in which they did.
+  std::vector<std::string> evidence() const {
+    std::multimap<int, std::string> ordered;
+    for (const auto& [_, seat] : seats_) {
+      if (seat.evidence) ordered.emplace(seat.failure_order, *seat.evidence);
+    }
+    std::vector<std::string> texts;
+    texts.reserve(ordered.size());
+    for (auto& [_, text] : ordered) texts.push_back(std::move(text));
+    return texts;
+  }
+
+  std::optional<PeerId> node_of(int rank) const {
+    for (const auto& [peer, seat] : seats_) {
+      const Place& place = seat.start.place;
+      if (rank >= place.first_rank && rank < place.first_rank + place.workers) return peer;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  std::map<PeerId, Seat> seats_;
+  std::map<int, PeerId> by_node_rank_;
+  std::size_t busy_ = 0;
+  int failures_ = 0;
+};
+
+}  // namespace idistrun::membership

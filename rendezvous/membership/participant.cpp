@@ -1,0 +1,280 @@
+#include "rendezvous/membership/participant.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "rendezvous/membership/quorum.hpp"
+
+namespace idistrun::membership {
+namespace {
+
+// Calls `take` if the event is about a line, and `owner` has that line.
+bool take_own(const Event& event, const auto& owner, const auto& take) {
+  return std::visit(
+      [&](const auto& each) {
+        if constexpr (requires { each.line; } && !std::is_same_v<decltype(each), const Found&>) {
+          if (!owner || !owner->owns(each.line)) return false;
+          take(each);
+          return true;
+        }
+        return false;
+      },
+      event);
+}
+
+}  // namespace
+
+Participant::Participant(Config config, Time now)
+    : context_(std::move(config), now), member_(context_, link_), deadline_(now) {}
+
+std::optional<Time> Participant::deadline() const { return deadline_ == never ? std::nullopt : std::optional(deadline_); }
+
+std::vector<Action> Participant::step(const Event& event, Time now) {
+  if (is_retired_) return {};
+  context_.now = now;
+  if (deadline_ != never && now - deadline_ > context_.timing.pause()) context_.woke = now;
+
+  route(event);
+  advance_coordinator();
+  advance_link();
+  member_.tick();
+  advance_search();
+
+  if (member_.is_finished()) drop_link({.gone = true});
+  if (coordinator_ && member_.is_finished() && (!coordinator_->is_finished() || coordinator_->is_done())) {
+    step_down({.gone = true});
+  }
+  if (member_.is_finished() && !coordinator_) {
+    is_retired_ = true;
+    context_.actions.emplace_back(Retire{});
+  }
+  deadline_ = std::min({member_.deadline(), link_ ? link_->deadline() : never, election_ ? election_->deadline() : never,
+                        coordinator_ ? coordinator_->deadline() : never, recruiter_ ? recruiter_->deadline() : never});
+  return std::exchange(context_.actions, {});
+}
+
+void Participant::route(const Event& event) {
+  if (std::holds_alternative<Exchanged>(event)) context_.is_exchanging = false;
+  if (take_for_link(event) || take_for_recruiter(event)) return;
+  if ((coordinator_ && coordinator_->take(event)) || (election_ && election_->take(event))) return;
+  if (const auto* searching = std::get_if<StillSearching>(&event); searching && is_searching_) {
+    member_.set_status(searching->status);
+  }
+  std::visit(
+      [this](const auto& each) {
+        if constexpr (requires { this->on(each); }) {
+          on(each);
+        } else if constexpr (requires { member_.on(each); }) {
+          if (!member_.is_finished()) member_.on(each);
+        }
+      },
+      event);
+}
+
+bool Participant::take_for_link(const Event& event) {
+  const auto* received = std::get_if<Received>(&event);
+  const auto* redirect = received ? std::get_if<Redirect>(&received->message) : nullptr;
+  if (redirect && link_ && link_->owns(received->line) && !link_->is_welcome()) {
+    Contact contact = redirect->coordinator;
+    if (contact.address.empty()) contact.address = received->route.address;
+    follow(contact);
+    return true;
+  }
+  return take_own(event, link_, [this](const auto& each) { link_->on(each); });
+}
+
+bool Participant::take_for_recruiter(const Event& event) {
+  return take_own(event, recruiter_, [this]<class Kind>(const Kind& each) {
+    if constexpr (std::is_same_v<Kind, Answered>) {
+      context_.send(each.line, *own_invite());
+    } else if constexpr (std::is_same_v<Kind, Received>) {
+      const auto* invite = std::get_if<Invite>(&each.message);
+      const bool is_ours = !invite || (coordinator_->is_same_job(invite->terms) && invite->terms.id != context_.id());
+      recruiter_->finish(each.line, is_ours ? Recruiter::interval : Duration(Recruiter::stranger_interval));
+      if (invite) weigh(*invite, each.route);
+    } else if constexpr (std::is_same_v<Kind, Unanswered>) {
+      recruiter_->finish(each.line, each.objection.empty() ? Recruiter::interval : Duration(Recruiter::stranger_interval));
+    } else {
+      const bool is_ours = each.kind != Closed::Kind::mismatch;
+      recruiter_->finish(each.line, is_ours ? Recruiter::interval : Duration(Recruiter::stranger_interval));
+    }
+  });
+}
+
+void Participant::on(const Listening& event) {
+  context_.job_port = event.port;
+  own_endpoint_ = event.endpoint == unstated ? own_endpoint_ : event.endpoint;
+  if (std::exchange(is_searching_, false) && member_.wants_coordinator()) take_office(std::nullopt);
+}
+
+void Participant::on(const Found& event) {
+  is_searching_ = false;
+  // Its first guess at the port may have been wrong.
+  if (context_.config.endpoints.size() == 1) context_.config.endpoints[0].port = event.route.port;
+  link_.emplace(context_, event, [this] { return member_.hello(); });
+}
+
+// The first message on a line that another agent has opened.
+void Participant::on(const Received& event) {
+  const Message& message = event.message;
+  if (const auto* hello = std::get_if<Hello>(&message)) {
+    if (coordinator_) return coordinator_->admit(event.line, *hello, event.route);
+    if (is_welcome_ && hello->job.empty()) context_.send(event.line, Redirect{link_->coordinator_for_others()});
+  } else if (const auto* resume = std::get_if<Resume>(&message)) {
+    if (coordinator_) return coordinator_->resume(event.line, *resume);
+    context_.send(event.line, Dismissed{});
+  } else if (const auto* canvass = std::get_if<Canvass>(&message)) {
+    answer(event, *canvass);
+  } else if (const auto* invite = std::get_if<Invite>(&message)) {
+    if (const auto own = own_invite()) context_.send(event.line, *own);
+    weigh(*invite, event.route);
+  }
+  context_.hang_up(event.line);
+}
+
+void Participant::answer(const Received& event, const Canvass& canvass) {
+  if (!context_.charter || canvass.job != context_.charter->job || context_.config.has_registry) return;
+  if (coordinator_ || is_welcome_) {
+    context_.send(event.line, Redirect{own_invite()->coordinator});
+  } else {
+    context_.send(event.line, vote(context_, canvass));
+  }
+}
+
+std::optional<Invite> Participant::own_invite() const {
+  const Hello& own = context_.config.hello;
+  if (coordinator_) {
+    return Invite{{own.id, own.host, "", own.door != 0 ? own.door : context_.job_port},
+                  coordinator_->has_begun() ? Invite::started : own_endpoint_.value_or(0),
+                  own};
+  }
+  if (!is_welcome_) return std::nullopt;
+  // A coordinator that has not started speaks for itself.
+  return Invite{link_->coordinator_for_others(), member_.has_begun() ? Invite::started : Invite::lowest, own};
+}
+
+void Participant::weigh(Invite invite, const Route& route) {
+  if (!coordinator_ || coordinator_->has_begun() || coordinator_->is_finished() || context_.config.has_registry) return;
+  const Invite own = *own_invite();
+  if (std::tie(invite.precedence, invite.coordinator.id) >= std::tie(own.precedence, own.coordinator.id)) return;
+  if (invite.coordinator.id == context_.id() || !coordinator_->is_same_job(invite.terms)) return;
+  if (invite.coordinator.address.empty()) invite.coordinator.address = route.address;
+  step_down({.gone = false});
+  follow(invite.coordinator);
+}
+
+void Participant::advance_coordinator() {
+  if (!coordinator_) return;
+  coordinator_->advance();
+  if (const auto lapse = coordinator_->lapse()) {
+    const bool was_welcome = is_welcome_;
+    const Time lease_start = link_ ? link_->lease_start() : context_.now;
+    step_down({.gone = false});
+    drop_link({.gone = false});
+    if (was_welcome) member_.lose_coordinator(context_.config.hello.host, *lapse, lease_start);
+    return;
+  }
+  const bool serves_store = context_.charter ? context_.charter->standing.serves_store : context_.config.serves_store;
+  const bool recruits = !context_.config.has_registry && !coordinator_->is_finished() &&
+                        (coordinator_->has_begun() ? context_.is_elastic() && serves_store : context_.config.endpoints.size() > 1);
+  if (recruits && !recruiter_) recruiter_.emplace(context_, own_endpoint_);
+  if (recruiter_) recruits ? recruiter_->tick() : recruiter_->end();
+  if (!recruits) recruiter_.reset();
+}
+
+void Participant::advance_link() {
+  if (!link_) return;
+  link_->tick();
+  if (link_->is_welcome() && !std::exchange(is_welcome_, true)) {
+    end_election();
+    member_.note_welcome();
+    if (!link_->is_local()) context_.assign(Joined{context_.config.hello.host, context_.config.hello.workers});
+  }
+  for (const Message& message : link_->take_messages()) {
+    // The coordinator keeps its own.
+    if (const auto* charter = std::get_if<Charter>(&message); charter && !link_->is_local()) {
+      context_.charter = *charter;
+      context_.epoch = std::max(context_.epoch, charter->epoch);
+      if (has_a_vote(*charter, context_.id())) link_->send(Acknowledge{charter->index});
+    }
+    member_.hear(message);
+  }
+  if (!link_->loss()) return;
+
+  const Link::Loss loss = *link_->loss();
+  const Contact coordinator = link_->coordinator();
+  const Time lease_start = link_->lease_start();
+  const bool was_welcome = is_welcome_;
+  if (coordinator_ && !coordinator_->is_finished()) step_down({.gone = false});
+  drop_link({.gone = false});
+  if (loss.is_gone) gone_coordinator_ = coordinator.id;
+  if (was_welcome) {
+    member_.lose_coordinator(coordinator.host, loss.how, lease_start);
+  } else if (loss.is_mismatch && !member_.has_begun() && !coordinator.id.empty()) {
+    member_.end_with({.code = rendezvous_failure_code,
+                      .verdict = fmt::format("refused by {}: {}", coordinator.host, loss.how),
+                      .node_only = true});
+  }
+}
+
+void Participant::advance_search() {
+  if (!member_.wants_coordinator()) return end_election();
+  if (coordinator_ || is_welcome_) return;
+  if (!election_ && context_.config.has_registry) election_ = elect_by_registry(context_, member_.standing());
+  if (!election_ && context_.charter) election_ = elect_by_council(context_);
+  if (!election_) {
+    if (!link_ && !std::exchange(is_searching_, true)) context_.actions.emplace_back(Search{});
+    return;
+  }
+  if (gone_coordinator_) election_->note_gone(*std::exchange(gone_coordinator_, std::nullopt));
+  election_->tick();
+  member_.set_status(election_->status);
+  if (const auto accession = election_->won) return take_office(accession);
+  if (const auto lead = std::exchange(election_->lead, std::nullopt); lead && (!link_ || link_->coordinator().id != lead->id)) {
+    follow(*lead);
+  }
+  if (const auto dead_end = election_->dead_end) {
+    end_election();
+    drop_link({.gone = false});
+    member_.give_up(*dead_end);
+  }
+}
+
+void Participant::follow(const Contact& coordinator) {
+  drop_link({.gone = false});
+  link_.emplace(context_, coordinator, [this] { return member_.hello(); });
+}
+
+void Participant::take_office(const std::optional<Accession>& accession) {
+  end_election();
+  if (accession && !context_.config.has_registry && accession->charter.standing.serves_store && context_.job_port == 0) {
+    context_.actions.emplace_back(TakePort{});
+  }
+  coordinator_.emplace(context_, accession);
+  follow({context_.id(), context_.config.hello.host});
+  advance_coordinator();
+}
+
+void Participant::step_down(Goodbye goodbye) {
+  if (recruiter_) recruiter_->end();
+  recruiter_.reset();
+  coordinator_->end(goodbye);
+  coordinator_.reset();
+  context_.heard = context_.now;
+}
+
+void Participant::drop_link(Goodbye goodbye) {
+  if (link_) link_->end(goodbye);
+  link_.reset();
+  is_welcome_ = false;
+}
+
+void Participant::end_election() {
+  if (election_) election_->end();
+  election_.reset();
+}
+
+}  // namespace idistrun::membership

@@ -1,0 +1,62 @@
+// One agent's whole part in membership, as a pure state machine: events and the time go in, actions come out.
+//
+// It always has a Member. That has a Link to a coordinator, or else the agent searches for one or takes part in an
+// Election. The coordinator's own member calls it like any other. The caller starts with a Tick, performs actions in
+// order, and sends Tick at deadline().
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "rendezvous/membership/coordinator.hpp"
+#include "rendezvous/membership/election.hpp"
+#include "rendezvous/membership/member.hpp"
+#include "rendezvous/membership/recruiter.hpp"
+
+namespace idistrun::membership {
+
+class Participant {
+ public:
+  Participant(Config config, Time now);
+  Participant(const Participant&) = delete;
+  Participant& operator=(const Participant&) = delete;
+
+  std::vector<Action> step(const Event& event, Time now);
+  std::optional<Time> deadline() const;
+
+ private:
+  void route(const Event& event);
+  bool take_for_link(const Event& event);
+  bool take_for_recruiter(const Event& event);
+  void on(const Listening& event);
+  void on(const Found& event);
+  void on(const Received& event);
+  void answer(const Received& event, const Canvass& canvass);
+  void weigh(Invite invite, const Route& route);
+  std::optional<Invite> own_invite() const;
+
+  void advance_coordinator();
+  void advance_link();
+  void advance_search();
+  void follow(const Contact& coordinator);
+  void take_office(const std::optional<Accession>& accession);
+  void step_down(Goodbye goodbye);
+  void drop_link(Goodbye goodbye);
+  void end_election();
+
+  Context context_;
+  std::optional<Link> link_;
+  Member member_;
+  std::optional<Coordinator> coordinator_;
+  std::optional<Recruiter> recruiter_;
+  std::unique_ptr<Election> election_;
+  std::optional<NodeId> gone_coordinator_;
+  std::optional<int> own_endpoint_;
+  bool is_welcome_ = false;
+  bool is_searching_ = false;
+  bool is_retired_ = false;
+  Time deadline_;
+};
+
+}  // namespace idistrun::membership

@@ -1,0 +1,209 @@
+#include "rendezvous/net/switchboard.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <boost/asio/post.hpp>
+#include <utility>
+
+#include "rendezvous/net/address.hpp"
+#include "rendezvous/net/codec.hpp"
+
+namespace idistrun::net {
+
+using namespace std::chrono_literals;
+
+Switchboard::Switchboard(const boost::asio::any_io_executor& executor, Settings settings,
+                         std::unique_ptr<registry::Registry> registry, Handlers handlers)
+    : executor_(executor),
+      settings_(std::move(settings)),
+      registry_(std::move(registry)),
+      handlers_(std::move(handlers)),
+      lines_(executor, settings_.meeting.secret, std::bind_front(&Switchboard::on_line, this)),
+      alarm_(executor, [this] { handle(membership::Tick{}); }) {}
+
+void Switchboard::start() {
+  membership::Hello& hello = settings_.membership.hello;
+  for (const char byte : random_bytes(16)) hello.id += fmt::format("{:02x}", static_cast<unsigned char>(byte));
+  if (settings_.has_door) {
+    auto listener = try_listen(executor_, is_confined() ? loopback() : "", 0);
+    hello.door = listener->acceptor.local_endpoint().port();
+    door_ = open_port(std::move(*listener));
+    if (registry_) warn_if_open(hello.door);
+  }
+  machine_.emplace(settings_.membership, std::chrono::steady_clock::now());
+  handle(membership::Tick{});
+}
+
+void Switchboard::handle(membership::Event event) {
+  if (!machine_ || is_retired_) return;
+  events_.push_back(std::move(event));
+  if (events_.size() > 1) return;
+  for (; !events_.empty(); events_.pop_front()) {
+    if (is_retired_) continue;
+    for (const auto& action : machine_->step(events_.front(), std::chrono::steady_clock::now())) {
+      std::visit([this](const auto& each) { perform(each); }, action);
+    }
+  }
+  alarm_.set(is_retired_ ? std::nullopt : machine_->deadline());
+}
+
+void Switchboard::close(std::function<void()> done) {
+  closed_ = std::move(done);
+  if (!has_exited_ || is_retired_) perform(membership::Retire{});
+}
+
+void Switchboard::perform(const membership::Retire& /*action*/) {
+  is_retired_ = true;
+  for (const auto* port : {&door_, &job_port_}) {
+    if (*port) (*port)->release(false);
+  }
+  if (closed_) lines_.drain(std::exchange(closed_, nullptr));
+}
+
+void Switchboard::perform(const membership::Duty& duty) {
+  has_exited_ = has_exited_ || std::holds_alternative<membership::Exit>(duty);
+  handlers_.duty(duty);
+}
+
+void Switchboard::fail(const std::string& reason) {
+  if (has_exited_ || std::exchange(is_retired_, true)) return;
+  perform(membership::Exit{{.code = membership::rendezvous_failure_code, .verdict = reason, .node_only = true}});
+}
+
+void Switchboard::perform(const membership::Search& /*action*/) {
+  // With one endpoint left to try, and that another job's, this would else call it without a pause.
+  const auto pause = std::make_shared<boost::asio::steady_timer>(executor_, searches_ == 0 ? 0ms : 100ms);
+  pause->async_wait([this, pause, turn = searches_++](boost::system::error_code /*error*/) {
+    if (listening_) return handle(*listening_);
+    const auto connected = [this](Greeted greeted) {
+      const membership::Route route = route_of(greeted.socket);
+      found_ = {lines_.adopt(std::move(greeted)), route};
+      handle(*found_);
+    };
+    search(executor_, settings_.meeting, turn,
+           {.progress = [this](const std::string& status) { handle(membership::StillSearching{status}); },
+            .listening =
+                [this](Listener listener, int endpoint) {
+                  if (!listener.acceptor.local_endpoint().address().is_loopback()) {
+                    warn_if_open(listener.acceptor.local_endpoint().port());
+                  }
+                  take_job_port(std::move(listener), endpoint);
+                },
+            .connected = connected,
+            .failed = std::bind_front(&Switchboard::fail, this)});
+  });
+}
+
+void Switchboard::on_line(membership::Event event) {
+  const auto* closed = std::get_if<membership::Closed>(&event);
+  if (closed && closed->kind == membership::Closed::Kind::mismatch && found_ && closed->line == found_->line) {
+    Meeting& meeting = settings_.meeting;
+    if (!meeting.is_guess()) {
+      const std::string& host = meeting.more_endpoints.empty() ? meeting.host : found_->route.address;
+      return fail(fmt::format("refused by {}: {}", join_host_port(host, found_->route.port), closed->how));
+    }
+    meeting.move_on(found_->route.port);
+  }
+  handle(std::move(event));
+}
+
+std::string Switchboard::loopback() const {
+  return is_loopback(settings_.meeting.host) ? settings_.meeting.host : "127.0.0.1";
+}
+
+void Switchboard::perform(const membership::Call& action) {
+  const membership::Contact& contact = action.contact;
+  if (contact.id == settings_.membership.hello.id) return lines_.call_self(action.line, {loopback(), 0, loopback()});
+  const bool is_here = contact.address.empty() || contact.address == "localhost";
+  lines_.call(action.line, is_here ? loopback() : contact.address, contact.port);
+}
+
+std::unique_ptr<Port> Switchboard::open_port(Listener listener) {
+  const auto launcher = [this](Greeted greeted, const std::string& payload) {
+    membership::Message first = decode(payload);
+    const membership::Route route = route_of(greeted.socket);
+    handle(membership::Received{lines_.adopt(std::move(greeted)), std::move(first), route});
+  };
+  return std::make_unique<Port>(
+      std::move(listener), settings_.meeting.secret,
+      Port::Handlers{.launcher = launcher,
+                     .store_client = std::bind_front(&Switchboard::accept_store_client, this),
+                     .warn = [this](const std::string& text) { perform(membership::Warn{text}); }});
+}
+
+void Switchboard::take_job_port(Listener listener, int endpoint) {
+  if (is_retired_) return;
+  listening_ = {listener.acceptor.local_endpoint().port(), endpoint};
+  job_port_ = open_port(std::move(listener));
+  handle(*listening_);
+}
+
+void Switchboard::warn_if_open(int port) {
+  if (!settings_.meeting.secret.empty() && !settings_.meeting.is_secret_public) return;
+  perform(membership::Warn{fmt::format("port {} is open to the network with no secret, so any host that reaches it can join; "
+                                       "give all nodes the same --secret-file or IDIST_SECRET",
+                                       port)});
+}
+
+void Switchboard::perform(const membership::TakePort& /*action*/) {
+  const int port = found_ && settings_.meeting.more_endpoints.empty() ? found_->route.port : settings_.meeting.port;
+  const bool is_the_endpoint = is_confined() && settings_.meeting.more_endpoints.empty();
+  try {
+    auto listener = try_listen(executor_, is_confined() ? loopback() : "", port);
+    if (listener) take_job_port(std::move(*listener), is_the_endpoint ? 0 : membership::unstated);
+  } catch (const RendezvousError&) {
+    return;  // The door serves as well.
+  }
+}
+
+// The connections that have been accepted on it stay open, and other launchers must still keep off it.
+void Switchboard::perform(const membership::LeavePortToRank0& /*action*/) {
+  if (job_port_) job_port_->release(true);
+}
+
+void Switchboard::perform(const membership::OpenStore& action) {
+  node_addresses_.emplace(action.node_addresses.begin(), action.node_addresses.end());
+  handlers_.open_store();
+}
+
+void Switchboard::accept_store_client(Socket socket) {
+  if (!node_addresses_ || has_exited_) return;
+  const membership::Route route = route_of(socket);
+  const auto contains = [&](const std::string& network) { return is_within(route.address, network); };
+  if (route.address.empty()) return;
+  if (route.is_near || node_addresses_->contains(route.address) || std::ranges::any_of(settings_.store_networks, contains)) {
+    handlers_.store_client(std::move(socket));
+  } else if (!std::exchange(warned_of_outsider_, true)) {
+    perform(membership::Warn{"refused a connection to the store from " + route.address +
+                             ", which is not one of the job's nodes; --store-allow lets other addresses in"});
+  }
+}
+
+void Switchboard::perform(const membership::Exchange& action) {
+  std::optional<registry::Entry> proposal;
+  if (action.proposal) proposal = {action.version, encode_entry(*action.proposal)};
+  registry_->exchange(std::move(proposal), std::bind_front(&Switchboard::on_exchanged, this));
+}
+
+void Switchboard::on_exchanged(const registry::Outcome& outcome) {
+  membership::Exchanged event{.version = outcome.entry.version, .replaced = outcome.replaced, .error = outcome.error};
+  bool is_hopeless = outcome.is_hopeless;
+  try {
+    if (event.error.empty() && event.version != 0) event.charter = decode_entry(outcome.entry.text);
+  } catch (const ProtocolError&) {
+    event.error = "the registry's entry for this job is from another version of idistrun; give this job another --rdzv-id";
+    is_hopeless = true;
+  }
+  // A job that is running rides out whatever happens to the registry, for as long as its lease allows.
+  if (is_hopeless && !has_exchanged_) return fail(event.error);
+  has_exchanged_ = has_exchanged_ || event.error.empty();
+  const std::string& stated = settings_.membership.hello.advertised_address;
+  event.own_addresses = !stated.empty()                ? stated
+                        : !outcome.own_address.empty() ? outcome.own_address
+                                                       : fmt::format("{}", fmt::join(own_addresses(), ","));
+  handle(std::move(event));
+}
+
+}  // namespace idistrun::net

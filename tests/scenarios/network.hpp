@@ -1,0 +1,95 @@
+// TCP between simulated agents, and a registry. Each agent is on one host, and host N is called "nN".
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "rendezvous/membership/effects.hpp"
+#include "tests/scenarios/agenda.hpp"
+
+namespace simulation {
+
+inline constexpr int job_port = 1000;
+
+class Network {
+ public:
+  static constexpr int anywhere = -1;
+  static constexpr int registry = -2;
+
+  // `deliver` is to call its second argument when the agent is awake, and to give it the event if there is one.
+  using Arrival = std::function<std::optional<Event>()>;
+  Network(Agenda& agenda, Duration latency, Duration entry_lifetime, std::function<void(int agent, Arrival)> deliver);
+
+  // Returns its door.
+  int attach(int agent, int host);
+  bool take_job_port(int agent);
+  void leave_job_port(int agent);
+  // Its ports refuse calls from now on, and its lines are closed.
+  void detach(int agent);
+  // It answers no calls until then.
+  void suspend(int agent, Time until) { agents_.at(agent).asleep_until = until; }
+
+  // Drops packets from one host to another. TCP delivers them later, and may back off for as long again.
+  void cut(int from, int to, Time begin, Time end) { cuts_.push_back({from, to, begin, end}); }
+  void reset_lines(int agent);
+
+  void call(int agent, LineId line, const Contact& contact, std::function<Event(const Route&)> answered);
+  LineId number_line() { return last_line_ += 2; }
+  void send(int agent, LineId line, Message message);
+  void hang_up(int agent, LineId line);
+  void exchange(int agent, Exchange request);
+  void erase_entry() { entry_.reset(); }
+
+  long messages() const { return messages_; }
+
+ private:
+  struct Connection {
+    std::array<int, 2> agents{};
+    std::array<LineId, 2> lines{};
+    std::array<bool, 2> is_open{true, true};
+    std::array<Time, 2> last_arrival{};
+    bool is_broken = false;
+  };
+  struct End {
+    std::shared_ptr<Connection> connection;  // null while calling
+    int side = 0;
+  };
+  struct Agent {
+    int host = 0;
+    bool is_up = false;
+    Time asleep_until;
+    std::map<LineId, End> ends;
+  };
+  struct Cut {
+    int from;
+    int to;
+    Time begin;
+    Time end;
+  };
+
+  const Cut* cut_between(int from, int to, Time time) const;
+  bool is_passable(int one, int other) const;
+  Route route(int from, int to, int port) const;
+  void try_call(int agent, LineId line, int host, int port, Time end, const std::function<Event(const Route&)>& answered);
+  void transmit(const End& from, Arrival arrival);
+  void close_far_end(const End& from);
+
+  Agenda& agenda_;
+  Duration latency_;
+  Duration entry_lifetime_;
+  std::function<void(int, Arrival)> deliver_;
+  std::map<int, Agent> agents_;
+  std::map<std::pair<int, int>, int> listeners_;  // by host and port
+  std::vector<Cut> cuts_;
+  LineId last_line_ = 1;
+  long messages_ = 0;
+
+  std::optional<Charter> entry_;
+  std::int64_t version_ = 0;
+  Time written_;
+};
+
+}  // namespace simulation
