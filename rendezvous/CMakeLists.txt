@@ -6,3 +6,5 @@ idist_launcher_library(net USES membership
           switchboard.cpp)
 idist_launcher_library(store
   SOURCES client.cpp http_store.cpp key_store.cpp pmi_protocol.cpp pmi_server.cpp request.cpp server.cpp)
+idist_launcher_library(registry SOURCES blocking.cpp connection.cpp etcd.cpp http_client.cpp shared_file.cpp)
+target_link_libraries(idist_registry PRIVATE ${IDIST_MBEDTLS} ${IDIST_MBEDX509} ${IDIST_MBEDCRYPTO})

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "launcher/job/plan.hpp"
 #include "launcher/job/worker.hpp"
 #include "runtime/contract/variables.hpp"
 
@@ -34,11 +35,13 @@ std::string describe_nodes(const JobSpec& spec, const Seat& seat) {
   const std::string port = nodes.port == 0 ? "a free port" : fmt::format("port {}", nodes.port);
   if (nodes.max_nodes == 1) return fmt::format("nodes: 1 ({}), on loopback, {}\n", spec.hostname, port);
   const std::string least = nodes.min_nodes == nodes.max_nodes ? "" : fmt::format("{} to ", nodes.min_nodes);
+  std::string place = nodes.registry ? "through " + describe_registry(*nodes.registry) + ", and listen on " + port
+                                     : fmt::format("at {}, {}", nodes.host, port);
+  for (const auto& [host, number] : nodes.more_endpoints) place += fmt::format(", or at {}, port {}", host, number);
   return fmt::format(
-      "nodes: {}{}, which meet at {}, {}\nthis node: {}, {}node rank {}; the figures below assume {} "
+      "nodes: {}{}, which meet {}\nthis node: {}, {}node rank {}; the figures below assume {} "
       "workers on every node\n",
-      least, nodes.max_nodes, nodes.host, port, spec.hostname, nodes.node_rank ? "" : "shown as ", seat.node_rank,
-      spec.workers);
+      least, nodes.max_nodes, place, spec.hostname, nodes.node_rank ? "" : "shown as ", seat.node_rank, spec.workers);
 }
 
 std::string describe_workers(const JobSpec& spec, const Seat& seat) {

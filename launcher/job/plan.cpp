@@ -142,7 +142,7 @@ std::string line_for_other_nodes(const PlanInput& input, const RendezvousSpec& n
   if (!typed.find("nnodes") && nodes.min_nodes == nodes.max_nodes) {
     words.push_back(fmt::format("--nnodes={}", nodes.max_nodes));
   }
-  if (!typed.find("rdzv-endpoint")) {
+  if (!typed.find("rdzv-endpoint") && !nodes.registry) {
     if (!typed.find("master-addr")) words.push_back("--master-addr=" + nodes.host);
     if (!typed.find("master-port")) words.push_back(fmt::format("--master-port={}", nodes.port));
   }

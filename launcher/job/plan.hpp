@@ -37,6 +37,11 @@ ProgramSpec plan_program(const PlanInput& input);
 OutputSpec plan_output(const PlanInput& input, int workers);
 void plan_services(const PlanInput& input, JobSpec& spec);
 
+// Whether the options name etcd or a shared file. A job of one node gets no registry all the same.
+bool plan_registry(const PlanInput& input, RendezvousSpec& spec, std::vector<std::string>& notices);
+bool is_etcd_key(std::string_view key);
+std::string describe_registry(const RegistrySpec& spec);
+
 // This node's place, if the tasks of the srun step that it is in are the job's nodes. May set their number in `spec`.
 std::optional<Posting> plan_step(const PlanInput& input, RendezvousSpec& spec);
 void note_idle_nodes(const PlanInput& input, JobSpec& spec);

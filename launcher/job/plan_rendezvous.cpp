@@ -6,6 +6,7 @@
 #include <climits>
 #include <tuple>
 
+#include "launcher/job/endpoints.hpp"
 #include "launcher/job/plan.hpp"
 
 namespace idistrun::job {
@@ -14,7 +15,6 @@ namespace {
 using namespace std::chrono_literals;
 using Backend = RendezvousSpec::Backend;
 
-constexpr int highest_port = 65535;
 constexpr std::size_t secret_size_limit = std::size_t{64} << 10;
 constexpr std::array scheduler_variables{"SLURM_NODEID", "JOB_COMPLETION_INDEX", "OMPI_COMM_WORLD_RANK", "PMI_RANK"};
 
@@ -24,32 +24,25 @@ constexpr std::array conf_keys{
     "read_timeout", "keep_alive_interval", "keep_alive_max_attempt", "is_host",       "store_type",
     "use_libuv"};
 
-std::string checked_host(const Setting& setting, std::string_view text) {
-  text = trimmed(text);
-  if (text.starts_with('[') && text.ends_with(']')) text = text.substr(1, text.size() - 2);
-  std::string host(text);
-  if (is_host(host)) return host;
-  setting.reject(
-      "expected one host name or address, such as n1, 10.0.0.1 or [fd00::1]; only --rdzv-endpoint adds :PORT");
-}
-
 void plan_node_count(const Settings& settings, RendezvousSpec& spec) {
   const auto setting = settings.find("nnodes");
   if (!setting) return;
   std::tie(spec.min_nodes, spec.max_nodes) = node_bounds(*setting);
+  spec.is_elastic = spec.max_nodes > 1 && setting->value.find(':') != std::string::npos;
   if (spec.max_nodes > 1 && settings.is_on("standalone"))
     setting->reject("--standalone means one node; leave one of them out");
 }
 
-void plan_backend(const Settings& settings, RendezvousSpec& spec, std::vector<std::string>& notices) {
-  const std::string name = settings.choice("rdzv-backend", {"static", "c10d", "etcd", "etcd-v2"});
+void plan_backend(const Settings& settings, RendezvousSpec& spec) {
+  const std::string name = settings.choice("rdzv-backend", {"static", "c10d", "etcd", "etcd-v2", "file"});
   if (name != "static" || settings.is_on("standalone")) spec.backend = Backend::c10d;
-  if (!name.starts_with("etcd")) return;
-  const Setting setting = *settings.find("rdzv-backend");
-  if (spec.max_nodes > 1) {
-    setting.reject("idistrun does not use etcd; give c10d, with one of the job's nodes as the endpoint");
-  }
-  notices.push_back(setting.origin + " has no effect: one node needs no etcd");
+}
+
+int default_port(const RendezvousSpec& spec) { return spec.backend == Backend::c10d ? 29400 : 29500; }
+
+// In an elastic job, ranks close up as nodes go.
+void take_place(const Posting& posting, RendezvousSpec& spec) {
+  (spec.is_elastic ? spec.scheduler_order : spec.node_rank) = posting.node_rank;
 }
 
 // Fills in what the user has left open of where the nodes meet.
@@ -57,7 +50,7 @@ void take_up(const Posting& posting, bool has_port, RendezvousSpec& spec) {
   if (spec.host.empty()) {
     spec.host = posting.hosts.front();
     spec.more_hosts.assign(posting.hosts.begin() + 1, posting.hosts.end());
-    spec.node_rank = posting.node_rank;
+    take_place(posting, spec);
     spec.is_host = posting.node_rank == 0;
   }
   if (has_port) return;
@@ -70,14 +63,11 @@ void plan_endpoint(const PlanInput& input, const std::optional<Posting>& posting
   const Settings& settings = input.settings;
   auto address = settings.find("master-addr");
   auto port = settings.find("master-port");
-  if (const auto endpoint = settings.find("rdzv-endpoint")) {
-    const std::string text(trimmed(endpoint->value));
-    const auto colon = text.ends_with(']') || is_ipv6(text) ? std::string::npos : text.rfind(':');
-    spec.host = checked_host(*endpoint, text.substr(0, colon));
-    if (colon != std::string::npos) {
-      port = Setting{text.substr(colon + 1), "the port of " + endpoint->origin};
-      if (settings.text("rdzv-backend").starts_with("etcd")) port.reset();
-    }
+  std::vector<Endpoint> endpoints;
+  if (const auto list = settings.find("rdzv-endpoint")) {
+    for (const std::string& text : endpoint_texts(*list)) endpoints.push_back(parse_endpoint(*list, text));
+    spec.host = endpoints[0].host;
+    if (endpoints[0].port) port = endpoints[0].port;
   }
   // Over ssh, those variables are the front's, and left from some other job.
   if (spec.max_nodes > 1 && input.persona != Persona::torchrun && !(input.order && input.order->posting)) {
@@ -93,11 +83,28 @@ void plan_endpoint(const PlanInput& input, const std::optional<Posting>& posting
   if (port) spec.port = port->integer(spec.max_nodes == 1 ? 0 : 1, highest_port);
 
   // Nodes from outside the step could not guess its port.
-  const bool is_open = !spec.host.empty() && (spec.min_nodes < spec.max_nodes || input.persona == Persona::torchrun);
+  const bool is_open = !spec.host.empty() && (spec.is_elastic || input.persona == Persona::torchrun);
   if (posting && spec.max_nodes > 1) take_up(*posting, port || is_open, spec);
   if (spec.host.empty() || spec.max_nodes == 1) spec.host = "127.0.0.1";
-  if (spec.max_nodes > 1 && spec.port == 0) spec.port = spec.backend == Backend::c10d ? 29400 : 29500;
+  if (spec.max_nodes > 1 && spec.port == 0) spec.port = default_port(spec);
   if (settings.is_on("standalone")) spec.port = 0;
+
+  // An endpoint's port must not depend on its place in the list, which may differ from node to node.
+  const auto stated = settings.find("master-port");
+  for (std::size_t i = 1; i < endpoints.size() && spec.max_nodes > 1; ++i) {
+    const auto own = endpoints[i].port ? endpoints[i].port : endpoints[0].port ? stated : std::nullopt;
+    const int fallback = endpoints[0].port ? default_port(spec) : spec.port;
+    spec.more_endpoints.emplace_back(endpoints[i].host, own ? own->integer(1, highest_port) : fallback);
+  }
+}
+
+// With a registry, the endpoint is the registry's.
+void plan_own_port(const Settings& settings, const std::optional<Posting>& posting, RendezvousSpec& spec) {
+  spec.host = "127.0.0.1";
+  if (!spec.registry) return;
+  const auto port = settings.find("master-port");
+  spec.port = port ? port->integer(1, highest_port) : default_port(spec);
+  if (posting) take_place(*posting, spec);
 }
 
 void plan_conf(const PlanInput& input, RendezvousSpec& spec, std::vector<std::string>& notices) {
@@ -107,26 +114,19 @@ void plan_conf(const PlanInput& input, RendezvousSpec& spec, std::vector<std::st
   spec.join_timeout = input.persona == Persona::horovodrun ? 30s : spec.backend == Backend::c10d ? 600s : 900s;
   if (timeout) spec.join_timeout = timeout->duration();
   spec.last_call = 30s;
-  const auto conf = settings.find("rdzv-conf");
-  if (!conf) return;
-  for (const std::string& entry : split(conf->value, ',')) {
-    const auto equals = entry.find('=');
-    const std::string key(trimmed(entry.substr(0, equals)));
-    const Setting value{
-        std::string(equals == std::string::npos ? "" : trimmed(std::string_view(entry).substr(equals + 1))),
-        conf->origin + " " + key};
-    if (key.empty() || value.value.empty()) conf->reject("expected KEY=VALUE,KEY=VALUE");
-    if (key == "timeout" && spec.backend == Backend::c10d && conf->value.find("join_timeout") != std::string::npos) {
-      continue;
+  const Conf conf = parse_conf(settings);
+  for (const auto& [key, value] : conf) {
+    if (key == "join_timeout" ||
+        (key == "timeout" && (spec.backend == Backend::fixed || !conf.contains("join_timeout")))) {
+      spec.join_timeout = value.duration();
     }
-    if (key == "timeout" || key == "join_timeout") spec.join_timeout = value.duration();
     if (key == "last_call_timeout") spec.last_call = value.duration();
-    if (std::ranges::count(conf_keys, key) == 0) {
+    if (key == "is_host") spec.is_host = value.boolean();
+    if (std::ranges::count(conf_keys, key) == 0 &&
+        !(is_etcd_key(key) && settings.text("rdzv-backend").starts_with("etcd"))) {
       notices.push_back(value.origin +
                         " is ignored; the keys that count are join_timeout, last_call_timeout and is_host");
     }
-    if (key == "is_host") spec.is_host = value.boolean();
-    if (key == "store_type" && value.value != "tcp") value.reject("nodes meet over TCP only; leave it out");
   }
 }
 
@@ -144,11 +144,11 @@ void plan_identity(const PlanInput& input, const std::optional<Posting>& posting
     const auto order = variable_setting(input.machine.environment, name);
     if (order && !spec.scheduler_order) spec.scheduler_order = parse_integer(order->value, 0, INT_MAX);
   }
-  if (input.order && input.order->posting) spec.node_rank = posting->node_rank;
+  if (input.order && input.order->posting) take_place(*posting, spec);
 
   spec.run_id = settings.text("rdzv-id", "none");
   // Other steps may be meant to join a job that is not full yet.
-  if (posting && spec.run_id == "none" && (spec.min_nodes == spec.max_nodes || !spec.more_ports.empty())) {
+  if (posting && spec.run_id == "none" && (!spec.is_elastic || !spec.more_ports.empty() || input.order)) {
     spec.run_id = posting->job;
   }
   if (spec.run_id.size() > name_limit) {
@@ -220,18 +220,16 @@ RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>&
   plan_node_count(input.settings, spec);
   const auto posting = input.order && input.order->posting ? input.order->posting : plan_step(input, spec);
   if (posting) spec.posted_job = posting->job;
-  plan_backend(input.settings, spec, notices);
-  plan_endpoint(input, posting, spec);
+  plan_backend(input.settings, spec);
+  if (plan_registry(input, spec, notices)) {
+    plan_own_port(input.settings, posting, spec);
+  } else {
+    plan_endpoint(input, posting, spec);
+  }
   plan_conf(input, spec, notices);
   plan_identity(input, posting, spec);
   plan_network(input, spec);
   spec.secret = plan_secret(input);
-  if (spec.min_nodes != spec.max_nodes) {
-    notices.push_back(
-        fmt::format("the job starts with {} to {} nodes and then keeps that size: a late node is refused, "
-                    "and a lost one ends the job",
-                    spec.min_nodes, spec.max_nodes));
-  }
   return spec;
 }
 

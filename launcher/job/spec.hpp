@@ -16,6 +16,17 @@ inline constexpr int node_limit = 65536;
 inline constexpr int workers_per_node_limit = 4096;
 inline constexpr std::size_t name_limit = 200;  // of a run id or a role; the id also names a folder
 
+// Where the nodes elect their coordinator: in a shared file if `path` is set, else in etcd.
+struct RegistrySpec {
+  std::string path;
+  std::vector<std::pair<std::string, int>> endpoints;
+  std::string prefix;
+  bool uses_tls = false;
+  std::string authority_file;
+  std::string certificate_file;
+  std::string key_file;
+};
+
 struct RendezvousSpec {
   enum class Backend { fixed, c10d };  // torchrun's "static" and "c10d", which differ here only in defaults
 
@@ -29,8 +40,9 @@ struct RendezvousSpec {
   std::optional<int> max_regroupings;
 
   Backend backend = Backend::fixed;
+  std::optional<RegistrySpec> registry;  // if set, `host` is loopback and `port` is only this node's own
   std::string host;
-  int port = 0;  // 0 for any free one
+  int port = 0;                                             // 0 for any free one
   std::vector<std::pair<std::string, int>> more_endpoints;  // the rest of --rdzv-endpoint's list
   // Where SLURM or a front has laid out the job: more names of the listening node, and ports in case one is taken.
   std::vector<std::string> more_hosts;

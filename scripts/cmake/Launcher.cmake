@@ -20,6 +20,8 @@ _idist_require_header(nlohmann/json.hpp "nlohmann-json3-dev (conda: nlohmann_jso
 _idist_require_header(toml++/toml.h "libtomlplusplus-dev (conda: tomlplusplus)")
 _idist_require_header(yaml.h "libyaml-dev (conda: yaml)")
 find_library(IDIST_MBEDCRYPTO libmbedcrypto.a REQUIRED)
+find_library(IDIST_MBEDTLS libmbedtls.a REQUIRED)
+find_library(IDIST_MBEDX509 libmbedx509.a REQUIRED)
 find_library(IDIST_YAML libyaml.a REQUIRED)
 
 # With frame recycling, g++ mistakes the coroutines' allocator for a mismatched new and delete.

@@ -83,7 +83,7 @@ def test_a_links_name_chooses_the_defaults(local):
         ("--master-port 65536 true", "from 0 to 65535"),
         ("--nnodes 2 --rdzv-endpoint n1:http true", "the port of --rdzv-endpoint http"),
         ("--nnodes 2 --master-addr 'n[1-2]' true", "expected one host name"),
-        ("--nnodes 2 --rdzv-backend etcd true", "does not use etcd"),
+        ("--nnodes 2 --rdzv-backend file true", "need --rdzv-endpoint PATH"),
         ("--rdzv-conf timeout true", "expected KEY=VALUE"),
         ("--max-restarts -1 true", "--max-restarts -1: expected a whole number"),
         ("--shutdown-timeout soon true", "expected a time such as"),

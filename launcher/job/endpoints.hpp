@@ -1,0 +1,33 @@
+// The small languages of --rdzv-endpoint and --rdzv-conf. Throws UsageError.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/job/settings.hpp"
+
+namespace idistrun::job {
+
+inline constexpr int highest_port = 65535;
+inline constexpr std::size_t endpoint_limit = 64;
+
+struct Endpoint {
+  std::string host;
+  std::optional<Setting> port;
+};
+
+// Without an IPv6 address's brackets.
+std::string checked_host(const Setting& setting, std::string_view text);
+
+// `text` is one HOST[:PORT] of `setting`.
+Endpoint parse_endpoint(const Setting& setting, std::string_view text);
+
+// At least one, and at most endpoint_limit.
+std::vector<std::string> endpoint_texts(const Setting& setting);
+
+using Conf = std::map<std::string, Setting>;
+Conf parse_conf(const Settings& settings);
+
+}  // namespace idistrun::job
