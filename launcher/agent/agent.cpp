@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "launcher/agent/front_line.hpp"
+#include "launcher/agent/open_registry.hpp"
 #include "launcher/agent/preflight.hpp"
 #include "launcher/agent/ruling.hpp"
 #include "launcher/agent/signal_watch.hpp"
@@ -36,7 +37,7 @@ class Agent {
         workers_({executor, spec, outlets_, journal_, process::raise_open_file_limit()},
                  {.failed = [this](bool certain) { handle(membership::WorkerFailed{certain}); },
                   .gone = [this](const std::string& evidence) { handle(membership::WorkersGone{evidence}); }}),
-        switchboard_(executor, switchboard_settings(spec), nullptr,
+        switchboard_(executor, switchboard_settings(spec), open_registry(executor, spec, registry_timing(spec)),
                      {.duty = [this](const membership::Duty& duty) { perform_any(duty); },
                       .open_store = [this] { store_.emplace(warner()); },
                       .store_client = [this](net::Socket socket) { store_->serve(std::move(socket)); }}),

@@ -33,6 +33,7 @@ std::string secret_of(const job::RendezvousSpec& nodes) {
 
 std::string advice(const job::JobSpec& spec) {
   if (spec.program.obstacle) return "the job will fail: " + spec.program.obstacle->text;
+  if (spec.rendezvous.registry) return "on the other nodes, run: " + spec.line_for_other_nodes;
   const std::string& host = spec.rendezvous.host;
   if (!spec.rendezvous.posted_job.empty()) {
     return "every node must reach " + net::join_host_port(host, spec.rendezvous.port) +
@@ -76,7 +77,7 @@ std::vector<membership::Contact> endpoints(const job::RendezvousSpec& nodes) {
 
 net::Switchboard::Settings switchboard_settings(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
-  const bool has_registry = false;
+  const bool has_registry = nodes.registry.has_value();
   return {.meeting = meeting(spec),
           .membership = {.hello = hello(spec),
                          .endpoints = endpoints(nodes),

@@ -15,8 +15,8 @@ using State = Roster::State;
 constexpr int refusals_shown = 10;
 // The founder of an elastic job may be a restarted node of one that goes on, which needs this long to find it.
 constexpr auto founder_wait = 2s;
-// For the spares to find a new coordinator.
-constexpr auto successor_wait = 500ms;
+// For all nodes to find a new coordinator.
+constexpr auto successor_wait = 3s;
 // Late nodes tend to come together, and each regrouping costs the job its progress since the last checkpoint.
 constexpr Duration longest_growth_wait = 5s;
 
@@ -84,6 +84,7 @@ void Coordinator::note_ready(PeerId peer) {
   const Tenure& tenure = roster_.nodes().at(peer).tenure;
   if (tenure.generation == standing_.generation) unaccounted_.erase(tenure.node_rank);
   has_changed_ = has_status_ = true;
+  if (has_begun_ && roster_.available().nodes >= standing_.other_nodes) earliest_start_ = std::min(earliest_start_, context_.now);
   if (phase_ == Phase::gathering) return;
   attendance_.send(peer, news_for_spares());
   const Duration wait = roster_.is_full() ? 0s : std::min(context_.config.last_call, longest_growth_wait);

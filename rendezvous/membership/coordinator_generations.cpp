@@ -99,6 +99,9 @@ void Coordinator::gather() {
 void Coordinator::record() {
   if (std::exchange(has_changed_, false)) {
     Standing standing = standing_;
+    const auto own = roster_.nodes().find(local_peer);
+    const bool counts_itself = own != roster_.nodes().end() && (own->second.state == State::ready || own->second.state == State::benched);
+    standing.other_nodes = roster_.available().nodes - (counts_itself ? 1 : 0);
     const bool is_new = phase_ == Phase::recording;
     if (is_new) {
       ++standing.generation;
@@ -116,7 +119,7 @@ void Coordinator::record() {
                             is_new && generation_.has(peer) ? generation_.seats().at(peer).start.place.node_rank : held});
     }
     // Until then its inherited council is all that stands for the nodes that have yet to find it.
-    const bool has_gathered = roster_.nodes().contains(local_peer) && (phase_ != Phase::gathering || context_.now >= earliest_start_ || !leavers_.empty());
+    const bool has_gathered = own != roster_.nodes().end() && (phase_ != Phase::gathering || context_.now >= earliest_start_ || !leavers_.empty());
     if (has_gathered || phase_ == Phase::finished) {
       mandate_->propose(standing, std::move(candidates));
     } else {

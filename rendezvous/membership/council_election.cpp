@@ -19,6 +19,9 @@ constexpr Duration first_round_gap = 50ms;
 constexpr Duration longest_round_gap = 1s;
 // The rest of the council, or an endpoint, may yet know of a coordinator with a newer one.
 constexpr Duration last_hope = 2s;
+// Against duels: how long a candidate that got our vote is left to take office, and one with a lower id to ask for it.
+constexpr Duration winner_time = 1s;
+constexpr Duration rival_time = 300ms;
 
 class CouncilElection : public Election {
  public:
@@ -62,6 +65,24 @@ class CouncilElection : public Election {
 
   Time deadline() const override { return std::min(next_round_, hope_end_); }
 
+  std::optional<Ballot> vote(const Canvass& canvass) override {
+    const Time now = context_.now;
+    const bool is_informed = std::tie(canvass.charter_epoch, canvass.charter_index) >= std::tie(charter().epoch, charter().index);
+    const bool is_free = canvass.binding ? canvass.epoch > context_.epoch : now >= bound_until_ && !binding_;
+    const Ballot ballot{context_.id(), context_.epoch, is_informed && is_free, std::chrono::floor<Duration>(now - context_.heard)};
+    if (ballot.granted && canvass.binding) {
+      context_.epoch = canvass.epoch;
+      context_.heard = now;
+      yield_until_ = bound_until_ = now + winner_time;
+      binding_ = false;
+      gap_ = first_round_gap;
+      next_round_ = now + gap_;
+    } else if (ballot.granted && canvass.candidate < context_.id()) {
+      yield_until_ = std::max(yield_until_, now + rival_time);
+    }
+    return ballot;
+  }
+
   void end() override {
     for (const auto& [line, _] : std::exchange(errands_, {})) context_.hang_up(line);
   }
@@ -79,7 +100,7 @@ class CouncilElection : public Election {
     ++round_;
     binding_ = binding;
     // A slow network must not see every round cut short by the next.
-    next_round_ = context_.now + (binding ? call_patience : gap_ + context_.jitter(gap_));
+    next_round_ = context_.now + (binding ? std::min<Duration>(call_patience, context_.timing.doubt()) : gap_ + context_.jitter(gap_));
     gap_ = std::min(2 * gap_, longest_round_gap);
     if (binding) {
       campaign_epoch_ = context_.epoch = std::max(context_.epoch, highest_epoch_) + 1;
@@ -105,7 +126,7 @@ class CouncilElection : public Election {
 
   void on(const Answered& event, const Errand& /*errand*/) {
     errands_.at(event.line).round = round_;
-    context_.send(event.line, Canvass{charter().job, campaign_epoch_, charter().epoch, charter().index, binding_});
+    context_.send(event.line, Canvass{charter().job, context_.id(), campaign_epoch_, charter().epoch, charter().index, binding_});
   }
 
   void on(const Unanswered& event, const Errand& errand) {
@@ -141,16 +162,13 @@ class CouncilElection : public Election {
     const auto is_left = [&](const NodeId& id) { return !gone_.contains(id); };
     if (!by_majority(charter(), is_left)) hope_end_ = std::min(hope_end_, context_.now + last_hope);
     if (!has_a_vote(charter(), context_.id())) return;
-    // A vote that it has given since then is a promise not to win.
-    const bool is_beaten = binding_ && (context_.epoch != campaign_epoch_ || !by_majority(charter(), [&](const NodeId& id) {
-                             return votes_.contains(id) || (is_left(id) && !denials_.contains(id));
-                           }));
-    if (is_beaten) {
+    const auto is_possible = [&](const NodeId& id) { return votes_.contains(id) || (is_left(id) && !denials_.contains(id)); };
+    if (binding_ && !by_majority(charter(), is_possible)) {
       binding_ = false;
       votes_ = {context_.id()};
       next_round_ = context_.now + context_.jitter(gap_);
     } else if (by_majority(charter(), [&](const NodeId& id) { return votes_.contains(id); })) {
-      if (!binding_) return begin_round(true);
+      if (!binding_) return context_.now >= yield_until_ ? begin_round(true) : void();
       won = {charter(), asked_, last_heard_ + context_.timing.vacated()};
       if (charter().standing.node_count > 0) won->charter.standing.reason = loss_of(charter().holder);
     }
@@ -174,23 +192,13 @@ class CouncilElection : public Election {
   Time last_heard_;
   Duration gap_ = first_round_gap;
   Time next_round_;
+  Time yield_until_;
+  Time bound_until_;
   Time hope_end_ = never;
 };
 
 }  // namespace
 
 std::unique_ptr<Election> elect_by_council(Context& context) { return std::make_unique<CouncilElection>(context); }
-
-Ballot vote(Context& context, const Canvass& canvass) {
-  const Charter& own = *context.charter;
-  const bool is_informed = std::tie(canvass.charter_epoch, canvass.charter_index) >= std::tie(own.epoch, own.index);
-  const Ballot ballot{context.id(), context.epoch, is_informed && (!canvass.binding || canvass.epoch > context.epoch),
-                      std::chrono::floor<Duration>(context.now - context.heard)};
-  if (ballot.granted && canvass.binding) {
-    context.epoch = canvass.epoch;
-    context.heard = context.now;
-  }
-  return ballot;
-}
 
 }  // namespace idistrun::membership

@@ -23,6 +23,7 @@ class Election {
   virtual void tick() = 0;
   virtual Time deadline() const = 0;
   virtual void end() {}
+  virtual std::optional<Ballot> vote(const Canvass& /*canvass*/) { return std::nullopt; }
 
   void note_gone(const NodeId& id) { gone_.insert(id); }
 
@@ -39,8 +40,6 @@ class Election {
 
 // For an agent that has a charter.
 std::unique_ptr<Election> elect_by_council(Context& context);
-// The answer of an agent without a coordinator.
-Ballot vote(Context& context, const Canvass& canvass);
 
 // `standing` is what the agent knows of a job that it has been part of.
 std::unique_ptr<Election> elect_by_registry(Context& context, std::optional<Standing> standing);

@@ -37,7 +37,7 @@ void Link::on(const Answered& event) {
   route_ = event.route;
   coordinator_.address = route_.address;
   is_line_welcome_ = false;
-  next_beat_ = context_.now + context_.timing.doubt();
+  next_beat_ = context_.now + 2 * context_.timing.beat();
   introduce();
 }
 

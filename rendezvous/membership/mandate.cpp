@@ -12,6 +12,7 @@ Mandate::Mandate(Context& context, const Accession& accession)
       standing_(accession.charter.standing),
       council_(accession.charter.council),
       confirmed_(accession.confirmed),
+      probation_end_(by_registry() ? never : context.now + call_patience),
       version_(accession.version),
       next_write_(context.now) {
   const Hello& own = context_.config.hello;
@@ -22,6 +23,7 @@ Mandate::Mandate(Context& context, const Accession& accession)
   if (council_.empty()) council_ = {{first.holder}};
   // Nothing may change until a majority has the inherited state under this epoch.
   issue(standing_, council_, first.former);
+  advance();
 }
 
 void Mandate::issue(const Standing& standing, std::vector<Councillor> council, std::vector<Councillor> former) {
@@ -47,6 +49,7 @@ void Mandate::propose(const Standing& standing, std::vector<Councillor> candidat
 }
 
 void Mandate::advance() {
+  if (is_committed()) probation_end_ = never;
   while (is_committed() && !is_settled()) {
     const std::vector<Councillor> sitting = charter().council;
     const auto sits = [&](const Councillor& each) { return sits_on(sitting, each.contact.id); };
@@ -131,14 +134,16 @@ void Mandate::tick() {
     next_write_ = context_.now + context_.timing.beat();
     context_.exchange(version_, charter());
   }
-  if (!lapse_ && context_.now >= context_.patience_end(confirmed())) {
+  if (!lapse_ && context_.now >= end()) {
     lapse(by_registry() ? "it cannot reach the registry" : "it is cut off from the other nodes");
   }
 }
 
+Time Mandate::end() const { return std::min(context_.patience_end(confirmed()), probation_end_); }
+
 Time Mandate::deadline() const {
-  const Time end = lapse_ ? never : context_.patience_end(confirmed());
-  return by_registry() && !context_.is_exchanging ? std::min(end, next_write_) : end;
+  const Time last = lapse_ ? never : end();
+  return by_registry() && !context_.is_exchanging ? std::min(last, next_write_) : last;
 }
 
 }  // namespace idistrun::membership

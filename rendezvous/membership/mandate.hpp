@@ -56,6 +56,7 @@ class Mandate {
   bool by_registry() const { return context_.config.has_registry; }
   bool is_committed() const;
   Time confirmed() const;
+  Time end() const;
   void advance();
   void issue(const Standing& standing, std::vector<Councillor> council, std::vector<Councillor> former);
 
@@ -64,6 +65,7 @@ class Mandate {
   std::vector<Councillor> council_;
   bool has_news_ = false;
   Time confirmed_;
+  Time probation_end_;  // for a winner whose voters have gone over to a later one
   std::optional<std::string> lapse_;
 
   std::map<NodeId, int> acknowledged_;

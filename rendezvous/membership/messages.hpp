@@ -208,6 +208,7 @@ struct Finish {
 struct Standing {
   int generation = unstated;  // the last that may have started
   int node_count = 0;         // of that one; 0 once its workers are known to be gone
+  int other_nodes = 0;  // than the coordinator, spares included
   int restarts = 0;
   int regroupings = 0;
   int max_restarts = 0;
@@ -243,6 +244,7 @@ struct Acknowledge {
 // Asks for a vote, or for the way to the coordinator. A canvass that is not `binding` changes nothing.
 struct Canvass {
   NodeId job;
+  NodeId candidate;
   int epoch = 0;
   int charter_epoch = 0;
   int charter_index = 0;

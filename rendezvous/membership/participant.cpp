@@ -139,8 +139,8 @@ void Participant::answer(const Received& event, const Canvass& canvass) {
   if (!context_.charter || canvass.job != context_.charter->job || context_.config.has_registry) return;
   if (coordinator_ || is_welcome_) {
     context_.send(event.line, Redirect{own_invite()->coordinator});
-  } else {
-    context_.send(event.line, vote(context_, canvass));
+  } else if (const auto ballot = election_ ? election_->vote(canvass) : std::nullopt) {
+    context_.send(event.line, *ballot);
   }
 }
 

@@ -93,6 +93,7 @@ void fields(Note& m, auto& field) {
   field("generation", m.generation, 0, count_limit);
 }
 void fields(Canvass& m, auto& field) {
+  field("candidate", m.candidate);
   field("job", m.job);
   field("epoch", m.epoch, 0, count_limit);
   field("charter_epoch", m.charter_epoch, 0, count_limit);
@@ -142,6 +143,7 @@ void fields(Standing& m, auto& field) {
   field("generation", m.generation, unstated, count_limit);
   field("node_count", m.node_count, 0, most);
   field("restarts", m.restarts, 0, count_limit);
+  field("other_nodes", m.other_nodes, 0, most);
   field("regroupings", m.regroupings, 0, count_limit);
   field("max_restarts", m.max_restarts, 0, INT_MAX);
   field("serves_store", m.serves_store);

@@ -1,6 +1,7 @@
 // The input is tried as raw bytes on a connection, and line by line as messages to a running coordinator and member.
-#include "rendezvous/membership/coordinator.hpp"
-#include "rendezvous/membership/member.hpp"
+#include <deque>
+
+#include "rendezvous/membership/participant.hpp"
 #include "rendezvous/net/codec.hpp"
 #include "rendezvous/net/session.hpp"
 #include "tests/fuzz/input.hpp"
@@ -23,17 +24,55 @@ void try_bytes(std::string_view input, const std::string& secret) {
   }
 }
 
-template <class Message>
-std::optional<Message> try_decoding(Message (*decode)(std::string_view), std::string_view line) {
+std::optional<Message> try_decoding(std::string_view line) {
   std::optional<Message> message;
   try {
-    message = decode(line);
+    message = net::decode(line);
   } catch (const net::ProtocolError&) {
     return std::nullopt;
   }
-  require(net::encode(decode(net::encode(*message))) == net::encode(*message));
+  require(net::encode(net::decode(net::encode(*message))) == net::encode(*message));
   return message;
 }
+
+// An agent whose line to itself works, whose workers end when told to, and whose calls to others get no answer.
+class Subject {
+ public:
+  Subject(bool is_elastic, const Event& first)
+      : machine_({.hello = {.id = "own", .bounds = {2, 2, is_elastic}, .node_timeout = 5s},
+                  .endpoints = {{}},
+                  .join_timeout = 1h,
+                  .max_restarts = 2,
+                  .judge = [](const Ending& /*ending*/) { return Ruling{{1}, "again", 1}; }},
+                 Time()) {
+    step(Tick{}, Time());
+    step(first, Time());
+  }
+
+  void step(const Event& first, Time now) {
+    for (std::deque<Event> events{first}; !events.empty(); events.pop_front()) {
+      for (const Action& action : machine_.step(events.front(), now)) {
+        const auto* call = std::get_if<Call>(&action);
+        const auto* send = std::get_if<Send>(&action);
+        const auto* duty = std::get_if<Duty>(&action);
+        if (call && call->contact.id == "own" && call->contact.port == 0) events.emplace_back(Answered{own_line_ = call->line});
+        if (send && send->line == own_line_) events.emplace_back(Received{far_end(), send->message});
+        if (send && send->line == far_end()) events.emplace_back(Received{own_line_, send->message});
+        if (duty && std::holds_alternative<Launch>(*duty)) is_working_ = true;
+        if (duty && std::holds_alternative<StopWorkers>(*duty) && std::exchange(is_working_, false)) {
+          events.emplace_back(WorkersGone{});
+        }
+      }
+    }
+  }
+
+ private:
+  LineId far_end() const { return own_line_ + (LineId{1} << 32) + 1; }
+
+  Participant machine_;
+  LineId own_line_ = 0;
+  bool is_working_ = false;
+};
 
 }  // namespace
 
@@ -42,22 +81,15 @@ void try_input(std::string_view input) {
   try_bytes(input, "sesame");
 
   Time now;
-  const Judge judge = [](const Ending& /*ending*/) { return Ruling{{1}, "again"}; };
-  const Hello own{.min_nodes = 2, .max_nodes = 2};
-  Coordinator coordinator({.max_restarts = 2, .join_deadline = now + 1h, .node_timeout = 5s, .judge = judge});
-  coordinator.step(Coordinator::Received{local_peer, own}, now);
-  Member member({.hello = own, .join_deadline = now + 1h, .node_timeout = 5s, .judge = judge}, now);
-  member.step(Member::Connected{false}, now);
-
-  for (PeerId turn = 0; !input.empty(); ++turn, now += 1s) {
-    const std::string_view line = input.substr(0, input.find('\n'));
-    input.remove_prefix(std::min(line.size() + 1, input.size()));
-    if (const auto message = try_decoding(net::decode_to_coordinator, line)) {
-      coordinator.step(Coordinator::Received{1 + turn / 8, *message}, now);
+  Subject fixed(false, Listening{}), elastic(true, Listening{}), member(true, Found{1});
+  // An empty line of input moves on to a new connection.
+  for (LineId line = 1; !input.empty(); now += 300ms) {
+    const std::string_view text = input.substr(0, input.find('\n'));
+    input.remove_prefix(std::min(text.size() + 1, input.size()));
+    line += text.empty() ? 2 : 0;
+    const auto message = try_decoding(text);
+    for (Subject* subject : {&fixed, &elastic, &member}) {
+      message ? subject->step(Received{line, *message}, now) : subject->step(Tick{}, now);
     }
-    if (const auto message = try_decoding(net::decode_to_member, line)) member.step(Member::Received{*message}, now);
-    if (line.empty()) coordinator.step(Coordinator::Received{local_peer, Done{static_cast<int>(turn % 2)}}, now);
-    coordinator.step(Coordinator::Tick{}, now);
-    member.step(Member::Tick{}, now);
   }
 }
