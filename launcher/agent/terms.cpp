@@ -46,8 +46,8 @@ std::string advice(const job::JobSpec& spec) {
 
 net::Meeting meeting(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
-  return {nodes.host,       nodes.port,           hosting(nodes),   spec.hostname,
-          secret_of(nodes), nodes.secret.empty(), nodes.more_hosts, nodes.more_ports, nodes.more_endpoints};
+  return {nodes.host,           nodes.port,       hosting(nodes),   spec.hostname,       secret_of(nodes),
+          nodes.secret.empty(), nodes.more_hosts, nodes.more_ports, nodes.more_endpoints};
 }
 
 membership::Hello hello(const job::JobSpec& spec) {
@@ -69,7 +69,8 @@ membership::Hello hello(const job::JobSpec& spec) {
 
 std::vector<membership::Contact> endpoints(const job::RendezvousSpec& nodes) {
   std::vector<membership::Contact> contacts{{.host = nodes.host, .address = nodes.host, .port = nodes.port}};
-  for (const auto& [host, port] : nodes.more_endpoints) contacts.push_back({.host = host, .address = host, .port = port});
+  for (const auto& [host, port] : nodes.more_endpoints)
+    contacts.push_back({.host = host, .address = host, .port = port});
   return contacts;
 }
 

@@ -2,6 +2,7 @@
 
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
+#include <sys/wait.h>
 #include <termios.h>
 #include <unistd.h>
 
@@ -51,11 +52,44 @@ class TerminalModes {
   bool saved_;
 };
 
-Exit forward_until_exit(pid_t agent, const sigset_t& watched, int lifeline) {
+class StopWatch {
+ public:
+  StopWatch(pid_t agent, std::optional<std::chrono::milliseconds> limit) : agent_(agent), limit_(limit) {}
+
+  void look() {
+    siginfo_t info{};
+    if (!limit_ || waitid(P_PID, agent_, &info, WSTOPPED | WCONTINUED | WNOHANG) != 0 || info.si_pid == 0) return;
+    left_ = info.si_code == CLD_STOPPED ? limit_ : std::nullopt;
+  }
+
+  // Time is counted in short waits, so that none passes while the guardian is stopped too.
+  int wait(const sigset_t& watched, siginfo_t& info) {
+    if (!left_) return sigwaitinfo(&watched, &info);
+    constexpr std::chrono::milliseconds step{100};
+    const timespec pause{0, std::chrono::nanoseconds(step).count()};
+    const int number = sigtimedwait(&watched, &info, &pause);
+    if (number > 0 || errno != EAGAIN || (*left_ -= step).count() > 0) return number;
+    // Again at each step, for those that forked meanwhile.
+    look();
+    if (!left_ || left_->count() > 0) return number;
+    for (const Descendant& process : descendants([this](const Descendant& child) { return child.pid != agent_; })) {
+      if (process.pid != agent_) kill(process.pid, SIGKILL);
+    }
+    return number;
+  }
+
+ private:
+  pid_t agent_;
+  std::optional<std::chrono::milliseconds> limit_;
+  std::optional<std::chrono::milliseconds> left_;
+};
+
+Exit forward_until_exit(pid_t agent, const sigset_t& watched, int lifeline, StopWatch stops) {
   while (true) {
     siginfo_t info{};
-    const int number = sigwaitinfo(&watched, &info);
+    const int number = stops.wait(watched, info);
     if (number == SIGCHLD) {
+      stops.look();
       while (const auto exit = reap_one()) {
         if (exit->pid == agent) return *exit;
       }
@@ -69,7 +103,8 @@ Exit forward_until_exit(pid_t agent, const sigset_t& watched, int lifeline) {
 
 }  // namespace
 
-Exit guard(const std::set<int>& signals, const std::function<void(AgentLines)>& agent) {
+Exit guard(const std::set<int>& signals, std::optional<std::chrono::milliseconds> stop_limit,
+           const std::function<void(AgentLines)>& agent) {
   const sigset_t watched = block(signals);
   // After `exec idistrun`, the shell's background jobs are our children, and none of our business.
   const std::vector<Descendant> inherited = descendants();
@@ -91,7 +126,7 @@ Exit guard(const std::set<int>& signals, const std::function<void(AgentLines)>& 
     std::abort();
   }
 
-  const Exit exit = forward_until_exit(pid, watched, lifeline.write_end.get());
+  const Exit exit = forward_until_exit(pid, watched, lifeline.write_end.get(), StopWatch(pid, stop_limit));
   if (exit.code != 0 || exit.signal != 0) {
     kill_descendants(kill_patience, [&](const Descendant& child) {
       return child.session == getsid(0) || std::ranges::count(inherited, child.session, &Descendant::session) > 0;

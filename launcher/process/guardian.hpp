@@ -11,6 +11,7 @@
 
 #include <chrono>
 #include <functional>
+#include <optional>
 #include <set>
 
 #include "launcher/process/descendants.hpp"
@@ -34,7 +35,9 @@ struct AgentLines {
 
 // Runs `agent`, which must exit and not return, in a child. Forwards `signals`, apart from those that we were started
 // with ignored. Returns how the agent ended; unless that was with 0, nothing that it started is left.
+// An agent that stays stopped for `stop_limit` has its descendants killed, since other nodes go on without it.
 // No thread may exist yet.
-Exit guard(const std::set<int>& signals, const std::function<void(AgentLines)>& agent);
+Exit guard(const std::set<int>& signals, std::optional<std::chrono::milliseconds> stop_limit,
+           const std::function<void(AgentLines)>& agent);
 
 }  // namespace idistrun::process

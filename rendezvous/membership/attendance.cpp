@@ -51,7 +51,8 @@ void Attendance::welcome(PeerId peer, LineId line) {
   session.gone_at = never;
   lines_[line] = peer;
   const Hello& own = context_.config.hello;
-  context_.send(line, Welcome{own.door, own.id, own.host, context_.epoch, session.backlog.received(), context_.stamp()});
+  context_.send(line,
+                Welcome{own.door, own.id, own.host, context_.epoch, session.backlog.received(), context_.stamp()});
 }
 
 void Attendance::hear(PeerId peer, const Message& message, Duration age) {

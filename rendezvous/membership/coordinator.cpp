@@ -84,7 +84,8 @@ void Coordinator::note_ready(PeerId peer) {
   const Tenure& tenure = roster_.nodes().at(peer).tenure;
   if (tenure.generation == standing_.generation) unaccounted_.erase(tenure.node_rank);
   has_changed_ = has_status_ = true;
-  if (has_begun_ && roster_.available().nodes >= standing_.other_nodes) earliest_start_ = std::min(earliest_start_, context_.now);
+  if (has_begun_ && roster_.available().nodes >= standing_.other_nodes)
+    earliest_start_ = std::min(earliest_start_, context_.now);
   if (phase_ == Phase::gathering) return;
   attendance_.send(peer, news_for_spares());
   const Duration wait = roster_.is_full() ? 0s : std::min(context_.config.last_call, longest_growth_wait);
@@ -166,8 +167,8 @@ void Coordinator::on(PeerId peer, const Interrupt& message) {
     interrupted_at_ = context_.now;
   }
   // A second Ctrl-C on another node, as opposed to one that was sent to all nodes together.
-  const bool insists = message.signal == SIGKILL ||
-                       (message.signal == SIGINT && context_.now - interrupted_at_ > SignalMerger::window);
+  const bool insists =
+      message.signal == SIGKILL || (message.signal == SIGINT && context_.now - interrupted_at_ > SignalMerger::window);
   if (insists) attendance_.hurry();
   if (first || insists) stop(insists ? SIGKILL : message.signal, message.delivered);
 }
@@ -197,7 +198,8 @@ void Coordinator::on(PeerId peer, const Notify& message) {
 void Coordinator::on(PeerId peer, const Note& message) {
   if (message.generation != standing_.generation || !generation_.has(peer)) return;
   const auto& nodes = generation_.by_node_rank();
-  const auto [first, last] = message.to == Note::everyone ? std::pair(nodes.begin(), nodes.end()) : nodes.equal_range(message.to);
+  const auto [first, last] =
+      message.to == Note::everyone ? std::pair(nodes.begin(), nodes.end()) : nodes.equal_range(message.to);
   for (auto node = first; node != last; ++node) attendance_.send(node->second, message);
 }
 
@@ -249,7 +251,8 @@ void Coordinator::tell_of_wait() {
                           unaccounted_.begin()->first);
   }
   const auto left = std::chrono::ceil<Duration>(std::max(join_deadline_, context_.now) - context_.now);
-  attendance_.broadcast(Waiting{status, has_begun_ ? Waiting::For::next_generation : Waiting::For::first_generation, left});
+  attendance_.broadcast(
+      Waiting{status, has_begun_ ? Waiting::For::next_generation : Waiting::For::first_generation, left});
 }
 
 std::optional<std::string> Coordinator::lapse() const {

@@ -89,8 +89,8 @@ void Coordinator::gather() {
   } else if (now < join_deadline_) {
     tell_of_wait();
   } else if (has_begun_) {
-    finish({rendezvous_failure_code,
-            fmt::format("root cause: {}\ntoo few nodes were left, and no more came: {}", standing_.reason, roster_.status())});
+    finish({rendezvous_failure_code, fmt::format("root cause: {}\ntoo few nodes were left, and no more came: {}",
+                                                 standing_.reason, roster_.status())});
   } else {
     finish({rendezvous_failure_code, "rendezvous timed out: " + roster_.status()});
   }
@@ -100,7 +100,8 @@ void Coordinator::record() {
   if (std::exchange(has_changed_, false)) {
     Standing standing = standing_;
     const auto own = roster_.nodes().find(local_peer);
-    const bool counts_itself = own != roster_.nodes().end() && (own->second.state == State::ready || own->second.state == State::benched);
+    const bool counts_itself =
+        own != roster_.nodes().end() && (own->second.state == State::ready || own->second.state == State::benched);
     standing.other_nodes = roster_.available().nodes - (counts_itself ? 1 : 0);
     const bool is_new = phase_ == Phase::recording;
     if (is_new) {
@@ -115,11 +116,13 @@ void Coordinator::record() {
       const auto& [peer, node] = *next;
       if (node.state == State::leaving && !context_.config.has_registry) continue;
       const int held = node.tenure.generation == standing.generation ? node.tenure.node_rank : unstated;
-      candidates.push_back({roster_.contact(peer),
-                            is_new && generation_.has(peer) ? generation_.seats().at(peer).start.place.node_rank : held});
+      candidates.push_back({roster_.contact(peer), is_new && generation_.has(peer)
+                                                       ? generation_.seats().at(peer).start.place.node_rank
+                                                       : held});
     }
     // Until then its inherited council is all that stands for the nodes that have yet to find it.
-    const bool has_gathered = own != roster_.nodes().end() && (phase_ != Phase::gathering || context_.now >= earliest_start_ || !leavers_.empty());
+    const bool has_gathered = own != roster_.nodes().end() &&
+                              (phase_ != Phase::gathering || context_.now >= earliest_start_ || !leavers_.empty());
     if (has_gathered || phase_ == Phase::finished) {
       mandate_->propose(standing, std::move(candidates));
     } else {
@@ -144,7 +147,8 @@ void Coordinator::start_generation() {
   if (store_port == 0) store_port = standing_.serves_store ? config.hello.door : config.endpoints.front().port;
   if (standing_.serves_store) {
     OpenStore store;
-    for (const auto& [peer, _] : generation_.seats()) store.node_addresses.push_back(roster_.nodes().at(peer).route.address);
+    for (const auto& [peer, _] : generation_.seats())
+      store.node_addresses.push_back(roster_.nodes().at(peer).route.address);
     context_.actions.emplace_back(std::move(store));
   } else {
     context_.actions.emplace_back(LeavePortToRank0{});
@@ -198,16 +202,20 @@ void Coordinator::conclude() {
   ending_.evidence = generation_.evidence();
   const Ruling ruling = context_.config.judge(ending_);
   const bool is_lost = !ending_.lost.empty();
-  const bool is_cut_short = is_lost || (regroup_reason_ && !has_certain_failure_ && ruling.finished_workers < generation_.world_size());
-  const bool is_whole = std::ranges::all_of(generation_.seats(), [&](const auto& seat) { return roster_.nodes().contains(seat.first); });
+  const bool is_cut_short =
+      is_lost || (regroup_reason_ && !has_certain_failure_ && ruling.finished_workers < generation_.world_size());
+  const bool is_whole =
+      std::ranges::all_of(generation_.seats(), [&](const auto& seat) { return roster_.nodes().contains(seat.first); });
 
   if (ending_.interruption) return finish(ruling.finish);
   is_regrouping_ = true;
   if (is_cut_short && may_regroup()) {
-    standing_.reason = is_lost ? fmt::format("{} was lost: {}", ending_.lost[0].place.host, ending_.lost[0].how) : *regroup_reason_;
+    standing_.reason =
+        is_lost ? fmt::format("{} was lost: {}", ending_.lost[0].place.host, ending_.lost[0].how) : *regroup_reason_;
   } else if (ruling.could_not_start && standing_.generation > 0 && may_regroup() && swap_out(ruling)) {
     standing_.reason = roster_.host(*generation_.node_of(*ruling.blamed_rank)) + " could not start its workers";
-  } else if (ruling.restart_reason && standing_.restarts < standing_.max_restarts && (is_whole || context_.is_elastic())) {
+  } else if (ruling.restart_reason && standing_.restarts < standing_.max_restarts &&
+             (is_whole || context_.is_elastic())) {
     is_regrouping_ = false;
     ++standing_.restarts;
     standing_.reason = *ruling.restart_reason;
@@ -229,8 +237,11 @@ bool Coordinator::swap_out(const Ruling& ruling) {
   if (!peer || !roster_.nodes().contains(*peer) || roster_.nodes().at(*peer).state != State::ready) return false;
   if (roster_.blame(*peer) < failures_until_swapped && !ruling.could_not_start) return false;
   const std::vector<PeerId> others = roster_.choose(*peer);
-  const auto is_sound_spare = [&](PeerId other) { return !generation_.has(other) && roster_.nodes().at(other).state == State::ready; };
-  if (!roster_.suffices(roster_.size_of(others)) || !(ruling.could_not_start || std::ranges::any_of(others, is_sound_spare))) {
+  const auto is_sound_spare = [&](PeerId other) {
+    return !generation_.has(other) && roster_.nodes().at(other).state == State::ready;
+  };
+  if (!roster_.suffices(roster_.size_of(others)) ||
+      !(ruling.could_not_start || std::ranges::any_of(others, is_sound_spare))) {
     return false;
   }
   roster_.set(*peer, State::benched);

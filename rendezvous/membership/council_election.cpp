@@ -29,7 +29,8 @@ class CouncilElection : public Election {
     for (const auto* council : {&charter().council, &charter().former}) {
       for (const Councillor& each : *council) {
         const auto is_listed = [&](const Contact& other) { return other.id == each.contact.id; };
-        if (each.contact.id != context.id() && std::ranges::none_of(contacts_, is_listed)) contacts_.push_back(each.contact);
+        if (each.contact.id != context.id() && std::ranges::none_of(contacts_, is_listed))
+          contacts_.push_back(each.contact);
       }
     }
     std::vector<std::string> hosts;
@@ -67,9 +68,11 @@ class CouncilElection : public Election {
 
   std::optional<Ballot> vote(const Canvass& canvass) override {
     const Time now = context_.now;
-    const bool is_informed = std::tie(canvass.charter_epoch, canvass.charter_index) >= std::tie(charter().epoch, charter().index);
+    const bool is_informed =
+        std::tie(canvass.charter_epoch, canvass.charter_index) >= std::tie(charter().epoch, charter().index);
     const bool is_free = canvass.binding ? canvass.epoch > context_.epoch : now >= bound_until_ && !binding_;
-    const Ballot ballot{context_.id(), context_.epoch, is_informed && is_free, std::chrono::floor<Duration>(now - context_.heard)};
+    const Ballot ballot{context_.id(), context_.epoch, is_informed && is_free,
+                        std::chrono::floor<Duration>(now - context_.heard)};
     if (ballot.granted && canvass.binding) {
       context_.epoch = canvass.epoch;
       context_.heard = now;
@@ -100,7 +103,8 @@ class CouncilElection : public Election {
     ++round_;
     binding_ = binding;
     // A slow network must not see every round cut short by the next.
-    next_round_ = context_.now + (binding ? std::min<Duration>(call_patience, context_.timing.doubt()) : gap_ + context_.jitter(gap_));
+    next_round_ = context_.now +
+                  (binding ? std::min<Duration>(call_patience, context_.timing.doubt()) : gap_ + context_.jitter(gap_));
     gap_ = std::min(2 * gap_, longest_round_gap);
     if (binding) {
       campaign_epoch_ = context_.epoch = std::max(context_.epoch, highest_epoch_) + 1;
@@ -126,7 +130,8 @@ class CouncilElection : public Election {
 
   void on(const Answered& event, const Errand& /*errand*/) {
     errands_.at(event.line).round = round_;
-    context_.send(event.line, Canvass{charter().job, context_.id(), campaign_epoch_, charter().epoch, charter().index, binding_});
+    context_.send(event.line,
+                  Canvass{charter().job, context_.id(), campaign_epoch_, charter().epoch, charter().index, binding_});
   }
 
   void on(const Unanswered& event, const Errand& errand) {
@@ -162,7 +167,9 @@ class CouncilElection : public Election {
     const auto is_left = [&](const NodeId& id) { return !gone_.contains(id); };
     if (!by_majority(charter(), is_left)) hope_end_ = std::min(hope_end_, context_.now + last_hope);
     if (!has_a_vote(charter(), context_.id())) return;
-    const auto is_possible = [&](const NodeId& id) { return votes_.contains(id) || (is_left(id) && !denials_.contains(id)); };
+    const auto is_possible = [&](const NodeId& id) {
+      return votes_.contains(id) || (is_left(id) && !denials_.contains(id));
+    };
     if (binding_ && !by_majority(charter(), is_possible)) {
       binding_ = false;
       votes_ = {context_.id()};

@@ -68,8 +68,8 @@ struct WorkersGone {
 };
 struct Tick {};
 
-using Event = std::variant<StillSearching, Listening, Found, Answered, Unanswered, Received, Closed, Exchanged, WorkerFailed,
-                           WorkersGone, Interrupt, Notify, Note, Tick>;
+using Event = std::variant<StillSearching, Listening, Found, Answered, Unanswered, Received, Closed, Exchanged,
+                           WorkerFailed, WorkersGone, Interrupt, Notify, Note, Tick>;
 
 struct Search {};  // ends in Listening or Found
 struct Call {      // ends in Answered or Unanswered, unless hung up. The agent may call itself

@@ -42,7 +42,8 @@ void Link::on(const Answered& event) {
 }
 
 void Link::introduce() {
-  if (std::exchange(has_spoken_, true)) return context_.send(*line_, Resume{context_.id(), ++attempt_, backlog_.received()});
+  if (std::exchange(has_spoken_, true))
+    return context_.send(*line_, Resume{context_.id(), ++attempt_, backlog_.received()});
   lease_start_ = context_.now;
   context_.send(*line_, hello_());
 }
@@ -120,7 +121,8 @@ void Link::hear(const Pong& message) {
 void Link::ping() { context_.send(*line_, Ping{context_.stamp(), echo_, backlog_.received()}); }
 
 Time Link::expiry() const {
-  const Time end = is_welcome_ ? context_.patience_end(lease_start_) : std::max(lease_start_, context_.woke) + 2 * call_patience;
+  const Time end =
+      is_welcome_ ? context_.patience_end(lease_start_) : std::max(lease_start_, context_.woke) + 2 * call_patience;
   return hurry_end_ == never ? end : std::min(end, std::max(hurry_end_, heard_ + hurried_patience));
 }
 
@@ -137,7 +139,11 @@ void Link::tick() {
   if (is_line_welcome_) ping();
   if (is_local()) return;
   // TCP backs off during a break, and could stay silent for as long again after it.
-  if (!is_line_welcome_ || context_.now >= heard_ + context_.timing.doubt()) calls_.insert(context_.call(coordinator_));
+  const bool is_pressed = context_.now >= lease_start_ + context_.timing.lease() / 2;
+  if (!is_line_welcome_ ||
+      context_.now >= heard_ + (is_pressed ? 2 * context_.timing.beat() : context_.timing.doubt())) {
+    calls_.insert(context_.call(coordinator_));
+  }
   const auto silence = context_.now - std::max(heard_, context_.woke);
   if (silence >= silence_reported_after && !std::exchange(is_reported_, true)) {
     context_.warn(silence_warning(coordinator_.host));
@@ -170,7 +176,8 @@ void Link::hang_up_others() {
 std::vector<Message> Link::take_messages() {
   const bool is_current = is_leased_ && context_.now < lease_start_ + context_.timing.lease();
   if (is_current || !context_.is_elastic()) return std::exchange(messages_, {});
-  const auto start = std::ranges::find_if(messages_, [](const Message& each) { return std::holds_alternative<Start>(each); });
+  const auto start =
+      std::ranges::find_if(messages_, [](const Message& each) { return std::holds_alternative<Start>(each); });
   std::vector<Message> before(messages_.begin(), start);
   messages_.erase(messages_.begin(), start);
   return before;
@@ -186,7 +193,8 @@ Route Link::route_to_store(const Start& start) const {
   Route route = route_;
   route.port = found_port_ != 0 && start.serves_store ? found_port_ : start.store_port;
   // On the coordinator's machine our own line may run over loopback, which says nothing of the way to other machines.
-  if (route.is_near && !start.coordinator_address.empty()) route.address = route.own_address = start.coordinator_address;
+  if (route.is_near && !start.coordinator_address.empty())
+    route.address = route.own_address = start.coordinator_address;
   if (!start.serves_store && !start.first_node_address.empty()) route.address = start.first_node_address;
   return route;
 }

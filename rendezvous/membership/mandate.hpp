@@ -14,7 +14,8 @@
 
 namespace idistrun::membership {
 
-// A registry has no use for a council's votes, but a successor can find out from this many nodes' ports that they are gone.
+// A registry has no use for a council's votes, but a successor can find out from this many nodes' ports that they are
+// gone.
 inline constexpr std::size_t witness_limit = 64;
 
 // How an agent came to be coordinator.
@@ -32,7 +33,8 @@ class Mandate {
  public:
   Mandate(Context& context, const Accession& accession);
 
-  // `candidates` come best first. The council is the largest odd number of them, since a fourth adds no safety to three.
+  // `candidates` come best first. The council is the largest odd number of them, since a fourth adds no safety to
+  // three.
   void propose(const Standing& standing, std::vector<Councillor> candidates);
   // Whether the last proposal will outlive this coordinator.
   bool is_settled() const;

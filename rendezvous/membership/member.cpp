@@ -119,7 +119,8 @@ void Member::on(const WorkersGone& event) {
 void Member::on(const Interrupt& event) {
   if (!has_begun_) {
     return end_with({.code = event.time_limit ? time_limit_code : 128 + event.signal,
-                     .verdict = (event.time_limit ? "--time-limit ran out" : "interrupted") + (" before the job started: " + status_),
+                     .verdict = (event.time_limit ? "--time-limit ran out" : "interrupted") +
+                                (" before the job started: " + status_),
                      .node_only = true});
   }
   Interrupt request = event;
@@ -156,20 +157,22 @@ void Member::lose_coordinator(const std::string& host, const std::string& how, T
   const bool is_seated = start_ && start_->coordinator.host == host;
   ending_.lost = {{is_seated ? start_->coordinator : Place{host, unstated}, how}};
   if (stop_signals_.empty()) stop_workers(SIGTERM, false);
-  if (context_.is_elastic() && phase_ == Phase::working) fence_ = std::min(fence_, lease_start + context_.timing.fence());
+  if (context_.is_elastic() && phase_ == Phase::working)
+    fence_ = std::min(fence_, lease_start + context_.timing.fence());
   if (!context_.is_elastic() || interrupt_ || has_last_stop_) {
     is_last_ = true;
     if (phase_ != Phase::working) end_with(own_result());
     return;
   }
   context_.warn(host == context_.config.hello.host ? "this node is no longer the coordinator: " + how
-                                                    : fmt::format("lost the coordinator on {}: {}", host, how));
+                                                   : fmt::format("lost the coordinator on {}: {}", host, how));
   is_spare_ = false;
   wait_until(context_.now + context_.config.join_timeout);
 }
 
 void Member::give_up(const std::string& reason) {
-  const std::string cause = ending_.lost.empty() ? "" : context_.config.judge({.lost = ending_.lost}).finish.verdict + "\n";
+  const std::string cause =
+      ending_.lost.empty() ? "" : context_.config.judge({.lost = ending_.lost}).finish.verdict + "\n";
   end_with({.code = rendezvous_failure_code, .verdict = cause + reason, .node_only = true});
 }
 
@@ -214,8 +217,9 @@ void Member::tick() {
   }
   if (phase_ != Phase::waiting || is_spare_) return;
   if (context_.now >= wait_end()) {
-    has_begun_ ? give_up("this node found no way back into the job: " + status_)
-               : end_with({.code = rendezvous_failure_code, .verdict = "rendezvous timed out: " + status_, .node_only = true});
+    has_begun_
+        ? give_up("this node found no way back into the job: " + status_)
+        : end_with({.code = rendezvous_failure_code, .verdict = "rendezvous timed out: " + status_, .node_only = true});
   } else if (context_.now >= next_report_) {
     report_wait();
   }

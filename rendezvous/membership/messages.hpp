@@ -177,8 +177,8 @@ struct Start {
   int role_size = 1;
   std::vector<Run> layout;
   Place place;
-  Place coordinator;                // with an unstated node rank if it is a spare
-  bool serves_store = true;         // otherwise rank 0 does
+  Place coordinator;         // with an unstated node rank if it is a spare
+  bool serves_store = true;  // otherwise rank 0 does
   int store_port = 0;
   std::string coordinator_address;  // where other machines reached it; empty if all nodes share one machine
   std::string first_node_address;   // empty if node 0 is on the coordinator's machine
@@ -200,7 +200,7 @@ struct Released {};
 struct Finish {
   int code = 0;
   std::string verdict;
-  std::string details;  // the judge's, for programs
+  std::string details;     // the judge's, for programs
   bool node_only = false;  // the job may go on elsewhere
 };
 
@@ -208,7 +208,7 @@ struct Finish {
 struct Standing {
   int generation = unstated;  // the last that may have started
   int node_count = 0;         // of that one; 0 once its workers are known to be gone
-  int other_nodes = 0;  // than the coordinator, spares included
+  int other_nodes = 0;        // than the coordinator, spares included
   int restarts = 0;
   int regroupings = 0;
   int max_restarts = 0;
@@ -262,7 +262,8 @@ struct Redirect {
   Contact coordinator;
 };
 
-// Sent to the job's endpoints, where a node may be gathering the same job again, and sent back by those who know better.
+// Sent to the job's endpoints, where a node may be gathering the same job again, and sent back by those who know
+// better.
 struct Invite {
   static constexpr int started = -1;
   static constexpr int lowest = 1 << 16;
@@ -272,8 +273,9 @@ struct Invite {
   Hello terms;
 };
 
-using Message = std::variant<Hello, Resume, Welcome, Dismissed, Goodbye, Ping, Pong, Note, Canvass, Ballot, Redirect, Invite,
-                             Failed, Done, Interrupt, Notify, Acknowledge, Waiting, Charter, Start, Stop, Released, Finish>;
+using Message =
+    std::variant<Hello, Resume, Welcome, Dismissed, Goodbye, Ping, Pong, Note, Canvass, Ballot, Redirect, Invite,
+                 Failed, Done, Interrupt, Notify, Acknowledge, Waiting, Charter, Start, Stop, Released, Finish>;
 
 // These arrive once and in order, however often a session's line breaks.
 inline bool is_counted(const Message& message) { return message.index() >= Message(Failed{}).index(); }

@@ -30,7 +30,9 @@ bool take_own(const Event& event, const auto& owner, const auto& take) {
 Participant::Participant(Config config, Time now)
     : context_(std::move(config), now), member_(context_, link_), deadline_(now) {}
 
-std::optional<Time> Participant::deadline() const { return deadline_ == never ? std::nullopt : std::optional(deadline_); }
+std::optional<Time> Participant::deadline() const {
+  return deadline_ == never ? std::nullopt : std::optional(deadline_);
+}
 
 std::vector<Action> Participant::step(const Event& event, Time now) {
   if (is_retired_) return {};
@@ -51,8 +53,9 @@ std::vector<Action> Participant::step(const Event& event, Time now) {
     is_retired_ = true;
     context_.actions.emplace_back(Retire{});
   }
-  deadline_ = std::min({member_.deadline(), link_ ? link_->deadline() : never, election_ ? election_->deadline() : never,
-                        coordinator_ ? coordinator_->deadline() : never, recruiter_ ? recruiter_->deadline() : never});
+  deadline_ =
+      std::min({member_.deadline(), link_ ? link_->deadline() : never, election_ ? election_->deadline() : never,
+                coordinator_ ? coordinator_->deadline() : never, recruiter_ ? recruiter_->deadline() : never});
   return std::exchange(context_.actions, {});
 }
 
@@ -96,7 +99,8 @@ bool Participant::take_for_recruiter(const Event& event) {
       recruiter_->finish(each.line, is_ours ? Recruiter::interval : Duration(Recruiter::stranger_interval));
       if (invite) weigh(*invite, each.route);
     } else if constexpr (std::is_same_v<Kind, Unanswered>) {
-      recruiter_->finish(each.line, each.objection.empty() ? Recruiter::interval : Duration(Recruiter::stranger_interval));
+      recruiter_->finish(each.line,
+                         each.objection.empty() ? Recruiter::interval : Duration(Recruiter::stranger_interval));
     } else {
       const bool is_ours = each.kind != Closed::Kind::mismatch;
       recruiter_->finish(each.line, is_ours ? Recruiter::interval : Duration(Recruiter::stranger_interval));
@@ -178,8 +182,9 @@ void Participant::advance_coordinator() {
     return;
   }
   const bool serves_store = context_.charter ? context_.charter->standing.serves_store : context_.config.serves_store;
-  const bool recruits = !context_.config.has_registry && !coordinator_->is_finished() &&
-                        (coordinator_->has_begun() ? context_.is_elastic() && serves_store : context_.config.endpoints.size() > 1);
+  const bool recruits =
+      !context_.config.has_registry && !coordinator_->is_finished() &&
+      (coordinator_->has_begun() ? context_.is_elastic() && serves_store : context_.config.endpoints.size() > 1);
   if (recruits && !recruiter_) recruiter_.emplace(context_, own_endpoint_);
   if (recruiter_) recruits ? recruiter_->tick() : recruiter_->end();
   if (!recruits) recruiter_.reset();
@@ -233,7 +238,8 @@ void Participant::advance_search() {
   election_->tick();
   member_.set_status(election_->status);
   if (const auto accession = election_->won) return take_office(accession);
-  if (const auto lead = std::exchange(election_->lead, std::nullopt); lead && (!link_ || link_->coordinator().id != lead->id)) {
+  if (const auto lead = std::exchange(election_->lead, std::nullopt);
+      lead && (!link_ || link_->coordinator().id != lead->id)) {
     follow(*lead);
   }
   if (const auto dead_end = election_->dead_end) {
@@ -250,7 +256,8 @@ void Participant::follow(const Contact& coordinator) {
 
 void Participant::take_office(const std::optional<Accession>& accession) {
   end_election();
-  if (accession && !context_.config.has_registry && accession->charter.standing.serves_store && context_.job_port == 0) {
+  if (accession && !context_.config.has_registry && accession->charter.standing.serves_store &&
+      context_.job_port == 0) {
     context_.actions.emplace_back(TakePort{});
   }
   coordinator_.emplace(context_, accession);

@@ -1,5 +1,6 @@
 // Keeps one job from being gathered twice. Whoever owns an endpoint listens there and starts to gather, be it one of a
-// list or a restarted first node. So a coordinator calls the other endpoints again and again, and the lesser one yields.
+// list or a restarted first node. So a coordinator calls the other endpoints again and again, and the lesser one
+// yields.
 #pragma once
 
 #include <map>

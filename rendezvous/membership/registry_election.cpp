@@ -78,15 +78,17 @@ class RegistryElection : public Election {
     seen_ = event;
     const auto& charter = event.charter;
     // After so long, the entry may have said that the job is over, and expired.
-    const bool is_long_ago = context_.now > context_.lease_start + context_.config.join_timeout + context_.timing.vacated();
-    if (standing_ && (charter ? charter->standing.is_over || (context_.charter && charter->job != context_.charter->job) : is_long_ago)) {
+    const bool is_long_ago =
+        context_.now > context_.lease_start + context_.config.join_timeout + context_.timing.vacated();
+    if (standing_ && (charter ? charter->standing.is_over || (context_.charter && charter->job != context_.charter->job)
+                              : is_long_ago)) {
       dead_end = "the job has ended without this node";
     } else if (is_open()) {
       next_poll_ = context_.now;
     } else {
       lead = charter->holder;
-      status = fmt::format("the registry names {} as the coordinator, which does not answer at {}, port {}",
-                           lead->host, lead->address.empty() ? "localhost" : lead->address, lead->port);
+      status = fmt::format("the registry names {} as the coordinator, which does not answer at {}, port {}", lead->host,
+                           lead->address.empty() ? "localhost" : lead->address, lead->port);
       if (!standing_) context_.charter = charter;
     }
   }

@@ -74,9 +74,10 @@ std::optional<std::string> Roster::contradiction(const Hello& hello) const {
   }
   // Each node times by it how long the others' workers can outlive a break.
   if (own.bounds.is_elastic && hello.node_timeout != own.node_timeout) {
-    return fmt::format("{} has --node-timeout {}, but {} has --node-timeout {}; give every node of an elastic job the same",
-                       hello.host, static_cast<double>(hello.node_timeout.count()) / 1000, own.host,
-                       static_cast<double>(own.node_timeout.count()) / 1000);
+    return fmt::format(
+        "{} has --node-timeout {}, but {} has --node-timeout {}; give every node of an elastic job the same",
+        hello.host, static_cast<double>(hello.node_timeout.count()) / 1000, own.host,
+        static_cast<double>(own.node_timeout.count()) / 1000);
   }
   const auto role = roles_.find(hello.role);
   if (own.run_id.empty() && role != roles_.end() && role->second.program != hello.program) {
@@ -101,7 +102,8 @@ std::optional<std::string> Roster::objection(const Hello& hello, bool has_begun)
                        terms_.host, bounds().max_nodes, hello.host);
   }
   if (hello.workers > bounds().max_workers) {
-    return fmt::format("{} has {} workers, but the job takes at most {}", hello.host, hello.workers, bounds().max_workers);
+    return fmt::format("{} has {} workers, but the job takes at most {}", hello.host, hello.workers,
+                       bounds().max_workers);
   }
   if (has_begun && !hello.can_run) return hello.host + " cannot run the program";
   return std::nullopt;
@@ -122,7 +124,8 @@ void Roster::remove(PeerId peer) {
   set(peer, State::leaving);
   const Hello& hello = nodes_.at(peer).hello;
   const auto [first, last] = claims_.equal_range(hello.node_rank);
-  if (const auto claim = std::find_if(first, last, [&](const auto& each) { return each.second == peer; }); claim != last) {
+  if (const auto claim = std::find_if(first, last, [&](const auto& each) { return each.second == peer; });
+      claim != last) {
     claims_.erase(claim);
   }
   if (--roles_.at(hello.role).nodes == 0) roles_.erase(hello.role);
@@ -138,13 +141,15 @@ void Roster::set(PeerId peer, State state) {
   available_.workers += change * node.hello.workers;
 }
 
-bool Roster::suffices(Size size) const { return size.nodes >= bounds().min_nodes && size.workers >= bounds().min_workers; }
-
-bool Roster::is_full() const { return available_.nodes >= bounds().max_nodes || available_.workers >= bounds().max_workers; }
-
-bool Roster::can_spare(PeerId peer) const {
-  return suffices(size_of(choose(peer)));
+bool Roster::suffices(Size size) const {
+  return size.nodes >= bounds().min_nodes && size.workers >= bounds().min_workers;
 }
+
+bool Roster::is_full() const {
+  return available_.nodes >= bounds().max_nodes || available_.workers >= bounds().max_workers;
+}
+
+bool Roster::can_spare(PeerId peer) const { return suffices(size_of(choose(peer))); }
 
 Roster::Size Roster::size_of(const std::vector<PeerId>& peers) const {
   Size size{.nodes = static_cast<int>(peers.size())};
@@ -185,10 +190,12 @@ std::string Roster::status() const {
   }
   const int joined = available_.nodes;
   if (joined >= bounds().min_nodes && available_.workers < bounds().min_workers) {
-    return fmt::format("{} of at least {} workers joined ({})", available_.workers, bounds().min_workers, some_of(hosts));
+    return fmt::format("{} of at least {} workers joined ({})", available_.workers, bounds().min_workers,
+                       some_of(hosts));
   }
   if (bounds().min_nodes < bounds().max_nodes) {
-    return fmt::format("{} of {} to {} nodes joined ({})", joined, bounds().min_nodes, bounds().max_nodes, some_of(hosts));
+    return fmt::format("{} of {} to {} nodes joined ({})", joined, bounds().min_nodes, bounds().max_nodes,
+                       some_of(hosts));
   }
   const int wanted = bounds().max_nodes;
   std::string text = fmt::format("{} of {} nodes joined ({})", joined, wanted, some_of(hosts));
@@ -250,12 +257,15 @@ std::map<PeerId, Start> Roster::assign(const std::vector<PeerId>& peers) const {
     starts[peer] = {.role_first_rank = role_sizes[hello.role], .place = place};
     role_sizes[hello.role] += hello.workers;
     shared.world_size += hello.workers;
-    if (shared.layout.empty() || shared.layout.back().workers != hello.workers) shared.layout.push_back({0, hello.workers});
+    if (shared.layout.empty() || shared.layout.back().workers != hello.workers)
+      shared.layout.push_back({0, hello.workers});
     ++shared.layout.back().nodes;
     if (peer == local_peer) shared.coordinator = place;
     if (shared.coordinator_address.empty() && !route.is_near) shared.coordinator_address = route.own_address;
     if (place.node_rank == 0) {
-      shared.first_node_address = !hello.advertised_address.empty() ? hello.advertised_address : route.is_near ? "" : route.address;
+      shared.first_node_address = !hello.advertised_address.empty() ? hello.advertised_address
+                                  : route.is_near                   ? ""
+                                                                    : route.address;
     }
   }
   for (auto& [peer, start] : starts) {

@@ -19,7 +19,9 @@ class Timing {
 
   Duration beat() const { return std::clamp<Duration>(timeout_ / 20, Duration(20), std::chrono::seconds(1)); }
   // After this much silence, the line itself is in doubt.
-  Duration doubt() const { return std::min(std::max<Duration>(4 * beat(), std::chrono::seconds(1)), timeout_ / 2 + beat()); }
+  Duration doubt() const {
+    return std::min(std::max<Duration>(4 * beat(), std::chrono::seconds(1)), timeout_ / 2 + beat());
+  }
   // A lease is three beats old when a break begins, and needs five more to be renewed when it ends.
   Duration lease() const { return timeout_ + 8 * beat(); }
   // Workers that have outlasted their lease by half the timeout are killed.

@@ -91,7 +91,8 @@ void Channel::read() {
   if (!error || error == asio::error::would_block) return await_bytes();
   // A write may have been the one to hear of it.
   if (write_error_) error = write_error_;
-  const bool closed = error == asio::error::eof || error == asio::error::connection_reset || error == asio::error::broken_pipe;
+  const bool closed =
+      error == asio::error::eof || error == asio::error::connection_reset || error == asio::error::broken_pipe;
   closed ? fail("its launcher closed the connection", Kind::by_peer) : fail("the connection broke: " + error.message());
 }
 

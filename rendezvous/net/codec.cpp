@@ -21,9 +21,13 @@ struct Writer {
   json& object;
 
   template <class Number>
-  void operator()(const char* name, Number value, Number /*low*/, Number /*high*/) { object[name] = static_cast<int>(value); }
+  void operator()(const char* name, Number value, Number /*low*/, Number /*high*/) {
+    object[name] = static_cast<int>(value);
+  }
   void operator()(const char* name, std::int64_t& value) { object[name] = value; }
-  void operator()(const char* name, Duration& value) { object[name] = std::min<std::int64_t>(value.count(), amount_limit); }
+  void operator()(const char* name, Duration& value) {
+    object[name] = std::min<std::int64_t>(value.count(), amount_limit);
+  }
   void operator()(const char* name, bool& value) { object[name] = value; }
   void operator()(const char* name, std::string& value) { object[name] = value; }
   template <class Part>
@@ -46,7 +50,8 @@ struct Reader {
 
   std::int64_t number(const char* name, std::int64_t low, std::int64_t high) const {
     const json& value = object.at(name);
-    if (!value.is_number_integer() || value.get<double>() < static_cast<double>(low) || value.get<double>() > static_cast<double>(high)) {
+    if (!value.is_number_integer() || value.get<double>() < static_cast<double>(low) ||
+        value.get<double>() > static_cast<double>(high)) {
       throw ProtocolError(std::string("it sent an impossible ") + name);
     }
     return value.get<std::int64_t>();
@@ -88,7 +93,8 @@ Message read_alternative(const json& object) {
   if constexpr (index == std::variant_size_v<Message>) {
     throw ProtocolError("it sent a message of an unknown type");
   } else {
-    if (object.at("type").get_ref<const std::string&>() != wire::types[index]) return read_alternative<index + 1>(object);
+    if (object.at("type").get_ref<const std::string&>() != wire::types[index])
+      return read_alternative<index + 1>(object);
     std::variant_alternative_t<index, Message> message;
     Reader reader{object};
     wire::fields(message, reader);
@@ -122,7 +128,8 @@ Message read(std::string_view payload, bool is_entry) {
     Message message = read_alternative(object);
     check(message);
     // Only a registry does without one.
-    if (const auto* charter = std::get_if<Charter>(&message); charter ? !is_entry && charter->council.empty() : is_entry) {
+    if (const auto* charter = std::get_if<Charter>(&message);
+        charter ? !is_entry && charter->council.empty() : is_entry) {
       throw ProtocolError("it sent an impossible charter");
     }
     return message;

@@ -33,8 +33,8 @@ class Dialling : public std::enable_shared_from_this<Dialling> {
   using Done = std::function<void(Dialled dialled)>;
 
   // `done` is called once, from the event loop, unless it is cancelled first.
-  static std::shared_ptr<Dialling> start(const boost::asio::any_io_executor& executor, const std::string& hosts, int port,
-                                         const std::string& secret, Done done);
+  static std::shared_ptr<Dialling> start(const boost::asio::any_io_executor& executor, const std::string& hosts,
+                                         int port, const std::string& secret, Done done);
   void cancel();
 
  private:

@@ -16,8 +16,10 @@ inline constexpr int count_limit = INT_MAX / 2;  // so that counting on from it 
 inline constexpr int port_limit = 65535;
 
 // In the order of Message's alternatives.
-inline constexpr std::array types{"hello", "resume", "welcome", "dismissed", "goodbye", "ping", "pong", "note",
-    "canvass", "ballot", "redirect", "invite", "failed", "done", "interrupt", "notify", "acknowledge", "waiting", "charter", "start", "stop", "released", "finish"};
+inline constexpr std::array types{"hello",   "resume", "welcome",   "dismissed", "goodbye",     "ping",
+                                  "pong",    "note",   "canvass",   "ballot",    "redirect",    "invite",
+                                  "failed",  "done",   "interrupt", "notify",    "acknowledge", "waiting",
+                                  "charter", "start",  "stop",      "released",  "finish"};
 static_assert(types.size() == std::variant_size_v<Message>);
 
 void fields(Dismissed& /*m*/, auto& /*field*/) {}
@@ -48,7 +50,7 @@ void fields(Hello& m, auto& field) {
   field("program", m.program);
   field("host", m.host);
   field("workers", m.workers, 1, most);
-  field("node_rank", m.node_rank, unstated, m.bounds.max_nodes-1);
+  field("node_rank", m.node_rank, unstated, m.bounds.max_nodes - 1);
   field("insists", m.insists);
   field("scheduler_order", m.scheduler_order, unstated, INT_MAX);
   field("advertised_address", m.advertised_address);
@@ -72,9 +74,7 @@ void fields(Welcome& m, auto& field) {
   field("received", m.received);
   field("sent", m.sent);
 }
-void fields(Goodbye& m, auto& field) {
-  field("gone", m.gone);
-}
+void fields(Goodbye& m, auto& field) { field("gone", m.gone); }
 void fields(Ping& m, auto& field) {
   field("sent", m.sent);
   field("echo", m.echo);
@@ -106,9 +106,7 @@ void fields(Ballot& m, auto& field) {
   field("granted", m.granted);
   field("quiet", m.quiet);
 }
-void fields(Redirect& m, auto& field) {
-  field("coordinator", m.coordinator);
-}
+void fields(Redirect& m, auto& field) { field("coordinator", m.coordinator); }
 void fields(Invite& m, auto& field) {
   field("coordinator", m.coordinator);
   field("precedence", m.precedence, Invite::started, Invite::lowest);
@@ -123,17 +121,13 @@ void fields(Done& m, auto& field) {
   field("evidence", m.evidence);
 }
 void fields(Interrupt& m, auto& field) {
-  field("signal", m.signal, 1, NSIG-1);
+  field("signal", m.signal, 1, NSIG - 1);
   field("delivered", m.delivered);
   field("time_limit", m.time_limit);
   field("leaves", m.leaves);
 }
-void fields(Notify& m, auto& field) {
-  field("signal", m.signal, 1, NSIG-1);
-}
-void fields(Acknowledge& m, auto& field) {
-  field("index", m.index, 0, count_limit);
-}
+void fields(Notify& m, auto& field) { field("signal", m.signal, 1, NSIG - 1); }
+void fields(Acknowledge& m, auto& field) { field("index", m.index, 0, count_limit); }
 void fields(Waiting& m, auto& field) {
   field("status", m.status);
   field("what", m.what, Waiting::For::first_generation, Waiting::For::vacancy);
@@ -193,7 +187,7 @@ void fields(Start& m, auto& field) {
 }
 void fields(Stop& m, auto& field) {
   field("generation", m.generation, 0, count_limit);
-  field("signal", m.signal, 1, NSIG-1);
+  field("signal", m.signal, 1, NSIG - 1);
   field("delivered", m.delivered);
   field("is_last", m.is_last);
 }

@@ -68,7 +68,8 @@ void Lines::send(LineId line, const membership::Message& message) {
   const Line& entry = found->second;
   if (entry.channel) entry.channel->send(encode(message));
   // Through the codec, so that text which is not UTF-8 changes in the same way as the other nodes' does.
-  if (entry.other_end) post(*entry.other_end, membership::Received{*entry.other_end, decode(encode(message)), entry.route});
+  if (entry.other_end)
+    post(*entry.other_end, membership::Received{*entry.other_end, decode(encode(message)), entry.route});
 }
 
 void Lines::post(LineId line, membership::Event event) {

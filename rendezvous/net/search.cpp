@@ -89,7 +89,8 @@ class Search {
       } else {
         addresses[index] = co_await look_up(meeting_.host);
       }
-      const bool owner = named || std::ranges::any_of(addresses[index], [](const auto& a) { return interface_of(a).has_value(); });
+      const bool owner =
+          named || std::ranges::any_of(addresses[index], [](const auto& a) { return interface_of(a).has_value(); });
       if (owner && meeting_.hosting != Hosting::never) {
         if (take_port(static_cast<int>(index))) co_return true;
       } else if (meeting_.hosting == Hosting::if_called && !offer_ && !is_list) {

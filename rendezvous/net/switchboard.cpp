@@ -142,9 +142,10 @@ void Switchboard::take_job_port(Listener listener, int endpoint) {
 
 void Switchboard::warn_if_open(int port) {
   if (!settings_.meeting.secret.empty() && !settings_.meeting.is_secret_public) return;
-  perform(membership::Warn{fmt::format("port {} is open to the network with no secret, so any host that reaches it can join; "
-                                       "give all nodes the same --secret-file or IDIST_SECRET",
-                                       port)});
+  perform(membership::Warn{
+      fmt::format("port {} is open to the network with no secret, so any host that reaches it can join; "
+                  "give all nodes the same --secret-file or IDIST_SECRET",
+                  port)});
 }
 
 void Switchboard::perform(const membership::TakePort& /*action*/) {
@@ -173,7 +174,8 @@ void Switchboard::accept_store_client(Socket socket) {
   const membership::Route route = route_of(socket);
   const auto contains = [&](const std::string& network) { return is_within(route.address, network); };
   if (route.address.empty()) return;
-  if (route.is_near || node_addresses_->contains(route.address) || std::ranges::any_of(settings_.store_networks, contains)) {
+  if (route.is_near || node_addresses_->contains(route.address) ||
+      std::ranges::any_of(settings_.store_networks, contains)) {
     handlers_.store_client(std::move(socket));
   } else if (!std::exchange(warned_of_outsider_, true)) {
     perform(membership::Warn{"refused a connection to the store from " + route.address +
@@ -193,7 +195,8 @@ void Switchboard::on_exchanged(const registry::Outcome& outcome) {
   try {
     if (event.error.empty() && event.version != 0) event.charter = decode_entry(outcome.entry.text);
   } catch (const ProtocolError&) {
-    event.error = "the registry's entry for this job is from another version of idistrun; give this job another --rdzv-id";
+    event.error =
+        "the registry's entry for this job is from another version of idistrun; give this job another --rdzv-id";
     is_hopeless = true;
   }
   // A job that is running rides out whatever happens to the registry, for as long as its lease allows.

@@ -35,8 +35,8 @@ class Switchboard {
   };
 
   // `registry` may be null.
-  Switchboard(const boost::asio::any_io_executor& executor, Settings settings, std::unique_ptr<registry::Registry> registry,
-              Handlers handlers);
+  Switchboard(const boost::asio::any_io_executor& executor, Settings settings,
+              std::unique_ptr<registry::Registry> registry, Handlers handlers);
 
   void start();
   void handle(membership::Event event);

@@ -55,7 +55,8 @@ class Subject {
         const auto* call = std::get_if<Call>(&action);
         const auto* send = std::get_if<Send>(&action);
         const auto* duty = std::get_if<Duty>(&action);
-        if (call && call->contact.id == "own" && call->contact.port == 0) events.emplace_back(Answered{own_line_ = call->line});
+        if (call && call->contact.id == "own" && call->contact.port == 0)
+          events.emplace_back(Answered{own_line_ = call->line});
         if (send && send->line == own_line_) events.emplace_back(Received{far_end(), send->message});
         if (send && send->line == far_end()) events.emplace_back(Received{own_line_, send->message});
         if (duty && std::holds_alternative<Launch>(*duty)) is_working_ = true;

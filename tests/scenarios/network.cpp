@@ -59,12 +59,14 @@ void Network::call(int agent, LineId line, const Contact& contact, std::function
   caller.ends[line] = {};
   const bool is_self = contact.port == 0;
   const int host = contact.address.empty() ? caller.host : std::stoi(contact.address.substr(1));
-  agenda_.after(is_self ? 0ms : agenda_.below(3 * latency_), [=, this, port = is_self ? first_door + agent : contact.port] {
-    try_call(agent, line, host, port, agenda_.now() + call_patience, answered);
-  });
+  agenda_.after(is_self ? 0ms : agenda_.below(3 * latency_),
+                [=, this, port = is_self ? first_door + agent : contact.port] {
+                  try_call(agent, line, host, port, agenda_.now() + call_patience, answered);
+                });
 }
 
-void Network::try_call(int agent, LineId line, int host, int port, Time end, const std::function<Event(const Route&)>& answered) {
+void Network::try_call(int agent, LineId line, int host, int port, Time end,
+                       const std::function<Event(const Route&)>& answered) {
   Agent& caller = agents_.at(agent);
   if (!caller.ends.contains(line)) return;
   const auto listener = listeners_.find({host, port});
@@ -99,7 +101,8 @@ void Network::transmit(const End& from, Arrival arrival) {
   }
   Time& last = connection.last_arrival.at(from.side);
   last = std::max(last, time);
-  agenda_.at(last, [this, receiver, arrival = std::move(arrival)]() mutable { deliver_(receiver, std::move(arrival)); });
+  agenda_.at(last,
+             [this, receiver, arrival = std::move(arrival)]() mutable { deliver_(receiver, std::move(arrival)); });
 }
 
 void Network::send(int agent, LineId line, Message message) {
@@ -109,18 +112,20 @@ void Network::send(int agent, LineId line, Message message) {
   require(found->second.connection != nullptr, "nothing is sent on a call that has not been answered");
   ++messages_;
   const auto& [connection, side] = found->second;
-  transmit(found->second, [this, connection, far = 1 - side, message = std::move(message)]() mutable -> std::optional<Event> {
-    if (!connection->is_open.at(far) || connection->is_broken) return std::nullopt;
-    const auto host = [&](int end) { return agents_.at(connection->agents.at(end)).host; };
-    return Received{connection->lines.at(far), std::move(message), route(host(far), host(1 - far), 0)};
-  });
+  transmit(found->second,
+           [this, connection, far = 1 - side, message = std::move(message)]() mutable -> std::optional<Event> {
+             if (!connection->is_open.at(far) || connection->is_broken) return std::nullopt;
+             const auto host = [&](int end) { return agents_.at(connection->agents.at(end)).host; };
+             return Received{connection->lines.at(far), std::move(message), route(host(far), host(1 - far), 0)};
+           });
 }
 
 void Network::close_far_end(const End& from) {
   transmit(from, [this, connection = from.connection, far = 1 - from.side]() -> std::optional<Event> {
     if (!std::exchange(connection->is_open.at(far), false)) return std::nullopt;
     agents_.at(connection->agents.at(far)).ends.erase(connection->lines.at(far));
-    return Closed{connection->lines.at(far), "closed", connection->is_broken ? Closed::Kind::broken : Closed::Kind::by_peer};
+    return Closed{connection->lines.at(far), "closed",
+                  connection->is_broken ? Closed::Kind::broken : Closed::Kind::by_peer};
   });
 }
 

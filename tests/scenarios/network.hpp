@@ -73,7 +73,8 @@ class Network {
   const Cut* cut_between(int from, int to, Time time) const;
   bool is_passable(int one, int other) const;
   Route route(int from, int to, int port) const;
-  void try_call(int agent, LineId line, int host, int port, Time end, const std::function<Event(const Route&)>& answered);
+  void try_call(int agent, LineId line, int host, int port, Time end,
+                const std::function<Event(const Route&)>& answered);
   void transmit(const End& from, Arrival arrival);
   void close_far_end(const End& from);
 

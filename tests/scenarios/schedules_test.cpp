@@ -35,12 +35,14 @@ class Schedule {
     const int faults = dice_.below(4);
     for (int fault = 0; fault < faults; ++fault) strike(simulator, dice_.below(count()), dice_.below(2 * timeout()));
     const auto& ended = simulator.run();
-    const bool succeeded = std::ranges::any_of(ended, [](const Node& node) { return node.result && node.result->code == 0; });
+    const bool succeeded =
+        std::ranges::any_of(ended, [](const Node& node) { return node.result && node.result->code == 0; });
     for (const Node& node : ended) {
       if (faults == 0) require(node.result->verdict == ended[0].result->verdict, "all nodes have one verdict");
       if (succeeded) require(node.last_evidence.starts_with("fine"), "a success is everyone's");
       for (const Start& start : node.launches) {
-        require(node.hello.node_rank == unstated || start.place.node_rank == node.hello.node_rank, "stated ranks are kept");
+        require(node.hello.node_rank == unstated || start.place.node_rank == node.hello.node_rank,
+                "stated ranks are kept");
         require(start.restarts == start.generation, "only restarts make generations");
       }
     }
@@ -63,7 +65,8 @@ class Schedule {
     }
     Simulator simulator(nodes_, settings_);
     for (const auto& [node, time] : crashes) simulator.crash(node, time);
-    for (int faults = dice_.below(6); faults > 0; --faults) strike(simulator, dice_.below(count()), dice_.below(3 * timeout()));
+    for (int faults = dice_.below(6); faults > 0; --faults)
+      strike(simulator, dice_.below(count()), dice_.below(3 * timeout()));
     simulator.run();
   }
 
@@ -95,10 +98,12 @@ class Schedule {
     Simulator simulator(nodes_, settings_);
     for (int faults = 1 + dice_.below(3); faults > 0; --faults) {
       const Duration begin = dice_.below(2) == 0 ? 0ms : dice_.below(timeout() / 2);
-      disturb(simulator, dice_.below(hosts), when + begin, timeout() - begin - 1ms - (dice_.below(2) == 0 ? 0ms : dice_.below(timeout() / 3)));
+      disturb(simulator, dice_.below(hosts), when + begin,
+              timeout() - begin - 1ms - (dice_.below(2) == 0 ? 0ms : dice_.below(timeout() / 3)));
     }
     for (const Node& node : simulator.run()) {
-      require(node.result->code == 0 && node.launches.size() == 1 && node.signals.empty(), "a short break costs nothing");
+      require(node.result->code == 0 && node.launches.size() == 1 && node.signals.empty(),
+              "a short break costs nothing");
     }
   }
 
@@ -113,7 +118,8 @@ class Schedule {
       disturb(simulator, dice_.below(hosts), when + dice_.below(2 * timeout()), dice_.below(2 * timeout()));
     }
     for (const Node& node : simulator.run()) {
-      require(node.result->code == 0 && node.launches.back().node_count == hosts, "once healed, all finish the job together");
+      require(node.result->code == 0 && node.launches.back().node_count == hosts,
+              "once healed, all finish the job together");
       require(node.launches.back().restarts == 0, "regrouping costs no restart");
     }
   }

@@ -66,7 +66,8 @@ void Simulator::crash(int node, Duration at) {
     if (!is_up(node)) return;
     trace(node, "crashes");
     nodes_[node].crashed = true;
-    if (std::exchange(nodes_[node].working, false)) --working_[{agents_[node].job, nodes_[node].launches.back().generation}];
+    if (std::exchange(nodes_[node].working, false))
+      --working_[{agents_[node].job, nodes_[node].launches.back().generation}];
     network_.detach(node);
   });
 }
@@ -107,7 +108,8 @@ void Simulator::tell(int node, Duration at, Event event) {
 const std::vector<Node>& Simulator::run() {
   agenda_.run();
   for (int node = 0; node < std::ssize(nodes_); ++node) {
-    require(nodes_[node].crashed || (nodes_[node].result && agents_[node].is_retired), "every node that is alive exits");
+    require(nodes_[node].crashed || (nodes_[node].result && agents_[node].is_retired),
+            "every node that is alive exits");
   }
   return nodes_;
 }
@@ -121,7 +123,8 @@ void Simulator::start(int node) {
                 .max_restarts = settings_.max_restarts,
                 .max_regroupings = settings_.max_regroupings,
                 .judge = judge};
-  for (int host = 0; host < settings_.endpoints; ++host) config.endpoints.push_back({.address = fmt::format("n{}", host), .port = job_port});
+  for (int host = 0; host < settings_.endpoints; ++host)
+    config.endpoints.push_back({.address = fmt::format("n{}", host), .port = job_port});
   config.hello.id = fmt::format("{}-{}", agenda_.below(1000000), node);
   config.hello.node_timeout = settings_.node_timeout;
   const int door = network_.attach(node, nodes_[node].host);
@@ -172,7 +175,8 @@ void Simulator::search(int node) {
   }
   const LineId line = network_.number_line();
   agents_[node].search_line = line;
-  const Contact endpoint{.address = fmt::format("n{}", agents_[node].searches++ % settings_.endpoints), .port = job_port};
+  const Contact endpoint{.address = fmt::format("n{}", agents_[node].searches++ % settings_.endpoints),
+                         .port = job_port};
   network_.call(node, line, endpoint, [line](const Route& route) { return Found{line, route}; });
 }
 
@@ -180,7 +184,8 @@ void Simulator::perform(int node, Action action) {
   if (auto* send = std::get_if<Send>(&action)) {
     network_.send(node, send->line, std::move(send->message));
   } else if (const auto* call = std::get_if<Call>(&action)) {
-    network_.call(node, call->line, call->contact, [line = call->line](const Route& route) { return Answered{line, route}; });
+    network_.call(node, call->line, call->contact,
+                  [line = call->line](const Route& route) { return Answered{line, route}; });
   } else if (const auto* hang_up = std::get_if<HangUp>(&action)) {
     network_.hang_up(node, hang_up->line);
   } else if (auto* exchange = std::get_if<Exchange>(&action)) {
@@ -225,7 +230,8 @@ void Simulator::launch(int node, const Start& start) {
   Node& state = nodes_[node];
   trace(node, fmt::format("starts generation {} as node {} of {} under {}: {}", start.generation, start.place.node_rank,
                           start.node_count, start.coordinator.host, start.reason));
-  require(!state.working && (state.launches.empty() || start.generation > state.launches.back().generation), "generations follow one another");
+  require(!state.working && (state.launches.empty() || start.generation > state.launches.back().generation),
+          "generations follow one another");
   check_chain(node, start);
   state.launches.push_back(start);
   state.launched_at.push_back(agenda_.elapsed());
@@ -235,7 +241,9 @@ void Simulator::launch(int node, const Start& start) {
                         ? state.fates[start.generation]
                         : Fate{.after = std::max<Duration>(10s, settings_.work_end - agenda_.elapsed())};
   end_workers(node, fate.after, fate.kind,
-              fate.kind == Fate::Kind::succeed ? "fine " : fate.kind == Fate::Kind::fail ? "failed " : "victim ");
+              fate.kind == Fate::Kind::succeed ? "fine "
+              : fate.kind == Fate::Kind::fail  ? "failed "
+                                               : "victim ");
 }
 
 void Simulator::check_chain(int node, const Start& start) {
@@ -263,8 +271,8 @@ void Simulator::check_chain(int node, const Start& start) {
   require(generations.rbegin()->first == start.generation, "no generation starts after a later one");
   require(start.restarts <= settings_.max_restarts, "restarts keep their limit");
   const Start& other = places.begin()->second;
-  require(other.world_size == start.world_size && other.node_count == start.node_count && other.restarts == start.restarts &&
-              other.coordinator.host == start.coordinator.host,
+  require(other.world_size == start.world_size && other.node_count == start.node_count &&
+              other.restarts == start.restarts && other.coordinator.host == start.coordinator.host,
           "the nodes of a generation are told the same");
   const Bounds& bounds = nodes_[node].hello.bounds;
   require(start.node_count >= bounds.min_nodes && start.node_count <= bounds.max_nodes &&
@@ -272,7 +280,8 @@ void Simulator::check_chain(int node, const Start& start) {
           "a generation keeps the job's bounds");
   if (std::ssize(places) < start.node_count) return;
   int next_rank = 0;
-  for (const auto& [_, each] : places) require(std::exchange(next_rank, next_rank + each.place.workers) == each.place.first_rank, "ranks are dense");
+  for (const auto& [_, each] : places)
+    require(std::exchange(next_rank, next_rank + each.place.workers) == each.place.first_rank, "ranks are dense");
   require(next_rank == start.world_size, "ranks fill the world");
 }
 
@@ -286,7 +295,8 @@ void Simulator::end_workers(int node, Duration after, Fate::Kind kind, const std
       ++agents_[node].pending_end;
       state.working = false;
       --working_[{agents_[node].job, start.generation}];
-      state.last_evidence = fmt::format("{}{}/{}/{}", word, state.hello.host, start.place.first_rank, start.place.workers);
+      state.last_evidence =
+          fmt::format("{}{}/{}/{}", word, state.hello.host, start.place.first_rank, start.place.workers);
       trace(node, state.last_evidence);
       return WorkersGone{state.last_evidence};
     });
@@ -295,7 +305,8 @@ void Simulator::end_workers(int node, Duration after, Fate::Kind kind, const std
 
 void Simulator::trace(int node, const std::string& text) const {
   static const bool is_wanted = std::getenv("IDIST_TRACE") != nullptr;
-  if (is_wanted) fmt::print("{:7} ms  node {} on {}: {}\n", agenda_.elapsed().count(), node, nodes_[node].hello.host, text);
+  if (is_wanted)
+    fmt::print("{:7} ms  node {} on {}: {}\n", agenda_.elapsed().count(), node, nodes_[node].hello.host, text);
 }
 
 }  // namespace simulation

@@ -64,7 +64,9 @@ class Simulator {
   // It says nothing, and refuses nothing.
   void power_off(int node, Duration at);
   void cut_off(int host, Duration at, Duration length);
-  void cut(int from, int to, Duration at, Duration length) { network_.cut(from, to, origin + at, origin + at + length); }
+  void cut(int from, int to, Duration at, Duration length) {
+    network_.cut(from, to, origin + at, origin + at + length);
+  }
   void reset_lines(int node, Duration at);
   // Its agent and its workers.
   void pause(int node, Duration at, Duration length);

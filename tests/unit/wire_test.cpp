@@ -68,9 +68,7 @@ TEST_CASE("a stranger's first frame must be small, and is refused by its length 
 }
 
 TEST_CASE("messages with impossible values are refused") {
-  const auto through_codec = [](const membership::Hello& hello) {
-    return net::decode(net::encode(hello));
-  };
+  const auto through_codec = [](const membership::Hello& hello) { return net::decode(net::encode(hello)); };
   CHECK(std::get<membership::Hello>(through_codec({.host = "n\xff"})).host == "n\ufffd");
   CHECK_THROWS_AS(through_codec({.workers = 0}), net::ProtocolError);
   CHECK_THROWS_AS(through_codec({.bounds = {.max_nodes = 2}, .node_rank = 2}), net::ProtocolError);
