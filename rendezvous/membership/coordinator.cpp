@@ -74,6 +74,12 @@ void Coordinator::admit(LineId line, const Hello& hello, const Route& route) {
   if (!hello.is_working) note_ready(peer);
 }
 
+void Coordinator::hold_back(const std::string& host) {
+  has_status_ = has_status_ || context_.now >= held_until_;
+  held_by_ = host;
+  held_until_ = context_.now + 2 * founder_wait;
+}
+
 void Coordinator::refuse(LineId line, const std::string& reason) {
   context_.reply(line, Finish{.code = rendezvous_failure_code, .verdict = "refused: " + reason, .node_only = true});
   if (++refusals_ <= refusals_shown) context_.warn("refused a node: " + reason);
@@ -250,6 +256,8 @@ void Coordinator::tell_of_wait() {
     status += fmt::format("; node {} of the last generation is out of touch, and its workers get time to stop",
                           unaccounted_.begin()->first);
   }
+  if (context_.now < held_until_)
+    status += fmt::format("; {} has this job running, and looks for its coordinator", held_by_);
   const auto left = std::chrono::ceil<Duration>(std::max(join_deadline_, context_.now) - context_.now);
   attendance_.broadcast(
       Waiting{status, has_begun_ ? Waiting::For::next_generation : Waiting::For::first_generation, left});

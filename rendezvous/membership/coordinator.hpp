@@ -33,6 +33,8 @@ class Coordinator {
 
   void admit(LineId line, const Hello& hello, const Route& route);
   void resume(LineId line, const Resume& message) { attendance_.resume(line, message); }
+  // A node on `host` says that this job has started elsewhere, and has no coordinator for now.
+  void hold_back(const std::string& host);
   // Returns whether the event was its own.
   bool take(const Event& event);
   // Owed after every other call, and at the deadline.
@@ -89,6 +91,7 @@ class Coordinator {
   bool has_changed_ = false;  // since the last proposal
   bool has_status_ = false;   // that the nodes have not heard
   int refusals_ = 0;
+  std::string held_by_;
 
   Standing standing_;
   bool is_regrouping_ = false;
@@ -104,6 +107,7 @@ class Coordinator {
   Time join_deadline_;
   Time earliest_start_;  // of a job that is not full
   Time next_status_;
+  Time held_until_;
   Time interrupted_at_;
   Time last_call_end_ = never;
   Time culprit_deadline_ = never;

@@ -41,8 +41,9 @@ Time Coordinator::deadline() const {
   if (phase_ == Phase::running) earliest = std::min(earliest, growth_at_);
   if (phase_ != Phase::gathering) return earliest;
   if (has_status_) earliest = std::min(earliest, next_status_);
-  // The nodes that are unaccounted for are looked at with each beat, however many they are.
-  if (!unaccounted_.empty()) return std::min(earliest, context_.now + context_.timing.beat());
+  // These are looked at with each beat, however many nodes they concern.
+  if (!unaccounted_.empty() || context_.now < held_until_)
+    return std::min(earliest, context_.now + context_.timing.beat());
   const Time end = gathering_end();
   if (end > context_.now) return std::min(earliest, end);
   return join_deadline_ > context_.now ? std::min(earliest, join_deadline_) : earliest;
@@ -71,7 +72,8 @@ void Coordinator::gather() {
   const bool suffices = roster_.suffices(size) && (has_begun_ || size.workers >= context_.config.first_workers);
   if (!suffices) last_call_end_ = never;
   if (suffices) last_call_end_ = std::min(last_call_end_, now + (has_begun_ ? Duration() : context_.config.last_call));
-  if (!unaccounted_.empty() || (now < gathering_end() && !(suffices && roster_.is_full()))) return tell_of_wait();
+  if (!unaccounted_.empty() || now < held_until_ || (now < gathering_end() && !(suffices && roster_.is_full())))
+    return tell_of_wait();
 
   const std::vector<PeerId> chosen = roster_.choose();
   if (suffices && roster_.suffices(roster_.size_of(chosen))) {

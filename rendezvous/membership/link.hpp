@@ -43,6 +43,7 @@ class Link {
   const std::optional<Loss>& loss() const { return loss_; }
 
   bool is_welcome() const { return is_welcome_; }
+  bool is_in_doubt() const { return context_.now >= heard_ + context_.timing.doubt(); }
   bool is_local() const { return coordinator_.id == context_.id(); }
   Time lease_start() const { return lease_start_; }
   const Contact& coordinator() const { return coordinator_; }

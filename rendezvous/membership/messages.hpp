@@ -268,7 +268,7 @@ struct Invite {
   static constexpr int started = -1;
   static constexpr int lowest = 1 << 16;
 
-  Contact coordinator;
+  Contact coordinator;       // without an id if the job has started and is between coordinators
   int precedence = started;  // the lower stays coordinator
   Hello terms;
 };

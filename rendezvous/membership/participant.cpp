@@ -44,6 +44,7 @@ std::vector<Action> Participant::step(const Event& event, Time now) {
   advance_link();
   member_.tick();
   advance_search();
+  advance_recruiter();
 
   if (member_.is_finished()) drop_link({.gone = true});
   if (coordinator_ && member_.is_finished() && (!coordinator_->is_finished() || coordinator_->is_done())) {
@@ -92,18 +93,17 @@ bool Participant::take_for_link(const Event& event) {
 bool Participant::take_for_recruiter(const Event& event) {
   return take_own(event, recruiter_, [this]<class Kind>(const Kind& each) {
     if constexpr (std::is_same_v<Kind, Answered>) {
-      context_.send(each.line, *own_invite());
+      if (const auto own = own_invite()) context_.send(each.line, *own);
     } else if constexpr (std::is_same_v<Kind, Received>) {
       const auto* invite = std::get_if<Invite>(&each.message);
-      const bool is_ours = !invite || (coordinator_->is_same_job(invite->terms) && invite->terms.id != context_.id());
-      recruiter_->finish(each.line, is_ours ? Recruiter::interval : Duration(Recruiter::stranger_interval));
+      const bool is_ours =
+          !invite || (invite->terms.id != context_.id() && (!coordinator_ || coordinator_->is_same_job(invite->terms)));
+      recruiter_->finish(each.line, !is_ours);
       if (invite) weigh(*invite, each.route);
     } else if constexpr (std::is_same_v<Kind, Unanswered>) {
-      recruiter_->finish(each.line,
-                         each.objection.empty() ? Recruiter::interval : Duration(Recruiter::stranger_interval));
+      recruiter_->finish(each.line, !each.objection.empty());
     } else {
-      const bool is_ours = each.kind != Closed::Kind::mismatch;
-      recruiter_->finish(each.line, is_ours ? Recruiter::interval : Duration(Recruiter::stranger_interval));
+      recruiter_->finish(each.line, each.kind == Closed::Kind::mismatch);
     }
   });
 }
@@ -142,7 +142,7 @@ void Participant::on(const Received& event) {
 void Participant::answer(const Received& event, const Canvass& canvass) {
   if (!context_.charter || canvass.job != context_.charter->job || context_.config.has_registry) return;
   if (coordinator_ || is_welcome_) {
-    context_.send(event.line, Redirect{own_invite()->coordinator});
+    context_.send(event.line, Redirect{coordinator_ ? own_invite()->coordinator : link_->coordinator_for_others()});
   } else if (const auto ballot = election_ ? election_->vote(canvass) : std::nullopt) {
     context_.send(event.line, *ballot);
   }
@@ -155,6 +155,7 @@ std::optional<Invite> Participant::own_invite() const {
                   coordinator_->has_begun() ? Invite::started : own_endpoint_.value_or(0),
                   own};
   }
+  if (is_adrift()) return Invite{.terms = own};
   if (!is_welcome_) return std::nullopt;
   // A coordinator that has not started speaks for itself.
   return Invite{link_->coordinator_for_others(), member_.has_begun() ? Invite::started : Invite::lowest, own};
@@ -165,6 +166,7 @@ void Participant::weigh(Invite invite, const Route& route) {
   const Invite own = *own_invite();
   if (std::tie(invite.precedence, invite.coordinator.id) >= std::tie(own.precedence, own.coordinator.id)) return;
   if (invite.coordinator.id == context_.id() || !coordinator_->is_same_job(invite.terms)) return;
+  if (invite.coordinator.id.empty()) return coordinator_->hold_back(invite.terms.host);
   if (invite.coordinator.address.empty()) invite.coordinator.address = route.address;
   step_down({.gone = false});
   follow(invite.coordinator);
@@ -179,15 +181,24 @@ void Participant::advance_coordinator() {
     step_down({.gone = false});
     drop_link({.gone = false});
     if (was_welcome) member_.lose_coordinator(context_.config.hello.host, *lapse, lease_start);
-    return;
   }
-  const bool serves_store = context_.charter ? context_.charter->standing.serves_store : context_.config.serves_store;
-  const bool recruits =
-      !context_.config.has_registry && !coordinator_->is_finished() &&
-      (coordinator_->has_begun() ? context_.is_elastic() && serves_store : context_.config.endpoints.size() > 1);
-  if (recruits && !recruiter_) recruiter_.emplace(context_, own_endpoint_);
-  if (recruiter_) recruits ? recruiter_->tick() : recruiter_->end();
-  if (!recruits) recruiter_.reset();
+}
+
+bool Participant::is_adrift() const {
+  return !coordinator_ && context_.charter && member_.wants_coordinator() && (!is_welcome_ || link_->is_in_doubt());
+}
+
+void Participant::advance_recruiter() {
+  const Config& config = context_.config;
+  bool recruits = false;
+  if (coordinator_ && !coordinator_->has_begun()) {
+    recruits = config.endpoints.size() > 1;
+  } else if (context_.charter && context_.charter->standing.serves_store) {
+    recruits = coordinator_ || (is_adrift() && has_a_vote(*context_.charter, context_.id()));
+  }
+  if (!recruits || config.has_registry || (coordinator_ && coordinator_->is_finished())) return end_recruiter();
+  if (!recruiter_) recruiter_.emplace(context_, own_endpoint_);
+  recruiter_->tick();
 }
 
 void Participant::advance_link() {
@@ -266,8 +277,7 @@ void Participant::take_office(const std::optional<Accession>& accession) {
 }
 
 void Participant::step_down(Goodbye goodbye) {
-  if (recruiter_) recruiter_->end();
-  recruiter_.reset();
+  end_recruiter();
   coordinator_->end(goodbye);
   coordinator_.reset();
   context_.heard = context_.now;
@@ -277,6 +287,11 @@ void Participant::drop_link(Goodbye goodbye) {
   if (link_) link_->end(goodbye);
   link_.reset();
   is_welcome_ = false;
+}
+
+void Participant::end_recruiter() {
+  if (recruiter_) recruiter_->end();
+  recruiter_.reset();
 }
 
 void Participant::end_election() {

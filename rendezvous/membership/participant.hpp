@@ -38,11 +38,14 @@ class Participant {
 
   void advance_coordinator();
   void advance_link();
+  void advance_recruiter();
+  bool is_adrift() const;
   void advance_search();
   void follow(const Contact& coordinator);
   void take_office(const std::optional<Accession>& accession);
   void step_down(Goodbye goodbye);
   void drop_link(Goodbye goodbye);
+  void end_recruiter();
   void end_election();
 
   Context context_;

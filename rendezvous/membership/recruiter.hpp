@@ -1,10 +1,9 @@
 // Keeps one job from being gathered twice. Whoever owns an endpoint listens there and starts to gather, be it one of a
 // list or a restarted first node. So a coordinator calls the other endpoints again and again, and the lesser one
-// yields.
+// yields. While a job has no coordinator, its council calls in its place.
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "rendezvous/membership/context.hpp"
 
@@ -12,7 +11,7 @@ namespace idistrun::membership {
 
 class Recruiter {
  public:
-  static constexpr Duration interval{500};
+  static constexpr Duration interval{750};
   // For an endpoint that some other job or program has taken.
   static constexpr std::chrono::seconds stranger_interval{60};
 
@@ -24,18 +23,20 @@ class Recruiter {
 
   bool owns(LineId line) const { return lines_.contains(line); }
 
-  void finish(LineId line, Duration pause = interval) {
-    next_calls_[lines_.extract(line).mapped()] = context_.now + pause;
+  void finish(LineId line, bool was_stranger = false) {
+    const int endpoint = lines_.extract(line).mapped().endpoint;
+    if (was_stranger) next_calls_[endpoint] = context_.now + stranger_interval;
     context_.hang_up(line);
   }
 
+  // Calls overlap, since a name may move from a silent machine to a new one.
   void tick() {
+    while (!lines_.empty() && context_.now > lines_.begin()->second.began + 2 * call_patience)
+      finish(lines_.begin()->first);
     for (auto& [index, time] : next_calls_) {
       if (context_.now < time) continue;
-      const auto open = std::ranges::find_if(lines_, [&](const auto& each) { return each.second == index; });
-      if (open != lines_.end()) finish(open->first);
-      lines_[context_.call(context_.config.endpoints[index])] = index;
-      time = context_.now + 2 * call_patience;
+      lines_[context_.call(context_.config.endpoints[index])] = {index, context_.now};
+      time = context_.now + interval;
     }
   }
 
@@ -50,9 +51,14 @@ class Recruiter {
   }
 
  private:
+  struct Errand {
+    int endpoint = 0;
+    Time began;
+  };
+
   Context& context_;
   std::map<int, Time> next_calls_;  // by endpoint
-  std::map<LineId, int> lines_;
+  std::map<LineId, Errand> lines_;
 };
 
 }  // namespace idistrun::membership

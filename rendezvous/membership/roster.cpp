@@ -198,6 +198,7 @@ std::string Roster::status() const {
                        some_of(hosts));
   }
   const int wanted = bounds().max_nodes;
+  if (joined > wanted) return fmt::format("{} nodes joined ({})", joined, some_of(hosts));
   std::string text = fmt::format("{} of {} nodes joined ({})", joined, wanted, some_of(hosts));
   if (joined >= wanted) return text;
   if (claims_.size() < nodes_.size()) return text + fmt::format("; missing: {} more", wanted - joined);

@@ -53,6 +53,16 @@ TEST_CASE("a restarted first node joins the job that went on without it") {
   CHECK((ended[3].launches.size() == 1 && ended[3].launches[0].node_count == 3));
 }
 
+TEST_CASE("a first node that is back before its predecessor is given up starts no job of its own") {
+  auto nodes = elastic_nodes(3, 1, 3);
+  nodes.push_back(successor(nodes[0], 65s));
+  Simulator simulator(nodes, {.last_call = 0s, .work_end = 15min});
+  simulator.vanish(0, 60s);
+  const Node& back = simulator.run()[3];
+  CHECK(back.was_told("has this job running"));
+  CHECK((back.launches.size() == 1 && back.launches[0].node_count == 3));
+}
+
 TEST_CASE("the owners of a list's endpoints gather one job, without the first if need be") {
   auto nodes = elastic_nodes(4, 3, 4);
   nodes.erase(nodes.begin());

@@ -77,6 +77,12 @@ void Simulator::power_off(int node, Duration at) {
   crash(node, at);
 }
 
+void Simulator::vanish(int node, Duration at) {
+  pause(node, at, 1h);
+  agenda_.at(origin + at, [this, node] { network_.leave_job_port(node); });
+  crash(node, at + 50min);
+}
+
 void Simulator::cut_off(int host, Duration at, Duration length) {
   cut(host, Network::anywhere, at, length);
   cut(Network::anywhere, host, at, length);
@@ -152,7 +158,7 @@ void Simulator::step(int node, const Event& event) {
   }
   const auto* received = std::get_if<Received>(&event);
   const auto* charter = received ? std::get_if<Charter>(&received->message) : nullptr;
-  if (charter && agent.job.empty()) agent.job = charter->job;
+  if (charter && nodes_[node].launches.empty()) agent.job = charter->job;
 
   for (Action& action : agent.machine->step(event, agenda_.now())) perform(node, std::move(action));
   const auto deadline = agent.is_retired ? std::nullopt : agent.machine->deadline();

@@ -63,6 +63,8 @@ class Simulator {
   void crash(int node, Duration at);
   // It says nothing, and refuses nothing.
   void power_off(int node, Duration at);
+  // The same, but its host's name goes on to another machine.
+  void vanish(int node, Duration at);
   void cut_off(int host, Duration at, Duration length);
   void cut(int from, int to, Duration at, Duration length) {
     network_.cut(from, to, origin + at, origin + at + length);
