@@ -13,3 +13,22 @@ idist_launcher_library(agent USES job placement process output diagnosis net reg
           open_registry.cpp
           outlets.cpp preflight.cpp relay.cpp ruling.cpp signal_watch.cpp supervise.cpp take_order.cpp terms.cpp
           this_machine.cpp worker_group.cpp worker_start.cpp)
+
+# Looking into running workers.
+target_sources(idist_job PRIVATE job/status_query.cpp)
+target_sources(idist_process PRIVATE process/local_socket.cpp process/symbols.cpp process/vitals.cpp)
+target_sources(idist_diagnosis PRIVATE diagnosis/hang.cpp diagnosis/rank_state.cpp diagnosis/stacks.cpp
+                                       diagnosis/status.cpp diagnosis/waits.cpp)
+target_sources(idist_agent PRIVATE agent/hang_watch.cpp agent/inspection.cpp agent/local_ranks.cpp agent/page_probe.cpp
+                                   agent/probe.cpp agent/python_hook.cpp agent/python_probe.cpp agent/status_client.cpp
+                                   agent/survey.cpp)
+
+# The hook's Python becomes part of the binary.
+set(embedded "")
+foreach(name sitecustomize hook witness)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS agent/python/${name}.py)
+  file(READ agent/python/${name}.py source)
+  string(APPEND embedded "inline constexpr const char* python_${name} = R\"python(${source})python\";\n")
+endforeach()
+file(CONFIGURE OUTPUT agent/python_sources.inc CONTENT "@embedded@" @ONLY)
+target_include_directories(idist_agent PRIVATE ${PROJECT_BINARY_DIR})

@@ -4,6 +4,7 @@ find_package(nlohmann_json 3.11 REQUIRED GLOBAL)
 
 # Shared, so that a process has one context however many of its libraries use it.
 add_library(idist_runtime SHARED
+  core/agent_link.cpp
   core/announcement.cpp
   core/beacon.cpp
   core/backend_choice.cpp
@@ -28,6 +29,7 @@ add_library(idist_runtime SHARED
   core/reductions.cpp
   core/relaunch.cpp
   core/stall_watch.cpp
+  core/stamps.cpp
   core/work.cpp)
 add_library(idist::runtime ALIAS idist_runtime)
 idist_target(idist_runtime)

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "launcher/agent/front.hpp"
+#include "launcher/agent/status_client.hpp"
 #include "launcher/agent/supervise.hpp"
 #include "launcher/agent/take_order.hpp"
 #include "launcher/agent/this_machine.hpp"
@@ -59,6 +60,10 @@ int run(const std::vector<std::string>& words) {
   if (line.settings.is_on("version")) return print(version + "\n");
   if (line.settings.is_on("check-build")) return print(version + controllers);
   if (const auto shell = line.settings.find("print-completion")) return print(job::completion_script(*shell));
+  if (const auto query = job::plan_status(line)) {
+    agent::show_status(*query, print);
+    return 0;
+  }
   return std::visit([](const auto& spec) { return launch(spec); }, job::plan_launch(line, agent::this_machine()));
 }
 

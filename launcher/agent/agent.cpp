@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "launcher/agent/front_line.hpp"
+#include "launcher/agent/inspection.hpp"
 #include "launcher/agent/open_registry.hpp"
 #include "launcher/agent/preflight.hpp"
 #include "launcher/agent/ruling.hpp"
@@ -37,6 +38,7 @@ class Agent {
         workers_({executor, spec, outlets_, journal_, process::raise_open_file_limit()},
                  {.failed = [this](bool certain) { handle(membership::WorkerFailed{certain}); },
                   .gone = [this](const std::string& evidence) { handle(membership::WorkersGone{evidence}); }}),
+        inspection_(executor, spec, journal_, workers_, [this](membership::Note note) { handle(std::move(note)); }),
         switchboard_(executor, switchboard_settings(spec), open_registry(executor, spec, registry_timing(spec)),
                      {.duty = [this](const membership::Duty& duty) { perform_any(duty); },
                       .open_store = [this] { store_.emplace(warner()); },
@@ -80,7 +82,7 @@ class Agent {
     workers_.stop(action.signal, action.delivered);
   }
   void perform(const membership::SignalWorkers& action) { workers_.signal_workers(action.signal); }
-  void perform(const membership::Note& /*action*/) {}
+  void perform(const membership::Note& action) { inspection_.hear(action); }
   void perform(const membership::Warn& action) { journal_.warn(action.text); }
   void perform(const membership::Exit& action) { finish(action.result); }
   void perform(const membership::Launch& action) {
@@ -92,10 +94,15 @@ class Agent {
     const int reader = spec_.output.stdin_rank.value_or(INT_MAX);
     const bool reads = reader >= place.first_rank && reader < place.first_rank + spec_.workers;
     if (front_ && !reads && reader != job::OutputSpec::all_ranks) front_->discard_input();
-    if (!spec_.check || spec_.program.obstacle) return workers_.launch(place);
+    if (!spec_.check || spec_.program.obstacle) return launch_workers(place, std::nullopt);
     preflight_ = std::make_shared<Preflight>(executor_, spec_, place, journal_,
-                                             [this, place](const auto& obstacle) { workers_.launch(place, obstacle); });
+                                             [this, place](const auto& obstacle) { launch_workers(place, obstacle); });
     preflight_->run(action.route.own_address);
+  }
+
+  void launch_workers(const job::Seat& place, const std::optional<job::Obstacle>& obstacle) {
+    inspection_.begin(place);
+    workers_.launch(place, obstacle);
   }
 
   void on_signal(int signal, bool delivered) {
@@ -160,6 +167,7 @@ class Agent {
   Outlets outlets_;
   Journal journal_;
   WorkerGroup workers_;
+  Inspection inspection_;
   std::optional<store::Server> store_;
   net::Switchboard switchboard_;
   SignalWatch signals_;

@@ -1,7 +1,10 @@
 #include "launcher/agent/relay.hpp"
 
+#include <fcntl.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <ctime>
 
@@ -30,12 +33,14 @@ Relay::Relay(const boost::asio::any_io_executor& executor, Outlets& outlets, pro
 }
 
 void Relay::start() {
+  waits_for_room_ = false;
   if (!pipe_.is_open()) return;
   pipe_.async_wait(boost::asio::posix::stream_descriptor::wait_read, [self = shared_from_this()](
                                                                          boost::system::error_code /*error*/) {
     if (!self->pipe_.is_open()) return;
     const Plan& plan = self->plan_;
     if ((plan.console && plan.console->is_full()) || ((plan.file || plan.copy) && self->outlets_.files().is_full())) {
+      self->waits_for_room_ = true;
       self->outlets_.wait_for_room([weak = self->weak_from_this()] {
         if (const auto relay = weak.lock()) relay->start();
       });
@@ -65,6 +70,14 @@ void Relay::close() {
 
 void Relay::match_window_size() {
   if (pipe_.is_open() && plan_.console) process::copy_window_size(plan_.console->descriptor(), pipe_.native_handle());
+}
+
+bool Relay::is_full() {
+  constexpr int terminal_buffer = 4096;
+  int held = 0;
+  if (!waits_for_room_ || !pipe_.is_open() || ioctl(pipe_.native_handle(), FIONREAD, &held) != 0) return false;
+  // A pipe fills page by page, and can be full with half of each in use.
+  return held >= std::max(fcntl(pipe_.native_handle(), F_GETPIPE_SZ), terminal_buffer) / 2;
 }
 
 bool Relay::read_once() {

@@ -39,6 +39,8 @@ class Relay : public std::enable_shared_from_this<Relay> {
   void match_window_size();
   std::string tail() const { return tail_.text(); }
   std::chrono::steady_clock::time_point last_output() const { return last_output_; }
+  // Whether it has stopped reading for lack of room, and the pipe has filled since.
+  bool is_full();
   bool is_shown() const { return plan_.console != nullptr; }
 
  private:
@@ -53,6 +55,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
   output::Prefixer prefixer_;
   output::LineFilter filter_;
   output::Tail tail_;
+  bool waits_for_room_ = false;
   std::chrono::steady_clock::time_point last_output_;
 };
 

@@ -39,6 +39,7 @@ void WorkerGroup::launch(const job::Seat& seat, const std::optional<job::Obstacl
   phase_ = Phase::running;
   evidence_ = {.host = site_.spec.hostname};
   stop_signal_ = 0;
+  is_stopping_ = false;
   grace_end_.reset();
   passed_on_.clear();
   oom_.emplace();
@@ -54,6 +55,7 @@ void WorkerGroup::launch(const job::Seat& seat, const std::optional<job::Obstacl
     });
   }
   shared_stdin_ = std::move(started.shared_stdin);
+  started_ = started.workers;
   for (const StartedWorker& worker : started.workers) {
     site_.journal.worker_started(worker.rank, worker.pid);
     alive_[worker.pid] = {worker, {.rank = worker.rank, .pid = worker.pid, .log = worker.log}};
@@ -70,6 +72,7 @@ void WorkerGroup::launch(const job::Seat& seat, const std::optional<job::Obstacl
 }
 
 void WorkerGroup::stop(int signal, bool delivered) {
+  is_stopping_ = true;
   // A worker that has ended already did not end because of us.
   if (!delivered) reap();
   if (phase_ == Phase::idle || phase_ == Phase::killing) return;
@@ -90,6 +93,10 @@ void WorkerGroup::reap() {
     if (alive_.contains(exit->pid)) conclude(exit->pid, *exit);
   }
   advance();
+}
+
+void WorkerGroup::fail(diagnosis::Finding finding) {
+  if (phase_ == Phase::running && !is_stopping_ && evidence_.failed.empty()) report(std::move(finding));
 }
 
 void WorkerGroup::signal_workers(int signal) {

@@ -32,6 +32,13 @@ class WorkerGroup {
   void launch(const job::Seat& seat, const std::optional<job::Obstacle>& obstacle = std::nullopt);
   void stop(int signal, bool delivered);
   void reap();
+  // For a failure that no exit shows. Ignored once the workers are being stopped.
+  void fail(diagnosis::Finding finding);
+
+  // The last generation's, by local rank.
+  const std::vector<StartedWorker>& started() const { return started_; }
+  bool is_alive(pid_t pid) const { return alive_.contains(pid); }
+  bool is_stopping() const { return is_stopping_; }
 
   void signal_workers(int signal);
   void signal_groups(int signal) const;
@@ -63,6 +70,7 @@ class WorkerGroup {
   net::Alarm alarm_;
 
   Phase phase_ = Phase::idle;
+  std::vector<StartedWorker> started_;
   std::map<pid_t, Worker> alive_;
   std::set<pid_t> groups_;  // and sessions, of all this generation's workers
   std::vector<std::shared_ptr<Relay>> relays_;
@@ -72,6 +80,7 @@ class WorkerGroup {
   diagnosis::Evidence evidence_;
   std::set<int> passed_on_;  // the signals that do not stop the job
   int stop_signal_ = 0;
+  bool is_stopping_ = false;  // the job is, even if no worker is left here
   std::optional<Time> grace_end_;
 };
 

@@ -130,6 +130,7 @@ class Starter {
   std::vector<std::string> environment(int local_rank, const std::string& error_file) const {
     job::Environment variables = job::worker_variables(spec_, seat_, local_rank, error_file);
     variables.insert(spec_.environment.begin(), spec_.environment.end());
+    site_.python_hook.add_to(variables);
     std::vector<std::string> entries;
     for (const auto& [name, value] : variables) entries.push_back(fmt::format("{}={}", name, value));
     return entries;

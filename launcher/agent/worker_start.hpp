@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "launcher/agent/log_folder.hpp"
+#include "launcher/agent/python_hook.hpp"
 #include "launcher/agent/relay.hpp"
 #include "launcher/job/worker.hpp"
 #include "launcher/process/fan_out.hpp"
@@ -22,6 +23,7 @@ struct Site {
   Outlets& outlets;
   Journal& journal;
   rlimit open_files;  // as we inherited it
+  PythonHook python_hook{spec};
 };
 
 struct StartedWorker {

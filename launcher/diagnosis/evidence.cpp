@@ -18,6 +18,7 @@ constexpr int depth_limit = 6;
 json to_object(const Finding& f) {
   json object{{"cause", f.cause},   {"rank", f.rank}, {"pid", f.pid},     {"exit_code", f.exit_code},
               {"signal", f.signal}, {"what", f.what}, {"lines", f.lines}, {"log", f.log}};
+  if (!f.host.empty()) object["host"] = f.host;
   if (f.record) object["record"] = *f.record;
   return object;
 }
@@ -38,7 +39,7 @@ std::vector<int> ranks_in(const json& list) {
 }
 
 Finding to_finding(const json& object) {
-  Finding finding{.cause = static_cast<Cause>(number_in(object.at("cause"), 1, static_cast<int>(Cause::ended_by_stop))),
+  Finding finding{.cause = static_cast<Cause>(number_in(object.at("cause"), 1, static_cast<int>(Cause::hung))),
                   .rank = natural(object.at("rank")),
                   .pid = natural(object.at("pid")),
                   .signal = number_in(object.at("signal"), 0, 127)};
@@ -46,6 +47,7 @@ Finding to_finding(const json& object) {
   object.at("what").get_to(finding.what);
   object.at("lines").get_to(finding.lines);
   object.at("log").get_to(finding.log);
+  finding.host = object.value("host", "");
   if (object.contains("record")) finding.record = object.at("record").get<Record>();
   return finding;
 }

@@ -51,10 +51,13 @@ enum class Cause {
   killed_after_stop,
   failed_after_stop,
   ended_by_stop,
+  hung,  // found while it still ran. Last, since these numbers travel between nodes.
 };
 
 // Whether there is no point in waiting for a better suspect.
-constexpr bool is_certain(Cause cause) { return cause != Cause::none && cause < Cause::communication; }
+constexpr bool is_certain(Cause cause) {
+  return cause == Cause::hung || (cause != Cause::none && cause < Cause::communication);
+}
 
 struct Finding {
   Cause cause = Cause::none;
@@ -67,6 +70,7 @@ struct Finding {
   std::vector<std::string> lines;
   std::optional<Record> record;
   std::string log;
+  std::string host;  // if it is not that of the node whose evidence this is
 };
 
 Finding examine(const Observation& seen);

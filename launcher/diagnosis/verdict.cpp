@@ -18,20 +18,22 @@ constexpr std::size_t ranges_shown = 32;
 constexpr std::size_t lost_nodes_shown = 8;
 
 // When a failure made us stop the workers, how they took that says nothing about the cause.
-constexpr std::array after_failure{Cause::could_not_start,   Cause::foreign_signal, Cause::own_error,
-                                   Cause::error_before_stop, Cause::communication,  Cause::failed_after_stop,
-                                   Cause::killed_after_stop, Cause::ended_by_stop};
+constexpr std::array after_failure{
+    Cause::could_not_start,   Cause::foreign_signal, Cause::own_error,         Cause::hung,
+    Cause::error_before_stop, Cause::communication,  Cause::failed_after_stop, Cause::killed_after_stop,
+    Cause::ended_by_stop};
 // When the user did, it is the result that they want to know.
-constexpr std::array after_interruption{Cause::could_not_start,   Cause::foreign_signal,    Cause::own_error,
-                                        Cause::killed_after_stop, Cause::failed_after_stop, Cause::ended_by_stop,
-                                        Cause::error_before_stop, Cause::communication};
+constexpr std::array after_interruption{
+    Cause::could_not_start,   Cause::foreign_signal,    Cause::own_error,     Cause::hung,
+    Cause::killed_after_stop, Cause::failed_after_stop, Cause::ended_by_stop, Cause::error_before_stop,
+    Cause::communication};
 
 void find_culprit(const Case& facts, Verdict& verdict) {
   for (const Cause cause : facts.interruption ? after_interruption : after_failure) {
     for (const Evidence& node : facts.nodes) {
       const auto suspect = std::ranges::find(node.suspects, cause, &Finding::cause);
       if (suspect == node.suspects.end()) continue;
-      verdict.host = node.host;
+      verdict.host = suspect->host.empty() ? node.host : suspect->host;
       verdict.culprit = *suspect;
       return;
     }

@@ -28,7 +28,7 @@ Options may be written with underscores, or shortened. PET_NNODES sets --nnodes,
 for torchrun's other options. TIME is such as 90, 1.5, 30s, 5m or 2h.
 
 Exit codes: that of the worker that caused the failure, or 128 + its signal; 2 bad usage;
-124 time limit; 125 rendezvous or ssh failed, or a node was lost; 126 and 127 PROGRAM cannot be run.)";
+124 time limit or hang; 125 rendezvous or ssh failed, or a node was lost; 126 and 127 PROGRAM cannot be run.)";
 
 // Not unless it starts with a dash and then a letter or another dash: "-1" and "-" are values.
 bool looks_like_option(std::string_view word) {

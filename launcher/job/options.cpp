@@ -17,6 +17,7 @@ constexpr std::string_view workers = "Start workers";
 constexpr std::string_view nodes = "Span several nodes";
 constexpr std::string_view hosts = "Start on other hosts through ssh";
 constexpr std::string_view failures = "Stop and restart";
+constexpr std::string_view hangs = "Look into a running job";
 constexpr std::string_view output = "Direct input and output";
 constexpr std::string_view placement = "Place workers on CPUs and GPUs";
 constexpr std::string_view general = "Look before you launch";
@@ -70,6 +71,14 @@ constexpr auto table = std::to_array<Option>({
     {failures, "node-timeout", "TIME", "Give up a node after this much silence (default 60s)"},
     {failures, "signals-to-handle", "LIST", "Signals that end the job, besides INT, TERM, HUP and QUIT", pet},
     {failures, "keep-descendants", "", "After a success, spare the processes that workers left running"},
+
+    {hangs, "hang-warn", "TIME", "Report a rank that others have waited for this long (default 120s; 0 for never)"},
+    {hangs, "hang-timeout", "TIME", "Treat a hang of this length as that rank's failure, with code 124"},
+    {hangs, "no-inspect", "", "Put no hook into Python workers, which then get no hang reports"},
+    {hangs, "status", "", "Show the ranks of your running job; if there are several, add its pid or id", typed},
+    {hangs, "stacks", "", "The same for their stacks, grouped by likeness", typed},
+    {hangs, "watch", "", "Repeat --status until the job ends", typed},
+    {hangs, "json", "", "Print --status or --stacks as JSON", typed},
 
     {output, "tag-output", "", "Put [RANK] before each line"},
     {output, "local-ranks-filter", "LIST", "Show the output of these local ranks only", pet},

@@ -76,6 +76,17 @@ void plan_stopping(const PlanInput& input, JobSpec& spec) {
   }
 }
 
+HangSpec plan_hangs(const Settings& settings) {
+  HangSpec spec{.warn = 120s, .hooks_python = !settings.is_on("no-inspect")};
+  if (const auto warn = settings.find("hang-warn")) spec.warn = warn->duration();
+  if (spec.warn == 0s) spec.warn.reset();
+  if (const auto timeout = settings.find("hang-timeout")) {
+    spec.timeout = timeout->duration();
+    if (spec.timeout == 0s) timeout->reject("expected a time above zero; leave it out, and a hang ends nothing");
+  }
+  return spec;
+}
+
 std::vector<CpuSet> plan_binding(const PlanInput& input, int workers) {
   static const std::map<std::string, Binding> bindings{
       {"core", Binding::core},     {"numa", Binding::numa_node},      {"node", Binding::numa_node},
@@ -192,6 +203,7 @@ JobSpec plan_node(const PlanInput& given) {
     input.settings.find("stdin")->reject(fmt::format("the job's last rank is {}", spec.workers - 1));
   }
   plan_stopping(input, spec);
+  spec.hangs = plan_hangs(input.settings);
   spec.cpu_sets = plan_binding(input, spec.workers);
   spec.visible_devices = plan_visible_devices(input, spec.workers);
   spec.dry_run = input.settings.is_on("dry-run");

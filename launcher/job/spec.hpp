@@ -116,6 +116,12 @@ struct CheckSpec {
   std::string program;  // the file that planning looked for
 };
 
+struct HangSpec {
+  std::optional<Duration> warn;
+  std::optional<Duration> timeout;
+  bool hooks_python = true;
+};
+
 // How a launcher that a front has started marks its reports.
 struct FrontAddress {
   std::string mark;
@@ -141,6 +147,7 @@ struct JobSpec {
   std::set<int> stop_signals;
   std::string stop_signals_text;
   bool keep_descendants = false;
+  HangSpec hangs;
 
   std::vector<CpuSet> cpu_sets;              // by local rank; empty if workers are not bound
   std::vector<std::string> visible_devices;  // by local rank, for --virtual-local-rank

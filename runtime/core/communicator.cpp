@@ -6,12 +6,15 @@
 #include <idist/error.hpp>
 #include <numeric>
 
+#include "runtime/core/stamps.hpp"
+
 namespace idist::detail {
 
 Communicator::Communicator(int number, std::vector<int> ranks, int job_rank, Channels channels)
     : number_(number), ranks_(std::move(ranks)), channels_(std::move(channels)), sent_to_(ranks_.size()) {
   if (const auto found = std::ranges::find(ranks_, job_rank); found != ranks_.end()) {
     rank_ = static_cast<int>(found - ranks_.begin());
+    stamp_group(this, number_, ranks_);
   }
 }
 
@@ -37,7 +40,9 @@ bool Communicator::is_local() const { return !host(); }
 Stamp Communicator::record(const Call& call) {
   const std::lock_guard lock(mutex_);
   if (failure_) std::rethrow_exception(failure_);
-  return ledger_.append(call);
+  const Stamp stamp = ledger_.append(call);
+  stamp_entry(this, stamp);
+  return stamp;
 }
 
 Stamp Communicator::enter(const Call& call) { return checks_each_call ? agree(call).first : record(call); }
@@ -129,6 +134,7 @@ int Communicator::wait(const Stamp& stamp, const Transfer& transfer) {
   int sender = 0;
   std::exception_ptr error;
   try {
+    const StampedWait shown(this, stamp);
     sender = transfer.wait();
   } catch (const std::exception&) {
     error = std::current_exception();

@@ -13,6 +13,7 @@
 #include "runtime/core/failure.hpp"
 #include "runtime/core/job.hpp"
 #include "runtime/core/spawning.hpp"
+#include "runtime/core/stamps.hpp"
 
 namespace idist {
 namespace detail {
@@ -53,7 +54,10 @@ void begin(const char* call, const std::function<std::unique_ptr<Job>(const Vari
   if (context().job) throw Error(std::string(call) + " was called while a context exists; call finalize() first");
   record_uncaught_exceptions();
   const Variables none = [](const char*) { return std::nullopt; };
+  stamp_new_context();
+  const StampedWait shown(nullptr, {{.verb = Verb::Initialize}});
   context().job = join(is_before_its_spawn() ? none : environment_variable);
+  stamp_joined();
   context().owner = ::getpid();
   ::on_exit(finalize_on_exit, nullptr);
 }

@@ -6,6 +6,7 @@
 
 #include "runtime/core/communicator.hpp"
 #include "runtime/core/job.hpp"
+#include "runtime/core/stamps.hpp"
 
 namespace idist {
 namespace detail {
@@ -22,6 +23,7 @@ class StampedWork final : public c10d::Work {
 
   bool wait(std::chrono::milliseconds timeout) override {
     try {
+      const StampedWait shown(group_.get(), stamp_);
       return inner_->wait(timeout);
     } catch (const std::exception&) {
       group_->fail(stamp_, std::current_exception());
@@ -30,8 +32,11 @@ class StampedWork final : public c10d::Work {
 
   c10::intrusive_ptr<Future> getFuture() override {
     const auto inner = inner_->getFuture();
+    // Nothing tells when the caller, such as DDP's Reducer, starts to wait for a future. So it waits from now on.
+    const auto shown = std::make_shared<StampedWait>(group_.get(), stamp_);
     // The backend's thread runs this, and must not become the last owner of its own backend.
-    const auto explain = [group = std::weak_ptr(group_), stamp = stamp_](Future& done) {
+    const auto explain = [group = std::weak_ptr(group_), stamp = stamp_, shown](Future& done) {
+      shown->end();
       if (const auto alive = done.hasError() ? group.lock() : nullptr) alive->fail(stamp, done.exception_ptr());
       return done.value();
     };

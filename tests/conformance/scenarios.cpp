@@ -4,6 +4,7 @@
 
 #include <csignal>
 #include <cstring>
+#include <filesystem>
 #include <idist/idist.hpp>
 #include <iostream>
 #include <map>
@@ -133,6 +134,29 @@ void fail(int /*local_rank*/) {
   idist::all_reduce(floats({1, 2}).to(idist::device()), group).cpu();
 }
 
+// Ends when the test makes the file `go`. Any sleep that a signal cuts short fails it.
+void load_batch() {
+  say("loading " + std::to_string(::getpid()));
+  while (!std::filesystem::exists("go")) {
+    if (text("by") == "heartbeat") idist::heartbeat();
+    if (text("by") == "stop") std::raise(SIGSTOP);
+    expect(::sleep(1) == 0);
+  }
+}
+
+// Rank 2 is held up before its fifth all-reduce, or before it initializes.
+void hang() {
+  const bool is_late = std::getenv("RANK") == std::string_view("2");
+  if (is_late && text("in") == "initialize") load_batch();
+  initialize();
+  const auto through_future = suite::sum_through_process_group();
+  for (int step = 1; step <= 5; ++step) {
+    if (is_late && step == 5) load_batch();
+    text("in") == "process_group" ? void(through_future(1)) : void(idist::all_reduce(floats({1, 2})));
+  }
+  idist::finalize();
+}
+
 void spawn_twice() {
   idist::Parallel().run([](int) { expect(idist::get_world_size() == 1); });
   for (const int workers : {2, 1}) idist::spawn("gloo", [](int) { report(); }, workers);
@@ -190,6 +214,7 @@ const std::map<std::string, void (*)()> scenarios = {
     {"report_and_exit", [] { initialize(), report(); }},
     {"fail", [] { parallel().run(fail); }},
     {"fail_without_parallel", [] { initialize(), fail(0); }},
+    {"hang", hang},
     {"spawn_twice", spawn_twice},
     {"with_python", [] { parallel().run(with_python); }},
     {"large", [] { parallel().run(large); }},

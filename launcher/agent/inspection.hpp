@@ -1,0 +1,38 @@
+// All that looks into running workers: hang reports, and the answers to --status and --stacks.
+// Workers and those commands call the agent's one local socket, and say with their first byte what they are.
+#pragma once
+
+#include <deque>
+
+#include "launcher/agent/hang_watch.hpp"
+
+namespace idistrun::agent {
+
+// Must live as long as the event loop runs.
+class Inspection {
+ public:
+  Inspection(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, Journal& journal,
+             WorkerGroup& workers, std::function<void(membership::Note)> send);
+
+  // Just before the generation's workers are launched.
+  void begin(const job::Seat& seat);
+  void hear(const membership::Note& note);
+
+ private:
+  void accept();
+  void greet(const std::shared_ptr<LocalSocket>& caller, pid_t pid);
+  void answer(const std::shared_ptr<LocalSocket>& caller, const diagnosis::Snapshot& job) const;
+
+  const job::JobSpec& spec_;
+  SendNote send_;
+  LocalRanks ranks_;
+  Survey survey_;
+  HangWatch hangs_;
+  boost::asio::local::stream_protocol::acceptor acceptor_;
+  net::Alarm accept_again_;
+  std::deque<std::weak_ptr<LocalSocket>> callers_;
+  std::optional<job::Seat> seat_;
+  net::Alarm::Time began_ = net::Alarm::Time::clock::now();
+};
+
+}  // namespace idistrun::agent

@@ -1,0 +1,84 @@
+#include "launcher/agent/python_hook.hpp"
+
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <boost/crc.hpp>
+#include <filesystem>
+
+#include "launcher/agent/python_sources.inc"
+#include "runtime/contract/progress_page.hpp"
+
+namespace idistrun::agent {
+namespace {
+
+constexpr const char* archive_name = "idistrun-hook";
+
+std::string little_endian(std::size_t value, int bytes) {
+  std::string text;
+  for (int i = 0; i < bytes; ++i) text += static_cast<char>(value >> (8 * i));
+  return text;
+}
+
+// Without compression, and with no field that zipimport does not need.
+std::string zip_archive(const std::map<std::string, std::string_view>& files) {
+  const auto zeros = [](std::size_t count) { return std::string(count, '\0'); };
+  std::string members, directory;
+  for (const auto& [name, content] : files) {
+    boost::crc_32_type checksum;
+    checksum.process_bytes(content.data(), content.size());
+    const std::string size = little_endian(content.size(), 4);
+    const std::string header = fmt::format("{}{}{}{}{}{}", zeros(10), little_endian(checksum.checksum(), 4), size, size,
+                                           little_endian(name.size(), 2), zeros(2));
+    directory += fmt::format("PK\1\2{}{}{}{}{}", zeros(2), header, zeros(10), little_endian(members.size(), 4), name);
+    members += fmt::format("PK\3\4{}{}{}", header, name, content);
+  }
+  const std::string count = little_endian(files.size(), 2);
+  return fmt::format("{}{}PK\5\6{}{}{}{}{}{}", members, directory, zeros(4), count, count,
+                     little_endian(directory.size(), 4), little_endian(members.size(), 4), zeros(2));
+}
+
+// Without the hook of a launcher whose worker we are.
+std::optional<std::string> users_python_path(const job::Environment& environment) {
+  const auto variable = environment.find("PYTHONPATH");
+  if (variable == environment.end()) return std::nullopt;
+  const std::string& path = variable->second;
+  const std::string first = path.substr(0, path.find(':'));
+  std::error_code ignored;
+  if (!first.starts_with("/proc/") ||
+      std::filesystem::read_symlink(first, ignored).string().find(archive_name) == std::string::npos) {
+    return path;
+  }
+  return first == path ? std::nullopt : std::optional(path.substr(first.size() + 1));
+}
+
+}  // namespace
+
+PythonHook::PythonHook(const job::JobSpec& spec) : inherited_path_(users_python_path(spec.environment)) {
+  std::error_code ignored;
+  // The /proc of another PID namespace would lead to some other process's descriptor.
+  if (!spec.hangs.hooks_python || std::filesystem::read_symlink("/proc/self", ignored) != std::to_string(getpid())) {
+    return;
+  }
+  const char* earlier = !inherited_path_ ? "unset" : inherited_path_->empty() ? "empty" : "set";
+  const std::string settings = idist::progress::agent_address(getpid()) + "\n" + earlier;
+  const std::string bytes = zip_archive({{"sitecustomize.py", python_sitecustomize},
+                                         {"hook.py", python_hook},
+                                         {"witness.py", python_witness},
+                                         {"settings", settings}});
+  const int number = memfd_create(archive_name, MFD_CLOEXEC);
+  if (number < 0) return;
+  archive_ = {number, "memfd_create"};
+  if (write(number, bytes.data(), bytes.size()) != std::ssize(bytes)) archive_ = {};
+}
+
+void PythonHook::add_to(job::Environment& variables) const {
+  variables.erase("PYTHONPATH");
+  if (inherited_path_) variables["PYTHONPATH"] = *inherited_path_;
+  if (!archive_) return;
+  std::string& path = variables["PYTHONPATH"];
+  path = fmt::format("/proc/{}/fd/{}{}{}", getpid(), archive_.get(), path.empty() ? "" : ":", path);
+}
+
+}  // namespace idistrun::agent

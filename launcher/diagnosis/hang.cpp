@@ -1,0 +1,219 @@
+#include "launcher/diagnosis/hang.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include "launcher/diagnosis/stacks.hpp"
+#include "launcher/diagnosis/verdict.hpp"
+#include "launcher/diagnosis/waits.hpp"
+#include "runtime/contract/exit_codes.hpp"
+
+namespace idistrun::diagnosis {
+namespace {
+
+constexpr std::size_t suspects_shown = 4;
+constexpr std::size_t factions_shown = 4;
+
+const char* by_number(const std::vector<int>& ranks, const char* one, const char* several) {
+  return ranks.size() == 1 ? one : several;
+}
+
+std::string time_text(double seconds) {
+  return fmt::format("{:g} s", seconds < 10 ? std::floor(seconds * 10) / 10 : std::floor(seconds));
+}
+
+std::string with_host(const Snapshot& job, const std::vector<int>& ranks) {
+  const RankState& first = job.ranks[ranks.front()];
+  const bool is_shared = std::ranges::all_of(ranks, [&](int rank) { return job.ranks[rank].node == first.node; });
+  if (!is_shared) return rank_list(ranks);
+  return fmt::format("{} on {}", rank_list(ranks),
+                     first.host.empty() ? fmt::format("node {}", first.node) : first.host);
+}
+
+double shortest_wait(const Snapshot& job, const Faction& faction) {
+  return job.ranks[std::ranges::min(faction.ranks, {}, [&](int rank) { return job.ranks[rank].waited; })].waited;
+}
+
+std::string whereabouts(const RankState& state) {
+  const std::string who = fmt::format("rank {}", state.rank), place = place_in(state.said.stack);
+  const std::string in_place =
+      place.empty() ? "" : (state.has_current_stack ? ", in " : "; it was last seen in ") + place;
+  switch (state.condition) {
+    case Condition::unreachable:
+      return fmt::format("{} is on node {}, which does not answer", who, state.node);
+    case Condition::exited:
+      return who + " has exited already";
+    case Condition::stopped:
+      return fmt::format("{} is stopped, as by SIGSTOP or a debugger{}; kill -CONT {} resumes it", who, in_place,
+                         state.pid);
+    case Condition::blocked_on_output:
+      return fmt::format("{} is blocked on output{}; whatever reads the launcher's output has fallen behind", who,
+                         in_place);
+    case Condition::in_kernel:
+      return fmt::format("{} is waiting for a disk, a file server or a driver{}", who, in_place);
+    case Condition::running:
+      break;
+  }
+  if (!place.empty())
+    return who + (state.has_current_stack ? " is in " : " does not answer; it was last seen in ") + place;
+  return fmt::format("{} (pid {}) {}", who, state.pid,
+                     state.inspected ? "does not tell where it is" : "has not loaded idist, or a Python with our hook");
+}
+
+// Follows the rank's name.
+std::string what_is_missing(const Snapshot& job, const std::vector<int>& absent, const Wait& wait) {
+  const char* have = by_number(absent, "has", "have");
+  const Testimony& first = job.ranks[absent.front()].said;
+  if (wait.joining)
+    return fmt::format("{} not initialised: {} not called {}", have, by_number(absent, "it has", "they have"),
+                       wait.operation);
+  if (wait.operation == "send" || wait.operation == "recv")
+    return fmt::format("{} not answered {}", have, describe(wait));
+  const bool is_inside = first.wait.operation == wait.operation && first.wait.number == wait.number;
+  return fmt::format("{} not {} {}", have, is_inside ? "finished" : "entered", describe(wait));
+}
+
+Finding blame(const RankState& state, std::string what, std::vector<std::string> lines) {
+  return {.cause = Cause::hung,
+          .rank = state.rank,
+          .pid = state.pid,
+          .exit_code = idist::exit_codes::time_limit,
+          .what = std::move(what),
+          .lines = std::move(lines),
+          .host = state.host};
+}
+
+std::string indented(const std::vector<std::string>& lines) {
+  std::string text;
+  for (const std::string& line : lines) text += "\n    " + line;
+  return text;
+}
+
+std::string describe(const Faction& faction) {
+  return fmt::format("{} {} in {}{}", rank_list(faction.ranks), by_number(faction.ranks, "waits", "wait"),
+                     describe(faction.wait), faction.awaited.empty() ? "" : " for " + rank_list(faction.awaited));
+}
+
+class Inquiry {
+ public:
+  Inquiry(const Snapshot& job, double seconds)
+      : job_(job), seconds_(seconds), factions_(find_factions(job, seconds)), faction_of_(job.ranks.size(), none) {
+    for (std::size_t index = 0; index < factions_.size(); ++index) {
+      for (const int rank : factions_[index].ranks) faction_of_[rank] = index;
+    }
+  }
+
+  std::optional<Hang> conclude() const {
+    std::optional<Hang> harmless;
+    for (const Faction& faction : factions_) {
+      std::vector<int> absent;
+      std::ranges::copy_if(faction.awaited, std::back_inserter(absent), [this](int rank) { return is_stuck(rank); });
+      if (absent.empty() || (faction.needs_any && absent != faction.awaited)) continue;
+      Hang hang = absence(faction, absent);
+      if (hang.failure) return hang;
+      if (!harmless) harmless = std::move(hang);
+    }
+    if (harmless) return harmless;
+    const std::vector<Faction> circle = without_hope();
+    return circle.empty() ? std::nullopt : std::optional(deadlock(circle));
+  }
+
+ private:
+  static constexpr std::size_t none = -1;
+
+  bool is_stuck(int rank) const {
+    const RankState& state = job_.ranks[rank];
+    if (state.condition == Condition::unreachable) return true;
+    return faction_of_[rank] == none && state.idle >= seconds_ && (!is_waiting(state) || state.said.wait.queued);
+  }
+
+  bool is_to_blame(int rank) const {
+    const RankState& state = job_.ranks[rank];
+    return state.condition != Condition::unreachable && state.unblocked >= seconds_;
+  }
+
+  Hang absence(const Faction& faction, const std::vector<int>& absent) const {
+    Hang hang{.waiter = faction.ranks.front(), .seconds = shortest_wait(job_, faction)};
+    const std::string waited = fmt::format("; {} {} waited {}", rank_list(faction.ranks),
+                                           by_number(faction.ranks, "has", "have"), time_text(hang.seconds));
+    std::vector<std::string> lines;
+    for (const int rank : std::span(absent).first(std::min(absent.size(), suspects_shown))) {
+      hang.suspects.push_back(rank);
+      lines.push_back(whereabouts(job_.ranks[rank]));
+    }
+    for (const Faction& other : std::span(factions_).first(std::min(factions_.size(), factions_shown))) {
+      if (&other != &faction) lines.push_back(describe(other));
+    }
+    hang.text = fmt::format("hang: {} {}{}{}", with_host(job_, absent), what_is_missing(job_, absent, faction.wait),
+                            waited, indented(lines));
+    if (const auto culprit = std::ranges::find_if(absent, [this](int rank) { return is_to_blame(rank); });
+        culprit != absent.end()) {
+      const std::string what = "hung past --hang-timeout: it " + what_is_missing(job_, {*culprit}, faction.wait);
+      hang.failure = blame(job_.ranks[*culprit], what + waited, lines);
+    }
+    return hang;
+  }
+
+  // The factions from which no chain of waits leads to a rank that may yet come.
+  std::vector<Faction> without_hope() const {
+    std::vector<std::vector<std::size_t>> waiting_for(factions_.size());
+    std::vector<std::size_t> hopeful;
+    for (std::size_t index = 0; index < factions_.size(); ++index) {
+      for (const int rank : factions_[index].awaited) {
+        auto& list = faction_of_[rank] == none ? hopeful : waiting_for[faction_of_[rank]];
+        if (list.empty() || list.back() != index) list.push_back(index);
+      }
+    }
+    std::vector<bool> has_hope(factions_.size());
+    for (std::size_t i = 0; i < hopeful.size(); ++i) {
+      const std::size_t index = hopeful[i];
+      if (!has_hope[index]) hopeful.insert(hopeful.end(), waiting_for[index].begin(), waiting_for[index].end());
+      has_hope[index] = true;
+    }
+    std::vector<Faction> rest;
+    for (std::size_t index = 0; index < factions_.size(); ++index) {
+      if (!has_hope[index]) rest.push_back(factions_[index]);
+    }
+    return rest;
+  }
+
+  // The smallest faction is the likeliest to have strayed.
+  Hang deadlock(const std::vector<Faction>& circle) const {
+    const Faction &most = circle.front(), &fewest = circle.back();
+    Hang hang{.waiter = most.ranks.front(), .seconds = shortest_wait(job_, most)};
+    std::vector<std::string> lines;
+    for (std::size_t i = 0; i < std::min(circle.size(), factions_shown); ++i) {
+      const Faction& faction = circle[circle.size() - 1 - i];
+      hang.suspects.push_back(faction.ranks.front());
+      if (circle.size() > 1) lines.push_back(describe(faction));
+      lines.push_back(whereabouts(job_.ranks[faction.ranks.front()]));
+    }
+    std::string what;
+    if (circle.size() == 1) {
+      what = fmt::format("in {}, which has not ended in {} although no rank is missing; look at the network",
+                         describe(most.wait), time_text(hang.seconds));
+    } else {
+      what = fmt::format("in {}, but {} {} in {}; these different calls have waited {} for each other",
+                         describe(fewest.wait), rank_list(most.ranks), by_number(most.ranks, "is", "are"),
+                         describe(most.wait), time_text(hang.seconds));
+    }
+    hang.text = fmt::format("hang: {} {} {}{}", with_host(job_, fewest.ranks), by_number(fewest.ranks, "is", "are"),
+                            what, indented(lines));
+    hang.failure = blame(job_.ranks[fewest.ranks.front()], "hung past --hang-timeout: it is " + what, lines);
+    return hang;
+  }
+
+  const Snapshot& job_;
+  double seconds_;
+  std::vector<Faction> factions_;
+  std::vector<std::size_t> faction_of_;  // by rank
+};
+
+}  // namespace
+
+std::optional<Hang> find_hang(const Snapshot& job, double seconds) { return Inquiry(job, seconds).conclude(); }
+
+}  // namespace idistrun::diagnosis

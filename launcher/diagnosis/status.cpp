@@ -1,0 +1,92 @@
+#include "launcher/diagnosis/status.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "launcher/diagnosis/waits.hpp"
+
+namespace idistrun::diagnosis {
+namespace {
+
+bool is_blocked(const RankState& state) { return is_waiting(state) && !state.said.wait.queued; }
+bool is_there(const RankState& state) {
+  return state.condition != Condition::exited && state.condition != Condition::unreachable;
+}
+
+const char* state_name(const RankState& state) {
+  if (state.condition == Condition::unreachable) return "unreachable";
+  if (state.condition == Condition::exited) return "exited";
+  if (state.condition == Condition::stopped) return "stopped";
+  if (state.condition == Condition::blocked_on_output) return "blocked on output";
+  if (is_blocked(state)) return "waiting";
+  return state.condition == Condition::in_kernel ? "in disk wait" : "running";
+}
+
+std::optional<int> most_awaited(const std::vector<Lateness>& ranks) {
+  constexpr double least_weight = 0.001;
+  const auto latest = std::ranges::max_element(ranks, {}, &Lateness::weight);
+  if (latest == ranks.end() || latest->weight < least_weight) return std::nullopt;
+  return static_cast<int>(latest - ranks.begin());
+}
+
+std::string size_text(std::int64_t bytes) {
+  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
+  return mebibytes < 1024 ? fmt::format("{:.0f} MiB", mebibytes) : fmt::format("{:.1f} GiB", mebibytes / 1024);
+}
+
+}  // namespace
+
+std::string status_text(const Snapshot& job) {
+  std::size_t host_width = std::string_view("HOST").size();
+  for (const RankState& state : job.ranks) host_width = std::max(host_width, state.host.size());
+  const auto row = [&](const auto& rank, const auto& host, const auto&... rest) {
+    return fmt::format("{:>4}  {:<{}}", rank, host, host_width) +
+           fmt::format("  {:>7}  {:>5}  {:>9}  {:>11}  {:>4}  {}\n", rest...);
+  };
+  const std::vector<Lateness> lateness = measure_lateness(job);
+  std::string text = row("RANK", "HOST", "PID", "CPU", "MEMORY", "COLLECTIVES", "LATE", "STATE");
+  for (const RankState& state : job.ranks) {
+    const auto if_known = [](bool is_known, const std::string& value) { return is_known ? value : "-"; };
+    std::string doing = state_name(state);
+    if (doing == "waiting") doing += fmt::format(" {:.0f} s in {}", state.waited, describe(state.said.wait));
+    text +=
+        row(state.rank, if_known(!state.host.empty(), state.host), if_known(state.pid > 0, std::to_string(state.pid)),
+            if_known(is_there(state), fmt::format("{:.0f}%", state.cpu_percent)),
+            if_known(is_there(state), size_text(state.memory_bytes)),
+            if_known(state.inspected, std::to_string(state.said.collectives)),
+            if_known(state.inspected, std::to_string(lateness[state.rank].times)), doing);
+  }
+  if (const auto rank = most_awaited(lateness)) {
+    const Lateness& late = lateness[*rank];
+    text += fmt::format("the others most often wait for rank {}: it was last to {} recent call{}, by {:.2f} s in all\n",
+                        *rank, late.times, late.times == 1 ? "" : "s", late.seconds);
+  }
+  return text;
+}
+
+nlohmann::json status_json(const Snapshot& job) {
+  using Value = nlohmann::json;
+  const auto if_known = [](bool is_known, const Value& value) { return is_known ? value : Value(); };
+  const std::vector<Lateness> lateness = measure_lateness(job);
+  Value ranks = Value::array();
+  for (const RankState& state : job.ranks) {
+    ranks.push_back({{"rank", state.rank},
+                     {"node_rank", state.node},
+                     {"host", if_known(!state.host.empty(), state.host)},
+                     {"pid", if_known(state.pid > 0, state.pid)},
+                     {"state", state_name(state)},
+                     {"cpu_percent", if_known(is_there(state), std::round(state.cpu_percent))},
+                     {"memory_bytes", if_known(is_there(state), state.memory_bytes)},
+                     {"collectives", if_known(state.inspected, state.said.collectives)},
+                     {"times_late", if_known(state.inspected, lateness[state.rank].times)},
+                     {"waiting_in", if_known(is_blocked(state), describe(state.said.wait))},
+                     {"waiting_seconds", if_known(is_blocked(state), std::round(state.waited * 10) / 10)}});
+  }
+  const auto rank = most_awaited(lateness);
+  return {{"ranks", ranks}, {"most_awaited", if_known(rank.has_value(), rank.value_or(0))}};
+}
+
+}  // namespace idistrun::diagnosis

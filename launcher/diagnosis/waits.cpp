@@ -1,0 +1,139 @@
+#include "launcher/diagnosis/waits.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <numeric>
+
+namespace idistrun::diagnosis {
+namespace {
+
+// A smaller lead is within the noise of scheduling, and of the nodes' clocks.
+constexpr double least_delay = 0.002;
+
+struct GroupMember {
+  int rank;
+  const GroupProgress* progress;
+};
+using Memberships = std::map<std::string, std::vector<GroupMember>>;
+
+Memberships memberships(const Snapshot& job) {
+  Memberships groups;
+  for (const RankState& state : job.ranks) {
+    if (!state.answered) continue;
+    for (const GroupProgress& group : state.said.groups) groups[group.id()].push_back({state.rank, &group});
+  }
+  return groups;
+}
+
+bool is_message(const Wait& wait) { return wait.operation == "send" || wait.operation == "recv"; }
+
+// A rank that says nothing may be any group's missing member. One that was stopped inside a call holds it up too.
+std::vector<int> participants(const Snapshot& job, const Memberships& groups, const Wait& wait) {
+  std::vector<int> ranks = wait.peers;
+  std::erase_if(ranks, [&](int rank) { return rank < 0 || rank >= std::ssize(job.ranks); });
+  if (!wait.peers.empty()) return ranks;
+  const auto group = groups.find(wait.group);
+  if (group == groups.end() || group->second.front().progress->size == std::ssize(job.ranks)) {
+    ranks.resize(job.ranks.size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+    return ranks;
+  }
+  for (const GroupMember& member : group->second) ranks.push_back(member.rank);
+  if (std::ssize(ranks) >= group->second.front().progress->size) return ranks;
+  for (const RankState& state : job.ranks) {
+    const auto& known = state.said.groups;
+    const bool was_member = std::ranges::count(known, wait.group, &GroupProgress::id) > 0;
+    if (!state.answered && (was_member || known.empty())) ranks.push_back(state.rank);
+  }
+  std::ranges::sort(ranks);
+  return ranks;
+}
+
+bool holds_up(const RankState& state, const Wait& wait) {
+  const Wait& own = state.said.wait;
+  if (!state.answered || state.condition == Condition::stopped || is_message(wait)) return true;
+  if (wait.joining) return !own.joining && !state.said.joined;
+  if (wait.number == 0) return own.operation != wait.operation;
+  if (own.group == wait.group && own.number == wait.number) return own.operation != wait.operation;
+  const auto group = std::ranges::find(state.said.groups, wait.group, &GroupProgress::id);
+  return group == state.said.groups.end() || group->entered < wait.number;
+}
+
+double in_seconds(std::int64_t later, std::int64_t earlier) {
+  return (static_cast<double>(later) - static_cast<double>(earlier)) / 1e6;
+}
+
+// Charges each collective's delay, from the last but one arrival on, to the last.
+void add_past_delays(const std::vector<GroupMember>& members, std::vector<Lateness>& ranks,
+                     std::vector<double>& worst) {
+  std::int64_t first = 1, last = std::numeric_limits<std::int64_t>::max();
+  for (const auto& [_, progress] : members) {
+    if (progress->entered <= 0) return;
+    first = std::max(first, progress->entered - std::ssize(progress->arrivals) + 1);
+    last = std::min(last, progress->entered);
+  }
+  for (std::int64_t number = last; number >= first; --number) {
+    std::vector<std::pair<std::int64_t, int>> arrivals;
+    arrivals.reserve(members.size());
+    for (const auto& [rank, progress] : members) {
+      arrivals.emplace_back(progress->arrivals.rbegin()[progress->entered - number], rank);
+    }
+    std::ranges::partial_sort(arrivals, arrivals.begin() + 2, std::greater());
+    const double delay = in_seconds(arrivals[0].first, arrivals[1].first);
+    if (delay < least_delay) continue;
+    const int rank = arrivals[0].second;
+    ++ranks[rank].times;
+    ranks[rank].seconds += delay;
+    worst[rank] = std::max(worst[rank], delay);
+  }
+}
+
+}  // namespace
+
+bool is_waiting(const RankState& state) {
+  return state.answered && state.said.wait && state.condition != Condition::stopped;
+}
+
+std::vector<Faction> find_factions(const Snapshot& job, double seconds) {
+  std::map<Wait, std::vector<int>> by_call;
+  for (const RankState& state : job.ranks) {
+    if (is_waiting(state) && state.waited >= seconds) by_call[state.said.wait].push_back(state.rank);
+  }
+  const Memberships groups = memberships(job);
+  std::vector<Faction> factions;
+  for (auto& [wait, ranks] : by_call) {
+    Faction faction{wait, std::move(ranks), participants(job, groups, wait), is_message(wait) && wait.peers.empty()};
+    std::erase_if(faction.awaited, [&](int rank) {
+      return std::ranges::binary_search(faction.ranks, rank) || !holds_up(job.ranks[rank], faction.wait);
+    });
+    if (!wait.queued || !faction.awaited.empty()) factions.push_back(std::move(faction));
+  }
+  std::ranges::sort(factions, {},
+                    [](const Faction& each) { return std::pair(-std::ssize(each.ranks), each.ranks[0]); });
+  return factions;
+}
+
+std::vector<Lateness> measure_lateness(const Snapshot& job) {
+  std::vector<Lateness> ranks(job.ranks.size());
+  std::vector<double> worst(job.ranks.size()), present(job.ranks.size());
+  for (const auto& [_, members] : memberships(job)) {
+    if (members.size() > 1) add_past_delays(members, ranks, worst);
+  }
+  for (const Faction& faction : find_factions(job, least_delay)) {
+    if (faction.needs_any) continue;
+    double waited = std::numeric_limits<double>::max();
+    for (const int rank : faction.ranks) waited = std::min(waited, job.ranks[rank].waited);
+    for (const int rank : faction.awaited) {
+      if (!is_waiting(job.ranks[rank])) present[rank] = std::max(present[rank], waited);
+    }
+  }
+  for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
+    ranks[rank].times += present[rank] > 0 ? 1 : 0;
+    ranks[rank].seconds += present[rank];
+    ranks[rank].weight = ranks[rank].seconds - worst[rank];
+  }
+  return ranks;
+}
+
+}  // namespace idistrun::diagnosis

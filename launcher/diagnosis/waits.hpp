@@ -1,0 +1,34 @@
+// Who waits for whom.
+#pragma once
+
+#include <vector>
+
+#include "launcher/diagnosis/rank_state.hpp"
+
+namespace idistrun::diagnosis {
+
+// The ranks that wait in one call.
+struct Faction {
+  Wait wait;
+  std::vector<int> ranks;
+  std::vector<int> awaited;  // empty if all who take part are in this very call
+  bool needs_any = false;    // one of `awaited` would do
+};
+
+// Whether the rank is known to be blocked in a call now.
+bool is_waiting(const RankState& state);
+
+// Of the ranks that have waited for `seconds`, the largest first.
+std::vector<Faction> find_factions(const Snapshot& job, double seconds);
+
+// How a rank has kept the others waiting, in the collectives that all members still remember.
+struct Lateness {
+  int times = 0;
+  double seconds = 0;
+  double weight = 0;  // those seconds without the worst delay that is over, which may have been just its start
+};
+
+// By rank.
+std::vector<Lateness> measure_lateness(const Snapshot& job);
+
+}  // namespace idistrun::diagnosis

@@ -1,0 +1,41 @@
+// What /proc says of a running process, and how to get a signal to it without disturbing it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace idistrun::process {
+
+struct Vitals {
+  char state = 0;  // as ps shows it
+  pid_t parent = 0;
+  pid_t session = 0;
+  std::uint64_t birth = 0;  // with the pid, this names one process for good
+  double cpu_seconds = 0;   // with the children that it has waited for
+  std::int64_t resident_bytes = 0;
+
+  bool is_stopped() const { return state == 'T' || state == 't'; }
+};
+
+// Nothing if it has ended.
+std::optional<Vitals> read_vitals(pid_t pid);
+
+// Whether the main thread would run a handler for it now.
+bool would_catch(pid_t pid, int signal);
+
+struct SystemCall {
+  std::int64_t number = -1;  // -1 if the thread is in none
+  std::uint64_t stack_pointer = 0;
+  std::uint64_t program_counter = 0;
+  std::string text;  // with the arguments; empty if the thread is in none
+};
+
+// Of the main thread. Nothing if a signal might end a call early that its handler cannot resume.
+std::optional<SystemCall> interruptible_call(pid_t pid);
+
+void signal_main_thread(pid_t pid, int signal);
+
+}  // namespace idistrun::process
