@@ -86,6 +86,7 @@ void LocalRanks::add(pid_t pid, const std::function<std::shared_ptr<Probe>(const
   const auto local_rank = static_cast<int>(worker - started.begin());
   refresh(local_rank);
   auto& probes = ranks_.at(local_rank).probes;
+  std::erase_if(probes, [pid](const auto& each) { return each->pid() == pid && !each->ends_at_exec(); });
   const auto probe = probes.size() < probes_per_rank ? make(*own) : nullptr;
   if (!probe) return;
   probes.push_back(probe);
@@ -239,11 +240,13 @@ diagnosis::RankState LocalRanks::state_of(int local_rank, const Usage& usage, st
 
   // Of a worker's processes, the rank is the one that has come furthest, and else the first.
   int furthest = -1;
+  Time heard;
   for (const auto& probe : rank.probes) {
     Probe::Answer answer = probe->answer();
     const int stage = answer.said.joined || answer.said.wait ? 2 : probe->has_pulse() ? 1 : 0;
     if (stage <= furthest) continue;
     furthest = stage;
+    heard = probe->heard();
     state.pid = probe->pid();
     state.inspected = true;
     state.answered = answer.is_current;
@@ -259,8 +262,8 @@ diagnosis::RankState LocalRanks::state_of(int local_rank, const Usage& usage, st
     state.condition = Condition::blocked_on_output;
   } else {
     state.condition = vitals.state == 'D' ? Condition::in_kernel : Condition::running;
-    // It was waiting when last heard of, and may just be slow to say so again.
-    if (!state.answered && state.waited > 0) state.idle = 0;
+    // It was waiting when last heard, and may just be slow to say so again.
+    if (!state.answered && state.waited > 0) state.idle = std::min(state.idle, seconds_since(heard));
   }
   return state;
 }

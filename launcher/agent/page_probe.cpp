@@ -63,6 +63,7 @@ class PageProbe final : public Probe {
   PageProbe(pid_t pid, const process::Vitals& vitals, progress::Page* page) : Probe(pid, vitals), page_(page) {}
   ~PageProbe() override { munmap(page_, sizeof *page_); }
 
+  bool ends_at_exec() const override { return false; }
   bool has_pulse() const override { return true; }
 
   // A torn reading of the waits comes with a new version, and so counts as progress.

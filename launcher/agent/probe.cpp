@@ -19,7 +19,7 @@ void Probe::restart_wait() {
 }
 
 void Probe::observe(std::uint64_t calls, std::uint64_t heartbeats, bool waits) {
-  const Time now = Time::clock::now();
+  const Time now = heard_ = Time::clock::now();
   const bool has_called = std::exchange(calls_, calls) != calls;
   if (std::exchange(heartbeats_, heartbeats) != heartbeats || has_called) progressed_ = now;
   if (has_called || !waiting_since_) waiting_since_ = now;

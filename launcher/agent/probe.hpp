@@ -34,11 +34,14 @@ class Probe {
   // Nothing once the process has ended, or no longer has a line to us.
   std::optional<process::Vitals> vitals() const;
 
+  // If not, it stays after an exec, and has nothing to do with the new program.
+  virtual bool ends_at_exec() const = 0;
   // Whether it can make calls at all, and so is worth a regular pulse().
   virtual bool has_pulse() const = 0;
   // Brings the times below up to date, at once or soon.
   virtual void pulse() = 0;
   Time progressed() const { return progressed_; }
+  Time heard() const { return heard_; }
   std::optional<Time> waiting_since() const { return waiting_since_; }
   // For a time in which it could not run, or we could not look.
   void restart_wait();
@@ -59,6 +62,7 @@ class Probe {
   bool has_hung_up_ = false;
   std::uint64_t calls_ = 0;
   std::uint64_t heartbeats_ = 0;
+  Time heard_;
   Time progressed_;
   std::optional<Time> waiting_since_;
 };

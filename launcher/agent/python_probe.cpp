@@ -27,6 +27,7 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
     });
   }
 
+  bool ends_at_exec() const override { return true; }
   bool has_pulse() const override { return has_witness_; }
 
   void pulse() override {

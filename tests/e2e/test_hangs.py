@@ -77,7 +77,9 @@ def test_a_slow_reader_is_waited_for_and_different_calls_fail_the_job(cluster, n
     arguments = ["--hang-warn", 1, "--hang-timeout", 4, WORKERS / "hanging.py", "flood", "different_calls"]
     job = start(nodes, *arguments, stdout=write_end)
     os.close(write_end)
-    job[0].wait_for(r"has not entered barrier #1; ranks 0-1 have waited ([4-9]|\d\d).*\n    rank 2 is blocked on output")
+    job[0].wait_for(
+        r"has not entered barrier #1; ranks 0-1 have waited ([4-9]|\d\d).*\n    rank 2 is blocked on output"
+    )
     with open(read_end, "rb") as output:
         reader = threading.Thread(target=output.read)
         reader.start()

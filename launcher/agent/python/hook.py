@@ -71,6 +71,9 @@ class Tripwire:
             if self.line.is_ours():
                 self.start()
 
+    def find_module(self, name: str) -> None:
+        """Older releases of pkg_resources ask every finder this way."""
+
     def start(self) -> None:
         import atexit
 

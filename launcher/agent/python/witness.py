@@ -1,5 +1,5 @@
 """The thread that tells the agent what a Python worker is doing. It only reads, and only when it is asked: PyTorch's
-counters and flight recorder, which also see DDP's collectives, and the stacks. It imports nothing that torch has not.
+counters and flight recorder, which also see DDP's collectives, and the stacks. It imports nothing that torch does not.
 
 The agent sends a byte for each question. An answer is one line: the number of bytes read so far, a number that changes
 with every call, 1 if the rank waits, and a Testimony (launcher/diagnosis/rank_state.hpp) in JSON.
@@ -10,6 +10,7 @@ from __future__ import annotations
 import _thread
 import os
 import sys
+from contextlib import suppress
 from json import dumps, loads
 
 TYPE_CHECKING = False
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 IN_DETAIL = b"d"
 FRAME_LIMIT = GROUP_LIMIT = ARRIVALS_KEPT = 64
+OUTER_FRAMES = 16
 PEER_LIMIT = 4096
 
 JOINING = "init_process_group"
@@ -187,7 +189,9 @@ class Witness:
         waits = any(unfinished) or bool(unfinished and frames and seems_to_wait(frames[0]))
 
         if in_detail and groups:
-            self.read_entries(groups, moment)
+            # With entries of another form, the stack has to do.
+            with suppress(LookupError, TypeError):
+                self.read_entries(groups, moment)
         if self.read_at != moment:
             self.progress, self.pending, self.read_at = {}, [], None
         wait = self.find_wait(call, groups) if call or waits else {}
@@ -195,9 +199,11 @@ class Witness:
         if groups:
             entered = sum(known["entered"] or groups[index].calls or 0 for index, known in enumerate(progress))
             self.collectives = entered - sum(not entry["is_p2p"] for _, entry in self.pending)
+        # The outer frames of a deep stack are the script's own.
+        del frames[FRAME_LIMIT - OUTER_FRAMES : -OUTER_FRAMES]
         stack = [
             {"function": each.f_code.co_name[:200], "file": each.f_code.co_filename[-400:], "line": each.f_lineno or 1}
-            for each in frames[:FRAME_LIMIT]
+            for each in frames
         ]
         said = {"joined": bool(groups), "collectives": self.collectives, "wait": wait, "stack": stack}
         said["groups"] = (

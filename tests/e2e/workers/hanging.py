@@ -54,7 +54,7 @@ def obstacles():
     # Nobody waits for a call that is merely under way, nor for ranks that keep making calls of their own.
     load_batch("progress")
     work = dist.all_reduce(torch.ones(11), async_op=True) if RANK == 0 else None
-    for _ in range(30):
+    for _ in range(25):
         if RANK > 0:
             time.sleep(0.1)
             dist.barrier(pair)
@@ -64,11 +64,11 @@ def obstacles():
 
     done, steps = torch.zeros(1), 0
     while not done:
-        time.sleep(0.03 if RANK == 1 else 0)
+        time.sleep(0.04 if RANK == 1 else 0)
         done.fill_(os.path.exists("straggler"))
         dist.all_reduce(done)
-        if (steps := steps + 1) == 70:
-            print("straggling")
+        if (steps := steps + 1) == 50:
+            print("straggling", flush=True)
 
 
 def different_calls():
