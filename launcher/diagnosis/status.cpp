@@ -26,9 +26,8 @@ const char* state_name(const RankState& state) {
 }
 
 std::optional<int> most_awaited(const std::vector<Lateness>& ranks) {
-  constexpr double least_weight = 0.001;
   const auto latest = std::ranges::max_element(ranks, {}, &Lateness::weight);
-  if (latest == ranks.end() || latest->weight < least_weight) return std::nullopt;
+  if (latest == ranks.end() || latest->times == 0) return std::nullopt;
   return static_cast<int>(latest - ranks.begin());
 }
 

@@ -10,6 +10,8 @@ namespace {
 
 // A smaller lead is within the noise of scheduling, and of the nodes' clocks.
 constexpr double least_delay = 0.002;
+// So that a slow start, or a checkpoint, does not outweigh a rank that is late at every step.
+constexpr double heaviest_delay = 0.1;
 
 struct GroupMember {
   int rank;
@@ -65,8 +67,7 @@ double in_seconds(std::int64_t later, std::int64_t earlier) {
 }
 
 // Charges each collective's delay, from the last but one arrival on, to the last.
-void add_past_delays(const std::vector<GroupMember>& members, std::vector<Lateness>& ranks,
-                     std::vector<double>& worst) {
+void add_past_delays(const std::vector<GroupMember>& members, std::vector<Lateness>& ranks) {
   std::int64_t first = 1, last = std::numeric_limits<std::int64_t>::max();
   for (const auto& [_, progress] : members) {
     if (progress->entered <= 0) return;
@@ -85,7 +86,7 @@ void add_past_delays(const std::vector<GroupMember>& members, std::vector<Latene
     const int rank = arrivals[0].second;
     ++ranks[rank].times;
     ranks[rank].seconds += delay;
-    worst[rank] = std::max(worst[rank], delay);
+    ranks[rank].weight += std::min(delay, heaviest_delay);
   }
 }
 
@@ -116,9 +117,9 @@ std::vector<Faction> find_factions(const Snapshot& job, double seconds) {
 
 std::vector<Lateness> measure_lateness(const Snapshot& job) {
   std::vector<Lateness> ranks(job.ranks.size());
-  std::vector<double> worst(job.ranks.size()), present(job.ranks.size());
+  std::vector<double> present(job.ranks.size());
   for (const auto& [_, members] : memberships(job)) {
-    if (members.size() > 1) add_past_delays(members, ranks, worst);
+    if (members.size() > 1) add_past_delays(members, ranks);
   }
   for (const Faction& faction : find_factions(job, least_delay)) {
     if (faction.needs_any) continue;
@@ -131,7 +132,7 @@ std::vector<Lateness> measure_lateness(const Snapshot& job) {
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
     ranks[rank].times += present[rank] > 0 ? 1 : 0;
     ranks[rank].seconds += present[rank];
-    ranks[rank].weight = ranks[rank].seconds - worst[rank];
+    ranks[rank].weight += present[rank];
   }
   return ranks;
 }

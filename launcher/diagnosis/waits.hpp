@@ -25,7 +25,7 @@ std::vector<Faction> find_factions(const Snapshot& job, double seconds);
 struct Lateness {
   int times = 0;
   double seconds = 0;
-  double weight = 0;  // those seconds without the worst delay that is over, which may have been just its start
+  double weight = 0;  // those seconds, with a cap on each delay that is over
 };
 
 // By rank.
