@@ -21,6 +21,7 @@ constexpr std::size_t spare_callers = 64;
 Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, Journal& journal,
                        WorkerGroup& workers, std::function<void(membership::Note)> send)
     : spec_(spec),
+      workers_(workers),
       send_([send = std::move(send)](int to, const nlohmann::json& note) {
         send({.to = to, .text = diagnosis::json_text(note)});
       }),
@@ -85,7 +86,7 @@ void Inspection::greet(const std::shared_ptr<LocalSocket>& caller, pid_t pid) {
     ranks_.add_page(pid, greeting.attached.get());
   } else if (greeting.letter == python_greeting) {
     ranks_.add_python(pid, std::move(*caller));
-  } else if (seat_ && (request == StatusRequest::ranks || request == StatusRequest::stacks)) {
+  } else if (takes_part() && (request == StatusRequest::ranks || request == StatusRequest::stacks)) {
     survey_.ask({.usage = request == StatusRequest::ranks, .all_stacks = request == StatusRequest::stacks},
                 [this, caller](const diagnosis::Snapshot& job) { answer(caller, job); });
   } else {
@@ -94,7 +95,8 @@ void Inspection::greet(const std::shared_ptr<LocalSocket>& caller, pid_t pid) {
 }
 
 void Inspection::answer(const std::shared_ptr<LocalSocket>& caller, const diagnosis::Snapshot& job) const {
-  const job::Seat seat = seat_.value_or(job::Seat{.node_count = 0, .world_size = 0});
+  job::Seat seat = seat_.value_or(job::Seat());
+  if (!takes_part()) seat.node_count = seat.world_size = 0;
   const auto slurm_job = job::variable_setting(spec_.environment, "SLURM_JOB_ID");
   const nlohmann::json about{{"program", spec_.program.name},
                              {"run_id", spec_.rendezvous.run_id},
@@ -105,8 +107,10 @@ void Inspection::answer(const std::shared_ptr<LocalSocket>& caller, const diagno
                              {"generation", seat.generation},
                              {"restarts", seat.restarts},
                              {"seconds", (net::Alarm::Time::clock::now() - began_) / std::chrono::seconds(1)}};
+  const job::RendezvousSpec& nodes = spec_.rendezvous;
   // Several nodes of one job may be on this machine.
-  const std::string identity = seat.node_count > 1 ? fmt::format("port {}", seat.store_port) : std::to_string(getpid());
+  const std::string identity =
+      nodes.max_nodes > 1 ? fmt::format("{}:{}", nodes.host, nodes.port) : std::to_string(getpid());
   const auto text = std::make_shared<std::string>(
       diagnosis::json_text({{"job", about}, {"identity", identity}, {"ranks", job.ranks}}));
   boost::asio::async_write(*caller, boost::asio::buffer(*text), [caller, text](auto /*error*/, auto /*size*/) {});

@@ -19,11 +19,14 @@ class Inspection {
   void hear(const membership::Note& note);
 
  private:
+  // Not before its first generation, between two, or as a spare.
+  bool takes_part() const { return seat_ && !(workers_.is_stopping() && workers_.is_idle()); }
   void accept();
   void greet(const std::shared_ptr<LocalSocket>& caller, pid_t pid);
   void answer(const std::shared_ptr<LocalSocket>& caller, const diagnosis::Snapshot& job) const;
 
   const job::JobSpec& spec_;
+  const WorkerGroup& workers_;
   SendNote send_;
   LocalRanks ranks_;
   Survey survey_;

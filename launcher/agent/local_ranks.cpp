@@ -145,20 +145,30 @@ void LocalRanks::look(const Question& question, std::function<void(States)> done
 
 void LocalRanks::start_look() {
   look_ = std::exchange(next_look_, std::nullopt);
-  const Question& question = look_->question;
   look_->began = Time::clock::now();
-  if (question.usage) look_->usage = measure_usage();
+  if (look_->question.usage) look_->usage = measure_usage();
+  look_alarm_.set(look_->began + (look_->question.usage ? usage_window : 0ms));
+}
+
+void LocalRanks::ask_probes() {
+  const Question& question = look_->question;
+  const std::vector<Usage> earlier = std::exchange(look_->usage, measure_usage());
+  look_->cpu_percents.emplace(ranks_.size());
   for (int local_rank = 0; local_rank < std::ssize(ranks_); ++local_rank) {
+    if (question.usage) {
+      const double spent = look_->usage[local_rank].cpu_seconds - earlier[local_rank].cpu_seconds;
+      (*look_->cpu_percents)[local_rank] = std::max(0.0, 100 * spent / seconds_since(look_->began));
+    }
     refresh(local_rank);
     const bool for_stack = question.all_stacks || question.stacks.contains(seat_.first_rank + local_rank);
     for (const auto& probe : ranks_[local_rank].probes) probe->ask(for_stack);
   }
-  look_alarm_.set(look_->began + (question.usage ? usage_window : look_interval));
 }
 
 void LocalRanks::continue_look() {
   if (!look_) return;
   look_alarm_.set(Time::clock::now() + look_interval);
+  if (!look_->cpu_percents) ask_probes();
   if (!look_->states) {
     bool is_ready = true;
     for (const Rank& rank : ranks_) {
@@ -179,19 +189,15 @@ void LocalRanks::continue_look() {
 }
 
 void LocalRanks::read_answers() {
-  const std::vector<Usage> usage = measure_usage();
   std::vector<NativeStack> native;
   States& states = look_->states.emplace();
   for (int local_rank = 0; local_rank < std::ssize(ranks_); ++local_rank) {
     std::vector<std::uint64_t> addresses;
-    diagnosis::RankState& state = states.emplace_back(state_of(local_rank, usage[local_rank], addresses));
+    diagnosis::RankState& state = states.emplace_back(state_of(local_rank, look_->usage[local_rank], addresses));
     if (!addresses.empty()) native.push_back({local_rank, state.pid, std::move(addresses)});
-    if (look_->question.usage) {
-      const double spent = usage[local_rank].cpu_seconds - look_->usage[local_rank].cpu_seconds;
-      state.cpu_percent = std::max(0.0, 100 * spent / seconds_since(look_->began));
-    } else {
-      for (diagnosis::GroupProgress& group : state.said.groups) group.arrivals.clear();
-    }
+    state.cpu_percent = (*look_->cpu_percents)[local_rank];
+    if (look_->question.usage) continue;
+    for (diagnosis::GroupProgress& group : state.said.groups) group.arrivals.clear();
   }
   give_up_names_at_ = {};
   // One thread at most can be stuck on a file server.

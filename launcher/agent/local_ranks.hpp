@@ -56,7 +56,8 @@ class LocalRanks {
     std::vector<std::function<void(States)>> askers;
     Time began;
     std::vector<Usage> usage;
-    std::optional<States> states;  // once only the names in their stacks are missing
+    std::optional<std::vector<double>> cpu_percents;  // measured before the workers are asked, which costs them some
+    std::optional<States> states;                     // once only the names in their stacks are missing
   };
 
   void add(pid_t pid, const std::function<std::shared_ptr<Probe>(const process::Vitals&)>& make);
@@ -67,6 +68,7 @@ class LocalRanks {
 
   void start_look();
   void continue_look();
+  void ask_probes();
   void read_answers();
   std::vector<Usage> measure_usage() const;
   diagnosis::RankState state_of(int local_rank, const Usage& usage, std::vector<std::uint64_t>& addresses);

@@ -1,15 +1,14 @@
 #include "launcher/agent/status_client.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <nlohmann/json.hpp>
-#include <set>
 #include <thread>
 
 #include "launcher/diagnosis/stacks.hpp"
@@ -57,8 +56,8 @@ std::string job_label(const nlohmann::json& job) {
 
 std::string headline(const nlohmann::json& job) {
   const int seconds = job.value("seconds", 0), ranks = job.value("world_size", 0), restarts = job.value("restarts", 0);
-  const std::string size =
-      ranks == 0 ? "waiting for its nodes" : counted(ranks, "rank") + " on " + counted(job.value("nodes", 0), "node");
+  const std::string size = ranks == 0 ? "this node is waiting for others, or is a spare"
+                                      : counted(ranks, "rank") + " on " + counted(job.value("nodes", 0), "node");
   return fmt::format("{}: {}, up {}:{:02}:{:02}{}\n", output::one_line(job_label(job)), size, seconds / 3600,
                      seconds / 60 % 60, seconds % 60, restarts == 0 ? "" : ", " + counted(restarts, "restart"));
 }
@@ -68,33 +67,42 @@ bool is_named(const nlohmann::json& job, const std::string& name) {
          job.value("program", "") == name || job.value("slurm_job", nlohmann::json()) == name;
 }
 
+struct FoundJob {
+  std::string address;
+  std::string label;
+};
+
+std::string labels_of(const std::map<std::string, FoundJob>& jobs) {
+  std::string text;
+  for (const auto& [_, found] : jobs) text += (text.empty() ? "" : ", ") + found.label;
+  return text;
+}
+
 // Returns its agent's address.
 std::string choose_job(const std::optional<std::string>& name) {
-  std::vector<std::string> all, chosen, addresses;
-  std::set<std::string> seen, seen_chosen;
+  std::map<std::string, FoundJob> all, chosen;
   std::optional<std::string> silence;
   for (const std::string& address : process::local_listeners(idist::progress::address_prefix)) {
     try {
       const auto answer = ask_agent(address, StatusRequest::about);
       if (!answer) continue;
       const nlohmann::json& job = answer->at("job");
-      const std::string identity = answer->value("identity", "") + job.value("run_id", "");
-      if (seen.insert(identity).second) all.push_back(job_label(job));
-      if ((name && !is_named(job, *name)) || !seen_chosen.insert(identity).second) continue;
-      chosen.push_back(job_label(job));
-      addresses.push_back(address);
+      const std::string identity = answer->value("identity", "") + " " + job.value("run_id", "");
+      const FoundJob found{address, job_label(job)};
+      all.emplace(identity, found);
+      if (name && !is_named(job, *name)) continue;
+      // A spare knows nothing of the ranks.
+      if (!chosen.contains(identity) || job.value("world_size", 0) > 0) chosen[identity] = found;
     } catch (const SilentAgent& error) {
       silence = error.what();
     }
   }
-  if (addresses.size() == 1) return addresses.front();
-  if (!addresses.empty()) {
-    throw job::UsageError(
-        fmt::format("several jobs are running here; give the pid of one: {}", fmt::join(chosen, ", ")));
-  }
+  if (chosen.size() == 1) return chosen.begin()->second.address;
+  if (!chosen.empty())
+    throw job::UsageError("several jobs are running here; give the pid of one: " + labels_of(chosen));
   if (silence) throw SilentAgent(*silence);
   if (all.empty()) throw job::UsageError("no job of yours is running here; ask on one of its nodes, as its owner");
-  throw job::UsageError(fmt::format("no job of yours is called '{}'; running here: {}", *name, fmt::join(all, ", ")));
+  throw job::UsageError(fmt::format("no job of yours is called '{}'; running here: {}", *name, labels_of(all)));
 }
 
 // Much of the text is the workers'.

@@ -38,6 +38,7 @@ class WorkerGroup {
   // The last generation's, by local rank.
   const std::vector<StartedWorker>& started() const { return started_; }
   bool is_alive(pid_t pid) const { return alive_.contains(pid); }
+  bool is_idle() const { return phase_ == Phase::idle; }
   bool is_stopping() const { return is_stopping_; }
 
   void signal_workers(int signal);

@@ -23,7 +23,7 @@ std::string_view base_name(std::string_view path) { return path.substr(path.rfin
 
 bool is_library(const StackFrame& frame) {
   if (frame.line > 0)
-    return frame.file.starts_with("<frozen") || frame.file.find("/lib/python") != std::string::npos ||
+    return frame.file.starts_with('<') || frame.file.find("/lib/python") != std::string::npos ||
            frame.file.find("/lib64/python") != std::string::npos;
   return std::ranges::any_of(library_namespaces, [&](const char* name) { return frame.function.starts_with(name); }) ||
          std::ranges::any_of(library_files, [&](const char* name) { return base_name(frame.file).starts_with(name); });
