@@ -115,10 +115,10 @@ def test_a_hang_timeout_blames_the_stopped_rank_and_restarts_apply(nodes):
 
 
 def test_heartbeats_are_progress(cluster, nodes):
-    job = start(nodes, "--hang-warn", 3, SCENARIO, "hang", "by=heartbeat")
+    job = start(nodes, "--hang-warn", 2, SCENARIO, "hang", "by=heartbeat")
     pid_of(job[1], "loading")
     watch = nodes[0].start(IDISTRUN, "--status", "--watch")
-    watch.wait_for(r"waiting ([4-9]|\d\d) s in all_reduce #5 ")
+    watch.wait_for(r"waiting ([3-9]|\d\d) s in all_reduce #5 ")
     cluster.write("go", "")
     wait_all([*job, watch])
     assert "all_reduce" not in job[0].err

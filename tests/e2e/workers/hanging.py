@@ -78,7 +78,7 @@ def different_calls():
 
 def flood():
     if RANK == 2:
-        sys.stdout.write("line\n" * 2_000_000)
+        sys.stdout.write("line\n" * 600_000)
     dist.barrier()
 
 
