@@ -123,7 +123,7 @@ std::string render(const job::StatusQuery& query, const nlohmann::json& answer) 
     object["job"] = answer.at("job");
     return diagnosis::json_text(object) + "\n";
   }
-  const std::string head = headline(answer.at("job"));
+  std::string head = headline(answer.at("job"));
   if (job.ranks.empty()) return head;
   return head + for_terminal(query.stacks ? "\n" + diagnosis::stacks_text(job) : diagnosis::status_text(job));
 }

@@ -23,8 +23,8 @@ std::optional<StatusQuery> plan_status(const CommandLine& line) {
     if (std::set<std::string>{"--status", "--stacks", "--watch", "--json"}.contains(option)) continue;
     throw UsageError(option.substr(0, option.find('=')) + " is for starting a job; ask about one from another shell");
   }
-  const StatusQuery query{whole.settings.is_on("stacks"), whole.settings.is_on("watch"), whole.settings.is_on("json"),
-                          line.program};
+  StatusQuery query{whole.settings.is_on("stacks"), whole.settings.is_on("watch"), whole.settings.is_on("json"),
+                    line.program};
   if (query.stacks && whole.settings.is_on("status")) throw UsageError("give either --status or --stacks");
   if (query.stacks && query.watches) throw UsageError("--watch goes with --status, since --stacks interrupts workers");
   return query;
