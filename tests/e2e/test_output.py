@@ -159,4 +159,5 @@ def test_the_event_log_tells_the_whole_story(local):
 
     # Readers of version 1 may rely on every field that the stored sample has.
     sample = read_events(SAMPLES / "events-v1.jsonl")
-    assert {(e["version"], e["event"], *e) for e in events} == {(e["version"], e["event"], *e) for e in sample}
+    promised = {(event["version"], event["event"]): set(event) for event in sample}
+    assert all(set(event) >= promised[event["version"], event["event"]] for event in events)
