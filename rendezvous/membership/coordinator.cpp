@@ -14,7 +14,7 @@ using State = Roster::State;
 // A node that is restarted in a loop must not fill the log of a week-long job.
 constexpr int refusals_shown = 10;
 // The founder of an elastic job may be a restarted node of one that goes on, which needs this long to find it.
-constexpr auto founder_wait = 2s;
+constexpr auto founder_wait = 1500ms;
 // For all nodes to find a new coordinator.
 constexpr auto successor_wait = 3s;
 // Late nodes tend to come together, and each regrouping costs the job its progress since the last checkpoint.
@@ -27,8 +27,9 @@ Coordinator::Coordinator(Context& context, const std::optional<Accession>& acces
       attendance_(context),
       roster_(context.config.hello),
       standing_{.max_restarts = context.config.max_restarts, .serves_store = context.config.serves_store},
+      leftovers_(context),
       join_deadline_(context.began + context.config.join_timeout),
-      earliest_start_(context.now + (context.config.has_registry ? 0s : founder_wait)),
+      earliest_start_(context.now + (context.is_elastic() && !context.config.has_registry ? founder_wait : 0ms)),
       next_status_(context.now + context.timing.beat()) {
   if (!accession) return;
   mandate_.emplace(context, *accession);
@@ -39,12 +40,7 @@ Coordinator::Coordinator(Context& context, const std::optional<Accession>& acces
   earliest_start_ = context.now + successor_wait;
   // A registry's entry may be all that is left of its job. That shows when a node of it turns up.
   if (!context.config.has_registry) begin();
-  for (int node_rank = 0; node_rank < standing_.node_count; ++node_rank) unaccounted_[node_rank] = accession->vacated;
-  for (const Councillor& each : last.council) {
-    if (unaccounted_.contains(each.node_rank) && each.contact.id != context.id()) {
-      probes_[context.call(each.contact)] = each.node_rank;
-    }
-  }
+  for (int node_rank = 0; node_rank < standing_.node_count; ++node_rank) leftovers_.add(node_rank, accession->vacated);
 }
 
 void Coordinator::admit(LineId line, const Hello& hello, const Route& route) {
@@ -71,13 +67,16 @@ void Coordinator::admit(LineId line, const Hello& hello, const Route& route) {
   if (mandate_) mandate_->attend(hello.id);
   if (mandate_ && !context_.config.has_registry) attendance_.send(peer, mandate_->charter());
   if (!has_begun_ && hello.tenure.generation != unstated) begin();
+  if (has_begun_ && std::ssize(roster_.nodes()) >= standing_.other_nodes)
+    earliest_start_ = std::min(earliest_start_, context_.now);
+  if (hello.is_leaving) let_leave(peer);
   if (!hello.is_working) note_ready(peer);
 }
 
 void Coordinator::hold_back(const std::string& host) {
   has_status_ = has_status_ || context_.now >= held_until_;
   held_by_ = host;
-  held_until_ = context_.now + 2 * founder_wait;
+  held_until_ = context_.now + 3 * founder_wait;
 }
 
 void Coordinator::refuse(LineId line, const std::string& reason) {
@@ -87,12 +86,14 @@ void Coordinator::refuse(LineId line, const std::string& reason) {
 
 void Coordinator::note_ready(PeerId peer) {
   if (roster_.nodes().at(peer).state == State::busy) roster_.set(peer, State::ready);
-  const Tenure& tenure = roster_.nodes().at(peer).tenure;
-  if (tenure.generation == standing_.generation) unaccounted_.erase(tenure.node_rank);
+  const Roster::Node& node = roster_.nodes().at(peer);
+  if (node.tenure.generation == standing_.generation) leftovers_.clear(node.tenure.node_rank);
+  // It may never have heard of its place.
+  for (const Witness& witness : standing_.witnesses) {
+    if (witness.contact.id == node.hello.id) leftovers_.clear(witness.node_rank);
+  }
   has_changed_ = has_status_ = true;
-  if (has_begun_ && roster_.available().nodes >= standing_.other_nodes)
-    earliest_start_ = std::min(earliest_start_, context_.now);
-  if (phase_ == Phase::gathering) return;
+  if (phase_ == Phase::gathering || node.state == State::leaving) return;
   attendance_.send(peer, news_for_spares());
   const Duration wait = roster_.is_full() ? 0s : std::min(context_.config.last_call, longest_growth_wait);
   growth_at_ = std::min(growth_at_, context_.now + wait);
@@ -108,24 +109,14 @@ bool Coordinator::take(const Event& event) {
     attendance_.on(*closed, has_begun_);
   } else if (const auto* answered = std::get_if<Answered>(&event); answered && attendance_.is_probe(answered->line)) {
     attendance_.on(*answered);
-  } else if (answered && probes_.contains(answered->line)) {
-    take_probe(answered->line, false);
   } else if (const auto* failed = std::get_if<Unanswered>(&event); failed && attendance_.is_probe(failed->line)) {
     attendance_.on(*failed);
-  } else if (failed && probes_.contains(failed->line)) {
-    take_probe(failed->line, failed->refused);
   } else if (const auto* exchanged = std::get_if<Exchanged>(&event); exchanged && mandate_) {
     mandate_->on(*exchanged);
   } else {
-    return false;
+    return leftovers_.take(event);
   }
   return true;
-}
-
-void Coordinator::take_probe(LineId line, bool refused) {
-  const int node_rank = probes_.extract(line).mapped();
-  context_.hang_up(line);
-  if (refused) unaccounted_.erase(node_rank);
 }
 
 void Coordinator::hear(PeerId peer, const Message& message) {
@@ -154,7 +145,7 @@ void Coordinator::on(PeerId peer, const Failed& message) {
 }
 
 void Coordinator::on(PeerId peer, const Done& message) {
-  if (roster_.nodes().at(peer).state == State::busy) return note_ready(peer);
+  if (!generation_.has(peer)) return note_ready(peer);
   if (message.generation == standing_.generation && phase_ != Phase::recording && generation_.is_busy(peer)) {
     generation_.note_end(peer, message.evidence);
   }
@@ -180,9 +171,10 @@ void Coordinator::on(PeerId peer, const Interrupt& message) {
 }
 
 bool Coordinator::let_leave(PeerId peer) {
+  if (roster_.nodes().at(peer).state == State::leaving) return true;
   const bool is_under_way = phase_ == Phase::running || phase_ == Phase::stopping;
   // The store goes with the coordinator.
-  const bool is_needed = is_under_way && (generation_.has(peer) || peer == local_peer);
+  const bool is_needed = is_under_way && (generation_.is_busy(peer) || peer == local_peer);
   if (!context_.is_elastic() || (is_needed && (ending_.interruption || !may_regroup() || !roster_.can_spare(peer)))) {
     return false;
   }
@@ -219,9 +211,10 @@ void Coordinator::lose(const Attendance::Loss& loss) {
   if (mandate_ && phase_ != Phase::finished) mandate_->depart(roster_.nodes().at(peer).hello.id);
   // An agent that was given up may be back with its workers still stopping, and then be gone for certain.
   const Tenure tenure = roster_.nodes().at(peer).tenure;
-  if (tenure.generation == standing_.generation && vacated <= context_.now) unaccounted_.erase(tenure.node_rank);
+  if (tenure.generation == standing_.generation && vacated <= context_.now) leftovers_.clear(tenure.node_rank);
+  const bool was_leaving = roster_.nodes().at(peer).state == State::leaving;
   roster_.remove(peer);
-  const bool was_leaving = leavers_.erase(peer) > 0;
+  leavers_.erase(peer);
   has_changed_ = has_status_ = true;
   if (phase_ == Phase::finished) return;
   if (phase_ == Phase::recording && generation_.has(peer)) {
@@ -236,7 +229,7 @@ void Coordinator::lose(const Attendance::Loss& loss) {
   }
   const Place& place = generation_.seats().at(peer).start.place;
   ending_.lost.push_back({place, how});
-  if (context_.is_elastic()) unaccounted_[place.node_rank] = vacated;
+  if (context_.is_elastic()) leftovers_.add(place.node_rank, vacated);
   generation_.note_end(peer, std::nullopt);
   if (phase_ == Phase::running) stop(SIGTERM, false);
 }
@@ -252,9 +245,9 @@ void Coordinator::tell_of_wait() {
   has_status_ = false;
   next_status_ = context_.now + context_.timing.beat();
   std::string status = roster_.status();
-  if (!unaccounted_.empty()) {
+  if (!leftovers_.is_empty()) {
     status += fmt::format("; node {} of the last generation is out of touch, and its workers get time to stop",
-                          unaccounted_.begin()->first);
+                          leftovers_.first());
   }
   if (context_.now < held_until_)
     status += fmt::format("; {} has this job running, and looks for its coordinator", held_by_);
@@ -276,7 +269,7 @@ bool Coordinator::is_done() const {
 
 void Coordinator::end(Goodbye goodbye) {
   attendance_.end(goodbye);
-  for (const auto& [line, _] : std::exchange(probes_, {})) context_.hang_up(line);
+  leftovers_.end();
 }
 
 }  // namespace idistrun::membership

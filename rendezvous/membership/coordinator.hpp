@@ -15,6 +15,7 @@
 
 #include "rendezvous/membership/attendance.hpp"
 #include "rendezvous/membership/generation.hpp"
+#include "rendezvous/membership/leftovers.hpp"
 #include "rendezvous/membership/mandate.hpp"
 #include "rendezvous/membership/roster.hpp"
 #include "rendezvous/membership/signal_merger.hpp"
@@ -48,7 +49,8 @@ class Coordinator {
   bool is_done() const;
   // Why it may decide no more.
   std::optional<std::string> lapse() const;
-  bool is_same_job(const Hello& hello) const { return !roster_.contradiction(hello); }
+  // Why it is a node of another job.
+  std::optional<std::string> contradiction(const Hello& hello) const { return roster_.contradiction(hello); }
 
  private:
   enum class Phase { gathering, recording, running, stopping, finished };
@@ -64,14 +66,15 @@ class Coordinator {
   bool let_leave(PeerId peer);
   void take_losses();
   void lose(const Attendance::Loss& loss);
-  void take_probe(LineId line, bool refused);
   void tell_of_wait();
   Waiting news_for_spares() const;
 
   void begin();
   void gather();
   Time gathering_end() const;
+  Standing next_standing() const;
   void record();
+  void release_leavers();
   void start_generation();
   void consider_growth();
   void regroup(const std::string& reason);
@@ -95,9 +98,8 @@ class Coordinator {
 
   Standing standing_;
   bool is_regrouping_ = false;
-  std::map<int, Time> unaccounted_;  // node ranks of the last generation, and when their workers are sure to be gone
-  std::map<LineId, int> probes_;     // of those
-  std::set<PeerId> leavers_;
+  Leftovers leftovers_;
+  std::set<PeerId> leavers_;  // that have not been released
 
   Generation generation_;
   Ending ending_;
@@ -105,7 +107,7 @@ class Coordinator {
   std::optional<std::string> regroup_reason_;
 
   Time join_deadline_;
-  Time earliest_start_;  // of a job that is not full
+  Time earliest_start_;  // of a new job, or else of one that is not full
   Time next_status_;
   Time held_until_;
   Time interrupted_at_;

@@ -25,14 +25,19 @@ void Coordinator::advance() {
   const bool is_settled = !context_.is_elastic() || !mandate_ || mandate_->is_settled();
   if (phase_ == Phase::recording && is_settled) start_generation();
   // Not before the council can do without them.
-  if (phase_ != Phase::finished && is_settled) {
-    std::erase_if(leavers_, [&](PeerId peer) {
-      const bool may_go = phase_ == Phase::gathering || !(generation_.has(peer) || peer == local_peer);
-      if (may_go) attendance_.send(peer, Released{});
-      return may_go;
-    });
-  }
+  if (phase_ != Phase::finished && is_settled && !has_changed_) release_leavers();
   if (mandate_) mandate_->tick();
+}
+
+// While the job stops they stay, since the TERM may be on its way to all nodes, and they are owed the verdict then.
+void Coordinator::release_leavers() {
+  std::erase_if(leavers_, [&](PeerId peer) {
+    const bool is_held =
+        peer == local_peer || generation_.is_busy(peer) || (phase_ == Phase::stopping && generation_.has(peer));
+    if (is_held && phase_ != Phase::gathering) return false;
+    attendance_.send(peer, Released{});
+    return true;
+  });
 }
 
 Time Coordinator::deadline() const {
@@ -41,8 +46,9 @@ Time Coordinator::deadline() const {
   if (phase_ == Phase::running) earliest = std::min(earliest, growth_at_);
   if (phase_ != Phase::gathering) return earliest;
   if (has_status_) earliest = std::min(earliest, next_status_);
+  if (earliest_start_ > context_.now) earliest = std::min(earliest, earliest_start_);
   // These are looked at with each beat, however many nodes they concern.
-  if (!unaccounted_.empty() || context_.now < held_until_)
+  if (!leftovers_.is_empty() || context_.now < held_until_)
     return std::min(earliest, context_.now + context_.timing.beat());
   const Time end = gathering_end();
   if (end > context_.now) return std::min(earliest, end);
@@ -63,8 +69,8 @@ Time Coordinator::gathering_end() const {
 
 void Coordinator::gather() {
   const Time now = context_.now;
-  while (!unaccounted_.empty() && unaccounted_.begin()->second <= now) unaccounted_.erase(unaccounted_.begin());
-  if (unaccounted_.empty() && std::exchange(standing_.node_count, 0) > 0) has_changed_ = has_status_ = true;
+  leftovers_.look(standing_.witnesses);
+  if (leftovers_.is_empty() && std::exchange(standing_.node_count, 0) > 0) has_changed_ = has_status_ = true;
   const auto own = roster_.nodes().find(local_peer);
   if (own == roster_.nodes().end() || own->second.state == State::leaving) return tell_of_wait();
 
@@ -72,8 +78,9 @@ void Coordinator::gather() {
   const bool suffices = roster_.suffices(size) && (has_begun_ || size.workers >= context_.config.first_workers);
   if (!suffices) last_call_end_ = never;
   if (suffices) last_call_end_ = std::min(last_call_end_, now + (has_begun_ ? Duration() : context_.config.last_call));
-  if (!unaccounted_.empty() || now < held_until_ || (now < gathering_end() && !(suffices && roster_.is_full())))
-    return tell_of_wait();
+  const bool is_due =
+      now >= gathering_end() || (suffices && roster_.is_full() && (has_begun_ || now >= earliest_start_));
+  if (!is_due || !leftovers_.is_empty() || now < held_until_) return tell_of_wait();
 
   const std::vector<PeerId> chosen = roster_.choose();
   if (suffices && roster_.suffices(roster_.size_of(chosen))) {
@@ -98,48 +105,45 @@ void Coordinator::gather() {
   }
 }
 
+Standing Coordinator::next_standing() const {
+  constexpr std::size_t witness_limit = 32;
+  Standing next = standing_;
+  ++next.generation;
+  next.node_count = static_cast<int>(generation_.seats().size());
+  next.regroupings += is_regrouping_ ? 1 : 0;
+  next.witnesses.clear();
+  for (const auto& [peer, seat] : generation_.seats()) {
+    if (next.witnesses.size() == witness_limit) break;
+    next.witnesses.push_back({roster_.contact(peer), seat.start.place.node_rank});
+  }
+  return next;
+}
+
 void Coordinator::record() {
-  if (std::exchange(has_changed_, false)) {
-    Standing standing = standing_;
-    const auto own = roster_.nodes().find(local_peer);
-    const bool counts_itself =
-        own != roster_.nodes().end() && (own->second.state == State::ready || own->second.state == State::benched);
-    standing.other_nodes = roster_.available().nodes - (counts_itself ? 1 : 0);
-    const bool is_new = phase_ == Phase::recording;
-    if (is_new) {
-      ++standing.generation;
-      standing.node_count = static_cast<int>(generation_.seats().size());
-      standing.regroupings += is_regrouping_ ? 1 : 0;
-    }
+  const auto own = roster_.nodes().find(local_peer);
+  // Until then its inherited council is all that stands for the nodes that have yet to find it.
+  const bool has_gathered =
+      own != roster_.nodes().end() && (phase_ != Phase::gathering || context_.now >= earliest_start_);
+  if ((has_gathered || phase_ == Phase::finished) && std::exchange(has_changed_, false)) {
+    Standing standing = phase_ == Phase::recording ? next_standing() : standing_;
+    const int others =
+        static_cast<int>(roster_.nodes().size() - leavers_.size()) - (leavers_.contains(local_peer) ? 0 : 1);
+    standing.other_nodes = std::clamp(others, 0, context_.config.hello.bounds.max_nodes);
     // By age, so that the council changes only when it loses a member or has room.
-    std::vector<Councillor> candidates;
-    const std::size_t limit = context_.config.has_registry ? witness_limit : council_limit;
-    for (auto next = roster_.nodes().begin(); next != roster_.nodes().end() && candidates.size() < limit; ++next) {
-      const auto& [peer, node] = *next;
-      if (node.state == State::leaving && !context_.config.has_registry) continue;
-      const int held = node.tenure.generation == standing.generation ? node.tenure.node_rank : unstated;
-      candidates.push_back({roster_.contact(peer), is_new && generation_.has(peer)
-                                                       ? generation_.seats().at(peer).start.place.node_rank
-                                                       : held});
+    std::vector<Contact> candidates;
+    for (const auto& [peer, node] : roster_.nodes()) {
+      if (candidates.size() == council_limit || context_.config.has_registry) break;
+      if (node.state != State::leaving) candidates.push_back(roster_.contact(peer));
     }
-    // Until then its inherited council is all that stands for the nodes that have yet to find it.
-    const bool has_gathered = own != roster_.nodes().end() &&
-                              (phase_ != Phase::gathering || context_.now >= earliest_start_ || !leavers_.empty());
-    if (has_gathered || phase_ == Phase::finished) {
-      mandate_->propose(standing, std::move(candidates));
-    } else {
-      has_changed_ = true;
-    }
+    mandate_->propose(standing, std::move(candidates));
   }
   if (const auto news = mandate_->take_news()) attendance_.broadcast(*news);
 }
 
 void Coordinator::start_generation() {
   phase_ = Phase::running;
-  ++standing_.generation;
-  standing_.node_count = static_cast<int>(generation_.seats().size());
-  standing_.regroupings += is_regrouping_ ? 1 : 0;
-  for (const auto& [line, _] : std::exchange(probes_, {})) context_.hang_up(line);
+  standing_ = next_standing();
+  leftovers_.end();
   ending_ = {.restarts = standing_.restarts};
   has_certain_failure_ = false;
   regroup_reason_.reset();

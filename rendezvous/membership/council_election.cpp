@@ -27,14 +27,13 @@ class CouncilElection : public Election {
  public:
   explicit CouncilElection(Context& context) : Election(context), next_round_(context.now + context.jitter(gap_)) {
     for (const auto* council : {&charter().council, &charter().former}) {
-      for (const Councillor& each : *council) {
-        const auto is_listed = [&](const Contact& other) { return other.id == each.contact.id; };
-        if (each.contact.id != context.id() && std::ranges::none_of(contacts_, is_listed))
-          contacts_.push_back(each.contact);
+      for (const Contact& each : *council) {
+        const auto is_listed = [&](const Contact& other) { return other.id == each.id; };
+        if (each.id != context.id() && std::ranges::none_of(contacts_, is_listed)) contacts_.push_back(each);
       }
     }
     std::vector<std::string> hosts;
-    for (const Councillor& each : charter().council) hosts.push_back(each.contact.host);
+    for (const Contact& each : charter().council) hosts.push_back(each.host);
     council_names_ = fmt::format("{}", fmt::join(hosts, ", "));
     status = fmt::format("the job has no coordinator, and needs most of its council ({}) to elect one", council_names_);
     // Where rank 0 serves the store, the endpoints are not launchers.

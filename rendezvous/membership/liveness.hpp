@@ -1,5 +1,4 @@
-// Finds silent peers. Silence is counted in our own beats and not by the clock, so that a process that was itself
-// suspended does not wake up and blame everyone else.
+// How long silence is borne.
 #pragma once
 
 #include <algorithm>
@@ -19,30 +18,21 @@ inline std::string silence_warning(const std::string& host) {
          " s; it is given up at --node-timeout";
 }
 
+// For the line between a front and a launcher. Silence is counted in one's own beats and not by the clock, so that a
+// process that was itself suspended does not wake up and blame the other.
 class Liveness {
  public:
-  enum class Finding { alive, newly_silent, lost };
+  enum class Finding { alive, lost };
 
   explicit Liveness(Duration timeout)
       : interval_(std::clamp<Duration>(timeout / 5, Duration(20), std::chrono::seconds(1))),
         give_up_after_(timeout / interval_ + 1) {}
 
   Duration interval() const { return interval_; }
-
   // `beats` is how many we have counted since we last heard the peer.
-  Finding judge(long beats) const {
-    if (beats > give_up_after_) return Finding::lost;
-    return beats == report_after() ? Finding::newly_silent : Finding::alive;
-  }
-  bool was_reported(long beats) const { return beats >= report_after(); }
-  long seconds(long beats) const { return std::chrono::floor<std::chrono::seconds>(interval_ * (beats - 1)).count(); }
-
-  // The user wants out at once, and should not have to sit through the timeout.
-  void hurry() { give_up_after_ = std::min(give_up_after_, 2L); }
+  Finding judge(long beats) const { return beats > give_up_after_ ? Finding::lost : Finding::alive; }
 
  private:
-  long report_after() const { return silence_reported_after / interval_ + 1; }
-
   Duration interval_;
   long give_up_after_;
 };

@@ -20,13 +20,13 @@ Mandate::Mandate(Context& context, const Accession& accession)
   first.epoch = context_.epoch;
   first.holder = {own.id, own.host, accession.own_addresses, own.door};
   if (first.job.empty()) first.job = own.id;
-  if (council_.empty()) council_ = {{first.holder}};
+  if (council_.empty()) council_ = {first.holder};
   // Nothing may change until a majority has the inherited state under this epoch.
   issue(standing_, council_, first.former);
   advance();
 }
 
-void Mandate::issue(const Standing& standing, std::vector<Councillor> council, std::vector<Councillor> former) {
+void Mandate::issue(const Standing& standing, std::vector<Contact> council, std::vector<Contact> former) {
   if (context_.charter->index > 0 && !context_.charter->council.empty()) confirmed_ = confirmed();
   Charter& next = *context_.charter;
   ++next.index;
@@ -41,9 +41,9 @@ void Mandate::issue(const Standing& standing, std::vector<Councillor> council, s
   std::erase_if(departed_, [&](const NodeId& id) { return !has_a_vote(next, id); });
 }
 
-void Mandate::propose(const Standing& standing, std::vector<Councillor> candidates) {
+void Mandate::propose(const Standing& standing, std::vector<Contact> candidates) {
   standing_ = standing;
-  if (!by_registry() && candidates.size() % 2 == 0 && !candidates.empty()) candidates.pop_back();
+  if (candidates.size() % 2 == 0 && !candidates.empty()) candidates.pop_back();
   if (!candidates.empty()) council_ = std::move(candidates);
   advance();
 }
@@ -51,8 +51,8 @@ void Mandate::propose(const Standing& standing, std::vector<Councillor> candidat
 void Mandate::advance() {
   if (is_committed()) probation_end_ = never;
   while (is_committed() && !is_settled()) {
-    const std::vector<Councillor> sitting = charter().council;
-    const auto sits = [&](const Councillor& each) { return sits_on(sitting, each.contact.id); };
+    const std::vector<Contact> sitting = charter().council;
+    const auto sits = [&](const Contact& each) { return sits_on(sitting, each.id); };
     if (!charter().former.empty()) {
       issue(charter().standing, sitting, {});
     } else if (by_registry() || (council_.size() == sitting.size() && std::ranges::all_of(council_, sits))) {

@@ -14,10 +14,6 @@
 
 namespace idistrun::membership {
 
-// A registry has no use for a council's votes, but a successor can find out from this many nodes' ports that they are
-// gone.
-inline constexpr std::size_t witness_limit = 64;
-
 // How an agent came to be coordinator.
 struct Accession {
   Charter charter;  // its predecessor's last; with no council if there was none
@@ -35,7 +31,7 @@ class Mandate {
 
   // `candidates` come best first. The council is the largest odd number of them, since a fourth adds no safety to
   // three.
-  void propose(const Standing& standing, std::vector<Councillor> candidates);
+  void propose(const Standing& standing, std::vector<Contact> candidates);
   // Whether the last proposal will outlive this coordinator.
   bool is_settled() const;
   // A charter to send to every member.
@@ -60,11 +56,11 @@ class Mandate {
   Time confirmed() const;
   Time end() const;
   void advance();
-  void issue(const Standing& standing, std::vector<Councillor> council, std::vector<Councillor> former);
+  void issue(const Standing& standing, std::vector<Contact> council, std::vector<Contact> former);
 
   Context& context_;
   Standing standing_;
-  std::vector<Councillor> council_;
+  std::vector<Contact> council_;
   bool has_news_ = false;
   Time confirmed_;
   Time probation_end_;  // for a winner whose voters have gone over to a later one

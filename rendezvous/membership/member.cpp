@@ -6,6 +6,8 @@
 #include <csignal>
 #include <utility>
 
+#include "rendezvous/membership/quorum.hpp"
+
 namespace idistrun::membership {
 namespace {
 
@@ -16,6 +18,8 @@ constexpr auto longest_report_gap = 5min;
 
 // The coordinator knows better who is missing, and may still start a smaller job, so it gets to speak first.
 constexpr auto courtesy = 1s;
+
+int code_of(const Interrupt& request) { return request.time_limit ? time_limit_code : 128 + request.signal; }
 
 }  // namespace
 
@@ -33,6 +37,7 @@ Hello Member::hello() const {
   if (context_.charter) hello.job = context_.charter->job;
   hello.epoch = context_.epoch;
   if (start_) hello.tenure = {start_->generation, start_->place.node_rank};
+  hello.is_leaving = is_leaving();
   hello.is_working = phase_ == Phase::working;
   return hello;
 }
@@ -49,7 +54,10 @@ std::optional<Standing> Member::standing() const {
                   .reason = "the registry's entry was lost"};
 }
 
-void Member::note_welcome() { status_ = "this node has joined, and others are missing"; }
+void Member::note_welcome() {
+  status_ = "this node has joined, and others are missing";
+  leave_by_ = never;
+}
 
 void Member::hear(const Message& message) {
   if (phase_ == Phase::finished) return;
@@ -58,9 +66,7 @@ void Member::hear(const Message& message) {
   if (const auto* stop = std::get_if<Stop>(&message)) hear(*stop);
   if (const auto* finish = std::get_if<Finish>(&message)) end_with(*finish);
   if (std::holds_alternative<Charter>(message)) has_begun_ = true;
-  if (std::holds_alternative<Released>(message) && interrupt_) {
-    end_with({.code = own_result().code, .verdict = "this node has left the job", .node_only = true});
-  }
+  if (std::holds_alternative<Released>(message) && interrupt_) end_with(own_result());
   if (const auto* notify = std::get_if<Notify>(&message); notify && phase_ == Phase::working) {
     context_.assign(SignalWorkers{notify->signal});
   }
@@ -74,6 +80,7 @@ void Member::hear(const Waiting& message) {
   if (message.what == Waiting::For::first_generation) return;
   has_begun_ = true;
   const bool was_spare = std::exchange(is_spare_, message.what == Waiting::For::vacancy);
+  is_seated_ = is_seated_ && !is_spare_;
   if (is_spare_ && !was_spare) context_.warn(status_);
   wait_until(is_spare_ ? never : context_.now + message.left);
 }
@@ -88,7 +95,7 @@ void Member::wait_until(Time end) {
 void Member::hear(const Start& message) {
   if (phase_ == Phase::working) return end_with({rendezvous_failure_code, "the coordinator broke the protocol"});
   phase_ = Phase::working;
-  has_begun_ = true;
+  has_begun_ = is_seated_ = true;
   is_spare_ = false;
   wait_end_ = never;
   start_ = message;
@@ -118,18 +125,19 @@ void Member::on(const WorkersGone& event) {
 
 void Member::on(const Interrupt& event) {
   if (!has_begun_) {
-    return end_with({.code = event.time_limit ? time_limit_code : 128 + event.signal,
+    return end_with({.code = code_of(event),
                      .verdict = (event.time_limit ? "--time-limit ran out" : "interrupted") +
                                 (" before the job started: " + status_),
                      .node_only = true});
   }
   Interrupt request = event;
   if (!interrupt_) {
-    request.leaves = context_.is_elastic() && (is_spare_ || (event.signal == SIGTERM && !event.time_limit));
+    request.leaves = context_.is_elastic() && (!is_seated_ || (event.signal == SIGTERM && !event.time_limit));
     interrupt_ = request;
     ending_.interruption = {request, context_.config.hello.host};
   } else if (event.signal == SIGINT) {
-    request = {.signal = SIGKILL, .leaves = interrupt_->leaves && is_spare_};
+    request = {.signal = SIGKILL, .leaves = interrupt_->leaves};
+    is_hurried_ = true;
     if (link_) link_->hurry();
   } else {
     return;
@@ -137,9 +145,7 @@ void Member::on(const Interrupt& event) {
   send(request);
   // Without waiting for the coordinator's word, which a broken network could hold up.
   stop_workers(request.signal, request.delivered);
-  if (link_ && link_->is_welcome()) return;
-  is_last_ = true;
-  if (phase_ != Phase::working) end_with(own_result());
+  if (!link_ || !link_->is_welcome()) go_on_alone();
 }
 
 void Member::on(const Notify& event) {
@@ -159,11 +165,8 @@ void Member::lose_coordinator(const std::string& host, const std::string& how, T
   if (stop_signals_.empty()) stop_workers(SIGTERM, false);
   if (context_.is_elastic() && phase_ == Phase::working)
     fence_ = std::min(fence_, lease_start + context_.timing.fence());
-  if (!context_.is_elastic() || interrupt_ || has_last_stop_) {
-    is_last_ = true;
-    if (phase_ != Phase::working) end_with(own_result());
-    return;
-  }
+  if (has_last_stop_) is_hurried_ = true;
+  if (!context_.is_elastic() || interrupt_ || has_last_stop_) return go_on_alone();
   context_.warn(host == context_.config.hello.host ? "this node is no longer the coordinator: " + how
                                                    : fmt::format("lost the coordinator on {}: {}", host, how));
   is_spare_ = false;
@@ -171,21 +174,42 @@ void Member::lose_coordinator(const std::string& host, const std::string& how, T
 }
 
 void Member::give_up(const std::string& reason) {
+  if (is_leaving()) {
+    is_hurried_ = true;
+    return go_on_alone();
+  }
   const std::string cause =
       ending_.lost.empty() ? "" : context_.config.judge({.lost = ending_.lost}).finish.verdict + "\n";
   end_with({.code = rendezvous_failure_code, .verdict = cause + reason, .node_only = true});
 }
 
 Finish Member::own_result() const {
-  const bool leaves = interrupt_ && interrupt_->leaves;
-  Ending ending = ending_;
-  if (leaves) ending.lost.clear();
-  Finish result = context_.config.judge(ending).finish;
-  if (interrupt_ && (stop_signals_.empty() || is_spare_) && ending.lost.empty()) {
-    result = {interrupt_->time_limit ? time_limit_code : 128 + interrupt_->signal, "this node has left the job"};
+  if (!is_leaving()) {
+    Finish result = context_.config.judge(ending_).finish;
+    if (interrupt_ && context_.is_elastic())
+      result = {code_of(*interrupt_), "interrupted while the job had no coordinator"};
+    result.node_only = context_.is_elastic();
+    return result;
   }
-  result.node_only = context_.is_elastic();
+  Finish result{.code = code_of(*interrupt_), .verdict = "this node has left the job", .node_only = true};
+  if (!is_seated_) return result;
+  const Finish own = context_.config.judge({.evidence = ending_.evidence, .interruption = ending_.interruption}).finish;
+  result.code = own.code;
+  if (own.code == 128 + SIGKILL) result.verdict += ", but its workers had to be killed before they were done";
   return result;
+}
+
+// A council that loses a vote while it has no coordinator may never elect one, so a leaver stays for the election.
+void Member::go_on_alone() {
+  const bool has_vote =
+      context_.charter && !context_.config.has_registry && has_a_vote(*context_.charter, context_.id());
+  if (is_leaving() && has_vote && !is_hurried_ && context_.now < leave_by_) {
+    leave_by_ = std::min(leave_by_, context_.now + 2 * call_patience);
+    return;
+  }
+  is_last_ = true;
+  leave_by_ = never;
+  if (phase_ != Phase::working) end_with(own_result());
 }
 
 void Member::end_with(Finish result) {
@@ -211,6 +235,7 @@ void Member::tick() {
     time_limit_ = never;
     on(Interrupt{.signal = SIGTERM, .time_limit = true});
   }
+  if (context_.now >= leave_by_) go_on_alone();
   if (context_.now >= fence_) {
     fence_ = never;
     stop_workers(SIGKILL, false);
@@ -228,7 +253,7 @@ void Member::tick() {
 Time Member::deadline() const {
   if (phase_ == Phase::finished) return never;
   const bool waits = phase_ == Phase::waiting && !is_spare_;
-  return std::min({time_limit_, fence_, waits ? std::min(next_report_, wait_end()) : never});
+  return std::min({time_limit_, fence_, leave_by_, waits ? std::min(next_report_, wait_end()) : never});
 }
 
 void Member::report_wait() {

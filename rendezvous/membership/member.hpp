@@ -55,13 +55,17 @@ class Member {
   void report_wait();
   void stop_workers(int signal, bool delivered);
   void send(const Message& message);
+  bool is_leaving() const { return interrupt_ && interrupt_->leaves; }
   Finish own_result() const;
+  void go_on_alone();
 
   Context& context_;
   std::optional<Link>& link_;
   Phase phase_ = Phase::waiting;
   bool has_begun_ = false;
-  bool is_spare_ = false;
+  bool is_seated_ = false;  // in the last generation that it knows of
+  bool is_spare_ = false;   // in one that is running
+  bool is_hurried_ = false;
   bool is_last_ = false;  // it has lost its coordinator, and is to look for no other
   std::string status_;
 
@@ -77,6 +81,7 @@ class Member {
   Time wait_end_;
   Time next_report_;
   Time fence_ = never;
+  Time leave_by_ = never;
 };
 
 }  // namespace idistrun::membership

@@ -68,6 +68,7 @@ struct Hello {
   NodeId job;
   int epoch = 0;
   Tenure tenure;
+  bool is_leaving = false;
   bool is_working = false;  // Done follows
 };
 
@@ -204,11 +205,19 @@ struct Finish {
   bool node_only = false;  // the job may go on elsewhere
 };
 
+struct Witness {
+  Contact contact;
+  int node_rank = 0;
+
+  bool operator==(const Witness&) const = default;
+};
+
 // What a coordinator's successor has to know.
 struct Standing {
-  int generation = unstated;  // the last that may have started
-  int node_count = 0;         // of that one; 0 once its workers are known to be gone
-  int other_nodes = 0;        // than the coordinator, spares included
+  int generation = unstated;       // the last that may have started
+  int node_count = 0;              // of that one; 0 once its workers are known to be gone
+  std::vector<Witness> witnesses;  // some of its nodes, whose ports can show that sooner than their leases
+  int other_nodes = 0;             // than the coordinator, as far as there are places for them
   int restarts = 0;
   int regroupings = 0;
   int max_restarts = 0;
@@ -219,13 +228,6 @@ struct Standing {
   bool operator==(const Standing&) const = default;
 };
 
-struct Councillor {
-  Contact contact;
-  int node_rank = unstated;  // in the standing's generation
-
-  bool operator==(const Councillor&) const = default;
-};
-
 // The job's whole replicated state. A later epoch, or else a later index, replaces an earlier one.
 struct Charter {
   NodeId job;  // its founder
@@ -233,8 +235,8 @@ struct Charter {
   int index = 0;
   Contact holder;
   Standing standing;
-  std::vector<Councillor> council;
-  std::vector<Councillor> former;  // while the council changes, a decision needs a majority of both
+  std::vector<Contact> council;
+  std::vector<Contact> former;  // while the council changes, a decision needs a majority of both
 };
 
 struct Acknowledge {

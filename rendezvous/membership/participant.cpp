@@ -94,16 +94,11 @@ bool Participant::take_for_recruiter(const Event& event) {
   return take_own(event, recruiter_, [this]<class Kind>(const Kind& each) {
     if constexpr (std::is_same_v<Kind, Answered>) {
       if (const auto own = own_invite()) context_.send(each.line, *own);
-    } else if constexpr (std::is_same_v<Kind, Received>) {
-      const auto* invite = std::get_if<Invite>(&each.message);
-      const bool is_ours =
-          !invite || (invite->terms.id != context_.id() && (!coordinator_ || coordinator_->is_same_job(invite->terms)));
-      recruiter_->finish(each.line, !is_ours);
-      if (invite) weigh(*invite, each.route);
-    } else if constexpr (std::is_same_v<Kind, Unanswered>) {
-      recruiter_->finish(each.line, !each.objection.empty());
     } else {
-      recruiter_->finish(each.line, each.kind == Closed::Kind::mismatch);
+      recruiter_->finish(each.line);
+      if constexpr (std::is_same_v<Kind, Received>) {
+        if (const auto* invite = std::get_if<Invite>(&each.message)) weigh(*invite, each.route);
+      }
     }
   });
 }
@@ -149,7 +144,8 @@ void Participant::answer(const Received& event, const Canvass& canvass) {
 }
 
 std::optional<Invite> Participant::own_invite() const {
-  const Hello& own = context_.config.hello;
+  Hello own = context_.config.hello;
+  if (context_.charter) own.job = context_.charter->job;
   if (coordinator_) {
     return Invite{{own.id, own.host, "", own.door != 0 ? own.door : context_.job_port},
                   coordinator_->has_begun() ? Invite::started : own_endpoint_.value_or(0),
@@ -162,10 +158,27 @@ std::optional<Invite> Participant::own_invite() const {
 }
 
 void Participant::weigh(Invite invite, const Route& route) {
-  if (!coordinator_ || coordinator_->has_begun() || coordinator_->is_finished() || context_.config.has_registry) return;
+  if (!coordinator_ || coordinator_->is_finished() || context_.config.has_registry) return;
   const Invite own = *own_invite();
+  const Hello& other = invite.terms;
+  const auto contradiction = coordinator_->contradiction(other);
+  if (invite.coordinator.id == context_.id() || other.run_id != own.terms.run_id) return;
+  if (coordinator_->has_begun()) {
+    const bool is_twin =
+        !contradiction && invite.precedence == Invite::started && !other.job.empty() && other.job != own.terms.job;
+    if (is_twin && !std::exchange(has_met_twin_, true)) {
+      context_.warn(fmt::format(
+          "{} runs another job with this one's id and endpoint; if that is a mistake, end one of them", other.host));
+    }
+    return;
+  }
   if (std::tie(invite.precedence, invite.coordinator.id) >= std::tie(own.precedence, own.coordinator.id)) return;
-  if (invite.coordinator.id == context_.id() || !coordinator_->is_same_job(invite.terms)) return;
+  if (contradiction) {
+    // With no id, the endpoint may have passed to an unrelated job.
+    if (other.run_id.empty() && (other.bounds != own.terms.bounds || other.program != own.terms.program)) return;
+    return member_.end_with(
+        {.code = rendezvous_failure_code, .verdict = "refused: " + *contradiction, .node_only = true});
+  }
   if (invite.coordinator.id.empty()) return coordinator_->hold_back(invite.terms.host);
   if (invite.coordinator.address.empty()) invite.coordinator.address = route.address;
   step_down({.gone = false});

@@ -58,6 +58,7 @@ class Participant {
   std::optional<int> own_endpoint_;
   bool is_welcome_ = false;
   bool is_searching_ = false;
+  bool has_met_twin_ = false;
   bool is_retired_ = false;
   Time deadline_;
 };

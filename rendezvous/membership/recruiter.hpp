@@ -11,9 +11,7 @@ namespace idistrun::membership {
 
 class Recruiter {
  public:
-  static constexpr Duration interval{750};
-  // For an endpoint that some other job or program has taken.
-  static constexpr std::chrono::seconds stranger_interval{60};
+  static constexpr Duration interval{500};
 
   Recruiter(Context& context, std::optional<int> own_endpoint) : context_(context) {
     for (int index = 0; index < std::ssize(context.config.endpoints); ++index) {
@@ -23,19 +21,17 @@ class Recruiter {
 
   bool owns(LineId line) const { return lines_.contains(line); }
 
-  void finish(LineId line, bool was_stranger = false) {
-    const int endpoint = lines_.extract(line).mapped().endpoint;
-    if (was_stranger) next_calls_[endpoint] = context_.now + stranger_interval;
+  void finish(LineId line) {
+    lines_.erase(line);
     context_.hang_up(line);
   }
 
   // Calls overlap, since a name may move from a silent machine to a new one.
   void tick() {
-    while (!lines_.empty() && context_.now > lines_.begin()->second.began + 2 * call_patience)
-      finish(lines_.begin()->first);
+    while (!lines_.empty() && context_.now > lines_.begin()->second + 2 * call_patience) finish(lines_.begin()->first);
     for (auto& [index, time] : next_calls_) {
       if (context_.now < time) continue;
-      lines_[context_.call(context_.config.endpoints[index])] = {index, context_.now};
+      lines_[context_.call(context_.config.endpoints[index])] = context_.now;
       time = context_.now + interval;
     }
   }
@@ -51,14 +47,9 @@ class Recruiter {
   }
 
  private:
-  struct Errand {
-    int endpoint = 0;
-    Time began;
-  };
-
   Context& context_;
   std::map<int, Time> next_calls_;  // by endpoint
-  std::map<LineId, Errand> lines_;
+  std::map<LineId, Time> lines_;    // and when they were called
 };
 
 }  // namespace idistrun::membership

@@ -149,7 +149,12 @@ bool Roster::is_full() const {
   return available_.nodes >= bounds().max_nodes || available_.workers >= bounds().max_workers;
 }
 
-bool Roster::can_spare(PeerId peer) const { return suffices(size_of(choose(peer))); }
+bool Roster::can_spare(PeerId peer) const {
+  // TERM may come to all nodes at once, so the usual case must not go through them all.
+  if (bounds().min_workers == 1 && bounds().max_workers == world_size_limit)
+    return available_.nodes > bounds().min_nodes;
+  return suffices(size_of(choose(peer)));
+}
 
 Roster::Size Roster::size_of(const std::vector<PeerId>& peers) const {
   Size size{.nodes = static_cast<int>(peers.size())};

@@ -112,7 +112,8 @@ void check(const Message& message) {
     if (start->place.node_rank == membership::unstated) throw ProtocolError("it sent an impossible node_rank");
   }
   const auto* charter = std::get_if<Charter>(&message);
-  if (charter && std::max(charter->council.size(), charter->former.size()) > council_size_limit) {
+  if (charter && std::max({charter->council.size(), charter->former.size(), charter->standing.witnesses.size()}) >
+                     council_size_limit) {
     throw ProtocolError("it sent an impossible council");
   }
 }

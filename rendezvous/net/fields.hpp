@@ -59,6 +59,7 @@ void fields(Hello& m, auto& field) {
   field("job", m.job);
   field("epoch", m.epoch, 0, count_limit);
   field("tenure", m.tenure);
+  field("is_leaving", m.is_leaving);
   field("is_working", m.is_working);
 }
 void fields(Resume& m, auto& field) {
@@ -133,7 +134,12 @@ void fields(Waiting& m, auto& field) {
   field("what", m.what, Waiting::For::first_generation, Waiting::For::vacancy);
   field("left", m.left);
 }
+void fields(Witness& m, auto& field) {
+  field("contact", m.contact);
+  field("node_rank", m.node_rank, 0, most);
+}
 void fields(Standing& m, auto& field) {
+  field("witnesses", m.witnesses);
   field("generation", m.generation, unstated, count_limit);
   field("node_count", m.node_count, 0, most);
   field("restarts", m.restarts, 0, count_limit);
@@ -143,10 +149,6 @@ void fields(Standing& m, auto& field) {
   field("serves_store", m.serves_store);
   field("is_over", m.is_over);
   field("reason", m.reason);
-}
-void fields(Councillor& m, auto& field) {
-  field("contact", m.contact);
-  field("node_rank", m.node_rank, unstated, most);
 }
 void fields(Charter& m, auto& field) {
   field("job", m.job);

@@ -104,6 +104,49 @@ TEST_CASE("nodes leave on TERM down to the last, the coordinator among them") {
   CHECK((ended[0].result->node_only && ended[0].result->verdict == "this node has left the job"));
 }
 
+TEST_CASE("a node that is told to leave during a handover does not strand the last") {
+  for (Duration gap = 0ms; gap < 5s; gap += 50ms) {
+    Simulator simulator(elastic_nodes(3, 1, 3), {.work_end = 1min});
+    simulator.tell(0, 30s, Interrupt{SIGTERM});
+    simulator.tell(1, 30s + gap, Interrupt{SIGTERM});
+    const auto& ended = simulator.run();
+    CHECK((ended[2].result->code == 0 && ended[2].exited_at < 65s && !ended[0].was_told("was lost")));
+  }
+}
+
+TEST_CASE("a coordinator that is killed while its workers save costs no lease") {
+  Simulator simulator(elastic_nodes(3, 1, 3), {.stop_time = 10s, .work_end = 5min});
+  simulator.tell(0, 30s, Interrupt{SIGTERM});
+  simulator.crash(0, 35s);
+  CHECK(simulator.run()[1].launched_at.at(1) < 45s);
+}
+
+TEST_CASE("Ctrl-C on a spare while the job regroups, and TERM on a node that is done, harm nobody") {
+  auto nodes = elastic_nodes(5, 2, 3);
+  nodes[3].starts_at = nodes[4].starts_at = 10s;
+  Simulator regrouping(nodes, {.work_end = 5min});
+  regrouping.power_off(2, 30s);
+  regrouping.tell(4, 110s, Interrupt{SIGINT});
+  CHECK(regrouping.run()[0].result->code == 0);
+
+  nodes[1].fates = {{Fate::Kind::succeed, 10s}};
+  Simulator done(nodes, {.work_end = 5min});
+  done.tell(1, 60s, Interrupt{SIGTERM});
+  const auto& ended = done.run();
+  CHECK((ended[0].launches.size() == 1 && ended[1].result->code == 0 && ended[1].exited_at < 62s));
+}
+
+TEST_CASE("a restarted first node that finds enough newcomers waiting still joins the running job") {
+  auto nodes = elastic_nodes(4, 2, 2);
+  nodes[2].starts_at = 10s;
+  nodes[3].starts_at = 80s;
+  nodes.push_back(successor(nodes[0], 90s));
+  Simulator simulator(nodes, {.work_end = 5min});
+  simulator.crash(0, 60s);
+  const auto& ended = simulator.run();
+  CHECK((ended[3].launches.empty() && ended[4].launches.empty() && ended[4].result->code == 0));
+}
+
 TEST_CASE("TERM ends a job that cannot spare the node, and INT any job") {
   for (const auto& [least, signal] : {std::pair(3, SIGTERM), std::pair(1, SIGINT)}) {
     Simulator simulator(elastic_nodes(3, least, 3), {.work_end = 5min});

@@ -1,0 +1,59 @@
+// The nodes of the last generation whose workers may still be alive. The next one waits until there are none.
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "rendezvous/membership/context.hpp"
+
+namespace idistrun::membership {
+
+class Leftovers {
+ public:
+  explicit Leftovers(Context& context) : context_(context) {}
+
+  // Its workers are sure to be gone at `vacated`.
+  void add(int node_rank, Time vacated) { vacated_[node_rank] = vacated; }
+  void clear(int node_rank) { vacated_.erase(node_rank); }
+  bool is_empty() const { return vacated_.empty(); }
+  int first() const { return vacated_.begin()->first; }
+
+  // Returns whether the event was its own.
+  bool take(const Event& event) {
+    const auto* answered = std::get_if<Answered>(&event);
+    const auto* failed = std::get_if<Unanswered>(&event);
+    const auto probe = answered ? probes_.find(answered->line) : failed ? probes_.find(failed->line) : probes_.end();
+    if (probe == probes_.end()) return false;
+    if (failed && failed->refused) clear(probe->second);
+    context_.hang_up(probe->first);
+    probes_.erase(probe);
+    return true;
+  }
+
+  // Owed at each beat. A witness whose port refuses is gone, and its workers with it.
+  void look(const std::vector<Witness>& witnesses) {
+    while (!is_empty() && vacated_.begin()->second <= context_.now) vacated_.erase(vacated_.begin());
+    if (is_empty() || context_.now < next_probe_) return;
+    next_probe_ = context_.now + context_.timing.beat();
+    for (const auto& [contact, node_rank] : witnesses) {
+      const auto is_its = [rank = node_rank](const auto& probe) { return probe.second == rank; };
+      if (!vacated_.contains(node_rank) || contact.id == context_.id() || std::ranges::any_of(probes_, is_its))
+        continue;
+      probes_[context_.call(contact)] = node_rank;
+    }
+  }
+
+  void end() {
+    for (const auto& [line, _] : std::exchange(probes_, {})) context_.hang_up(line);
+  }
+
+ private:
+  Context& context_;
+  std::map<int, Time> vacated_;
+  std::map<LineId, int> probes_;
+  Time next_probe_;
+};
+
+}  // namespace idistrun::membership
