@@ -93,7 +93,7 @@ class Agent {
     const job::Seat place = seat(spec_, action);
     const int reader = spec_.output.stdin_rank.value_or(INT_MAX);
     const bool reads = reader >= place.first_rank && reader < place.first_rank + spec_.workers;
-    if (front_ && !reads && reader != job::OutputSpec::all_ranks) front_->discard_input();
+    if (front_) front_->start_generation(reads);
     if (!spec_.check || spec_.program.obstacle) return launch_workers(place, std::nullopt);
     preflight_ = std::make_shared<Preflight>(executor_, spec_, place, journal_,
                                              [this, place](const auto& obstacle) { launch_workers(place, obstacle); });

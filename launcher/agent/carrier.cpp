@@ -6,7 +6,8 @@
 
 namespace idistrun::agent {
 
-Carrier::Carrier(const Site& site, process::Command command) : site_(site), input_(site.executor), sieve_(site.mark) {
+Carrier::Carrier(const Site& site, int number, process::Command command)
+    : site_(site), number_(number), input_(site.executor), sieve_(site.mark) {
   process::Pipe in = process::open_pipe(), out = process::open_pipe(), err = process::open_pipe();
   command.input = in.read_end.get();
   command.output = out.write_end.get();
@@ -63,9 +64,9 @@ std::string Carrier::sift_output(std::string_view bytes) {
     }
     const std::string line = std::exchange(early_line_, {});
     if (line == placement::wants_binary && !std::exchange(sent_binary_, true)) send_bytes(site_.binary.content);
-    if (line.starts_with(placement::is_ready) && !whereabouts_) {
-      whereabouts_ = placement::parse_whereabouts(std::string_view(line).substr(placement::is_ready.size()));
-      boost::asio::post(site_.executor, site_.ready);
+    if (line.starts_with(placement::is_ready) && !std::exchange(ready_, true)) {
+      const auto whereabouts = placement::parse_whereabouts(std::string_view(line).substr(placement::is_ready.size()));
+      boost::asio::post(site_.executor, [this, whereabouts] { site_.ready(number_, whereabouts); });
     }
   }
   return {};
@@ -80,7 +81,7 @@ std::string Carrier::sift_errors(std::string_view bytes) {
   std::string plain = sieve_.sift(bytes, reports);
   // After the bytes that came before them.
   for (auto& report : reports) {
-    boost::asio::post(site_.executor, [this, report = std::move(report)] { site_.report(report); });
+    boost::asio::post(site_.executor, [this, report = std::move(report)] { site_.report(number_, report); });
   }
   return plain;
 }

@@ -4,7 +4,6 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <optional>
 
 #include "launcher/agent/relay.hpp"
 #include "launcher/placement/carriers.hpp"
@@ -23,15 +22,15 @@ class Carrier {
     const placement::Binary& binary;
     std::string mark;
     bool prompts = false;
-    std::function<void()> ready;
-    std::function<void(const placement::Report& report)> report;
+    std::function<void(int carrier, const placement::Whereabouts& whereabouts)> ready;
+    std::function<void(int carrier, const placement::Report& report)> report;
   };
 
   // Fills in the command's descriptors. Throws std::system_error.
-  Carrier(const Site& site, process::Command command);
+  Carrier(const Site& site, int number, process::Command command);
 
   pid_t pid() const { return pid_; }
-  const std::optional<placement::Whereabouts>& whereabouts() const { return whereabouts_; }
+  bool is_logged_in() const { return ready_ || ordered_; }
   std::string early_errors() const { return early_errors_.text(); }
   bool is_ordered() const { return ordered_; }
 
@@ -51,15 +50,16 @@ class Carrier {
   void write();
 
   const Site& site_;
+  int number_;
   boost::asio::posix::stream_descriptor input_;
   std::deque<std::string> outbox_;  // the first is being written
   std::shared_ptr<Relay> out_, err_;
   pid_t pid_ = 0;
+  bool ready_ = false;
   bool ordered_ = false;
   bool sent_binary_ = false;
   std::string early_line_;
   output::Tail early_errors_;
-  std::optional<placement::Whereabouts> whereabouts_;
   placement::ReportSieve sieve_;
 };
 

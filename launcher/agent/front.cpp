@@ -1,19 +1,19 @@
 #include "launcher/agent/front.hpp"
 
 #include <fmt/format.h>
-#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/post.hpp>
-#include <filesystem>
 #include <utility>
 
-#include "launcher/agent/carrier.hpp"
+#include "launcher/agent/carrier_pool.hpp"
 #include "launcher/agent/front_input.hpp"
+#include "launcher/agent/host_discovery.hpp"
 #include "launcher/agent/journal.hpp"
 #include "launcher/agent/signal_watch.hpp"
 #include "launcher/agent/supervise.hpp"
+#include "launcher/placement/fleet.hpp"
 #include "launcher/placement/outcome.hpp"
 #include "rendezvous/membership/liveness.hpp"
 #include "runtime/contract/exit_codes.hpp"
@@ -23,38 +23,24 @@ namespace {
 
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
+using placement::Fleet;
 using placement::Frame;
 using placement::Report;
 
-// Few enough for a jump host, whose sshd starts to drop callers at ten that have not logged in yet.
-constexpr int logins_at_once = 10;
 constexpr auto hang_up_patience = 3s;
-
-std::string own_path() { return std::filesystem::read_symlink("/proc/self/exe"); }
-
-placement::Binary own_binary(const std::string& version) {
-  utsname system{};
-  uname(&system);
-  return {own_path(), process::read_file("/proc/self/exe", std::size_t{1} << 30), version,
-          fmt::format("{} {}", system.sysname, system.machine)};
-}
 
 class Front {
  public:
   Front(const boost::asio::any_io_executor& executor, const job::FrontSpec& spec, const std::string& version,
         process::AgentLines lines)
-      : spec_(spec),
-        binary_(own_binary(version)),
-        script_(placement::bootstrap_script(binary_)),
+      : executor_(executor),
+        spec_(spec),
         outlets_(executor, [this](const std::string& text) { journal_.warn(text); }),
         journal_(spec.first, outlets_, -1),
-        site_{executor,
-              outlets_,
-              binary_,
-              placement::make_mark(spec.id),
-              process::is_interactive(STDIN_FILENO),
-              [this] { advance(); },
-              [this](const Report& report) { hear(report); }},
+        carriers_(executor, outlets_, spec, version, open_files_,
+                  {.ready = std::bind_front(&Front::on_ready, this),
+                   .report = std::bind_front(&Front::hear, this),
+                   .ended = std::bind_front(&Front::conclude, this)}),
         outcome_(spec),
         alarm_(executor, [this] { beat(); }),
         signals_(executor, std::move(lines),
@@ -62,72 +48,73 @@ class Front {
                   .guardian_died = [this] { abandon(); }}) {}
 
   void start() {
-    if (spec_.nodes.empty()) {
-      const Report missing{Report::Kind::gave_up, 0, idist::exit_codes::launcher_failure,
-                           "a node lacks " + binary_.path + "; put idistrun on a file system that all nodes share"};
-      carry(placement::srun_command(spec_, binary_.path, encode(missing, site_.mark)), spec_.carrier,
-            placement::srun_environment(spec_.environment));
-      send_orders();
+    if (spec_.uses_srun()) {
+      carriers_.start_srun();
+      perform(Fleet::Instruct{0, spec_.order});
+    } else {
+      fleet_.emplace(spec_, Clock::now());
     }
-    advance();
+    if (spec_.discovery) {
+      discovery_.emplace(executor_, outlets_, spec_, open_files_,
+                         HostDiscovery::Handlers{.listed = std::bind_front(&Front::on_list, this),
+                                                 .failed = std::bind_front(&Front::on_bad_list, this)});
+    }
     beat();
   }
 
  private:
-  void carry(std::vector<std::string> words, const std::string& executable, const job::Environment& environment) {
-    process::Command command{.executable = executable, .arguments = std::move(words), .open_files = open_files_};
-    for (const auto& [name, value] : environment) command.environment.push_back(fmt::format("{}={}", name, value));
-    const Carrier& carrier = carriers_.emplace_back(site_, std::move(command));
-    alive_[carrier.pid()] = static_cast<int>(carriers_.size()) - 1;
-  }
-
-  void call_host(const job::FrontSpec::Node& node) {
-    if (node.is_local) {
-      job::Environment environment = spec_.environment;
-      environment.erase("SSH_CONNECTION");
-      return carry({"idistrun", std::string(placement::from_front)}, binary_.path, environment);
-    }
-    journal_.detail("starting on " + node.host.name + " through ssh");
-    carry(placement::ssh_command(spec_, node.host, script_), spec_.carrier, spec_.environment);
-    carriers_.back().send_bytes(binary_.path.substr(0, binary_.path.find('\n')) + "\n");
-  }
-
-  std::vector<int> logging_in() const {
-    std::vector<int> indices;
-    for (const auto& [_, index] : alive_) {
-      if (!carriers_[index].whereabouts() && !carriers_[index].is_ordered()) indices.push_back(index);
-    }
-    return indices;
-  }
-
-  // No node gets its order until all are ready, and a failed login lets those under way report theirs.
+  // A failed login lets those under way report theirs.
   void advance() {
     if (ending_) return;
-    for (auto waiting = std::ssize(logging_in());
-         !outcome_.is_doomed() && carriers_.size() < spec_.nodes.size() && waiting < logins_at_once; ++waiting) {
-      call_host(spec_.nodes[carriers_.size()]);
+    if (fleet_) {
+      if (outcome_.is_doomed()) fleet_->close();
+      for (const Fleet::Action& action : fleet_->advance(Clock::now())) {
+        std::visit([this](const auto& each) { perform(each); }, action);
+      }
     }
-    if (!logging_in().empty()) return;
-    if (alive_.empty() || outcome_.is_doomed()) return hang_up();
-    if (!input_) send_orders();
+    const bool is_spent = fleet_ ? fleet_->is_spent() : carriers_.is_empty();
+    if (is_spent || (outcome_.is_doomed() && !(fleet_ && fleet_->is_logging_in()))) hang_up();
   }
 
-  void send_orders() {
-    for (int index = 0; index < std::ssize(carriers_); ++index) {
-      job::Order order = spec_.nodes.empty()
-                             ? spec_.order
-                             : job::order_for(spec_, index,
-                                              placement::ways_to_first(spec_, *carriers_[0].whereabouts(),
-                                                                       *carriers_[index].whereabouts()));
-      order.mark = site_.mark;
-      order.is_interactive = site_.prompts;
-      carriers_[index].send_order(order);
+  void perform(const Fleet::Call& action) {
+    if (!action.node.is_local) journal_.detail("starting on " + action.node.host.name + " through ssh");
+    try {
+      carriers_.call(action.carrier, action.node);
+    } catch (const std::system_error& error) {
+      // That must not end a job which runs on other hosts.
+      boost::asio::post(executor_, [this, carrier = action.carrier, reason = explain(error)] {
+        conclude(carrier, idist::exit_codes::launcher_failure, reason);
+      });
     }
-    input_.emplace(site_.executor, spec_, [this](int carrier, const Frame& frame) { carriers_[carrier].send(frame); });
+  }
+  void perform(const Fleet::Instruct& action) {
+    carriers_.send_order(action.carrier, action.order);
+    if (!input_) input_.emplace(executor_, spec_, std::bind_front(&CarrierPool::send, &carriers_));
+  }
+  void perform(const Fleet::Dismiss& action) { carriers_.send(action.carrier, {Frame::Kind::signal, {char{SIGTERM}}}); }
+  void perform(const Fleet::Drop& action) { carriers_.drop(action.carrier); }
+  void perform(const Fleet::Warn& action) { journal_.warn(action.text); }
+  void perform(const Fleet::Fail& action) { outcome_.fail(action.text); }
+
+  void on_list(std::vector<job::FrontSpec::Node> hosts) {
+    fleet_->list(std::move(hosts));
+    advance();
   }
 
-  void hear(const Report& report) {
-    if (report.kind == Report::Kind::took_input) return input_->took(report.node);
+  void on_bad_list(const std::string& reason, bool is_first_run) {
+    is_first_run ? outcome_.fail(reason) : journal_.warn(reason + "; its last list stays in force");
+    advance();
+  }
+
+  void on_ready(int carrier, const placement::Whereabouts& whereabouts) {
+    if (fleet_) fleet_->ready(carrier, whereabouts);
+    advance();
+  }
+
+  void hear(int carrier, const Report& report) {
+    if (report.kind == Report::Kind::took_input && input_) return input_->took(report.node);
+    if (report.kind == Report::Kind::reads && input_) return input_->follow(report.node, carrier);
+    if (fleet_) fleet_->hear(carrier, report, Clock::now());
     if (const auto message = outcome_.hear(report); message && !ending_) journal_.say(*message);
     if (outcome_.is_doomed()) advance();
   }
@@ -145,33 +132,27 @@ class Front {
       outcome_.interrupt(signal);
       return hang_up();
     }
+    if (stops && fleet_) fleet_->close();
     if (!input_ || signal == SIGWINCH) return;
     // The job passes those on by itself, and would take a copy that a slow link brings for a second signal.
-    const bool once = !stops && signal != SIGTSTP && signal != SIGCONT;
-    const Frame frame{once ? Frame::Kind::signal_first : Frame::Kind::signal, {static_cast<char>(signal)}};
-    for (Carrier& carrier : carriers_) carrier.send(frame);
+    // But in an elastic job, no one node is sure to be there.
+    const bool once = !stops && signal != SIGTSTP && signal != SIGCONT && !spec_.first.rendezvous.is_elastic;
+    carriers_.send_to_ordered({once ? Frame::Kind::signal_first : Frame::Kind::signal, {static_cast<char>(signal)}});
   }
 
   void reap() {
     while (const auto exit = process::reap_one()) {
-      if (!alive_.contains(exit->pid)) continue;
-      carriers_[alive_.at(exit->pid)].finish();
-      // Behind the reports that were still in its pipe.
-      boost::asio::post(site_.executor, [this, exit = *exit] { conclude(exit); });
+      if (!discovery_ || !discovery_->take(*exit)) carriers_.take(*exit);
     }
   }
 
-  void conclude(const process::Exit& exit) {
-    const int index = alive_.extract(exit.pid).mapped();
-    const Carrier& carrier = carriers_[index];
-    const int code = exit.signal == 0 ? exit.code : idist::exit_codes::of_signal(exit.signal);
-    if (ending_) return alive_.empty() ? finish() : void();
-    if (!carrier.is_ordered()) {
-      outcome_.fail(placement::explain_ssh(spec_, spec_.nodes[index].host, code, carrier.early_errors()));
-    } else if (const auto warning = outcome_.carrier_ended(index, code)) {
-      journal_.warn(*warning);
+  void conclude(int carrier, int code, const std::string& errors) {
+    if (ending_) return carriers_.is_empty() && !finished_ ? finish() : void();
+    if (fleet_) fleet_->ended(carrier, code, errors, Clock::now());
+    if (input_) {
+      if (const auto warning = outcome_.carrier_ended(carrier, code)) journal_.warn(*warning);
+      input_->forget(carrier);
     }
-    if (input_) input_->forget(index);
     advance();
   }
 
@@ -180,42 +161,26 @@ class Front {
   void beat() {
     const auto now = Clock::now();
     alarm_.set(now + membership::Liveness(node_timeout()).interval());
-    if (ending_) {
-      if (now < *ending_) return;
-      for (const auto& [pid, _] : alive_) kill(-pid, SIGKILL);
-      return;
-    }
+    if (ending_) return now < *ending_ ? void() : carriers_.kill_all();
     // A node that is stuck may keep its carrier alive. But while our reader is behind, any node may be waiting for it.
-    if (!outcome_.has_failed() || outlets_.out().is_full() || outlets_.err().is_full()) failed_since_ = now;
+    const bool is_behind = outlets_.out().is_full() || outlets_.err().is_full();
+    if (!outcome_.has_failed() || is_behind) failed_since_ = now;
+    if (!outcome_.has_verdict() || is_behind) over_since_ = now;
+    if (fleet_ && spec_.first.rendezvous.is_elastic && now > over_since_ + hang_up_patience) fleet_->drop_idle();
     if (now > give_up_at_ || now > failed_since_ + node_timeout()) {
       outcome_.give_up();
       return hang_up();
     }
-    for (Carrier& carrier : carriers_) {
-      if (carrier.whereabouts() || carrier.is_ordered()) carrier.send({Frame::Kind::heartbeat});
-    }
-    const std::vector<int> waiting = input_ ? std::vector<int>() : logging_in();
-    if (waiting.empty()) return;
-    const std::string who =
-        spec_.nodes[waiting[0]].host.name + (waiting.size() > 1 ? fmt::format(" and {} more", waiting.size() - 1) : "");
-    if (const auto left = began_ + spec_.first.rendezvous.join_timeout - now; left <= 0s) {
-      outcome_.fail(
-          fmt::format("ssh to {} did not start idistrun in time; see that it logs in without a question, or "
-                      "raise --start-timeout",
-                      who));
-      hang_up();
-    } else if (now >= next_report_) {
-      next_report_ = now + 2 * (now - began_);
-      journal_.warn(fmt::format("waiting for ssh to {}", who));
-    }
+    carriers_.beat();
+    advance();
   }
 
   void hang_up() {
     if (ending_) return;
     ending_ = Clock::now() + hang_up_patience;
-    for (const int index : logging_in()) kill(-carriers_[index].pid(), SIGKILL);
-    for (Carrier& carrier : carriers_) carrier.hang_up();
-    if (alive_.empty()) finish();
+    if (discovery_) discovery_->stop();
+    carriers_.hang_up();
+    if (carriers_.is_empty()) finish();
   }
 
   // Killing srun at once would leave its tasks to notice the silence, a minute later.
@@ -243,24 +208,22 @@ class Front {
     outlets_.flush(patient, [this] { std::exit(finished_->code); });
   }
 
+  boost::asio::any_io_executor executor_;
   const job::FrontSpec& spec_;
-  Clock::time_point began_ = Clock::now();
-  Clock::time_point next_report_ = began_ + 3s;
   rlimit open_files_ = process::raise_open_file_limit();
-  placement::Binary binary_;
-  std::string script_;
   Outlets outlets_;
   Journal journal_;
-  Carrier::Site site_;
+  CarrierPool carriers_;
   placement::Outcome outcome_;
-  std::deque<Carrier> carriers_;  // by node, or the one srun
-  std::map<pid_t, int> alive_;
+  std::optional<Fleet> fleet_;  // for ssh
+  std::optional<HostDiscovery> discovery_;
   std::optional<FrontInput> input_;  // once the orders are out
   net::Alarm alarm_;
   SignalWatch signals_;
   bool interrupted_ = false;
   bool abandoned_ = false;
-  Clock::time_point failed_since_ = began_;
+  Clock::time_point failed_since_ = Clock::now();
+  Clock::time_point over_since_ = Clock::now();
   Clock::time_point give_up_at_ = Clock::time_point::max();
   std::optional<Clock::time_point> ending_;  // when carriers that are still there get killed
   std::optional<placement::Outcome::Result> finished_;
@@ -283,7 +246,7 @@ void run_front(const job::FrontSpec& spec, const std::string& version, process::
 }
 
 std::string describe_carriers(const job::FrontSpec& spec) {
-  if (spec.nodes.empty())
+  if (spec.uses_srun())
     return "started by: " + job::shell_line(placement::srun_command(spec, own_path(), "...")) + "\n";
   std::string text;
   for (const job::FrontSpec::Node& node : spec.nodes) {

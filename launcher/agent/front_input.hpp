@@ -5,7 +5,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <set>
 
 #include "launcher/job/front_spec.hpp"
 #include "launcher/placement/frames.hpp"
@@ -20,20 +19,24 @@ class FrontInput {
 
   FrontInput(const boost::asio::any_io_executor& executor, const job::FrontSpec& spec, Send send);
 
+  // In an elastic job, the node has said that it now has the rank that reads.
+  void follow(int node, int carrier);
   // The node has taken half a window more.
   void took(int node);
-  void forget(int node);
+  void forget(int carrier);
   void stop();
 
  private:
+  std::size_t room();
   void read();
 
+  const job::FrontSpec& spec_;
   Send send_;
   boost::asio::posix::stream_descriptor pipe_;
   std::unique_ptr<process::FanOut> copier_;
-  std::set<int> carriers_;
-  std::map<int, std::size_t> taken_;  // by node
-  std::size_t sent_ = 0;
+  std::map<int, int> readers_;        // each node's carrier
+  std::map<int, std::size_t> ahead_;  // by node: sent, and not known to be taken
+  bool has_ended_ = false;
   bool reading_ = false;
 };
 

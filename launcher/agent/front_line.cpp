@@ -31,6 +31,12 @@ FrontLine::FrontLine(const boost::asio::any_io_executor& executor, const job::Jo
   beat();
 }
 
+void FrontLine::start_generation(bool has_reader) {
+  has_reader = has_reader || spec_.output.stdin_rank == job::OutputSpec::all_ranks;
+  if (has_reader && spec_.rendezvous.is_elastic) journal_.wants_input();
+  if (!has_reader && !spec_.rendezvous.is_elastic) discard_input();
+}
+
 void FrontLine::discard_input() {
   boost::system::error_code ignored;
   to_workers_.close(ignored);
@@ -49,7 +55,10 @@ void FrontLine::read() {
 }
 
 void FrontLine::hear(Frame frame) {
-  if (frame.kind == Frame::Kind::input) {
+  if (frame.kind == Frame::Kind::reader) {
+    is_reader_ = frame.payload == std::to_string(spec_.front->node) ||
+                 (is_reader_ && spec_.output.stdin_rank == job::OutputSpec::all_ranks);
+  } else if (frame.kind == Frame::Kind::input && (is_reader_ || !spec_.rendezvous.is_elastic)) {
     input_.push_back(std::move(frame.payload));
     if (!feeding_) feed_workers();
   } else if (frame.kind == Frame::Kind::signal || (frame.kind == Frame::Kind::signal_first && spec_.front->node == 0)) {

@@ -23,10 +23,12 @@ class FrontLine {
   FrontLine(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, Journal& journal,
             Handlers handlers);
 
-  // For a node where no worker reads it. The front would else wait for this node for ever.
-  void discard_input();
+  // `has_reader` says whether the rank that reads stdin is on this node.
+  void start_generation(bool has_reader);
 
  private:
+  // For a node where no worker reads it. The front would else wait for this node for ever.
+  void discard_input();
   void read();
   void hear(placement::Frame frame);
   void feed_workers();
@@ -40,6 +42,7 @@ class FrontLine {
   std::string received_;
   std::deque<std::string> input_;  // within the front's window; an empty piece is the end
   std::size_t taken_ = 0;          // since the last report of it
+  bool is_reader_ = false;         // in an elastic job, where srun brings every node all input
   bool feeding_ = false;
   membership::Liveness liveness_;
   long silent_beats_ = 0;

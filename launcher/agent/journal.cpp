@@ -52,6 +52,15 @@ void Journal::launched() {
 void Journal::joined(const std::string& host, int workers) {
   detail(fmt::format("{} joined with {} worker{}", host, workers, workers == 1 ? "" : "s"));
   record("join", {{"node", host}, {"workers", workers}});
+  if (!spec_.front || !spec_.rendezvous.is_elastic) return;
+  // Only the coordinator hears of other nodes' joining.
+  if (host == spec_.hostname) {
+    joined_ = true;
+    coordinates_ = false;
+    tell_front(Kind::joined, {}, spec_.workers);
+  } else if (!std::exchange(coordinates_, true)) {
+    tell_front(Kind::coordinates);
+  }
 }
 
 void Journal::generation_started(const membership::Start& start) {
@@ -96,6 +105,8 @@ void Journal::signalled(int signal) {
   detail("received " + idist::signal_name(signal));
   record("signal", {{"signal", idist::signal_name(signal)}});
 }
+
+void Journal::wants_input() { tell_front(Kind::reads); }
 
 void Journal::took_input() { tell_front(Kind::took_input); }
 

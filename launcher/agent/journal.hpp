@@ -35,6 +35,7 @@ class Journal {
   void worker_started(int rank, int pid);
   void worker_ended(const diagnosis::Finding& finding, const process::Exit& exit);
   void signalled(int signal);
+  void wants_input();
   void took_input();
   void finished(const membership::Finish& result);
 
@@ -48,6 +49,8 @@ class Journal {
   Outlets& outlets_;
   std::shared_ptr<output::Destination> events_;
   int generation_ = 0;
+  bool joined_ = false;
+  bool coordinates_ = false;
   bool started_ = false;
 };
 

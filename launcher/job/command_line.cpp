@@ -114,8 +114,9 @@ class Dialect {
     if (attached.empty() && (rest_.empty() || (looks_like_option(rest_.front()) && !takes_options))) {
       throw UsageError(fmt::format("--{0} needs a value: --{0} {1}", option.name, option.value));
     }
-    const std::string_view value =
-        attached.empty() ? std::string_view(take()) : attached.substr(attached.starts_with('=') ? 1 : 0);
+    std::string value(attached.empty() ? std::string_view(take()) : attached.substr(attached.starts_with('=') ? 1 : 0));
+    const bool takes_two = option.value.find(' ') != std::string_view::npos;
+    if (takes_two && attached.empty() && !rest_.empty() && parse_duration(rest_.front())) value += " " + take();
     if (!value.empty()) options_.push_back(fmt::format("--{}={}", option.name, value));
   }
 

@@ -67,6 +67,12 @@ std::string describe_job(const JobSpec& spec) {
 
 std::string describe_job(const FrontSpec& spec) {
   JobSpec node = spec.first;
+  if (spec.discovery) {
+    node.rendezvous.max_nodes = 1;
+    return fmt::format("nodes: those that {} prints, which is not run now\nnode 0, if it is alone:\n",
+                       spec.discovery->command) +
+           describe_workers(node, likely_seat(node));
+  }
   Seat seat = likely_seat(node);
   if (spec.nodes.empty() || !spec.nodes[0].host.slots) {
     std::string text = fmt::format("nodes: {}", spec.node_count);
@@ -74,11 +80,14 @@ std::string describe_job(const FrontSpec& spec) {
     return text + fmt::format("\nnode 0, if every node has {} workers:\n", node.workers) + describe_workers(node, seat);
   }
 
-  std::ranges::transform(spec.nodes, seat.node_sizes.begin(), [](const auto& each) { return *each.host.slots; });
+  std::ranges::transform(spec.nodes.begin(), spec.nodes.begin() + seat.node_count, seat.node_sizes.begin(),
+                         [](const auto& each) { return *each.host.slots; });
   seat.world_size = seat.role_size = std::accumulate(seat.node_sizes.begin(), seat.node_sizes.end(), 0);
   node.cpu_sets.clear();
   std::string text = fmt::format("nodes: {}\n", spec.node_count);
-  for (; seat.node_rank < spec.node_count; ++seat.node_rank) {
+  for (int spare = seat.node_count; spare < spec.node_count; ++spare)
+    text += "spare: " + spec.nodes[spare].host.name + "\n";
+  for (; seat.node_rank < seat.node_count; ++seat.node_rank) {
     node.hostname = spec.nodes[seat.node_rank].host.name;
     node.workers = seat.node_sizes[seat.node_rank];
     text += fmt::format("node {}: {}\n", seat.node_rank, node.hostname) + describe_workers(node, seat);

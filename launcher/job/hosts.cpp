@@ -7,6 +7,7 @@
 #include <cctype>
 #include <climits>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "launcher/job/spec.hpp"
@@ -129,6 +130,17 @@ bool is_address_and_name(const std::string& text) {
          std::isalpha(static_cast<unsigned char>(words[1][0])) && words[1].find('=') == std::string::npos;
 }
 
+std::vector<Host> read_lines(const std::vector<Setting>& lines) {
+  HostList list;
+  for (const Setting& line : lines) {
+    const std::string text = tightened(std::string_view(line.value).substr(0, line.value.find('#')));
+    if (is_address_and_name(text))
+      line.reject("this may be one host or two; keep the address or the name, or add a comma");
+    list.read(line, text);
+  }
+  return list.take();
+}
+
 }  // namespace
 
 bool is_address(int family, const std::string& text) {
@@ -157,16 +169,18 @@ std::vector<Host> parse_hosts(const std::vector<Setting>& lists) {
 }
 
 std::vector<Host> parse_host_file(std::string_view bytes, const std::string& path) {
-  HostList list;
-  for (const Setting& line : content_lines(bytes, path)) {
-    const std::string text = tightened(std::string_view(line.value).substr(0, line.value.find('#')));
-    if (is_address_and_name(text))
-      line.reject("this may be one host or two; keep the address or the name, or add a comma");
-    list.read(line, text);
-  }
-  std::vector<Host> hosts = list.take();
+  std::vector<Host> hosts = read_lines(content_lines(bytes, path));
   if (hosts.empty()) throw UsageError(path + " names no host; a line looks like: n1 slots=4");
   return hosts;
+}
+
+std::vector<Host> parse_discovered_hosts(std::string_view bytes) {
+  std::vector<Setting> lines;
+  std::set<std::string> seen;
+  for (Setting& line : content_lines(bytes, "output")) {
+    if (seen.insert(line.value).second) lines.push_back(std::move(line));
+  }
+  return read_lines(lines);
 }
 
 }  // namespace idistrun::job

@@ -30,4 +30,7 @@ bool is_host(const std::string& text);
 std::vector<Host> parse_hosts(const std::vector<Setting>& lists);
 std::vector<Host> parse_host_file(std::string_view bytes, const std::string& path);
 
+// What a discovery script prints: a host file that may be empty, and in which a line that comes again counts once.
+std::vector<Host> parse_discovered_hosts(std::string_view bytes);
+
 }  // namespace idistrun::job

@@ -13,7 +13,9 @@ namespace idistrun::job {
 struct Posting {
   std::string job;  // a name that no other job has
   int node_rank = 0;
-  std::vector<std::string> hosts;  // the ways to reach node 0, best first
+  std::vector<std::string> hosts;  // the ways to reach the node that listens, best first
+  bool listens = false;
+  std::vector<std::string> contacts;  // for a late node: others that may have become the coordinator when it calls
 };
 
 // Complete in itself: the front has read every file that an option names, and every PET_* variable.

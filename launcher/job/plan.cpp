@@ -43,7 +43,7 @@ int count_workers(const PlanInput& input, const RendezvousSpec& nodes) {
     if (!count) count = count_by_word(*setting, input.machine);
   }
   const auto total = input.settings.find("num-proc");
-  if (!total) return count.value_or(1);
+  if (!total || elastic_option(input.settings)) return count.value_or(1);
   const int all = total->integer(1, workers_per_node_limit * nodes.max_nodes);
   const int each = count.value_or(all / nodes.max_nodes);
   if (nodes.min_nodes != nodes.max_nodes || each * nodes.max_nodes != all) {
@@ -54,6 +54,8 @@ int count_workers(const PlanInput& input, const RendezvousSpec& nodes) {
 
 void plan_stopping(const PlanInput& input, JobSpec& spec) {
   const Settings& settings = input.settings;
+  // Under horovodrun, an elastic job outlives a failed worker.
+  if (elastic_option(settings)) spec.max_restarts = spec.rendezvous.max_regroupings.value_or(3);
   if (const auto setting = settings.find("max-restarts")) spec.max_restarts = setting->integer(0, INT_MAX);
   auto grace = settings.find("shutdown-timeout");
   if (!grace) grace = variable_setting(input.machine.environment, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
@@ -139,7 +141,7 @@ void note_what_has_no_effect(const PlanInput& input, std::vector<std::string>& n
     if (const auto setting = settings.find(name))
       notices.push_back(setting->origin + " has no effect: no mpirun is used");
   }
-  for (const char* name : {"ssh-port", "ssh-identity-file", "slots-per-host"}) {
+  for (const char* name : {"ssh-port", "ssh-identity-file", "slots-per-host", "blacklist-cooldown-range"}) {
     if (const auto setting = settings.find(name)) notices.push_back(setting->origin + " has no effect without hosts");
   }
 }
@@ -268,7 +270,7 @@ std::variant<JobSpec, FrontSpec> plan_launch(CommandLine line, const Machine& ma
   auto front = plan_front(input);
   if (!front) return plan_node(input);
   if (front->node_count > 1 || front->nodes.empty() || !front->nodes[0].is_local) return std::move(*front);
-  const Order order = order_for(*front, 0, {});
+  const Order order = order_for(*front, front->nodes[0].host, {});
   return plan_node({order.line, machine, order.line.settings, input.persona});
 }
 

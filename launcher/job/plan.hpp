@@ -42,6 +42,13 @@ bool plan_registry(const PlanInput& input, RendezvousSpec& spec, std::vector<std
 bool is_etcd_key(std::string_view key);
 std::string describe_registry(const RegistrySpec& spec);
 
+// The first that is given of the options by which horovodrun makes a job elastic.
+std::optional<Setting> elastic_option(const Settings& settings);
+void plan_elastic(const PlanInput& input, RendezvousSpec& spec);
+void plan_worker_bounds(const Settings& settings, RendezvousSpec& spec);
+std::optional<Duration> elastic_timeout(const PlanInput& input);
+void plan_cooldown(const Settings& settings, FrontSpec& spec);
+
 // This node's place, if the tasks of the srun step that it is in are the job's nodes. May set their number in `spec`.
 std::optional<Posting> plan_step(const PlanInput& input, RendezvousSpec& spec);
 void note_idle_nodes(const PlanInput& input, JobSpec& spec);

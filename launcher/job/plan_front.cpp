@@ -19,7 +19,10 @@ constexpr std::array account_names{"HOME", "USER", "LOGNAME"};
 std::optional<Setting> host_option(const Settings& settings) {
   const auto list = settings.find("hosts"), file = settings.find("hostfile");
   if (list && file) file->reject("this and --hosts both name the hosts; give one of them");
-  return list ? list : file;
+  const auto script = settings.find("host-discovery-script");
+  if (script && (list || file))
+    script->reject("this and " + (list ? list : file)->origin + " both name the hosts; give one of them");
+  return list ? list : file ? file : script;
 }
 
 bool is_this_machine(const Host& host, const Machine& machine) {
@@ -63,29 +66,87 @@ void share_out(const Settings& settings, std::vector<Host>& hosts) {
   std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });
 }
 
+bool is_elastic(const Settings& settings) {
+  return elastic_option(settings) || settings.text("nnodes").find(':') != std::string::npos;
+}
+
+// In an elastic job every host keeps its slots, and those that are not needed wait as spares.
+void share_out_slots(Settings settings, std::vector<Host>& hosts) {
+  settings.remove("nnodes");
+  const bool spreads = !settings.find("host-discovery-script") && !settings.find("slots-per-host") &&
+                       std::ranges::none_of(hosts, [](const Host& host) { return host.slots.has_value(); });
+  if (const auto total = settings.find("num-proc"); total && spreads) {
+    const int share = (total->integer(1, INT_MAX) - 1) / static_cast<int>(hosts.size()) + 1;
+    settings.add("slots-per-host", {std::to_string(std::min(share, workers_per_node_limit)), total->origin});
+  }
+  settings.remove("num-proc");
+  share_out(settings, hosts);
+}
+
+std::vector<FrontSpec::Node> as_nodes(const std::vector<Host>& hosts, const Machine& machine) {
+  std::vector<FrontSpec::Node> nodes;
+  nodes.reserve(hosts.size());
+  for (const Host& host : hosts) nodes.push_back({host, is_this_machine(host, machine)});
+  return nodes;
+}
+
+FrontSpec::Discovery plan_discovery(const PlanInput& input, const Setting& script) {
+  const FileFacts file = input.machine.inspect(script.value);
+  const bool is_file = file.kind == FileFacts::Kind::file;
+  if (is_file && !file.executable) script.reject("it is not executable; run chmod +x on it");
+  const std::string path = script.value.find('/') == std::string::npos ? "./" + script.value : script.value;
+  const auto read = [settings = input.settings, machine = input.machine](std::string_view output) {
+    std::vector<Host> hosts = parse_discovered_hosts(output);
+    share_out_slots(settings, hosts);
+    return as_nodes(hosts, machine);
+  };
+  return {is_file ? shell_line({path}) : script.value, read};
+}
+
+// As --nnodes, for the launchers. Its top is no more than can come, so that a job which has them all starts at once.
+std::string node_count_text(const PlanInput& input, const FrontSpec& spec) {
+  const Settings& settings = input.settings;
+  if (!is_elastic(settings)) return std::to_string(spec.node_count);
+  const auto stated = settings.find("nnodes");
+  const auto [least, most] = stated ? node_bounds(*stated) : std::pair(1, node_limit);
+  if (least > spec.node_count) stated->reject(fmt::format("only {} hosts are listed", spec.node_count));
+  if (!elastic_option(settings) && settings.find("num-proc")) {
+    settings.find("num-proc")->reject("the job's size may change; give --min-np too, or leave it out");
+  }
+  RendezvousSpec bounds;
+  plan_worker_bounds(settings, bounds);
+  int offered = 0;
+  for (const FrontSpec::Node& node : spec.nodes) offered += node.host.slots.value_or(workers_per_node_limit);
+  if (!spec.nodes.empty() && offered < bounds.first_workers) {
+    throw UsageError(fmt::format("the job needs {} workers, but the hosts have only {} slots; give more, as in n1:8",
+                                 bounds.first_workers, offered));
+  }
+  if (most == 1 && spec.node_count > 1) stated->reject("a job of one node cannot be elastic; raise MAX, or give 1");
+  return fmt::format("{}:{}", least, std::min(most, spec.node_count));
+}
+
 std::vector<FrontSpec::Node> plan_nodes(const PlanInput& input, const Setting& option) {
   const Settings& settings = input.settings;
-  if (const auto rank = settings.find("node-rank")) rank->reject("the order of the hosts sets the ranks; leave it out");
   if (input.line.program && option.value.ends_with(',') && input.line.program->find(':') != std::string::npos) {
     option.reject("the list ends here; write it with no blanks, as in n1:4,n2:4");
   }
   std::vector<Host> hosts = settings.find("hosts") ? parse_hosts(settings.all("hosts"))
                                                    : parse_host_file(input.read(option, text_file_limit), option.value);
-  share_out(settings, hosts);
-  std::vector<FrontSpec::Node> nodes;
-  nodes.reserve(hosts.size());
-  for (const Host& host : hosts) nodes.push_back({host, is_this_machine(host, input.machine)});
-  return nodes;
+  is_elastic(settings) ? share_out_slots(settings, hosts) : share_out(settings, hosts);
+  return as_nodes(hosts, input.machine);
 }
 
 void plan_ssh(const PlanInput& input, const Setting& option, FrontSpec& spec) {
   const Settings& settings = input.settings;
+  if (const auto rank = settings.find("node-rank")) rank->reject("the order of the hosts sets the ranks; leave it out");
+  if (const auto timeout = settings.find("start-timeout")) spec.login_timeout = timeout->duration();
+  plan_cooldown(settings, spec);
   if (const auto port = settings.find("ssh-port")) spec.ssh_port = std::to_string(port->integer(1, 65535));
   if (const auto identity = settings.find("ssh-identity-file")) {
     if (input.machine.inspect(identity->value).kind != FileFacts::Kind::file) identity->reject("there is no such file");
     spec.ssh_identity = identity->value;
   }
-  if (!std::ranges::all_of(spec.nodes, &FrontSpec::Node::is_local)) {
+  if (spec.discovery || !std::ranges::all_of(spec.nodes, &FrontSpec::Node::is_local)) {
     spec.carrier = locate("ssh", input.machine).value_or("");
     if (spec.carrier.empty()) option.reject("ssh is not on PATH; install OpenSSH's client");
   }
@@ -96,7 +157,6 @@ void plan_ssh(const PlanInput& input, const Setting& option, FrontSpec& spec) {
                        (input.persona == Persona::horovodrun && name.ends_with("CUDA_VISIBLE_DEVICES"));
     if (!bound && name != "IDIST_SECRET") spec.order.environment.emplace(name, value);
   }
-  spec.order.posting = Posting{.job = spec.id};
 }
 
 // How many nodes srun is to start on; 0 unless this is a batch script or an allocation's shell that names no peer.
@@ -119,14 +179,25 @@ int nodes_in_allocation(const PlanInput& input) {
     count->reject(fmt::format("SLURM's job has only {} node{}; ask it for more, with --nodes {}", have,
                               have == 1 ? "" : "s", least));
   }
-  return std::min(have, most);
+  return is_elastic(settings) ? have : most;
+}
+
+// With nothing to regroup, horovodrun's bounds only limit the slots.
+void keep_to_one_node(FrontSpec& spec) {
+  Settings& settings = spec.order.line.settings;
+  if (const auto most = settings.find("max-np"); most && !spec.nodes.empty() && spec.nodes[0].host.slots) {
+    spec.nodes[0].host.slots = std::min(*spec.nodes[0].host.slots, most->integer(1, INT_MAX));
+  }
+  if (elastic_option(settings)) settings.remove("num-proc");
+  settings.remove("min-np");
+  settings.remove("max-np");
 }
 
 // Options are checked here, before any node is called. What only a node can know is taken on trust.
 JobSpec rehearse(Order order, Machine machine) {
   machine.has_interface = [](const std::string& /*name*/) { return true; };
   machine.gpus = machine.xpus = [](const Environment& /*workers*/) { return std::vector<Device>(1); };
-  if (!order.posting) order.posting = Posting{"slurm", 0, {machine.hostname}};
+  if (!order.posting) order.posting = Posting{"slurm", 0, {machine.hostname}, true};
   order.line.settings.remove("numa-binding");
   order.line.settings.remove("virtual-local-rank");
   return plan_job(order, machine);
@@ -140,8 +211,12 @@ std::optional<FrontSpec> plan_front(const PlanInput& input) {
                  .environment = machine.environment,
                  .order = {.line = input.line, .folder = machine.folder, .secret = machine.fresh_secret}};
   if (const auto hosts = host_option(input.settings)) {
-    spec.nodes = plan_nodes(input, *hosts);
-    spec.node_count = static_cast<int>(spec.nodes.size());
+    if (input.settings.find("host-discovery-script")) {
+      spec.discovery = plan_discovery(input, *hosts);
+    } else {
+      spec.nodes = plan_nodes(input, *hosts);
+    }
+    spec.node_count = spec.discovery ? node_limit : static_cast<int>(spec.nodes.size());
     plan_ssh(input, *hosts, spec);
   } else if (spec.node_count = nodes_in_allocation(input); spec.node_count > 0) {
     spec.carrier = locate("srun", machine).value_or("");
@@ -166,20 +241,23 @@ std::optional<FrontSpec> plan_front(const PlanInput& input) {
     settings.add("env", {fmt::format("{}={}", name, value), "-x"});
   }
   for (const char* name : {"hosts", "hostfile", "env-file", "config", "config-file", "secret-file", "slots-per-host",
-                           "ssh-port", "ssh-identity-file", "nnodes"}) {
+                           "ssh-port", "ssh-identity-file", "nnodes", "blacklist-cooldown-range"}) {
     settings.remove(name);
   }
-  settings.add("nnodes", {std::to_string(spec.node_count), "the node count"});
-  spec.first = rehearse(spec.nodes.empty() ? spec.order : order_for(spec, 0, {spec.nodes[0].host.name}), machine);
+  settings.add("nnodes", {node_count_text(input, spec), "the node count"});
+  if (spec.node_count == 1) keep_to_one_node(spec);
+  const Host first = spec.discovery     ? spec.discovery->read("host").at(0).host
+                     : spec.uses_srun() ? Host()
+                                        : spec.nodes[0].host;
+  spec.first =
+      rehearse(spec.uses_srun() ? spec.order : order_for(spec, first, {spec.id, 0, {first.name}, true}), machine);
   return spec;
 }
 
-Order order_for(const FrontSpec& spec, int index, std::vector<std::string> hosts) {
-  const Host& host = spec.nodes.at(index).host;
+Order order_for(const FrontSpec& spec, const Host& host, Posting posting) {
   Order order = spec.order;
-  order.posting->node_rank = index;
-  order.posting->hosts = std::move(hosts);
-  order.line.settings.remove("num-proc");
+  order.posting = std::move(posting);
+  if (!elastic_option(order.line.settings)) order.line.settings.remove("num-proc");
   if (host.slots) order.line.settings.add("nproc-per-node", {std::to_string(*host.slots), "the slots of " + host.name});
   if (!host.user.empty()) {
     for (const char* name : account_names) order.environment.erase(name);

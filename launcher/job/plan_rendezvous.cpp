@@ -51,7 +51,7 @@ void take_up(const Posting& posting, bool has_port, RendezvousSpec& spec) {
     spec.host = posting.hosts.front();
     spec.more_hosts.assign(posting.hosts.begin() + 1, posting.hosts.end());
     take_place(posting, spec);
-    spec.is_host = posting.node_rank == 0;
+    spec.is_host = posting.listens;
   }
   if (has_port) return;
   const std::vector<int> ports = idist::slurm::ports_for(posting.job);
@@ -96,6 +96,10 @@ void plan_endpoint(const PlanInput& input, const std::optional<Posting>& posting
     const int fallback = endpoints[0].port ? default_port(spec) : spec.port;
     spec.more_endpoints.emplace_back(endpoints[i].host, own ? own->integer(1, highest_port) : fallback);
   }
+  if (!posting || posting->contacts.empty()) return;
+  // The job is under way, so this node must not gather another, even if the address is its own.
+  spec.is_host = false;
+  for (const std::string& host : posting->contacts) spec.more_endpoints.emplace_back(host, spec.port);
 }
 
 // With a registry, the endpoint is the registry's.
@@ -113,7 +117,9 @@ void plan_conf(const PlanInput& input, RendezvousSpec& spec, std::vector<std::st
   if (!timeout) timeout = variable_setting(input.machine.environment, "HOROVOD_START_TIMEOUT");
   spec.join_timeout = input.persona == Persona::horovodrun ? 30s : spec.backend == Backend::c10d ? 600s : 900s;
   if (timeout) spec.join_timeout = timeout->duration();
-  spec.last_call = 30s;
+  if (spec.is_elastic) spec.join_timeout = elastic_timeout(input).value_or(spec.join_timeout);
+  // An ssh front has itself waited for the slow hosts.
+  spec.last_call = input.order && input.order->posting ? 2s : 30s;
   const Conf conf = parse_conf(settings);
   for (const auto& [key, value] : conf) {
     if (key == "join_timeout" ||
@@ -218,6 +224,7 @@ std::pair<int, int> node_bounds(const Setting& nnodes) {
 RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>& notices) {
   RendezvousSpec spec;
   plan_node_count(input.settings, spec);
+  plan_elastic(input, spec);
   const auto posting = input.order && input.order->posting ? input.order->posting : plan_step(input, spec);
   if (posting) spec.posted_job = posting->job;
   plan_backend(input.settings, spec);

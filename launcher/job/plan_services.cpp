@@ -55,9 +55,6 @@ bool script_imports(const ProgramSpec& program, const Machine& machine, const st
 }
 
 void reject_what_cannot_be_served(const Settings& settings) {
-  for (const char* name : {"min-np", "max-np", "host-discovery-script"}) {
-    if (const auto setting = settings.find(name)) setting->reject("a job keeps its size; give -np, and --max-restarts");
-  }
   if (settings.is_on("jsrun")) throw UsageError("--jsrun is not supported; use -H or --hostfile, which need ssh");
   if (settings.is_on("gloo") && settings.is_on("mpi")) {
     throw UsageError("--gloo and --mpi contradict each other; leave one of them out");

@@ -63,8 +63,9 @@ std::optional<Posting> plan_step(const PlanInput& input, RendezvousSpec& spec) {
   if (crowded && spec.max_nodes < step->task_count) reject_crowded_step(input, *step);
   if (!stated && input.persona != Persona::torchrun) spec.min_nodes = spec.max_nodes = step->task_count;
   if (spec.max_nodes == 1) return std::nullopt;
-  if (step->task_count >= spec.min_nodes && step->task_count <= spec.max_nodes) {
-    return Posting{step->name, crowded ? step->task : step->node, {step->hosts.front()}};
+  if (step->task_count >= spec.min_nodes && (step->task_count <= spec.max_nodes || spec.is_elastic)) {
+    const int place = crowded ? step->task : step->node;
+    return Posting{step->name, place, {step->hosts.front()}, place == 0};
   }
   // A job may be made of several steps, if the user says where they meet.
   if (!settings.find("master-addr") && !settings.find("rdzv-endpoint") && !environment.contains("MASTER_ADDR")) {

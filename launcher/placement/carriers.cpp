@@ -95,6 +95,7 @@ std::vector<std::string> srun_command(const job::FrontSpec& spec, const std::str
                                  "--wait=0",
                                  "--export=ALL",
                                  "--input=all"};
+  if (spec.first.rendezvous.is_elastic) words.emplace_back("--no-kill");
   if (spec.is_inside_step) words.emplace_back("--overlap");
   const std::string script = fmt::format(R"([ -x "$0" ] && exec "$0" {}; printf %s "$1" >&2; exit 125)", from_front);
   words.insert(words.end(), {"/bin/sh", "-c", script, binary_path, if_missing});
@@ -154,15 +155,15 @@ Whereabouts parse_whereabouts(std::string_view rest_of_line) {
   return {words[0], words[1], words[3]};
 }
 
-std::vector<std::string> ways_to_first(const job::FrontSpec& spec, const Whereabouts& first, const Whereabouts& node) {
-  const job::FrontSpec::Node& listed = spec.nodes.front();
+std::vector<std::string> ways_to_node(const job::FrontSpec::Node& listed, const Whereabouts& to,
+                                      const Whereabouts& from) {
   std::vector<std::string> ways;
-  const std::string& used = listed.is_local ? node.front_address : first.own_address;
-  for (const std::string& way : {used, listed.host.name, first.hostname}) {
+  const std::string& used = listed.is_local ? from.front_address : to.own_address;
+  for (const std::string& way : {used, listed.host.name, to.hostname}) {
     if (job::is_host(way) && !job::is_loopback(way) && std::ranges::count(ways, way) == 0) ways.push_back(way);
   }
   // Nodes that share one machine need no other.
-  if (node.hostname == first.hostname || ways.empty()) ways.emplace_back("127.0.0.1");
+  if (from.hostname == to.hostname || ways.empty()) ways.emplace_back("127.0.0.1");
   return ways;
 }
 

@@ -49,7 +49,8 @@ struct Whereabouts {
 };
 Whereabouts parse_whereabouts(std::string_view rest_of_line);
 
-// The ways from `node` to node 0, best first: the address that ssh used, then the names.
-std::vector<std::string> ways_to_first(const job::FrontSpec& spec, const Whereabouts& first, const Whereabouts& node);
+// The ways from the node at `from` to the one at `to`, best first: the address that ssh used, then the names.
+std::vector<std::string> ways_to_node(const job::FrontSpec::Node& listed, const Whereabouts& to,
+                                      const Whereabouts& from);
 
 }  // namespace idistrun::placement

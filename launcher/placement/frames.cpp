@@ -39,6 +39,10 @@ void read_entry(const std::string& tag, Fields& fields, job::Order& order) {
     order.line.settings.add(first, {fields.next(), fields.next()});
   } else if (const auto rank = job::parse_integer(first, 0, INT_MAX); tag == "posting" && rank) {
     order.posting = job::Posting{fields.next(), *rank, {fields.next()}};
+  } else if (tag == "listens" && order.posting) {
+    order.posting->listens = true;
+  } else if (tag == "contact" && order.posting) {
+    order.posting->contacts.push_back(first);
   } else if (tag == "host" && order.posting) {
     order.posting->hosts.push_back(first);
   } else {
@@ -58,7 +62,7 @@ std::size_t frame_size(std::string_view bytes) {
   if (bytes.size() < frame_header_size) return frame_header_size;
   std::size_t size = 0;
   for (const char byte : bytes.substr(1, frame_header_size - 1)) size = size << 8 | static_cast<unsigned char>(byte);
-  if (size > front_frame_limit || std::string_view("HOSFI").find(bytes[0]) == std::string_view::npos) throw BadFrame();
+  if (size > front_frame_limit || std::string_view("HOSFIR").find(bytes[0]) == std::string_view::npos) throw BadFrame();
   return frame_header_size + size;
 }
 
@@ -86,6 +90,8 @@ std::string encode(const job::Order& order) {
   }
   if (const auto& posting = order.posting) {
     put({"posting", std::to_string(posting->node_rank), posting->job, posting->hosts.at(0)});
+    if (posting->listens) put({"listens", ""});
+    for (const std::string& host : posting->contacts) put({"contact", host});
     for (std::size_t i = 1; i < posting->hosts.size(); ++i) put({"host", posting->hosts[i]});
   }
   return bytes;

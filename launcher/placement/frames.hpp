@@ -25,6 +25,7 @@ struct Frame {
     signal = 'S',        // its number, in one byte
     signal_first = 'F',  // the same for node 0 alone, which passes it on
     input = 'I',         // for the workers; empty at its end
+    reader = 'R',        // in an elastic job, the node that input is for from here on, in digits
   };
 
   Kind kind = Kind::heartbeat;

@@ -24,8 +24,17 @@ std::optional<std::string> Outcome::hear(const Report& report) {
       verdicts_[report.node] = {report.code, report.text};
       break;
     case Report::Kind::gave_up:
-      fail(report.text, report.code);
-      break;
+    case Report::Kind::left:
+      // An ssh front can find other hosts. Under srun, a node that fails this early may be the one that listens.
+      if (!spec_.first.rendezvous.is_elastic || (spec_.uses_srun() && !has_started())) {
+        fail(report.text, report.code);
+        break;
+      }
+      if (started_.contains(report.node)) last_leaver_ = {report.code, report.text};
+      return spec_.uses_srun() && verdicts_.empty() ? std::optional(report.text) : std::nullopt;
+    case Report::Kind::joined:
+    case Report::Kind::coordinates:
+    case Report::Kind::reads:
     case Report::Kind::took_input:
       break;
   }
@@ -33,7 +42,8 @@ std::optional<std::string> Outcome::hear(const Report& report) {
 }
 
 std::optional<std::string> Outcome::carrier_ended(int index, int code) {
-  const bool is_srun = spec_.nodes.empty();
+  const bool is_srun = spec_.uses_srun();
+  if (!is_srun && spec_.first.rendezvous.is_elastic) return std::nullopt;  // the Fleet speaks of those
   if (is_doomed() || (is_srun ? !verdicts_.empty() : verdicts_.contains(index))) return std::nullopt;
   const std::string loss =
       is_srun ? fmt::format("srun ended with code {}", code)
@@ -66,7 +76,9 @@ Outcome::Result Outcome::result() const {
   }
   // Nodes differ only if they have lost each other. The lowest is the likeliest to have been with the coordinator.
   if (!verdicts_.empty()) return verdicts_.begin()->second;
-  return {idist::exit_codes::launcher_failure, "root cause: " + first_loss_ + ", and no node reported a result"};
+  if (last_leaver_) return *last_leaver_;
+  const std::string loss = first_loss_.empty() ? "every host of the job was lost" : first_loss_;
+  return {idist::exit_codes::launcher_failure, "root cause: " + loss + ", and no node reported a result"};
 }
 
 }  // namespace idistrun::placement

@@ -34,6 +34,7 @@ class Outcome {
   void give_up();
 
   bool has_failed() const { return !verdicts_.empty() && verdicts_.begin()->second.code != 0; }
+  bool has_verdict() const { return !verdicts_.empty(); }
   bool has_started() const { return !started_.empty(); }
   bool is_doomed() const { return !failures_.empty(); }
   Result result() const;
@@ -41,7 +42,8 @@ class Outcome {
  private:
   const job::FrontSpec& spec_;
   std::set<int> started_;
-  std::map<int, Result> verdicts_;  // by node
+  std::map<int, Result> verdicts_;     // by node
+  std::optional<Result> last_leaver_;  // of an elastic job; it counts only if no node brings the job's verdict
   std::vector<Result> failures_;
   std::set<std::string> shown_;
   std::string first_loss_;

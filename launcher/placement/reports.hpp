@@ -13,17 +13,21 @@ inline constexpr std::size_t report_limit = std::size_t{2} << 20;
 
 struct Report {
   enum class Kind : char {
-    of_node = 'n',     // a message for the user
-    of_job = 'j',      // one that every node has
-    started = 's',     // the job has
-    took_input = 'i',  // half a window more
+    of_node = 'n',      // a message for the user
+    of_job = 'j',       // one that every node has
+    joined = 'm',       // an elastic job. The code is the node's workers
+    coordinates = 'c',  // an elastic job, as of now
+    started = 's',      // the job has
+    took_input = 'i',   // half a window more
+    reads = 'r',        // in an elastic job, this generation's input is for this node
+    left = 'l',         // an elastic job, which may go on
     verdict = 'v',
     gave_up = 'g',  // before the job started, which it now never can
   };
 
   Kind kind = Kind::of_node;
   int node = 0;
-  int code = 0;  // for the last two
+  int code = 0;  // for the last three, an exit code
   std::string text;
 
   bool operator==(const Report&) const = default;

@@ -74,7 +74,7 @@ def test_output_is_stamped_and_kept_by_rank(local, horovodrun):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--min-np 1", "a job keeps its size"),
+        ("--min-np 1", "an elastic job needs hosts"),
         ("--gloo --mpi", "contradict"),
         ("--cycle-time-ms soon", "expected a number"),
         ("-H localhost:1", "only 1 slots"),

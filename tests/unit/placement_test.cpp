@@ -12,7 +12,8 @@ using placement::Report;
 
 TEST_CASE("an order arrives whole, and a cut one is never taken for it") {
   const auto front = plan<job::FrontSpec>("-H a:2,b:3 -x K=\xff --tee 3 a.py x", {{"V", "1\n2"}, {"SSH_TTY", "t"}});
-  const std::string payload = placement::encode(job::order_for(front, 1, {"10.0.0.7", "a"}));
+  const std::string payload =
+      placement::encode(job::order_for(front, front.nodes[1].host, {front.id, 1, {"10.0.0.7", "a"}}));
   std::string stream;
   std::optional<placement::Frame> frame;
   for (const char byte : encode(placement::Frame{placement::Frame::Kind::order, payload})) {
