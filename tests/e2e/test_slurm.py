@@ -1,13 +1,15 @@
 """A real SLURM: as a job step, from a batch script or an allocation's shell, and with no launcher at all."""
 
+import os
 import random
 import re
 import shlex
 import signal
+import subprocess
 
 import pytest
 from harness import IDISTRUN, ROOT, wait_until
-from harness.jobs import UNTIL_GO, WORKERS, lines_of, sh, verdict_of, wait_all
+from harness.jobs import UNTIL_GO, WORKERS, lines_of, pid_of, sh, verdict_of, wait_all
 from harness.library import SCENARIO, assert_one_job, column, reports
 from harness.slurm import Slurm
 from harness.terminal import Terminal
@@ -96,6 +98,16 @@ def test_a_step_smaller_than_its_job(head):
     job = head.run("salloc", "--nodes=3", "--ntasks-per-node=2", *step, "--ntasks-per-node=1", IDISTRUN, *PLACE)
     assert lines_of([job]) == ["0/2 0 n2", "1/2 1 n3"]
     assert lines_of([head.run("salloc", "--nodes=3", *LAUNCH, *PLACE)]) == TWO_BY_TWO
+
+
+def test_an_elastic_job_in_an_allocation_has_spares_and_stdin_follows_rank_0(head):
+    worker = sh("echo $IDIST_GENERATION:$RANK $PPID; [ $RANK != 0 ] || { read -r line; echo $(hostname) $line; }")
+    job = head.start("salloc", "--quiet", "--nodes", 3, IDISTRUN, "--nnodes", "2:2", *worker, stdin=subprocess.PIPE)
+    job.wait_for("waits until it is needed")
+    os.kill(pid_of(job, "0:0"), signal.SIGKILL)
+    job.wait_for("^1:[01] ", 2)
+    job.popen.stdin.write(b"hello\n")
+    assert len(re.findall(r"(?m)^n[23] hello$", job.wait().out)) == 1
 
 
 def test_too_few_nodes_are_refused_at_once(head):
