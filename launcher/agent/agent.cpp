@@ -62,7 +62,7 @@ class Agent {
   void break_down(const std::string& reason) {
     if (result_) std::exit(result_->code);
     process::kill_descendants(process::kill_patience);
-    finish({launcher_failure, reason});
+    finish({.code = launcher_failure, .verdict = reason, .node_only = true});
   }
 
  private:
@@ -127,7 +127,8 @@ class Agent {
     if (result_) return;
     // With no peers to hear of it in time, a missing program is still the thing to fix.
     if (const auto& obstacle = spec_.program.obstacle; obstacle && !launched_ && result.code == launcher_failure) {
-      result = {obstacle->exit_code, output::one_line(obstacle->text)};
+      result.code = obstacle->exit_code;
+      result.verdict = output::one_line(obstacle->text);
     }
     result_ = result;
     store_.reset();

@@ -113,10 +113,11 @@ void Journal::took_input() { tell_front(Kind::took_input); }
 void Journal::finished(const membership::Finish& result) {
   if (!spec_.front) {
     if (!result.verdict.empty()) say(result.verdict, true);
-  } else if (started_) {
+  } else if (spec_.rendezvous.is_elastic ? joined_ && !result.node_only : started_) {
     tell_front(Kind::verdict, result.verdict, result.code);
   } else {
-    tell_front(Kind::gave_up, fmt::format("on {}: {}", spec_.hostname, result.verdict), result.code);
+    const std::string text = result.verdict.empty() ? "its workers have ended" : result.verdict;
+    tell_front(started_ ? Kind::left : Kind::gave_up, fmt::format("on {}: {}", spec_.hostname, text), result.code);
   }
   if (result.code == 0) detail("every worker succeeded");
   const Blame blame = blame_in(result);

@@ -8,6 +8,12 @@ namespace {
 constexpr std::size_t messages_remembered = 1000;
 constexpr std::size_t failures_shown = 10;
 
+// Without the node's name before a report that names its own culprit.
+std::string as_verdict(const std::string& text) {
+  const auto start = text.find("root cause:");
+  return start == text.find(": ") + 2 ? text.substr(start) : text;
+}
+
 }  // namespace
 
 std::optional<std::string> Outcome::hear(const Report& report) {
@@ -30,7 +36,7 @@ std::optional<std::string> Outcome::hear(const Report& report) {
         fail(report.text, report.code);
         break;
       }
-      if (started_.contains(report.node)) last_leaver_ = {report.code, report.text};
+      if (report.kind == Report::Kind::left) last_leaver_ = {report.code, as_verdict(report.text)};
       return spec_.uses_srun() && verdicts_.empty() ? std::optional(report.text) : std::nullopt;
     case Report::Kind::joined:
     case Report::Kind::coordinates:
