@@ -53,7 +53,8 @@ void Fleet::ended(int carrier, int code, std::string_view errors, Time now) {
     if (!had_order && !launcher.is_leaving) actions_.emplace_back(Fail{explain_ssh(spec_, host, code, errors)});
     return;
   }
-  if (is_closed_) return;
+  // The last node's words are the front's verdict.
+  if (is_closed_ || is_spent()) return;
   if (!launcher.is_leaving) {
     const std::string loss = fmt::format("the connection to {} ended with code {}", host.name, code);
     const std::string& said = launcher.complaint;

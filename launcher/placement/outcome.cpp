@@ -83,7 +83,7 @@ Outcome::Result Outcome::result() const {
   // Nodes differ only if they have lost each other. The lowest is the likeliest to have been with the coordinator.
   if (!verdicts_.empty()) return verdicts_.begin()->second;
   if (last_leaver_) return *last_leaver_;
-  const std::string loss = first_loss_.empty() ? "every host of the job was lost" : first_loss_;
+  const std::string loss = first_loss_.empty() ? "the connection to every host of the job has ended" : first_loss_;
   return {idist::exit_codes::launcher_failure, "root cause: " + loss + ", and no node reported a result"};
 }
 
