@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
+DATABASE = BUILD / "tidy" / "compile_commands.json"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "idistrun" / "tidy"
 
 
@@ -20,13 +22,31 @@ def digest(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).digest()
 
 
+def is_unity(file: Path) -> bool:
+    return file.parent.name == "Unity"
+
+
+def read_entries() -> list[dict[str, str]]:
+    """The compile commands, with one for each source in place of a unity build's one for each target."""
+    entries = []
+    for entry in json.loads((BUILD / "compile_commands.json").read_text()):
+        unit = entry["file"]
+        sources = re.findall(r'^#include "(.*)"$', Path(unit).read_text(), re.M) if is_unity(Path(unit)) else [unit]
+        if not sources:
+            sys.exit(f"cannot tell which sources {unit} stands for; build without IDIST_UNITY")
+        entries += [entry | {"file": file, "command": entry["command"].replace(unit, file)} for file in sources]
+    return entries
+
+
 def read_dependencies(ninja: str) -> dict[Path, list[Path]]:
     """Maps each object file to every file that the compiler read to make it."""
     listing = subprocess.run([ninja, "-t", "deps"], cwd=BUILD, check=True, capture_output=True, text=True).stdout
     dependencies = {}
     for block in filter(str.strip, listing.split("\n\n")):
         head, *files = block.strip().splitlines()
-        dependencies[BUILD / head.partition(": #deps")[0]] = [BUILD / file.strip() for file in files]
+        paths = (BUILD / file.strip() for file in files)
+        # A unity source holds only the paths of this checkout.
+        dependencies[BUILD / head.partition(": #deps")[0]] = [path for path in paths if not is_unity(path)]
     return dependencies
 
 
@@ -52,7 +72,7 @@ def findings(files: list[str], environment: Path) -> str | None:
     flags = [f"-isystem{environment / 'include'}", "-Wno-unknown-warning-option"]
     flags += [f"--include={file}" for file in files[:-1]]
     result = subprocess.run(
-        ["clang-tidy", "--quiet", "-p", BUILD, *(f"--extra-arg={flag}" for flag in flags), files[-1]],
+        ["clang-tidy", "--quiet", "-p", DATABASE.parent, *(f"--extra-arg={flag}" for flag in flags), files[-1]],
         capture_output=True,
         text=True,
     )
@@ -71,10 +91,12 @@ def main() -> int:
         sys.exit("clang-tidy needs a build: run scripts/build first")
     entries = {
         entry["file"]: entry
-        for entry in json.loads((BUILD / "compile_commands.json").read_text())
+        for entry in read_entries()
         if any(Path(entry["file"]).is_relative_to(path.resolve()) for path in arguments.paths)
         and not Path(entry["file"]).is_relative_to(BUILD)
     }
+    DATABASE.parent.mkdir(exist_ok=True)
+    DATABASE.write_text(json.dumps(list(entries.values())))
     dependencies = read_dependencies(arguments.ninja)
     for file, entry in entries.items():
         if BUILD / entry["output"] not in dependencies:
