@@ -122,6 +122,27 @@ def test_several_launchers_on_a_node_are_shown_a_line_that_works(head):
     assert lines_of([head.run("sh", "-c", line)]) == TWO_BY_TWO
 
 
+@pytest.mark.parametrize(
+    ("shape", "hosts"),
+    [(["--nodes=3", "--ntasks=5"], "11223"), (["--nodes=2", "--ntasks=3", "--distribution=cyclic"], "121")],
+    ids=["unequal", "cyclic"],
+)
+def test_a_launcher_for_each_task_follows_the_steps_layout(head, shape, hosts):
+    step = ["srun", *shape, IDISTRUN, "--nnodes", len(hosts), *PLACE]
+    job = head.run("salloc", "--nodes=3", "--ntasks-per-node=2", *step)
+    assert lines_of([job]) == [f"{rank}/{len(hosts)} {rank} n{host}" for rank, host in enumerate(hosts)]
+
+
+def test_a_steps_host_list_is_read_without_scontrol(cluster):
+    nodes = cluster.add_nodes("r1n09", "r1n10", "r2n09", "r2n10")
+    step = {"PATH": cluster.folder, "SLURM_JOB_ID": 1, "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": "r[1-2]n[09-10]"}
+    command = ["env", *(f"{name}={value}" for name, value in step.items()), IDISTRUN, "/bin/sh", "-c"]
+    launchers = [
+        node.start(*command, "echo $RANK/$WORLD_SIZE", env={"SLURM_NODEID": i}) for i, node in enumerate(nodes)
+    ]
+    assert [launcher.out for launcher in wait_all(launchers)] == [f"{rank}/4\n" for rank in range(4)]
+
+
 def test_jobs_and_steps_that_share_nodes_stay_apart(cluster, head):
     worker = sh(f"echo $RANK/$WORLD_SIZE $SLURM_JOB_ID.$SLURM_STEP_ID $MASTER_PORT; {UNTIL_GO}")
     step = shlex.join(map(str, ["srun", "--overlap", IDISTRUN, *worker]))

@@ -65,6 +65,7 @@ def test_pytorch_runs_on_hosts_that_know_no_names(cluster, front):
 
 def test_the_folder_variables_and_arguments_arrive_unchanged(cluster, front):
     odd = ["", "a b", "'\"\\", "$(touch made) `touch made` $HOME", "*", "two\nlines", "--", "é", os.fsdecode(b"\xff")]
+    odd += ["64(x2)", "a$$b", "--r=16", "--help"]
     folder = cluster.folder / "it's a $folder"
     folder.mkdir()
     env_file = cluster.write("env", "export FROM_FILE='a $b' # why\nBOTH=file\n")
