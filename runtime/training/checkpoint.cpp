@@ -91,15 +91,35 @@ std::int64_t apply(const fs::path& path, std::string bytes, const CheckpointOpti
   }
 }
 
-fs::path write(const detail::Snapshot& snapshot, const CheckpointOptions& options) {
+// The only files that a save may take for an earlier run's. They are listed before the ranks give their state, which
+// shows that the job was still whole afterwards. A writer that is frozen from then on, and wakes when the job has gone
+// on without it, thus leaves its successor's files alone.
+struct Leftovers {
+  std::vector<fs::path> partial;
+  std::vector<CheckpointFile> whole;
+};
+
+Leftovers find_leftovers(const CheckpointOptions& options) {
+  Leftovers found;
+  on_first_rank(options.group, [&] {
+    found = {detail::list_partial_files(options.directory, options.prefix),
+             detail::list_checkpoints(options.directory, options.prefix, /*scored=*/false)};
+    return std::nullopt;
+  });
+  return found;
+}
+
+fs::path write(const detail::Snapshot& snapshot, const CheckpointOptions& options, const Leftovers& leftovers) {
   const bool scored = snapshot.score.has_value();
   const fs::path path = options.directory / detail::checkpoint_name(options.prefix, snapshot.step, snapshot.score);
-  detail::remove_partial_files(options.directory, options.prefix);
+  std::error_code ignored;
+  for (const fs::path& partial : leftovers.partial) fs::remove(partial, ignored);
   detail::write_sealed(path, [&](const detail::ByteSink& sink) { detail::write_snapshot(snapshot, sink); });
 
   std::size_t kept = 0;
   for (const CheckpointFile& file : detail::list_checkpoints(options.directory, options.prefix, scored)) {
     if (!scored && file.step > snapshot.step) {
+      if (std::ranges::count(leftovers.whole, file.path, &CheckpointFile::path) == 0) continue;
       detail::warn(c10::str(file.path.string(), " lies ahead of this run's step ", snapshot.step,
                             "; renaming it to end in .superseded"));
       set_aside(file.path, ".superseded");
@@ -130,12 +150,14 @@ Checkpoint& Checkpoint::add(const std::string& name, detail::Tracked object) {
 }
 
 fs::path Checkpoint::save(std::int64_t step) const {
+  const Leftovers leftovers = find_leftovers(options_);
   detail::Snapshot snapshot = detail::capture(tracked_, options_.group);
   snapshot.step = step;
-  return *on_first_rank(options_.group, [&] { return write(snapshot, options_); });
+  return *on_first_rank(options_.group, [&] { return write(snapshot, options_, leftovers); });
 }
 
 std::optional<fs::path> Checkpoint::save_if_best(std::int64_t step, double score) const {
+  const Leftovers leftovers = find_leftovers(options_);
   detail::Snapshot snapshot = detail::capture(tracked_, options_.group);
   snapshot.step = step;
   snapshot.score = score;
@@ -145,7 +167,7 @@ std::optional<fs::path> Checkpoint::save_if_best(std::int64_t step, double score
       return *file.score > score || (*file.score == score && file.step < step);
     });
     if (std::isnan(score) || (options_.keep > 0 && std::cmp_greater_equal(ahead, options_.keep))) return std::nullopt;
-    return write(snapshot, options_);
+    return write(snapshot, options_, leftovers);
   });
 }
 

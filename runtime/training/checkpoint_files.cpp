@@ -147,10 +147,12 @@ std::vector<CheckpointFile> list_checkpoints(const fs::path& directory, const st
   return files;
 }
 
-void remove_partial_files(const fs::path& directory, const std::string& prefix) {
-  for (const fs::path& path : entries_of(directory)) {
-    if (path.extension() == partial_extension && parse_name(path.stem().stem(), prefix)) ::unlink(path.c_str());
-  }
+std::vector<fs::path> list_partial_files(const fs::path& directory, const std::string& prefix) {
+  std::vector<fs::path> paths = entries_of(directory);
+  std::erase_if(paths, [&](const fs::path& path) {
+    return path.extension() != partial_extension || !parse_name(path.stem().stem(), prefix);
+  });
+  return paths;
 }
 
 void write_sealed(const fs::path& path, const std::function<void(const ByteSink&)>& fill) {

@@ -24,8 +24,9 @@ std::string checkpoint_name(const std::string& prefix, std::int64_t step, std::o
 std::vector<CheckpointFile> list_checkpoints(const std::filesystem::path& directory, const std::string& prefix,
                                              bool scored);
 
-// Removes what writers that were killed have left.
-void remove_partial_files(const std::filesystem::path& directory, const std::string& prefix);
+// What writers that were killed have left.
+std::vector<std::filesystem::path> list_partial_files(const std::filesystem::path& directory,
+                                                      const std::string& prefix);
 
 using ByteSink = std::function<void(std::string_view)>;
 

@@ -136,6 +136,24 @@ TEST_CASE("the last two and the best two stay, and other files are left alone", 
   CHECK(checkpoint.resume() == 10);
 }
 
+TEST_CASE("a writer that the job has overtaken leaves the newer files alone", "[state]") {
+  // Asked for its state in the middle of a save, this plays the writer that took over meanwhile.
+  struct Successor {
+    static int state() {
+      if (get_rank() != 0) return 0;
+      fs::create_directory("overtaken");
+      for (const char* name : {"overtaken/checkpoint_9.pt", "overtaken/checkpoint_12.pt.1.partial"})
+        std::ofstream{name};
+      return 0;
+    }
+    static void load_state(const nlohmann::json& /*state*/) {}
+  } successor;
+  idist::Checkpoint({.directory = "overtaken"}).track("successor", successor).save(3);
+  for (const char* name : {"checkpoint_3.pt", "checkpoint_9.pt", "checkpoint_12.pt.1.partial"}) {
+    CHECK(fs::exists(fs::path("overtaken") / name));
+  }
+}
+
 TEST_CASE("any damage is found, and the checkpoint before it is used", "[state]") {
   int value = 1;
   idist::Checkpoint checkpoint({.directory = "damage"});
