@@ -30,6 +30,7 @@ add_library(idist_runtime SHARED
   core/relaunch.cpp
   core/stall_watch.cpp
   core/stamps.cpp
+  core/stop_request.cpp
   core/work.cpp)
 add_library(idist::runtime ALIAS idist_runtime)
 idist_target(idist_runtime)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <idist/supervision.hpp>
 #include <idist/training.hpp>
 #include <stdexcept>
 #include <utility>
@@ -68,15 +69,19 @@ class Trainer {
     best_.track("model", model_);
   }
 
-  void run() {
+  Outcome run() {
     resume();
     report_.start(step_);
     while (train_loader_.epoch() < config_.epochs) {
-      train_epoch();
+      if (train_epoch() == Outcome::stopped) {
+        log_->info("stopping on request at step {}, saved as {}", step_, checkpoint_.save(step_).string());
+        return Outcome::stopped;
+      }
       if (train_loader_.epoch() < config_.epochs && due(train_loader_.epoch(), config_.validate_every)) validate();
     }
     checkpoint_.save(step_);
     report_.finish(validate());
+    return Outcome::finished;
   }
 
  private:
@@ -105,7 +110,7 @@ class Trainer {
     if (!own) checkpoint_.save(step_);
   }
 
-  void train_epoch() {
+  Outcome train_epoch() {
     const std::string title = fmt::format("epoch {}/{}", train_loader_.epoch() + 1, config_.epochs);
     model_->train();
     {
@@ -115,6 +120,7 @@ class Trainer {
         train_step(batch);
         progress.advance();
         if (due(step_, config_.log_every)) progress.report(report_recent_steps());
+        if (idist::stop_requested()) return Outcome::stopped;
         if (due(step_, config_.checkpoint_every)) checkpoint_.save(step_);
       }
     }
@@ -125,6 +131,7 @@ class Trainer {
     loss_.reset();
     accuracy_.reset();
     epoch_step_ = 0;
+    return Outcome::finished;
   }
 
   void train_step(const torch::data::Example<>& batch) {
@@ -200,14 +207,16 @@ class Trainer {
 
 }  // namespace
 
-void run(const Config& config) {
+Outcome run(const Config& config) {
+  // Until this first call, the signals end the process.
+  if (idist::stop_requested()) return Outcome::stopped;
   idist::manual_seed(config.seed + idist::get_rank());
   Splits data = read_data(config);
   idist::setup_logger("train")->info("{} on {}: {} training and {} test images; world size {}, backend {}, device {}",
                                      config.model, config.dataset, data.train.labels.size(), data.test.labels.size(),
                                      idist::get_world_size(), idist::backend(), idist::device().str());
   const Shape shape = input_shape(config.model, data.train.shape);
-  Trainer(config, std::move(data), shape).run();
+  return Trainer(config, std::move(data), shape).run();
 }
 
 }  // namespace train

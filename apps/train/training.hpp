@@ -5,7 +5,9 @@
 
 namespace train {
 
-// What every rank does.
-void run(const Config& config);
+enum class Outcome { finished, stopped };
+
+// What every rank does. After SIGTERM or SIGUSR1 it saves and stops, and the next run goes on from there.
+Outcome run(const Config& config);
 
 }  // namespace train

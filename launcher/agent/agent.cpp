@@ -118,7 +118,9 @@ class Agent {
     if (stops) {
       interrupted_ = true;
       handle(membership::Interrupt{.signal = signal, .delivered = delivered});
-    } else if (!delivered) {
+    } else if (delivered) {
+      workers_.note_signal(signal);
+    } else {
       handle(membership::Notify{signal});
     }
   }

@@ -99,7 +99,12 @@ void WorkerGroup::fail(diagnosis::Finding finding) {
   if (phase_ == Phase::running && !is_stopping_ && evidence_.failed.empty()) report(std::move(finding));
 }
 
+void WorkerGroup::note_signal(int signal) {
+  for (auto& [_, worker] : alive_) worker.seen.notice = signal;
+}
+
 void WorkerGroup::signal_workers(int signal) {
+  note_signal(signal);
   passed_on_.insert(signal);
   for (const auto& [pid, _] : alive_) kill(pid, signal);
 }
@@ -150,7 +155,7 @@ void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
 void WorkerGroup::report(diagnosis::Finding finding) {
   const diagnosis::Cause cause = finding.cause;
   evidence_.add(std::move(finding));
-  if (cause != diagnosis::Cause::none && stop_signal_ == 0) handlers_.failed(diagnosis::is_certain(cause));
+  if (diagnosis::is_failure(cause) && stop_signal_ == 0) handlers_.failed(diagnosis::is_certain(cause));
 }
 
 void WorkerGroup::advance() {

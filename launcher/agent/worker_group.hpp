@@ -42,6 +42,8 @@ class WorkerGroup {
   bool is_stopping() const { return is_stopping_; }
 
   void signal_workers(int signal);
+  // The workers have had a signal, from whomever, that does not end the job.
+  void note_signal(int signal);
   void signal_groups(int signal) const;
   void resize_terminals();
   void remove_scratch() { logs_.remove_scratch(); }

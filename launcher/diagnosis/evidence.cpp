@@ -39,10 +39,11 @@ std::vector<int> ranks_in(const json& list) {
 }
 
 Finding to_finding(const json& object) {
-  Finding finding{.cause = static_cast<Cause>(number_in(object.at("cause"), 1, static_cast<int>(Cause::hung))),
-                  .rank = natural(object.at("rank")),
-                  .pid = natural(object.at("pid")),
-                  .signal = number_in(object.at("signal"), 0, 127)};
+  Finding finding{
+      .cause = static_cast<Cause>(number_in(object.at("cause"), 1, static_cast<int>(Cause::paused_on_request))),
+      .rank = natural(object.at("rank")),
+      .pid = natural(object.at("pid")),
+      .signal = number_in(object.at("signal"), 0, 127)};
   finding.exit_code = number_in(object.at("exit_code"), finding.signal == 0 ? 1 : 0, 255);
   object.at("what").get_to(finding.what);
   object.at("lines").get_to(finding.lines);
@@ -59,15 +60,13 @@ void Evidence::add(Finding finding) {
   if (finding.cause == Cause::none) return;
   (is_certain(finding.cause) ? failed : followed).push_back(finding.rank);
   if (finding.cause == Cause::killed_after_stop) killed.push_back(finding.rank);
+  if (is_pause(finding.cause)) paused.push_back(finding.rank);
   if (std::ranges::count(suspects, finding.cause, &Finding::cause) == 0) suspects.push_back(std::move(finding));
 }
 
 std::string encode(const Evidence& evidence) {
-  json object{{"host", evidence.host},
-              {"failed", evidence.failed},
-              {"followed", evidence.followed},
-              {"killed", evidence.killed},
-              {"finished", evidence.finished}};
+  json object{{"host", evidence.host},     {"failed", evidence.failed}, {"followed", evidence.followed},
+              {"killed", evidence.killed}, {"paused", evidence.paused}, {"finished", evidence.finished}};
   json& suspects = object["suspects"] = json::array();
   for (const Finding& finding : evidence.suspects) suspects.push_back(to_object(finding));
   return object.dump(-1, ' ', false, json::error_handler_t::replace);
@@ -83,6 +82,7 @@ Evidence decode(std::string_view text) {
     evidence.followed = ranks_in(object.at("followed"));
     evidence.finished = ranks_in(object.at("finished"));
     evidence.killed = ranks_in(object.at("killed"));
+    if (object.contains("paused")) evidence.paused = ranks_in(object.at("paused"));
     for (const json& suspect : object.at("suspects")) evidence.suspects.push_back(to_finding(suspect));
   } catch (const std::exception&) {
     evidence = {.host = "an unknown node"};

@@ -15,6 +15,7 @@ struct Evidence {
   std::vector<int> failed;        // ranks with a certain cause of their own
   std::vector<int> followed;      // all other ranks that did not succeed
   std::vector<int> killed;        // those of them that needed SIGKILL
+  std::vector<int> paused;        // those of them that exited as one does to go on later
   std::vector<int> finished;      // ranks that succeeded without being told to stop
 
   // In the order in which the workers ended.

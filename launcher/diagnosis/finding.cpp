@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "runtime/contract/signal_names.hpp"
+#include "runtime/contract/stop_request.hpp"
 #include "runtime/contract/variables.hpp"
 
 namespace idistrun::diagnosis {
@@ -45,6 +46,18 @@ std::string how_it_ended(const Observation& seen) {
                      seen.dumped_core ? " (core dumped)" : "");
 }
 
+// The signal that a worker has answered with the exit code for a pause, or 0.
+int request_behind(const Observation& seen) {
+  if (seen.exit_code != idist::stop_request::exit_code || seen.aborted_mpi) return 0;
+  if (seen.stop_signal != 0) return seen.stop_signal;
+  if (const auto record = parse_record(seen.at_exit.error_file)) {
+    for (const int signal : {SIGTERM, SIGUSR1}) {
+      if (record->message == idist::stop_request::record(signal)) return signal;
+    }
+  }
+  return seen.notice;
+}
+
 Cause cause_of(const Observation& seen, const LastWords& words) {
   if (seen.stop_signal == 0 || seen.out_of_memory) {
     // abort() is how a C++ exception, or NCCL's watchdog, ends a process.
@@ -79,6 +92,12 @@ Finding examine(const Observation& seen) {
     finding.cause = Cause::own_error;
     finding.exit_code = 1;
     finding.what = "exited with code 0 but without MPI_Finalize, for which the other ranks would wait for ever";
+    return finding;
+  }
+
+  if (const int request = request_behind(seen)) {
+    finding.cause = seen.stop_signal != 0 ? Cause::paused_after_stop : Cause::paused_on_request;
+    finding.what = fmt::format("exited with code {} after {}", seen.exit_code, signal_name(request));
     return finding;
   }
 

@@ -32,6 +32,7 @@ struct Observation {
   std::optional<std::chrono::milliseconds> grace_missed;
 
   bool notified = false;  // the launcher had passed on the signal that ended it
+  int notice = 0;         // the last signal to all workers that was not to end them
   bool stdout_hidden = false;
   bool left_mpi = false;     // it ended between MPI_Init and MPI_Finalize
   bool aborted_mpi = false;  // exit_code is then the one that it asked for
@@ -51,13 +52,21 @@ enum class Cause {
   killed_after_stop,
   failed_after_stop,
   ended_by_stop,
-  hung,  // found while it still ran. Last, since these numbers travel between nodes.
+  // These numbers travel between nodes, so new ones go last.
+  hung,  // found while it still ran
+  paused_after_stop,  // it exited with stop_request::exit_code, as did the next
+  paused_on_request,  // of a signal that was not the launcher's order to stop
 };
 
 // Whether there is no point in waiting for a better suspect.
 constexpr bool is_certain(Cause cause) {
   return cause == Cause::hung || (cause != Cause::none && cause < Cause::communication);
 }
+
+// Whether the other workers should be stopped. After a pause they need not be, and may still be saving.
+constexpr bool is_failure(Cause cause) { return cause != Cause::none && cause != Cause::paused_on_request; }
+
+constexpr bool is_pause(Cause cause) { return cause == Cause::paused_after_stop || cause == Cause::paused_on_request; }
 
 struct Finding {
   Cause cause = Cause::none;

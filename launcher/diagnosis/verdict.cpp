@@ -18,15 +18,15 @@ constexpr std::size_t ranges_shown = 32;
 constexpr std::size_t lost_nodes_shown = 8;
 
 // When a failure made us stop the workers, how they took that says nothing about the cause.
-constexpr std::array after_failure{
-    Cause::could_not_start,   Cause::foreign_signal, Cause::own_error,         Cause::hung,
-    Cause::error_before_stop, Cause::communication,  Cause::failed_after_stop, Cause::killed_after_stop,
-    Cause::ended_by_stop};
+constexpr std::array after_failure{Cause::could_not_start,   Cause::foreign_signal,    Cause::own_error, Cause::hung,
+                                   Cause::error_before_stop, Cause::paused_on_request, Cause::communication,
+                                   Cause::failed_after_stop, Cause::killed_after_stop, Cause::paused_after_stop,
+                                   Cause::ended_by_stop};
 // When the user did, it is the result that they want to know.
-constexpr std::array after_interruption{
-    Cause::could_not_start,   Cause::foreign_signal,    Cause::own_error,     Cause::hung,
-    Cause::killed_after_stop, Cause::failed_after_stop, Cause::ended_by_stop, Cause::error_before_stop,
-    Cause::communication};
+constexpr std::array after_interruption{Cause::could_not_start,   Cause::foreign_signal,    Cause::own_error, Cause::hung,
+                                        Cause::killed_after_stop, Cause::failed_after_stop, Cause::paused_after_stop,
+                                        Cause::paused_on_request, Cause::ended_by_stop,     Cause::error_before_stop,
+                                        Cause::communication};
 
 void find_culprit(const Case& facts, Verdict& verdict) {
   for (const Cause cause : facts.interruption ? after_interruption : after_failure) {
@@ -94,6 +94,22 @@ std::string describe(const Interruption& interruption) {
                      idist::signal_name(interruption.signal));
 }
 
+bool has_suspect(const Case& facts, Cause cause) {
+  return std::ranges::any_of(
+      facts.nodes, [&](const Evidence& node) { return std::ranges::count(node.suspects, cause, &Finding::cause) > 0; });
+}
+
+Verdict pause_verdict(const Case& facts, const Finding& first, const std::string& host) {
+  std::vector<int> paused = all_ranks(facts, &Evidence::paused), others = all_ranks(facts, &Evidence::followed);
+  std::ranges::sort(paused);
+  std::erase_if(others, [&](int rank) { return std::ranges::binary_search(paused, rank); });
+  std::string text =
+      fmt::format("stopped on request: {} {}; start the job again to go on", rank_list(paused), first.what);
+  if (facts.interruption) text += "\nbefore that, " + describe(*facts.interruption);
+  if (!others.empty()) text += fmt::format("\n{} ended otherwise, and may not have saved", rank_list(others));
+  return {.exit_code = first.exit_code, .text = text, .host = facts.interruption ? facts.interruption->host : host};
+}
+
 int exit_code_of(const Finding& culprit, bool interrupted) {
   // The signal was ours. Python was on its way to exiting with 1.
   if (culprit.cause == Cause::error_before_stop && culprit.signal != 0 && !interrupted) return 1;
@@ -120,6 +136,8 @@ Verdict decide(const Case& facts) {
     cause = fmt::format("the time limit ran out (--time-limit on {})", interruption->host);
   } else if (!verdict.culprit) {
     return verdict;
+  } else if (verdict.culprit->cause == Cause::paused_on_request || (interruption && is_pause(verdict.culprit->cause))) {
+    return pause_verdict(facts, *verdict.culprit, verdict.host);
   } else if (interruption && verdict.culprit->cause == Cause::ended_by_stop) {
     // All did as the signal asks, so no rank is to blame.
     cause = describe(*interruption);
@@ -128,7 +146,9 @@ Verdict decide(const Case& facts) {
     const Finding& culprit = *verdict.culprit;
     verdict.exit_code = exit_code_of(culprit, interruption.has_value());
     cause = describe(culprit, verdict.host);
-    if (culprit.cause != Cause::could_not_start) verdict.restart_reason = cause;
+    if (culprit.cause != Cause::could_not_start && !has_suspect(facts, Cause::paused_on_request)) {
+      verdict.restart_reason = cause;
+    }
     if (interruption && !failed_by_itself) {
       cause += "\nbefore that, " + describe(*interruption);
     } else if (culprit.cause == Cause::communication) {

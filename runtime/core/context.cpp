@@ -10,10 +10,12 @@
 #include <idist/error.hpp>
 #include <iostream>
 
+#include "runtime/backends/mpi/module.hpp"
 #include "runtime/core/failure.hpp"
 #include "runtime/core/job.hpp"
 #include "runtime/core/spawning.hpp"
 #include "runtime/core/stamps.hpp"
+#include "runtime/core/stop_request.hpp"
 
 namespace idist {
 namespace detail {
@@ -36,7 +38,11 @@ Job& job() { return context().job ? *context().job : context().alone; }
 
 // Each context registers this anew, so that it runs before the exit handlers of whatever that context has loaded.
 void finalize_on_exit(int status, void* /*argument*/) {
-  if (status != 0 || !context().job || context().owner != ::getpid()) return;
+  if (!context().job || context().owner != ::getpid()) return;
+  if (status != 0 && !exits_on_request(status)) {
+    if (job().backend().transport == Transport::Mpi) mpi_module().give_up();
+    return;
+  }
   Job* leaving = context().job.release();
   try {
     // This thread's thread_local objects, LibTorch's among them, have been destroyed.

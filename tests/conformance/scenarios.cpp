@@ -1,5 +1,6 @@
 // scenario NAME [KEY=VALUE...]: one rank's part in a test of tests/e2e/test_library_*.py.
 #include <ATen/ops/empty.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -203,6 +204,32 @@ void large(int /*local_rank*/) {
   say("large done");
 }
 
+// The last rank signals itself between two calls, and has a handler of its own for one of the signals.
+void stop_together() {
+  static volatile std::sig_atomic_t handled = 0;
+  std::signal(SIGUSR1, [](int) { handled = 1; });
+  expect(!idist::stop_requested());
+  const pid_t child = ::fork();
+  if (child == 0) std::raise(SIGTERM), ::_exit(0);
+  int status = 0;
+  expect(::waitpid(child, &status, 0) == child && WIFSIGNALED(status));
+
+  initialize();
+  const bool is_last = idist::get_rank() == idist::get_world_size() - 1;
+  int calls = 0;
+  for (; !idist::stop_requested(); ++calls) {
+    if (is_last && calls == 6) std::raise(*number("signal"));
+  }
+  expect(idist::stop_requested());
+  say(nlohmann::json{{"rank", idist::get_rank()}, {"calls", calls}, {"handled", handled == 1}}.dump());
+  if (is_last) {
+    // Long enough for a launcher to end this rank, if the others were free to exit.
+    ::usleep(500'000);
+    say("saved");
+  }
+  std::exit(75);
+}
+
 const std::map<std::string, void (*)()> scenarios = {
     {"backends", [] { say(nlohmann::json(idist::available_backends()).dump()); }},
     {"join", join},
@@ -216,6 +243,8 @@ const std::map<std::string, void (*)()> scenarios = {
     {"fail_without_parallel", [] { initialize(), fail(0); }},
     {"hang", hang},
     {"spawn_twice", spawn_twice},
+    {"stop_together", stop_together},
+    {"give_up_alone", [] { initialize(), idist::get_rank() == 0 ? std::exit(75) : idist::barrier(); }},
     {"with_python", [] { parallel().run(with_python); }},
     {"large", [] { parallel().run(large); }},
 };

@@ -59,6 +59,25 @@ TEST_CASE("a lost node outranks a crash, and a crash an error that may be its ec
   CHECK_FALSE(decide(facts).restart_reason);
 }
 
+TEST_CASE("code 75 after a signal is a stop on request, which a victim does not hide and a crash does") {
+  const Observation paused{.rank = 0, .exit_code = 75, .notice = SIGUSR1};
+  const Verdict verdict = decide(case_of({exited(1, 1, traceback(closed)), paused}));
+  CHECK(verdict.text ==
+        "stopped on request: rank 0 exited with code 75 after SIGUSR1; start the job again to go on\n"
+        "rank 1 ended otherwise, and may not have saved");
+  const Verdict crash = decide(case_of({paused, exited(1, 3)}));
+  CHECK(std::pair(verdict.exit_code, crash.exit_code) == std::pair(75, 3));
+  CHECK_FALSE((verdict.restart_reason || crash.restart_reason));
+}
+
+TEST_CASE("code 75 with no signal, or after the stop that a failure began, prevents no restart") {
+  CHECK(decide(case_of({exited(0, 75)})).restart_reason);
+  const Verdict verdict =
+      decide(case_of({{.rank = 0, .exit_code = 75, .stop_signal = SIGTERM}, exited(1, 1, traceback(closed))}));
+  CHECK(verdict.exit_code == 1);
+  CHECK(verdict.restart_reason);
+}
+
 TEST_CASE("when there are only victims, the report says so") {
   const Verdict verdict = decide(case_of({exited(0, 0), exited(1, 1, traceback(closed))}));
   CHECK(verdict.culprit->rank == 1);

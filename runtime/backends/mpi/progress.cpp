@@ -13,6 +13,8 @@
 #include <thread>
 #include <utility>
 
+#include "runtime/contract/stop_request.hpp"
+
 namespace idist::detail::mpi {
 namespace {
 
@@ -118,7 +120,8 @@ void make_progress() {
 void finalize_on_exit(int status, void* /*argument*/) {
   if (state().owner != ::getpid()) return;
   const auto lock = acquire();
-  if (status == 0 && state().must_finalize && is_usable()) MPI_Finalize();
+  const bool is_orderly = status == 0 || status == stop_request::exit_code;
+  if (is_orderly && state().must_finalize && is_usable()) MPI_Finalize();
   state().is_stopped = true;
 }
 
