@@ -75,15 +75,18 @@ class Sandbox:
     def wait_until_empty(self):
         wait_until(lambda: not self.processes(), "every process has ended")
 
+    def kill_all(self):
+        while remaining := self.processes():
+            for pid in remaining:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         leaked = self.processes()
-        while remaining := self.processes():
-            for pid in remaining:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+        self.kill_all()
         for process in self._started:
             if process.popen.stdin:
                 process.popen.stdin.close()
