@@ -7,6 +7,10 @@ endif()
 if(IDIST_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
+if(CMAKE_UNITY_BUILD)
+  # g++ takes every included source for a header, which other units might include too.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endif()
 
 # Private headers are included by their path from the project's root.
 function(idist_target name)
