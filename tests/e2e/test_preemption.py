@@ -55,10 +55,10 @@ def test_an_mpi_rank_that_exits_75_alone_waits_for_nobody(local):
     assert local.run(*launcher("mpi", 2), SCENARIO, "give_up_alone", "backend=mpi", code=None).code != 0
 
 
-def small_run(folder, epochs):
+def small_run(folder):
     """A command with 100 steps to an epoch, and no checkpoint but those on request and the last."""
     write_idx(folder / "data", train=1200, test=50)
-    options = ["--data", "data", "--model", "cnn", "--batch_size", 12, "--lr", 0.02, "--epochs", epochs]
+    options = ["--data", "data", "--model", "cnn", "--batch_size", 12, "--lr", 0.02, "--epochs", 3]
     return [*options, "--checkpoint_every", 0, "--log_every", 7]
 
 
@@ -70,24 +70,24 @@ def step_in(text, words):
 @pytest.mark.torch
 def test_train_stops_on_request_and_goes_on_exactly(cluster):
     nodes = cluster.add_nodes("n1", "n2")
-    train = [TRAIN, *small_run(cluster.folder, epochs=4)]
+    train = [TRAIN, *small_run(cluster.folder)]
     unbroken = nodes[0].run(*train, "--nproc_per_node", 2, "--output", "unbroken", env=ONE_THREAD)
 
     launchers = start_job(nodes, "--max-restarts", 1, *train, env=ONE_THREAD)
-    launchers[0].wait_for("^epoch 1/4  step")
+    launchers[0].wait_for("^epoch 1/3  step")
     launchers[1].signal(signal.SIGTERM)
     assert all(stopped("SIGTERM") in each.err and each.out == "" for each in wait_all(launchers, 75))
     first = step_in(launchers[0].err, "stopping on request")
 
     spawned = nodes[0].start(*train, "--nproc_per_node", 2, env=ONE_THREAD)
-    spawned.wait_for(r"^epoch \d/4  step")
+    spawned.wait_for(r"^epoch \d/3  step")
     spawned.signal(signal.SIGUSR1)
     assert spawned.wait(75).err.endswith(stopped("SIGUSR1"))
     second = step_in(spawned.err, "stopping on request")
     assert step_in(spawned.err, "resumed") == first < second
 
     alone = nodes[0].run(*train, "--resume_from", "output", "--output", "alone", env=ONE_THREAD)
-    assert step_in(alone.err, "resumed") == second and (cluster.folder / "alone/checkpoint_400.pt").exists()
+    assert step_in(alone.err, "resumed") == second and (cluster.folder / "alone/checkpoint_300.pt").exists()
     assert result_of(alone).world_size == 1
 
     last = nodes[0].run(*train, "--nproc_per_node", 2, env=ONE_THREAD)
@@ -113,8 +113,8 @@ def test_slurm_warns_of_the_time_limit_and_the_example_script_requeues_itself(cl
         return fact in head.run("scontrol", "show", "job", job).out.split()
 
     with Slurm(cluster):
-        job = head.run(*submit, *small_run(cluster.folder, epochs=4), env=ONE_THREAD).out.strip()
-        wait_until(lambda: "epoch 1/4  step" in output.read_text(), "training has begun")
+        job = head.run(*submit, *small_run(cluster.folder), env=ONE_THREAD).out.strip()
+        wait_until(lambda: "epoch 1/3  step" in output.read_text(), "training has begun")
         # SLURM looks at time limits every 30 s, so the job is held still until then.
         worker = read_events(events, "start")[0]["pid"]
         os.kill(worker, signal.SIGSTOP)
@@ -123,13 +123,13 @@ def test_slurm_warns_of_the_time_limit_and_the_example_script_requeues_itself(cl
         head.run("scontrol", "update", f"JobId={job}", "TimeLimit=240")
         os.kill(worker, signal.SIGCONT)
         wait_until(lambda: has(job, "JobState=PENDING"), "the job is back in the queue")
-        # It would wait there for two minutes.
-        head.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+        # It would wait there for two minutes. Nodes refuse it within the second in which it ended.
+        head.run("scontrol", "update", f"JobId={job}", "StartTime=now+2")
         wait_until(lambda: has(job, "JobState=COMPLETED"), "the second run has ended")
         assert has(job, "Restarts=1")
 
     text = output.read_text()
     assert stopped("SIGUSR1") in text and "root cause" not in text
     assert step_in(text, "stopping on request") == step_in(text, "resumed") > 0
-    assert text.count("result accuracy=") == 1 and (cluster.folder / "output/checkpoint_400.pt").exists()
+    assert text.count("result accuracy=") == 1 and (cluster.folder / "output/checkpoint_300.pt").exists()
     assert column(read_events(events, "verdict"), "code") == [75, 75, 0, 0]

@@ -40,6 +40,7 @@ class Slurm:
                 MpiDefault=none
                 ProctrackType=proctrack/linuxproc
                 TaskPlugin=task/none
+                SchedulerParameters=sched_interval=1
                 SelectType=select/cons_tres
                 SelectTypeParameters=CR_CPU
                 JobAcctGatherType=jobacct_gather/none
