@@ -19,6 +19,7 @@ json to_object(const Finding& f) {
   json object{{"cause", f.cause},   {"rank", f.rank}, {"pid", f.pid},     {"exit_code", f.exit_code},
               {"signal", f.signal}, {"what", f.what}, {"lines", f.lines}, {"log", f.log}};
   if (!f.host.empty()) object["host"] = f.host;
+  if (f.request != 0) object["request"] = f.request;
   if (f.record) object["record"] = *f.record;
   return object;
 }
@@ -49,6 +50,7 @@ Finding to_finding(const json& object) {
   object.at("lines").get_to(finding.lines);
   object.at("log").get_to(finding.log);
   finding.host = object.value("host", "");
+  if (object.contains("request")) finding.request = number_in(object.at("request"), 1, 127);
   if (object.contains("record")) finding.record = object.at("record").get<Record>();
   return finding;
 }

@@ -96,6 +96,7 @@ Finding examine(const Observation& seen) {
   }
 
   if (const int request = request_behind(seen)) {
+    finding.request = request;
     finding.cause = seen.stop_signal != 0 ? Cause::paused_after_stop : Cause::paused_on_request;
     finding.what = fmt::format("exited with code {} after {}", seen.exit_code, signal_name(request));
     return finding;

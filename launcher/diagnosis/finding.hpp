@@ -74,6 +74,7 @@ struct Finding {
   int pid = 0;
   int exit_code = 0;
   int signal = 0;
+  int request = 0;          // the signal that it paused for
   bool unprompted = false;  // it ended before it was told to
   std::string what;         // follows "rank 5 on n2 "
   std::vector<std::string> lines;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <numeric>
 
 #include "runtime/contract/exit_codes.hpp"
@@ -28,8 +29,21 @@ constexpr std::array after_interruption{Cause::could_not_start,   Cause::foreign
                                         Cause::paused_on_request, Cause::ended_by_stop,     Cause::error_before_stop,
                                         Cause::communication};
 
+// Ranks agree to pause among themselves, so one node's SIGTERM can end another's workers before their own arrives.
+bool was_asked_to_pause(const Case& facts) {
+  bool by_term = false, by_other = false, by_launcher = false;
+  for (const Evidence& node : facts.nodes) {
+    for (const Finding& suspect : node.suspects) {
+      if (suspect.cause == Cause::paused_after_stop) by_launcher = true;
+      if (suspect.cause == Cause::paused_on_request) (suspect.request == SIGTERM ? by_term : by_other) = true;
+    }
+  }
+  return by_other || (by_term && !by_launcher);
+}
+
 void find_culprit(const Case& facts, Verdict& verdict) {
   for (const Cause cause : facts.interruption ? after_interruption : after_failure) {
+    if (cause == Cause::paused_on_request && !was_asked_to_pause(facts)) continue;
     for (const Evidence& node : facts.nodes) {
       const auto suspect = std::ranges::find(node.suspects, cause, &Finding::cause);
       if (suspect == node.suspects.end()) continue;
@@ -94,11 +108,6 @@ std::string describe(const Interruption& interruption) {
                      idist::signal_name(interruption.signal));
 }
 
-bool has_suspect(const Case& facts, Cause cause) {
-  return std::ranges::any_of(
-      facts.nodes, [&](const Evidence& node) { return std::ranges::count(node.suspects, cause, &Finding::cause) > 0; });
-}
-
 Verdict pause_verdict(const Case& facts, const Finding& first, const std::string& host) {
   std::vector<int> paused = all_ranks(facts, &Evidence::paused), others = all_ranks(facts, &Evidence::followed);
   std::ranges::sort(paused);
@@ -146,9 +155,7 @@ Verdict decide(const Case& facts) {
     const Finding& culprit = *verdict.culprit;
     verdict.exit_code = exit_code_of(culprit, interruption.has_value());
     cause = describe(culprit, verdict.host);
-    if (culprit.cause != Cause::could_not_start && !has_suspect(facts, Cause::paused_on_request)) {
-      verdict.restart_reason = cause;
-    }
+    if (culprit.cause != Cause::could_not_start && !was_asked_to_pause(facts)) verdict.restart_reason = cause;
     if (interruption && !failed_by_itself) {
       cause += "\nbefore that, " + describe(*interruption);
     } else if (culprit.cause == Cause::communication) {

@@ -72,6 +72,11 @@ TEST_CASE("code 75 after a signal is a stop on request, which a victim does not 
 
 TEST_CASE("code 75 with no signal, or after the stop that a failure began, prevents no restart") {
   CHECK(decide(case_of({exited(0, 75)})).restart_reason);
+  // It heard of that stop from another rank, before its own launcher did.
+  const Observation quick{.exit_code = 75,
+                          .at_exit = {.error_file = R"({"message": "stopped on request, after SIGTERM"})"}};
+  CHECK_FALSE(decide(case_of({quick})).restart_reason);
+  CHECK(decide(case_of({quick, {.rank = 1, .exit_code = 75, .stop_signal = SIGTERM}})).restart_reason);
   const Verdict verdict =
       decide(case_of({{.rank = 0, .exit_code = 75, .stop_signal = SIGTERM}, exited(1, 1, traceback(closed))}));
   CHECK(verdict.exit_code == 1);
