@@ -89,10 +89,11 @@ class Witness:
         resumed = 0
         for log in self._folder.glob("*.log"):
             for part in re.split(r"(?m)^starting generation ", log.read_text(errors="replace"))[1:]:
-                if found := re.search(r"resumed at step (\d+)", part):
+                # An indented line is a report's quotation.
+                if found := re.search(r"(?m)^\S.* resumed at step (\d+)", part):
                     number, resumed = int(part.split()[0]), resumed + 1
                     saved = self.generations[number].saved_before
-                    require(int(found[1]) >= saved, f"generation {number} {found[0]}, though step {saved} was saved")
+                    require(int(found[1]) >= saved, f"generation {number} went back, though step {saved} was saved")
         return resumed
 
     def _new_events(self, log: Path) -> list[dict[str, Any]]:

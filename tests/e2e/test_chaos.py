@@ -42,7 +42,7 @@ def test_the_witness_objects(local, harm, complaint):
     begin(0, os.getpid() if harm == "overlap" else local.run("true").pid)
     witness.look()
     begin(1, os.getpid())
-    local.write("n1.log", f"starting generation 1\nresumed at step {10 if harm == 'rewind' else 20}\n")
+    local.write("n1.log", f"starting generation 1\ninfo: resumed at step {10 if harm == 'rewind' else 20}\n")
     if harm == "loss":
         checkpoint.unlink()
     with pytest.raises(chaos.BrokenPromiseError, match=complaint):
