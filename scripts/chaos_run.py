@@ -110,6 +110,7 @@ class Fault:
         self._freeze(self._agent)
 
     def freeze_node(self) -> None:
+        self._worker.excused = True
         self._freeze(self._worker.pid, self._agent, self._guardian)
 
     def freeze_briefly(self) -> None:
@@ -136,7 +137,7 @@ class Fault:
         self._job.launch(self._host)
 
     def _freeze(self, *pids: int) -> None:
-        self._worker.excused = True
+        self._worker.logged_late = True
         send(signal.SIGSTOP, *pids)
         self._wait_for_next(len(HOSTS) - 1)
         send(signal.SIGCONT, *pids)

@@ -30,7 +30,9 @@ class Worker:
     started: float
     ended: float | None = None
     gone: bool = False
-    # Its agent was frozen, so that nothing could stop it before the others went on.
+    # A frozen agent logs the exit only when it thaws.
+    logged_late: bool = False
+    # Its whole node was frozen, so that nothing could end it before the others went on.
     excused: bool = False
 
 
@@ -84,7 +86,9 @@ class Witness:
             later = [w.started for n, g in self.generations.items() if n > number for w in g.workers.values()]
             for rank, worker in generation.workers.items():
                 overlaps = worker.ended is not None and any(start < worker.ended for start in later)
-                require(worker.excused or not overlaps, f"rank {rank} of generation {number} outlived its generation")
+                require(
+                    worker.logged_late or not overlaps, f"rank {rank} of generation {number} outlived its generation"
+                )
 
         resumed = 0
         for log in self._folder.glob("*.log"):

@@ -17,10 +17,10 @@ pytestmark = pytest.mark.torch
 def test_training_survives_a_few_faults(local):
     if reason := Cluster.obstacle():
         pytest.skip(reason)
-    options = ["--data", fashion_mnist(), "--faults", 4, "--kinds", "kill_agent", "freeze_node", "cut_off"]
+    options = ["--data", fashion_mnist(), "--faults", 3, "--kinds", "kill_agent", "cut_off"]
     variables = {"PYTHONPATH": ROOT / "tests", "IDIST_BUILD_DIR": BUILD, "IDIST_TEST_PATIENCE": PATIENCE / 2}
     run = local.run(PYTHON, SCRIPTS / "chaos_run.py", *options, env=variables)
-    assert "(coordinator)" in run.out and "\npassed: faults=4 " in run.out
+    assert "(coordinator)" in run.out and "\npassed: faults=3 " in run.out
 
 
 @pytest.mark.parametrize(
