@@ -53,7 +53,7 @@ enum class Cause {
   failed_after_stop,
   ended_by_stop,
   // These numbers travel between nodes, so new ones go last.
-  hung,  // found while it still ran
+  hung,               // found while it still ran
   paused_after_stop,  // it exited with stop_request::exit_code, as did the next
   paused_on_request,  // of a signal that was not the launcher's order to stop
 };
