@@ -61,7 +61,8 @@ LocalRanks::LocalRanks(const boost::asio::any_io_executor& executor, const job::
 void LocalRanks::begin(const job::Seat& seat) {
   seat_ = seat;
   ranks_.assign(spec_.workers, {.progressed = Time::clock::now()});
-  look_ = next_look_ = std::nullopt;
+  look_.reset();
+  next_look_.reset();
 }
 
 void LocalRanks::add_page(pid_t pid, int memory) {
