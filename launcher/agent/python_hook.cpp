@@ -4,10 +4,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <boost/crc.hpp>
 #include <filesystem>
 
 #include "launcher/agent/python_sources.inc"
+#include "launcher/job/wrapper.hpp"
 #include "runtime/contract/progress_page.hpp"
 
 namespace idistrun::agent {
@@ -53,6 +55,21 @@ std::optional<std::string> users_python_path(const job::Environment& environment
   return first == path ? std::nullopt : std::optional(path.substr(first.size() + 1));
 }
 
+// The shell text that runs before Python does, as far as it can be seen from here.
+std::string wrapper_text(const job::ProgramSpec& program) {
+  constexpr std::size_t limit = std::size_t{256} << 10;
+  const std::string name = std::filesystem::path(program.executable).filename();
+  if (name != "sh" && name != "bash" && name != "dash" && name != "zsh" && name != "ksh") {
+    return process::peek_file(program.executable, 2) == "#!" ? process::peek_file(program.executable, limit) : "";
+  }
+  const auto script =
+      std::ranges::find_if(program.arguments, [](const std::string& word) { return !word.starts_with('-'); });
+  if (script == program.arguments.end()) return "";
+  // Reading a pipe would take the script away from the shell.
+  std::error_code ignored;
+  return std::filesystem::is_regular_file(*script, ignored) ? process::peek_file(*script, limit) : *script;
+}
+
 }  // namespace
 
 PythonHook::PythonHook(const job::JobSpec& spec) : inherited_path_(users_python_path(spec.environment)) {
@@ -61,8 +78,12 @@ PythonHook::PythonHook(const job::JobSpec& spec) : inherited_path_(users_python_
   if (!spec.hangs.hooks_python || std::filesystem::read_symlink("/proc/self", ignored) != std::to_string(getpid())) {
     return;
   }
+  const auto use = inherited_path_ && !inherited_path_->empty() ? job::PathUse::plain
+                                                                : job::use_of_python_path(wrapper_text(spec.program));
+  if (use == job::PathUse::tests) return;
   const char* earlier = !inherited_path_ ? "unset" : inherited_path_->empty() ? "empty" : "set";
-  const std::string settings = idist::progress::agent_address(getpid()) + "\n" + earlier;
+  const std::string settings =
+      idist::progress::agent_address(getpid()) + "\n" + earlier + (use == job::PathUse::guards ? "\nguards" : "\n");
   const std::string bytes = zip_archive({{"sitecustomize.py", python_sitecustomize},
                                          {"hook.py", python_hook},
                                          {"witness.py", python_witness},

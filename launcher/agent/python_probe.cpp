@@ -48,7 +48,7 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
     if (has_witness_ && now < owed_since_ + answer_patience) return false;
     if (!wants_stack_) return true;
     if (!signalled_at_) {
-      if (!process::would_catch(pid(), idist::progress::stack_signal())) return true;
+      if (!process::would_catch(pid(), idist::progress::stack_signal()) || process::would_wake(pid())) return true;
       process::signal_main_thread(pid(), idist::progress::stack_signal());
       signalled_at_ = now;
     }

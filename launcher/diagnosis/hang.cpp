@@ -67,6 +67,7 @@ std::string whereabouts(const RankState& state) {
 std::string what_is_missing(const Snapshot& job, const std::vector<int>& absent, const Wait& wait) {
   const char* have = by_number(absent, "has", "have");
   const Testimony& first = job.ranks[absent.front()].said;
+  if (wait.joining && first.joined) return fmt::format("{} not called {} again", have, wait.operation);
   if (wait.joining)
     return fmt::format("{} not initialised: {} not called {}", have, by_number(absent, "it has", "they have"),
                        wait.operation);

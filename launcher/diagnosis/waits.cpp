@@ -55,7 +55,7 @@ std::vector<int> participants(const Snapshot& job, const Memberships& groups, co
 bool holds_up(const RankState& state, const Wait& wait) {
   const Wait& own = state.said.wait;
   if (!state.answered || state.condition == Condition::stopped || is_message(wait)) return true;
-  if (wait.joining) return !own.joining && !state.said.joined;
+  if (wait.joining) return !own.joining;
   if (wait.number == 0) return own.operation != wait.operation;
   if (own.group == wait.group && own.number == wait.number) return own.operation != wait.operation;
   const auto group = std::ranges::find(state.said.groups, wait.group, &GroupProgress::id);

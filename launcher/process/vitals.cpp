@@ -74,6 +74,16 @@ std::optional<SystemCall> interruptible_call(pid_t pid) {
   return can_be_resumed(call.number) ? std::optional(call) : std::nullopt;
 }
 
+bool would_wake(pid_t pid) {
+  const auto words = words_in(proc_file(pid, "syscall"));
+  if (words.size() < 3) return false;
+  const long number = std::strtol(words[0].c_str(), nullptr, 10);
+#ifdef SYS_pause
+  if (number == SYS_pause) return true;
+#endif
+  return number == SYS_rt_sigsuspend || number == SYS_nanosleep || (number == SYS_clock_nanosleep && words[2] == "0x0");
+}
+
 void signal_main_thread(pid_t pid, int signal) { syscall(SYS_tgkill, pid, pid, signal); }
 
 }  // namespace idistrun::process

@@ -36,6 +36,9 @@ struct SystemCall {
 // Of the main thread. Nothing if a signal might end a call early that its handler cannot resume.
 std::optional<SystemCall> interruptible_call(pid_t pid);
 
+// Whether the main thread is in a pause or a relative sleep, which any handled signal ends for good.
+bool would_wake(pid_t pid);
+
 void signal_main_thread(pid_t pid, int signal);
 
 }  // namespace idistrun::process

@@ -240,8 +240,9 @@ def test_a_stuck_launcher_does_not_hold_the_front(front, sshd):
 
 
 def test_a_stop_signal_ends_a_front_whose_only_node_is_stuck(front, sshd):
+    # On stderr, the line comes after the node's report that the job has started.
     job = front.start(
-        IDISTRUN, "-H", "n1", "--node-timeout", 3, "--shutdown-timeout", 0, *sh("echo n1 $PPID; sleep 1000")
+        IDISTRUN, "-H", "n1", "--node-timeout", 3, "--shutdown-timeout", 0, *sh("echo n1 $PPID >&2; sleep 1000")
     )
     os.kill(agent := pid_of(job, "n1"), signal.SIGSTOP)
     job.signal(signal.SIGTERM)

@@ -135,6 +135,9 @@ def test_bad_usage(local, arguments, message):
         ("", "exec python observer.py"),
         ("own", "exec python observer.py"),
         (None, "PYTHONPATH=$PYTHONPATH:own python observer.py"),
+        (None, "PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}own python observer.py"),
+        (None, "PYTHONPATH=${PYTHONPATH:-own} python observer.py"),
+        (None, 'if [ -z "$PYTHONPATH" ]; then export PYTHONPATH=own; fi; python observer.py'),
         ("other", f"exec {IDISTRUN} observer.py"),
     ],
 )
@@ -144,7 +147,7 @@ def test_a_script_cannot_tell_that_the_hook_is_there(local, path, command):
     env = {} if path is None else {"PYTHONPATH": path}
     hooked, plain = (local.run(IDISTRUN, *option, *sh(command), env=env) for option in ([], ["--no-inspect"]))
     assert json.loads(hooked.out) == json.loads(plain.out) and hooked.err == ""
-    assert json.loads(hooked.out)["runs"] == (path == "own" or ":own" in command)
+    assert json.loads(hooked.out)["runs"] == (path == "own" or "own" in command)
 
 
 def test_a_python_without_the_hook_runs_as_ever_and_says_why_it_has_no_stack(cluster, node):

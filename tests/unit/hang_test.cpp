@@ -56,6 +56,14 @@ TEST_CASE("a hang names the absent rank, the call and the user's own frame") {
   CHECK_FALSE(find_hang(job, 120));
 }
 
+TEST_CASE("a second initialisation waits for the ranks that are still in the first world") {
+  Snapshot job = quiet_job(2);
+  job.ranks[0].said = {.wait = {.operation = "init_process_group", .joining = true}};
+  CHECK(find_hang(job, 120).value().text.starts_with("hang: rank 1 on n0 has not called init_process_group again"));
+  job.ranks[1].idle = 3;
+  CHECK_FALSE(find_hang(job, 120));
+}
+
 TEST_CASE("ranks that wait for nobody are no hang") { CHECK_FALSE(find_hang(quiet_job(4), 120)); }
 
 TEST_CASE("a chain of waits is followed to its end") {

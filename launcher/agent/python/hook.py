@@ -36,6 +36,8 @@ def connect(address: str, agent: int) -> int:
 class Line:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
+        # Taken now, since a script may patch them.
+        self.read, self.write, self.fstat = os.read, os.write, os.fstat
         self.identity = os.fstat(descriptor)
         self.calling_torch = _thread.allocate_lock()
         self.pid = os.getpid()
@@ -43,7 +45,7 @@ class Line:
     def is_ours(self) -> bool:
         """A script may close every descriptor, and get this number again for a file of its own."""
         try:
-            return os.path.samestat(os.fstat(self.descriptor), self.identity)
+            return os.path.samestat(self.fstat(self.descriptor), self.identity)
         except OSError:
             return False
 

@@ -9,13 +9,13 @@ import sys
 
 archive = os.path.dirname(__file__)
 read = globals()["__loader__"].get_data
-address, earlier_path = read(archive + "/settings").decode().split("\n")
+address, earlier_path, wrapper = read(archive + "/settings").decode().split("\n")
 
 if archive in sys.path:
     place = sys.path.index(archive)
     del sys.path[place]
     entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    if archive in entries and (earlier_path == "set" or entries == [archive]):
+    if archive in entries and (earlier_path == "set" or wrapper == "guards" or entries == [archive]):
         entries.remove(archive)
     elif archive in entries:
         # A wrapper's PYTHONPATH=$PYTHONPATH:more would have had an empty entry here, which is the working folder.

@@ -8,7 +8,6 @@ with every call, 1 if the rank waits, and a Testimony (launcher/diagnosis/rank_s
 from __future__ import annotations
 
 import _thread
-import os
 import sys
 from contextlib import suppress
 from json import dumps, loads
@@ -39,20 +38,38 @@ DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "i
 DTYPES.update(Short="int16", Char="int8", Byte="uint8")
 
 
-def outwards(frame: FrameType | None) -> list[FrameType]:
+class Frame:
+    """A copy. The frame itself would keep the script's variables alive after their function has returned."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self.f_code, self.f_lineno, self.f_lasti = frame.f_code, frame.f_lineno, frame.f_lasti
+        self.blocks = self.f_code.co_name in BLOCKING and self.f_code.co_filename.endswith("distributed_c10d.py")
+        given = frame.f_locals if self.blocks else {}
+        self.group = id(given.get("group"))
+        self.given = {name: given.get(name) for name in ("ranks", "src", "dst", "group_src", "group_dst")}
+
+
+def outwards(frame: FrameType | None) -> list[Frame]:
     frames = []
     while frame:
-        frames.append(frame)
+        frames.append(Frame(frame))
         frame = frame.f_back
     return frames
 
 
-def blocking_call(frames: list[FrameType]) -> FrameType | None:
-    calls = (frame for frame in frames if frame.f_code.co_name in BLOCKING)
-    return next((call for call in calls if call.f_code.co_filename.endswith("distributed_c10d.py")), None)
+def read_stacks() -> list[list[Frame]]:
+    """The main thread's comes first."""
+    main = getattr(sys.modules.get("threading"), "main_thread", lambda: None)()
+    threads = sys._current_frames()
+    del threads[_thread.get_ident()]
+    return [outwards(threads.pop(getattr(main, "ident", 0), None)), *map(outwards, threads.values())]
 
 
-def seems_to_wait(frame: FrameType) -> bool:
+def blocking_call(frames: list[Frame]) -> Frame | None:
+    return next((frame for frame in frames if frame.blocks), None)
+
+
+def seems_to_wait(frame: Frame) -> bool:
     """Work.wait() has no frame of its own, so this looks at the instructions that led to the present call."""
     if any(part in frame.f_code.co_filename for part in WAITING_FILES):
         return True
@@ -117,12 +134,11 @@ def read_groups() -> list[Group]:
     return [Group(pg, name, members[pg]) for pg, name in list(world.pg_names.items()) if members.get(pg)]
 
 
-def group_of(call: FrameType, groups: list[Group]) -> Group | None:
-    key = id(call.f_locals.get("group"))
-    return next((group for group in groups if group.key == key), groups[0] if groups else None)
+def group_of(call: Frame, groups: list[Group]) -> Group | None:
+    return next((group for group in groups if group.key == call.group), groups[0] if groups else None)
 
 
-def wait_by_stack(call: FrameType, groups: list[Group]) -> Record:
+def wait_by_stack(call: Frame, groups: list[Group]) -> Record:
     """For a call that the flight recorder does not have."""
     operation = call.f_code.co_name
     if operation == JOINING:
@@ -131,7 +147,7 @@ def wait_by_stack(call: FrameType, groups: list[Group]) -> Record:
     # Without a counter, one long call cannot be told from many short ones.
     if group is None or group.calls is None:
         return {}
-    given = call.f_locals
+    given: Record = call.given
     if operation == "new_group":
         return {"operation": operation, "peers": [int(rank) for rank in given.get("ranks") or []][:PEER_LIMIT]}
     end = {"send": "dst", "recv": "src"}.get(operation, "")
@@ -162,16 +178,13 @@ class Witness:
         self.pending.sort(key=lambda pair: pair[1]["time_created_ns"])
         self.read_at = moment
 
-    def find_wait(self, call: FrameType | None, groups: list[Group]) -> Record:
+    def find_wait(self, call: Frame | None, groups: list[Group]) -> Record:
         own = call and call.f_code.co_name not in MESSAGES and group_of(call, groups)
         waits = (group.wait_in(entry) for group, entry in self.pending if not call or (own and own.key == group.key))
         return next(filter(None, waits), wait_by_stack(call, groups) if call else {})
 
     def testify(self, in_detail: bool) -> str:
-        threads = sys._current_frames()
-        del threads[_thread.get_ident()]
-        main = getattr(sys.modules.get("threading"), "main_thread", lambda: None)()
-        stacks = [outwards(threads.pop(getattr(main, "ident", 0), None)), *map(outwards, threads.values())]
+        stacks = read_stacks()
         frames = next(filter(blocking_call, stacks), next(filter(None, stacks), []))
         call = blocking_call(frames)
 
@@ -195,6 +208,10 @@ class Witness:
         if self.read_at != moment:
             self.progress, self.pending, self.read_at = {}, [], None
         wait = self.find_wait(call, groups) if call or waits else {}
+        # A group that is left out of the list below is known to the agent by these alone.
+        for group in groups[GROUP_LIMIT:]:
+            if wait.get("group") == group.id:
+                wait["peers"] = list(group.ranks)[:PEER_LIMIT]
         progress = [self.progress.get(group.name) or group.progress([]) for group in groups]
         if groups:
             entered = sum(known["entered"] or groups[index].calls or 0 for index, known in enumerate(progress))
@@ -225,6 +242,6 @@ def serve(line: Any) -> None:
                 testimony = "0 0 {}"
         answer = f"{heard} {testimony}\n".encode(errors="replace")
         while answer and line.is_ours():
-            answer = answer[os.write(line.descriptor, answer) :]
-        if not line.is_ours() or not (questions := os.read(line.descriptor, 4096)):
+            answer = answer[line.write(line.descriptor, answer) :]
+        if not line.is_ours() or not (questions := line.read(line.descriptor, 4096)):
             return
