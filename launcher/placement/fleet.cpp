@@ -184,7 +184,8 @@ bool Fleet::call_hosts(Time now) {
   for (const Node& node : listed_) {
     const auto penalty = penalties_.find(node.host.name);
     if (taken.contains(node.host.name) || (penalty != penalties_.end() && now < penalty->second.until)) continue;
-    if (logins++ >= logins_at_once || orders_ + logins > job::node_limit) return false;
+    ++logins;
+    if (logins > logins_at_once || orders_ + logins > job::node_limit) return false;
     launchers_[carriers_] = {.node = node, .since = now, .workers = node.host.slots.value_or(0)};
     actions_.emplace_back(Call{carriers_++, node});
   }

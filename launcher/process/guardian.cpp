@@ -68,7 +68,8 @@ class StopWatch {
     constexpr std::chrono::milliseconds step{100};
     const timespec pause{0, std::chrono::nanoseconds(step).count()};
     const int number = sigtimedwait(&watched, &info, &pause);
-    if (number > 0 || errno != EAGAIN || (*left_ -= step).count() > 0) return number;
+    if (number > 0 || errno != EAGAIN) return number;
+    *left_ -= step;
     // Again at each step, for those that forked meanwhile.
     look();
     if (!left_ || left_->count() > 0) return number;

@@ -242,7 +242,7 @@ bool Coordinator::swap_out(const Ruling& ruling) {
   const auto peer = ruling.blamed_rank ? generation_.node_of(*ruling.blamed_rank) : std::nullopt;
   if (!peer || !roster_.nodes().contains(*peer) || roster_.nodes().at(*peer).state != State::ready) return false;
   if (roster_.blame(*peer) < failures_until_swapped && !ruling.could_not_start) return false;
-  const std::vector<PeerId> others = roster_.choose(*peer);
+  const std::vector<PeerId> others = roster_.choose(peer);
   const auto is_sound_spare = [&](PeerId other) {
     return !generation_.has(other) && roster_.nodes().at(other).state == State::ready;
   };

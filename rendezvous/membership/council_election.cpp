@@ -70,8 +70,8 @@ class CouncilElection : public Election {
     const bool is_informed =
         std::tie(canvass.charter_epoch, canvass.charter_index) >= std::tie(charter().epoch, charter().index);
     const bool is_free = canvass.binding ? canvass.epoch > context_.epoch : now >= bound_until_ && !binding_;
-    const Ballot ballot{context_.id(), context_.epoch, is_informed && is_free,
-                        std::chrono::floor<Duration>(now - context_.heard)};
+    Ballot ballot{context_.id(), context_.epoch, is_informed && is_free,
+                  std::chrono::floor<Duration>(now - context_.heard)};
     if (ballot.granted && canvass.binding) {
       context_.epoch = canvass.epoch;
       context_.heard = now;

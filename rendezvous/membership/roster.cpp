@@ -25,7 +25,7 @@ bool claims_rank(const Hello& hello) { return hello.node_rank != unstated && hel
 
 std::string node_count(const Bounds& bounds) {
   if (!bounds.is_elastic && bounds.min_nodes == bounds.max_nodes) return std::to_string(bounds.max_nodes);
-  const std::string nodes = fmt::format("{}:{}", bounds.min_nodes, bounds.max_nodes);
+  std::string nodes = fmt::format("{}:{}", bounds.min_nodes, bounds.max_nodes);
   if (bounds.min_workers == 1 && bounds.max_workers == world_size_limit) return nodes;
   return fmt::format("{} for {} to {} workers", nodes, bounds.min_workers, bounds.max_workers);
 }

@@ -107,7 +107,8 @@ void check(const Message& message) {
   if (const auto* start = std::get_if<membership::Start>(&message)) {
     long workers = 0;
     for (const membership::Run& run : start->layout) {
-      if ((workers += long{run.nodes} * run.workers) > wire::most) throw ProtocolError("it sent an impossible layout");
+      workers += long{run.nodes} * run.workers;
+      if (workers > wire::most) throw ProtocolError("it sent an impossible layout");
     }
     if (start->place.node_rank == membership::unstated) throw ProtocolError("it sent an impossible node_rank");
   }

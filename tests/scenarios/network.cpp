@@ -54,7 +54,7 @@ bool Network::is_passable(int one, int other) const {
 
 Route Network::route(int from, int to, int port) const { return {address_of(to), port, address_of(from), from == to}; }
 
-void Network::call(int agent, LineId line, const Contact& contact, std::function<Event(const Route&)> answered) {
+void Network::call(int agent, LineId line, const Contact& contact, const std::function<Event(const Route&)>& answered) {
   Agent& caller = agents_.at(agent);
   caller.ends[line] = {};
   const bool is_self = contact.port == 0;

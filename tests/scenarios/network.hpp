@@ -36,7 +36,7 @@ class Network {
   void cut(int from, int to, Time begin, Time end) { cuts_.push_back({from, to, begin, end}); }
   void reset_lines(int agent);
 
-  void call(int agent, LineId line, const Contact& contact, std::function<Event(const Route&)> answered);
+  void call(int agent, LineId line, const Contact& contact, const std::function<Event(const Route&)>& answered);
   LineId number_line() { return last_line_ += 2; }
   void send(int agent, LineId line, Message message);
   void hang_up(int agent, LineId line);
