@@ -2,7 +2,9 @@ find_package(Catch2 3 REQUIRED)
 
 if(IDIST_BUILD_LAUNCHER)
   add_subdirectory(unit)
-  add_subdirectory(scenarios)
+  if(NOT IDIST_SANITIZE STREQUAL thread)  # the simulator has one thread
+    add_subdirectory(scenarios)
+  endif()
   add_subdirectory(fuzz)
 endif()
 if(IDIST_BUILD_RUNTIME)
