@@ -129,6 +129,13 @@ void Coordinator::record() {
     const int others =
         static_cast<int>(roster_.nodes().size() - leavers_.size()) - (leavers_.contains(local_peer) ? 0 : 1);
     standing.other_nodes = std::clamp(others, 0, context_.config.hello.bounds.max_nodes);
+    // This machine may have had no known address when the generation started.
+    for (Witness& witness : standing.witnesses) {
+      Contact& contact = witness.contact;
+      if (!contact.address.empty() || contact.host != context_.config.hello.host) continue;
+      if (own != roster_.nodes().end()) contact.address = roster_.contact(local_peer).address;
+      if (contact.address.empty()) contact.address = mandate_->charter().holder.address;
+    }
     // By age, so that the council changes only when it loses a member or has room.
     std::vector<Contact> candidates;
     for (const auto& [peer, node] : roster_.nodes()) {

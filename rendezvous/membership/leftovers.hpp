@@ -38,6 +38,8 @@ class Leftovers {
     if (is_empty() || context_.now < next_probe_) return;
     next_probe_ = context_.now + context_.timing.beat();
     for (const auto& [contact, node_rank] : witnesses) {
+      // Without an address it is on the machine that wrote it down, and this one would refuse in its place.
+      if (contact.address.empty() && contact.host != context_.config.hello.host) continue;
       const auto is_its = [rank = node_rank](const auto& probe) { return probe.second == rank; };
       if (!vacated_.contains(node_rank) || contact.id == context_.id() || std::ranges::any_of(probes_, is_its))
         continue;

@@ -114,6 +114,18 @@ TEST_CASE("a node that is told to leave during a handover does not strand the la
   }
 }
 
+TEST_CASE("a node that ran a generation alone is asked for on its own machine") {
+  auto nodes = elastic_nodes(3, 1, 3);
+  nodes[1].starts_at = nodes[2].starts_at = 40s;
+  const Simulator::Settings settings{.stop_time = 3min, .work_end = 10min};
+  Simulator silent(nodes, settings);
+  silent.cut_off(0, 50s, 24h);
+  CHECK(silent.run()[1].launched_at.at(0) > 145s);
+  Simulator gone(nodes, settings);
+  gone.crash(0, 50s);
+  CHECK(gone.run()[1].launched_at.at(0) < 55s);
+}
+
 TEST_CASE("a coordinator that is killed while its workers save costs no lease") {
   Simulator simulator(elastic_nodes(3, 1, 3), {.stop_time = 10s, .work_end = 5min});
   simulator.tell(0, 30s, Interrupt{SIGTERM});
