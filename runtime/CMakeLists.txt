@@ -1,7 +1,3 @@
-list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/scripts/cmake)
-find_package(LibTorch 2.8 REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED GLOBAL)
-
 # Shared, so that a process has one context however many of its libraries use it.
 add_library(idist_runtime SHARED
   core/agent_link.cpp
@@ -13,10 +9,10 @@ add_library(idist_runtime SHARED
   core/collectives.cpp
   core/communicator.cpp
   core/context.cpp
+  core/direct.cpp
   core/failure.cpp
   core/job.cpp
   core/json.cpp
-  core/ledger.cpp
   core/meeting.cpp
   core/messages.cpp
   core/movement.cpp
@@ -28,6 +24,7 @@ add_library(idist_runtime SHARED
   core/process_group.cpp
   core/reductions.cpp
   core/relaunch.cpp
+  core/shared_memory.cpp
   core/stall_watch.cpp
   core/stamps.cpp
   core/stop_request.cpp
@@ -38,10 +35,13 @@ set_target_properties(idist_runtime PROPERTIES OUTPUT_NAME idist EXPORT_NAME run
 target_include_directories(idist_runtime PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_features(idist_runtime PUBLIC cxx_std_20)
 target_link_libraries(idist_runtime PUBLIC LibTorch::LibTorch nlohmann_json::nlohmann_json PRIVATE ${CMAKE_DL_LIBS})
-target_link_options(idist_runtime PRIVATE LINKER:--no-undefined)
+# The library's calls to itself need no detour through the dynamic linker, which a small collective would feel.
+target_compile_options(idist_runtime PRIVATE -fno-semantic-interposition)
+target_link_options(idist_runtime PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)
 
 include(backends/backends.cmake)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/training/CMakeLists.txt)
-  add_subdirectory(training)
+add_subdirectory(training)
+if(IDIST_BUILD_TESTS)
+  add_subdirectory(python)
 endif()

@@ -1,7 +1,11 @@
 # Adds the backends that this machine can build to idist_runtime.
 set(backends ${CMAKE_CURRENT_LIST_DIR})
 
-target_sources(idist_runtime PRIVATE ${backends}/gloo.cpp ${backends}/mpi/loader.cpp)
+target_sources(idist_runtime PRIVATE ${backends}/call.cpp ${backends}/descriptor.cpp ${backends}/gloo.cpp
+               ${backends}/mpi/loader.cpp)
+foreach(name allocator backend board bridge engine heap kernels memory neighbours node processors team)
+  target_sources(idist_runtime PRIVATE ${backends}/shm/${name}.cpp)
+endforeach()
 set_source_files_properties(${backends}/gloo.cpp PROPERTIES INCLUDE_DIRECTORIES ${backends}/gloo_names)
 
 set(IDIST_NCCL AUTO CACHE STRING "Build the NCCL backend: ON, OFF, or AUTO if LibTorch has CUDA")
@@ -39,7 +43,7 @@ if(MPI_FOUND)
 endif()
 set_source_files_properties(${backends}/mpi/loader.cpp PROPERTIES COMPILE_DEFINITIONS IDIST_MPI_FAMILY=${mpi_family})
 
-set(built gloo)
+set(built gloo shm)
 if(IDIST_NCCL AND TARGET LibTorch::NCCL)
   list(APPEND built nccl)
 endif()

@@ -4,6 +4,7 @@
 #include <c10/util/intrusive_ptr.h>
 
 #include <chrono>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,13 @@ class Store;
 }  // namespace c10d
 
 namespace idist::detail {
+
+// An intrusive_ptr can only be copied where its type is complete.
+template <class T>
+std::shared_ptr<T> to_shared(c10::intrusive_ptr<T> pointer) {
+  T* target = pointer.get();
+  return {target, [owner = std::move(pointer)](T*) {}};
+}
 
 // Where Gloo listens: on each of `interfaces` if there are any, else at `address`.
 struct GlooNetwork {

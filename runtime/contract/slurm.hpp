@@ -113,19 +113,20 @@ struct Step {
   int node = 0;  // as an index of `hosts`
 };
 
-// `srun --pty` sets this for its shell. Steps that the shell starts inherit it, but not the terminal. So it counts as
-// set only for a process that has one.
-inline constexpr const char* pty_variable = "SLURM_PTY_PORT";
-
 inline bool has_terminal() { return std::ifstream("/dev/tty").is_open(); }
+
+// `srun --pty` sets the variable for its shell. Steps that the shell starts inherit it, but not the terminal.
+inline bool is_in_interactive_shell(const Variables& variables, bool with_terminal) {
+  return with_terminal && variables("SLURM_PTY_PORT");
+}
 
 // Nothing in a batch script or an interactive shell, although those have many of a task's variables.
 // Throws std::invalid_argument, naming the variable, if the step's description makes no sense.
-inline std::optional<Step> read_step(const Variables& variables) {
+inline std::optional<Step> read_step(const Variables& variables, bool with_terminal) {
   constexpr std::uint64_t first_reserved_step = 0xfffffff0;
   const std::string id = variables("SLURM_STEP_ID").value_or(variables("SLURM_STEPID").value_or(""));
   const auto list = variables("SLURM_STEP_NODELIST");
-  if (!list || variables(pty_variable)) return std::nullopt;
+  if (!list || is_in_interactive_shell(variables, with_terminal)) return std::nullopt;
   if (detail::whole_number(id).value_or(first_reserved_step) >= first_reserved_step) return std::nullopt;
 
   Step step{"slurm-" + variables("SLURM_JOB_ID").value_or("") + "." + id, expand_host_list(*list)};

@@ -4,8 +4,6 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -15,8 +13,8 @@
 #include <idist/supervision.hpp>
 #include <sstream>
 
+#include "runtime/backends/descriptor.hpp"
 #include "runtime/contract/variables.hpp"
-#include "runtime/core/network.hpp"
 
 namespace idist {
 namespace detail {
@@ -36,26 +34,9 @@ pid_t parent_of(pid_t pid) {
 }
 
 bool hand_over(int memory, pid_t agent) {
-  const Descriptor line(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  sockaddr_un address{.sun_family = AF_UNIX};
-  const std::size_t length = progress::agent_address(agent).copy(address.sun_path + 1, sizeof address.sun_path - 1);
-  ucred peer{};
-  socklen_t peer_size = sizeof peer;
-  if (::connect(line.get(), reinterpret_cast<sockaddr*>(&address), offsetof(sockaddr_un, sun_path) + 1 + length) != 0 ||
-      ::getsockopt(line.get(), SOL_SOCKET, SO_PEERCRED, &peer, &peer_size) != 0 || peer.pid != agent) {
-    return false;
-  }
-  char greeting = progress::page_greeting;
-  iovec data{&greeting, 1};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof memory)> control{};
-  const msghdr message{
-      .msg_iov = &data, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
-  cmsghdr* header = CMSG_FIRSTHDR(&message);
-  header->cmsg_len = CMSG_LEN(sizeof memory);
-  header->cmsg_level = SOL_SOCKET;
-  header->cmsg_type = SCM_RIGHTS;
-  std::memcpy(CMSG_DATA(header), &memory, sizeof memory);
-  return ::sendmsg(line.get(), &message, MSG_NOSIGNAL) == 1;
+  const Descriptor line = call_locally(progress::agent_address(agent));
+  const std::optional<ucred> peer = peer_of(line.get());
+  return peer && peer->pid == agent && send_descriptor(line.get(), memory, {&progress::page_greeting, 1});
 }
 
 // sleep(), pause() and poll() return early after any handler, SA_RESTART or not. So this steps back to the call, as

@@ -1,6 +1,5 @@
 #include "runtime/core/announcement.hpp"
 
-#include <sys/socket.h>
 #include <sys/stat.h>
 
 #include <cstring>
@@ -26,18 +25,17 @@ constexpr const char* remedy = "; set MASTER_ADDR and MASTER_PORT to rank 0's ho
 
 // Hydra has no job id, but one of its processes made the PMI socket of every rank on this node.
 std::string hydra_proxy() {
-  ucred peer{};
-  socklen_t length = sizeof peer;
   const int socket = static_cast<int>(std::strtol(environment_variable("PMI_FD").value_or("-1").c_str(), nullptr, 10));
-  if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length) != 0) {
+  const std::optional<ucred> peer = peer_of(socket);
+  if (!peer) {
     throw Error(std::string("PMI_RANK is set but PMI_FD is no socket, so the ranks cannot find each other") + remedy);
   }
   // Its start time, field 22, tells it from an earlier process with the same pid.
-  std::ifstream status("/proc/" + std::to_string(peer.pid) + "/stat");
+  std::ifstream status("/proc/" + std::to_string(peer->pid) + "/stat");
   std::string field;
   std::getline(status, field, ')');
   for (int number = 3; number <= 22; ++number) status >> field;
-  return hostname() + " " + std::to_string(peer.pid) + " " + field;
+  return hostname() + " " + std::to_string(peer->pid) + " " + field;
 }
 
 std::string file_name_for(Launcher launcher) {

@@ -11,7 +11,7 @@ namespace idist {
 namespace detail {
 namespace {
 
-constexpr std::array<std::string_view, 4> backend_names = {"gloo", "nccl", "mpi", "horovod"};
+constexpr std::array<std::string_view, 5> backend_names = {"gloo", "nccl", "mpi", "shm", "horovod"};
 
 Transport checked(Transport transport) {
   if (transport == Transport::Mpi) mpi_module();
@@ -26,9 +26,10 @@ Transport checked(Transport transport) {
 
 Transport transport_of(std::string_view name) {
   if (name == "gloo") return Transport::Gloo;
+  if (name == "shm") return Transport::Shm;
   if (name == "nccl") return checked(Transport::Nccl);
   if (name == "mpi") return checked(Transport::Mpi);
-  if (name == "horovod") return checked(gpu_count() > 0 ? Transport::Nccl : Transport::Gloo);
+  if (name == "horovod") return checked(gpu_count() > 0 ? Transport::Nccl : Transport::Shm);
   if (name == "xla-tpu")
     throw Error("LibTorch has no XLA device for C++; run torch_xla workers in Python under idistrun");
   std::string known = "auto";
@@ -42,9 +43,10 @@ BackendChoice choose_backend(std::string_view asked, int world_size) {
   const auto from_environment = asked == "auto" ? environment_variable("IDIST_BACKEND") : std::nullopt;
   std::string name = from_environment.value_or(std::string(asked));
   if (name == "auto" && world_size == 1) return {};
-  if (name == "auto") name = gpu_count() > 0 ? "nccl" : "gloo";
+  const bool may_use_gloo = name != "shm";
+  if (name == "auto") name = gpu_count() > 0 ? "nccl" : "shm";
   try {
-    return {name, transport_of(name)};
+    return {name, transport_of(name), may_use_gloo};
   } catch (const Error& error) {
     throw Error("cannot use backend '" + name + (from_environment ? "', which IDIST_BACKEND names: " : "': ") +
                 error.what());

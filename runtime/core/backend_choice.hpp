@@ -9,11 +9,15 @@
 
 namespace idist::detail {
 
-enum class Transport { None, Gloo, Nccl, Mpi };
+enum class Transport { None, Gloo, Shm, Nccl, Mpi };
 
 struct BackendChoice {
   std::string name = "serial";
   Transport transport = Transport::None;
+  // Shared memory was not asked for by name, so Gloo stands in where some rank cannot take part in it.
+  bool may_use_gloo = false;
+
+  void use_gloo() { *this = {name == "shm" ? "gloo" : name, Transport::Gloo}; }
 };
 
 // Throws Error if the backend is unknown, or cannot run here.

@@ -8,7 +8,8 @@
 #include <idist/error.hpp>
 #include <utility>
 
-#include "runtime/core/ledger.hpp"
+#include "runtime/backends/call.hpp"
+#include "runtime/backends/plain.hpp"
 
 namespace idist::detail {
 namespace {
@@ -16,9 +17,7 @@ namespace {
 // Unlike view(), this gives a stride of 1 to a single element too.
 at::Tensor along_one_axis(const at::Tensor& contiguous) { return contiguous.as_strided({contiguous.numel()}, {1}); }
 
-bool is_plain(const at::Tensor& tensor, c10::Device device) {
-  return tensor.device() == device && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
-}
+bool is_plain_on(const at::Tensor& tensor, c10::Device device) { return tensor.device() == device && is_plain(tensor); }
 
 }  // namespace
 
@@ -75,13 +74,13 @@ at::Tensor allocate(std::int64_t elements, at::ScalarType dtype, c10::Device dev
 }
 
 at::Tensor flat_output(const at::Tensor& tensor, c10::Device device) {
-  if (is_plain(tensor, device)) return along_one_axis(tensor.detach());
+  if (is_plain_on(tensor, device)) return along_one_axis(tensor.detach());
   return allocate(tensor.numel(), tensor.scalar_type(), device);
 }
 
 at::Tensor flat(const at::Tensor& tensor, c10::Device device) {
   at::Tensor result = flat_output(tensor, device);
-  if (!is_plain(tensor, device)) result.view(tensor.sizes()).copy_(tensor.detach());
+  if (!is_plain_on(tensor, device)) result.view(tensor.sizes()).copy_(tensor.detach());
   return result;
 }
 
@@ -92,7 +91,7 @@ at::Tensor room_for(ValueType type) {
 at::Tensor bytes_of(const at::Tensor& flat) { return flat.view(at::kByte); }
 
 at::Tensor write_back(const at::Tensor& target, const at::Tensor& flat) {
-  const bool is_there = is_plain(target, flat.device()) && target.const_data_ptr() == flat.const_data_ptr();
+  const bool is_there = is_plain_on(target, flat.device()) && target.const_data_ptr() == flat.const_data_ptr();
   if (!is_there) target.detach().copy_(flat.view(target.sizes()));
   return target;
 }

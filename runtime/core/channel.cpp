@@ -5,22 +5,14 @@
 
 #include <future>
 #include <idist/messages.hpp>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "runtime/backends/c10d_terms.hpp"
 #include "runtime/backends/mpi/module.hpp"
 
 namespace idist::detail {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
-
-c10d::ReduceOp::RedOpType native(Op op) {
-  using Native = c10d::ReduceOp;
-  // In the order of Op.
-  constexpr std::array ops = {Native::SUM,  Native::PRODUCT, Native::MIN,  Native::MAX,
-                              Native::BAND, Native::BOR,     Native::BXOR, Native::AVG};
-  return ops.at(static_cast<std::size_t>(op));
-}
 
 // Gloo's collectives cannot be aborted, but nobody has to go on waiting for one.
 Transfer interruptible(const c10::intrusive_ptr<c10d::Work>& work) {
@@ -52,8 +44,10 @@ std::vector<Tensors> on_root(const Tensors& list) {
 
 }  // namespace
 
-Channel::Channel(c10::intrusive_ptr<c10d::Backend> backend)
-    : backend_(to_shared(std::move(backend))), name_(backend_->getBackendName()) {
+Channel::Channel(c10::intrusive_ptr<c10d::Backend> backend) : Channel(to_shared(std::move(backend))) {}
+
+Channel::Channel(std::shared_ptr<c10d::Backend> backend)
+    : backend_(std::move(backend)), name_(backend_->getBackendName()) {
   // LibTorch has several implementations, named nccl, nccl2 and nccl-lazy.
   if (name_.starts_with("nccl")) name_ = "nccl";
 }
@@ -79,16 +73,16 @@ Transfer Channel::transfer(const Start& start, std::optional<int> peer) const tr
 
 Transfer Channel::all_reduce(const at::Tensor& tensor, Op op) const {
   Tensors tensors{tensor};
-  return transfer([&] { return backend_->allreduce(tensors, {.reduceOp = native(op)}); });
+  return transfer([&] { return backend_->allreduce(tensors, {.reduceOp = to_c10d(op)}); });
 }
 
 Transfer Channel::reduce(const at::Tensor& tensor, int root, Op op) const {
   Tensors tensors{tensor};
-  return transfer([&] { return backend_->reduce(tensors, {.reduceOp = native(op), .rootRank = root}); });
+  return transfer([&] { return backend_->reduce(tensors, {.reduceOp = to_c10d(op), .rootRank = root}); });
 }
 
 Transfer Channel::reduce_scatter(at::Tensor output, at::Tensor input, Op op) const {
-  return transfer([&] { return backend_->_reduce_scatter_base(output, input, {.reduceOp = native(op)}); });
+  return transfer([&] { return backend_->_reduce_scatter_base(output, input, {.reduceOp = to_c10d(op)}); });
 }
 
 Transfer Channel::broadcast(const at::Tensor& tensor, int root) const {

@@ -12,6 +12,8 @@
 #include <string>
 #include <vector>
 
+#include "runtime/backends/gloo.hpp"
+
 namespace c10d {
 class Backend;
 class ProcessGroup;
@@ -19,6 +21,10 @@ class Store;
 }  // namespace c10d
 
 namespace idist::detail {
+
+namespace shm {
+class Engine;
+}  // namespace shm
 
 struct Transfer {
   // Returns the sender of a message that was received.
@@ -32,10 +38,11 @@ struct Transfer {
 class Channel {
  public:
   Channel() = default;
+  explicit Channel(std::shared_ptr<c10d::Backend> backend);
   explicit Channel(c10::intrusive_ptr<c10d::Backend> backend);
 
   explicit operator bool() const { return backend_ != nullptr; }
-  c10d::Backend& backend() const { return *backend_; }
+  const std::shared_ptr<c10d::Backend>& backend() const { return backend_; }
   const std::string& name() const { return name_; }
 
   // `op` is one that the backend has.
@@ -66,15 +73,10 @@ class Channel {
   std::string name_;
 };
 
-// An intrusive_ptr can only be copied where its type is complete.
-template <class T>
-std::shared_ptr<T> to_shared(c10::intrusive_ptr<T> pointer) {
-  T* target = pointer.get();
-  return {target, [owner = std::move(pointer)](T*) {}};
-}
-
 struct Channels {
   Channel host;
+  // Of `host`, if that is on shared memory.
+  std::shared_ptr<shm::Engine> engine;
   // Null unless GPU tensors have a backend of their own.
   Channel gpu;
   c10::Device device = c10::kCPU;

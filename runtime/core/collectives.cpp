@@ -4,13 +4,14 @@
 #include <idist/collectives.hpp>
 
 #include "runtime/core/buffers.hpp"
-#include "runtime/core/communicator.hpp"
+#include "runtime/core/direct.hpp"
 
 namespace idist {
 
 at::Tensor all_gather(const at::Tensor& tensor, const Group& group) { return all_gather_async(tensor, group).wait(); }
 
 at::Tensor all_gather_into(const at::Tensor& output, const at::Tensor& tensor, const Group& group) {
+  if (detail::all_gather_directly(*detail::Access::communicator(group), output, tensor)) return output;
   return all_gather_into_async(output, tensor, group).wait();
 }
 

@@ -6,8 +6,6 @@
 #include <idist/error.hpp>
 #include <numeric>
 
-#include "runtime/core/stamps.hpp"
-
 namespace idist::detail {
 
 Communicator::Communicator(int number, std::vector<int> ranks, int job_rank, Channels channels)
@@ -38,16 +36,31 @@ const Channels& Communicator::channels() const {
 bool Communicator::is_local() const { return !host(); }
 
 Stamp Communicator::record(const Call& call) {
+  if (const auto error = failure()) std::rethrow_exception(error);
+  return note(call);
+}
+
+Stamp Communicator::note(const Call& call) {
   const std::lock_guard lock(mutex_);
-  if (failure_) std::rethrow_exception(failure_);
-  const Stamp stamp = ledger_.append(call);
+  const Stamp stamp = engine() ? ledger_.count_only(call) : ledger_.append(call);
   stamp_entry(this, stamp);
   return stamp;
 }
 
-Stamp Communicator::enter(const Call& call) { return checks_each_call ? agree(call).first : record(call); }
+Stamp Communicator::enter(const Call& call) {
+  if (!engine()) return checks_each_call ? agree(call).first : record(call);
+  engine()->announced = call;
+  return record(call);
+}
 
 std::pair<Stamp, std::vector<std::int64_t>> Communicator::agree(const Call& call, std::int64_t value) {
+  if (engine()) {
+    engine()->announced = call;
+    std::vector<std::int64_t> values(ranks_.size());
+    const auto share_values = [&](shm::Team& team) { team.all_gather(call, &value, values.data(), sizeof value); };
+    const Stamp stamp{call, run(call, share_values)};
+    return {stamp, std::move(values)};
+  }
   const Stamp stamp = record(call);
   return {stamp, has_foreign_ranks ? std::vector(ranks_.size(), value) : compare(stamp, value)};
 }
@@ -165,6 +178,11 @@ void Communicator::drain(bool messages_too) {
 }
 
 void Communicator::barrier(const Call& call) {
+  if (engine()) {
+    run(call, [&](shm::Team& team) { team.barrier(call); });
+    if (!under_way_.empty()) drain(false);
+    return;
+  }
   const Stamp stamp = agree(call).first;
   drain(false);
   // The backend's own barrier also covers work that came through process_group().
@@ -172,9 +190,15 @@ void Communicator::barrier(const Call& call) {
   if (channels_.gpu) wait(stamp, channels_.gpu.barrier(channels_.device));
 }
 
+// The caller holds the mutex.
+void Communicator::keep_first(const std::exception_ptr& error) {
+  if (!failure_) failure_ = error;
+  has_failed_ = true;
+}
+
 void Communicator::fail_with(const std::exception_ptr& error) {
   const std::lock_guard lock(mutex_);
-  if (!failure_) failure_ = error;
+  keep_first(error);
   std::rethrow_exception(failure_);
 }
 
@@ -183,6 +207,9 @@ void Communicator::fail(const Stamp& stamp, const std::exception_ptr& cause) {
     std::rethrow_exception(cause);
   } catch (const Error&) {
     fail_with(cause);
+  } catch (const shm::Disagreement& disagreement) {
+    const std::string which = disagreement.is_earlier ? "on a call before #" : "on call #";
+    disagree(which + std::to_string(stamp.number) + ":" + disagreement.details());
   } catch (const std::exception& error) {
     const std::string gist = gist_of(error);
     const bool timed_out = gist.find("imed out") != std::string::npos || gist.find("imeout") != std::string::npos;
@@ -200,7 +227,7 @@ void Communicator::disagree(const std::string& details) { fail_with(mismatch(det
 
 void Communicator::interrupt(const std::string& details) {
   const std::lock_guard lock(mutex_);
-  if (!failure_) failure_ = mismatch(details);
+  keep_first(mismatch(details));
   for (const Transfer* transfer : awaited_) {
     if (transfer->interrupt) transfer->interrupt();
   }

@@ -1,5 +1,5 @@
 // A group as one rank sees it: its members, its channels, the ledger of its calls and the operations under way.
-// Every collective passes through enter() or agree(), whether it comes from the API or from process_group().
+// Every collective passes through enter(), agree() or run(), whether it comes from the API or from process_group().
 #pragma once
 
 #include <atomic>
@@ -9,8 +9,10 @@
 #include <memory>
 #include <mutex>
 
+#include "runtime/backends/shm/engine.hpp"
 #include "runtime/core/channel.hpp"
 #include "runtime/core/ledger.hpp"
+#include "runtime/core/stamps.hpp"
 
 namespace idist::detail {
 
@@ -72,6 +74,12 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool is_local() const;
   const Channels& channels() const;
   const Channel& host() const { return channels().host; }
+  // Null off the shm backend, and after finalize().
+  shm::Engine* engine() const { return channels_.engine.get(); }
+  void attach_shared_memory(Channel host, std::shared_ptr<shm::Engine> engine) {
+    channels_.host = std::move(host);
+    channels_.engine = std::move(engine);
+  }
   void attach_gpu(Channel gpu, c10::Device device) {
     channels_.gpu = std::move(gpu);
     channels_.device = device;
@@ -92,6 +100,18 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // Records a collective, waits for all members, and throws MismatchError if their calls differ.
   // Also returns each member's `value`; foreign ranks are taken to have the same.
   std::pair<Stamp, std::vector<std::int64_t>> agree(const Call& call, std::int64_t value = 0);
+  // Records a collective, and runs its `steps` on engine(). Returns its number.
+  template <class Steps>
+  std::uint64_t run(const Call& call, const Steps& steps) {
+    if (has_failed_.load(std::memory_order_relaxed)) std::rethrow_exception(failure());
+    LateStamp late(*this, call);
+    try {
+      engine()->run(&late, steps);
+    } catch (const std::exception&) {
+      fail(late.stamp(), std::current_exception());
+    }
+    return late.stamp().number;
+  }
   // Returns every member's `row`. Runs on messages, so it works even when the ranks' collectives are out of step.
   template <class Row>
   std::vector<Row> share(const Stamp& stamp, const Row& row) {
@@ -125,12 +145,37 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Channels close();
 
  private:
+  // Records a call while its first post travels, and shows a wait only once it is long. Done beforehand, the two would
+  // take as long as a small collective.
+  class LateStamp final : public shm::Onlooker {
+   public:
+    LateStamp(Communicator& group, const Call& call) : group_(group), call_(call) {}
+
+    const Stamp& stamp() {
+      if (!stamp_) stamp_ = group_.note(call_);
+      return *stamp_;
+    }
+    void sees_post() override { stamp(); }
+    void sees_wait() override {
+      if (!shown_) shown_.emplace(&group_, stamp());
+    }
+
+   private:
+    Communicator& group_;
+    const Call& call_;
+    std::optional<Stamp> stamp_;
+    std::optional<StampedWait> shown_;
+  };
+
   void share_bytes(const Stamp& stamp, void* rows, std::size_t row_bytes);
   std::vector<std::int64_t> compare(const Stamp& stamp, std::int64_t value);
   std::string find_disagreement(const Stamp& stamp, std::uint64_t low, std::uint64_t high);
+  // Both add a call to the ledger and the progress page. The first throws if the group has failed.
   Stamp record(const Call& call);
+  Stamp note(const Call& call);
   void reap();
   void drain(bool messages_too);
+  void keep_first(const std::exception_ptr& error);
   std::exception_ptr mismatch(const std::string& details) const;
   [[noreturn]] void fail_with(const std::exception_ptr& error);
 
@@ -144,6 +189,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   mutable std::mutex mutex_;
   Ledger ledger_;
   std::exception_ptr failure_;
+  std::atomic<bool> has_failed_ = false;  // Whether to take the mutex for failure_; it orders nothing.
   std::list<const Transfer*> awaited_;
 
   std::list<std::shared_ptr<Operation>> under_way_;

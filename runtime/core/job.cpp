@@ -77,7 +77,9 @@ Job::Job(std::string_view backend, const InitOptions& options, const Variables& 
       std::cerr << "idist: MASTER_ADDR is set but RANK and WORLD_SIZE are not, so this process runs alone\n";
     }
     if (backend_.transport != Transport::None) {
-      meeting_ = std::make_shared<Meeting>(point, placement, backend_.name, timeout_, channels);
+      // shm starts out as gloo, which it may have to remain.
+      const std::string first_name = backend_.name == "shm" ? "gloo" : backend_.name;
+      meeting_ = std::make_shared<Meeting>(point, placement, first_name, timeout_, channels);
     }
   }
   groups_ = {std::make_shared<Communicator>(0, all_ranks(placement.size), placement.rank, std::move(channels))};
@@ -105,18 +107,28 @@ void Job::introduce(Placement placement, std::optional<int> local_rank) {
   struct Greeting {
     std::array<char, HOST_NAME_MAX + 1> host{};
     bool checks_each_call = false;
+    bool refuses_shm = false;
+    bool insists_on_shm = false;
   };
   Communicator& all = *world();
-  Greeting own{.checks_each_call = wants_each_call_checked()};
+  const bool wants_shm = backend_.transport == Transport::Shm;
+  Greeting own{.checks_each_call = wants_each_call_checked(),
+               .refuses_shm = !wants_shm,
+               .insists_on_shm = wants_shm && !backend_.may_use_gloo};
   hostname().copy(own.host.data(), own.host.size() - 1);
   const bool can_ask = !all.is_local() && !all.has_foreign_ranks;
   std::vector<std::string> hosts;
+  std::optional<int> refusing;
+  std::optional<int> insisting;
   for (const Greeting& one : can_ask ? all.share({{.verb = Verb::Initialize}}, own) : std::vector(all.size(), own)) {
+    if (one.refuses_shm) refusing = hosts.size();
+    if (one.insists_on_shm) insisting = hosts.size();
     hosts.emplace_back(one.host.data());
     all.checks_each_call |= one.checks_each_call;
   }
   if (local_rank) placement.local_rank = local_rank;
   layout_ = layout_of(placement, hosts);
+  settle_on_shared_memory(refusing, insisting);
   stall_watch_.watch(world());
 
   if (backend_.transport == Transport::None && gpu_count() > 0) device_ = current_gpu();
@@ -124,6 +136,32 @@ void Job::introduce(Placement placement, std::optional<int> local_rank) {
   device_ = gpu_for(layout_.local_rank);
   select_gpu(device_);
   all.attach_gpu(all.channels().gpu ? all.channels().gpu : connect_gpu(0, all.ranks()), device_);
+}
+
+// `refusing` is a rank that asked for gloo by name, and `insisting` one that asked for shm.
+void Job::settle_on_shared_memory(std::optional<int> refusing, std::optional<int> insisting) {
+  if (refusing && insisting) {
+    throw MismatchError("rank " + std::to_string(*insisting) + " has backend shm, but rank " +
+                        std::to_string(*refusing) + " has gloo");
+  }
+  if (backend_.transport != Transport::Shm) return;
+  backend_.may_use_gloo = !insisting;
+  const bool has_foreign_ranks = world()->has_foreign_ranks;
+  if (has_foreign_ranks && insisting) throw Error("cannot use backend 'shm': some ranks do not use idist; choose gloo");
+  if (has_foreign_ranks || refusing || !share_memory(0, *world())) backend_.use_gloo();
+}
+
+// Returns false, on all members alike, if the group stays on Gloo.
+bool Job::share_memory(int number, Communicator& group) const try {
+  shm::Connection made = connecting("shm", [&] { return meeting_->connect_shm(number, group.host(), group.ranks()); });
+  group.attach_shared_memory(Channel(std::move(made.backend)), std::move(made.engine));
+  return true;
+} catch (const CommunicationError&) {
+  throw;
+} catch (const Error& error) {
+  if (!backend_.may_use_gloo) throw Error(std::string("cannot use backend 'shm': ") + error.what() + "; choose gloo");
+  if (group.rank() == 0) std::cerr << "idist: " + group.name() + " uses gloo, because " + error.what() + "\n";
+  return false;
 }
 
 Channel Job::connect_gpu(int number, const std::vector<int>& ranks) const {
@@ -158,6 +196,7 @@ std::shared_ptr<Communicator> Job::new_group(std::vector<int> ranks) {
   auto group = std::make_shared<Communicator>(number, ranks, all.rank(), std::move(channels));
   group->has_foreign_ranks = all.has_foreign_ranks;
   group->checks_each_call = all.checks_each_call;
+  if (group->is_member() && all.engine()) share_memory(number, *group);
   if (group->is_member() && all.channels().gpu) group->attach_gpu(connect_gpu(number, ranks), device_);
   stall_watch_.watch(group);
   return groups_.emplace_back(std::move(group));
@@ -197,6 +236,7 @@ void Job::abandon() {
   // Destroying a backend waits for its operations, and those may be waiting for ranks that will never come.
   std::packaged_task<void()> destroy([remains = std::move(remains)]() mutable {
     for (const Channels& channels : remains) {
+      if (channels.engine) channels.engine->abort();
       if (channels.gpu && !channels.are_borrowed) channels.gpu.shut_down(/*in_order=*/false);
     }
     remains.clear();

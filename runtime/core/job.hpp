@@ -40,6 +40,8 @@ class Job {
 
  private:
   void introduce(Placement placement, std::optional<int> local_rank);
+  void settle_on_shared_memory(std::optional<int> refusing, std::optional<int> insisting);
+  bool share_memory(int number, Communicator& group) const;
   Channel connect_gpu(int number, const std::vector<int>& ranks) const;
 
   BackendChoice backend_;

@@ -196,6 +196,14 @@ Channels Meeting::connect_gloo(int group, int rank, int size) const {
       .store = to_shared(store)};
 }
 
+shm::Connection Meeting::connect_shm(int group, const Channel& gloo, const std::vector<int>& ranks) const {
+  const auto connect_leaders = [&](int rank, int size) {
+    return make_gloo(c10::make_intrusive<c10d::PrefixStore>("leaders/", store_of(group)), rank, size, network_,
+                     timeout_);
+  };
+  return shm::connect(gloo.backend(), ranks, connect_leaders, timeout_);
+}
+
 Channel Meeting::connect_nccl(int group, const NcclGroup& members) const {
   return Channel(make_nccl(c10::make_intrusive<c10d::PrefixStore>("cuda/", store_of(group)), members));
 }

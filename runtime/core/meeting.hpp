@@ -1,4 +1,4 @@
-// The store through which a job's ranks find each other, and the Gloo and NCCL channels made through it.
+// The store through which a job's ranks find each other, and the channels made through it.
 // Keys have the prefixes that torch.distributed uses, so that Python ranks can be members of the same groups.
 #pragma once
 
@@ -7,6 +7,7 @@
 #include <string>
 
 #include "runtime/backends/nccl.hpp"
+#include "runtime/backends/shm/backend.hpp"
 #include "runtime/core/channel.hpp"
 #include "runtime/core/network.hpp"
 #include "runtime/core/placement.hpp"
@@ -29,6 +30,7 @@ class Meeting {
   // Groups are numbered in the order of their making, from 0 for the whole job.
   std::shared_ptr<c10d::Store> store_for(int group) const;
   Channels connect_gloo(int group, int rank, int size) const;
+  shm::Connection connect_shm(int group, const Channel& gloo, const std::vector<int>& ranks) const;
   Channel connect_nccl(int group, const NcclGroup& members) const;
 
   // Rank 0 frees the port or removes the file.

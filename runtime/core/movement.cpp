@@ -7,8 +7,9 @@
 #include <idist/error.hpp>
 #include <numeric>
 
+#include "runtime/backends/plain.hpp"
 #include "runtime/core/buffers.hpp"
-#include "runtime/core/communicator.hpp"
+#include "runtime/core/direct.hpp"
 
 namespace idist {
 namespace detail {
@@ -44,14 +45,23 @@ void require_agreement(Communicator& group, const Stamp& stamp, int sender, cons
                  describe_expected(encoding, expected, on_gpu));
 }
 
-Work start_broadcast(ValueType type, const at::Tensor& tensor, int src, bool blocks, Communicator& group) {
+// Returns the position of `src`.
+int check_broadcast(const at::Tensor& tensor, int src, const Communicator& group) {
   const int root = group.position_of(src, "src");
+  if (is_plain_on_cpu(tensor)) return root;
   const bool is_root = group.rank() == root;
   if (is_root && !tensor.defined())
     throw Error("broadcast: the source, rank " + std::to_string(src) + ", has no value");
   if (is_root) require_readable(tensor, "broadcast");
   if (!is_root && tensor.defined()) require_writable(tensor, "broadcast");
+  return root;
+}
+
+Work start_broadcast(ValueType type, const at::Tensor& tensor, int src, bool blocks, Communicator& group) {
+  const int root = check_broadcast(tensor, src, group);
+  const bool is_root = group.rank() == root;
   if (group.is_local()) return completed(tensor);
+  if (group.engine()) return start_direct_broadcast(group, type, tensor, root);
   require_known_shape(group.has_foreign_ranks, type.encoding, tensor, "broadcast");
 
   Header header = tensor.defined() ? Header::of(type.encoding, tensor, group.carries_on_gpu(tensor)) : Header();
@@ -74,6 +84,11 @@ Work start_broadcast(ValueType type, const at::Tensor& tensor, int src, bool blo
     if (!is_root) require_agreement(group, stamp, src, Header::unpack(packed), type.encoding, target);
     return is_root ? target : write_back(target, buffer);
   });
+}
+
+at::Tensor broadcast_now(ValueType type, const at::Tensor& tensor, int src, Communicator& group) {
+  if (group.engine()) return broadcast_directly(group, type, tensor, check_broadcast(tensor, src, group));
+  return start_broadcast(type, tensor, src, true, group).wait();
 }
 
 // all_gather, or gather if there is a `dst`. Also returns how many rows each member gave.
@@ -216,7 +231,7 @@ Tensors gather_each(ValueType type, const at::Tensor& value, std::optional<int> 
 at::Tensor broadcast_value(ValueType type, const at::Tensor& value, int src, const Group& group) {
   Communicator& members = *Access::communicator(group);
   const bool receives = members.is_member() && members.rank() != members.position_of(src, "src");
-  return start_broadcast(type, receives ? room_for(type) : value, src, true, members).wait();
+  return broadcast_now(type, receives ? room_for(type) : value, src, members);
 }
 
 Tensors all_gather_values(ValueType type, const at::Tensor& value, const Group& group) {
@@ -243,7 +258,7 @@ using detail::Access;
 using detail::Encoding;
 
 at::Tensor broadcast(const at::Tensor& tensor, int src, const Group& group) {
-  return detail::start_broadcast(detail::any_tensor, tensor, src, true, *Access::communicator(group)).wait();
+  return detail::broadcast_now(detail::any_tensor, tensor, src, *Access::communicator(group));
 }
 
 Work broadcast_async(const at::Tensor& tensor, int src, const Group& group) {

@@ -1,32 +1,15 @@
 // This host's addresses, and the few sockets that the library opens itself.
 #pragma once
 
-#include <unistd.h>
-
 #include <chrono>
 #include <optional>
 #include <string>
-#include <utility>
 
+#include "runtime/backends/descriptor.hpp"
 #include "runtime/backends/gloo.hpp"
 #include "runtime/core/placement.hpp"
 
 namespace idist::detail {
-
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(other.release()) {}
-  ~Descriptor() {
-    if (number_ >= 0) ::close(number_);
-  }
-
-  int get() const { return number_; }
-  int release() { return std::exchange(number_, -1); }
-
- private:
-  int number_;
-};
 
 // Whether `host` means "this machine" wherever it is read, unlike a name that resolves to loopback on its owner only.
 bool names_loopback(const std::string& host);

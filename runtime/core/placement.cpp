@@ -58,8 +58,10 @@ std::optional<int> read_int(const Variables& variables, const char* name, int lo
 const char* evidence_of(const Names& names, const Variables& variables) {
   // A batch script has SLURM_PROCID without being a task of a step.
   // Nor are the other tasks of `srun --pty bash` its peers.
-  if (names.launcher == Launcher::Slurm)
-    return variables(names.size) && !variables(slurm::pty_variable) ? names.size : nullptr;
+  if (names.launcher == Launcher::Slurm) {
+    const bool is_task = variables(names.size) && !slurm::is_in_interactive_shell(variables, slurm::has_terminal());
+    return is_task ? names.size : nullptr;
+  }
   for (const char* name : {names.rank, names.size, names.local_rank}) {
     if (variables(name)) return name;
   }
@@ -68,7 +70,7 @@ const char* evidence_of(const Names& names, const Variables& variables) {
 
 // srun may also serve PMI, and a step may also carry the daemons of an mpiexec.
 void adopt_step(const Variables& variables, Placement& placement) try {
-  auto step = slurm::read_step(variables);
+  auto step = slurm::read_step(variables, slurm::has_terminal());
   if (!step || step->task_count != placement.size || step->task != placement.rank || variables("MPI_LOCALNRANKS"))
     return;
   if (step->hosts.size() == 1) placement.local_size = placement.size;
@@ -108,7 +110,6 @@ Placement place(const Names& names, const Variables& variables, std::optional<in
 
 std::optional<std::string> environment_variable(const char* name) {
   const char* value = std::getenv(name);
-  if (value && std::string_view(name) == slurm::pty_variable && !slurm::has_terminal()) return std::nullopt;
   return value && *value ? std::optional<std::string>(value) : std::nullopt;
 }
 

@@ -4,6 +4,7 @@
 #include <idist/error.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "runtime/backends/c10d_terms.hpp"
 #include "runtime/core/communicator.hpp"
 #include "runtime/core/job.hpp"
 #include "runtime/core/stamps.hpp"
@@ -139,31 +140,13 @@ class StampingBackend final : public c10d::Backend {
   }
 
  private:
-  c10d::Backend& inner() const { return group_->channel(on_gpu_).backend(); }
+  c10d::Backend& inner() const { return *group_->channel(on_gpu_).backend(); }
 
-  Call call(Verb verb, const Tensors& tensors) const {
-    std::int64_t elements = 0;
-    for (const at::Tensor& tensor : tensors) elements += tensor.numel();
-    return tensors.empty() ? Call{verb} : Call{verb}.of(tensors.front().scalar_type(), {elements}, on_gpu_);
+  Call call(Verb verb, const Tensors& tensors) const { return call_on(verb, tensors, on_gpu_); }
+  Call rooted(const Call& call, const auto& options) const {
+    return rooted_at(call, options.rootRank, group_->ranks());
   }
-
-  static Call uneven(Call call) {
-    call.shape.front() = Call::any_length;
-    return call;
-  }
-
-  static Call reducing(Call call, const auto& options) {
-    // In the order of c10d::ReduceOp, up to PREMUL_SUM.
-    constexpr std::array ops = {Op::Sum, Op::Average, Op::Product, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor, Op::Sum};
-    return call.with(ops.at(options.reduceOp.op_));
-  }
-
-  Call rooted(Call call, const auto& options) const { return rooted(call, static_cast<int>(options.rootRank)); }
-  // The backend refuses a rank that is out of range.
-  Call rooted(Call call, int rank) const {
-    if (rank >= 0 && rank < group_->size()) call.root = group_->ranks()[rank];
-    return call;
-  }
+  Call rooted(const Call& call, int peer) const { return rooted_at(call, peer, group_->ranks()); }
 
   template <class Method, class... Arguments>
   WorkPointer forward(const Call& call, Method method, Arguments&... arguments) {

@@ -1,4 +1,5 @@
 // all_reduce, reduce and reduce_scatter, with the same results on every backend: what one lacks is made up here.
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/view_as_real.h>
 
@@ -6,8 +7,9 @@
 #include <idist/error.hpp>
 #include <limits>
 
+#include "runtime/backends/plain.hpp"
 #include "runtime/core/buffers.hpp"
-#include "runtime/core/communicator.hpp"
+#include "runtime/core/direct.hpp"
 
 namespace idist {
 namespace detail {
@@ -36,7 +38,9 @@ void require_meaning(Op op, at::ScalarType dtype, const char* call) {
 // A reduction in terms that every backend has.
 class Recipe {
  public:
-  Recipe(Op asked, at::ScalarType dtype, bool on_nccl, bool is_list) : op(asked), dtype_(dtype), wire_(dtype) {
+  Recipe(Op asked, at::ScalarType dtype, bool on_nccl, bool is_list, bool is_native)
+      : op(asked), dtype_(dtype), wire_(dtype) {
+    if (is_native) return;
     if (dtype == at::kBool) {
       wire_ = at::kByte;
       // A sum of bytes keeps its parity when it wraps around.
@@ -59,13 +63,13 @@ class Recipe {
   }
 
   at::Tensor encode(const at::Tensor& flat) const {
-    return dtype_ == at::kUInt64 ? keep_order(flat.view(at::kLong)) : flat.to(wire_);
+    return is_unsigned_as_signed() ? keep_order(flat.view(at::kLong)) : flat.to(wire_);
   }
 
   at::Tensor decode(at::Tensor wire, std::int64_t participants) const {
     if (divides_) wire = wire_ == at::kLong ? wire.div_(participants, "trunc") : wire.div_(participants);
-    if (dtype_ == at::kBool) wire = wire.bitwise_and(1);
-    return dtype_ == at::kUInt64 ? keep_order(wire).view(at::kUInt64) : wire.to(dtype_);
+    if (dtype_ == at::kBool && wire_ != at::kBool) wire = wire.bitwise_and(1);
+    return is_unsigned_as_signed() ? keep_order(wire).view(at::kUInt64) : wire.to(dtype_);
   }
 
   // Combines neighbours, then neighbouring results, and so on. Adasum is defined by that order.
@@ -81,6 +85,8 @@ class Recipe {
   bool folds_locally = false;
 
  private:
+  bool is_unsigned_as_signed() const { return dtype_ == at::kUInt64 && wire_ == at::kLong; }
+
   // Flipping the top bit maps the order of unsigned numbers onto that of signed ones, and back.
   at::Tensor keep_order(const at::Tensor& bits) const {
     return op == Op::Min || op == Op::Max ? bits.bitwise_xor(std::numeric_limits<std::int64_t>::min()) : bits;
@@ -120,7 +126,8 @@ Work start_reduction(Communicator& group, Call call, const Tensors& tensors, Op 
   const bool on_gpu = group.carries_on_gpu(first);
   const std::int64_t count = std::ssize(tensors);
   const std::int64_t elements = first.numel();
-  const Recipe recipe(op, first.scalar_type(), on_gpu, count > 1);
+  const bool is_native = group.engine() && count == 1 && group.engine()->reduces(first.scalar_type(), op);
+  const Recipe recipe(op, first.scalar_type(), on_gpu, count > 1, is_native);
   const c10::Device memory = group.is_local() ? first.device() : group.memory(on_gpu);
   Tensors parts;
   for (const at::Tensor& tensor : tensors) parts.push_back(recipe.encode(flat(tensor, memory)));
@@ -136,19 +143,20 @@ Work start_reduction(Communicator& group, Call call, const Tensors& tensors, Op 
 
   at::Tensor buffer;
   Transfer transfer;
+  const auto for_channel = [&](const at::Tensor& wire) { return is_native ? wire : as_real(wire); };
   if (recipe.folds_locally) {
     buffer = allocate(participants * elements, parts.front().scalar_type(), memory);
     transfer = channel.all_gather(bytes_of(buffer), bytes_of(count > 1 ? at::cat(parts) : parts.front()));
-  } else if (scatters && (channel.name() == "nccl" || channel.name() == "mpi")) {
+  } else if (scatters && (group.engine() || channel.name() == "nccl" || channel.name() == "mpi")) {
     buffer = allocate(share, parts.front().scalar_type(), memory);
-    transfer = channel.reduce_scatter(as_real(buffer), as_real(parts.front()), recipe.op);
+    transfer = channel.reduce_scatter(for_channel(buffer), for_channel(parts.front()), recipe.op);
   } else {
     buffer = recipe.fold(parts);
     // Gloo uses the tensor as scratch space on every rank.
-    if ((scatters || !gets_result) && buffer.is_alias_of(first)) buffer = buffer.clone();
+    if ((scatters || !gets_result) && !group.engine() && buffer.is_alias_of(first)) buffer = buffer.clone();
     transfer = call.verb == Verb::Reduce
-                   ? channel.reduce(as_real(buffer), group.position_of(call.root, "dst"), recipe.op)
-                   : channel.all_reduce(as_real(buffer), recipe.op);
+                   ? channel.reduce(for_channel(buffer), group.position_of(call.root, "dst"), recipe.op)
+                   : channel.all_reduce(for_channel(buffer), recipe.op);
   }
   return group.start(stamp, {transfer}, [=, rank = group.rank()] {
     if (!gets_result) return deliver({});
@@ -205,7 +213,29 @@ Work reduce_scatter_async(const at::Tensor& tensor, Reduction op, const Group& g
       [shape, tensor](const at::Tensor& share) { return share.view(shape).to(tensor.device()); });
 }
 
+Work reduce_scatter_into_async(const at::Tensor& output, const at::Tensor& tensor, Reduction op, const Group& group) {
+  detail::Communicator& members = *detail::Access::communicator(group);
+  detail::require_readable(tensor, "reduce_scatter_into");
+  if (!members.is_member()) return detail::completed(tensor);
+  detail::require_writable(output, "reduce_scatter_into");
+  detail::require_meaning(op.op(), tensor.scalar_type(), "reduce_scatter_into");
+  if (output.scalar_type() != tensor.scalar_type() || output.numel() * members.size() != tensor.numel()) {
+    throw Error("reduce_scatter_into cannot cut " + detail::describe_expected(detail::Encoding::Tensor, tensor, false) +
+                " into " + std::to_string(members.size()) + " times " +
+                detail::describe_expected(detail::Encoding::Tensor, output, false));
+  }
+  if (members.is_local()) return detail::completed(detail::write_back(output, detail::flat(tensor, tensor.device())));
+  return detail::start_reduction(members, {.verb = detail::Verb::ReduceScatter}, {tensor}, op.op(),
+                                 [output](const at::Tensor& share) { return detail::write_back(output, share); });
+}
+
+at::Tensor reduce_scatter_into(const at::Tensor& output, const at::Tensor& tensor, Reduction op, const Group& group) {
+  if (detail::reduce_scatter_directly(*detail::Access::communicator(group), output, tensor, op.op())) return output;
+  return reduce_scatter_into_async(output, tensor, op, group).wait();
+}
+
 at::Tensor all_reduce(const at::Tensor& tensor, Reduction op, const Group& group) {
+  if (detail::all_reduce_directly(*detail::Access::communicator(group), tensor, op.op())) return tensor;
   return all_reduce_async(tensor, op, group).wait();
 }
 
@@ -214,7 +244,13 @@ at::Tensor reduce(const at::Tensor& tensor, int dst, Reduction op, const Group& 
 }
 
 at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction op, const Group& group) {
-  return reduce_scatter_async(tensor, op, group).wait();
+  detail::Communicator& members = *detail::Access::communicator(group);
+  if (!members.engine() || !detail::is_plain_on_cpu(tensor)) return reduce_scatter_async(tensor, op, group).wait();
+  detail::require_shares(tensor, members.size(), "reduce_scatter");
+  detail::require_meaning(op.op(), tensor.scalar_type(), "reduce_scatter");
+  at::DimVector shape(tensor.sizes());
+  shape.front() /= members.size();
+  return reduce_scatter_into(at::detail::empty_cpu(shape, tensor.scalar_type()), tensor, op, group);
 }
 
 std::vector<at::Tensor> all_reduce(const std::vector<at::Tensor>& tensors, Reduction op, const Group& group) {

@@ -82,7 +82,7 @@ struct StallWatch::Shared {
 };
 
 void StallWatch::watch(const std::shared_ptr<Communicator>& group) {
-  if (!group->channels().store || group->size() == 1) return;
+  if (!group->channels().store || group->size() == 1 || group->engine()) return;
   if (!shared_) {
     shared_ = std::make_shared<Shared>();
     // If the store fails, the task ends with that. The ranks' own calls report whatever it means for the job.

@@ -17,7 +17,7 @@ class StallWatch {
   StallWatch& operator=(const StallWatch&) = delete;
   ~StallWatch() { stop(); }
 
-  // Ignores a group that has no store, or no other member.
+  // Ignores a group that has no store or no other member, or whose backend compares every call.
   void watch(const std::shared_ptr<Communicator>& group);
   void stop();
 

@@ -6,6 +6,8 @@
 
 #include <algorithm>
 #include <idist/context.hpp>
+#include <idist/error.hpp>
+#include <idist/shared_memory.hpp>
 #include <idist/training/distributed_data_parallel.hpp>
 #include <idist/training/sync_batch_norm.hpp>
 #include <idist/values.hpp>
@@ -15,8 +17,10 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "runtime/core/communicator.hpp"
 #include "runtime/training/fusion.hpp"
 #include "runtime/training/replica.hpp"
+#include "runtime/training/warning.hpp"
 
 namespace idist::detail {
 namespace {
@@ -90,6 +94,17 @@ class Reducer : public c10d::Reducer {
   void regroup(Buckets buckets) {
     initialize_buckets(std::move(buckets));
     untie_views();
+  }
+
+  // There the shm backend reduces them with no copy.
+  void move_buckets_to_shared_memory() {
+    try {
+      for (const Bucket& bucket : buckets_) {
+        if (!bucket.expect_sparse_gradient && bucket.gradients.is_cpu()) move_to_shared_memory(bucket.gradients);
+      }
+    } catch (const Error& error) {
+      warn(std::string("gradients stay in ordinary memory, which is slower: ") + error.what());
+    }
   }
 
   void expect_backward(const variable_list& outputs) {
@@ -254,6 +269,7 @@ class BucketSynchronizer final : public Synchronizer {
 
   void adopt_order(const std::vector<std::size_t>& mine) {
     reducer_->regroup(buckets_in(broadcast(mine, source_, group())));
+    if (Access::communicator(group())->engine()) reducer_->move_buckets_to_shared_memory();
     ordered_ = true;
   }
 

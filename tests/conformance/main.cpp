@@ -16,6 +16,7 @@ void check_group(const idist::Group& group, const std::vector<at::ScalarType>& d
     suite::check_movement(stage);
     suite::check_messages(stage);
   }
+  suite::check_sizes(group);
   suite::check_values(group);
   suite::check_one_rank_helpers(group);
 }
@@ -33,6 +34,8 @@ void check_all(int /*local_rank*/) {
     suite::expect(std::ranges::is_sorted(group.ranks()) && idist::get_world_size(group) == std::ssize(group.ranks()));
     check_group(group, {at::kFloat});
   }
+  groups.emplace_back();
+  suite::check_concurrent_calls(groups);
   std::cout << c10::str("rank ", idist::get_rank(), " of ", last + 1, " passed ", suite::checks_so_far(), " checks on ",
                         idist::backend(), "\n");
 }

@@ -62,6 +62,11 @@ std::function<float(float)> sum_through_process_group() {
   };
 }
 
+void start_sum_and_forget(const at::Tensor& tensor) {
+  Tensors tensors{tensor};
+  idist::process_group()->allreduce(tensors);
+}
+
 std::function<float(float)> adopt_own_group(const std::string& file, int rank, int size) {
   const auto store = c10::make_intrusive<c10d::FileStore>(file, size);
   const auto group = c10::make_intrusive<c10d::ProcessGroup>(store, rank, size);

@@ -101,6 +101,7 @@ void disagree_on(const std::string& on) {
   if (on == "message" && differs) idist::recv(four.to(at::kInt), 0, 5);
   if (on == "unreceived" && differs) idist::isend(four, 0);
   if (on == "future" && differs) suite::sum_through_process_group()(1);
+  if (on == "dropped") suite::start_sum_and_forget(differs ? floats({1, 2}) : four);
   if (on == "count" && differs) idist::barrier();
   say("went on");
   for (int call = 0; call < number("later_calls").value_or(0); ++call) idist::all_reduce(1);
@@ -143,6 +144,27 @@ void load_batch() {
     if (text("by") == "stop") std::raise(SIGSTOP);
     expect(::sleep(1) == 0);
   }
+}
+
+// The last rank forks a child, as a data loader would, which lives until the test makes the file `go`.
+void reduce_for_ever(int /*local_rank*/) {
+  const at::Tensor tensor = idist::shared_empty({100'000}).zero_();
+  const bool is_last = idist::get_rank() == idist::get_world_size() - 1;
+  if (is_last && ::fork() == 0) {
+    while (::access("go", F_OK) != 0) ::usleep(10'000);
+    ::_exit(0);
+  }
+  for (std::uint64_t call = 0;; ++call) {
+    idist::all_reduce(tensor);
+    if (call == 20) say("reducing");
+  }
+}
+
+// The first calls of `idist-bench all_reduce --sizes 8`, with other numbers. Then it waits for the job to be ended.
+void spoil(int /*local_rank*/) {
+  idist::barrier();
+  idist::all_reduce(floats({-1, -1}));
+  idist::barrier();
 }
 
 // Rank 2 is held up before its fifth all-reduce, or before it initializes.
@@ -241,6 +263,8 @@ const std::map<std::string, void (*)()> scenarios = {
     {"report_and_exit", [] { initialize(), report(); }},
     {"fail", [] { parallel().run(fail); }},
     {"fail_without_parallel", [] { initialize(), fail(0); }},
+    {"reduce_for_ever", [] { parallel().run(reduce_for_ever); }},
+    {"spoil", [] { parallel().run(spoil); }},
     {"hang", hang},
     {"spawn_twice", spawn_twice},
     {"stop_together", stop_together},

@@ -51,6 +51,8 @@ int checks_so_far();
 void check_reductions(const Stage& stage);
 void check_movement(const Stage& stage);
 void check_messages(const Stage& stage);
+void check_sizes(const idist::Group& group);
+void check_concurrent_calls(const std::vector<idist::Group>& groups);
 void check_values(const idist::Group& group);
 void check_one_rank_helpers(const idist::Group& group);
 void check_outsiders(const idist::Group& group);

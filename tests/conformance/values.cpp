@@ -82,9 +82,12 @@ void check_one_rank_helpers(const idist::Group& group) {
   // The ranks share a clock, since they share a machine.
   const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch().count(); };
   for (const bool local : {false, true}) {
-    const int first = local ? idist::broadcast(idist::get_local_rank(), chosen, group) : chosen;
-    const auto times = idist::all_gather(idist::one_rank_first(now, first, local, group), group);
-    expect(std::ranges::min(times) == times.back());
+    const int own = local ? idist::get_local_rank() : idist::get_rank();
+    // Only local rank 0 is sure to be on every node.
+    const int first = local && idist::get_nnodes() > 1 ? 0 : idist::broadcast(own, chosen, group);
+    const auto time = idist::one_rank_first(now, first, local, group);
+    const auto firsts_done = idist::all_reduce(own == first ? time : 0, Op::Max, group);
+    expect(own == first || time >= firsts_done);
   }
 
   int runs = 0;

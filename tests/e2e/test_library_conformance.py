@@ -6,16 +6,10 @@ from pathlib import Path
 
 import pytest
 from harness import BIN, IDISTRUN
-from harness.library import CONFORMANCE, SCENARIO, launcher, mpiexec
+from harness.library import CONFORMANCE, SCENARIO, assert_conforms, launcher, mpiexec
 from harness.sandbox import BUILD
 
 pytestmark = pytest.mark.torch
-
-
-def assert_conforms(process, backend, ranks):
-    passed = re.findall(rf"^rank (\d) of {ranks} passed (\d+) checks on {backend}$", process.out, re.MULTILINE)
-    assert sorted(int(rank) for rank, _ in passed) == list(range(ranks))
-    assert all(int(checks) > 7000 for _, checks in passed)
 
 
 def need_gpus(local, count):
@@ -29,21 +23,22 @@ def need_gpus(local, count):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-@pytest.mark.parametrize("backend", ["gloo", "mpi", pytest.param("nccl", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", ["shm", "gloo", "mpi", pytest.param("nccl", marks=pytest.mark.gpu)])
 def test_backend_conforms(local, backend, ranks):
     if backend == "nccl":
         need_gpus(local, ranks)
     process = local.run(*launcher(backend, ranks), CONFORMANCE, backend, env={"OMP_NUM_THREADS": 1})
-    assert_conforms(process, backend, ranks)
+    assert_conforms(process.out, backend, ranks)
 
 
 def test_a_process_alone_conforms(local):
-    assert_conforms(local.run(CONFORMANCE), "serial", 1)
+    assert_conforms(local.run(CONFORMANCE).out, "serial", 1)
 
 
-def test_horovod_conforms_with_each_call_checked(local):
-    process = local.run(*launcher("horovod", 2), CONFORMANCE, "horovod", env={"IDIST_CHECK": 1})
-    assert_conforms(process, "horovod", 2)
+@pytest.mark.parametrize("backend", ["gloo", "horovod"])
+def test_conforms_with_each_call_checked(local, backend):
+    process = local.run(*launcher(backend, 2), CONFORMANCE, backend, env={"IDIST_CHECK": 1})
+    assert_conforms(process.out, backend, 2)
 
 
 @pytest.mark.gpu

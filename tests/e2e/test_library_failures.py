@@ -26,13 +26,18 @@ def node(cluster):
     return cluster.add_nodes("n1")[0]
 
 
+@pytest.fixture(params=["shm", "gloo"])
+def on_backend(request):
+    return {"IDIST_BACKEND": request.param}
+
+
 def errors_by_case(process):
     return {report["on"]: report["error"] for report in reports(process.wait())}
 
 
-def test_every_rank_hears_what_each_called(local):
+def test_every_rank_hears_what_each_called(local, on_backend):
     cases = ",".join([*DISAGREEMENTS, "members", "unreceived"])
-    for process in start_by_hand(local, 3, "disagree_in_turn", f"on={cases}"):
+    for process in start_by_hand(local, 3, "disagree_in_turn", f"on={cases}", env=on_backend):
         errors = errors_by_case(process)
         for case, (most, last) in DISAGREEMENTS.items():
             assert errors[case] == (
@@ -43,25 +48,34 @@ def test_every_rank_hears_what_each_called(local):
         assert "1 sent and never received" in errors["unreceived"]
 
 
-def test_the_rank_that_sees_a_disagreement_names_it_and_the_others_fail_too(local):
-    ranks = start_by_hand(local, 3, "disagree_in_turn", "on=broadcast,message,subgroup")
+def test_the_rank_that_sees_a_disagreement_names_it_and_the_others_fail_too(local, on_backend):
+    ranks = start_by_hand(local, 3, "disagree_in_turn", "on=broadcast,message,subgroup", env=on_backend)
     errors = [errors_by_case(process) for process in ranks]
     assert all(sorted(one) == ["broadcast", "message", "subgroup"] for one in errors)
-    assert "rank 0 sent int32 number\n  rank 2 expected float32 number" in errors[2]["broadcast"]
+    assert re.search(r"0(-1)? .*int32 number.*\n  rank 2 .*float32 number", errors[2]["broadcast"])
     assert "tag 5:\n  rank 0 sent float32[4]\n  rank 2 expected int32[4]" in errors[2]["message"]
     assert "group 1 (ranks 0,2) disagree on call #1" in errors[2]["subgroup"]
 
 
 def test_a_barrier_finds_a_disagreement_many_calls_back(local):
     job = local.run(
-        IDISTRUN, "--nproc-per-node=2", SCENARIO, "disagree", "on=dtype", "later_calls=500", "then=barrier", code=1
+        IDISTRUN,
+        "--nproc-per-node=2",
+        SCENARIO,
+        "disagree",
+        "on=dtype",
+        "backend=gloo",
+        "later_calls=500",
+        "then=barrier",
+        code=1,
     )
     assert "went on" in job.out
     assert "on call #2:" in job.err
 
 
-def test_with_each_call_checked_nothing_is_sent(node):
-    for process in start_by_hand(node, 2, "disagree", "on=size", env={"IDIST_CHECK": 1}):
+@pytest.mark.parametrize("env", [{"IDIST_BACKEND": "gloo", "IDIST_CHECK": 1}, {"IDIST_BACKEND": "shm"}])
+def test_with_each_call_checked_nothing_is_sent(node, env):
+    for process in start_by_hand(node, 2, "disagree", "on=size", env=env):
         assert "float32[4], sum)\n  rank 1 called all_reduce(float32[2], sum)" in process.wait(1).err
         assert "went on" not in process.out
 
@@ -73,8 +87,11 @@ def test_with_each_call_checked_nothing_is_sent(node):
         ("future", ["finalize()", "all_reduce(float32[1], sum)"]),
     ],
 )
-def test_ranks_that_wait_for_each_other_hear_why_long_before_the_timeout(node, case, calls):
-    ranks = [process.wait(1) for process in start_by_hand(node, 2, "disagree", f"on={case}", "timeout=3600000")]
+def test_ranks_that_wait_for_each_other_hear_why_long_before_the_timeout(node, on_backend, case, calls):
+    ranks = [
+        process.wait(1)
+        for process in start_by_hand(node, 2, "disagree", f"on={case}", "timeout=3600000", env=on_backend)
+    ]
     caught = "".join(process.err.partition("caught idist::MismatchError")[2] for process in ranks)
     for rank, call in enumerate(calls):
         assert f"rank {rank} called {call}" in caught
@@ -82,7 +99,7 @@ def test_ranks_that_wait_for_each_other_hear_why_long_before_the_timeout(node, c
 
 def test_a_program_that_never_finalizes_is_checked_when_it_exits(node):
     assert_one_job(reports(*[process.wait() for process in start_by_hand(node, 2, "report_and_exit")]), 2)
-    for process in start_by_hand(node, 2, "disagree_and_exit", "on=dtype"):
+    for process in start_by_hand(node, 2, "disagree_and_exit", "on=dtype", "backend=gloo"):
         assert "rank 1 called all_reduce(int32[4], sum)" in process.wait(1).err
 
 
@@ -101,16 +118,16 @@ def test_mpi_ranks_that_disagree_fail(local):
         ("recv", "recv(float32[1], from rank 1) in the world group (ranks 0-1) failed on rank 0"),
     ],
 )
-def test_a_dead_peer_is_an_exception_that_names_operation_and_group(cluster, node, where, named):
+def test_a_dead_peer_is_an_exception_that_names_operation_and_group(cluster, node, on_backend, where, named):
     record = cluster.folder / "error.json"
-    env = {"TORCHELASTIC_ERROR_FILE": record}
+    env = on_backend | {"TORCHELASTIC_ERROR_FILE": record}
     survivor, victim = start_by_hand(node, 2, "fail", "by=death", f"in={where}", env=env)
     victim.wait(-signal.SIGKILL)
     assert f"caught idist::CommunicationError: {named}" in survivor.wait(1).err
     assert json.loads(record.read_text())["idist"] == {"version": 1, "communication": True}
 
 
-@pytest.mark.parametrize("backend", ["gloo", "mpi"])
+@pytest.mark.parametrize("backend", ["shm", "gloo", "mpi"])
 def test_a_timeout_is_an_exception_that_names_operation_and_group(local, backend):
     # The timeout also covers joining, for which a loaded machine needs seconds.
     job = local.run(

@@ -59,7 +59,7 @@ def test_interleaved_unequal_nodes_meet_twice_though_their_names_resolve_to_loop
     assert not (cluster.folder / "meet").exists()
 
 
-@pytest.mark.parametrize("backend", ["gloo", "mpi"])
+@pytest.mark.parametrize("backend", ["shm", "mpi"])
 def test_mpiexec_across_nodes(cluster, backend):
     n1, n2 = cluster.add_nodes("n1", "n2")
     if "--oversubscribe" in mpiexec(3):
@@ -72,7 +72,9 @@ def test_mpiexec_across_nodes(cluster, backend):
 
 def test_gloo_takes_a_list_of_interfaces(cluster):
     (node,) = cluster.add_nodes("n1")
-    assert_one_job(finished(start_by_hand(node, 2, "report", env={"GLOO_SOCKET_IFNAME": "lo,eth0"})), 2)
+    assert_one_job(
+        finished(start_by_hand(node, 2, "report", "backend=gloo", env={"GLOO_SOCKET_IFNAME": "lo,eth0"})), 2, "gloo"
+    )
 
 
 def test_a_stale_file_is_named_as_the_cause(local):
@@ -148,12 +150,12 @@ def test_what_cannot_run_is_an_error_with_the_reason(local, arguments, env, mess
 
 def test_available_backends_are_those_that_can_run(local):
     listed = json.loads(local.run(SCENARIO, "backends", env={"CUDA_VISIBLE_DEVICES": ""}).out)
-    assert listed == ["gloo", "mpi", "horovod"]
+    assert listed == ["gloo", "mpi", "shm", "horovod"]
 
 
 def test_sync_adopts_a_group_and_leaves_it_usable(local):
     found = finished([local.start(SCENARIO, "adopt", f"rank={rank}", "world_size=2") for rank in range(2)])
-    assert_one_job(found, 2)
+    assert_one_job(found, 2, "gloo")
     assert column(found, "local_rank", "local_size") == [(7, 2)] * 2
 
 

@@ -25,13 +25,17 @@ def run_suite(local, tags, backend):
 
 
 def test_models_and_loaders_match_one_process_and_pytorch(local):
-    job = run_suite(local, "[ddp],[data]", "gloo")
+    job = run_suite(local, "[ddp],[data]", "shm")
     assert job.err.count("batch_size 11 does not divide among 4 ranks; each takes 2, which makes 8") == 1
 
     peer = local.run(IDISTRUN, "--nproc_per_node", 4, FOLDER / "compare_with_pytorch.py")
     compared = json.loads(peer.out)
     assert compared["end"] < 1e-5 < 0.1 < compared["start"]
     assert compared["sampler_cases"] == 78
+
+
+def test_models_match_one_process_on_gloo_too(local):
+    run_suite(local, "[ddp]", "gloo")
 
 
 def test_horovods_way_gives_the_same_parameters(local):

@@ -97,6 +97,7 @@ TEST_CASE("the first bucket is averaged while the backward pass still runs", "[d
   });
   loss_of(model(share(0))).backward();
   CHECK(arrived);
+  CHECK(idist::is_in_shared_memory(model->head->weight.grad()) == (idist::backend() == "shm"));
 }
 
 TEST_CASE("no_sync accumulates on each rank until the next averaged pass", "[ddp]") {

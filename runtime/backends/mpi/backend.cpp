@@ -1,7 +1,7 @@
 // A c10d backend on libmpi, for tensors in host memory. LibTorch's own is missing from its usual builds.
 #include <idist/error.hpp>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "runtime/backends/c10d_terms.hpp"
 #include "runtime/backends/mpi/progress.hpp"
 #include "runtime/backends/mpi/types.hpp"
 
@@ -16,31 +16,6 @@ using c10d::OpType;
 constexpr int collective_tag = max_mpi_tag + 1;
 // MPI sets aside as much again for each reduction under way.
 constexpr std::size_t max_reduction_bytes = std::size_t{1} << 28;
-
-class MpiWork final : public c10d::Work {
- public:
-  MpiWork(OpType type, Tensors outputs) : Work(-1, type), outputs_(std::move(outputs)) {}
-
-  Tensors result() override { return outputs_; }
-  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
-  int sourceRank() const override { return source_; }
-
-  void complete(int source, const std::exception_ptr& error) {
-    source_ = source;
-    if (error) {
-      future_->setError(error);
-    } else {
-      future_->markCompleted(outputs_);
-    }
-    finish(error);
-  }
-
- private:
-  Tensors outputs_;
-  c10::intrusive_ptr<c10::ivalue::Future> future_ =
-      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-  int source_ = -1;
-};
 
 void require_dense(const at::Tensor& tensor) {
   if (!tensor.is_cpu() || tensor.layout() != at::kStrided || !tensor.is_non_overlapping_and_dense()) {
@@ -60,10 +35,9 @@ char* address(const at::Tensor& tensor) {
 }
 
 Op op_of(const c10d::ReduceOp& op) {
-  // In the order of c10d::ReduceOp.
-  constexpr std::array ops = {Op::Sum, Op::Average, Op::Product, Op::Min, Op::Max, Op::And, Op::Or, Op::Xor};
-  if (op.op_ >= ops.size()) throw Error("the MPI process group has no premultiplied sum");
-  return ops.at(op.op_);
+  const std::optional<Op> known = from_c10d(op);
+  if (!known) throw Error("the MPI process group has no premultiplied sum");
+  return *known;
 }
 
 class MpiBackend final : public c10d::Backend {
@@ -242,7 +216,7 @@ class MpiBackend final : public c10d::Backend {
 
   WorkPointer start(OpType type, Tensors outputs, Tensors inputs, std::function<void(Requests&)> post,
                     std::function<void()> afterwards = nullptr) {
-    auto work = c10::make_intrusive<MpiWork>(type, std::move(outputs));
+    auto work = c10::make_intrusive<FutureWork>(type, std::move(outputs));
     auto done = [work, inputs = std::move(inputs), afterwards = std::move(afterwards)](int source,
                                                                                        std::exception_ptr error) {
       try {
@@ -250,7 +224,7 @@ class MpiBackend final : public c10d::Backend {
       } catch (const std::exception&) {
         error = std::current_exception();
       }
-      work->complete(source, error);
+      work->complete(error, source);
     };
     submit({std::move(post), std::move(done), timeout_, c10d::isP2POp(type) ? nullptr : this});
     return work;

@@ -23,6 +23,12 @@ Work reduce_async(const at::Tensor& tensor, int dst = 0, Reduction op = Op::Sum,
 at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction op = Op::Sum, const Group& group = {});
 Work reduce_scatter_async(const at::Tensor& tensor, Reduction op = Op::Sum, const Group& group = {});
 
+/// reduce_scatter with no allocation. `tensor` has size() times the elements of `output`, which is returned.
+at::Tensor reduce_scatter_into(const at::Tensor& output, const at::Tensor& tensor, Reduction op = Op::Sum,
+                               const Group& group = {});
+Work reduce_scatter_into_async(const at::Tensor& output, const at::Tensor& tensor, Reduction op = Op::Sum,
+                               const Group& group = {});
+
 /// Fills `tensor` with that of `src`, and returns it. A receiver that passes an undefined tensor gets a new one,
 /// and in the async form first waits for its shape.
 at::Tensor broadcast(const at::Tensor& tensor, int src = 0, const Group& group = {});

@@ -9,6 +9,7 @@
 #include <idist/one_rank.hpp>
 #include <idist/op.hpp>
 #include <idist/parallel.hpp>
+#include <idist/shared_memory.hpp>
 #include <idist/supervision.hpp>
 #include <idist/values.hpp>
 #include <idist/work.hpp>

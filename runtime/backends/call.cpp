@@ -1,6 +1,7 @@
-#include "runtime/core/ledger.hpp"
+#include "runtime/backends/call.hpp"
 
 #include <algorithm>
+#include <vector>
 
 namespace idist::detail {
 namespace {
@@ -17,43 +18,6 @@ const char* preposition(Verb verb) {
 }
 
 }  // namespace
-
-Call& Call::of(at::ScalarType type, c10::IntArrayRef sizes, bool gpu) {
-  dtype = static_cast<std::int8_t>(type);
-  on_gpu = gpu;
-  axes = 0;
-  for (const std::int64_t size : sizes) {
-    if (axes < shape.size()) {
-      shape[axes++] = size;
-    } else {
-      shape.back() *= size;
-    }
-  }
-  return *this;
-}
-
-Call& Call::with(Op reduction) {
-  op = static_cast<std::int8_t>(reduction);
-  return *this;
-}
-
-std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
-  // Each step can be undone, so fingerprints that differ once stay different under equal calls.
-  hash = (hash ^ value) * 0x9e3779b97f4a7c15 + 1;
-  return hash ^ (hash >> 29);
-}
-
-Stamp Ledger::append(const Call& call) {
-  for (const std::int64_t field :
-       std::initializer_list<std::int64_t>{static_cast<int>(call.verb), static_cast<int>(call.encoding), call.dtype,
-                                           call.op, call.on_gpu, call.axes, call.root}) {
-    fingerprint_ = mix(fingerprint_, field);
-  }
-  for (const std::int64_t size : call.shape) fingerprint_ = mix(fingerprint_, size);
-  if (entries_.size() == capacity) entries_.pop_front();
-  entries_.push_back({call, fingerprint_});
-  return {call, ++count_};
-}
 
 std::string dtype_name(at::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
 

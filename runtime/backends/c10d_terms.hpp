@@ -1,0 +1,73 @@
+// c10d's terms in ours and back, and the Work that a backend of our own completes.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <span>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "runtime/backends/call.hpp"
+
+namespace idist::detail {
+
+// In the order of Op.
+inline constexpr std::array c10d_ops = {c10d::ReduceOp::SUM,  c10d::ReduceOp::PRODUCT, c10d::ReduceOp::MIN,
+                                        c10d::ReduceOp::MAX,  c10d::ReduceOp::BAND,    c10d::ReduceOp::BOR,
+                                        c10d::ReduceOp::BXOR, c10d::ReduceOp::AVG};
+
+inline c10d::ReduceOp::RedOpType to_c10d(Op op) { return c10d_ops.at(static_cast<std::size_t>(op)); }
+
+// Nothing for a premultiplied sum.
+inline std::optional<Op> from_c10d(const c10d::ReduceOp& op) {
+  const auto* found = std::ranges::find(c10d_ops, op.op_);
+  return found == c10d_ops.end() ? std::nullopt : std::optional(static_cast<Op>(found - c10d_ops.begin()));
+}
+
+inline Call call_on(Verb verb, const std::vector<at::Tensor>& tensors, bool on_gpu = false) {
+  std::int64_t elements = 0;
+  for (const at::Tensor& tensor : tensors) elements += tensor.numel();
+  return tensors.empty() ? Call{verb} : Call{verb}.of(tensors.front().scalar_type(), {elements}, on_gpu);
+}
+
+inline Call uneven(Call call) {
+  call.shape.front() = Call::any_length;
+  return call;
+}
+
+inline Call reducing(Call call, const auto& options) {
+  return call.with(from_c10d(options.reduceOp).value_or(Op::Sum));
+}
+
+// The backend refuses a position that is out of range.
+inline Call rooted_at(Call call, std::int64_t position, std::span<const int> ranks) {
+  if (position >= 0 && position < std::ssize(ranks)) call.root = ranks[position];
+  return call;
+}
+
+class FutureWork : public c10d::Work {
+ public:
+  FutureWork(c10d::OpType type, std::vector<at::Tensor> outputs) : Work(-1, type), outputs_(std::move(outputs)) {}
+
+  std::vector<at::Tensor> result() override { return outputs_; }
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
+  int sourceRank() const override { return source_; }
+
+  void complete(const std::exception_ptr& error, int source = -1) {
+    source_ = source;
+    if (error) {
+      future_->setError(error);
+    } else {
+      future_->markCompleted(outputs_);
+    }
+    finish(error);
+  }
+
+ private:
+  std::vector<at::Tensor> outputs_;
+  c10::intrusive_ptr<c10::ivalue::Future> future_ =
+      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+  int source_ = -1;
+};
+
+}  // namespace idist::detail
