@@ -1,7 +1,5 @@
 #include "rendezvous/membership/attendance.hpp"
 
-#include <fmt/format.h>
-
 #include <utility>
 
 namespace idistrun::membership {
@@ -114,8 +112,7 @@ void Attendance::check(PeerId peer, Session& session) {
   next_beat_ = std::min(next_beat_, session.gone_at);
   const auto silence = now - std::max(session.heard, context_.woke);
   if (now >= context_.patience_end(session.heard) || (now >= hurry_end_ && silence >= hurried_patience)) {
-    const long seconds = std::min(context_.timing.seconds(), context_.since(session.heard).count() / 1000);
-    return dismiss(peer, fmt::format("it was silent for {} s", seconds), false);
+    return dismiss(peer, silence_verdict(context_.since(session.heard), context_.timing), false);
   }
   if (!session.line || silence >= context_.timing.doubt()) probe(peer, session);
   if (silence >= silence_reported_after && !std::exchange(session.is_reported, true)) {

@@ -5,6 +5,8 @@
 #include <csignal>
 #include <utility>
 
+#include "rendezvous/membership/quorum.hpp"
+
 namespace idistrun::membership {
 namespace {
 
@@ -65,7 +67,7 @@ void Coordinator::admit(LineId line, const Hello& hello, const Route& route) {
   context_.assign(Joined{hello.host, hello.workers});
   has_changed_ = has_status_ = true;
   if (mandate_) mandate_->attend(hello.id);
-  if (mandate_ && !context_.config.has_registry) attendance_.send(peer, mandate_->charter());
+  if (mandate_ && !context_.config.has_registry) attendance_.send(peer, charter_for(hello.id, mandate_->charter()));
   if (!has_begun_ && hello.tenure.generation != unstated) begin();
   if (has_begun_ && std::ssize(roster_.nodes()) >= standing_.other_nodes)
     earliest_start_ = std::min(earliest_start_, context_.now);
@@ -166,8 +168,12 @@ void Coordinator::on(PeerId peer, const Interrupt& message) {
   // A second Ctrl-C on another node, as opposed to one that was sent to all nodes together.
   const bool insists =
       message.signal == SIGKILL || (message.signal == SIGINT && context_.now - interrupted_at_ > SignalMerger::window);
-  if (insists) attendance_.hurry();
-  if (first || insists) stop(insists ? SIGKILL : message.signal, message.delivered);
+  if (insists && !std::exchange(has_killed_, true)) {
+    attendance_.hurry();
+    stop(SIGKILL, message.delivered);
+  } else if (first) {
+    stop(message.signal, message.delivered);
+  }
 }
 
 bool Coordinator::let_leave(PeerId peer) {
@@ -180,6 +186,7 @@ bool Coordinator::let_leave(PeerId peer) {
   }
   roster_.set(peer, State::leaving);
   leavers_.insert(peer);
+  holds_all_leavers_ = holds_all_leavers_ && generation_.has(peer);
   has_changed_ = has_status_ = true;
   if (is_needed) regroup(roster_.host(peer) + " has left");
   if (phase_ == Phase::recording) {

@@ -74,6 +74,7 @@ class Coordinator {
   Time gathering_end() const;
   Standing next_standing() const;
   void record();
+  void publish_charter();
   void release_leavers();
   void start_generation();
   void consider_growth();
@@ -99,11 +100,13 @@ class Coordinator {
   Standing standing_;
   bool is_regrouping_ = false;
   Leftovers leftovers_;
-  std::set<PeerId> leavers_;  // that have not been released
+  std::set<PeerId> leavers_;        // that have not been released
+  bool holds_all_leavers_ = false;  // until the generation has stopped
 
   Generation generation_;
   Ending ending_;
   bool has_certain_failure_ = false;
+  bool has_killed_ = false;
   std::optional<std::string> regroup_reason_;
 
   Time join_deadline_;

@@ -31,6 +31,8 @@ void Coordinator::advance() {
 
 // While the job stops they stay, since the TERM may be on its way to all nodes, and they are owed the verdict then.
 void Coordinator::release_leavers() {
+  // Each node's last word would else go through them all.
+  if (std::exchange(holds_all_leavers_, phase_ == Phase::stopping) && phase_ == Phase::stopping) return;
   std::erase_if(leavers_, [&](PeerId peer) {
     const bool is_held =
         peer == local_peer || generation_.is_busy(peer) || (phase_ == Phase::stopping && generation_.has(peer));
@@ -144,7 +146,19 @@ void Coordinator::record() {
     }
     mandate_->propose(standing, std::move(candidates));
   }
-  if (const auto news = mandate_->take_news()) attendance_.broadcast(*news);
+  publish_charter();
+}
+
+void Coordinator::publish_charter() {
+  const Mandate::Audience audience = mandate_->take_audience();
+  const Charter& charter = mandate_->charter();
+  if (audience == Mandate::Audience::everyone) {
+    for (const auto& [peer, node] : roster_.nodes()) attendance_.send(peer, charter_for(node.hello.id, charter));
+  } else if (audience == Mandate::Audience::council) {
+    for (const Contact& voter : charter.council) {
+      if (const auto peer = attendance_.peer_named(voter.id)) attendance_.send(*peer, charter);
+    }
+  }
 }
 
 void Coordinator::start_generation() {
@@ -152,7 +166,7 @@ void Coordinator::start_generation() {
   standing_ = next_standing();
   leftovers_.end();
   ending_ = {.restarts = standing_.restarts};
-  has_certain_failure_ = false;
+  has_certain_failure_ = has_killed_ = holds_all_leavers_ = false;
   regroup_reason_.reset();
 
   const Config& config = context_.config;
@@ -193,6 +207,9 @@ void Coordinator::consider_growth() {
   growth_at_ = never;
   // Once a node's workers have ended, the job is about to end or to restart.
   if (!may_regroup() || generation_.is_ending()) return;
+  // Nor may each spare of a full job go through all nodes.
+  const Bounds& bounds = context_.config.hello.bounds;
+  if (std::ssize(generation_.seats()) == bounds.max_nodes || generation_.world_size() == bounds.max_workers) return;
   std::vector<PeerId> chosen = roster_.choose();
   if (roster_.size_of(chosen).workers <= generation_.world_size()) return;
   std::erase_if(chosen, [&](PeerId peer) { return generation_.has(peer); });

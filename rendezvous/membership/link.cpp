@@ -1,7 +1,5 @@
 #include "rendezvous/membership/link.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -130,8 +128,8 @@ void Link::tick() {
   if (loss_ || !beats()) return;
   if (context_.now >= expiry()) {
     const bool is_heard = context_.now - heard_ < context_.timing.doubt();
-    const long seconds = std::min(context_.timing.seconds(), context_.since(heard_).count() / 1000);
-    loss_ = {is_heard ? "it is cut off from the other nodes" : fmt::format("it was silent for {} s", seconds)};
+    loss_ = {is_heard ? "it is cut off from the other nodes"
+                      : silence_verdict(context_.since(heard_), context_.timing)};
     return;
   }
   if (!is_welcome_ || context_.now < next_beat_) return;

@@ -5,7 +5,7 @@
 #include <chrono>
 #include <string>
 
-#include "rendezvous/membership/messages.hpp"
+#include "rendezvous/membership/timing.hpp"
 
 namespace idistrun::membership {
 
@@ -16,6 +16,11 @@ inline constexpr std::chrono::seconds hurried_patience{2};
 inline std::string silence_warning(const std::string& host) {
   return host + " has been silent for " + std::to_string(silence_reported_after.count()) +
          " s; it is given up at --node-timeout";
+}
+
+// How a peer was lost. The beats by which a lease outlasts the timeout would only puzzle the user.
+inline std::string silence_verdict(Duration silence, const Timing& timing) {
+  return "it was silent for " + std::to_string(std::min<long>(timing.seconds(), silence.count() / 1000)) + " s";
 }
 
 // For the line between a front and a launcher. Silence is counted in one's own beats and not by the clock, so that a

@@ -11,6 +11,7 @@ Mandate::Mandate(Context& context, const Accession& accession)
     : context_(context),
       standing_(accession.charter.standing),
       council_(accession.charter.council),
+      audience_(by_registry() ? Audience::nobody : Audience::everyone),
       confirmed_(accession.confirmed),
       probation_end_(by_registry() ? never : context.now + call_patience),
       version_(accession.version),
@@ -29,11 +30,12 @@ Mandate::Mandate(Context& context, const Accession& accession)
 void Mandate::issue(const Standing& standing, std::vector<Contact> council, std::vector<Contact> former) {
   if (context_.charter->index > 0 && !context_.charter->council.empty()) confirmed_ = confirmed();
   Charter& next = *context_.charter;
+  const bool keeps_council = council == next.council && former.empty() && next.former.empty();
+  if (!by_registry()) audience_ = std::max(audience_, keeps_council ? Audience::council : Audience::everyone);
   ++next.index;
   next.standing = standing;
   next.council = std::move(council);
   next.former = std::move(former);
-  has_news_ = !by_registry();
   next_write_ = context_.now;
   const auto is_idle = [&](const auto& entry) { return !has_a_vote(next, entry.first); };
   std::erase_if(acknowledged_, is_idle);
@@ -73,10 +75,6 @@ bool Mandate::is_committed() const {
 
 bool Mandate::is_settled() const {
   return charter().former.empty() && charter().standing == standing_ && charter().council == council_ && is_committed();
-}
-
-std::optional<Charter> Mandate::take_news() {
-  return std::exchange(has_news_, false) ? context_.charter : std::nullopt;
 }
 
 void Mandate::acknowledge(const NodeId& id, int index) {

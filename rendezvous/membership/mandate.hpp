@@ -8,6 +8,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "rendezvous/membership/context.hpp"
@@ -34,8 +35,10 @@ class Mandate {
   void propose(const Standing& standing, std::vector<Contact> candidates);
   // Whether the last proposal will outlive this coordinator.
   bool is_settled() const;
-  // A charter to send to every member.
-  std::optional<Charter> take_news();
+  // Who has yet to be sent the charter. Members without a vote use it only to find the council, and sending them each
+  // one would cost the square of their number when many come or go.
+  enum class Audience { nobody, council, everyone };
+  Audience take_audience() { return std::exchange(audience_, Audience::nobody); }
   const Charter& charter() const { return *context_.charter; }
 
   void acknowledge(const NodeId& id, int index);
@@ -61,7 +64,7 @@ class Mandate {
   Context& context_;
   Standing standing_;
   std::vector<Contact> council_;
-  bool has_news_ = false;
+  Audience audience_ = Audience::nobody;
   Time confirmed_;
   Time probation_end_;  // for a winner whose voters have gone over to a later one
   std::optional<std::string> lapse_;

@@ -32,4 +32,12 @@ inline bool has_a_vote(const Charter& charter, const NodeId& id) {
   return sits_on(charter.council, id) || sits_on(charter.former, id);
 }
 
+// A node without a vote never becomes coordinator on this charter, so it is spared the witnesses, which are most of it.
+inline Charter charter_for(const NodeId& id, const Charter& charter) {
+  if (has_a_vote(charter, id)) return charter;
+  return {
+      charter.job,     charter.epoch, charter.index, charter.holder, {.serves_store = charter.standing.serves_store},
+      charter.council, charter.former};
+}
+
 }  // namespace idistrun::membership

@@ -44,8 +44,12 @@ Bytes parse(const sockaddr* address) {
 
 bool is_loopback(const std::string& address) { return is_within(address, "127.0.0.0/8") || is_within(address, "::1"); }
 
+std::string without_localhost(const std::string& host) { return host == "localhost" ? loopback_address : host; }
+
+bool names_loopback(const std::string& host) { return is_loopback(without_localhost(host)); }
+
 std::optional<std::string> interface_of(const std::string& address) {
-  const Bytes wanted = parse(is_within(address, "127.0.0.0/8") ? "127.0.0.1" : address);
+  const Bytes wanted = parse(is_within(address, "127.0.0.0/8") ? loopback_address : address);
   ifaddrs* list = nullptr;
   if (wanted.empty() || getifaddrs(&list) != 0) return std::nullopt;
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);

@@ -7,7 +7,13 @@
 
 namespace idistrun::net {
 
+inline constexpr const char* loopback_address = "127.0.0.1";
+
 bool is_loopback(const std::string& address);
+
+// These two also take names. "localhost" means loopback_address, whatever the name service makes of it.
+std::string without_localhost(const std::string& host);
+bool names_loopback(const std::string& host);
 
 // The interface that holds `address`, if this machine has it.
 std::optional<std::string> interface_of(const std::string& address);

@@ -22,7 +22,6 @@ constexpr auto first_retry = 10ms;
 constexpr auto longest_retry = 500ms;
 // The other ports are seldom ours, and whoever has them should seldom be bothered.
 constexpr auto first_port_only = 1s;
-const std::string loopback = "127.0.0.1";
 
 bool is_own_name(const Meeting& meeting) {
   const std::string& own = meeting.own_hostname;
@@ -62,8 +61,8 @@ class Search {
 
  private:
   void listen_alone() {
-    auto listener = try_listen(executor_, loopback, meeting_.port);
-    if (!listener && meeting_.hosting == Hosting::alone_any_port) listener = try_listen(executor_, loopback, 0);
+    auto listener = try_listen(executor_, loopback_address, meeting_.port);
+    if (!listener && meeting_.hosting == Hosting::alone_any_port) listener = try_listen(executor_, loopback_address, 0);
     if (!listener) {
       throw RendezvousError(
           fmt::format("port {} is in use by another idistrun job; choose another port, or give none and get a free one",
@@ -73,8 +72,8 @@ class Search {
   }
 
   void turn_to(std::size_t index) {
-    std::tie(meeting_.host, meeting_.port) = endpoints_[index];
-    if (meeting_.host == "localhost") meeting_.host = loopback;
+    meeting_.host = without_localhost(endpoints_[index].first);
+    meeting_.port = endpoints_[index].second;
   }
 
   asio::awaitable<bool> attempt() {
@@ -85,7 +84,7 @@ class Search {
       // A node knows its own name, whatever the name service makes of it.
       const bool named = is_own_name(meeting_) || (meeting_.hosting == Hosting::always && !is_list);
       if (named && !is_loopback(meeting_.host) && meeting_.hosting != Hosting::never) {
-        addresses[index].push_back(loopback);
+        addresses[index].emplace_back(loopback_address);
       } else {
         addresses[index] = co_await look_up(meeting_.host);
       }
@@ -219,9 +218,8 @@ class Search {
 }  // namespace
 
 bool Meeting::is_confined() const {
-  const auto is_here = [](const std::string& name) { return name == "localhost" || is_loopback(name); };
-  return is_here(host) && hosting != Hosting::always && more_hosts.empty() &&
-         std::ranges::all_of(more_endpoints, [&](const auto& endpoint) { return is_here(endpoint.first); });
+  return names_loopback(host) && hosting != Hosting::always && more_hosts.empty() &&
+         std::ranges::all_of(more_endpoints, [](const auto& endpoint) { return names_loopback(endpoint.first); });
 }
 
 void Meeting::move_on(int wrong_port) {

@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <boost/asio/post.hpp>
 #include <utility>
 
 #include "rendezvous/net/address.hpp"
@@ -25,7 +24,6 @@ Switchboard::Switchboard(const boost::asio::any_io_executor& executor, Settings 
 
 void Switchboard::start() {
   membership::Hello& hello = settings_.membership.hello;
-  for (const char byte : random_bytes(16)) hello.id += fmt::format("{:02x}", static_cast<unsigned char>(byte));
   if (settings_.has_door) {
     auto listener = try_listen(executor_, is_confined() ? loopback() : "", 0);
     hello.door = listener->acceptor.local_endpoint().port();
@@ -110,14 +108,13 @@ void Switchboard::on_line(membership::Event event) {
 }
 
 std::string Switchboard::loopback() const {
-  return is_loopback(settings_.meeting.host) ? settings_.meeting.host : "127.0.0.1";
+  return is_loopback(settings_.meeting.host) ? settings_.meeting.host : loopback_address;
 }
 
 void Switchboard::perform(const membership::Call& action) {
   const membership::Contact& contact = action.contact;
   if (contact.id == settings_.membership.hello.id) return lines_.call_self(action.line, {loopback(), 0, loopback()});
-  const bool is_here = contact.address.empty() || contact.address == "localhost";
-  lines_.call(action.line, is_here ? loopback() : contact.address, contact.port);
+  lines_.call(action.line, contact.address.empty() ? loopback() : without_localhost(contact.address), contact.port);
 }
 
 std::unique_ptr<Port> Switchboard::open_port(Listener listener) {
@@ -171,14 +168,14 @@ void Switchboard::perform(const membership::OpenStore& action) {
 
 void Switchboard::accept_store_client(Socket socket) {
   if (!node_addresses_ || has_exited_) return;
-  const membership::Route route = route_of(socket);
-  const auto contains = [&](const std::string& network) { return is_within(route.address, network); };
-  if (route.address.empty()) return;
-  if (route.is_near || node_addresses_->contains(route.address) ||
+  const std::string address = remote_address(socket);
+  const auto contains = [&](const std::string& network) { return is_within(address, network); };
+  if (address.empty()) return;
+  if (node_addresses_->contains(address) || route_of(socket).is_near ||
       std::ranges::any_of(settings_.store_networks, contains)) {
     handlers_.store_client(std::move(socket));
   } else if (!std::exchange(warned_of_outsider_, true)) {
-    perform(membership::Warn{"refused a connection to the store from " + route.address +
+    perform(membership::Warn{"refused a connection to the store from " + address +
                              ", which is not one of the job's nodes; --store-allow lets other addresses in"});
   }
 }

@@ -23,7 +23,7 @@ class Switchboard {
  public:
   struct Settings {
     Meeting meeting;
-    membership::Config membership;  // without the id and the door, which are made here
+    membership::Config membership;  // without the door, which is opened here
     bool has_door = false;          // a port of the kernel's choosing, at which the other agents can always call
     std::vector<std::string> store_networks;  // that may reach the store besides the job's nodes
   };

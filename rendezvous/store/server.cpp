@@ -14,8 +14,9 @@ using boost::system::error_code;
 
 }  // namespace
 
-// Waits for readiness instead of holding a buffer, so that thousands of idle clients cost almost nothing. While a
-// reply is stuck it takes no further request, which bounds the outbox to one reply.
+// Holds a buffer for no more than the usual request, so that thousands of idle clients cost almost nothing. Waiting for
+// readiness would need none, but Asio pays a call to epoll_ctl for each such wait. While a reply is stuck it takes no
+// further request, which bounds the outbox to one reply.
 class Server::Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(Server& server, ClientId id, tcp::socket socket) : server_(&server), id_(id), socket_(std::move(socket)) {
@@ -26,9 +27,9 @@ class Server::Connection : public std::enable_shared_from_this<Connection> {
 
   void await_requests() {
     if (std::exchange(reading_, true)) return;
-    socket_.async_wait(tcp::socket::wait_read, [self = shared_from_this()](error_code /*error*/) {
+    socket_.async_read_some(asio::buffer(inbox_), [self = shared_from_this()](error_code error, std::size_t size) {
       self->reading_ = false;
-      if (self->server_) self->read();
+      if (self->server_) error ? self->close() : self->take(size);
     });
   }
 
@@ -45,12 +46,13 @@ class Server::Connection : public std::enable_shared_from_this<Connection> {
   }
 
  private:
-  void read() {
-    std::array<char, 65536> buffer;
-    error_code error;
-    const std::size_t size = socket_.read_some(asio::buffer(buffer), error);
-    if (error && error != asio::error::would_block) return close();
-    parser_.feed({buffer.data(), size});
+  void take(std::size_t size) {
+    parser_.feed({inbox_.data(), size});
+    if (size == inbox_.size()) {
+      std::array<char, 65536> more;
+      error_code left_to_the_next_read;
+      parser_.feed({more.data(), socket_.read_some(asio::buffer(more), left_to_the_next_read)});
+    }
     serve_requests();
   }
 
@@ -96,6 +98,7 @@ class Server::Connection : public std::enable_shared_from_this<Connection> {
   Server* server_;  // null once closed
   ClientId id_;
   tcp::socket socket_;
+  std::array<char, 256> inbox_{};
   RequestParser parser_;
   std::string outbox_;
   std::size_t written_ = 0;

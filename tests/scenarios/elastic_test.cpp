@@ -77,6 +77,17 @@ TEST_CASE("late nodes that come together cost one regrouping") {
   CHECK((first.launches.size() == 2 && first.launches[1].node_count == 5));
 }
 
+TEST_CASE("nodes that come one by one cost no message to each of the others") {
+  const auto messages = [](int count) {
+    auto nodes = elastic_nodes(count, 5, count);
+    for (int node = 5; node < count; ++node) nodes[node].starts_at = 8s + node * Duration(4s) / count;
+    Simulator simulator(nodes, {.last_call = 5s, .work_end = 20s, .latency = 1ms});
+    CHECK(simulator.run().back().launches.back().node_count == count);
+    return simulator.messages();
+  };
+  CHECK(messages(300) < 12 * messages(30));
+}
+
 TEST_CASE("a node that keeps failing gives way to a spare, and comes back only if it must") {
   auto nodes = elastic_nodes(4, 2, 3);
   nodes[3].starts_at = 5s;

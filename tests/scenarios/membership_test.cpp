@@ -137,6 +137,18 @@ TEST_CASE("ten times the nodes cost about ten times the messages") {
   CHECK(messages(1000) < 12 * messages(100));
 }
 
+TEST_CASE("a second Ctrl-C on every node is passed on once") {
+  const auto messages = [](int count) {
+    Simulator simulator(equal_nodes(count), {.stop_time = 20s});
+    for (int node = 0; node < count; ++node) {
+      for (const auto time : {5s, 6s}) simulator.tell(node, time, Interrupt{.signal = SIGINT});
+    }
+    simulator.run();
+    return simulator.messages();
+  };
+  CHECK(messages(200) < 12 * messages(20));
+}
+
 TEST_CASE("host names sort as people count") {
   CHECK(natural_less("n7", "n66"));
   CHECK(natural_less("r2n10", "r10n2"));

@@ -1,0 +1,61 @@
+#include <fmt/format.h>
+
+#include <cstdio>
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "apps/load/loads.hpp"
+#include "launcher/agent/this_machine.hpp"
+#include "launcher/job/plan.hpp"
+#include "launcher/process/spawn.hpp"
+#include "runtime/contract/exit_codes.hpp"
+
+namespace {
+
+using namespace idistrun;
+
+constexpr const char* usage = R"(give one of these
+
+  idist-load store PORT CLIENTS
+      Each client does at 127.0.0.1:PORT what a rank does in init_process_group. They stay until stdin ends.
+
+  idist-load agents OPTIONS PROGRAM
+      Joins the job of a running `idistrun OPTIONS PROGRAM` with agents that start no workers. Each line of stdin is a
+      step, which ends when all of them run a generation together: `join N`, `leave N` or `fail`. At the end of stdin
+      their workers succeed.
+
+Both print a line for each step: its name and its seconds.)";
+
+void report(const std::string& step, load::Clock::duration took) {
+  fmt::print("{} {:.6f}\n", step, std::chrono::duration<double>(took).count());
+  std::fflush(stdout);
+}
+
+void run(const std::vector<std::string>& words) {
+  if (words.size() == 3 && words[0] == "store") {
+    return load::play_store_clients(job::Setting{words[1], "PORT"}.integer(1, 65535),
+                                    job::Setting{words[2], "CLIENTS"}.integer(1, 1 << 20), std::cin, report);
+  }
+  if (words.empty() || words[0] != "agents") throw job::UsageError(usage);
+  const auto plan = job::plan_launch(job::parse_command_line(words), agent::this_machine());
+  const auto* spec = std::get_if<job::JobSpec>(&plan);
+  if (!spec || spec->rendezvous.max_nodes == 1 || spec->rendezvous.registry) {
+    throw job::UsageError(
+        "the job must have several nodes that meet at an endpoint; give --nnodes and --rdzv-endpoint");
+  }
+  load::play_agents(*spec, std::cin, report);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    process::raise_open_file_limit();
+    run({argv + 1, argv + argc});
+    return 0;
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "idist-load: {}\n", error.what());
+    return dynamic_cast<const job::UsageError*>(&error) ? idist::exit_codes::usage : 1;
+  }
+}
