@@ -1,16 +1,19 @@
 idist_launcher_library(job
-  SOURCES binding.cpp command_line.cpp completion.cpp config_file.cpp dry_run.cpp env_file.cpp horovod.cpp hosts.cpp
+  SOURCES binding.cpp command_line.cpp completion.cpp config_file.cpp dry_run.cpp env_file.cpp help.cpp horovod.cpp hosts.cpp
           options.cpp plan.cpp plan_front.cpp plan_output.cpp plan_program.cpp plan_rendezvous.cpp plan_services.cpp
           plan_slurm.cpp settings.cpp text.cpp text_file.cpp worker.cpp
-          endpoints.cpp plan_elastic.cpp plan_registry.cpp)
+          endpoints.cpp plan_elastic.cpp plan_registry.cpp report_query.cpp slots.cpp)
 idist_launcher_library(placement USES job SOURCES carriers.cpp fleet.cpp frames.cpp outcome.cpp reports.cpp)
 idist_launcher_library(process
   SOURCES descendants.cpp descriptor.cpp fan_out.cpp guardian.cpp imports.cpp oom_watch.cpp spawn.cpp)
 idist_launcher_library(output SOURCES line_merger.cpp message.cpp stream_text.cpp writer.cpp)
-idist_launcher_library(diagnosis SOURCES evidence.cpp finding.cpp last_words.cpp verdict.cpp)
-idist_launcher_library(agent USES job placement process output diagnosis net registry store
+idist_launcher_library(diagnosis SOURCES evidence.cpp finding.cpp last_words.cpp quantities.cpp verdict.cpp)
+idist_launcher_library(report USES diagnosis
+  SOURCES cause.cpp event_log.cpp history.cpp jobs.cpp labels.cpp markup.cpp page.cpp tables.cpp timeline.cpp
+          wording.cpp)
+idist_launcher_library(agent USES job placement process output diagnosis report net registry store
   SOURCES agent.cpp carrier.cpp front.cpp front_input.cpp front_line.cpp hardware.cpp journal.cpp log_folder.cpp
-          carrier_pool.cpp host_discovery.cpp open_registry.cpp
+          carrier_pool.cpp host_discovery.cpp open_registry.cpp report_files.cpp
           outlets.cpp preflight.cpp relay.cpp ruling.cpp signal_watch.cpp supervise.cpp take_order.cpp terms.cpp
           this_machine.cpp worker_group.cpp worker_start.cpp)
 
@@ -23,9 +26,14 @@ target_sources(idist_agent PRIVATE agent/hang_watch.cpp agent/inspection.cpp age
                                    agent/probe.cpp agent/python_hook.cpp agent/python_probe.cpp agent/status_client.cpp
                                    agent/survey.cpp)
 
-# The hook's Python becomes part of the binary.
-set(embedded "")
-foreach(name sitecustomize hook witness)
+# --preload.
+target_sources(idist_job PRIVATE job/plan_preload.cpp job/preload.cpp)
+target_sources(idist_process PRIVATE process/fork_line.cpp)
+target_sources(idist_agent PRIVATE agent/fork_server.cpp)
+
+# The Python of the hook and of the fork server becomes part of the binary.
+set(embedded "#pragma once\n")
+foreach(name sitecustomize hook witness fork_entry fork_hazards fork_heap fork_server forked_worker)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS agent/python/${name}.py)
   file(READ agent/python/${name}.py source)
   string(APPEND embedded "inline constexpr const char* python_${name} = R\"python(${source})python\";\n")

@@ -13,4 +13,5 @@ else()
   file(GENERATE OUTPUT remove_rpath.cmake CONTENT "file(RPATH_REMOVE FILE [[$<TARGET_FILE:idistrun>]])\n")
   add_custom_command(TARGET idistrun POST_BUILD VERBATIM
                      COMMAND ${CMAKE_COMMAND} -P ${CMAKE_CURRENT_BINARY_DIR}/remove_rpath.cmake)
+  idist_install_launcher()
 endif()

@@ -4,13 +4,16 @@
 #include <vector>
 
 #include "launcher/agent/front.hpp"
+#include "launcher/agent/report_files.hpp"
 #include "launcher/agent/status_client.hpp"
 #include "launcher/agent/supervise.hpp"
 #include "launcher/agent/take_order.hpp"
 #include "launcher/agent/this_machine.hpp"
 #include "launcher/job/completion.hpp"
 #include "launcher/job/dry_run.hpp"
+#include "launcher/job/help.hpp"
 #include "launcher/job/plan.hpp"
+#include "launcher/job/report_query.hpp"
 #include "launcher/placement/carriers.hpp"
 #include "launcher/process/descriptor.hpp"
 #include "runtime/contract/exit_codes.hpp"
@@ -57,9 +60,11 @@ int run(const std::vector<std::string>& words) {
     return agent::take_order(words.back() == placement::is_copy);
   const job::CommandLine line = job::parse_command_line(words);
   if (line.settings.is_on("help")) return print(job::help_text());
+  if (line.settings.is_on("print-manual")) return print(job::manual_page(version));
   if (line.settings.is_on("version")) return print(version + "\n");
   if (line.settings.is_on("check-build")) return print(version + controllers);
   if (const auto shell = line.settings.find("print-completion")) return print(job::completion_script(*shell));
+  if (const auto logs = job::plan_report(line); !logs.empty()) return print(agent::report_on(logs));
   if (const auto query = job::plan_status(line)) {
     agent::show_status(*query, print);
     return 0;

@@ -28,6 +28,8 @@ namespace {
 
 using idist::exit_codes::launcher_failure;
 
+constexpr int descriptors_per_worker = 6;
+
 class Agent {
  public:
   Agent(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, process::AgentLines lines, int events)
@@ -35,7 +37,8 @@ class Agent {
         spec_(spec),
         outlets_(executor, warner()),
         journal_(spec, outlets_, events),
-        workers_({executor, spec, outlets_, journal_, process::raise_open_file_limit()},
+        fork_server_(executor, spec, outlets_, journal_),
+        workers_({executor, spec, outlets_, journal_, open_files_, fork_server_},
                  {.failed = [this](bool certain) { handle(membership::WorkerFailed{certain}); },
                   .gone = [this](const std::string& evidence) { handle(membership::WorkersGone{evidence}); }}),
         inspection_(executor, spec, journal_, workers_, [this](membership::Note note) { handle(std::move(note)); }),
@@ -55,6 +58,7 @@ class Agent {
                                          .lost = [this] { abandon(); }});
     }
     for (const std::string& notice : spec_.notices) journal_.announce(notice);
+    fork_server_.start(open_files_);
     switchboard_.start();
   }
 
@@ -79,7 +83,8 @@ class Agent {
   void perform(const membership::StopWorkers& action) {
     if (preflight_)
       preflight_->finish({{idist::exit_codes::of_signal(action.signal), "it was stopped during --check"}});
-    workers_.stop(action.signal, action.delivered);
+    const bool started_only_now = fork_server_.stop_waiting();
+    workers_.stop(action.signal, action.delivered && !started_only_now);
   }
   void perform(const membership::SignalWorkers& action) { workers_.signal_workers(action.signal); }
   void perform(const membership::Note& action) { inspection_.hear(action); }
@@ -101,8 +106,11 @@ class Agent {
   }
 
   void launch_workers(const job::Seat& place, const std::optional<job::Obstacle>& obstacle) {
-    inspection_.begin(place);
-    workers_.launch(place, obstacle);
+    const auto launch = [this, place, obstacle] {
+      inspection_.begin(place);
+      workers_.launch(place, obstacle);
+    };
+    obstacle ? launch() : fork_server_.prepare(launch);
   }
 
   void on_signal(int signal, bool delivered) {
@@ -134,6 +142,7 @@ class Agent {
     }
     result_ = result;
     store_.reset();
+    fork_server_.close();
     workers_.remove_scratch();
     pass_on_error_file();
     journal_.finished(result);
@@ -167,8 +176,10 @@ class Agent {
 
   boost::asio::any_io_executor executor_;
   const job::JobSpec& spec_;
+  rlimit open_files_ = process::raise_open_file_limit(descriptors_per_worker * spec_.workers);  // before any thread
   Outlets outlets_;
   Journal journal_;
+  ForkServer fork_server_;
   WorkerGroup workers_;
   Inspection inspection_;
   std::optional<store::Server> store_;

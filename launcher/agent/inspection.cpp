@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "launcher/agent/status_client.hpp"
+#include "launcher/diagnosis/json_text.hpp"
 #include "launcher/process/local_socket.hpp"
 #include "runtime/contract/progress_page.hpp"
 

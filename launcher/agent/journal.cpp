@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "launcher/agent/ruling.hpp"
+#include "launcher/diagnosis/json_text.hpp"
+#include "launcher/diagnosis/quantities.hpp"
 #include "launcher/output/message.hpp"
 #include "runtime/contract/signal_names.hpp"
 
@@ -50,7 +52,7 @@ void Journal::launched() {
 }
 
 void Journal::joined(const std::string& host, int workers) {
-  detail(fmt::format("{} joined with {} worker{}", host, workers, workers == 1 ? "" : "s"));
+  detail(fmt::format("{} joined with {}", host, diagnosis::counted(workers, "worker")));
   record("join", {{"node", host}, {"workers", workers}});
   if (!spec_.front || !spec_.rendezvous.is_elastic) return;
   // Only the coordinator hears of other nodes' joining.
@@ -67,8 +69,8 @@ void Journal::generation_started(const membership::Start& start) {
   generation_ = start.generation;
   if (!std::exchange(started_, true) && spec_.front) tell_front(Kind::started);
   if (start.is_regrouping) {
-    announce(fmt::format("generation {} regroups with {} node{}: {}", start.generation, start.node_count,
-                         start.node_count == 1 ? "" : "s", start.reason));
+    announce(fmt::format("generation {} regroups with {}: {}", start.generation,
+                         diagnosis::counted(start.node_count, "node"), start.reason));
   } else if (!start.reason.empty()) {
     announce(fmt::format("restart {} of {}: {}", start.restarts, start.max_restarts, start.reason));
   }
@@ -148,7 +150,7 @@ void Journal::record(const char* event, const Fields& fields) {
             {"host", spec_.hostname},
             {"run_id", spec_.rendezvous.run_id}};
   line.update(fields.object);
-  outlets_.events().write(events_, line.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
+  outlets_.events().write(events_, diagnosis::json_text(line) + "\n");
 }
 
 }  // namespace idistrun::agent

@@ -24,7 +24,7 @@ std::string little_endian(std::size_t value, int bytes) {
 }
 
 // Without compression, and with no field that zipimport does not need.
-std::string zip_archive(const std::map<std::string, std::string_view>& files) {
+std::string zip_archive(const PythonHook::Files& files) {
   const auto zeros = [](std::size_t count) { return std::string(count, '\0'); };
   std::string members, directory;
   for (const auto& [name, content] : files) {
@@ -72,34 +72,40 @@ std::string wrapper_text(const job::ProgramSpec& program) {
 
 }  // namespace
 
-PythonHook::PythonHook(const job::JobSpec& spec) : inherited_path_(users_python_path(spec.environment)) {
+PythonHook::PythonHook(const job::JobSpec& spec, Files fork_server)
+    : inherited_path_(users_python_path(spec.environment)) {
+  const bool serves = !fork_server.empty();
+  if (!serves && !spec.hangs.hooks_python) return;
   std::error_code ignored;
   // The /proc of another PID namespace would lead to some other process's descriptor.
-  if (!spec.hangs.hooks_python || std::filesystem::read_symlink("/proc/self", ignored) != std::to_string(getpid())) {
-    return;
-  }
-  const auto use = inherited_path_ && !inherited_path_->empty() ? job::PathUse::plain
-                                                                : job::use_of_python_path(wrapper_text(spec.program));
+  if (std::filesystem::read_symlink("/proc/self", ignored) != std::to_string(getpid())) return;
+  const bool is_plain = serves || (inherited_path_ && !inherited_path_->empty());
+  const auto use = is_plain ? job::PathUse::plain : job::use_of_python_path(wrapper_text(spec.program));
   if (use == job::PathUse::tests) return;
   const char* earlier = !inherited_path_ ? "unset" : inherited_path_->empty() ? "empty" : "set";
   const std::string settings =
-      idist::progress::agent_address(getpid()) + "\n" + earlier + (use == job::PathUse::guards ? "\nguards" : "\n");
-  const std::string bytes = zip_archive({{"sitecustomize.py", python_sitecustomize},
-                                         {"hook.py", python_hook},
-                                         {"witness.py", python_witness},
-                                         {"settings", settings}});
+      fmt::format("{}\n{}\n{}\n{}", spec.hangs.hooks_python ? idist::progress::agent_address(getpid()) : "", earlier,
+                  use == job::PathUse::guards ? "guards" : "", serves ? "serves" : "");
+  Files files = std::move(fork_server);
+  files.insert({{"sitecustomize.py", python_sitecustomize},
+                {"hook.py", python_hook},
+                {"witness.py", python_witness},
+                {"settings", settings}});
+  const std::string bytes = zip_archive(files);
   const int number = memfd_create(archive_name, MFD_CLOEXEC);
   if (number < 0) return;
   archive_ = {number, "memfd_create"};
   if (write(number, bytes.data(), bytes.size()) != std::ssize(bytes)) archive_ = {};
 }
 
+std::string PythonHook::path() const { return archive_ ? fmt::format("/proc/{}/fd/{}", getpid(), archive_.get()) : ""; }
+
 void PythonHook::add_to(job::Environment& variables) const {
   variables.erase("PYTHONPATH");
   if (inherited_path_) variables["PYTHONPATH"] = *inherited_path_;
   if (!archive_) return;
-  std::string& path = variables["PYTHONPATH"];
-  path = fmt::format("/proc/{}/fd/{}{}{}", getpid(), archive_.get(), path.empty() ? "" : ":", path);
+  std::string& entries = variables["PYTHONPATH"];
+  entries = fmt::format("{}{}{}", path(), entries.empty() ? "" : ":", entries);
 }
 
 }  // namespace idistrun::agent

@@ -9,9 +9,13 @@ namespace idistrun::agent {
 
 class PythonHook {
  public:
-  // If the archive cannot be made, workers go without.
-  explicit PythonHook(const job::JobSpec& spec);
+  using Files = std::map<std::string, std::string_view>;
 
+  // If the archive cannot be made, workers go without. With `fork_server`, it is the archive of that, with its files.
+  explicit PythonHook(const job::JobSpec& spec, Files fork_server = {});
+
+  // Empty if there is no archive.
+  std::string path() const;
   void add_to(job::Environment& variables) const;
 
  private:

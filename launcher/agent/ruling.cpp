@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "launcher/diagnosis/json_text.hpp"
 #include "launcher/diagnosis/verdict.hpp"
 #include "runtime/contract/exit_codes.hpp"
 
@@ -13,20 +14,18 @@ using nlohmann::json;
 static_assert(membership::time_limit_code == idist::exit_codes::time_limit);
 static_assert(membership::rendezvous_failure_code == idist::exit_codes::launcher_failure);
 
-std::string dump(const json& value) { return value.dump(-1, ' ', false, json::error_handler_t::replace); }
-
 std::string details_of(const diagnosis::Verdict& verdict) {
   json details{{"host", verdict.host}};
-  if (!verdict.culprit) return dump(details);
+  if (!verdict.culprit) return diagnosis::json_text(details);
   const diagnosis::Finding& culprit = *verdict.culprit;
   details["rank"] = culprit.rank;
   if (const auto& record = culprit.record) {
     const json extra{{"py_callstack", record->callstack}, {"timestamp", record->timestamp}};
     const int code = culprit.signal != 0 ? -culprit.signal : culprit.exit_code;
     details["error_file"] =
-        dump({{"message", {{"message", record->message}, {"extraInfo", extra}, {"errorCode", code}}}});
+        diagnosis::json_text({{"message", {{"message", record->message}, {"extraInfo", extra}, {"errorCode", code}}}});
   }
-  return dump(details);
+  return diagnosis::json_text(details);
 }
 
 }  // namespace

@@ -11,6 +11,8 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include "launcher/diagnosis/json_text.hpp"
+#include "launcher/diagnosis/quantities.hpp"
 #include "launcher/diagnosis/stacks.hpp"
 #include "launcher/diagnosis/status.hpp"
 #include "launcher/output/message.hpp"
@@ -19,6 +21,8 @@
 
 namespace idistrun::agent {
 namespace {
+
+using diagnosis::counted;
 
 constexpr std::chrono::milliseconds listing_patience{5000}, status_patience{30000}, watch_interval{2000};
 constexpr std::size_t answer_limit = std::size_t{1} << 30;
@@ -46,8 +50,6 @@ std::optional<nlohmann::json> ask_agent(const std::string& address, StatusReques
   auto answer = nlohmann::json::parse(text, nullptr, false);
   return answer.contains("job") ? std::optional(std::move(answer)) : std::nullopt;
 }
-
-std::string counted(int count, const char* noun) { return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s"); }
 
 std::string job_label(const nlohmann::json& job) {
   const std::string id = job.value("run_id", "none");

@@ -1,4 +1,5 @@
 #include "launcher/agent/survey.hpp"
+#include "launcher/diagnosis/json_text.hpp"
 
 #include <nlohmann/json.hpp>
 #include <utility>

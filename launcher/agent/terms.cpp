@@ -1,6 +1,7 @@
 #include "launcher/agent/terms.hpp"
 
 #include "launcher/agent/ruling.hpp"
+#include "launcher/agent/this_machine.hpp"
 #include "rendezvous/net/address.hpp"
 
 namespace idistrun::agent {
@@ -39,7 +40,7 @@ std::string advice(const job::JobSpec& spec) {
     return "every node must reach " + net::join_host_port(host, spec.rendezvous.port) +
            "; --master-addr and --master-port choose another way";
   }
-  if (host != "localhost" && !net::is_loopback(host)) return "on the other nodes, run: " + spec.line_for_other_nodes;
+  if (!net::names_loopback(host)) return "on the other nodes, run: " + spec.line_for_other_nodes;
   return "for the other nodes, run: " + spec.line_for_other_nodes + "\n    " + host +
          " serves this machine only; for several machines, give all of them one node's name in --master-addr";
 }
@@ -52,7 +53,8 @@ net::Meeting meeting(const job::JobSpec& spec) {
 
 membership::Hello hello(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
-  return {.bounds = {nodes.min_nodes, nodes.max_nodes, nodes.is_elastic, nodes.min_workers,
+  return {.id = random_digits(16),
+          .bounds = {nodes.min_nodes, nodes.max_nodes, nodes.is_elastic, nodes.min_workers,
                      nodes.max_workers.value_or(membership::world_size_limit)},
           .node_timeout = nodes.node_timeout,
           .run_id = nodes.stated_run_id,

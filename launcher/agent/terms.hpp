@@ -6,6 +6,7 @@
 
 namespace idistrun::agent {
 
+// With a new identity at each call.
 net::Switchboard::Settings switchboard_settings(const job::JobSpec& spec);
 registry::Timing registry_timing(const job::JobSpec& spec);
 job::Seat seat(const job::JobSpec& spec, const membership::Launch& launch);

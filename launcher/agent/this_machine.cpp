@@ -71,9 +71,11 @@ std::string random_digits(std::size_t bytes) {
 
 job::Machine this_machine() {
   const job::Environment environment = read_environment();
+  std::error_code ignored;
   return {.environment = environment,
           .hostname = read_hostname(),
           .folder = working_folder(environment),
+          .launcher = std::filesystem::read_symlink("/proc/self/exe", ignored),
           .fresh_id = random_uuid(),
           .fresh_secret = random_digits(32),
           .has_terminal = idist::slurm::has_terminal(),

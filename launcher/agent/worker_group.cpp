@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "launcher/agent/this_machine.hpp"
-#include "launcher/diagnosis/verdict.hpp"
+#include "launcher/diagnosis/quantities.hpp"
 #include "launcher/output/message.hpp"
 #include "launcher/process/guardian.hpp"
 #include "runtime/contract/exit_codes.hpp"
@@ -35,7 +35,7 @@ WorkerGroup::WorkerGroup(Site site, Handlers handlers)
 
 void WorkerGroup::launch(const job::Seat& seat, const std::optional<job::Obstacle>& obstacle) {
   // Spared after this node's success, which another node's failure has now undone.
-  if (site_.spec.keep_descendants) process::kill_descendants(process::kill_patience);
+  if (site_.spec.keep_descendants) process::kill_descendants(process::kill_patience, site_.fork_server.own());
   phase_ = Phase::running;
   evidence_ = {.host = site_.spec.hostname};
   stop_signal_ = 0;
@@ -91,6 +91,7 @@ void WorkerGroup::stop(int signal, bool delivered) {
 void WorkerGroup::reap() {
   while (const auto exit = process::reap_one()) {
     if (alive_.contains(exit->pid)) conclude(exit->pid, *exit);
+    site_.fork_server.note(*exit);
   }
   advance();
 }
@@ -114,7 +115,7 @@ void WorkerGroup::signal_groups(int signal) const {
   for (const auto& [pid, _] : alive_) targets.insert(pid);
   // The number of a reaped worker's group is safe to use only while a member is known to hold it.
   if (targets.size() < groups_.size()) {
-    for (const process::Descendant& process : process::descendants()) {
+    for (const process::Descendant& process : descendants()) {
       if (groups_.contains(process.group)) targets.insert(process.group);
     }
   }
@@ -158,17 +159,26 @@ void WorkerGroup::report(diagnosis::Finding finding) {
   if (diagnosis::is_failure(cause) && stop_signal_ == 0) handlers_.failed(diagnosis::is_certain(cause));
 }
 
+std::vector<process::Descendant> WorkerGroup::descendants() const {
+  return process::descendants(site_.fork_server.own());
+}
+
+// The kernel's answer is cheaper, and does not depend on /proc.
+bool WorkerGroup::has_leftovers() const {
+  return site_.fork_server.is_running() ? !descendants().empty() : process::has_children();
+}
+
 void WorkerGroup::advance() {
   if (phase_ == Phase::idle) return;
   const bool succeeded = evidence_.suspects.empty() && stop_signal_ == 0;
-  if (alive_.empty() && (!process::has_children() || (succeeded && site_.spec.keep_descendants))) return finish();
+  if (alive_.empty() && (!has_leftovers() || (succeeded && site_.spec.keep_descendants))) return finish();
   if (phase_ == Phase::running && alive_.empty()) {
     phase_ = Phase::lingering;
     alarm_.set(std::min(Clock::now() + linger_time, grace_end_.value_or(Time::max())));
   }
   // One that forked while the last round was under way has escaped it.
   if (phase_ == Phase::killing) {
-    for (const process::Descendant& process : process::descendants()) kill(process.pid, SIGKILL);
+    for (const process::Descendant& process : descendants()) kill(process.pid, SIGKILL);
   }
 }
 
@@ -197,7 +207,7 @@ void WorkerGroup::report_stragglers() {
 void WorkerGroup::terminate_leftovers() {
   phase_ = Phase::terminating;
   Time end = Clock::now() + std::min<job::Duration>(leftover_grace, site_.spec.grace);
-  for (const process::Descendant& process : process::descendants()) {
+  for (const process::Descendant& process : descendants()) {
     const bool signalled = stop_signal_ != 0 && groups_.contains(process.group);
     if (!signalled) kill(process.pid, SIGTERM);
     // A wrapper script dies of the signal at once, while the program that it started is still saving.
@@ -221,7 +231,7 @@ void WorkerGroup::kill_all(bool after_grace) {
 
 void WorkerGroup::give_up() {
   std::string names;
-  for (const process::Descendant& process : process::descendants()) {
+  for (const process::Descendant& process : descendants()) {
     if (names.size() < 200) names += fmt::format(" {} ({})", process.pid, process::process_name(process.pid));
   }
   site_.journal.warn(

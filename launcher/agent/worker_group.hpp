@@ -3,7 +3,7 @@
 //   idle -> running -> lingering -> terminating -> killing -> idle
 //
 // Once the workers have exited, what they left behind gets a moment to finish, then TERM, then KILL. A generation is
-// reported gone only when no descendant is left.
+// reported gone only when no descendant is left. The fork server belongs to no generation.
 #pragma once
 
 #include <functional>
@@ -59,6 +59,8 @@ class WorkerGroup {
   static diagnosis::LeftBehind collect(const StartedWorker& worker);
   void conclude(pid_t pid, const process::Exit& exit);
   void report(diagnosis::Finding finding);
+  std::vector<process::Descendant> descendants() const;
+  bool has_leftovers() const;
   void advance();
   void on_alarm();
   void report_stragglers();

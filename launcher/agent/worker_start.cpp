@@ -67,7 +67,7 @@ class Starter {
     worker.err = std::make_shared<Relay>(site_.executor, site_.outlets, std::move(err.read_end), std::move(err_plan));
     worker.out->start();
     worker.err->start();
-    worker.pid = process::spawn(command);
+    worker.pid = site_.fork_server.start_worker(command);
     if (in.write_end) stdin_pipes_.push_back(std::move(in.write_end));
     return worker;
   }

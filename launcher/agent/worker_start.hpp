@@ -6,6 +6,7 @@
 #include <system_error>
 #include <vector>
 
+#include "launcher/agent/fork_server.hpp"
 #include "launcher/agent/log_folder.hpp"
 #include "launcher/agent/python_hook.hpp"
 #include "launcher/agent/relay.hpp"
@@ -23,6 +24,7 @@ struct Site {
   Outlets& outlets;
   Journal& journal;
   rlimit open_files;  // as we inherited it
+  ForkServer& fork_server;
   PythonHook python_hook{spec};
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "launcher/diagnosis/json_text.hpp"
 #include "runtime/contract/exit_codes.hpp"
 
 namespace idistrun::diagnosis {
@@ -71,7 +72,7 @@ std::string encode(const Evidence& evidence) {
               {"killed", evidence.killed}, {"paused", evidence.paused}, {"finished", evidence.finished}};
   json& suspects = object["suspects"] = json::array();
   for (const Finding& finding : evidence.suspects) suspects.push_back(to_object(finding));
-  return object.dump(-1, ' ', false, json::error_handler_t::replace);
+  return json_text(object);
 }
 
 Evidence decode(std::string_view text) {

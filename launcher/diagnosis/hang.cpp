@@ -6,8 +6,8 @@
 #include <cmath>
 #include <span>
 
+#include "launcher/diagnosis/quantities.hpp"
 #include "launcher/diagnosis/stacks.hpp"
-#include "launcher/diagnosis/verdict.hpp"
 #include "launcher/diagnosis/waits.hpp"
 #include "runtime/contract/exit_codes.hpp"
 

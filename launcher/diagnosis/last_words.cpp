@@ -21,11 +21,12 @@ constexpr std::string_view traceback_header = "Traceback (most recent call last)
 constexpr auto chain_links = std::to_array<std::string_view>(
     {"During handling of the above exception", "The above exception was the direct cause"});
 
-// What Gloo, NCCL and the store's client say when the other side has gone or does not answer.
+// What Gloo, NCCL, the shm backend and the store's client say when the other side has gone or does not answer.
 constexpr auto communication_signs = std::to_array<std::string_view>(
     {"Connection closed by peer", "connectFullMesh failed", "gloo::IoException", "timeout caused pair closure",
      "DistNetworkError", "DistStoreError", "ncclRemoteError", "Watchdog caught collective operation timeout",
-     "NCCL communicator was aborted"});
+     "NCCL communicator was aborted", "shared memory lost rank", "shared memory timed out",
+     "shared memory was given up"});
 // A download or a database can say these too, so they count only beside the name of one of those libraries.
 constexpr auto general_signs = std::to_array<std::string_view>(
     {"Connection reset by peer", "Connection closed", "Broken pipe", "Timed out waiting", "Socket closed", "Read error",

@@ -53,10 +53,6 @@ void from_json(const nlohmann::json& json, Testimony& testimony) { testimony_fie
 void to_json(nlohmann::json& json, const RankState& state) { state_fields(state, writer_to(json)); }
 void from_json(const nlohmann::json& json, RankState& state) { state_fields(state, reader_of(json)); }
 
-std::string json_text(const nlohmann::json& json, int indent) {
-  return json.dump(indent, ' ', false, nlohmann::json::error_handler_t::replace);
-}
-
 std::string describe(const Wait& wait) {
   std::string text = wait.operation;
   if (wait.number > 0) text += fmt::format(" #{}", wait.number);

@@ -83,9 +83,6 @@ void from_json(const nlohmann::json& json, Testimony& testimony);
 void to_json(nlohmann::json& json, const RankState& state);
 void from_json(const nlohmann::json& json, RankState& state);
 
-// With bytes that are no UTF-8 replaced.
-std::string json_text(const nlohmann::json& json, int indent = -1);
-
 // Such as "all_reduce #118 (float32[4096])".
 std::string describe(const Wait& wait);
 

@@ -9,7 +9,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "launcher/diagnosis/verdict.hpp"
+#include "launcher/diagnosis/quantities.hpp"
 
 namespace idistrun::diagnosis {
 namespace {

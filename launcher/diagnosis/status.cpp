@@ -6,6 +6,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "launcher/diagnosis/quantities.hpp"
 #include "launcher/diagnosis/waits.hpp"
 
 namespace idistrun::diagnosis {
@@ -29,11 +30,6 @@ std::optional<int> most_awaited(const std::vector<Lateness>& ranks) {
   const auto latest = std::ranges::max_element(ranks, {}, &Lateness::weight);
   if (latest == ranks.end() || latest->times == 0) return std::nullopt;
   return static_cast<int>(latest - ranks.begin());
-}
-
-std::string size_text(std::int64_t bytes) {
-  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
-  return mebibytes < 1024 ? fmt::format("{:.0f} MiB", mebibytes) : fmt::format("{:.1f} GiB", mebibytes / 1024);
 }
 
 }  // namespace
@@ -60,8 +56,8 @@ std::string status_text(const Snapshot& job) {
   }
   if (const auto rank = most_awaited(lateness)) {
     const Lateness& late = lateness[*rank];
-    text += fmt::format("the others most often wait for rank {}: it was last to {} recent call{}, by {:.2f} s in all\n",
-                        *rank, late.times, late.times == 1 ? "" : "s", late.seconds);
+    text += fmt::format("the others most often wait for rank {}: it was last to {}, by {:.2f} s in all\n", *rank,
+                        counted(late.times, "recent call"), late.seconds);
   }
   return text;
 }

@@ -7,6 +7,7 @@
 #include <csignal>
 #include <numeric>
 
+#include "launcher/diagnosis/quantities.hpp"
 #include "runtime/contract/exit_codes.hpp"
 #include "runtime/contract/signal_names.hpp"
 
@@ -15,7 +16,6 @@ namespace {
 
 namespace codes = idist::exit_codes;
 
-constexpr std::size_t ranges_shown = 32;
 constexpr std::size_t lost_nodes_shown = 8;
 
 // When a failure made us stop the workers, how they took that says nothing about the cause.
@@ -164,23 +164,9 @@ Verdict decide(const Case& facts) {
   }
   verdict.text = "root cause: " + cause + describe_others(facts, verdict);
   if (facts.restarts > 0) {
-    verdict.text += fmt::format("\nthis was after {} restart{}", facts.restarts, facts.restarts == 1 ? "" : "s");
+    verdict.text += "\nthis was after " + counted(facts.restarts, "restart");
   }
   return verdict;
-}
-
-std::string rank_list(std::vector<int> ranks) {
-  std::ranges::sort(ranks);
-  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t first = 0, ranges = 0; first < ranks.size(); ++ranges) {
-    if (ranges == ranges_shown) return text + fmt::format(" and {} more", ranks.size() - first);
-    std::size_t last = first;
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    text += fmt::format("{}{}", first == 0 ? "" : ",", ranks[first]);
-    if (last > first) text += fmt::format("-{}", ranks[last]);
-    first = last + 1;
-  }
-  return text;
 }
 
 }  // namespace idistrun::diagnosis

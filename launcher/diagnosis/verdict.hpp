@@ -41,7 +41,4 @@ struct Verdict {
 
 Verdict decide(const Case& facts);
 
-// Such as "rank 3" or "ranks 0-4,6-15".
-std::string rank_list(std::vector<int> ranks);
-
 }  // namespace idistrun::diagnosis

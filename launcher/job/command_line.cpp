@@ -12,24 +12,6 @@
 namespace idistrun::job {
 namespace {
 
-constexpr std::string_view examples = R"(Examples:
-  idistrun --nproc-per-node 4 train.py --lr 0.1
-      Four Python workers on this machine.
-  idistrun --nnodes 2 --nproc-per-node 8 --master-addr n1 ./train
-      Run this once on each of two nodes, in any order.
-  idistrun --nnodes 2 --nproc-per-node 8 ./train
-      Under SLURM: after srun, or once in an sbatch script.
-  idistrun -H n1:8,n2:8 ./train
-      The same from any machine, through ssh.
-  idistrun --nproc-per-node gpu --max-restarts 3 --tee 3 --log-dir logs -m pkg.train
-      One worker for each GPU, restarted after a failure, with logs.
-
-Options may be written with underscores, or shortened. PET_NNODES sets --nnodes, and likewise
-for torchrun's other options. TIME is such as 90, 1.5, 30s, 5m or 2h.
-
-Exit codes: that of the worker that caused the failure, or 128 + its signal; 2 bad usage;
-124 time limit or hang; 125 rendezvous or ssh failed, or a node was lost; 126 and 127 PROGRAM cannot be run.)";
-
 // Not unless it starts with a dash and then a letter or another dash: "-1" and "-" are values.
 bool looks_like_option(std::string_view word) {
   return word.size() > 1 && word[0] == '-' && (word[1] == '-' || std::isalpha(static_cast<unsigned char>(word[1])));
@@ -53,6 +35,8 @@ const Option& resolve_long(std::string_view word) {
   // A prefix that is unambiguous under torchrun must not turn ambiguous through an option of ours.
   const auto is_ours = [](const Option* option) { return !option->is_torchruns(); };
   if (!std::ranges::all_of(matches, is_ours)) std::erase_if(matches, is_ours);
+  const auto yields = [](const Option* option) { return option->has(Option::yields_prefix); };
+  if (!std::ranges::all_of(matches, yields)) std::erase_if(matches, yields);
   if (matches.empty()) reject_unknown(word);
   if (matches.size() == 1) return *matches.front();
   std::vector<std::string_view> names;
@@ -117,6 +101,9 @@ class Dialect {
     std::string value(attached.empty() ? std::string_view(take()) : attached.substr(attached.starts_with('=') ? 1 : 0));
     const bool takes_two = option.value.find(' ') != std::string_view::npos;
     if (takes_two && attached.empty() && !rest_.empty() && parse_duration(rest_.front())) value += " " + take();
+    // Without this one, the logs after it would be run as PROGRAM.
+    if (value.empty() && option.name == "report")
+      throw UsageError("--report needs an event log, but its value is empty");
     if (!value.empty()) options_.push_back(fmt::format("--{}={}", option.name, value));
   }
 
@@ -124,14 +111,14 @@ class Dialect {
   std::vector<std::string> options_;
 };
 
-void declare_options(CLI::App& app, Settings& settings) {
+// Only those that are given, since CLI11 compares each new option with all the others.
+void declare_options(CLI::App& app, const std::vector<std::string>& given, Settings& settings) {
   app.set_help_flag();
   for (const Option& option : all_options()) {
-    const std::string flag = fmt::format("--{}", option.name), help(option.help);
-    CLI::Option* declared = option.is_switch()
-                                ? app.add_flag(flag)->description(help)
-                                : app.add_option(flag)->description(help)->type_name(std::string(option.value));
-    declared->group(std::string(option.group))->take_all();
+    const auto is_it = [&](std::string_view word) { return word.substr(2, word.find('=') - 2) == option.name; };
+    if (std::ranges::none_of(given, is_it)) continue;
+    const std::string flag = fmt::format("--{}", option.name);
+    CLI::Option* declared = (option.is_switch() ? app.add_flag(flag) : app.add_option(flag))->take_all();
     declared->each([&settings, &option, flag](const std::string& value) { settings.add(option.name, {value, flag}); });
   }
 }
@@ -143,7 +130,7 @@ CommandLine parse_command_line(const std::vector<std::string>& words) {
   const Dialect dialect{std::span(words).subspan(1)};
   CommandLine line{.launcher = words.front(), .options = dialect.options()};
   CLI::App app;
-  declare_options(app, line.settings);
+  declare_options(app, line.options, line.settings);
   try {
     app.parse(std::vector(line.options.rbegin(), line.options.rend()));
   } catch (const CLI::ParseError& error) {
@@ -161,21 +148,6 @@ CommandLine parse_command_line(const std::vector<std::string>& words) {
     line.arguments.assign(rest.begin() + 1, rest.end());
   }
   return line;
-}
-
-std::string help_text() {
-  std::string text =
-      "Usage: idistrun [options] PROGRAM [arguments]\n\n"
-      "Starts copies of PROGRAM with torchrun's variables, on one node or several, and supervises them.\n";
-  std::string_view group;
-  for (const Option& option : all_options()) {
-    if (option.group != group) text += fmt::format("\n{}:\n", group = option.group);
-    const std::string alias = option.alias.empty() ? "" : fmt::format("-{}, ", option.alias);
-    const char* negation = option.has(Option::negatable) ? "[no-]" : "";
-    const std::string usage = fmt::format("{}--{}{} {}", alias, negation, option.name, option.value);
-    text += fmt::format("  {}\n", trimmed(fmt::format("{:<32} {}", usage, option.help)));
-  }
-  return fmt::format("{}\n{}\n", text, examples);
 }
 
 }  // namespace idistrun::job

@@ -20,6 +20,4 @@ struct CommandLine {
 // `words` starts with the launcher's own name.
 CommandLine parse_command_line(const std::vector<std::string>& words);
 
-std::string help_text();
-
 }  // namespace idistrun::job

@@ -46,6 +46,7 @@ std::string describe_nodes(const JobSpec& spec, const Seat& seat) {
 
 std::string describe_workers(const JobSpec& spec, const Seat& seat) {
   std::string text;
+  if (spec.preload) text = fmt::format("preload: {}\n", fmt::join(spec.preload->modules, ", "));
   for (int local_rank = 0; local_rank < spec.workers; ++local_rank) {
     text += fmt::format("rank {}: {}\n", seat.first_rank + local_rank, shell_line(worker_command(spec, local_rank)));
     if (!spec.cpu_sets.empty()) text += fmt::format("    on CPUs {}\n", fmt::join(spec.cpu_sets[local_rank], ","));

@@ -35,6 +35,7 @@ struct Machine {
   Environment environment;
   std::string hostname;
   std::string folder;    // the working one; empty if it has been removed
+  std::string launcher;  // the real path of this program; empty if unknown
   std::string fresh_id;  // a new UUID
   std::string fresh_secret;
   bool has_terminal = false;

@@ -26,7 +26,8 @@ constexpr std::string_view horovodrun = "Also from horovodrun";
 constexpr std::string_view legacy = "Accepted from torchrun, with no effect";
 
 constexpr auto table = std::to_array<Option>({
-    {workers, "nproc-per-node", "N", "Workers on this node: a number, gpu, xpu, cpu or auto (default 1)", pet},
+    {workers, "nproc-per-node", "N", "Workers on this node: a number, gpu, xpu, cpu or auto (default 1)", pet, "", "",
+     "gpu xpu cpu auto"},
     {workers, "num-proc", "N", "Workers in the whole job", 0, "np"},
     {workers, "module", "", "Run PROGRAM as a Python module", pet, "m"},
     {workers, "no-python", "", "Execute PROGRAM, even if it looks like a Python script", pet},
@@ -36,6 +37,8 @@ constexpr auto table = std::to_array<Option>({
     {workers, "use-env", "", "Do not pass --local-rank=N"},
     {workers, "env", "NAME[=VALUE]", "Give the workers a variable; may be repeated", Option::repeatable, "x"},
     {workers, "env-file", "FILE", "The same from lines of NAME=VALUE; may be repeated", Option::repeatable},
+    {workers, "preload", "MODULES", "Import these Python modules once on each node, and fork the workers from there",
+     Option::repeatable | Option::yields_prefix},
     {workers, "pmi", "", "Serve PMI-1, for programs that use MPICH"},
     {workers, "horovod", "", "Serve Horovod's Gloo rendezvous, for hvd.init()"},
 
@@ -47,14 +50,15 @@ constexpr auto table = std::to_array<Option>({
     {nodes, "node-rank", "N", "This node's rank (default: by scheduler order, else by host name)", pet},
     {nodes, "rdzv-id", "ID", "The job's name; a node with another is refused", pet},
     {nodes, "rdzv-backend", "NAME", "static or c10d, for torchrun's defaults; etcd, etcd-v2 or file, to meet there",
-     pet},
+     pet, "", "", "static c10d etcd etcd-v2 file"},
     {nodes, "rdzv-conf", "K=V,...", "join_timeout, last_call_timeout, is_host, store_type, and etcd's keys", pet},
     {nodes, "standalone", "", "One node, on a free port", pet},
     {nodes, "network-interface", "NAME", "The interface for Gloo and NCCL; may be repeated", Option::repeatable, "",
      "network-interfaces"},
     {nodes, "local-addr", "HOST", "The address by which other nodes reach this node's workers", pet},
     {nodes, "secret-file", "FILE", "Nodes must prove that they know this secret (default IDIST_SECRET)"},
-    {nodes, "store", "WHO", "Who serves the workers' store: launcher or rank0 (default launcher)"},
+    {nodes, "store", "WHO", "Who serves the workers' store: launcher or rank0 (default launcher)", 0, "", "",
+     "launcher rank0"},
     {nodes, "store-allow", "CIDR", "Let more addresses than the nodes' reach the store; may be repeated",
      Option::repeatable},
 
@@ -91,21 +95,25 @@ constexpr auto table = std::to_array<Option>({
     {output, "duplicate-stdout-filters", "LIST", "Collect tee'd lines that hold any of these in filtered_stdout.log",
      pet},
     {output, "duplicate-stderr-filters", "LIST", "The same for filtered_stderr.log", pet},
-    {output, "stdin", "WHO", "Who reads stdin: a rank, all or none (default 0)"},
+    {output, "stdin", "WHO", "Who reads stdin: a rank, all or none (default 0)", 0, "", "", "all none"},
     {output, "events", "FILE", "Append what happens to FILE, as JSON Lines"},
+    {output, "report", "FILE", "Print an HTML page about the job in one or more such files, and start nothing",
+     typed | Option::repeatable},
     {output, "verbose", "", "Say what the launcher does"},
     {output, "quiet", "", "Say nothing but why the job failed"},
 
-    {placement, "bind", "HOW", "Give each worker its own share of the CPUs: none, core or numa (default none)"},
+    {placement, "bind", "HOW", "Give each worker its own share of the CPUs: none, core or numa (default none)", 0, "",
+     "", "none core numa"},
     {placement, "numa-binding", "HOW", "Bind each worker near its GPU: node, socket, exclusive or core-complex",
-     Option::from_torchrun},
+     Option::from_torchrun, "", "", "node socket exclusive core-complex"},
     {placement, "virtual-local-rank", "", "Show each worker only its own GPU, with LOCAL_RANK=0", pet},
 
     {general, "dry-run", "", "Print the nodes, ranks, commands and variables, and start nothing"},
     {general, "check", "", "Before the job, test each node's program, GPUs, shared memory and network"},
     {general, "config", "FILE", "Read options from a TOML file; the command line and PET_* win", typed},
-    {general, "print-completion", "SHELL", "Print a completion script for bash, zsh or tcsh",
-     typed | Option::from_torchrun},
+    {general, "print-completion", "SHELL", "Print a completion script for bash, zsh, fish or tcsh",
+     typed | Option::from_torchrun, "", "", "bash zsh fish tcsh"},
+    {general, "print-manual", "", "Print the man page; read it with man -l -", typed},
     {general, "version", "", "Print the version", typed, "v"},
     {general, "help", "", "Print this text", typed | Option::from_torchrun, "h"},
 
@@ -155,7 +163,7 @@ constexpr auto table = std::to_array<Option>({
     {tuning, "log-without-timestamp"},
 
     {legacy, "monitor-interval", "TIME", "Exits are noticed at once", pet},
-    {legacy, "start-method", "NAME", "Workers are always new processes", pet},
+    {legacy, "start-method", "NAME", "Use --preload to fork workers", pet},
     {legacy, "logs-specs", "NAME", "Python plugins cannot be loaded", Option::from_torchrun},
     {legacy, "event-log-handler", "NAME", "Use --events", pet},
 });

@@ -1,4 +1,5 @@
-// The one table of options. The command line, PET_* variables, config files, --help and completions all read it.
+// The one table of options. The command line, PET_* variables, config files, --help, the man page and completions all
+// read it.
 #pragma once
 
 #include <span>
@@ -12,8 +13,9 @@ struct Option {
     from_variable = 1,  // PET_NAME sets it, as under torchrun
     repeatable = 2,
     command_line_only = 4,
-    from_torchrun = 8,  // although it has no variable
-    negatable = 16,     // --no-NAME turns it off
+    from_torchrun = 8,   // although it has no variable
+    negatable = 16,      // --no-NAME turns it off
+    yields_prefix = 32,  // a shortened name that also fits an older option means that one
   };
 
   std::string_view group;
@@ -23,6 +25,7 @@ struct Option {
   unsigned traits = 0;
   std::string_view alias;       // after one dash
   std::string_view long_alias;  // after two
+  std::string_view choices;     // the words that shells offer for its value
 
   bool is_switch() const { return value.empty(); }
   bool has(Trait trait) const { return (traits & trait) != 0; }

@@ -212,6 +212,7 @@ JobSpec plan_node(const PlanInput& given) {
   note_what_has_no_effect(input, spec.notices);
   spec.program = plan_program(input);
   plan_services(input, spec);
+  plan_preload(input, spec);
   note_idle_nodes(input, spec);
   spec.line_for_other_nodes = line_for_other_nodes(input, spec.rendezvous);
   return spec;

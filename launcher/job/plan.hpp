@@ -36,6 +36,7 @@ RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>&
 ProgramSpec plan_program(const PlanInput& input);
 OutputSpec plan_output(const PlanInput& input, int workers);
 void plan_services(const PlanInput& input, JobSpec& spec);
+void plan_preload(const PlanInput& input, JobSpec& spec);
 
 // Whether the options name etcd or a shared file. A job of one node gets no registry all the same.
 bool plan_registry(const PlanInput& input, RendezvousSpec& spec, std::vector<std::string>& notices);

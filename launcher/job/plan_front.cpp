@@ -6,6 +6,7 @@
 
 #include "launcher/job/env_file.hpp"
 #include "launcher/job/plan.hpp"
+#include "launcher/job/slots.hpp"
 #include "launcher/job/text_file.hpp"
 
 namespace idistrun::job {
@@ -31,56 +32,8 @@ bool is_this_machine(const Host& host, const Machine& machine) {
          (name == "localhost" || name == own || name == own.substr(0, own.find('.')) || machine.has_address(name));
 }
 
-// Gives each host its workers, and drops the hosts that get none.
-void share_out(const Settings& settings, std::vector<Host>& hosts) {
-  if (const auto count = settings.find("nnodes")) {
-    const auto wanted = parse_integer(count->value, 1, static_cast<int>(hosts.size()));
-    if (!wanted) count->reject(fmt::format("{} hosts are listed; leave it out to use them all", hosts.size()));
-    hosts.resize(*wanted);
-  }
-  const auto each = settings.find("nproc-per-node"), total = settings.find("num-proc");
-  // A word such as gpu is for each node to count.
-  if (each && !parse_integer(each->value, INT_MIN, INT_MAX)) {
-    if (total) total->reject("with " + each->origin + " " + each->value + " the nodes count the workers; leave it out");
-    for (Host& host : hosts) host.slots.reset();
-    return;
-  }
-
-  int left = total ? total->integer(1, INT_MAX) : INT_MAX, offered = 0, index = 0;
-  const auto fallback = settings.find("slots-per-host");
-  const int host_count = static_cast<int>(hosts.size());
-  const bool spreads =
-      total && !fallback && std::ranges::none_of(hosts, [](const Host& h) { return h.slots.has_value(); });
-  for (Host& host : hosts) {
-    int slots = host.slots.value_or(fallback ? fallback->integer(1, workers_per_node_limit) : 1);
-    if (spreads) slots = std::min(workers_per_node_limit, (left - 1) / (host_count - index++) + 1);
-    if (each) {
-      slots = each->integer(1, workers_per_node_limit);
-      if (host.slots && slots > *host.slots) each->reject(fmt::format("{} has only {} slots", host.name, *host.slots));
-    }
-    offered += slots;
-    host.slots = std::min(slots, left);
-    left -= *host.slots;
-  }
-  if (total && left > 0) total->reject(fmt::format("the hosts have only {} slots; give more, as in n1:8", offered));
-  std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });
-}
-
 bool is_elastic(const Settings& settings) {
   return elastic_option(settings) || settings.text("nnodes").find(':') != std::string::npos;
-}
-
-// In an elastic job every host keeps its slots, and those that are not needed wait as spares.
-void share_out_slots(Settings settings, std::vector<Host>& hosts) {
-  settings.remove("nnodes");
-  const bool spreads = !settings.find("host-discovery-script") && !settings.find("slots-per-host") &&
-                       std::ranges::none_of(hosts, [](const Host& host) { return host.slots.has_value(); });
-  if (const auto total = settings.find("num-proc"); total && spreads) {
-    const int share = (total->integer(1, INT_MAX) - 1) / static_cast<int>(hosts.size()) + 1;
-    settings.add("slots-per-host", {std::to_string(std::min(share, workers_per_node_limit)), total->origin});
-  }
-  settings.remove("num-proc");
-  share_out(settings, hosts);
 }
 
 std::vector<FrontSpec::Node> as_nodes(const std::vector<Host>& hosts, const Machine& machine) {
@@ -97,7 +50,7 @@ FrontSpec::Discovery plan_discovery(const PlanInput& input, const Setting& scrip
   const std::string path = script.value.find('/') == std::string::npos ? "./" + script.value : script.value;
   const auto read = [settings = input.settings, machine = input.machine](std::string_view output) {
     std::vector<Host> hosts = parse_discovered_hosts(output);
-    share_out_slots(settings, hosts);
+    share_out_elastic(settings, hosts);
     return as_nodes(hosts, machine);
   };
   return {is_file ? shell_line({path}) : script.value, read};
@@ -132,7 +85,7 @@ std::vector<FrontSpec::Node> plan_nodes(const PlanInput& input, const Setting& o
   }
   std::vector<Host> hosts = settings.find("hosts") ? parse_hosts(settings.all("hosts"))
                                                    : parse_host_file(input.read(option, text_file_limit), option.value);
-  is_elastic(settings) ? share_out_slots(settings, hosts) : share_out(settings, hosts);
+  is_elastic(settings) ? share_out_elastic(settings, hosts) : share_out(settings, hosts);
   return as_nodes(hosts, input.machine);
 }
 

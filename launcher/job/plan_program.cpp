@@ -66,9 +66,23 @@ std::string name_of(const std::string& program, const std::vector<std::string>& 
   return file_name(runs_script ? *script : program);
 }
 
+// The Python of the environment into which pip installed the launcher. Merely lying beside one must not override an
+// activated environment. Nor must pipx or uv tool, which make one that has no torch.
+std::optional<std::string> own_python(const Machine& machine) {
+  const std::string bin = machine.launcher.substr(0, machine.launcher.rfind('/'));
+  if (!bin.ends_with("/bin")) return std::nullopt;
+  const std::string prefix = bin.substr(0, bin.rfind('/') + 1);
+  std::string python = bin + "/python3";
+  const auto has = [&](const char* name) { return machine.inspect(prefix + name).kind != Kind::missing; };
+  if (!has("share/idistrun/from-wheel")) return std::nullopt;
+  if (has("pipx_metadata.json") || has("uv-receipt.toml") || !is_runnable(machine.inspect(python))) return std::nullopt;
+  return python;
+}
+
 std::string find_python(const Machine& machine, ProgramSpec& spec) {
   const auto chosen = variable_setting(machine.environment, "PYTHON_EXEC");
-  const std::string name = chosen ? chosen->value : locate("python3", machine) ? "python3" : "python";
+  const std::string name =
+      chosen ? chosen->value : own_python(machine).value_or(locate("python3", machine) ? "python3" : "python");
   find_executable(name, machine, spec);
   if (spec.obstacle) {
     spec.obstacle->text +=

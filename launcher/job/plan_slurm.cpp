@@ -27,12 +27,12 @@ namespace {
 bool is_worker(const Environment& environment) { return environment.contains(idist::variables::restart_count); }
 
 std::optional<idist::slurm::Step> slurm_step(const Machine& machine) {
+  const auto variables = [&](const char* name) {
+    const auto setting = variable_setting(machine.environment, name);
+    return setting ? std::optional(setting->value) : std::nullopt;
+  };
   try {
-    return idist::slurm::read_step([&](const char* name) {
-      const auto setting = variable_setting(machine.environment, name);
-      const bool is_stale = std::string_view(name) == idist::slurm::pty_variable && !machine.has_terminal;
-      return setting && !is_stale ? std::optional(setting->value) : std::nullopt;
-    });
+    return idist::slurm::read_step(variables, machine.has_terminal);
   } catch (const std::invalid_argument& error) {
     throw UsageError(error.what());
   }

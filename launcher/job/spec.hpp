@@ -78,6 +78,14 @@ struct ProgramSpec {
   std::optional<Obstacle> obstacle;
 };
 
+// A Python that imports modules, and from which the workers are forked.
+struct PreloadSpec {
+  std::vector<std::string> modules;
+  std::string interpreter;
+  std::vector<std::string> words;  // its options, and then the script, module or code that it runs
+  std::size_t first_argument = 0;  // where the script's own arguments begin in a worker's command
+};
+
 enum class Stream { out = 1, err = 2 };
 
 struct Route {
@@ -135,6 +143,7 @@ struct JobSpec {
   Environment environment;  // what workers inherit
   RendezvousSpec rendezvous;
   ProgramSpec program;
+  std::optional<PreloadSpec> preload;
   OutputSpec output;
 
   bool serves_horovod = false;

@@ -7,9 +7,8 @@
 #include <csignal>
 #include <filesystem>
 #include <map>
-#include <sstream>
 
-#include "launcher/process/descriptor.hpp"
+#include "launcher/process/proc_file.hpp"
 
 namespace idistrun::process {
 namespace {
@@ -28,20 +27,16 @@ std::vector<pid_t> all_pids() {
 }
 
 std::optional<Descendant> describe(pid_t pid) {
-  constexpr int foreground_field = 8, blocked_field = 32;
-  const std::string stat = peek_file("/proc/" + std::to_string(pid) + "/stat");
-  const auto name_end = stat.rfind(')');  // the name may hold anything
-  if (name_end == std::string::npos) return std::nullopt;
-  std::istringstream fields(stat.substr(name_end + 1));
-  Descendant found{pid};
-  std::string skipped;
-  fields >> skipped >> found.parent >> found.group >> found.session >> skipped >> found.foreground_group;
-  for (int field = foreground_field + 1; field < blocked_field; ++field) fields >> skipped;
-  std::uint64_t blocked = 0, ignored = 0, caught = 0;
-  fields >> blocked >> ignored >> caught;
-  found.handled_signals = (blocked | caught) & ~ignored;
-
-  return found;
+  using enum ProcStat::Field;
+  const ProcStat stat(pid);
+  if (!stat.exists()) return std::nullopt;
+  const auto mask = [&](ProcStat::Field field) { return stat.get<std::uint64_t>(field); };
+  return Descendant{.pid = pid,
+                    .parent = stat.get<pid_t>(parent),
+                    .group = stat.get<pid_t>(group),
+                    .session = stat.get<pid_t>(session),
+                    .foreground_group = stat.get<pid_t>(foreground_group),
+                    .handled_signals = (mask(blocked) | mask(caught)) & ~mask(ignored)};
 }
 
 double seconds(const timeval& time) {
@@ -51,9 +46,7 @@ double seconds(const timeval& time) {
 }  // namespace
 
 bool Descendant::handles(int signal) const {
-  // While it sits in sigwait, a process shows the signals that it waits for as unblocked.
-  return (handled_signals >> (signal - 1) & 1) != 0 ||
-         peek_file("/proc/" + std::to_string(pid) + "/wchan").find("sigtimedwait") != std::string::npos;
+  return (handled_signals >> (signal - 1) & 1) != 0 || sits_in_sigwait(pid);
 }
 
 std::vector<Descendant> descendants(const Spare& spare) {
@@ -114,7 +107,7 @@ bool is_in_background(pid_t pid) {
 }
 
 std::string process_name(pid_t pid) {
-  const std::string name = peek_file("/proc/" + std::to_string(pid) + "/comm");
+  const std::string name = proc_file(pid, "comm");
   return name.substr(0, name.find('\n'));
 }
 

@@ -1,44 +1,28 @@
 #include "launcher/process/imports.hpp"
 
-#include <elf.h>
-
-#include <cstring>
+#include <algorithm>
 #include <filesystem>
-#include <fstream>
 #include <sstream>
 
+#include "launcher/process/elf_table.hpp"
+
 namespace idistrun::process {
-namespace {
-
-constexpr std::size_t name_table_limit = std::size_t{16} << 20;
-
-bool read_at(std::ifstream& file, std::uint64_t offset, void* into, std::size_t size) {
-  return file.seekg(static_cast<std::streamoff>(offset))
-      .read(static_cast<char*>(into), static_cast<std::streamsize>(size))
-      .good();
-}
-
-}  // namespace
 
 std::vector<std::string> imported_names(const std::string& path) {
+  constexpr std::size_t name_table_limit = std::size_t{16} << 20;
   if (std::error_code ignored; !std::filesystem::is_regular_file(path, ignored)) return {};
   std::ifstream file(path, std::ios::binary);
-  Elf64_Ehdr header{};
-  if (!read_at(file, 0, &header, sizeof header) || std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 ||
-      header.e_ident[EI_CLASS] != ELFCLASS64) {
-    return {};
-  }
-  Elf64_Shdr section{};
-  const auto read_section = [&](std::uint64_t index) {
-    return read_at(file, header.e_shoff + index * sizeof section, &section, sizeof section);
-  };
-  for (unsigned index = 0; index < header.e_shnum && section.sh_type != SHT_DYNAMIC && read_section(index);) ++index;
-  if (section.sh_type != SHT_DYNAMIC || !read_section(section.sh_link) || section.sh_size > name_table_limit) return {};
+  const auto header = read_elf_header(file);
+  if (!header) return {};
+  const auto sections = read_table<Elf64_Shdr>(file, header->e_shoff, header->e_shnum);
+  const auto dynamic = std::ranges::find(sections, Elf64_Word{SHT_DYNAMIC}, &Elf64_Shdr::sh_type);
+  if (dynamic == sections.end() || dynamic->sh_link >= sections.size()) return {};
+  const Elf64_Shdr& strings = sections[dynamic->sh_link];
+  if (strings.sh_size > name_table_limit) return {};
 
-  std::string table(section.sh_size, '\0');
-  if (!read_at(file, section.sh_offset, table.data(), table.size())) return {};
+  const auto table = read_table<char>(file, strings.sh_offset, strings.sh_size);
   std::vector<std::string> names;
-  std::istringstream entries(table);
+  std::istringstream entries(std::string(table.begin(), table.end()));
   for (std::string name; std::getline(entries, name, '\0');) names.push_back(name);
   return names;
 }

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <cstring>
 #include <fstream>
 #include <set>
@@ -57,21 +58,29 @@ std::vector<std::string> local_listeners(std::string_view prefix) {
   return {names.begin(), names.end()};
 }
 
-Greeting read_greeting(int socket) {
-  Greeting greeting;
-  iovec data{&greeting.letter, 1};
+std::optional<Parcel> receive_parcel(int socket, std::size_t limit) {
+  Parcel parcel{.text = std::string(limit, '\0')};
+  iovec data{parcel.text.data(), limit};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
   // With room for no more than one descriptor, so that the kernel closes any others.
   msghdr message{
       .msg_iov = &data, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = CMSG_LEN(sizeof(int))};
-  if (recvmsg(socket, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT) != 1) return {};
+  const ssize_t size = recvmsg(socket, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+  if (size < 0 && errno == EAGAIN) return std::nullopt;
+  if (size <= 0) return Parcel();
+  parcel.text.resize(size);
   const cmsghdr* header = CMSG_FIRSTHDR(&message);
   if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof(int))) {
     int number = -1;
     std::memcpy(&number, CMSG_DATA(header), sizeof number);
-    greeting.attached = {number, "recvmsg"};
+    parcel.attached = {number, "recvmsg"};
   }
-  return greeting;
+  return parcel;
+}
+
+Greeting read_greeting(int socket) {
+  Parcel parcel = receive_parcel(socket, 1).value_or(Parcel());
+  return {parcel.text.empty() ? '\0' : parcel.text.front(), std::move(parcel.attached)};
 }
 
 }  // namespace idistrun::process

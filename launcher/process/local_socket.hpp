@@ -23,6 +23,14 @@ std::optional<pid_t> own_peer(int socket);
 // The names with that prefix at which some process listens.
 std::vector<std::string> local_listeners(std::string_view prefix);
 
+struct Parcel {
+  std::string text;  // empty if the socket is closed
+  Descriptor attached;
+};
+
+// Reads up to `limit` bytes, with the descriptor that was sent along. Nothing if none have come yet.
+std::optional<Parcel> receive_parcel(int socket, std::size_t limit);
+
 struct Greeting {
   char letter = 0;  // 0 if none came
   Descriptor attached;

@@ -30,7 +30,7 @@ struct Failure {
   bool in_exec;
 };
 
-// All that the child needs, made before the fork: after it, another thread may hold the allocator's lock for ever.
+// All that the child needs. It runs in our memory, beside our threads, so it may make nothing but system calls.
 struct Preparation {
   std::vector<char*> arguments;
   std::vector<char*> environment;
@@ -95,22 +95,32 @@ bool move_beside_streams(int fourth, int& report) {
   _exit(write(report, &failure, sizeof failure) < 0 ? 126 : 127);
 }
 
+// Unlike fork, this costs the same however much memory we hold. The child borrows this function's frame, so nothing
+// else may live in it. It could also run a signal handler of ours, but the launcher has none.
+[[gnu::noinline]] pid_t start_child(const Command& command, const Preparation& ready, int report) {
+  const pid_t pid = vfork();  // NOLINT(bugprone-unsafe-functions): posix_spawn cannot set limits or a death signal
+  if (pid == 0) become(command, ready, report);
+  return pid;
+}
+
 }  // namespace
 
-rlimit raise_open_file_limit() {
+rlimit raise_open_file_limit(int expected) {
   rlimit old{};
   getrlimit(RLIMIT_NOFILE, &old);
   const rlimit raised{old.rlim_max, old.rlim_max};
   setrlimit(RLIMIT_NOFILE, &raised);
+  const int highest = static_cast<int>(std::min<rlim_t>(expected, old.rlim_max - 1));
+  if (const int spare = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, highest); spare >= 0) close(spare);
   return old;
 }
 
 pid_t spawn(const Command& command) {
+  // A failure cannot come back through memory, since emulators and TSan turn vfork into fork.
   Pipe report = open_pipe();
   const Preparation ready = prepare(command);
-  const pid_t pid = fork();
+  const pid_t pid = start_child(command, ready, report.write_end.get());
   if (pid < 0) throw std::system_error(errno, std::generic_category(), "fork");
-  if (pid == 0) become(command, ready, report.write_end.get());
 
   report.write_end = {};
   Failure failure{};

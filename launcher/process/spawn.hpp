@@ -28,7 +28,8 @@ struct ExecError : std::system_error {
 };
 
 // Raises our limit on open files as far as it goes. Returns the old one, for workers: select() breaks above 1024.
-rlimit raise_open_file_limit();
+// Also grows the kernel's table to `expected` of them: once there are threads, each doubling stalls for milliseconds.
+rlimit raise_open_file_limit(int expected = 0);
 
 // Only from the main thread, since the kernel's kill follows the thread that forked. Throws std::system_error.
 pid_t spawn(const Command& command);

@@ -1,7 +1,6 @@
 #include "launcher/process/symbols.hpp"
 
 #include <cxxabi.h>
-#include <elf.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -9,10 +8,11 @@
 #include <memory>
 #include <sstream>
 
+#include "launcher/process/elf_table.hpp"
+
 namespace idistrun::process {
 namespace {
 
-constexpr std::size_t table_limit = std::size_t{256} << 20;
 constexpr std::size_t symbol_name_limit = 4096;
 
 struct Mapping {
@@ -35,18 +35,6 @@ std::vector<Mapping> code_mappings(const std::string& process) {
   return mappings;
 }
 
-// Empty if the file is too short.
-template <class Entry>
-std::vector<Entry> read_table(std::ifstream& file, std::uint64_t position, std::uint64_t count) {
-  if (count > table_limit / sizeof(Entry)) return {};
-  std::vector<Entry> table(count);
-  file.clear();
-  file.seekg(static_cast<std::streamoff>(position));
-  file.read(reinterpret_cast<char*>(table.data()), static_cast<std::streamsize>(count * sizeof(Entry)));
-  if (!file) table.clear();
-  return table;
-}
-
 std::string demangled_name(std::ifstream& file, std::uint64_t position) {
   std::string name(symbol_name_limit, '\0');
   file.seekg(static_cast<std::streamoff>(position));
@@ -61,14 +49,14 @@ std::string demangled_name(std::ifstream& file, std::uint64_t position) {
 Symbol look_up(const std::string& path, std::uint64_t position) {
   Symbol symbol{.offset = position};
   std::ifstream file(path, std::ios::binary);
-  const auto header = read_table<Elf64_Ehdr>(file, 0, 1);
-  if (header.empty() || header[0].e_ident[EI_CLASS] != ELFCLASS64) return symbol;
-  for (const Elf64_Phdr& segment : read_table<Elf64_Phdr>(file, header[0].e_phoff, header[0].e_phnum)) {
+  const auto header = read_elf_header(file);
+  if (!header) return symbol;
+  for (const Elf64_Phdr& segment : read_table<Elf64_Phdr>(file, header->e_phoff, header->e_phnum)) {
     if (segment.p_type == PT_LOAD && position - segment.p_offset < segment.p_filesz) {
       symbol.offset = position - segment.p_offset + segment.p_vaddr;
     }
   }
-  const auto sections = read_table<Elf64_Shdr>(file, header[0].e_shoff, header[0].e_shnum);
+  const auto sections = read_table<Elf64_Shdr>(file, header->e_shoff, header->e_shnum);
   for (const Elf64_Shdr& section : sections) {
     if ((section.sh_type != SHT_SYMTAB && section.sh_type != SHT_DYNSYM) || section.sh_link >= sections.size())
       continue;

@@ -4,21 +4,11 @@
 #include <unistd.h>
 
 #include <cstring>
-#include <iterator>
-#include <sstream>
-#include <vector>
 
-#include "launcher/process/descriptor.hpp"
+#include "launcher/process/proc_file.hpp"
 
 namespace idistrun::process {
 namespace {
-
-std::string proc_file(pid_t pid, const char* name) { return peek_file("/proc/" + std::to_string(pid) + "/" + name); }
-
-std::vector<std::string> words_in(const std::string& text) {
-  std::istringstream stream(text);
-  return {std::istream_iterator<std::string>(stream), {}};
-}
 
 bool can_be_resumed(std::int64_t call) {
 #ifdef __x86_64__
@@ -32,20 +22,19 @@ bool can_be_resumed(std::int64_t call) {
 }  // namespace
 
 std::optional<Vitals> read_vitals(pid_t pid) {
-  // As proc(5) numbers them.
-  enum Field { state = 3, parent, session = 6, first_time = 14, last_time = 17, birth = 22, resident = 24 };
-  const std::string stat = proc_file(pid, "stat");
-  const auto fields = words_in(stat.substr(stat.rfind(')') + 1));  // the name may hold anything
-  if (fields.size() <= resident - state || fields[0] == "Z") return std::nullopt;
-  const auto number = [&](int field) { return std::strtoll(fields[field - state].c_str(), nullptr, 10); };
-  long long ticks = 0;
-  for (int field = first_time; field <= last_time; ++field) ticks += number(field);
-  return Vitals{.state = fields[0][0],
-                .parent = static_cast<pid_t>(number(parent)),
-                .session = static_cast<pid_t>(number(session)),
-                .birth = static_cast<std::uint64_t>(number(birth)),
-                .cpu_seconds = static_cast<double>(ticks) / static_cast<double>(sysconf(_SC_CLK_TCK)),
-                .resident_bytes = number(resident) * sysconf(_SC_PAGESIZE)};
+  using enum ProcStat::Field;
+  const ProcStat stat(pid);
+  if (!stat.exists() || stat.letter() == 'Z') return std::nullopt;
+  double ticks = 0;
+  for (const auto field : {user_time, system_time, childrens_user_time, childrens_system_time}) {
+    ticks += stat.get<double>(field);
+  }
+  return Vitals{.state = stat.letter(),
+                .parent = stat.get<pid_t>(parent),
+                .session = stat.get<pid_t>(session),
+                .birth = stat.get<std::uint64_t>(birth),
+                .cpu_seconds = ticks / static_cast<double>(sysconf(_SC_CLK_TCK)),
+                .resident_bytes = stat.get<long>(resident) * sysconf(_SC_PAGESIZE)};
 }
 
 bool would_catch(pid_t pid, int signal) {
@@ -55,9 +44,7 @@ bool would_catch(pid_t pid, int signal) {
     return field != std::string::npos &&
            (std::strtoull(&status[field + std::strlen(mask)], nullptr, 16) >> (signal - 1) & 1) != 0;
   };
-  // While it sits in sigwait, a thread shows the signals that it would take that way as unblocked.
-  return is_in("\nSigCgt:") && !is_in("\nSigBlk:") && !is_in("\nSigPnd:") &&
-         proc_file(pid, "wchan").find("sigtimedwait") == std::string::npos;
+  return is_in("\nSigCgt:") && !is_in("\nSigBlk:") && !is_in("\nSigPnd:") && !sits_in_sigwait(pid);
 }
 
 std::optional<SystemCall> interruptible_call(pid_t pid) {

@@ -2,6 +2,7 @@
 #include "launcher/diagnosis/verdict.hpp"
 #include "launcher/output/line_merger.hpp"
 #include "launcher/output/message.hpp"
+#include "launcher/report/page.hpp"
 #include "tests/fuzz/input.hpp"
 
 using namespace idistrun;
@@ -29,10 +30,25 @@ void try_merging(std::string_view input, bool terminal) {
   require(out == input);
 }
 
+void try_page(std::string_view input) {
+  report::EventLog log;
+  try {
+    log.begin_file("events");
+    log.add(input.substr(0, input.size() / 2));
+    log.add(input.substr(input.size() / 2));
+    log.end_file();
+    // The seed's texts are full of this tag, which the page has no use for.
+    require(report::page(log).find("<x") == std::string::npos);
+  } catch (const report::BadLog&) {
+    return;
+  }
+}
+
 }  // namespace
 
 void try_input(std::string_view input) {
   try_report(std::string(input));
+  try_page(input);
   try_merging(input, true);
   try_merging(input, false);
 }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 
 #include "tests/unit/plan_job.hpp"
@@ -75,4 +76,24 @@ TEST_CASE("ranks above 9 can be redirected") {
   CHECK_FALSE(output.route(11, Stream::err).to_console);
   CHECK(output.route(11, Stream::out).to_console);
   CHECK(output.route(1, Stream::err).to_console);
+}
+
+TEST_CASE("a launcher that pip has put in an environment prefers that environment's Python") {
+  const auto python = [](const Words& files, const Environment& environment = {}) {
+    Machine machine = imagined_machine();
+    machine.launcher = "/env/bin/idistrun";
+    machine.environment.insert(environment.begin(), environment.end());
+    machine.inspect = [&files, others = machine.inspect](const std::string& path) {
+      const bool exists = path.starts_with("/env/") && std::ranges::count(files, path.substr(5)) > 0;
+      return exists ? FileFacts{FileFacts::Kind::file, true} : others(path);
+    };
+    return std::get<JobSpec>(plan_launch(parse_command_line({"idistrun", "a.py"}), machine)).program.command.front();
+  };
+  const std::string from_wheel = "share/idistrun/from-wheel";
+  CHECK(python({"bin/python3", from_wheel}) == "/env/bin/python3");
+  CHECK(python({from_wheel}) == "/bin/python3");
+  CHECK(python({"bin/python3", "pyvenv.cfg", "conda-meta"}) == "/bin/python3");
+  CHECK(python({"bin/python3", from_wheel, "pipx_metadata.json"}) == "/bin/python3");
+  CHECK(python({"bin/python3", from_wheel, "uv-receipt.toml"}) == "/bin/python3");
+  CHECK(python({"bin/python3", from_wheel}, {{"PYTHON_EXEC", "pypy"}}) == "/bin/pypy");
 }

@@ -7,6 +7,10 @@ import _thread
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import CodeType
+
 GREETING = b"Y"
 STACK_SIGNAL_BELOW_MAX = 3  # as in runtime/contract/progress_page.hpp
 HIGH_DESCRIPTOR = 900  # out of the way of a script that counts on low ones, and within the usual limit
@@ -63,7 +67,7 @@ class Tripwire:
     """Stands in for the finder of a sys.path entry that does not exist, and so hears of imports without an import
     hook that a script could see."""
 
-    def __init__(self, entry: str, line: Line, witness: bytes) -> None:
+    def __init__(self, entry: str, line: Line, witness: "bytes | CodeType") -> None:
         self.entry, self.line, self.witness = entry, line, witness
 
     def find_spec(self, name: str, target: object = None) -> None:
@@ -92,14 +96,15 @@ class Tripwire:
     def serve(self) -> None:
         scope = dict(globals())
         try:
-            exec(compile(self.witness, "<idistrun>", "exec"), scope)
+            code = compile(self.witness, "<idistrun>", "exec") if isinstance(self.witness, bytes) else self.witness
+            exec(code, scope)
             scope["serve"](self.line)
         except Exception:
             # The agent then knows that it cannot look into this rank, and the script's output stays its own.
             self.line.close()
 
 
-def attach(address: str, agent: int, witness: bytes) -> None:
+def attach(address: str, agent: int, witness: "bytes | CodeType") -> None:
     modules, finders = set(sys.modules), set(sys.path_importer_cache)
     try:
         import faulthandler
@@ -118,5 +123,7 @@ def attach(address: str, agent: int, witness: bytes) -> None:
     # Every CPython has such an entry, for a zipped standard library.
     for entry in sys.path:
         if entry.endswith(".zip") and not os.path.exists(entry):
-            sys.path_importer_cache[entry] = Tripwire(entry, line, witness)
+            sys.path_importer_cache[entry] = tripwire = Tripwire(entry, line, witness)
+            # If torch is preloaded, no import may follow.
+            tripwire.find_spec("torch")
             break

@@ -1,0 +1,158 @@
+"""The fork server of --preload. Its Python was started with the workers' own command, and is held in sitecustomize.
+Each fork returns from there, so that Python itself runs the script and ends it, just as it would without a server.
+
+Descriptor 3 is the line to the agent (launcher/agent/fork_server.cpp), which asks for a number of forks at a time.
+"""
+
+from __future__ import annotations
+
+import _socket
+import os
+import sys
+import zipimport
+
+from fork_hazards import Differences, find_hazard, remove_mark_of_openmp
+from fork_heap import FrozenHeap
+from forked_worker import Order, Template
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+LINE = 3
+READY, FORKED, ALL_FORKED, REFUSED = b"R", b"B", b"D", b"N"
+MESSAGE_LIMIT = 1024
+
+signals = sys.modules["_signal"]
+
+
+def refuse(reason: str, line: int = LINE) -> NoReturn:
+    try:
+        os.write(line, (REFUSED + reason.encode(errors="replace"))[:MESSAGE_LIMIT])
+    finally:
+        os._exit(0)
+
+
+def describe(error: BaseException) -> str:
+    return "".join([f"{type(error).__name__}: ", *str(error).splitlines()[:1]])
+
+
+def script_folder() -> str | None:
+    """What Python is going to put first in sys.path."""
+    script = sys.argv[0]
+    if script not in ("-m", "-c"):
+        try:
+            if os.path.isdir(script) or zipimport.zipimporter(script):
+                return os.path.join(os.getcwd(), script)
+        except ImportError:
+            pass
+    if getattr(sys.flags, "safe_path", False):
+        return None
+    return {"-m": os.getcwd(), "-c": ""}.get(script, os.path.dirname(os.path.realpath(script)))
+
+
+def customise_site(watch: Differences) -> None:
+    site = sys.modules["site"]
+    with watch:
+        site.execsitecustomize()
+        if site.ENABLE_USER_SITE:
+            site.execusercustomize()
+    watch.check("sitecustomize")
+
+
+def import_all(modules: str, watch: Differences, template: Template) -> None:
+    folder, working_folder = script_folder(), os.getcwd()
+    if folder is not None:
+        sys.path.insert(0, folder)
+    with template.seeds:
+        for name in modules.split(","):
+            try:
+                with watch:
+                    __import__(name)
+            except BaseException as error:
+                refuse(f"cannot import {name}: {describe(error)}")
+            watch.check(name)
+            if os.getcwd() != working_folder:
+                refuse(f"importing {name} changes the working folder, in which Python has yet to find the script")
+            if hazard := find_hazard():
+                refuse(f"importing {name} {hazard}")
+    if folder in sys.path:
+        sys.path.remove(folder)
+
+
+def fork_blanks(count: int) -> _socket.socket | None:
+    """Forks through a process that exits, so that the agent adopts them. Each returns its own line to the agent."""
+    finished, working = os.pipe()
+    middle = os.fork()
+    if middle:
+        os.close(working)
+        os.read(finished, 1)
+        os.close(finished)
+        os.waitpid(middle, 0)
+        return None
+    os.close(finished)
+    remove_mark_of_openmp()
+    if all(os.fork() for _ in range(count)):
+        os._exit(0)
+    ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    ours.setblocking(True)
+    line = _socket.socket(fileno=LINE)
+    line.setblocking(True)
+    rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, theirs.fileno().to_bytes(4, sys.byteorder))
+    line.sendmsg([FORKED + str(os.getpid()).encode()], [rights])
+    theirs.close()
+    # The number stays taken, so that none of the order's descriptors arrives there.
+    os.dup2(ours.fileno(), line.detach())
+    os.close(working)
+    return ours
+
+
+def take_order(line: _socket.socket, template: Template) -> Order:
+    try:
+        template.begin()
+        _, attached, _, _ = line.recvmsg(1, _socket.CMSG_SPACE(5 * 4))
+        if not attached:
+            os._exit(0)
+        order = Order(list(memoryview(attached[0][2]).cast("i")))
+        # A scheduler may have signalled every process, when this was no worker yet.
+        while signals.sigtimedwait(signals.sigpending(), 0):
+            pass
+        os.close(LINE)
+        template.follow(order)
+        line.send(READY)
+    except BaseException as error:
+        refuse(f"a forked process failed with {describe(error)}", line.fileno())
+    line.close()
+    return order
+
+
+def fork_workers(template: Template) -> None:
+    mask = signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
+    os.write(LINE, READY)
+    while not (line := fork_blanks(int(os.read(LINE, MESSAGE_LIMIT)))):
+        os.write(LINE, ALL_FORKED)
+    order = take_order(line, template)
+    signals.pthread_sigmask(signals.SIG_SETMASK, mask)
+    for stream, printed in enumerate(order.printed, 1):
+        while printed:
+            printed = printed[os.write(stream, printed) :]
+
+
+def serve(settings: str, agent: int) -> None:
+    """Returns only in a worker."""
+    server = os.getpid()
+    try:
+        os.set_inheritable(LINE, False)
+        template = Template(agent)
+        modules, varying, arguments_vary = settings.split("\n")
+        watch = Differences(varying.split(","), bool(arguments_vary), refuse)
+        customise_site(watch)
+        with FrozenHeap():
+            import_all(modules, watch, template)
+        template.complete()
+        fork_workers(template)
+    except BaseException as error:
+        # A worker leads its own session, and the agent already counts on it.
+        if os.getsid(0) != server:
+            raise
+        refuse(f"the fork server failed with {describe(error)}")

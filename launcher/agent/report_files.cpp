@@ -1,0 +1,47 @@
+#include "launcher/agent/report_files.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <system_error>
+
+#include "launcher/agent/supervise.hpp"
+#include "launcher/job/settings.hpp"
+#include "launcher/process/descriptor.hpp"
+#include "launcher/report/page.hpp"
+
+namespace idistrun::agent {
+namespace {
+
+void read_log(const std::string& path, report::EventLog& log) {
+  constexpr std::size_t piece_bytes = 1 << 16;
+  const bool is_stdin = path == "-";
+  try {
+    const process::Descriptor file(is_stdin ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY),
+                                   "open");
+    log.begin_file(is_stdin ? "stdin" : path);
+    for (std::string piece; !(piece = process::read_to_end(file.get(), piece_bytes)).empty();) log.add(piece);
+    log.end_file();
+  } catch (const std::system_error& error) {
+    const char* remedy = error.code() == std::errc::is_a_directory
+                             ? "name the logs in it"
+                             : "--report takes the files that --events wrote, and prints the page on stdout";
+    throw job::UsageError("cannot read " + path + ": " + error.code().message() + "; " + remedy);
+  }
+}
+
+}  // namespace
+
+std::string report_on(const std::vector<std::string>& paths) {
+  try {
+    report::EventLog log;
+    for (const std::string& path : paths) read_log(path, log);
+    std::string page = report::page(log);
+    for (const std::string& omission : log.omissions()) complain(omission);
+    return page;
+  } catch (const report::BadLog& error) {
+    throw job::UsageError(error.what());
+  }
+}
+
+}  // namespace idistrun::agent

@@ -1,0 +1,33 @@
+#include "launcher/diagnosis/quantities.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace idistrun::diagnosis {
+
+std::string counted(std::uint64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string size_text(std::int64_t bytes) {
+  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
+  return mebibytes < 1024 ? fmt::format("{:.0f} MiB", mebibytes) : fmt::format("{:.1f} GiB", mebibytes / 1024);
+}
+
+std::string rank_list(std::vector<int> ranks) {
+  constexpr std::size_t ranges_shown = 32;
+  std::ranges::sort(ranks);
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t first = 0, ranges = 0; first < ranks.size(); ++ranges) {
+    if (ranges == ranges_shown) return text + fmt::format(" and {} more", ranks.size() - first);
+    std::size_t last = first;
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    text += fmt::format("{}{}", first == 0 ? "" : ",", ranks[first]);
+    if (last > first) text += fmt::format("-{}", ranks[last]);
+    first = last + 1;
+  }
+  return text;
+}
+
+}  // namespace idistrun::diagnosis

@@ -1,0 +1,20 @@
+// Counts, sizes and sets of ranks, as every message words them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace idistrun::diagnosis {
+
+// Such as "1 node" or "2 nodes".
+std::string counted(std::uint64_t count, std::string_view noun);
+
+// Such as "412 MiB".
+std::string size_text(std::int64_t bytes);
+
+// Such as "rank 3" or "ranks 0-4,6-15".
+std::string rank_list(std::vector<int> ranks);
+
+}  // namespace idistrun::diagnosis

@@ -1,0 +1,53 @@
+#include "launcher/job/preload.hpp"
+
+#include "launcher/job/worker.hpp"
+
+namespace idistrun::job {
+namespace {
+
+// For two values of `number`, the seats differ in all that a rendezvous could settle in more than one way.
+Seat made_up_seat(const JobSpec& spec, int number) {
+  Seat seat{.generation = number,
+            .restarts = number,
+            .max_restarts = spec.max_restarts,
+            .world_size = spec.workers,
+            .role_size = spec.workers,
+            .node_sizes = {spec.workers},
+            .store_address = std::to_string(number),
+            .store_port = number,
+            .launcher_serves_store = spec.rendezvous.launcher_serves_store,
+            .interface = std::to_string(number)};
+  if (spec.rendezvous.max_nodes == 1 || number == 0) return seat;
+  ++seat.max_restarts;
+  seat.node_rank = 1;
+  seat.node_count = 2;
+  seat.first_rank = seat.role_first_rank = spec.workers;
+  seat.world_size = seat.role_size = 2 * spec.workers;
+  seat.node_sizes.push_back(spec.workers);
+  seat.launcher_serves_store = !seat.launcher_serves_store;
+  return seat;
+}
+
+}  // namespace
+
+SharedVariables shared_variables(const JobSpec& spec) {
+  const Environment one = worker_variables(spec, made_up_seat(spec, 0), 0, "0");
+  const Environment other = worker_variables(spec, made_up_seat(spec, 1), spec.workers - 1, "1");
+  SharedVariables shared;
+  // The second has every name of the first, since its world is no smaller.
+  for (const auto& [name, value] : other) {
+    // An import that found PMI_FD would talk MPI on the server's own line.
+    if (one.contains(name) && one.at(name) == value && !name.starts_with("PMI_")) {
+      shared.common.emplace(name, value);
+    } else {
+      shared.varying.insert(name);
+    }
+  }
+  return shared;
+}
+
+bool arguments_vary(const JobSpec& spec) { return worker_command(spec, 0) != worker_command(spec, spec.workers - 1); }
+
+std::string preload_refusal(const std::string& reason) { return "starting workers without --preload: " + reason; }
+
+}  // namespace idistrun::job

@@ -1,0 +1,58 @@
+#include "launcher/job/slots.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <climits>
+
+#include "launcher/job/spec.hpp"
+
+namespace idistrun::job {
+
+void share_out(const Settings& settings, std::vector<Host>& hosts) {
+  if (const auto count = settings.find("nnodes")) {
+    const auto wanted = parse_integer(count->value, 1, static_cast<int>(hosts.size()));
+    if (!wanted) count->reject(fmt::format("{} hosts are listed; leave it out to use them all", hosts.size()));
+    hosts.resize(*wanted);
+  }
+  const auto each = settings.find("nproc-per-node"), total = settings.find("num-proc");
+  // A word such as gpu is for each node to count.
+  if (each && !parse_integer(each->value, INT_MIN, INT_MAX)) {
+    if (total) total->reject("with " + each->origin + " " + each->value + " the nodes count the workers; leave it out");
+    for (Host& host : hosts) host.slots.reset();
+    return;
+  }
+
+  int left = total ? total->integer(1, INT_MAX) : INT_MAX, offered = 0, index = 0;
+  const auto fallback = settings.find("slots-per-host");
+  const int host_count = static_cast<int>(hosts.size());
+  const bool spreads =
+      total && !fallback && std::ranges::none_of(hosts, [](const Host& h) { return h.slots.has_value(); });
+  for (Host& host : hosts) {
+    int slots = host.slots.value_or(fallback ? fallback->integer(1, workers_per_node_limit) : 1);
+    if (spreads) slots = std::min(workers_per_node_limit, (left - 1) / (host_count - index++) + 1);
+    if (each) {
+      slots = each->integer(1, workers_per_node_limit);
+      if (host.slots && slots > *host.slots) each->reject(fmt::format("{} has only {} slots", host.name, *host.slots));
+    }
+    offered += slots;
+    host.slots = std::min(slots, left);
+    left -= *host.slots;
+  }
+  if (total && left > 0) total->reject(fmt::format("the hosts have only {} slots; give more, as in n1:8", offered));
+  std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });
+}
+
+void share_out_elastic(Settings settings, std::vector<Host>& hosts) {
+  settings.remove("nnodes");
+  const bool spreads = !settings.find("host-discovery-script") && !settings.find("slots-per-host") &&
+                       std::ranges::none_of(hosts, [](const Host& host) { return host.slots.has_value(); });
+  if (const auto total = settings.find("num-proc"); total && spreads) {
+    const int share = (total->integer(1, INT_MAX) - 1) / static_cast<int>(hosts.size()) + 1;
+    settings.add("slots-per-host", {std::to_string(std::min(share, workers_per_node_limit)), total->origin});
+  }
+  settings.remove("num-proc");
+  share_out(settings, hosts);
+}
+
+}  // namespace idistrun::job

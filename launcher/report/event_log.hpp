@@ -1,0 +1,111 @@
+// Reads event logs (docs/output.md) piece by piece, and keeps only what each launcher did in each generation, so that a
+// log may be far larger than memory. Lines that cannot be used are counted, and never stop the reading.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <optional>
+#include <set>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace idistrun::report {
+
+inline constexpr int readable_version = 1;
+
+// Points in time count from the epoch, by the clock of the node that logged them.
+using Seconds = std::chrono::duration<double>;
+
+// One node's part in one generation.
+struct Stint {
+  int generation = 0;
+  int restarts = 0;
+  int nodes = 0;
+  int world_size = 0;
+  int node_rank = 0;
+  int first_rank = 0;
+  int workers = 0;
+  std::string_view reason;  // why the generation before it ended
+  Seconds began{};
+  Seconds last_start{};
+  Seconds last_exit{};
+  std::optional<Seconds> first_failure;
+  std::int64_t running = 0;  // workers that have a start and no exit
+  Seconds cpu_time{};
+  double peak_memory_bytes = 0;
+
+  bool has_rank(int rank) const { return rank >= first_rank && rank - first_rank < workers; }
+};
+
+struct Remark {
+  Seconds time{};
+  std::string_view text;
+};
+
+struct Verdict : Remark {
+  int code = 0;
+};
+
+// One run of idistrun on one node.
+struct Launcher {
+  std::string_view host;
+  std::string_view run_id;
+  std::string_view program;
+  Seconds began{};
+  Seconds last_event{};
+  std::vector<Stint> stints;  // by rising generation
+  std::vector<Remark> remarks;
+  std::set<std::string_view> peers;  // that joined it
+  std::optional<Verdict> verdict;
+  std::string_view next_reason;
+};
+
+// One line, which names the file, the cause and the remedy.
+struct BadLog : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Its launchers' texts live as long as it does. Files are read as if they were joined. Any call may throw BadLog.
+class EventLog {
+ public:
+  void begin_file(std::string name);
+  void add(std::string_view bytes);
+  void end_file();
+
+  // There is at least one.
+  const std::deque<Launcher>& launchers() const;
+  // What was left out of each file.
+  const std::vector<std::string>& omissions() const { return omissions_; }
+
+ private:
+  struct Event;
+  using Candidates = std::vector<Launcher*>;
+  struct File {
+    std::string name;
+    std::string line;
+    std::uint64_t lines = 0, bytes = 0, events = 0, damaged = 0, first_damaged = 0, newer = 0, unknown = 0, orphans = 0;
+    int newest_version = 0;
+  };
+
+  bool take_line();
+  bool take_text(std::string_view text);
+  void take(const Event& event);
+  void take_generation(const Event& event, Candidates& live);
+  void take_worker(const Event& event, const Candidates& live);
+  Launcher& launch(const Event& event, Candidates& live);
+  std::string_view keep(std::string_view text);
+
+  File file_;
+  std::uint64_t bytes_ = 0;
+  std::set<std::string, std::less<>> texts_;
+  std::deque<Launcher> launchers_;
+  // Those without a verdict, by host and run id, oldest first. An event does not say which of them wrote it.
+  std::map<std::pair<std::string_view, std::string_view>, Candidates> live_;
+  std::vector<std::string> omissions_;
+};
+
+}  // namespace idistrun::report

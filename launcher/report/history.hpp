@@ -1,0 +1,71 @@
+// What happened to one job, put together from the launchers whose logs are at hand. It points into their EventLog.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/report/cause.hpp"
+#include "launcher/report/jobs.hpp"
+
+namespace idistrun::report {
+
+struct Generation {
+  enum class Sequel { none, restart, regrouping, not_logged };
+
+  Stint first;  // for what all of its nodes share
+  int logged_nodes = 0;
+  Seconds began{};
+  Seconds ready{};    // its last worker had started
+  Seconds stopped{};  // its work stopped: a worker failed, a hang or a silence began, or else the last worker exited
+  Seconds ended{};    // the next one began, or the job ended
+  bool is_running = false;
+  Sequel sequel = Sequel::none;
+  std::string_view reason;  // why it ended
+  Cause cause;
+  Seconds lost{};  // from `stopped` until the next one was ready
+};
+
+// One launcher after another on a host. A host that is only named in others' logs has none.
+struct Node {
+  std::string_view host;
+  int twin = 1;  // counts launchers that ran on the host side by side
+  Launchers launchers;
+  int faults = 0;
+};
+
+// The same words from several nodes at one time count once.
+struct Message : Remark {
+  std::vector<std::string_view> hosts;
+  std::optional<int> code;  // of a launcher that ended otherwise than the job
+};
+
+// A generation's end, or a hang report.
+struct Incident {
+  Seconds time{};
+  Cause cause;
+  std::string_view text;
+  std::optional<std::size_t> node;  // in History::nodes
+  std::optional<int> generation;    // that it ended
+};
+
+struct History {
+  std::string_view program;
+  std::string_view run_id;
+  Seconds began{};
+  Seconds ended{};
+  std::optional<Verdict> verdict;
+  std::vector<Generation> generations;
+  std::vector<Node> nodes;
+  std::vector<Message> messages;
+  std::vector<Incident> incidents;
+  std::vector<std::string> gaps;  // what the logs cannot tell
+
+  Seconds lost() const;
+  std::size_t count(Generation::Sequel sequel) const;
+  const Generation& generation(int number) const;
+};
+
+History history_of(const Launchers& launchers);
+
+}  // namespace idistrun::report

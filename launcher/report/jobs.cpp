@@ -1,0 +1,105 @@
+#include "launcher/report/jobs.hpp"
+
+#include <algorithm>
+#include <tuple>
+
+namespace idistrun::report {
+namespace {
+
+using namespace std::chrono_literals;
+
+// The nodes of a job log the start of a generation at one moment, but each by its own clock.
+constexpr Seconds clock_tolerance = 10min;
+// Of one run id, only so many are tried for each launcher.
+constexpr std::size_t recent_jobs = 64;
+
+class Draft {
+ public:
+  explicit Draft(const Launcher& first) : began_(first.began), last_event_(first.last_event) { add(first); }
+
+  // How badly a launcher fits, or nothing if it cannot be of this job.
+  std::optional<Seconds> distance(const Launcher& launcher) const {
+    const Seconds apart = std::max({launcher.began - last_event_, began_ - launcher.last_event, Seconds()});
+    const auto if_at_once = apart == Seconds() ? std::optional(apart) : std::nullopt;
+    if (launcher.stints.empty()) return if_at_once;
+    const Stint& first = launcher.stints.front();
+    if (const auto same = generations_.find(first.generation); same != generations_.end()) {
+      const Seconds offset = std::chrono::abs(first.began - same->second->began);
+      const auto earlier = last_on_host_.find(launcher.host);
+      const bool is_rerun = earlier != last_on_host_.end() && earlier->second->last_event < launcher.began &&
+                            earlier->second->stints.back().generation >= first.generation;
+      const bool fits = first.nodes == same->second->nodes && !seats_.contains({first.generation, first.node_rank});
+      return fits && !is_rerun && offset <= clock_tolerance ? std::optional(offset) : std::nullopt;
+    }
+    const bool goes_on = !generations_.empty() && first.generation > generations_.rbegin()->first;
+    return goes_on && (!is_over_ || if_at_once) ? std::optional(apart) : std::nullopt;
+  }
+
+  void add(const Launcher& launcher) {
+    launchers.push_back(&launcher);
+    began_ = std::min(began_, launcher.began);
+    last_event_ = std::max(last_event_, launcher.last_event);
+    if (launcher.stints.empty()) return;
+    last_on_host_[launcher.host] = &launcher;
+    for (const Stint& stint : launcher.stints) {
+      generations_.emplace(stint.generation, &stint);
+      seats_.emplace(stint.generation, stint.node_rank);
+    }
+    // Only a success is sure to have ended the job for every node.
+    is_over_ = is_over_ || (launcher.verdict && launcher.verdict->text.empty());
+  }
+
+  Seconds began() const { return began_; }
+
+  Launchers launchers;
+
+ private:
+  Seconds began_, last_event_;
+  bool is_over_ = false;
+  std::map<int, const Stint*> generations_;
+  std::set<std::pair<int, int>> seats_;
+  std::map<std::string_view, const Launcher*> last_on_host_;
+};
+
+// Spares come last, since only their times can place them.
+Launchers in_order_of_work(const std::deque<Launcher>& launchers) {
+  std::map<std::tuple<std::string_view, std::string_view, Seconds>, const Launcher*> distinct;
+  for (const Launcher& launcher : launchers) {
+    const Launcher*& kept = distinct[{launcher.host, launcher.run_id, launcher.began}];
+    if (!kept || kept->last_event < launcher.last_event) kept = &launcher;
+  }
+  Launchers order;
+  order.reserve(distinct.size());
+  for (const auto& [_, launcher] : distinct) order.push_back(launcher);
+  std::ranges::stable_sort(order, {}, [](const Launcher* each) {
+    return std::pair(each->stints.empty(), each->stints.empty() ? each->began : each->stints.front().began);
+  });
+  return order;
+}
+
+}  // namespace
+
+std::vector<Launchers> sort_into_jobs(const std::deque<Launcher>& launchers) {
+  std::deque<Draft> drafts;
+  std::map<std::string_view, std::vector<Draft*>> by_run_id;
+  for (const Launcher* launcher : in_order_of_work(launchers)) {
+    std::vector<Draft*>& namesakes = by_run_id[launcher->run_id];
+    Draft* best = nullptr;
+    Seconds least = Seconds::max();
+    for (std::size_t i = namesakes.size() - std::min(namesakes.size(), recent_jobs); i < namesakes.size(); ++i) {
+      if (const auto distance = namesakes[i]->distance(*launcher); distance && *distance <= least) {
+        least = *distance;
+        best = namesakes[i];
+      }
+    }
+    best ? best->add(*launcher) : namesakes.push_back(&drafts.emplace_back(*launcher));
+  }
+  std::multimap<Seconds, Launchers*> by_age;
+  for (Draft& draft : drafts) by_age.emplace(draft.began(), &draft.launchers);
+  std::vector<Launchers> jobs;
+  jobs.reserve(by_age.size());
+  for (const auto& [_, each] : by_age) jobs.push_back(std::move(*each));
+  return jobs;
+}
+
+}  // namespace idistrun::report

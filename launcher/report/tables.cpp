@@ -1,0 +1,145 @@
+#include "launcher/report/tables.hpp"
+
+#include <algorithm>
+
+#include "launcher/report/labels.hpp"
+#include "launcher/report/wording.hpp"
+
+namespace idistrun::report {
+namespace {
+
+using Sequel = Generation::Sequel;
+
+constexpr std::size_t row_limit = 2000;
+constexpr std::size_t text_limit = 8192;
+constexpr std::size_t rows_unfolded = 12;
+constexpr std::size_t hosts_named = 3;
+
+// The lines after the first are a worker's last words, or a hung rank's place.
+Markup words(std::string_view text, bool unfolded) {
+  const std::string_view lead = first_line(text);
+  if (lead.size() == text.size()) return markup("<samp>{}</samp>", shortened(text, text_limit));
+  return markup("<details{}><summary><samp>{}</samp></summary><pre>{}</pre></details>", unfolded ? " open" : "",
+                shortened(lead, text_limit), shortened(text.substr(lead.size() + 1), text_limit));
+}
+
+Markup ending(const History& job, const Generation& generation) {
+  if (generation.sequel == Sequel::not_logged) return markup("Not in the logs");
+  if (generation.sequel == Sequel::none) {
+    if (!job.verdict) return markup("{}", generation.is_running ? "Running at the last event" : "Not in the logs");
+    if (job.verdict->text.empty()) return markup("Every worker succeeded");
+    return markup("{} <small>· the job ended</small>{}", cause_label(generation.cause.kind),
+                  words(first_line(generation.reason), false));
+  }
+  return markup("{} <small>· {}</small>{}", cause_label(generation.cause.kind),
+                generation.sequel == Sequel::restart ? "restart" : "regrouping",
+                words(generation.reason, job.generations.size() <= rows_unfolded));
+}
+
+}  // namespace
+
+Markup table(const Markup& headings, std::size_t count, const std::function<Markup(std::size_t)>& row) {
+  Markup rows;
+  for (std::size_t i = 0; i < count; ++i) {
+    if (count > row_limit && i == row_limit / 2) {
+      rows += markup(R"(<tr><td colspan="6" class="wide">{} left out)", counted(count - row_limit, "row"));
+      i += count - row_limit;
+    }
+    rows += markup("{}\n", row(i));
+  }
+  return markup(R"(<div class="rows{}" tabindex="0"><table><thead><tr>{}<tbody>{}</table></div>)",
+                count > rows_unfolded ? " long" : "", headings, rows);
+}
+
+Markup loss_table(const History& job) {
+  struct Loss {
+    Cause::Kind kind{};
+    int times = 0;
+    Seconds sum{}, longest{};
+  };
+  std::vector<Loss> losses;
+  for (const Generation& each : job.generations) {
+    if (each.sequel != Sequel::restart && each.sequel != Sequel::regrouping) continue;
+    const auto found = std::ranges::find(losses, each.cause.kind, &Loss::kind);
+    Loss& loss = found == losses.end() ? losses.emplace_back(Loss{each.cause.kind}) : *found;
+    ++loss.times;
+    loss.sum += each.lost;
+    loss.longest = std::max(loss.longest, each.lost);
+  }
+  if (losses.empty()) return {};
+  std::ranges::sort(losses, std::greater(), &Loss::sum);
+  const auto row = [&](std::size_t i) {
+    const Loss& loss = losses[i];
+    return markup(R"(<tr><th>{}<td data-name="Times">{}<td data-name="Longest">{})"
+                  R"(<td data-name="In all">{}<td class="wide"><i class="share" style="width:{:.1f}%"></i>)",
+                  cause_label(loss.kind), loss.times, duration_text(loss.longest), duration_text(loss.sum),
+                  loss.sum > Seconds() ? 100 * (loss.sum / job.lost()) : 0);
+  };
+  return markup(
+      "<h3>Time lost, by cause</h3><p class=\"hint\">From a failure, or the start of a hang or a silence, until the "
+      "next "
+      "generation's workers had started. The time that they take to load, and to redo the work since their checkpoint, "
+      "comes on top.</p>{}",
+      table(markup(R"(<th>Cause<th>Times<th>Longest<th>In all<th class="wide">Share)"), losses.size(), row));
+}
+
+Markup generation_table(const History& job, std::string_view anchor) {
+  if (job.generations.empty()) return {};
+  const auto row = [&](std::size_t i) {
+    const Generation& each = job.generations[i];
+    return markup(R"(<tr id="{0}-g{1}"><th>{1}<td data-name="Began">{2}<td data-name="Size">{3}, {4})"
+                  R"(<td data-name="Ran for">{5}<td data-name="Lost">{6}<td class="wide">{7})",
+                  anchor, each.first.generation, moment_text(job, each.began), counted(each.first.nodes, "node"),
+                  counted(each.first.world_size, "rank"), duration_text(each.stopped - each.began),
+                  each.lost > Seconds() ? duration_text(each.lost) : "", ending(job, each));
+  };
+  return markup("<h3>Generations <small>{}</small></h3>{}", job.generations.size(),
+                table(markup(R"(<th>#<th>Began<th>Size<th>Ran for<th>Lost<th class="wide">How it ended)"),
+                      job.generations.size(), row));
+}
+
+Markup node_table(const History& job) {
+  const std::vector<std::size_t> order = node_order(job);
+  const auto row = [&](std::size_t i) {
+    const Node& node = job.nodes[order[i]];
+    const Markup start = markup(R"(<tr><th class="host">{}<td data-name="Faults">{})", node_name(node), node.faults);
+    if (node.launchers.empty()) return markup(R"({}<td colspan="4">no log)", start);
+    std::size_t generations = 0;
+    Seconds cpu_time{};
+    double memory = 0;
+    for (const Launcher* launcher : node.launchers) {
+      generations += launcher->stints.size();
+      for (const Stint& stint : launcher->stints) {
+        cpu_time += stint.cpu_time;
+        memory = std::max(memory, stint.peak_memory_bytes);
+      }
+    }
+    // Only a worker's exit tells these.
+    const auto if_known = [&](const std::string& text) { return memory > 0 ? text : ""; };
+    return markup(R"({}<td data-name="Launches">{}<td data-name="Generations">{})"
+                  R"(<td data-name="CPU time">{}<td data-name="Largest worker">{})",
+                  start, node.launchers.size(), generations, if_known(duration_text(cpu_time)),
+                  if_known(diagnosis::size_text(static_cast<std::int64_t>(memory))));
+  };
+  return markup(
+      "<h3>Nodes <small>{}</small></h3>{}", order.size(),
+      table(markup("<th>Node<th>Faults<th>Launches<th>Generations<th>CPU time<th>Largest worker"), order.size(), row));
+}
+
+Markup message_table(const History& job, std::string_view anchor) {
+  if (job.messages.empty()) return {};
+  const auto row = [&](std::size_t i) {
+    const Message& message = job.messages[i];
+    std::string hosts;
+    for (std::size_t at = 0; at < message.hosts.size() && message.hosts.size() <= hosts_named; ++at)
+      hosts += (at == 0 ? "" : ", ") + shortened(message.hosts[at], 100);
+    return markup(R"(<tr><th>{}<td class="host">{}<td class="wide">{}{})", moment_text(job, message.time),
+                  hosts.empty() ? counted(message.hosts.size(), "node") : hosts,
+                  message.code ? markup("Its launcher ended with code {}", *message.code) : Markup(),
+                  words(message.text, job.messages.size() <= rows_unfolded));
+  };
+  return markup(R"(<h3 id="{}-messages">Warnings and signals <small>{}</small></h3>{})", anchor, job.messages.size(),
+                table(markup(R"(<th>Time<th>From<th class="wide">Message)"), job.messages.size(), row));
+}
+
+}  // namespace idistrun::report
