@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness.process import is_alive
+
 
 class BrokenPromiseError(Exception):
     pass
@@ -14,13 +16,6 @@ class BrokenPromiseError(Exception):
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise BrokenPromiseError(otherwise)
-
-
-def is_alive(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
-    except OSError:
-        return False
 
 
 @dataclass

@@ -12,11 +12,13 @@ RENDEZVOUS_PARTS = {"rendezvous/membership", "rendezvous/net", "rendezvous/regis
 
 # What each folder may include besides itself.
 ALLOWED = {
+    "apps/load": LAUNCHER_PARTS | {"launcher/agent", "rendezvous/store", CONTRACT},
     "apps": {"launcher/agent", "launcher/job", "launcher/placement", "launcher/process", CONTRACT, PUBLIC},
-    "launcher/agent": LAUNCHER_PARTS | RENDEZVOUS_PARTS | {CONTRACT},
+    "launcher/agent": LAUNCHER_PARTS | RENDEZVOUS_PARTS | {"launcher/report", CONTRACT},
     "launcher/job": {CONTRACT},
     "launcher/diagnosis": {CONTRACT},
     "launcher/placement": {"launcher/job", CONTRACT},
+    "launcher/report": {"launcher/diagnosis"},
     "launcher/process": set(),
     "launcher/output": set(),
     "rendezvous/net": {"rendezvous/membership", "rendezvous/registry"},
@@ -24,12 +26,20 @@ ALLOWED = {
     "rendezvous/membership": set(),
     "rendezvous/store": set(),
     "runtime/training": {"runtime/core", PUBLIC},
+    "runtime/python": {"runtime/backends"},
     "runtime/core": {"runtime/backends", CONTRACT, PUBLIC},
     "runtime/backends": {CONTRACT, PUBLIC},
     PUBLIC: set(),
     CONTRACT: set(),
 }
-WITHOUT_ASIO = ("runtime/", "launcher/job/", "launcher/diagnosis/", "launcher/placement/", "rendezvous/membership/")
+WITHOUT_ASIO = (
+    "runtime/",
+    "launcher/job/",
+    "launcher/diagnosis/",
+    "launcher/placement/",
+    "launcher/report/",
+    "rendezvous/membership/",
+)
 WITHOUT_LIBTORCH = ("launcher/", "rendezvous/", CONTRACT)
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)[>"]')
 

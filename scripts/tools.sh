@@ -64,7 +64,7 @@ ensure_environment() { # NAME FILE
 use_build_environment() {
   ensure_environment env "$root/environment.yml"
   export PATH=$tools/env/bin:$PATH
-  # Paths relative to the checkout let clones share one cache.
+  # Paths relative to the checkout let clones share much of one cache.
   export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 CCACHE_COMPILERCHECK='%compiler% -dumpfullversion -dumpversion'
 }
 

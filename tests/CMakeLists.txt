@@ -1,5 +1,3 @@
-find_package(Catch2 3 REQUIRED)
-
 if(IDIST_BUILD_LAUNCHER)
   add_subdirectory(unit)
   if(NOT IDIST_SANITIZE STREQUAL thread)  # the simulator has one thread

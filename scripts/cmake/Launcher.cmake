@@ -2,27 +2,7 @@
 
 find_package(Threads REQUIRED)
 add_library(idist_launcher_dependencies INTERFACE)
-
-function(_idist_require_header header package)
-  string(MAKE_C_IDENTIFIER IDIST_INCLUDE_${header} variable)
-  find_path(${variable} ${header})
-  if(NOT ${variable})
-    message(FATAL_ERROR "${header} is missing. Install ${package}, or build with scripts/build, which does.")
-  endif()
-  target_include_directories(idist_launcher_dependencies SYSTEM INTERFACE ${${variable}})
-endfunction()
-
-_idist_require_header(boost/asio.hpp "libboost-dev (conda: libboost-headers)")
-_idist_require_header(CLI/CLI.hpp "libcli11-dev (conda: cli11)")
-_idist_require_header(fmt/format.h "libfmt-dev (conda: fmt)")
-_idist_require_header(mbedtls/md.h "libmbedtls-dev (conda: mbedtls)")
-_idist_require_header(nlohmann/json.hpp "nlohmann-json3-dev (conda: nlohmann_json)")
-_idist_require_header(toml++/toml.h "libtomlplusplus-dev (conda: tomlplusplus)")
-_idist_require_header(yaml.h "libyaml-dev (conda: yaml)")
-find_library(IDIST_MBEDCRYPTO libmbedcrypto.a REQUIRED)
-find_library(IDIST_MBEDTLS libmbedtls.a REQUIRED)
-find_library(IDIST_MBEDX509 libmbedx509.a REQUIRED)
-find_library(IDIST_YAML libyaml.a REQUIRED)
+target_include_directories(idist_launcher_dependencies SYSTEM INTERFACE ${idist_launcher_includes})
 
 # With frame recycling, g++ mistakes the coroutines' allocator for a mismatched new and delete.
 target_compile_definitions(idist_launcher_dependencies INTERFACE FMT_HEADER_ONLY BOOST_ASIO_NO_DEPRECATED

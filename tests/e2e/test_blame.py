@@ -112,11 +112,12 @@ def small_cgroup():
     group.rmdir()
 
 
-@pytest.mark.parametrize("confined", ["job", "worker"])
+@pytest.mark.parametrize("confined", ["job", "forked", "worker"])
 def test_a_worker_over_its_cgroups_limit_is_called_out_of_memory(local, small_cgroup, confined):
     enter = [*sh('echo $$ > "$0"; exec "$@"'), small_cgroup]
     glutton = [PYTHON, "-c", "b'x' * (2 << 30)"]
-    command = [*enter, IDISTRUN, *glutton] if confined == "job" else [IDISTRUN, *enter, *glutton]
+    launcher = [IDISTRUN, "--preload", "json"] if confined == "forked" else [IDISTRUN]
+    command = [IDISTRUN, *enter, *glutton] if confined == "worker" else [*enter, *launcher, *glutton]
     assert "SIGKILL: the kernel counted an out-of-memory kill" in verdict_of(local.run(*command, code=137))
 
 

@@ -5,8 +5,9 @@ import signal
 
 import pytest
 from harness import IDISTRUN, wait_until
-from harness.elastic import ElasticJob, hosts_of, is_alive
+from harness.elastic import ElasticJob, hosts_of
 from harness.jobs import UNTIL_GO, agent_of, read_events, sh, start_job, verdict_of, wait_all
+from harness.process import is_alive
 
 SOON = ["--node-timeout", 3]
 NEVER = ["--node-timeout", "1h"]  # so only what is known, and no silence, can move the job

@@ -62,6 +62,12 @@ def test_one_line_is_enough(head, slurm):
     assert "secret" in job.err if slurm == SRUN else job.err_without_reminders == NO_BINDING
 
 
+def test_each_node_of_an_allocation_preloads(cluster, head):
+    cluster.write("helper.py", "import os\nPID = os.getpid()\n")
+    cluster.write("train.py", "import helper, os\nprint(helper.PID != os.getpid())\n")
+    assert lines_of([head.run(*SALLOC, *LAUNCH, "--preload", "helper", "train.py")]) == ["True"] * 4
+
+
 def test_a_step_gives_the_node_count_and_options_still_win(head):
     job = head.run(*SRUN, IDISTRUN, "--nproc-per-node", 2, *PLACE)
     assert lines_of([job]) == TWO_BY_TWO

@@ -63,6 +63,15 @@ def test_pytorch_runs_on_hosts_that_know_no_names(cluster, front):
     assert lines(job) == [f"rank {rank} of 3 has 6" for rank in range(3)]
 
 
+def test_each_host_preloads_and_a_refusal_is_said_once(cluster, front):
+    cluster.write("helper.py", "import os\nPID = os.getpid()\n")
+    cluster.write("train.py", "import helper, os\nprint(helper.PID != os.getpid())\n")
+    job = front.run(IDISTRUN, "-H", "n1,n2", "--preload", "helper", "train.py")
+    assert (lines(job), job.err_without_reminders) == (["True", "True"], "")
+    job = front.run(IDISTRUN, "-H", "n1,n2", "--preload", "absent", "train.py")
+    assert lines(job) == ["False", "False"] and job.err.count("without --preload: cannot import absent") == 1
+
+
 def test_the_folder_variables_and_arguments_arrive_unchanged(cluster, front):
     odd = ["", "a b", "'\"\\", "$(touch made) `touch made` $HOME", "*", "two\nlines", "--", "é", os.fsdecode(b"\xff")]
     odd += ["64(x2)", "a$$b", "--r=16", "--help"]

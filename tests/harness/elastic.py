@@ -1,8 +1,5 @@
 """An elastic job on namespace nodes, whose workers say who they are and then wait for the file `go`."""
 
-import re
-from pathlib import Path
-
 from .jobs import UNTIL_GO, read_events, sh
 from .process import wait_until
 from .sandbox import IDISTRUN
@@ -17,13 +14,6 @@ WORKER = sh(f"""
     echo "generation $IDIST_GENERATION rank $RANK of $WORLD_SIZE restarts $TORCHELASTIC_RESTART_COUNT pid $$"
     [ ! -e "bad.$(hostname)" ] || exit 9
     {UNTIL_GO}""")
-
-
-def is_alive(pid):
-    try:
-        return not re.search(r"^State:\s*Z", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)
-    except OSError:
-        return False
 
 
 class ElasticJob:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import threading
 import time
+from pathlib import Path
 
 # Only a broken test waits this long, so it can be generous enough for a loaded machine.
 PATIENCE = float(os.environ.get("IDIST_TEST_PATIENCE", 240))
@@ -18,6 +19,13 @@ def wait_until(condition, what):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.01)
     return result
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
+    except OSError:
+        return False
 
 
 class Process:

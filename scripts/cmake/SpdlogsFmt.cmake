@@ -1,0 +1,21 @@
+# pip's torch has a copy of fmt among its headers, which would hide the version that spdlog was compiled with.
+# This puts the right one first, through a folder that holds nothing else.
+function(idist_use_spdlogs_fmt target scope)
+  if(NOT TARGET fmt::fmt OR NOT EXISTS ${LibTorch_INCLUDE_DIR}/fmt)
+    return()
+  endif()
+  get_target_property(folders fmt::fmt INTERFACE_INCLUDE_DIRECTORIES)
+  find_path(idist_fmt fmt/format.h PATHS ${folders} NO_DEFAULT_PATH NO_CACHE)
+  if(NOT idist_fmt)
+    return()
+  endif()
+  file(REAL_PATH ${idist_fmt}/fmt wanted)
+  file(REAL_PATH ${LibTorch_INCLUDE_DIR}/fmt beside_torch)
+  if(NOT wanted STREQUAL beside_torch)
+    set(folder ${CMAKE_CURRENT_BINARY_DIR}/idist-fmt)
+    file(MAKE_DIRECTORY ${folder})
+    file(CREATE_LINK ${wanted} ${folder}/fmt SYMBOLIC)
+    # As an option, since CMake would pass an imported target's folder with -isystem, and after LibTorch's.
+    target_compile_options(${target} ${scope} $<BUILD_INTERFACE:-I${folder}>)
+  endif()
+endfunction()

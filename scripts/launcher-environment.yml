@@ -1,0 +1,13 @@
+# The launcher's libraries alone, for a build with the system's compiler. scripts/fetch-libraries installs them.
+name: idistrun-launcher
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - cli11>=2.4
+  - fmt
+  - libboost-headers>=1.81
+  - mbedtls=3.6
+  - nlohmann_json>=3.11
+  - tomlplusplus
+  - yaml
