@@ -10,6 +10,8 @@
 #include <numeric>
 #include <utility>
 
+#include "runtime/core/communicator.hpp"
+
 namespace idist::detail {
 namespace {
 
@@ -21,6 +23,12 @@ at::Tensor compressed(const at::Tensor& gradient, Compression compression) {
     return gradient;
   }
   return gradient.to(compression == Compression::Fp16 ? at::kHalf : at::kBFloat16);
+}
+
+// The shm backend divides as it adds, which saves a pass over the gradient. It adds 16-bit floats in 32 bits.
+bool averages_in_one_pass(const at::Tensor& gradient, const Group& group) {
+  const shm::Engine* engine = Access::communicator(group)->engine();
+  return engine != nullptr && engine->reduces(gradient.scalar_type(), Op::Average);
 }
 
 at::Tensor sum_sparse(const at::Tensor& gradient, double divisor, const Group& group) {
@@ -112,7 +120,12 @@ GradientExchange::GradientExchange(at::Tensor gradient, double divisor, Op op, C
     gradient_ = sum_sparse(gradient_, divisor, group);
     return;
   }
-  if (divisor != 1) gradient_.div_(divisor);
+  const bool is_plain_average = op == Op::Sum && divisor == group.size() && compression == Compression::None;
+  if (is_plain_average && averages_in_one_pass(gradient_, group)) {
+    op = Op::Average;
+  } else if (divisor != 1) {
+    gradient_.div_(divisor);
+  }
   sent_ = compressed(gradient_, compression);
   work_ = all_reduce_async(sent_, op, group);
 }

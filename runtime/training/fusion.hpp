@@ -25,8 +25,8 @@ void broadcast_fused(const std::vector<at::Tensor>& tensors, int src, const Grou
 // Reduces dense or sparse gradients in place.
 void reduce_fused(const std::vector<at::Tensor>& gradients, Op op, Compression compression, const Group& group);
 
-// The reduction of one flat or sparse gradient, each rank's divided by `divisor` first, so that 16 bits cannot
-// overflow. It starts on construction.
+// The reduction of one flat or sparse gradient, divided by `divisor` in such a way that 16 bits cannot overflow. It
+// starts on construction.
 class GradientExchange {
  public:
   GradientExchange(at::Tensor gradient, double divisor, Op op, Compression compression, const Group& group);
