@@ -84,7 +84,7 @@ TEST_CASE("four ranks with batch 8, seeded differently, end like one with batch 
 TEST_CASE("float16 gradients whose sum would overflow have a finite average", "[ddp]") {
   nn::Linear layer(nn::LinearOptions(1, 1).bias(false));
   layer->to(torch::kHalf);
-  idist::DistributedDataParallel model(layer);
+  idist::DistributedDataParallel model(layer.ptr());
   const float large = 8192.0F * static_cast<float>(get_rank() + 4);
   model(torch::full({1, 1}, large, torch::kHalf)).sum().backward();
   CHECK(model->weight.grad().item<float>() == 8192 * 5.5F);
