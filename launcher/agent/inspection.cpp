@@ -81,11 +81,12 @@ void Inspection::accept() {
 }
 
 void Inspection::greet(const std::shared_ptr<LocalSocket>& caller, pid_t pid) {
-  const process::Greeting greeting = process::read_greeting(caller->native_handle());
-  const auto request = static_cast<StatusRequest>(greeting.letter);
-  if (greeting.letter == idist::progress::page_greeting) {
+  const process::Parcel greeting = process::receive_parcel(caller->native_handle(), 1).value_or(process::Parcel());
+  const char letter = greeting.text.empty() ? '\0' : greeting.text.front();
+  const auto request = static_cast<StatusRequest>(letter);
+  if (letter == idist::progress::page_greeting) {
     ranks_.add_page(pid, greeting.attached.get());
-  } else if (greeting.letter == python_greeting) {
+  } else if (letter == python_greeting) {
     ranks_.add_python(pid, std::move(*caller));
   } else if (takes_part() && (request == StatusRequest::ranks || request == StatusRequest::stacks)) {
     survey_.ask({.usage = request == StatusRequest::ranks, .all_stacks = request == StatusRequest::stacks},

@@ -1,8 +1,9 @@
 #include "launcher/agent/survey.hpp"
-#include "launcher/diagnosis/json_text.hpp"
 
 #include <nlohmann/json.hpp>
 #include <utility>
+
+#include "launcher/diagnosis/json_text.hpp"
 
 namespace idistrun::agent {
 namespace {

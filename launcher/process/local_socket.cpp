@@ -78,9 +78,4 @@ std::optional<Parcel> receive_parcel(int socket, std::size_t limit) {
   return parcel;
 }
 
-Greeting read_greeting(int socket) {
-  Parcel parcel = receive_parcel(socket, 1).value_or(Parcel());
-  return {parcel.text.empty() ? '\0' : parcel.text.front(), std::move(parcel.attached)};
-}
-
 }  // namespace idistrun::process

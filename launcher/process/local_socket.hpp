@@ -31,12 +31,4 @@ struct Parcel {
 // Reads up to `limit` bytes, with the descriptor that was sent along. Nothing if none have come yet.
 std::optional<Parcel> receive_parcel(int socket, std::size_t limit);
 
-struct Greeting {
-  char letter = 0;  // 0 if none came
-  Descriptor attached;
-};
-
-// Reads one byte, with the descriptor that was sent along with it.
-Greeting read_greeting(int socket);
-
 }  // namespace idistrun::process

@@ -77,9 +77,8 @@ Markup loss_table(const History& job) {
   };
   return markup(
       "<h3>Time lost, by cause</h3><p class=\"hint\">From a failure, or the start of a hang or a silence, until the "
-      "next "
-      "generation's workers had started. The time that they take to load, and to redo the work since their checkpoint, "
-      "comes on top.</p>{}",
+      "next generation's workers had started. The time that they take to load, and to redo the work since their "
+      "checkpoint, comes on top.</p>{}",
       table(markup(R"(<th>Cause<th>Times<th>Longest<th>In all<th class="wide">Share)"), losses.size(), row));
 }
 
