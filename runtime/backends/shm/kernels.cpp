@@ -56,7 +56,7 @@ template <class Unit, class T, std::size_t count>
 }
 
 template <class Unit, class T, std::size_t count>
-[[gnu::always_inline]] inline void store(const Lanes<Wide<T>, count>& lanes, Outputs outputs, std::size_t offset) {
+[[gnu::always_inline]] inline void store(const Lanes<Wide<T>, count>& lanes, std::byte* to) {
   Lanes<std::conditional_t<std::is_class_v<T>, std::uint16_t, T>, count> result{};
   if constexpr (std::is_same_v<T, c10::BFloat16>) {
     Lanes<std::uint32_t, count> bits;
@@ -71,7 +71,7 @@ template <class Unit, class T, std::size_t count>
   } else {
     Unit::narrow(lanes, result);
   }
-  for (std::byte* output : outputs) std::memcpy(output + offset, &result, sizeof result);
+  std::memcpy(to, &result, sizeof result);
 }
 
 template <Op op, class Vector>
@@ -106,11 +106,9 @@ template <class Unit, class T, Op op, std::size_t count, std::size_t depth>
   for (std::size_t i = 0; i < depth; ++i) {
     if constexpr (op == Op::Average) results[i] /= static_cast<Wide<T>>(divisor);
   }
-  for (std::size_t output = 0; output < outputs.size(); ++output) {
+  for (std::byte* output : outputs) {
 #pragma GCC unroll 4
-    for (std::size_t i = 0; i < depth; ++i) {
-      store<Unit, T, count>(results[i], outputs.subspan(output, 1), offset + i * stride);
-    }
+    for (std::size_t i = 0; i < depth; ++i) store<Unit, T, count>(results[i], output + offset + i * stride);
   }
 }
 
