@@ -1,7 +1,6 @@
 """The shm backend's collectives beside Open MPI, MPICH and Gloo."""
 
 import functools
-import socket
 import statistics
 import subprocess
 import time
@@ -10,6 +9,7 @@ from contextlib import ExitStack
 from itertools import zip_longest
 from pathlib import Path
 
+from benchmarks.processes import free_port
 from benchmarks.programs import BUILD, ENVIRONMENT, IDIST_BENCH, PEERS, ROOT
 from benchmarks.ranks import VARIABLES, microseconds, size_text, under_idistrun, under_mpich, under_open_mpi
 from benchmarks.results import Plot, Result, Table, figure, ratio
@@ -103,8 +103,7 @@ def crowded(rounds: int) -> Iterator[Result]:
 
 def seconds_to_notice_a_kill(backend: str) -> float:
     """With no launcher, which would end the survivor before it could notice."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     command = [IDIST_BENCH, "all_reduce", f"--backend={backend}", "--sizes", ",".join(["1M"] * 100), "--seconds=0.1"]
     with ExitStack() as stack:
         ranks = []

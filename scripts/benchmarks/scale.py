@@ -1,14 +1,13 @@
 """One real launcher as the coordinator of thousands of agents, and as the store of thousands of ranks."""
 
 import resource
-import socket
 import subprocess
 import time
 from collections.abc import Iterator
 from functools import partial
 from statistics import median
 
-from benchmarks.processes import running
+from benchmarks.processes import free_port, running
 from benchmarks.programs import BUILD, IDISTRUN, PYTHON
 from benchmarks.results import Table, figure, ratio
 from benchmarks.rounds import samples_in_turn
@@ -37,11 +36,6 @@ def require_open_files(count: int) -> None:
 
 def medians(samples: list[Figures]) -> Figures:
     return {name: median(sample[name] for sample in samples) for name in samples[0]}
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def run_job(nodes: int, elastic: bool) -> Figures:
