@@ -52,7 +52,11 @@ def test_the_rank_that_sees_a_disagreement_names_it_and_the_others_fail_too(loca
     ranks = start_by_hand(local, 3, "disagree_in_turn", "on=broadcast,message,subgroup", env=on_backend)
     errors = [errors_by_case(process) for process in ranks]
     assert all(sorted(one) == ["broadcast", "message", "subgroup"] for one in errors)
-    assert re.search(r"0(-1)? .*int32 number.*\n  rank 2 .*float32 number", errors[2]["broadcast"])
+    wording = {
+        "gloo": "rank 0 sent int32 number\n  rank 2 expected float32 number",
+        "shm": "ranks 0-1 called broadcast(int32 number, from rank 0)\n  rank 2 called broadcast(float32 number, from",
+    }
+    assert wording[on_backend["IDIST_BACKEND"]] in errors[2]["broadcast"]
     assert "tag 5:\n  rank 0 sent float32[4]\n  rank 2 expected int32[4]" in errors[2]["message"]
     assert "group 1 (ranks 0,2) disagree on call #1" in errors[2]["subgroup"]
 
