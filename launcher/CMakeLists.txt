@@ -13,7 +13,7 @@ idist_launcher_library(report USES diagnosis
           wording.cpp)
 idist_launcher_library(agent USES job placement process output diagnosis report net registry store
   SOURCES agent.cpp carrier.cpp front.cpp front_input.cpp front_line.cpp hardware.cpp journal.cpp log_folder.cpp
-          carrier_pool.cpp host_discovery.cpp open_registry.cpp report_files.cpp
+          carrier_pool.cpp host_discovery.cpp job_store.cpp master_name.cpp open_registry.cpp report_files.cpp
           outlets.cpp preflight.cpp relay.cpp ruling.cpp signal_watch.cpp supervise.cpp take_order.cpp terms.cpp
           this_machine.cpp worker_group.cpp worker_start.cpp)
 

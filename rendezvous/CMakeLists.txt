@@ -3,7 +3,7 @@ idist_launcher_library(membership
           participant.cpp registry_election.cpp roster.cpp)
 idist_launcher_library(net USES membership
   SOURCES address.cpp channel.cpp codec.cpp dial.cpp lines.cpp listener.cpp port.cpp search.cpp session.cpp
-          switchboard.cpp)
+          key_file.cpp socket_owner.cpp store_gate.cpp switchboard.cpp)
 idist_launcher_library(store
   SOURCES client.cpp http_store.cpp key_store.cpp pmi_protocol.cpp pmi_server.cpp request.cpp server.cpp)
 idist_launcher_library(registry SOURCES blocking.cpp connection.cpp etcd.cpp http_client.cpp shared_file.cpp)

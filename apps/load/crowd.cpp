@@ -25,7 +25,7 @@ class Crowd {
       node.switchboard.emplace(
           loop_.get_executor(), agent::switchboard_settings(spec_), nullptr,
           net::Switchboard::Handlers{.duty = [this, &node](const membership::Duty& duty) { perform(node, duty); },
-                                     .open_store = [] { throw std::runtime_error("the coordinator was lost"); }});
+                                     .store_client = [](net::Socket /*unwanted*/) {}});
       node.switchboard->start();
       ++staying_;
     }

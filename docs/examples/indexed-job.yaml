@@ -35,6 +35,6 @@ spec:
             - --shutdown-timeout=50s
           args: [train, --dataset=synthetic, --model=mlp, --epochs=1]
           env:
-            - name: IDIST_SECRET
+            - name: IDIST_SECRET # pods share no home folder, and so no key file
               valueFrom:
                 secretKeyRef: {name: train, key: secret}

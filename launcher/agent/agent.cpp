@@ -9,6 +9,7 @@
 
 #include "launcher/agent/front_line.hpp"
 #include "launcher/agent/inspection.hpp"
+#include "launcher/agent/job_store.hpp"
 #include "launcher/agent/open_registry.hpp"
 #include "launcher/agent/preflight.hpp"
 #include "launcher/agent/ruling.hpp"
@@ -18,7 +19,6 @@
 #include "launcher/agent/worker_group.hpp"
 #include "launcher/output/message.hpp"
 #include "rendezvous/net/switchboard.hpp"
-#include "rendezvous/store/server.hpp"
 #include "runtime/contract/exit_codes.hpp"
 #include "runtime/contract/signal_names.hpp"
 #include "runtime/contract/variables.hpp"
@@ -42,10 +42,13 @@ class Agent {
                  {.failed = [this](bool certain) { handle(membership::WorkerFailed{certain}); },
                   .gone = [this](const std::string& evidence) { handle(membership::WorkersGone{evidence}); }}),
         inspection_(executor, spec, journal_, workers_, [this](membership::Note note) { handle(std::move(note)); }),
+        store_(executor, spec,
+               {.port = [this] { return switchboard_.store_port(); },
+                .send = [this](membership::Note note) { handle(std::move(note)); },
+                .warn = warner()}),
         switchboard_(executor, switchboard_settings(spec), open_registry(executor, spec, registry_timing(spec)),
                      {.duty = [this](const membership::Duty& duty) { perform_any(duty); },
-                      .open_store = [this] { store_.emplace(warner()); },
-                      .store_client = [this](net::Socket socket) { store_->serve(std::move(socket)); }}),
+                      .store_client = [this](net::Socket socket) { store_.accept(std::move(socket)); }}),
         signals_(executor, std::move(lines),
                  {.signal = [this](int signal, bool delivered) { on_signal(signal, delivered); },
                   .guardian_died = [this] { abandon(); }}) {}
@@ -81,13 +84,16 @@ class Agent {
   }
   void perform(const membership::Joined& action) { journal_.joined(action.host, action.workers); }
   void perform(const membership::StopWorkers& action) {
+    const bool had_no_store = store_.stop_waiting();
     if (preflight_)
       preflight_->finish({{idist::exit_codes::of_signal(action.signal), "it was stopped during --check"}});
-    const bool started_only_now = fork_server_.stop_waiting();
+    const bool started_only_now = fork_server_.stop_waiting() || had_no_store;
     workers_.stop(action.signal, action.delivered && !started_only_now);
   }
   void perform(const membership::SignalWorkers& action) { workers_.signal_workers(action.signal); }
-  void perform(const membership::Note& action) { inspection_.hear(action); }
+  void perform(const membership::Note& action) {
+    action.topic == membership::Note::Topic::store ? store_.hear(action) : inspection_.hear(action);
+  }
   void perform(const membership::Warn& action) { journal_.warn(action.text); }
   void perform(const membership::Exit& action) { finish(action.result); }
   void perform(const membership::Launch& action) {
@@ -99,10 +105,14 @@ class Agent {
     const int reader = spec_.output.stdin_rank.value_or(INT_MAX);
     const bool reads = reader >= place.first_rank && reader < place.first_rank + spec_.workers;
     if (front_) front_->start_generation(reads);
+    store_.begin(action, place, std::bind_front(&Agent::check_and_launch, this, action.route.own_address));
+  }
+
+  void check_and_launch(const std::string& own_address, const job::Seat& place) {
     if (!spec_.check || spec_.program.obstacle) return launch_workers(place, std::nullopt);
     preflight_ = std::make_shared<Preflight>(executor_, spec_, place, journal_,
                                              [this, place](const auto& obstacle) { launch_workers(place, obstacle); });
-    preflight_->run(action.route.own_address);
+    preflight_->run(own_address);
   }
 
   void launch_workers(const job::Seat& place, const std::optional<job::Obstacle>& obstacle) {
@@ -141,7 +151,7 @@ class Agent {
       result.verdict = output::one_line(obstacle->text);
     }
     result_ = result;
-    store_.reset();
+    store_.close();
     fork_server_.close();
     workers_.remove_scratch();
     pass_on_error_file();
@@ -182,7 +192,7 @@ class Agent {
   ForkServer fork_server_;
   WorkerGroup workers_;
   Inspection inspection_;
-  std::optional<store::Server> store_;
+  JobStore store_;
   net::Switchboard switchboard_;
   SignalWatch signals_;
   std::optional<FrontLine> front_;

@@ -1,8 +1,14 @@
 #include "launcher/agent/terms.hpp"
 
+#include <algorithm>
+#include <memory>
+#include <stdexcept>
+
 #include "launcher/agent/ruling.hpp"
 #include "launcher/agent/this_machine.hpp"
+#include "launcher/job/plan.hpp"
 #include "rendezvous/net/address.hpp"
+#include "rendezvous/net/key_file.hpp"
 
 namespace idistrun::agent {
 namespace {
@@ -17,6 +23,7 @@ constexpr auto doomed_join_timeout = 10s;
 Hosting hosting(const job::RendezvousSpec& nodes) {
   // Under torchrun, c10d jobs with different ids can share an endpoint.
   if (nodes.max_nodes == 1) return nodes.backend == Backend::c10d ? Hosting::alone_any_port : Hosting::alone;
+  if (nodes.expects_node_0_here) return Hosting::left_to_node_0;
   if (nodes.is_host) return *nodes.is_host ? Hosting::always : Hosting::never;
   return nodes.backend == Backend::fixed && nodes.node_rank == 0 ? Hosting::if_called : Hosting::if_owner;
 }
@@ -27,9 +34,33 @@ job::Duration join_timeout(const job::JobSpec& spec) {
   return spec.program.obstacle ? std::min<job::Duration>(timeout, doomed_join_timeout) : timeout;
 }
 
-// Jobs whose ports are guesses must not get as far as each other's rosters.
-std::string secret_of(const job::RendezvousSpec& nodes) {
-  return nodes.more_ports.empty() ? nodes.secret : nodes.secret + nodes.posted_job;
+net::Secret own_key(const job::RendezvousSpec& nodes) {
+  const std::string path = net::key_file_path();
+  const auto read = [path, key = std::make_shared<std::string>()] {
+    if (key->empty()) *key = job::secret_in(net::read_key_file(path));
+    if (key->empty()) throw std::runtime_error(path + " is empty; remove it, and a new key is made");
+    return *key;
+  };
+  const auto is_local = [](const auto& endpoint) { return net::names_loopback(endpoint.first); };
+  const bool may_be_local =
+      nodes.max_nodes == 1 || (!nodes.registry && nodes.posted_job.empty() && net::names_loopback(nodes.host) &&
+                               std::ranges::all_of(nodes.more_endpoints, is_local));
+  return {may_be_local ? net::Secret::Use::between_machines : net::Secret::Use::always, read,
+          "\n    this node's is " + path + ". If it is the same user's job, copy that file to the other nodes, " +
+              "or give all the same --secret-file or IDIST_SECRET, or all --trust-network"};
+}
+
+net::Secret secret_of(const job::JobSpec& spec) {
+  const job::RendezvousSpec& nodes = spec.rendezvous;
+  net::Secret secret;
+  if (!nodes.secret.empty()) {
+    secret = net::Secret::of(nodes.secret);
+    secret.remedy = "; give all the same --secret-file or IDIST_SECRET";
+  } else if (!nodes.trusts_network) {
+    secret = own_key(nodes);
+  }
+  if (nodes.is_closed) secret.job = nodes.posted_job;
+  return secret;
 }
 
 std::string advice(const job::JobSpec& spec) {
@@ -42,13 +73,13 @@ std::string advice(const job::JobSpec& spec) {
   }
   if (!net::names_loopback(host)) return "on the other nodes, run: " + spec.line_for_other_nodes;
   return "for the other nodes, run: " + spec.line_for_other_nodes + "\n    " + host +
-         " serves this machine only; for several machines, give all of them one node's name in --master-addr";
+         " leads only to this machine; on other machines, give its name, " + spec.hostname + ", in its place";
 }
 
 net::Meeting meeting(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
-  return {nodes.host,           nodes.port,       hosting(nodes),   spec.hostname,       secret_of(nodes),
-          nodes.secret.empty(), nodes.more_hosts, nodes.more_ports, nodes.more_endpoints};
+  return {nodes.host,      nodes.port,       hosting(nodes),   spec.hostname,
+          secret_of(spec), nodes.more_hosts, nodes.more_ports, nodes.more_endpoints};
 }
 
 membership::Hello hello(const job::JobSpec& spec) {
@@ -95,8 +126,7 @@ net::Switchboard::Settings switchboard_settings(const job::JobSpec& spec) {
                          .serves_store = nodes.launcher_serves_store,
                          .judge = rule},
           // Otherwise the job's one port leads to the coordinator for as long as the job lasts.
-          .has_door = nodes.max_nodes > 1 && (nodes.is_elastic || has_registry || !nodes.launcher_serves_store),
-          .store_networks = nodes.store_networks};
+          .has_door = nodes.max_nodes > 1 && (nodes.is_elastic || has_registry || !nodes.launcher_serves_store)};
 }
 
 // A node that was cut off gives up before the entry of a finished job vanishes, and so never revives that job.
@@ -125,8 +155,6 @@ job::Seat seat(const job::JobSpec& spec, const membership::Launch& launch) {
           .role_first_rank = start.role_first_rank,
           .role_size = start.role_size,
           .node_sizes = sizes,
-          .store_address = route.address,
-          .store_port = route.port,
           .launcher_serves_store = start.serves_store,
           .interface = interface.value_or("")};
 }

@@ -104,6 +104,9 @@ class Dialect {
     // Without this one, the logs after it would be run as PROGRAM.
     if (value.empty() && option.name == "report")
       throw UsageError("--report needs an event log, but its value is empty");
+    // An unset variable must not stand for another secret.
+    if (value.empty() && option.name == "secret-file")
+      throw UsageError("--secret-file needs a file, but its value is empty");
     if (!value.empty()) options_.push_back(fmt::format("--{}={}", option.name, value));
   }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "launcher/job/hosts.hpp"
 #include "launcher/job/plan.hpp"
 #include "launcher/job/worker.hpp"
 #include "runtime/contract/variables.hpp"
@@ -24,6 +25,8 @@ Seat likely_seat(const JobSpec& spec) {
           .role_first_rank = node_rank * spec.workers,
           .role_size = nodes.max_nodes * spec.workers,
           .node_sizes = std::vector(nodes.max_nodes, spec.workers),
+          .master_addr = nodes.host,
+          .master_port = nodes.port,
           .store_address = nodes.host,
           .store_port = nodes.port,
           .launcher_serves_store = nodes.launcher_serves_store,
@@ -33,7 +36,9 @@ Seat likely_seat(const JobSpec& spec) {
 std::string describe_nodes(const JobSpec& spec, const Seat& seat) {
   const RendezvousSpec& nodes = spec.rendezvous;
   const std::string port = nodes.port == 0 ? "a free port" : fmt::format("port {}", nodes.port);
-  if (nodes.max_nodes == 1) return fmt::format("nodes: 1 ({}), on loopback, {}\n", spec.hostname, port);
+  if (nodes.max_nodes == 1)
+    return fmt::format("nodes: 1 ({}), on {}, {}\n", spec.hostname,
+                       is_loopback(nodes.host) ? "loopback" : "all addresses", port);
   const std::string least = nodes.min_nodes == nodes.max_nodes ? "" : fmt::format("{} to ", nodes.min_nodes);
   std::string place = nodes.registry ? "through " + describe_registry(*nodes.registry) + ", and listen on " + port
                                      : fmt::format("at {}, {}", nodes.host, port);

@@ -42,6 +42,7 @@ constexpr auto variables_read = std::to_array<Explained>({
      "else python."},
     {"MASTER_ADDR, MASTER_PORT", "Where the nodes meet, if no option says."},
     {"IDIST_SECRET", "A secret that nodes must prove that they know."},
+    {"IDIST_TRUST_NETWORK", "1 has the effect of --trust-network."},
     {"NO_COLOR", "Turns off the colours of the launcher's messages."},
 });
 

@@ -56,10 +56,11 @@ constexpr auto table = std::to_array<Option>({
     {nodes, "network-interface", "NAME", "The interface for Gloo and NCCL; may be repeated", Option::repeatable, "",
      "network-interfaces"},
     {nodes, "local-addr", "HOST", "The address by which other nodes reach this node's workers", pet},
-    {nodes, "secret-file", "FILE", "Nodes must prove that they know this secret (default IDIST_SECRET)"},
+    {nodes, "secret-file", "FILE", "The secret that nodes must know (default IDIST_SECRET, else ~/.idistrun/key)"},
+    {nodes, "trust-network", "", "Let any host and user join the job and use its store, as torchrun does"},
     {nodes, "store", "WHO", "Who serves the workers' store: launcher or rank0 (default launcher)", 0, "", "",
      "launcher rank0"},
-    {nodes, "store-allow", "CIDR", "Let more addresses than the nodes' reach the store; may be repeated",
+    {nodes, "store-allow", "CIDR", "Let every user of machines outside the job reach the store; may be repeated",
      Option::repeatable},
 
     {hosts, "hosts", "LIST", "Hosts and their slots, as in n1:4,n2:4", Option::repeatable, "H", "host"},

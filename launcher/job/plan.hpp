@@ -64,6 +64,9 @@ Environment added_variables(const PlanInput& input);
 // For showing an option, since the value in --env=NAME=VALUE may be a secret.
 std::string without_variables_value(const std::string& option);
 
+// Editors add a byte order mark or a line end on one node and not on another.
+std::string secret_in(std::string_view content);
+
 std::pair<int, int> node_bounds(const Setting& nnodes);
 
 // As a shell would: the first that can run, else the first that is there at all.

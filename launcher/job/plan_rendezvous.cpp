@@ -45,6 +45,9 @@ void take_place(const Posting& posting, RendezvousSpec& spec) {
   (spec.is_elastic ? spec.scheduler_order : spec.node_rank) = posting.node_rank;
 }
 
+// Whichever machine reads it.
+bool is_this_machine(const std::string& host) { return is_loopback(host) || host == "0.0.0.0" || host == "::"; }
+
 // Fills in what the user has left open of where the nodes meet.
 void take_up(const Posting& posting, bool has_port, RendezvousSpec& spec) {
   if (spec.host.empty()) {
@@ -84,8 +87,15 @@ void plan_endpoint(const PlanInput& input, const std::optional<Posting>& posting
 
   // Nodes from outside the step could not guess its port.
   const bool is_open = !spec.host.empty() && (spec.is_elastic || input.persona == Persona::torchrun);
-  if (posting && spec.max_nodes > 1) take_up(*posting, port || is_open, spec);
-  if (spec.host.empty() || spec.max_nodes == 1) spec.host = "127.0.0.1";
+  // Under c10d, torchrun gives workers a name even so, and no URL can hold a bare IPv6 address.
+  if (!settings.is_on("standalone") && (spec.backend == Backend::fixed || !is_ipv6(spec.host)))
+    spec.stated_host = spec.host;
+  if (posting && spec.max_nodes > 1) {
+    if (is_this_machine(spec.host) && endpoints.size() <= 1) spec.host.clear();
+    take_up(*posting, port || is_open, spec);
+  }
+  if (spec.max_nodes == 1) spec.host = spec.stated_host;
+  if (spec.host.empty()) spec.host = "127.0.0.1";
   if (spec.max_nodes > 1 && spec.port == 0) spec.port = default_port(spec);
   if (settings.is_on("standalone")) spec.port = 0;
 
@@ -168,13 +178,23 @@ void plan_identity(const PlanInput& input, const std::optional<Posting>& posting
   }
 }
 
+// Several launchers on one machine look like this too, so whoever states how long to wait gets that wait.
+bool expects_node_0_here(const PlanInput& input, const RendezvousSpec& spec) {
+  const Conf conf = parse_conf(input.settings);
+  const bool states_wait =
+      conf.contains("timeout") || conf.contains("join_timeout") || input.settings.find("start-timeout");
+  const auto place = spec.node_rank ? (spec.backend == Backend::fixed ? spec.node_rank : 0) : spec.scheduler_order;
+  return spec.min_nodes > 1 && place > 0 && !states_wait && !spec.is_host && !spec.registry &&
+         is_this_machine(spec.host) && spec.more_endpoints.empty();
+}
+
 std::string plan_secret(const PlanInput& input) {
   if (input.order) return input.order->secret;
+  const auto given = input.settings.all("secret-file");
   const auto file = input.settings.find("secret-file");
+  if (!given.empty() && !file) given.back().reject("expected a file");
   const auto variable = variable_setting(input.machine.environment, "IDIST_SECRET");
-  const std::string content = file ? input.read(*file, secret_size_limit) : variable ? variable->value : "";
-  // Editors add a byte order mark or a line end on one node and not on another.
-  const std::string secret(trimmed(std::string_view(content).substr(content.starts_with("\xef\xbb\xbf") ? 3 : 0)));
+  const std::string secret = secret_in(file ? input.read(*file, secret_size_limit) : variable ? variable->value : "");
   if (file && secret.empty()) file->reject("the file is empty; fill it with: head -c 32 /dev/urandom | base64");
   return secret;
 }
@@ -206,12 +226,18 @@ void plan_network(const PlanInput& input, RendezvousSpec& spec) {
   const auto unshared = variable_setting(input.machine.environment, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE");
   spec.launcher_serves_store = settings.find("store") ? settings.choice("store", {"launcher", "rank0"}) == "launcher"
                                                       : !unshared || unshared->value != "1";
+  const auto trust = variable_setting(input.machine.environment, "IDIST_TRUST_NETWORK");
+  spec.trusts_network = settings.find("trust-network") ? settings.is_on("trust-network") : trust && trust->boolean();
   const auto timeout = settings.find("node-timeout");
   spec.node_timeout = timeout ? timeout->duration() : 60s;
   if (spec.node_timeout == 0s) timeout->reject("expected a time above zero");
 }
 
 }  // namespace
+
+std::string secret_in(std::string_view content) {
+  return std::string(trimmed(content.substr(content.starts_with("\xef\xbb\xbf") ? 3 : 0)));
+}
 
 std::pair<int, int> node_bounds(const Setting& nnodes) {
   const auto bounds = split(nnodes.value, ':');
@@ -237,6 +263,8 @@ RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>&
   plan_identity(input, posting, spec);
   plan_network(input, spec);
   spec.secret = plan_secret(input);
+  spec.is_closed = input.order || !spec.more_ports.empty();
+  spec.expects_node_0_here = !posting && expects_node_0_here(input, spec);
   return spec;
 }
 

@@ -13,6 +13,8 @@ Seat made_up_seat(const JobSpec& spec, int number) {
             .world_size = spec.workers,
             .role_size = spec.workers,
             .node_sizes = {spec.workers},
+            .master_addr = std::to_string(number),
+            .master_port = number,
             .store_address = std::to_string(number),
             .store_port = number,
             .launcher_serves_store = spec.rendezvous.launcher_serves_store,

@@ -42,18 +42,22 @@ struct RendezvousSpec {
   Backend backend = Backend::fixed;
   std::optional<RegistrySpec> registry;  // if set, `host` is loopback and `port` is only this node's own
   std::string host;
-  int port = 0;                                             // 0 for any free one
+  std::string stated_host;           // by the user, whose scripts may have it in a URL of their own
+  bool expects_node_0_here = false;  // the address is loopback, and this node cannot be node 0
+  int port = 0;                      // 0 for any free one
   std::vector<std::pair<std::string, int>> more_endpoints;  // the rest of --rdzv-endpoint's list
   // Where SLURM or a front has laid out the job: more names of the listening node, and ports in case one is taken.
   std::vector<std::string> more_hosts;
   std::vector<int> more_ports;
   std::string posted_job;
+  bool is_closed = false;  // to nodes that were not posted
   std::optional<bool> is_host;
   std::optional<int> node_rank;
   std::optional<int> scheduler_order;
   std::string stated_run_id;
   std::string run_id;  // for the workers
-  std::string secret;
+  std::string secret;  // if empty, the user's key file
+  bool trusts_network = false;
   std::string local_address;
   std::string interfaces;  // a comma list
   bool launcher_serves_store = true;

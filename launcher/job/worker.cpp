@@ -65,8 +65,8 @@ Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_ra
       {names::local_world_size, to_string(spec.workers)},
       {names::node_rank, to_string(seat.node_rank)},
       {names::node_count, to_string(seat.node_count)},
-      {names::master_addr, seat.store_address},
-      {names::master_port, to_string(seat.store_port)},
+      {names::master_addr, seat.master_addr},
+      {names::master_port, to_string(seat.master_port)},
       {names::run_id, spec.rendezvous.run_id},
       {names::restart_count, to_string(seat.restarts)},
       {names::generation, to_string(seat.generation)},
@@ -87,6 +87,13 @@ Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_ra
     variables[names::gloo_interface] = variables["NCCL_SOCKET_IFNAME"] = chosen;
   } else if (!seat.interface.empty()) {
     unless_inherited(names::gloo_interface, seat.interface);
+  }
+  // TensorPipe would else go by the host name, which often resolves to loopback. It takes one interface.
+  const Environment& source = variables.contains(names::gloo_interface) ? variables : spec.environment;
+  if (const auto gloo = variable_setting(source, names::gloo_interface)) {
+    const std::string first = gloo->value.substr(0, gloo->value.find(','));
+    if (!spec.rendezvous.interfaces.empty()) variables["TP_SOCKET_IFNAME"] = first;
+    unless_inherited("TP_SOCKET_IFNAME", first);
   }
   if (spec.serves_horovod) add_horovod(spec, seat, local_rank, variables);
   if (spec.serves_pmi) add_pmi(spec, seat, local_rank, variables);

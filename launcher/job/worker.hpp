@@ -22,7 +22,9 @@ struct Seat {
   int role_first_rank = 0;
   int role_size = 1;
   std::vector<int> node_sizes{1};  // the workers of each node
-  std::string store_address;
+  std::string master_addr;
+  int master_port = 0;
+  std::string store_address;  // a literal. With this port it leads to the launcher's store, also if rank 0 serves one
   int store_port = 0;
   bool launcher_serves_store = true;
   std::string interface;  // the one that reaches the other nodes; empty if unknown

@@ -179,8 +179,9 @@ void Coordinator::on(PeerId peer, const Interrupt& message) {
 bool Coordinator::let_leave(PeerId peer) {
   if (roster_.nodes().at(peer).state == State::leaving) return true;
   const bool is_under_way = phase_ == Phase::running || phase_ == Phase::stopping;
-  // The store goes with the coordinator.
-  const bool is_needed = is_under_way && (generation_.is_busy(peer) || peer == local_peer);
+  // Also when its own workers have finished, the others need the coordinator and the store.
+  const bool is_needed =
+      is_under_way && (generation_.is_busy(peer) || peer == local_peer || generation_.has_store(peer));
   if (!context_.is_elastic() || (is_needed && (ending_.interruption || !may_regroup() || !roster_.can_spare(peer)))) {
     return false;
   }

@@ -169,17 +169,8 @@ void Coordinator::start_generation() {
   has_certain_failure_ = has_killed_ = holds_all_leavers_ = false;
   regroup_reason_.reset();
 
-  const Config& config = context_.config;
-  int store_port = context_.job_port;
-  if (store_port == 0) store_port = standing_.serves_store ? config.hello.door : config.endpoints.front().port;
-  if (standing_.serves_store) {
-    OpenStore store;
-    for (const auto& [peer, _] : generation_.seats())
-      store.node_addresses.push_back(roster_.nodes().at(peer).route.address);
-    context_.actions.emplace_back(std::move(store));
-  } else {
-    context_.actions.emplace_back(LeavePortToRank0{});
-  }
+  const int store_port = context_.job_port != 0 ? context_.job_port : context_.config.endpoints.front().port;
+  if (!standing_.serves_store) context_.actions.emplace_back(LeavePortToRank0{});
   for (const auto& [peer, node] : roster_.nodes()) {
     if (!generation_.has(peer)) {
       if (node.state != State::leaving) attendance_.send(peer, news_for_spares());

@@ -89,9 +89,6 @@ struct Exchange {  // with the registry; ends in Exchanged
 };
 struct TakePort {};  // if it is free
 struct LeavePortToRank0 {};
-struct OpenStore {  // an empty one, in place of the last
-  std::vector<std::string> node_addresses;
-};
 struct Retire {};  // after Exit, once no other node needs this one
 
 struct Joined {
@@ -103,7 +100,7 @@ struct Warn {
 };
 struct Launch {
   Start start;
-  Route route;  // to the store
+  Route route;  // to the coordinator, with a port only if the store may be called at the one that this node found
 };
 struct StopWorkers {
   int signal;
@@ -117,6 +114,6 @@ struct Exit {
 };
 
 using Duty = std::variant<Joined, Warn, Launch, StopWorkers, SignalWorkers, Note, Exit>;
-using Action = std::variant<Search, Call, Send, HangUp, Exchange, TakePort, LeavePortToRank0, OpenStore, Retire, Duty>;
+using Action = std::variant<Search, Call, Send, HangUp, Exchange, TakePort, LeavePortToRank0, Retire, Duty>;
 
 }  // namespace idistrun::membership

@@ -34,6 +34,9 @@ class Generation {
   const std::map<int, PeerId>& by_node_rank() const { return by_node_rank_; }
   bool has(PeerId peer) const { return seats_.contains(peer); }
   bool is_busy(PeerId peer) const { return has(peer) && !seats_.at(peer).is_over; }
+  bool has_store(PeerId peer) const {
+    return has(peer) && seats_.at(peer).start.place.node_rank == seats_.at(peer).start.store_node;
+  }
   bool is_over() const { return busy_ == 0; }
   bool is_ending() const { return busy_ < seats_.size() || has_failures(); }
   bool has_failures() const { return failures_ > 0; }

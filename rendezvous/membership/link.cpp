@@ -187,13 +187,12 @@ Contact Link::coordinator_for_others() const {
   return contact;
 }
 
-Route Link::route_to_store(const Start& start) const {
+Route Link::route_for(const Start& start) const {
   Route route = route_;
-  route.port = found_port_ != 0 && start.serves_store ? found_port_ : start.store_port;
+  route.port = start.serves_store ? found_port_ : 0;
   // On the coordinator's machine our own line may run over loopback, which says nothing of the way to other machines.
   if (route.is_near && !start.coordinator_address.empty())
     route.address = route.own_address = start.coordinator_address;
-  if (!start.serves_store && !start.first_node_address.empty()) route.address = start.first_node_address;
   return route;
 }
 

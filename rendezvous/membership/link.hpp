@@ -48,7 +48,7 @@ class Link {
   Time lease_start() const { return lease_start_; }
   const Contact& coordinator() const { return coordinator_; }
   Contact coordinator_for_others() const;
-  Route route_to_store(const Start& start) const;
+  Route route_for(const Start& start) const;
 
  private:
   bool beats() const { return !is_local() || context_.is_elastic(); }

@@ -102,7 +102,7 @@ void Member::hear(const Start& message) {
   ending_ = {.interruption = ending_.interruption, .restarts = message.restarts};
   stop_signals_.clear();
   if (!message.serves_store) context_.actions.emplace_back(LeavePortToRank0{});
-  context_.assign(Launch{message, link_->route_to_store(message)});
+  context_.assign(Launch{message, link_->route_for(message)});
   // Our request crossed this start on the wire. These workers are new, so no scheduler has signalled them.
   if (interrupt_) stop_workers(interrupt_->signal, false);
 }
@@ -153,7 +153,7 @@ void Member::on(const Notify& event) {
 }
 
 void Member::on(const Note& event) {
-  if (start_) send(Note{event.to, event.text, start_->place.node_rank, start_->generation});
+  if (start_) send(Note{event.to, event.text, start_->place.node_rank, start_->generation, event.topic});
 }
 
 void Member::lose_coordinator(const std::string& host, const std::string& how, Time lease_start) {

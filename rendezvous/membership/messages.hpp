@@ -137,6 +137,7 @@ struct Notify {
 
 // Text from one agent of a generation to another, which membership does not read. A broken line may lose it.
 struct Note {
+  enum class Topic { inspection, store };
   static constexpr int everyone = -1;
   static constexpr std::size_t size_limit = std::size_t{256} << 10;
 
@@ -144,6 +145,7 @@ struct Note {
   std::string text;
   int from = 0;  // membership fills in this and the generation
   int generation = 0;
+  Topic topic = Topic::inspection;
 };
 
 struct Waiting {
@@ -179,10 +181,11 @@ struct Start {
   std::vector<Run> layout;
   Place place;
   Place coordinator;         // with an unstated node rank if it is a spare
-  bool serves_store = true;  // otherwise rank 0 does
+  bool serves_store = true;  // otherwise rank 0 does, at `store_port`
   int store_port = 0;
+  int store_node = 0;               // node 0, or the coordinator if that shares its machine
   std::string coordinator_address;  // where other machines reached it; empty if all nodes share one machine
-  std::string first_node_address;   // empty if node 0 is on the coordinator's machine
+  std::string seen_address;         // of this node, by the coordinator
   std::string reason;               // why the last generation ended
   bool is_regrouping = false;       // which cost no restart
 };

@@ -63,6 +63,11 @@ bool natural_less(std::string_view left, std::string_view right) {
 }
 
 std::optional<std::string> Roster::contradiction(const Hello& hello) const {
+  const auto text = other_terms(hello);
+  return text ? text : other_program(hello);
+}
+
+std::optional<std::string> Roster::other_terms(const Hello& hello) const {
   const Hello& own = terms_;
   if (hello.run_id != own.run_id) {
     return fmt::format("{} has {}, but the job on {} has {}; give each job its own port, and its nodes one id",
@@ -79,16 +84,25 @@ std::optional<std::string> Roster::contradiction(const Hello& hello) const {
         hello.host, static_cast<double>(hello.node_timeout.count()) / 1000, own.host,
         static_cast<double>(own.node_timeout.count()) / 1000);
   }
+  return std::nullopt;
+}
+
+std::optional<std::string> Roster::other_program(const Hello& hello) const {
   const auto role = roles_.find(hello.role);
-  if (own.run_id.empty() && role != roles_.end() && role->second.program != hello.program) {
-    return fmt::format("{} runs '{}', but {} runs '{}'; if that is one job, give its nodes the same --rdzv-id",
-                       hello.host, hello.program, role->second.host, role->second.program);
+  if (terms_.run_id.empty() && role != roles_.end() && role->second.program != hello.program) {
+    return fmt::format(
+        "{} runs '{}', but {} runs '{}'; if that is one job, give its nodes the same --rdzv-id, or each its "
+        "--node-rank",
+        hello.host, hello.program, role->second.host, role->second.program);
   }
   return std::nullopt;
 }
 
 std::optional<std::string> Roster::objection(const Hello& hello, bool has_begun) const {
-  if (auto text = contradiction(hello)) return text;
+  if (auto text = other_terms(hello)) return text;
+  // Whoever gives the nodes their ranks has laid out the job, and may well give each its own script.
+  const bool is_laid_out = hello.node_rank != unstated || terms_.node_rank != unstated;
+  if (auto text = is_laid_out ? std::nullopt : other_program(hello)) return text;
   // Later on it may be the successor of a node that is silent and not yet given up.
   if (claims_rank(hello) && claims_.contains(hello.node_rank) && !(has_begun && bounds().is_elastic)) {
     return fmt::format("{} has --node-rank {}, but {} already has --node-rank {}; give each node its own, or none",
@@ -253,6 +267,7 @@ std::vector<PeerId> Roster::in_rank_order(const std::vector<PeerId>& peers) cons
 std::map<PeerId, Start> Roster::assign(const std::vector<PeerId>& peers) const {
   std::map<PeerId, Start> starts;
   std::map<std::string, int> role_sizes;
+  bool is_node_0_near = false;
   Start shared{.node_count = static_cast<int>(peers.size()),
                .world_size = 0,
                .coordinator = {terms_.host, unstated, 0, terms_.workers}};
@@ -268,16 +283,14 @@ std::map<PeerId, Start> Roster::assign(const std::vector<PeerId>& peers) const {
     ++shared.layout.back().nodes;
     if (peer == local_peer) shared.coordinator = place;
     if (shared.coordinator_address.empty() && !route.is_near) shared.coordinator_address = route.own_address;
-    if (place.node_rank == 0) {
-      shared.first_node_address = !hello.advertised_address.empty() ? hello.advertised_address
-                                  : route.is_near                   ? ""
-                                                                    : route.address;
-    }
+    if (place.node_rank == 0) is_node_0_near = route.is_near;
   }
+  if (is_node_0_near) shared.store_node = std::max(shared.coordinator.node_rank, 0);
   for (auto& [peer, start] : starts) {
     shared.place = start.place;
     shared.role_first_rank = start.role_first_rank;
     shared.role_size = role_sizes.at(nodes_.at(peer).hello.role);
+    shared.seen_address = nodes_.at(peer).route.address;
     start = shared;
   }
   return starts;

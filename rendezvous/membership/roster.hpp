@@ -73,6 +73,8 @@ class Roster {
   };
 
   const Bounds& bounds() const { return terms_.bounds; }
+  std::optional<std::string> other_terms(const Hello& hello) const;
+  std::optional<std::string> other_program(const Hello& hello) const;
   std::vector<PeerId> in_rank_order(const std::vector<PeerId>& peers) const;
 
   Hello terms_;

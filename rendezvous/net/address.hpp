@@ -11,7 +11,8 @@ inline constexpr const char* loopback_address = "127.0.0.1";
 
 bool is_loopback(const std::string& address);
 
-// These two also take names. "localhost" means loopback_address, whatever the name service makes of it.
+// These two also take names. "localhost" means loopback_address, whatever the name service makes of it, and so do
+// 0.0.0.0 and ::, as they do to connect(2).
 std::string without_localhost(const std::string& host);
 bool names_loopback(const std::string& host);
 

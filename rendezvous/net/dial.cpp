@@ -7,6 +7,7 @@
 
 #include "rendezvous/membership/timing.hpp"
 #include "rendezvous/net/coroutine.hpp"
+#include "rendezvous/net/socket_owner.hpp"
 
 namespace idistrun::net {
 
@@ -27,7 +28,7 @@ asio::awaitable<std::vector<std::string>> resolve(std::string host) {
   co_return addresses;
 }
 
-asio::awaitable<Dialled> dial(std::shared_ptr<Socket> socket, std::string address, int port, std::string secret,
+asio::awaitable<Dialled> dial(std::shared_ptr<Socket> socket, std::string address, int port, Secret secret,
                               std::function<bool()> hold_back) {
   asio::steady_timer patience(socket->get_executor(), membership::call_patience);
   patience.async_wait([socket](error_code cancelled) {
@@ -50,7 +51,7 @@ asio::awaitable<Dialled> dial(std::shared_ptr<Socket> socket, std::string addres
   dialled.result = Result::mute;
   if (hold_back && hold_back()) co_return dialled;
 
-  Session session(Session::Side::member, secret);
+  Session session(Session::Side::member, std::move(secret));
   socket->send(asio::buffer(session.greeting()), 0, error);
   std::array<char, 64> buffer;
   try {
@@ -58,6 +59,12 @@ asio::awaitable<Dialled> dial(std::shared_ptr<Socket> socket, std::string addres
       const std::size_t size = co_await socket->async_read_some(asio::buffer(buffer), into(error));
       session.feed({buffer.data(), size});
     }
+    if (!error && session.goes_without_secret() && !is_owners(*socket)) {
+      throw Mismatch("it is another user's; give each job its own port");
+    }
+  } catch (const OtherJob& mismatch) {
+    dialled.result = Result::other_job;
+    dialled.detail = mismatch.what();
   } catch (const Mismatch& mismatch) {
     dialled.result = Result::mismatch;
     dialled.detail = mismatch.what();
@@ -72,7 +79,7 @@ asio::awaitable<Dialled> dial(std::shared_ptr<Socket> socket, std::string addres
 }
 
 std::shared_ptr<Dialling> Dialling::start(const asio::any_io_executor& executor, const std::string& hosts, int port,
-                                          const std::string& secret, Done done) {
+                                          const Secret& secret, Done done) {
   constexpr int host_limit = 16;
   auto self = std::make_shared<Dialling>();
   self->port_ = port;

@@ -13,10 +13,10 @@
 namespace idistrun::net {
 
 struct Dialled {
-  enum class Result { greeted, refused, silent, unreachable, mute, stranger, mismatch };
+  enum class Result { greeted, refused, silent, unreachable, mute, stranger, other_job, mismatch };
 
   Result result = Result::silent;
-  std::string detail;  // for unreachable and mismatch
+  std::string detail;  // for unreachable and the last two
   std::optional<Greeted> line;
 };
 
@@ -24,7 +24,7 @@ struct Dialled {
 boost::asio::awaitable<std::vector<std::string>> resolve(std::string host);
 
 // Closing `socket` cancels it. `hold_back` is asked once connected, and makes it mute.
-boost::asio::awaitable<Dialled> dial(std::shared_ptr<Socket> socket, std::string address, int port, std::string secret,
+boost::asio::awaitable<Dialled> dial(std::shared_ptr<Socket> socket, std::string address, int port, Secret secret,
                                      std::function<bool()> hold_back);
 
 // Tries every address of a comma list of hosts at once. It is refused only if all of them refuse.
@@ -34,7 +34,7 @@ class Dialling : public std::enable_shared_from_this<Dialling> {
 
   // `done` is called once, from the event loop, unless it is cancelled first.
   static std::shared_ptr<Dialling> start(const boost::asio::any_io_executor& executor, const std::string& hosts,
-                                         int port, const std::string& secret, Done done);
+                                         int port, const Secret& secret, Done done);
   void cancel();
 
  private:
@@ -43,7 +43,7 @@ class Dialling : public std::enable_shared_from_this<Dialling> {
   void conclude(std::optional<Dialled> dialled);
 
   int port_ = 0;
-  std::string secret_;
+  Secret secret_;
   Done done_;
   std::vector<std::shared_ptr<Socket>> sockets_;
   int pending_ = 0;

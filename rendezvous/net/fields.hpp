@@ -91,6 +91,7 @@ void fields(Note& m, auto& field) {
   field("to", m.to, Note::everyone, most);
   field("text", m.text);
   field("from", m.from, 0, most);
+  field("topic", m.topic, Note::Topic::inspection, Note::Topic::store);
   field("generation", m.generation, 0, count_limit);
 }
 void fields(Canvass& m, auto& field) {
@@ -183,7 +184,8 @@ void fields(Start& m, auto& field) {
   field("serves_store", m.serves_store);
   field("store_port", m.store_port, 0, port_limit);
   field("coordinator_address", m.coordinator_address);
-  field("first_node_address", m.first_node_address);
+  field("store_node", m.store_node, 0, m.node_count - 1);
+  field("seen_address", m.seen_address);
   field("reason", m.reason);
   field("is_regrouping", m.is_regrouping);
 }

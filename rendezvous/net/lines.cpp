@@ -21,7 +21,7 @@ membership::Route route_of(const Socket& socket) {
   return route;
 }
 
-Lines::Lines(boost::asio::any_io_executor executor, std::string secret, std::function<void(membership::Event)> deliver)
+Lines::Lines(boost::asio::any_io_executor executor, Secret secret, std::function<void(membership::Event)> deliver)
     : executor_(std::move(executor)), secret_(std::move(secret)), deliver_(std::move(deliver)) {}
 
 Lines::LineId Lines::adopt(Greeted greeted) {
@@ -49,7 +49,7 @@ void Lines::call(LineId line, const std::string& hosts, int port) {
     }
     lines_.erase(line);
     deliver_(membership::Unanswered{line, dialled.result == Result::refused,
-                                    dialled.result == Result::mismatch   ? dialled.detail
+                                    dialled.result >= Result::other_job  ? dialled.detail
                                     : dialled.result == Result::stranger ? "another program has its port"
                                                                          : ""});
   });

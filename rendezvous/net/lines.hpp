@@ -18,7 +18,7 @@ class Lines {
  public:
   using LineId = membership::LineId;
 
-  Lines(boost::asio::any_io_executor executor, std::string secret, std::function<void(membership::Event)> deliver);
+  Lines(boost::asio::any_io_executor executor, Secret secret, std::function<void(membership::Event)> deliver);
 
   // Gives the line a number, without an event.
   LineId adopt(Greeted greeted);
@@ -42,7 +42,7 @@ class Lines {
   void forget(LineId line);
 
   boost::asio::any_io_executor executor_;
-  std::string secret_;
+  Secret secret_;
   std::function<void(membership::Event)> deliver_;
   std::map<LineId, Line> lines_;
   std::map<LineId, std::shared_ptr<Channel>> closing_;

@@ -4,6 +4,8 @@
 
 #include <boost/asio/ip/v6_only.hpp>
 
+#include "rendezvous/net/address.hpp"
+
 namespace idistrun::net {
 namespace {
 
@@ -23,6 +25,14 @@ error_code listen_at(tcp::acceptor& acceptor, const tcp::endpoint& endpoint) {
   return error;
 }
 
+// Only a port that is in use there matters: a machine without IPv6 has nothing to guard.
+error_code reserve_twin(Listener& listener, int stated_port) {
+  error_code error;
+  listener.twin.open(tcp::v6(), error);
+  if (!error) listener.twin.bind({asio::ip::address_v6::loopback(), listener.acceptor.local_endpoint().port()}, error);
+  return error == asio::error::address_in_use && stated_port != 0 ? error : error_code();
+}
+
 std::string explain(const error_code& error, int port) {
   if (error == asio::error::address_in_use) {
     return fmt::format(
@@ -39,7 +49,7 @@ std::string explain(const error_code& error, int port) {
 }  // namespace
 
 std::optional<Listener> try_listen(const asio::any_io_executor& executor, const std::string& address, int port) {
-  Listener listener{tcp::acceptor(executor), asio::local::stream_protocol::socket(executor)};
+  Listener listener{tcp::acceptor(executor), asio::local::stream_protocol::socket(executor), tcp::socket(executor)};
   error_code error;
   if (port != 0) {
     listener.claim.open({}, error);
@@ -53,6 +63,7 @@ std::optional<Listener> try_listen(const asio::any_io_executor& executor, const 
   } else if (error = listen_at(listener.acceptor, {tcp::v6(), number}); error && error != asio::error::address_in_use) {
     error = listen_at(listener.acceptor, {tcp::v4(), number});
   }
+  if (!error && address == loopback_address) error = reserve_twin(listener, port);
   if (error) throw RendezvousError(explain(error, port));
   return listener;
 }

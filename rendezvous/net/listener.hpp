@@ -20,6 +20,9 @@ struct Listener {
   // An abstract socket named after the port, which the kernel scopes as it does the port. Whoever binds it may take
   // the port; if the port is then in use, no launcher has it. So we never have to talk to a stranger to find out.
   boost::asio::local::stream_protocol::socket claim;
+
+  // The same port on ::1, bound and refusing. Clients of "localhost" try that first, and no other user may be there.
+  boost::asio::ip::tcp::socket twin;
 };
 
 // Listens on `address`, or on every address of both families if it is empty. Port 0 picks a free one.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "rendezvous/net/coroutine.hpp"
+#include "rendezvous/net/socket_owner.hpp"
 
 namespace idistrun::net {
 namespace {
@@ -24,7 +25,7 @@ std::size_t stranger_capacity() {
 
 }  // namespace
 
-Port::Port(Listener listener, std::string secret, Handlers handlers)
+Port::Port(Listener listener, Secret secret, Handlers handlers)
     : listener_(std::move(listener)),
       secret_(std::move(secret)),
       handlers_(std::move(handlers)),
@@ -32,9 +33,12 @@ Port::Port(Listener listener, std::string secret, Handlers handlers)
   spawn(listener_.acceptor.get_executor(), accept());
 }
 
+int Port::number() const { return listener_.acceptor.is_open() ? listener_.acceptor.local_endpoint().port() : 0; }
+
 void Port::release(bool keep_claim) {
   error_code ignored;
   listener_.acceptor.close(ignored);
+  listener_.twin.close(ignored);
   if (!keep_claim) listener_.claim.close(ignored);
   while (!strangers_.empty()) evict_oldest();
 }
@@ -77,7 +81,9 @@ asio::awaitable<void> Port::identify(Entry entry) {
 }
 
 asio::awaitable<void> Port::greet(Socket& socket) {
-  Session session(Session::Side::coordinator, secret_);
+  Secret secret = secret_;
+  if (secret.use == Secret::Use::between_machines && !is_owners(socket)) secret.use = Secret::Use::always;
+  Session session(Session::Side::coordinator, std::move(secret));
   const std::string address = remote_address(socket);
   error_code error;
   // So few bytes always fit the buffer of a new socket.
@@ -92,6 +98,8 @@ asio::awaitable<void> Port::greet(Socket& socket) {
         break;
       }
     }
+  } catch (const OtherJob&) {
+    co_return;  // It knows, and goes on to its next guess.
   } catch (const Mismatch& mismatch) {
     socket.send(asio::buffer(rejection), 0, error);
     warn("refused a node at " + address + ": " + mismatch.what());

@@ -25,7 +25,10 @@ class Port {
     std::function<void(const std::string& text)> warn;
   };
 
-  Port(Listener listener, std::string secret, Handlers handlers);
+  Port(Listener listener, Secret secret, Handlers handlers);
+
+  // 0 once it is released.
+  int number() const;
 
   // Stops listening. Connections that have been handed over stay open.
   void release(bool keep_claim);
@@ -46,7 +49,7 @@ class Port {
   void warn(const std::string& text);
 
   Listener listener_;
-  std::string secret_;
+  Secret secret_;
   Handlers handlers_;
   std::size_t capacity_;
   // Only a stranger's own coroutine removes it. Eviction closes the socket and parks the entry until then.

@@ -22,6 +22,8 @@ constexpr auto first_retry = 10ms;
 constexpr auto longest_retry = 500ms;
 // The other ports are seldom ours, and whoever has them should seldom be bothered.
 constexpr auto first_port_only = 1s;
+// For launchers that one script starts together on one machine.
+constexpr auto wait_for_node_0 = 5s;
 
 bool is_own_name(const Meeting& meeting) {
   const std::string& own = meeting.own_hostname;
@@ -52,6 +54,7 @@ class Search {
       for (auto delay = first_retry;; delay = std::min(2 * delay, longest_retry)) {
         const bool found = co_await self->attempt();
         if (found) break;
+        self->check_node_0_may_come();
         co_await pause(delay);
       }
     } catch (const RendezvousError& error) {
@@ -61,8 +64,9 @@ class Search {
 
  private:
   void listen_alone() {
-    auto listener = try_listen(executor_, loopback_address, meeting_.port);
-    if (!listener && meeting_.hosting == Hosting::alone_any_port) listener = try_listen(executor_, loopback_address, 0);
+    const std::string address = meeting_.own_address();
+    auto listener = try_listen(executor_, address, meeting_.port);
+    if (!listener && meeting_.hosting == Hosting::alone_any_port) listener = try_listen(executor_, address, 0);
     if (!listener) {
       throw RendezvousError(
           fmt::format("port {} is in use by another idistrun job; choose another port, or give none and get a free one",
@@ -70,6 +74,17 @@ class Search {
     }
     handlers_.listening(std::move(*listener), 0);
   }
+
+  void check_node_0_may_come() const {
+    if (meeting_.hosting != Hosting::left_to_node_0 || turn_ > 0) return;
+    if (std::chrono::steady_clock::now() < began_ + wait_for_node_0) return;
+    throw RendezvousError(fmt::format(
+        "this is not node 0, and {} leads only to this machine, where no node 0 listens\n    give every node the name "
+        "of node 0 in --master-addr; if all run here, start node 0 first, or wait for it with --rdzv-conf timeout=900",
+        name()));
+  }
+
+  bool may_listen() const { return meeting_.hosting != Hosting::never && meeting_.hosting != Hosting::left_to_node_0; }
 
   void turn_to(std::size_t index) {
     meeting_.host = without_localhost(endpoints_[index].first);
@@ -83,14 +98,14 @@ class Search {
       turn_to(index);
       // A node knows its own name, whatever the name service makes of it.
       const bool named = is_own_name(meeting_) || (meeting_.hosting == Hosting::always && !is_list);
-      if (named && !is_loopback(meeting_.host) && meeting_.hosting != Hosting::never) {
+      if (named && !is_loopback(meeting_.host) && may_listen()) {
         addresses[index].emplace_back(loopback_address);
       } else {
         addresses[index] = co_await look_up(meeting_.host);
       }
       const bool owner =
           named || std::ranges::any_of(addresses[index], [](const auto& a) { return interface_of(a).has_value(); });
-      if (owner && meeting_.hosting != Hosting::never) {
+      if (owner && may_listen()) {
         if (take_port(static_cast<int>(index))) co_return true;
       } else if (meeting_.hosting == Hosting::if_called && !offer_ && !is_list) {
         make_offer();
@@ -112,9 +127,7 @@ class Search {
 
   bool take_port(int endpoint) {
     offer_.reset();
-    // A name that resolves to loopback here may well be this machine's real address elsewhere.
-    const bool confined = is_loopback(meeting_.host) && meeting_.hosting != Hosting::always;
-    auto listener = listen(confined ? meeting_.host : "");
+    auto listener = listen();
     if (listener) handlers_.listening(std::move(*listener), endpoint);
     return listener.has_value();
   }
@@ -125,12 +138,13 @@ class Search {
     return all;
   }
 
-  // Nothing if another launcher has the port that may be this job's.
-  std::optional<Listener> listen(const std::string& address) const {
+  // Everywhere, since the other nodes may have this one's name where it has "localhost". Nothing if another launcher
+  // has the port that may be this job's.
+  std::optional<Listener> listen() const {
     const std::vector<int> choices = ports();
     for (const int port : choices) {
       try {
-        auto listener = try_listen(executor_, address, port);
+        auto listener = try_listen(executor_, "", port);
         if (listener || meeting_.hosting != Hosting::always) return listener;
       } catch (const RendezvousError&) {
         if (port == choices.back()) throw;
@@ -185,7 +199,7 @@ class Search {
     if (dialled.line) {
       offer_.reset();
       handlers_.connected(std::move(*dialled.line));
-    } else if (result == Result::mismatch && !meeting_.is_guess()) {
+    } else if (result >= Result::other_job && !meeting_.is_guess()) {
       throw RendezvousError(fmt::format("refused by {}: {}", name(), dialled.detail));
     } else if (result == Result::stranger && !meeting_.is_guess()) {
       throw RendezvousError(name() + " is in use by another program; choose another port");
@@ -217,21 +231,9 @@ class Search {
 
 }  // namespace
 
-bool Meeting::is_confined() const {
-  return names_loopback(host) && hosting != Hosting::always && more_hosts.empty() &&
-         std::ranges::all_of(more_endpoints, [](const auto& endpoint) { return names_loopback(endpoint.first); });
-}
-
-void Meeting::move_on(int wrong_port) {
-  if (!more_hosts.empty()) {
-    more_hosts.push_back(std::exchange(host, more_hosts.front()));
-    more_hosts.erase(more_hosts.begin());
-  }
-  if (more_ports.empty()) return;
-  more_ports.insert(more_ports.begin(), port);
-  std::ranges::stable_partition(more_ports, [&](int each) { return each != wrong_port; });
-  port = more_ports.front();
-  more_ports.erase(more_ports.begin());
+std::string Meeting::own_address() const {
+  const bool is_alone = hosting == Hosting::alone || hosting == Hosting::alone_any_port;
+  return is_alone && names_loopback(host) ? without_localhost(host) : "";
 }
 
 void search(const asio::any_io_executor& executor, Meeting meeting, int turn, SearchHandlers handlers) {

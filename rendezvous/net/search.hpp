@@ -14,34 +14,31 @@ namespace idistrun::net {
 
 struct Meeting {
   enum class Hosting {
-    alone,           // a job of one node, on loopback
+    alone,           // a job of one node, on loopback unless `host` says otherwise
     alone_any_port,  // the same, but moves to a free port if another launcher has this one
     if_owner,        // the node that owns the address listens
     if_called,       // the same, but also listens in case the address is forwarded to this node
     always,
     never,
+    left_to_node_0,  // never, and the address is loopback: if node 0 is not here soon, it is on another machine
   };
 
   std::string host;
   int port = 0;
   Hosting hosting = Hosting::alone;
   std::string own_hostname;
-  std::string secret;
-  bool is_secret_public = false;  // it only tells jobs apart
+  Secret secret;
 
-  // With either, no one endpoint is sure to be the job's, and only the secret tells which is.
+  // With either, no one endpoint is sure to be the job's, and only the greeting tells which is.
   std::vector<std::string> more_hosts;
   std::vector<int> more_ports;
 
   // The rest of a list, any of which leads to the job.
   std::vector<std::pair<std::string, int>> more_endpoints;
 
-  // All nodes are on this machine.
-  bool is_confined() const;
+  // Where a port of this node listens. Empty for everywhere.
+  std::string own_address() const;
   bool is_guess() const { return !more_hosts.empty() || !more_ports.empty(); }
-
-  // For when the endpoint at `wrong_port` turns out to be another job's. The next search starts elsewhere.
-  void move_on(int wrong_port);
 };
 
 struct SearchHandlers {

@@ -17,7 +17,9 @@ namespace {
 constexpr std::size_t mac_size = 32;
 constexpr std::size_t length_size = 4;
 constexpr std::size_t version_size = 4;
-constexpr std::size_t greeting_size = magic.size() + version_size + 1 + nonce_size;
+constexpr std::size_t tag_size = 8;
+constexpr std::size_t use_offset = magic.size() + version_size;
+constexpr std::size_t greeting_size = use_offset + 1 + tag_size + nonce_size;
 
 std::string big_endian(std::uint64_t value, std::size_t size) {
   std::string bytes(size, '\0');
@@ -41,9 +43,7 @@ std::string hmac(const std::string& key, const std::string& text) {
   return digest;
 }
 
-[[noreturn]] void throw_wrong_secret() {
-  throw Mismatch("the two nodes have different secrets; give all the same --secret-file or IDIST_SECRET");
-}
+std::string tag_of(const std::string& job) { return hmac(std::string(magic), job).substr(0, tag_size); }
 
 }  // namespace
 
@@ -55,18 +55,23 @@ std::string random_bytes(std::size_t count) {
   return bytes;
 }
 
-Session::Session(Side side, std::string secret, std::string nonce, std::uint32_t version)
+Secret Secret::of(std::string text) {
+  return {Use::always, [text = std::move(text)] { return text; }};
+}
+
+Session::Session(Side side, Secret secret, std::string nonce, std::uint32_t version)
     : side_(side), secret_(std::move(secret)), nonce_(std::move(nonce)), version_(version) {}
 
 std::string Session::greeting() const {
-  return std::string(magic) + big_endian(version_, version_size) + big_endian(secret_.empty() ? 0 : 1, 1) + nonce_;
+  return std::string(magic) + big_endian(version_, version_size) + static_cast<char>(secret_.use) +
+         tag_of(secret_.job) + nonce_;
 }
 
 bool Session::greeted() {
   if (greeted_) return true;
   const std::string_view bytes = buffer_;
   if (!magic.starts_with(bytes.substr(0, magic.size()))) throw ProtocolError("it is not idistrun");
-  if (bytes.size() < greeting_size) return false;
+  if (bytes.size() < use_offset) return false;
 
   if (const auto version = number_in(bytes.substr(magic.size(), version_size)); version != version_) {
     throw Mismatch(
@@ -74,17 +79,32 @@ bool Session::greeted() {
                     "idistrun on all nodes",
                     version, version_));
   }
-  if (const bool has_secret = bytes[magic.size() + version_size] != 0; has_secret == secret_.empty()) {
-    throw Mismatch(
-        fmt::format("it has {} secret, but this node has {}; give all the same --secret-file or IDIST_SECRET",
-                    has_secret ? "a" : "no", has_secret ? "none" : "one"));
+  if (bytes.size() < greeting_size) return false;
+  if (bytes.substr(use_offset + 1, tag_size) != tag_of(secret_.job)) {
+    throw OtherJob("it is a node of another job; give each job its own port");
   }
-  const std::string theirs(bytes.substr(greeting_size - nonce_size, nonce_size));
-  if (!secret_.empty()) key_ = hmac(secret_, side_ == Side::member ? nonce_ + theirs : theirs + nonce_);
+  agree_on_key(static_cast<Secret::Use>(bytes[use_offset]), buffer_.substr(greeting_size - nonce_size, nonce_size));
   buffer_.erase(0, greeting_size);
   greeted_ = true;
   return true;
 }
+
+void Session::agree_on_key(Secret::Use theirs, const std::string& their_nonce) {
+  using Use = Secret::Use;
+  if (const bool has_secret = theirs != Use::never; has_secret != (secret_.use != Use::never)) {
+    throw Mismatch(fmt::format("{}; give all nodes the same secret, or all --trust-network",
+                               has_secret ? "it has a secret, but this node has --trust-network"
+                                          : "it has --trust-network, but this node has a secret"));
+  }
+  if (theirs == secret_.use && theirs != Use::always) return;
+  try {
+    key_ = hmac(secret_.read(), side_ == Side::member ? nonce_ + their_nonce : their_nonce + nonce_);
+  } catch (const std::runtime_error& error) {
+    throw Mismatch(error.what());
+  }
+}
+
+void Session::throw_wrong_secret() const { throw Mismatch("the two nodes have different secrets" + secret_.remedy); }
 
 std::optional<std::string> Session::next() {
   if (!greeted() || buffer_.size() < length_size) return std::nullopt;

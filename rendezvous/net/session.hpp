@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -11,7 +12,7 @@
 
 namespace idistrun::net {
 
-inline constexpr std::uint32_t protocol_version = 2;
+inline constexpr std::uint32_t protocol_version = 3;
 inline constexpr std::string_view magic = "IDRN";  // its first byte is no opcode of the store
 inline constexpr std::size_t nonce_size = 32;
 inline constexpr std::size_t stranger_frame_limit = std::size_t{16} << 10;
@@ -29,14 +30,34 @@ struct Mismatch : ProtocolError {
   using ProtocolError::ProtocolError;
 };
 
+// The peer is a node of another job, at a port that had to be guessed.
+struct OtherJob : Mismatch {
+  using Mismatch::Mismatch;
+};
+
+// How this node proves that it belongs to the job.
+struct Secret {
+  enum class Use {
+    never,  // it trusts the network
+    always,
+    between_machines,  // two launchers on one machine ask the kernel whether they have the same user
+  };
+
+  static Secret of(std::string text);
+
+  Use use = Use::never;
+  std::function<std::string()> read;  // throws std::runtime_error
+  std::string remedy;                 // for when the other node's differs
+  std::string job;                    // if set, other jobs' nodes are told from those of this one with a wrong secret
+};
+
 std::string random_bytes(std::size_t count);
 
 class Session {
  public:
   enum class Side { member, coordinator };
 
-  // An empty secret means none.
-  Session(Side side, std::string secret, std::string nonce = random_bytes(nonce_size),
+  Session(Side side, Secret secret, std::string nonce = random_bytes(nonce_size),
           std::uint32_t version = protocol_version);
 
   std::string greeting() const;
@@ -46,14 +67,17 @@ class Session {
   bool greeted();
   std::optional<std::string> next();
 
-  // Only once greeted.
+  // Both only once greeted. Whoever goes without the secret must make sure of the other end's user.
+  bool goes_without_secret() const { return secret_.use != Secret::Use::never && key_.empty(); }
   std::string seal(std::string_view payload);
 
  private:
+  void agree_on_key(Secret::Use theirs, const std::string& their_nonce);
+  [[noreturn]] void throw_wrong_secret() const;
   std::string mac(Side sender, std::uint64_t number, std::string_view payload) const;
 
   Side side_;
-  std::string secret_;
+  Secret secret_;
   std::string nonce_;
   std::uint32_t version_;
   std::string key_;

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "rendezvous/net/address.hpp"
@@ -23,12 +22,11 @@ Switchboard::Switchboard(const boost::asio::any_io_executor& executor, Settings 
       alarm_(executor, [this] { handle(membership::Tick{}); }) {}
 
 void Switchboard::start() {
-  membership::Hello& hello = settings_.membership.hello;
+  // A node that cannot have its secret says so before anybody waits for it.
+  if (const Secret& secret = settings_.meeting.secret; secret.use == Secret::Use::always) secret.read();
   if (settings_.has_door) {
-    auto listener = try_listen(executor_, is_confined() ? loopback() : "", 0);
-    hello.door = listener->acceptor.local_endpoint().port();
-    door_ = open_port(std::move(*listener));
-    if (registry_) warn_if_open(hello.door);
+    open_door();
+    settings_.membership.hello.door = door_->number();
   }
   machine_.emplace(settings_.membership, std::chrono::steady_clock::now());
   handle(membership::Tick{});
@@ -82,13 +80,7 @@ void Switchboard::perform(const membership::Search& /*action*/) {
     };
     search(executor_, settings_.meeting, turn,
            {.progress = [this](const std::string& status) { handle(membership::StillSearching{status}); },
-            .listening =
-                [this](Listener listener, int endpoint) {
-                  if (!listener.acceptor.local_endpoint().address().is_loopback()) {
-                    warn_if_open(listener.acceptor.local_endpoint().port());
-                  }
-                  take_job_port(std::move(listener), endpoint);
-                },
+            .listening = std::bind_front(&Switchboard::take_job_port, this),
             .connected = connected,
             .failed = std::bind_front(&Switchboard::fail, this)});
   });
@@ -97,12 +89,9 @@ void Switchboard::perform(const membership::Search& /*action*/) {
 void Switchboard::on_line(membership::Event event) {
   const auto* closed = std::get_if<membership::Closed>(&event);
   if (closed && closed->kind == membership::Closed::Kind::mismatch && found_ && closed->line == found_->line) {
-    Meeting& meeting = settings_.meeting;
-    if (!meeting.is_guess()) {
-      const std::string& host = meeting.more_endpoints.empty() ? meeting.host : found_->route.address;
-      return fail(fmt::format("refused by {}: {}", join_host_port(host, found_->route.port), closed->how));
-    }
-    meeting.move_on(found_->route.port);
+    const Meeting& meeting = settings_.meeting;
+    const std::string& host = meeting.more_endpoints.empty() ? meeting.host : found_->route.address;
+    return fail(fmt::format("refused by {}: {}", join_host_port(host, found_->route.port), closed->how));
   }
   handle(std::move(event));
 }
@@ -126,7 +115,7 @@ std::unique_ptr<Port> Switchboard::open_port(Listener listener) {
   return std::make_unique<Port>(
       std::move(listener), settings_.meeting.secret,
       Port::Handlers{.launcher = launcher,
-                     .store_client = std::bind_front(&Switchboard::accept_store_client, this),
+                     .store_client = handlers_.store_client,
                      .warn = [this](const std::string& text) { perform(membership::Warn{text}); }});
 }
 
@@ -137,19 +126,22 @@ void Switchboard::take_job_port(Listener listener, int endpoint) {
   handle(*listening_);
 }
 
-void Switchboard::warn_if_open(int port) {
-  if (!settings_.meeting.secret.empty() && !settings_.meeting.is_secret_public) return;
-  perform(membership::Warn{
-      fmt::format("port {} is open to the network with no secret, so any host that reaches it can join; "
-                  "give all nodes the same --secret-file or IDIST_SECRET",
-                  port)});
+void Switchboard::open_door() {
+  door_ = open_port(std::move(*try_listen(executor_, settings_.meeting.own_address(), 0)));
+}
+
+int Switchboard::store_port() {
+  if (job_port_ && job_port_->number() != 0) return job_port_->number();
+  if (!door_) open_door();
+  return door_->number();
 }
 
 void Switchboard::perform(const membership::TakePort& /*action*/) {
   const int port = found_ && settings_.meeting.more_endpoints.empty() ? found_->route.port : settings_.meeting.port;
-  const bool is_the_endpoint = is_confined() && settings_.meeting.more_endpoints.empty();
+  const bool is_the_endpoint = names_loopback(settings_.meeting.host) && !settings_.meeting.is_guess() &&
+                               settings_.meeting.more_endpoints.empty();
   try {
-    auto listener = try_listen(executor_, is_confined() ? loopback() : "", port);
+    auto listener = try_listen(executor_, "", port);
     if (listener) take_job_port(std::move(*listener), is_the_endpoint ? 0 : membership::unstated);
   } catch (const RendezvousError&) {
     return;  // The door serves as well.
@@ -159,25 +151,6 @@ void Switchboard::perform(const membership::TakePort& /*action*/) {
 // The connections that have been accepted on it stay open, and other launchers must still keep off it.
 void Switchboard::perform(const membership::LeavePortToRank0& /*action*/) {
   if (job_port_) job_port_->release(true);
-}
-
-void Switchboard::perform(const membership::OpenStore& action) {
-  node_addresses_.emplace(action.node_addresses.begin(), action.node_addresses.end());
-  handlers_.open_store();
-}
-
-void Switchboard::accept_store_client(Socket socket) {
-  if (!node_addresses_ || has_exited_) return;
-  const std::string address = remote_address(socket);
-  const auto contains = [&](const std::string& network) { return is_within(address, network); };
-  if (address.empty()) return;
-  if (node_addresses_->contains(address) || route_of(socket).is_near ||
-      std::ranges::any_of(settings_.store_networks, contains)) {
-    handlers_.store_client(std::move(socket));
-  } else if (!std::exchange(warned_of_outsider_, true)) {
-    perform(membership::Warn{"refused a connection to the store from " + address +
-                             ", which is not one of the job's nodes; --store-allow lets other addresses in"});
-  }
 }
 
 void Switchboard::perform(const membership::Exchange& action) {

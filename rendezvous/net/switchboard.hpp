@@ -1,13 +1,11 @@
-// Runs an agent's membership state machine on real ports, lines and a registry, and guards the way to the store.
+// Runs an agent's membership state machine on real ports, lines and a registry.
 #pragma once
 
 #include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
-#include <vector>
 
 #include "rendezvous/membership/participant.hpp"
 #include "rendezvous/net/alarm.hpp"
@@ -25,12 +23,10 @@ class Switchboard {
     Meeting meeting;
     membership::Config membership;  // without the door, which is opened here
     bool has_door = false;          // a port of the kernel's choosing, at which the other agents can always call
-    std::vector<std::string> store_networks;  // that may reach the store besides the job's nodes
   };
   // An event that a handler causes waits its turn, so the machine's actions are performed in its order.
   struct Handlers {
     std::function<void(const membership::Duty& duty)> duty;
-    std::function<void()> open_store;
     std::function<void(Socket socket)> store_client;
   };
 
@@ -40,6 +36,8 @@ class Switchboard {
 
   void start();
   void handle(membership::Event event);
+  // Where the store's clients can call this agent. It opens a port if it has none.
+  int store_port();
   // Calls `done` once no other node needs this one. Unless the machine has asked to exit, that is at once.
   void close(std::function<void()> done);
 
@@ -51,16 +49,13 @@ class Switchboard {
   void perform(const membership::Exchange& action);
   void perform(const membership::TakePort& action);
   void perform(const membership::LeavePortToRank0& action);
-  void perform(const membership::OpenStore& action);
   void perform(const membership::Retire& action);
   void perform(const membership::Duty& duty);
 
-  bool is_confined() const { return !registry_ && settings_.meeting.is_confined(); }
   std::string loopback() const;
   std::unique_ptr<Port> open_port(Listener listener);
+  void open_door();
   void take_job_port(Listener listener, int endpoint);
-  void warn_if_open(int port);
-  void accept_store_client(Socket socket);
   void on_line(membership::Event event);
   void on_exchanged(const registry::Outcome& outcome);
   void fail(const std::string& reason);
@@ -80,8 +75,6 @@ class Switchboard {
   std::optional<membership::Found> found_;
   int searches_ = 0;
 
-  std::optional<std::set<std::string>> node_addresses_;  // set once there is a store
-  bool warned_of_outsider_ = false;
   bool has_exchanged_ = false;
   bool has_exited_ = false;
   bool is_retired_ = false;

@@ -35,12 +35,9 @@ def pid_1_of(container):
     return pid
 
 
-def places(pods, port):
+def places(pods, meeting):
     """What PLACE prints when each pod has two workers."""
-    return [
-        f"{rank} of {2 * len(pods)} on {pods[rank // 2].name} meets at {pods[0].ipv4}:{port}"
-        for rank in range(2 * len(pods))
-    ]
+    return [f"{rank} of {2 * len(pods)} on {pods[rank // 2].name} meets at {meeting}" for rank in range(2 * len(pods))]
 
 
 def test_term_to_one_pod_gives_every_worker_time_to_save(cluster):
@@ -155,7 +152,19 @@ def test_kubeflows_variables_are_enough(cluster, variables, names, service, port
     for pod in pods:
         pod.set_hosts(f"{pod.ipv4} {pod.name}", f"{pods[0].ipv4} {service}")
     containers = [start_container(pod, IDISTRUN, *PLACE, env=variables(index)) for index, pod in enumerate(pods)]
-    assert lines_of(wait_all(containers)) == places(pods, port)
+    assert lines_of(wait_all(containers)) == places(pods, f"{service}:{port}")
+
+
+def test_the_kubeflow_example_gives_pods_that_share_no_home_their_secret(cluster):
+    trainer = yaml.safe_load((EXAMPLE.parent / "train-job.yaml").read_text())["spec"]["trainer"]
+    secrets = {entry["name"]: "from a Secret" for entry in trainer["env"] if "secretKeyRef" in entry["valueFrom"]}
+    pods = cluster.add_nodes("job-node-0-0", "job-node-0-1", "job-node-0-2")
+    containers = []
+    for index, pod in enumerate(pods):
+        pod.set_hosts(f"{pods[0].ipv4} job-node-0-0.job")
+        env = train_job(index) | secrets | {"HOME": "/dev/shm"}
+        containers.append(start_container(pod, *trainer["command"], *PLACE, env=env))
+    assert lines_of(wait_all(containers)) == places(pods, "job-node-0-0.job:29500")
 
 
 def test_an_old_operators_variables_serve_as_options(cluster):
@@ -164,7 +173,7 @@ def test_an_old_operators_variables_serve_as_options(cluster):
     containers = [
         start_container(pod, *command, "sh", *PLACE, env=old_pytorch_job(index)) for index, pod in enumerate(pods)
     ]
-    assert lines_of(wait_all(containers)) == places(pods, 23456)
+    assert lines_of(wait_all(containers)) == places(pods, "job-master-0:23456")
 
 
 @pytest.mark.torch
@@ -182,7 +191,7 @@ def test_completion_indexes_order_pods_whose_host_names_do_not(cluster):
     pods = cluster.add_nodes("gpu-c", "gpu-b", "gpu-a")
     command = [IDISTRUN, "--nnodes=3", "--nproc-per-node=2", "--master-addr=gpu-c", *PLACE]
     containers = [start_container(pod, *command, env={"JOB_COMPLETION_INDEX": index}) for index, pod in enumerate(pods)]
-    assert lines_of(wait_all(containers)) == places(pods, 29500)
+    assert lines_of(wait_all(containers)) == places(pods, "gpu-c:29500")
 
 
 def run_example(cluster, args=None):
@@ -204,7 +213,7 @@ def run_example(cluster, args=None):
         # Pods share no folder.
         folder = cluster.folder / pod.name
         folder.mkdir()
-        env = variables | {"JOB_COMPLETION_INDEX": index}
+        env = variables | {"JOB_COMPLETION_INDEX": index, "HOME": folder}
         containers.append(start_container(pod, "env", "--chdir", folder, *command, env=env))
     for started in containers:
         started.wait_for(NOT_RESOLVED)
@@ -215,7 +224,7 @@ def run_example(cluster, args=None):
 
 def test_the_example_waits_for_its_first_pods_name(cluster):
     pods, containers = run_example(cluster, PLACE)
-    assert lines_of(containers) == places(pods, 29500)
+    assert lines_of(containers) == places(pods, "train-0.train:29500")
 
 
 @pytest.mark.torch

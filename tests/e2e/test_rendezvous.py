@@ -1,5 +1,6 @@
 """Nodes find each other, or say why they do not."""
 
+import hmac
 import re
 import socket
 import struct
@@ -71,10 +72,10 @@ def test_the_job_uses_its_one_port_and_the_interface_that_worked(cluster):
     environment = {"MASTER_ADDR": "n1", "MASTER_PORT": 4321}
     launchers = [node.start(IDISTRUN, "--nnodes", 2, *script, env=environment) for node in nodes]
     for launcher in launchers:
-        launcher.wait_for(f"^{nodes[0].ipv4} 4321 eth0 unset$")
+        launcher.wait_for("^n1 4321 eth0 unset$")
     assert [re.findall(r":(\d+) ", node.run("ss", "-Hltun").out) for node in nodes] == [["4321"], []]
     cluster.write("go", "")
-    assert [launcher.err.count("no secret") for launcher in wait_all(launchers)] == [1, 0]
+    wait_all(launchers)
 
 
 def test_the_users_choice_of_interface_wins(local):
@@ -172,7 +173,7 @@ def test_another_protocol_version_is_refused_with_both_values(cluster):
     listener = start_and_wait_for_listener(n1, "--nnodes", 2, "true")
     greeting = b"IDRN" + struct.pack(">IB", 7, 0) + bytes(32)
     n2.run(PYTHON, "-c", f"import socket; c = socket.create_connection(('n1', 29500)); c.send({greeting}); c.recv(99)")
-    listener.wait_for("it speaks protocol version 7, but this node speaks version 2")
+    listener.wait_for("it speaks protocol version 7, but this node speaks version 3")
     n2.run(IDISTRUN, "--nnodes", 2, "--master-addr", "n1", "true")
     listener.wait()
 
@@ -253,11 +254,10 @@ def test_only_nodes_that_know_the_secret_join_and_workers_never_see_it(cluster):
     script = sh("env; cat /proc/$PPID/cmdline")
     listener = start_and_wait_for_listener(n1, "--nnodes", 2, *script, env={"IDIST_SECRET": "sesame"})
     common = [IDISTRUN, "--nnodes", 2, "--master-addr", "n1"]
-    assert "it has a secret, but this node has none" in n2.run(*common, *script, code=125).err
+    assert "different secrets" in n2.run(*common, *script, code=125).err
     assert "different secrets" in n2.run(*common, *script, env={"IDIST_SECRET": "barley"}, code=125).err
     joined = n2.run(*common, "--secret-file", cluster.write("key", "\ufeffsesame\r\n"), *script)
     assert "RANK=1" in joined.out and "sesame" not in joined.out + listener.wait().out + listener.err
-    assert "open to the network" not in listener.err
 
 
 def test_junk_half_frames_and_idle_connections_harm_nothing(local):
@@ -267,7 +267,7 @@ def test_junk_half_frames_and_idle_connections_harm_nothing(local):
     launcher = local.start("prlimit", "--nofile=256", IDISTRUN, "--max-restarts", 1, "--events", events, *script)
     address = ("127.0.0.1", int(launcher.wait_for(r"port (\d+)")[0]))
     before = int(status_of(agent_of(launcher), "VmRSS"))
-    greeting = b"IDRN" + struct.pack(">IB", 2, 0) + bytes(32)
+    greeting = b"IDRN" + struct.pack(">IB", 3, 2) + hmac.digest(b"IDRN", b"", "sha256")[:8] + bytes(32)
     junk = [
         b"GET / HTTP/1.1\r\n\r\n",
         bytes(range(256)) * 64,

@@ -59,7 +59,7 @@ def wrapped(*command):
 def test_one_line_is_enough(head, slurm):
     job = head.run(*slurm, *LAUNCH, *PLACE)
     assert lines_of([job]) == TWO_BY_TWO
-    assert "secret" in job.err if slurm == SRUN else job.err_without_reminders == NO_BINDING
+    assert job.err_without_reminders == ("" if slurm == SRUN else NO_BINDING)
 
 
 def test_each_node_of_an_allocation_preloads(cluster, head):
@@ -167,8 +167,8 @@ def test_a_job_whose_port_another_has_taken_moves_on(cluster, head):
     port = re.search(r"MASTER_PORT=(\d+)", head.run(IDISTRUN, "--dry-run", "true", env=described).out)[1]
     worker = sh("echo $RANK $SLURM_JOB_ID.$SLURM_STEP_ID $MASTER_PORT")
     other = [IDISTRUN, "--nnodes", 2, "--rdzv-endpoint", f"n1:{port}", *worker]
-    waiting = head.start(*other)
-    waiting.wait_for("without a secret|no secret")
+    waiting = head.start(IDISTRUN, "--verbose", *other[1:])
+    waiting.wait_for("n1 joined")
     ours = head.run(*SRUN, IDISTRUN, *worker).wait_for(r"^\d 1\.0 (\d+)$", 2)
     assert ours[0] == ours[1] != port
     assert lines_of([cluster.nodes[1].run(*other), waiting.wait()]) == [f"0 . {port}", f"1 . {port}"]

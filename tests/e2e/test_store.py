@@ -5,8 +5,8 @@ import socket
 import struct
 
 import pytest
-from harness import IDISTRUN, PYTHON
-from harness.jobs import UNTIL_GO, WORKERS, sh, start_job, wait_all
+from harness import IDISTRUN
+from harness.jobs import UNTIL_GO, WORKERS, sh
 from harness.process import PATIENCE
 
 VALIDATE = b"\x00\xce\xf7\x85\x3c"
@@ -43,7 +43,10 @@ def test_pytorch_2_1s_opcodes_are_one_lower(store):
 def test_requests_sent_just_before_closing_are_applied(store):
     value = bytes(4 << 20)
     with store[1]() as leaving:
-        leaving.sendall(VALIDATE + b"\x01" + blob(b"/big") + blob(value) + b"\x01" + blob(b"/last") + blob(b""))
+        # As PyTorch's client does. A socket that is closed before it is admitted is nobody's.
+        leaving.sendall(VALIDATE + b"\x0dping")
+        assert leaving.recv(4) == b"ping"
+        leaving.sendall(b"\x01" + blob(b"/big") + blob(value) + b"\x01" + blob(b"/last") + blob(b""))
     with store[1]() as client:
         client.sendall(VALIDATE + b"\x06" + struct.pack("<Q", 1) + blob(b"/last"))
         assert client.recv(1) == b"\x00"
@@ -57,23 +60,3 @@ def test_an_unknown_opcode_is_named_with_the_way_out(store):
         client.sendall(VALIDATE + b"\x63")
         assert client.recv(1) == b""
     store[0].wait_for("unknown opcode 99; with --store rank0")
-
-
-@pytest.mark.parametrize(("options", "answer"), [([], "refused"), (["--store-allow", "10.77.0.0/24"], "served")])
-def test_only_the_jobs_nodes_reach_the_store(cluster, options, answer):
-    n1, n2, outsider = cluster.add_nodes("n1", "n2", "n3")
-    ping = f"""
-import socket
-try:
-    client = socket.create_connection(("n1", 29500))
-    client.sendall({VALIDATE} + b"\\x0dping")
-    print("served" if client.recv(4) == b"ping" else "refused")
-except ConnectionResetError:
-    print("refused")
-"""
-    launchers = start_job([n1, n2], *options, *sh(f"echo up; {UNTIL_GO}"))
-    launchers[0].wait_for("^up")
-    assert n2.run(PYTHON, "-c", ping).out == "served\n"
-    assert outsider.run(PYTHON, "-c", ping).out == f"{answer}\n"
-    cluster.write("go", "")
-    assert (f"from {outsider.ipv4}, which is not one of" in wait_all(launchers)[0].err) == (answer == "refused")

@@ -12,13 +12,13 @@ using namespace std::chrono_literals;
 
 namespace {
 
-void try_bytes(std::string_view input, const std::string& secret) {
+void try_bytes(std::string_view input, const net::Secret& secret) {
   const std::string nonce(net::nonce_size, 'n');
   net::Session session(net::Session::Side::coordinator, secret, nonce);
   if (!input.starts_with(net::magic)) session.feed(net::Session(net::Session::Side::member, secret, nonce).greeting());
   session.feed(input);
   try {
-    while (session.next()) require(secret.empty());
+    while (session.next()) require(secret.use == net::Secret::Use::never);
   } catch (const net::ProtocolError&) {
     return;
   }
@@ -78,8 +78,8 @@ class Subject {
 }  // namespace
 
 void try_input(std::string_view input) {
-  try_bytes(input, "");
-  try_bytes(input, "sesame");
+  try_bytes(input, {});
+  try_bytes(input, net::Secret::of("sesame"));
 
   Time now;
   Subject fixed(false, Listening{}), elastic(true, Listening{}), member(true, Found{1});

@@ -17,8 +17,8 @@ struct Pair {
     coordinator.feed(member.greeting());
     REQUIRE((member.greeted() && coordinator.greeted()));
   }
-  Session member{Session::Side::member, "sesame"};
-  Session coordinator{Session::Side::coordinator, "sesame"};
+  Session member{Session::Side::member, net::Secret::of("sesame")};
+  Session coordinator{Session::Side::coordinator, net::Secret::of("sesame")};
 };
 
 std::vector<store::ClientId> woken_by(store::KeyStore& keys, store::ClientId client, store::Request request) {

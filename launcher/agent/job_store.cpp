@@ -1,0 +1,114 @@
+#include "launcher/agent/job_store.hpp"
+
+#include <chrono>
+#include <nlohmann/json.hpp>
+#include <utility>
+#include <vector>
+
+#include "launcher/job/hosts.hpp"
+#include "launcher/job/text.hpp"
+#include "rendezvous/net/address.hpp"
+
+namespace idistrun::agent {
+
+JobStore::JobStore(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, Handlers handlers)
+    : executor_(executor),
+      spec_(spec),
+      handlers_(std::move(handlers)),
+      gate_(executor, {spec.rendezvous.trusts_network, spec.rendezvous.store_networks},
+            {.admit = [this](net::Socket socket) { server_->serve(std::move(socket)); },
+             .tell = std::bind_front(&JobStore::tell, this),
+             .warn = handlers_.warn}),
+      alarm_(executor, [this] { ask(); }) {}
+
+void JobStore::begin(const membership::Launch& launch, job::Seat seat, Ready ready) {
+  const membership::Start& start = launch.start;
+  launch_ = launch;
+  seat_ = std::move(seat);
+  seat_.master_addr = seat_.store_address = launch.route.address;
+  seat_.master_port = seat_.store_port = start.store_port;
+  ready_ = std::move(ready);
+  has_card_ = false;
+  // On every node, since a script's own tcp:// URL may name the endpoint where that is not node 0.
+  server_.emplace(handlers_.warn);
+  gate_.begin_generation(start.node_count);
+  start.place.node_rank == start.store_node ? take(own_card()) : ask();
+}
+
+void JobStore::ask() {
+  if (has_card_ || !ready_) return;
+  alarm_.set(std::chrono::steady_clock::now() + std::chrono::seconds(1));  // a broken line loses notes
+  tell(launch_.start.store_node, nlohmann::json{{"calls_from", launch_.route.own_address}}.dump());
+}
+
+JobStore::Card JobStore::own_card() const {
+  const job::RendezvousSpec& nodes = spec_.rendezvous;
+  return {handlers_.port(), launch_.route.own_address, nodes.max_nodes == 1 ? "" : nodes.local_address, spec_.hostname};
+}
+
+void JobStore::hear(const membership::Note& note) {
+  if (!server_) return;
+  const auto text = nlohmann::json::parse(note.text);
+  if (text.contains("calls_from")) {
+    gate_.note_node(note.from, text.at("calls_from"));
+    const Card card = own_card();
+    tell(note.from, nlohmann::json{{"card", {card.port, card.address, card.stated_address, card.host}}}.dump());
+  } else if (!text.contains("card")) {
+    gate_.hear(note.from, text);
+  } else if (const auto& card = text.at("card"); !has_card_ && ready_) {
+    take({card.at(0), card.at(1), card.at(2), card.at(3)});
+  }
+}
+
+void JobStore::take(const Card& card) {
+  has_card_ = true;
+  const auto& [start, route] = launch_;
+  const job::RendezvousSpec& nodes = spec_.rendezvous;
+  const bool is_static = nodes.backend == job::RendezvousSpec::Backend::fixed;
+  const bool is_at_coordinator = start.store_node == start.coordinator.node_rank;
+  // Nobody can vouch for a connection whose source is rewritten, as on the way through a service's virtual address.
+  const bool is_masked = !route.is_near && start.seen_address != route.own_address && !nodes.trusts_network;
+  const bool goes_by_route = is_at_coordinator && !is_masked;
+  const bool takes_stated = !card.stated_address.empty() && !(is_static && is_at_coordinator && start.serves_store);
+
+  seat_.master_addr = seat_.store_address = goes_by_route ? route.address : card.address;
+  seat_.store_port = goes_by_route && !takes_stated && route.port != 0 ? route.port : card.port;
+  seat_.master_port = start.serves_store ? seat_.store_port : start.store_port;
+  if (takes_stated) seat_.master_addr = card.stated_address;
+  gate_.note_destination(seat_.store_address, seat_.store_port);
+
+  // PyTorch takes a tcp:// URL for the launcher's store only if the host in it is spelled as MASTER_ADDR is. Under c10d
+  // a loopback name only says where the nodes meet, and rank 0 may hand MASTER_ADDR to other machines.
+  const bool is_all_local = net::is_loopback(seat_.store_address);
+  std::vector<std::string> names;
+  if (!nodes.stated_host.empty() && (is_static || is_all_local || !net::names_loopback(nodes.stated_host))) {
+    names.push_back(job::lower_case(nodes.stated_host));
+  }
+  // No URL can hold a bare IPv6 address.
+  if (job::is_ipv6(seat_.store_address)) names.push_back(is_all_local ? "localhost" : job::lower_case(card.host));
+  if (takes_stated) names.clear();
+  const bool listens_everywhere = nodes.max_nodes > 1 || !net::names_loopback(nodes.host);
+  naming_ = std::make_shared<MasterName>(executor_, seat_.store_address, listens_everywhere);
+  naming_->choose(std::move(names), [this](const std::optional<std::string>& name) {
+    seat_.master_addr = name.value_or(seat_.master_addr);
+    stop_waiting();
+  });
+}
+
+bool JobStore::stop_waiting() {
+  if (!ready_) return false;
+  if (naming_) naming_->cancel();
+  std::exchange(ready_, nullptr)(seat_);
+  return true;
+}
+
+void JobStore::tell(int node_rank, std::string text) const {
+  handlers_.send({.to = node_rank, .text = std::move(text), .topic = membership::Note::Topic::store});
+}
+
+void JobStore::close() {
+  gate_.close();
+  server_.reset();
+}
+
+}  // namespace idistrun::agent

@@ -1,0 +1,72 @@
+// This node's part in the workers' store, which node 0 serves: scripts take MASTER_ADDR for rank 0's machine.
+//
+// In each generation the other nodes ask node 0 where its store is, and start their workers only when it has answered.
+// So no worker reaches the store of an earlier generation.
+#pragma once
+
+#include <boost/asio/any_io_executor.hpp>
+#include <functional>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+
+#include "launcher/agent/master_name.hpp"
+#include "launcher/job/spec.hpp"
+#include "launcher/job/worker.hpp"
+#include "rendezvous/membership/effects.hpp"
+#include "rendezvous/net/alarm.hpp"
+#include "rendezvous/net/store_gate.hpp"
+#include "rendezvous/store/server.hpp"
+
+namespace idistrun::agent {
+
+// Must live as long as the event loop runs.
+class JobStore {
+ public:
+  struct Handlers {
+    std::function<int()> port;  // at which this agent takes the store's clients
+    std::function<void(membership::Note)> send;
+    std::function<void(const std::string&)> warn;
+  };
+  using Ready = std::function<void(const job::Seat& seat)>;
+
+  JobStore(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, Handlers handlers);
+
+  // Calls `ready` once, perhaps at once, with the addresses filled in.
+  void begin(const membership::Launch& launch, job::Seat seat, Ready ready);
+  // Calls `ready` now if it is still owed, with the best addresses known. Returns whether it was.
+  bool stop_waiting();
+
+  void accept(net::Socket socket) { gate_.accept(std::move(socket)); }
+  void hear(const membership::Note& note);
+  void close();
+
+ private:
+  // What node 0 says of itself.
+  struct Card {
+    int port = 0;
+    std::string address;
+    std::string stated_address;  // --local-addr
+    std::string host;
+  };
+
+  void ask();
+  Card own_card() const;
+  void take(const Card& card);
+  void tell(int node_rank, std::string text) const;
+
+  boost::asio::any_io_executor executor_;
+  const job::JobSpec& spec_;
+  Handlers handlers_;
+  std::optional<store::Server> server_;
+  net::StoreGate gate_;
+  net::Alarm alarm_;
+  membership::Launch launch_;
+  job::Seat seat_;
+  Ready ready_;
+  bool has_card_ = false;
+  std::shared_ptr<MasterName> naming_;
+};
+
+}  // namespace idistrun::agent

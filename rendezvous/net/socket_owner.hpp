@@ -1,0 +1,24 @@
+// Asks the kernel whose a TCP socket of this machine is.
+#pragma once
+
+#include <boost/asio/ip/tcp.hpp>
+#include <optional>
+
+namespace idistrun::net {
+
+// A connection as its caller has it. An IPv4 address is never in its IPv6 form.
+struct Ends {
+  boost::asio::ip::tcp::endpoint from;
+  boost::asio::ip::tcp::endpoint to;
+};
+
+// How the other end has this connection, if nothing translates addresses on the way. Nothing if it has broken.
+std::optional<Ends> peers_ends(const boost::asio::ip::tcp::socket& socket);
+
+// Whether a process of this user holds that connection here. A closed socket is nobody's, though it may still send.
+bool is_owners(const Ends& ends);
+
+// The same for the other end of `socket`.
+bool is_owners(const boost::asio::ip::tcp::socket& socket);
+
+}  // namespace idistrun::net

@@ -1,0 +1,79 @@
+// Lets only the owner's processes through to the store, whose protocols have no authentication of their own.
+//
+// The kernel knows whose a socket of this machine is. For a client on another machine, the agent there asks its kernel
+// and vouches. Agents say this in notes, which can be lost, so a question is repeated until it is answered.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "rendezvous/net/alarm.hpp"
+#include "rendezvous/net/channel.hpp"
+#include "rendezvous/net/socket_owner.hpp"
+
+namespace idistrun::net {
+
+// Must live as long as the event loop runs.
+class StoreGate {
+ public:
+  struct Settings {
+    bool trusts_network = false;
+    std::vector<std::string> networks;  // whose machines may call, unless they are the job's nodes
+  };
+  struct Handlers {
+    std::function<void(Socket socket)> admit;
+    std::function<void(int node_rank, std::string text)> tell;
+    std::function<void(const std::string& text)> warn;
+  };
+
+  StoreGate(const boost::asio::any_io_executor& executor, Settings settings, Handlers handlers);
+
+  void begin_generation(int node_count);
+  // Spares the other nodes the questions about that address.
+  void note_node(int node_rank, const std::string& address) { node_at_[address] = node_rank; }
+  // Where this node's workers call. The store sees another address if that one is forwarded to it.
+  void note_destination(const std::string& address, int port);
+
+  void accept(Socket socket);
+  void hear(int node_rank, const nlohmann::json& note);
+  void close();
+
+ private:
+  using Ticket = std::uint64_t;
+  struct Caller {
+    Socket socket;
+    Ends ends;
+    std::optional<int> node;    // that is asked alone, at first
+    std::set<int> denials;      // by node rank
+    bool is_on_a_node = false;  // by that node's own word
+    bool is_due = true;         // to be asked about
+  };
+
+  void ask_soon();
+  void ask();
+  void repeat();
+  void answer(int node_rank, const nlohmann::json& questions) const;
+  void weigh(int node_rank, const nlohmann::json& answers);
+  void refuse(Caller& caller);
+
+  boost::asio::any_io_executor executor_;
+  Settings settings_;
+  Handlers handlers_;
+  Alarm alarm_;
+  int node_count_ = 0;  // while there is a store
+  std::optional<boost::asio::ip::tcp::endpoint> destination_;
+  std::map<std::string, int> node_at_;
+  std::map<Ticket, Caller> callers_;
+  Ticket next_ticket_ = 0;
+  bool is_asking_ = false;
+  bool will_repeat_ = false;
+  bool has_warned_ = false;
+};
+
+}  // namespace idistrun::net
