@@ -101,8 +101,8 @@ class Front {
     advance();
   }
 
-  void on_bad_list(const std::string& reason, bool is_first_run) {
-    is_first_run ? outcome_.fail(reason) : journal_.warn(reason + "; its last list stays in force");
+  void on_bad_list(const std::string& reason, bool is_first_run, int exit_code) {
+    is_first_run ? outcome_.fail(reason, exit_code) : journal_.warn(reason + "; its last list stays in force");
     advance();
   }
 

@@ -91,6 +91,8 @@ bool HostDiscovery::take(const process::Exit& exit) {
       handlers_.listed(spec_.discovery->read(output_));
       has_run_ = true;
       last_failure_.clear();
+    } catch (const job::LimitError& error) {
+      fail(fmt::format("printed a list that is refused: {}", error.what()), idist::exit_codes::usage);
     } catch (const job::UsageError& error) {
       fail(fmt::format("printed no list of hosts: {}", error.what()));
     }
@@ -98,9 +100,9 @@ bool HostDiscovery::take(const process::Exit& exit) {
   return true;
 }
 
-void HostDiscovery::fail(const std::string& what) {
+void HostDiscovery::fail(const std::string& what, int exit_code) {
   if (std::exchange(last_failure_, what) == what) return;
-  handlers_.failed("--host-discovery-script " + what, !std::exchange(has_run_, true));
+  handlers_.failed("--host-discovery-script " + what, !std::exchange(has_run_, true), exit_code);
 }
 
 void HostDiscovery::stop() {

@@ -9,6 +9,7 @@
 #include "launcher/process/descendants.hpp"
 #include "launcher/process/spawn.hpp"
 #include "rendezvous/net/alarm.hpp"
+#include "runtime/contract/exit_codes.hpp"
 
 namespace idistrun::agent {
 
@@ -18,7 +19,7 @@ class HostDiscovery {
   struct Handlers {
     std::function<void(std::vector<job::FrontSpec::Node> hosts)> listed;
     // Not for a failure that only repeats the last one.
-    std::function<void(const std::string& reason, bool is_first_run)> failed;
+    std::function<void(const std::string& reason, bool is_first_run, int exit_code)> failed;
   };
 
   HostDiscovery(const boost::asio::any_io_executor& executor, Outlets& outlets, const job::FrontSpec& spec,
@@ -31,7 +32,7 @@ class HostDiscovery {
  private:
   void run();
   void ring();
-  void fail(const std::string& what);
+  void fail(const std::string& what, int exit_code = idist::exit_codes::launcher_failure);
 
   boost::asio::any_io_executor executor_;
   Outlets& outlets_;

@@ -40,6 +40,34 @@ std::string scalar(const toml::node& node, const std::string& origin) {
   throw UsageError(origin + ": expected a string, a number, true or false");
 }
 
+// As a name, 1.10 is not 1.1. TOML has a key and its number on one line.
+std::string number_as_written(const std::string& line) {
+  const std::string_view value = std::string_view(line).substr(line.find('=') + 1);
+  return std::string(trimmed(value.substr(0, value.find('#'))));
+}
+
+bool takes_path(const Option& option) {
+  return (option.value == "FILE" || option.value == "DIR") && option.name != "host-discovery-script";  // a shell runs it
+}
+
+bool takes_name(const Option& option) {
+  return takes_path(option) || option.value == "ID" || option.value == "NAME" || option.value == "HOST";
+}
+
+// An empty value counts as none elsewhere, and here it is most likely a template's variable that was not set.
+void require_value(const Option& option, const toml::node& node, const std::string& origin) {
+  const bool is_list = option.value == "LIST" || option.value == "K=V,..." || option.value == "TEXT";
+  if (is_list && option.name != "hosts") return;
+  const auto is_blank = [](const toml::node& each) { return each.is_string() && trimmed(each.as_string()->get()).empty(); };
+  const auto* list = node.as_array();
+  if (list ? std::any_of(list->begin(), list->end(), is_blank) || (is_list && list->empty()) : is_blank(node)) {
+    throw UsageError(origin + ": the value is empty; give one, or remove the line");
+  }
+  if (node.is_boolean() && takes_name(option)) {
+    throw UsageError(origin + ": expected a name in quotes; to go without one, remove the line");
+  }
+}
+
 void add_option(Settings& settings, const Option& option, const toml::node& node, const std::string& origin) {
   const auto* list = node.as_array();
   if (!list) return settings.add(option.name, {scalar(node, origin), origin});
@@ -59,9 +87,9 @@ void add_option(Settings& settings, const Option& option, const toml::node& node
   settings.add(option.name, {joined, origin});
 }
 
-toml::table parse_table(std::string_view text, const std::string& path) {
+toml::table parse_table(std::string_view text, const std::vector<std::string>& lines, const std::string& path) {
   int number = 0;
-  for (const std::string& line : split(text, '\n')) {
+  for (const std::string& line : lines) {
     ++number;
     if (std::ranges::count(line, '.') > dots_per_line_limit) {
       throw UsageError(
@@ -78,8 +106,10 @@ toml::table parse_table(std::string_view text, const std::string& path) {
 
 }  // namespace
 
-Settings parse_config(std::string_view text, const std::string& path) {
-  const toml::table table = parse_table(decode_text(text, path), path);
+Settings parse_config(std::string_view bytes, const std::string& path) {
+  const std::string text = decode_text(bytes, path);
+  const std::vector<std::string> lines = split(text, '\n');
+  const toml::table table = parse_table(text, lines, path);
   const auto origin_of = [&](std::string_view key, const toml::node& node) {
     return fmt::format("{}:{}: {}", path, node.source().begin.line, key);
   };
@@ -105,7 +135,13 @@ Settings parse_config(std::string_view text, const std::string& path) {
     if (const auto earlier = settings.all(option->name); !earlier.empty()) {
       throw UsageError(fmt::format("{}: also set at {}; keep one", origin, earlier.front().origin));
     }
-    add_option(settings, *option, node, origin);
+    require_value(*option, node, origin);
+    if (node.is_number() && takes_name(*option)) {
+      settings.add(option->name, {number_as_written(lines.at(node.source().begin.line - 1)), origin});
+    } else {
+      add_option(settings, *option, node, origin);
+    }
+    if (takes_path(*option)) std::ranges::for_each(settings.all(option->name), require_literal_path);
   }
   return settings;
 }

@@ -1,4 +1,4 @@
-// --config: a TOML file whose keys are option names. docs/options.md describes it.
+// --config: a TOML file whose keys are option names. docs/input-files.md describes it.
 #pragma once
 
 #include <string>
@@ -12,6 +12,6 @@ inline constexpr int config_version = 1;
 inline constexpr std::size_t config_size_limit = std::size_t{1} << 20;
 
 // `path` is for messages only.
-Settings parse_config(std::string_view text, const std::string& path);
+Settings parse_config(std::string_view bytes, const std::string& path);
 
 }  // namespace idistrun::job

@@ -14,6 +14,9 @@
 namespace idistrun::job {
 namespace {
 
+// A million ranks would take gigabytes. One node with the most workers fits.
+constexpr std::size_t detail_limit = std::size_t{4} << 20;
+
 Seat likely_seat(const JobSpec& spec) {
   const RendezvousSpec& nodes = spec.rendezvous;
   const int node_rank = nodes.node_rank.value_or(0);
@@ -49,10 +52,14 @@ std::string describe_nodes(const JobSpec& spec, const Seat& seat) {
       least, nodes.max_nodes, place, spec.hostname, nodes.node_rank ? "" : "shown as ", seat.node_rank, spec.workers);
 }
 
-std::string describe_workers(const JobSpec& spec, const Seat& seat) {
-  std::string text;
-  if (spec.preload) text = fmt::format("preload: {}\n", fmt::join(spec.preload->modules, ", "));
+// Goes on from `text`.
+std::string with_workers(std::string text, const JobSpec& spec, const Seat& seat) {
+  if (spec.preload && text.size() <= detail_limit) text += fmt::format("preload: {}\n", fmt::join(spec.preload->modules, ", "));
   for (int local_rank = 0; local_rank < spec.workers; ++local_rank) {
+    if (text.size() > detail_limit) {
+      text += fmt::format("ranks {} to {}: not shown\n", seat.first_rank + local_rank, seat.first_rank + spec.workers - 1);
+      break;
+    }
     text += fmt::format("rank {}: {}\n", seat.first_rank + local_rank, shell_line(worker_command(spec, local_rank)));
     if (!spec.cpu_sets.empty()) text += fmt::format("    on CPUs {}\n", fmt::join(spec.cpu_sets[local_rank], ","));
     for (const auto& [name, value] : worker_variables(spec, seat, local_rank, "")) {
@@ -68,26 +75,29 @@ std::string describe_workers(const JobSpec& spec, const Seat& seat) {
 
 std::string describe_job(const JobSpec& spec) {
   const Seat seat = likely_seat(spec);
-  return describe_nodes(spec, seat) + describe_workers(spec, seat);
+  return with_workers(describe_nodes(spec, seat), spec, seat);
 }
 
 std::string describe_job(const FrontSpec& spec) {
   JobSpec node = spec.first;
   if (spec.discovery) {
     node.rendezvous.max_nodes = 1;
-    return fmt::format("nodes: those that {} prints, which is not run now\nnode 0, if it is alone:\n",
-                       spec.discovery->command) +
-           describe_workers(node, likely_seat(node));
+    return with_workers(fmt::format("nodes: those that {} prints, which is not run now\nnode 0, if it is alone:\n",
+                       spec.discovery->command), node, likely_seat(node));
   }
   Seat seat = likely_seat(node);
   if (spec.nodes.empty() || !spec.nodes[0].host.slots) {
     std::string text = fmt::format("nodes: {}", spec.node_count);
     for (const FrontSpec::Node& each : spec.nodes) text += " " + each.host.name;
-    return text + fmt::format("\nnode 0, if every node has {} workers:\n", node.workers) + describe_workers(node, seat);
+    return with_workers(text + fmt::format("\nnode 0, if every node has {} workers:\n", node.workers), node, seat);
   }
 
-  std::ranges::transform(spec.nodes.begin(), spec.nodes.begin() + seat.node_count, seat.node_sizes.begin(),
-                         [](const auto& each) { return *each.host.slots; });
+  seat.node_sizes.clear();
+  for (int room = node.rendezvous.max_workers.value_or(job_worker_limit);
+       room > 0 && std::ssize(seat.node_sizes) < seat.node_count; room -= seat.node_sizes.back()) {
+    seat.node_sizes.push_back(std::min(room, *spec.nodes[seat.node_sizes.size()].host.slots));
+  }
+  seat.node_count = static_cast<int>(seat.node_sizes.size());
   seat.world_size = seat.role_size = std::accumulate(seat.node_sizes.begin(), seat.node_sizes.end(), 0);
   node.cpu_sets.clear();
   std::string text = fmt::format("nodes: {}\n", spec.node_count);
@@ -96,7 +106,8 @@ std::string describe_job(const FrontSpec& spec) {
   for (; seat.node_rank < seat.node_count; ++seat.node_rank) {
     node.hostname = spec.nodes[seat.node_rank].host.name;
     node.workers = seat.node_sizes[seat.node_rank];
-    text += fmt::format("node {}: {}\n", seat.node_rank, node.hostname) + describe_workers(node, seat);
+    text += fmt::format("node {}: {}\n", seat.node_rank, node.hostname);
+    text = with_workers(std::move(text), node, seat);
     seat.role_first_rank = seat.first_rank += node.workers;
   }
   return text;

@@ -92,18 +92,31 @@ std::string value_of(const Knob& knob, const Settings& settings) {
   return setting.value;
 }
 
+void require_first(const Settings& settings, std::string_view option, const Setting& setting) {
+  if (const auto earlier = settings.find(option)) setting.reject("also set at " + earlier->origin + "; keep one");
+}
+
 void add_key(Settings& settings, const std::string& key, const Setting& setting) {
-  if (setting.value.empty() || setting.value == "~" || setting.value == "null") return;
+  if (setting.value.empty() || setting.value == "~" || lower_case(setting.value) == "null") return;
   if (setting.value.find('\0') != std::string::npos) setting.reject("a variable cannot hold that");
   if (key == "controller") {
     const std::string name = lower_case(setting.value);
     if (name != "gloo" && name != "mpi") setting.reject("expected gloo or mpi");
+    require_first(settings, "gloo", setting);
+    require_first(settings, "mpi", setting);
     return settings.add(name, {"true", setting.origin});
   }
-  if (key == "library_options.ccl_bgt_affinity") return settings.add("thread-affinity", setting);  // its older name
+  if (key == "library_options.ccl_bgt_affinity") {  // its older name
+    return add_key(settings, "library_options.thread_affinity", setting);
+  }
   const auto knob = std::ranges::find(knobs, key, &Knob::key);
   if (key.empty() || knob == knobs.end()) throw UsageError(setting.origin + ": horovodrun has no such setting");
-  if (const auto earlier = settings.find(knob->option)) setting.reject("also set at " + earlier->origin + "; keep one");
+  require_first(settings, knob->option, setting);
+  if (knob->form == Form::text) require_literal_path(setting);
+  const bool is_whole_number = knob->form == Form::count || knob->form == Form::megabytes;
+  if (is_whole_number && setting.value.size() > 1 && setting.value.starts_with('0')) {
+    setting.reject("YAML takes a leading 0 for octal; write the number without it");
+  }
   settings.add(knob->option, setting);
 }
 
@@ -143,6 +156,10 @@ Settings parse_horovod_config(std::string_view bytes, const std::string& path) {
       section.clear();
     } else if (event.type == YAML_SCALAR_EVENT && (depth > 0 || event.data.scalar.length == 0)) {
       const std::string word(reinterpret_cast<const char*>(event.data.scalar.value), event.data.scalar.length);
+      const auto* tag = reinterpret_cast<const char*>(event.data.scalar.tag);
+      if (tag && !std::string_view(tag).starts_with("tag:yaml.org,2002:")) {
+        throw UsageError(line + " a tag such as !ENV has no meaning here; write the value out");
+      }
       if (key) add_key(settings, section + *key, {word, fmt::format("{} {}{}", line, section, *key)});
       key = key || depth == 0 ? std::nullopt : std::optional(word);
     } else if (event.type > YAML_DOCUMENT_END_EVENT) {

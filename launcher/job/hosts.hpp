@@ -10,6 +10,13 @@
 
 namespace idistrun::job {
 
+inline constexpr int job_worker_limit = 1 << 20;  // as in rendezvous/membership/messages.hpp
+
+// The job is larger than docs/limits.md allows.
+struct LimitError : UsageError {
+  using UsageError::UsageError;
+};
+
 struct Host {
   std::string name;
   std::string user;          // empty to leave it to ssh

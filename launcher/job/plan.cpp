@@ -9,6 +9,7 @@
 #include "launcher/job/config_file.hpp"
 #include "launcher/job/env_file.hpp"
 #include "launcher/job/horovod.hpp"
+#include "launcher/job/slots.hpp"
 #include "launcher/job/text_file.hpp"
 #include "runtime/contract/signal_names.hpp"
 
@@ -268,6 +269,7 @@ std::variant<JobSpec, FrontSpec> plan_launch(CommandLine line, const Machine& ma
     fill_from_file(settings, parse_horovod_config(input.read(*config, config_size_limit), config->value));
   }
 
+  check_stated_size(settings);
   auto front = plan_front(input);
   if (!front) return plan_node(input);
   if (front->node_count > 1 || front->nodes.empty() || !front->nodes[0].is_local) return std::move(*front);

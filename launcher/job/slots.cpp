@@ -4,12 +4,27 @@
 
 #include <algorithm>
 #include <climits>
+#include <span>
 
-#include "launcher/job/spec.hpp"
+#include "launcher/job/plan.hpp"
 
 namespace idistrun::job {
+namespace {
 
-void share_out(const Settings& settings, std::vector<Host>& hosts) {
+// Of the first `count` hosts. One that counts its own workers has at least one.
+int workers_on(const std::vector<Host>& hosts, std::size_t count) {
+  int workers = 0;
+  for (const Host& host : std::span(hosts).first(std::min(count, hosts.size()))) workers += host.slots.value_or(1);
+  return workers;
+}
+
+void check_size(int workers, std::string_view option) {
+  if (workers <= job_worker_limit) return;
+  throw LimitError(fmt::format("the hosts have {} slots, and the limit is {} workers; list fewer, or give {}", workers,
+                               job_worker_limit, option));
+}
+
+void fill_slots(const Settings& settings, std::vector<Host>& hosts) {
   if (const auto count = settings.find("nnodes")) {
     const auto wanted = parse_integer(count->value, 1, static_cast<int>(hosts.size()));
     if (!wanted) count->reject(fmt::format("{} hosts are listed; leave it out to use them all", hosts.size()));
@@ -43,7 +58,28 @@ void share_out(const Settings& settings, std::vector<Host>& hosts) {
   std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });
 }
 
+}  // namespace
+
+void check_stated_size(const Settings& settings) {
+  for (const char* name : {"num-proc", "min-np"}) {
+    if (const auto total = settings.find(name); total && parse_integer(total->value, job_worker_limit + 1, INT_MAX)) {
+      total->reject(fmt::format("the limit is {} workers", job_worker_limit));
+    }
+  }
+  const auto nodes = settings.find("nnodes");
+  const auto each = parse_integer(settings.text("nproc-per-node"), 1, workers_per_node_limit);
+  if (nodes && each && !settings.find("num-proc") && node_bounds(*nodes).first * *each > job_worker_limit) {
+    nodes->reject(fmt::format("with {} workers on each, that is past the limit of {} workers", *each, job_worker_limit));
+  }
+}
+
+void share_out(const Settings& settings, std::vector<Host>& hosts) {
+  fill_slots(settings, hosts);
+  check_size(workers_on(hosts, hosts.size()), "-np");
+}
+
 void share_out_elastic(Settings settings, std::vector<Host>& hosts) {
+  const auto nodes = settings.find("nnodes"), most = settings.find("max-np");
   settings.remove("nnodes");
   const bool spreads = !settings.find("host-discovery-script") && !settings.find("slots-per-host") &&
                        std::ranges::none_of(hosts, [](const Host& host) { return host.slots.has_value(); });
@@ -52,7 +88,9 @@ void share_out_elastic(Settings settings, std::vector<Host>& hosts) {
     settings.add("slots-per-host", {std::to_string(std::min(share, workers_per_node_limit)), total->origin});
   }
   settings.remove("num-proc");
-  share_out(settings, hosts);
+  fill_slots(settings, hosts);
+  const int workers = workers_on(hosts, nodes ? node_bounds(*nodes).second : node_limit);
+  check_size(std::min(workers, most ? most->integer(1, INT_MAX) : INT_MAX), "--max-np");
 }
 
 }  // namespace idistrun::job

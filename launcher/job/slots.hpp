@@ -8,7 +8,10 @@
 
 namespace idistrun::job {
 
-// Both throw UsageError. This one drops the hosts that get no workers.
+// Refuses options that ask for too many workers, whatever the hosts are. All three throw UsageError.
+void check_stated_size(const Settings& settings);
+
+// Drops the hosts that get no workers.
 void share_out(const Settings& settings, std::vector<Host>& hosts);
 
 // In an elastic job every host keeps its slots, and those that are not needed wait as spares.

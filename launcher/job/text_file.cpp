@@ -3,36 +3,72 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
+#include <boost/endian/conversion.hpp>
+#include <boost/locale/encoding_utf.hpp>
+#include <cctype>
 
 namespace idistrun::job {
 namespace {
 
 constexpr std::string_view byte_order_mark = "\xef\xbb\xbf";
-constexpr std::string_view no_break_space = "\xc2\xa0";
 
-void append_utf8(std::string& text, char32_t code) {
-  constexpr std::array<char32_t, 4> lead{0, 0xc0, 0xe0, 0xf0};
-  const int more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000);
-  text += static_cast<char>(lead.at(more) | code >> (6 * more));
-  for (int i = more - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3f));
+// Boost's conversion is in its headers, while iconv needs modules that small containers lack.
+template <typename Unit>
+std::optional<std::string> as_utf8(std::basic_string_view<Unit> units) {
+  namespace conv = boost::locale::conv;
+  try {
+    return conv::utf_to_utf<char>(units.data(), units.data() + units.size(), conv::stop);
+  } catch (const conv::conversion_error&) {
+    return std::nullopt;
+  }
 }
 
-// By hand, since iconv needs modules that small containers lack.
-std::string from_utf16(std::string_view bytes, bool little_endian) {
-  const auto unit = [&](std::size_t at) -> char32_t {
-    if (at + 1 >= bytes.size()) return 0;
-    const auto first = static_cast<unsigned char>(bytes[at]), second = static_cast<unsigned char>(bytes[at + 1]);
-    return little_endian ? second << 8 | first : first << 8 | second;
-  };
+[[noreturn]] void reject_after(std::string_view text, const std::string& path, std::string_view cause) {
+  throw UsageError(fmt::format("{}:{}: {}", path, std::ranges::count(text, '\n') + 1, cause));
+}
+
+// A line at a time, so that an error can name it.
+template <typename Unit>
+std::string decode_lines(std::basic_string_view<Unit> units, const std::string& path) {
   std::string text;
-  for (std::size_t at = 0; at < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if (code >> 10 == 0xd800 >> 10 && unit(at + 2) >> 10 == 0xdc00 >> 10) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3ff) << 10 | (unit(at) & 0x3ff));
+  while (!units.empty()) {
+    const auto is_line_end = [](Unit unit) { return unit == '\n' || unit == '\r'; };
+    const std::size_t length = std::ranges::find_if(units, is_line_end) - units.begin();
+    auto line = as_utf8(units.substr(0, length));
+    if (!line || line->find('\0') != std::string::npos) {
+      reject_after(text, path,
+                   sizeof(Unit) == 1 ? "this is not UTF-8; save the whole file as UTF-8"
+                                     : "this is not UTF-16, as the file's start says; save the whole file as UTF-8");
     }
-    append_utf8(text, code);
+    // On any line, since files get joined.
+    const auto last_mark = line->rfind(byte_order_mark);
+    if (last_mark == 0) line->erase(0, byte_order_mark.size());
+    if (last_mark != 0 && last_mark != std::string::npos) {
+      reject_after(text, path, "a byte order mark shows that another file starts within this line; break it there");
+    }
+    text += *line;
+    units.remove_prefix(length);
+    if (units.empty()) break;
+    text += '\n';
+    // CR LF is one line end, also if it has been converted twice.
+    const auto returns = units.substr(0, 3).find_first_not_of('\r');
+    units.remove_prefix(returns != units.npos && units[returns] == '\n' ? returns + 1 : 1);
+  }
+  return text;
+}
+
+std::string decode_utf16(std::string_view bytes, boost::endian::order order, const std::string& path) {
+  std::u16string units(bytes.size() / 2, 0);
+  std::copy_n(bytes.data(), 2 * units.size(), reinterpret_cast<char*>(units.data()));
+  for (char16_t& unit : units) {
+    unit = boost::endian::conditional_reverse(std::uint16_t{unit}, order, boost::endian::order::native);
+  }
+  std::string text = decode_lines<char16_t>(units, path);
+  // What `echo >>` adds is valid UTF-16 as well, and would turn into Chinese letters at the end of the last line.
+  const std::string_view tail = bytes.substr(2 * (units.find_last_of(u"\r\n") + 1));
+  const std::string_view added = tail.substr(tail.rfind('\0') + 1);
+  if (bytes.size() % 2 != 0 || (added.find('\n') != std::string_view::npos && as_utf8(added))) {
+    reject_after(text, path, "UTF-16 ends here, and 8-bit text seems to follow; save the whole file as UTF-8");
   }
   return text;
 }
@@ -40,24 +76,9 @@ std::string from_utf16(std::string_view bytes, bool little_endian) {
 }  // namespace
 
 std::string decode_text(std::string_view bytes, const std::string& path) {
-  const bool little = bytes.starts_with("\xff\xfe") || (bytes.size() > 1 && bytes[0] != 0 && bytes[1] == 0);
-  const bool big = bytes.starts_with("\xfe\xff") || (bytes.size() > 1 && bytes[0] == 0 && bytes[1] != 0);
-  const std::string decoded = little || big ? from_utf16(bytes, little) : std::string(bytes);
-  std::string text;
-  for (std::string_view rest = decoded; !rest.empty();) {
-    if (rest.front() == '\0') {
-      throw UsageError(
-          fmt::format("{}:{}: this is not text; save the file as UTF-8", path, std::ranges::count(text, '\n') + 1));
-    }
-    // On any line, since files get joined.
-    if (rest.starts_with(byte_order_mark) && (text.empty() || text.back() == '\n')) {
-      rest.remove_prefix(byte_order_mark.size());
-      continue;
-    }
-    text += rest.front() == '\r' ? '\n' : rest.front();
-    rest.remove_prefix(rest.starts_with("\r\r\n") ? 3 : rest.starts_with("\r\n") ? 2 : 1);
-  }
-  return text;
+  if (bytes.starts_with("\xff\xfe")) return decode_utf16(bytes.substr(2), boost::endian::order::little, path);
+  if (bytes.starts_with("\xfe\xff")) return decode_utf16(bytes.substr(2), boost::endian::order::big, path);
+  return decode_lines(bytes, path);
 }
 
 std::vector<Setting> content_lines(std::string_view bytes, const std::string& path) {
@@ -66,12 +87,24 @@ std::vector<Setting> content_lines(std::string_view bytes, const std::string& pa
   for (const std::string& whole : split(decode_text(bytes, path), '\n')) {
     ++number;
     std::string_view line = whole;
-    // Text that was copied from a web page is indented with these.
     while (line.starts_with(no_break_space)) line = trimmed(line.substr(no_break_space.size()));
     if (line.empty() || line.starts_with('#')) continue;
     lines.push_back({std::string(line), fmt::format("{}:{}:", path, number)});
   }
   return lines;
+}
+
+bool starts_with_expansion(std::string_view text) {
+  if (text.starts_with('`')) return true;
+  return text.size() > 1 && text[0] == '$' &&
+         (std::isalnum(static_cast<unsigned char>(text[1])) ||
+          std::string_view("_{([$?!#*@-").find(text[1]) != std::string_view::npos);
+}
+
+void require_literal_path(const Setting& path) {
+  bool expands = path.value.starts_with('~');
+  for (std::string_view rest = path.value; !rest.empty(); rest.remove_prefix(1)) expands |= starts_with_expansion(rest);
+  if (expands) path.reject("no shell expands ~ or $ in this file; write the path out, or give it on the command line");
 }
 
 }  // namespace idistrun::job
