@@ -33,7 +33,8 @@ target_sources(idist_agent PRIVATE agent/fork_server.cpp)
 
 # The Python of the hook and of the fork server becomes part of the binary.
 set(embedded "#pragma once\n")
-foreach(name sitecustomize hook witness fork_entry fork_hazards fork_heap fork_server forked_worker)
+foreach(name sitecustomize hook witness fork_entry fork_hazards fork_heap fork_seeds fork_server fork_watch
+             forked_worker)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS agent/python/${name}.py)
   file(READ agent/python/${name}.py source)
   string(APPEND embedded "inline constexpr const char* python_${name} = R\"python(${source})python\";\n")

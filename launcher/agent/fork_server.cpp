@@ -72,7 +72,9 @@ process::Command ForkServer::server_command() {
                                            job::arguments_vary(spec_) ? "arguments vary" : "");
   archive_.emplace(spec_, PythonHook::Files{{"fork_hazards.py", python_fork_hazards},
                                             {"fork_heap.py", python_fork_heap},
+                                            {"fork_seeds.py", python_fork_seeds},
                                             {"fork_server.py", python_fork_server},
+                                            {"fork_watch.py", python_fork_watch},
                                             {"forked_worker.py", python_forked_worker},
                                             {"preload", settings}});
   variables.insert(spec_.environment.begin(), spec_.environment.end());

@@ -120,3 +120,8 @@ def test_horovodrun_restarts_after_a_failure_up_to_the_reset_limit(cluster, fron
 def test_a_script_that_yields_no_hosts_is_explained(cluster, options, complaint):
     (node,) = cluster.add_nodes("front")
     assert complaint in node.run(IDISTRUN, "-np", 2, "--host-discovery-script", *options, "true", code=125).err
+
+
+def test_a_list_past_the_limit_of_workers_is_a_usage_error(local):
+    job = local.run(IDISTRUN, "--min-np", 1, "--host-discovery-script", "echo localhost:4097", "true", code=2)
+    assert "printed a list that is refused: output:1:" in job.err

@@ -160,6 +160,8 @@ def test_objects_are_finalised_at_exit_although_the_preloaded_ones_are_frozen(lo
         ("import threading\nthreading.Thread(target=threading.Event().wait, daemon=True).start()", "a thread running"),
         ("import subprocess\nchild = subprocess.Popen(['sleep', '1000'])", "leaves a child process"),
         ("import socket\nline = socket.socket()", r"importing helper leaves socket:\[\d+\] open"),
+        ("file = open('data', 'w+')", "data open for both reading and writing"),
+        ("import fcntl\nfile = open('data', 'w')\nfcntl.flock(file, fcntl.LOCK_SH)", "data locked"),
         ("import mmap\nshared = mmap.mmap(-1, 1)", "has made a lock or other shared memory"),
         ("import sys\nsys.modules['torch.cuda'] = sys.modules[__name__]\n_initialized = True", "initialised CUDA"),
         ("main = os.getenv('RANK', '0') == '0'", "helper uses RANK when it is imported"),
@@ -169,7 +171,6 @@ def test_objects_are_finalised_at_exit_although_the_preloaded_ones_are_frozen(lo
         ("from sys import argv", "helper uses sys.argv when"),
         ("import sys\n'0' in sys.argv", "helper uses sys.argv when"),
         ("import sys\nsys.argv.append('x')", "helper uses sys.argv when"),
-        ("import tempfile\ncache = tempfile.TemporaryDirectory()", "has made a TemporaryDirectory"),
         ("if not os.path.exists('once'): open('once', 'w'); os.chdir('/')", "changes the working folder"),
         ("if not os.path.exists('once'): open('once', 'w'); print('x' * 70000)", "print more than 64 KiB"),
         ("if not os.path.exists('once'): open('once', 'w'); import absent", "cannot import helper: ModuleNotFound"),
@@ -201,6 +202,96 @@ def test_a_command_that_cannot_be_forked_runs_once_as_ever(local, command, env, 
     job = local.run(*PRELOAD, *command, env=env)
     assert kinds(job) == ["fresh0"] and (local.folder / "runs").read_text() == "x"
     assert job.err.startswith(REFUSAL) and reason in job.err and job.err.count("\n") == 1
+
+
+def drawn(local, helper, expression):
+    """What `expression` gives on two ranks in two generations, with the kind of those workers and the first message."""
+    script = f"""
+        open(f"drawn-{{generation}}-{{os.environ['RANK']}}", "w").write(str(eval({expression!r}, vars(helper))))
+        open(f"done-{{generation}}-{{os.environ['RANK']}}", "w")
+        wait_for(f"done-{{generation}}-0")
+        exit(generation == 0 and os.environ["RANK"] == "1")
+    """
+    job = local.run(*PRELOAD, "--nproc-per-node", 2, "--max-restarts", 1, write_job(local, script, helper + "\n"))
+    values = [path.read_text() for path in sorted(local.folder.glob("drawn-*"))]
+    return values, {kind[:-1] for kind in kinds(job)}, job.err.splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("helper", "expression", "reason"),
+    [
+        ("import random\nx = random.random()", "x", "uses random without a seed"),
+        ("import random\nx = random.random()\nrandom.seed(1)", "x", "uses random without a seed"),
+        ("import random\nx = random.random()\nimport psutil", "x", "uses random without a seed"),
+        ("import random\nx = random.Random().random()", "x", "uses a random.Random() without"),
+        ("import copy, random\nown = copy.copy(random.Random())", "own.random()", "uses a random.Random() without"),
+        ("import random, time\nrandom.seed(time.time_ns())", "random.random()", "helper (line 4) reads the clock"),
+        ("from datetime import datetime\nx = datetime.now()", "x", "helper (line 4) reads the clock"),
+        ("import random\nrandom.seed(PID)", "random.random()", "helper (line 2) uses its pid"),
+        ("x = f'log.{os.getpid()}'", "x", "helper (line 3) uses its pid"),
+        ("import uuid\nx = uuid.uuid4()", "x", "helper (line 4) draws random bytes"),
+        ("import uuid\nx = uuid.uuid1()", "x", "helper (line 4) makes a UUID"),
+        ("x = open('/dev/urandom', 'rb').read(8)", "x", "helper (line 3) draws random bytes"),
+        ("import tempfile\nx = tempfile.mktemp()", "x", "helper (line 4) chooses a temporary name"),
+        ("import numpy\nx = numpy.random.rand()\nnumpy.random.seed(1)", "x", "uses numpy.random without"),
+        ("import numpy\nx = numpy.random.default_rng().random()", "x", "uses a NumPy generator without"),
+        ("import numpy\nown, = numpy.random.default_rng().spawn(1)", "own.random()", "uses a NumPy generator without"),
+        ("import numpy\nx = numpy.random.SeedSequence()", "x.entropy", "helper (line 4) draws random bytes"),
+    ],
+    ids=lambda text: re.sub(r"\W+", "-", text)[-24:],
+)
+def test_what_an_import_takes_from_chance_the_clock_or_its_pid_is_each_workers_own(local, helper, expression, reason):
+    values, workers, said = drawn(local, helper, expression)
+    assert (len(set(values)), workers) == (4, {"fresh"}) and said.startswith(REFUSAL) and reason in said
+
+
+def test_unseeded_generators_are_renewed_and_seeded_ones_stay(local):
+    helper = """
+import logging, multiprocessing, random, tempfile, numpy
+from numpy.random import RandomState, default_rng
+logging.warning("the clock is read for this")
+with tempfile.NamedTemporaryFile(): pass
+def is_forked(): return PID != os.getpid()
+saved = random.getstate(); random.seed(1); random.random(); random.setstate(saved)
+late = random.Random(); late.seed(3)
+again = random.Random(1); again.seed()
+unseeded = [random, again, random.Random(), numpy.random, default_rng(), RandomState(), random.SystemRandom()]
+seeded = [late, random.Random(3), default_rng(3), RandomState(3), default_rng(2**127)]
+for each in seeded: each.random()
+def draw(generators): return " ".join(str(each.random()) for each in generators)
+"""
+    own = "draw([*unseeded, *unseeded[4].spawn(1)]), tempfile.mktemp()"
+    values, workers, _ = drawn(local, helper, f"'|'.join([draw(seeded), {own}])")
+    fresh = local.run("python", "-c", "from helper import *; print(draw(seeded))").out.strip()
+    assert workers == {"forked"} and {value.split("|")[0] for value in values} == {fresh}
+    assert len({draw for value in values for draw in re.split("[| ]", value.partition("|")[2])}) == 4 * 9
+
+
+def test_a_state_that_a_module_or_a_sitecustomize_chose_stays(local):
+    local.write("helper.py", "import random\nrandom.setstate(random.Random(5).getstate())")
+    local.write("site/sitecustomize.py", "import random\nrandom.seed(5)")
+    script = local.write("train.py", "import random\nprint(random.random() == random.Random(5).random())")
+    for module, env in ("helper", {}), ("json", {"PYTHONPATH": "site"}):
+        job = local.run(IDISTRUN, "--preload", module, script, env=env)
+        assert (job.out, job.err) == ("True\n", "")
+
+
+@pytest.mark.parametrize("make", ["NamedTemporaryFile().name", "TemporaryDirectory().name", "mkdtemp()", "mkstemp()[1]"])
+def test_each_worker_has_its_own_temporary_file_and_the_server_leaves_none(local, make):
+    (local.folder / "scratch").mkdir()
+    call, _, part = make.partition(")")
+    helper = f"import tempfile\nmade = tempfile.{call}dir='scratch')\npath = made{part}"
+    values, workers, said = drawn(local, helper, "os.path.exists(path) and os.path.basename(path)")
+    assert (len(set(values) - {"False"}), workers) == (4, {"fresh"}) and "has made the temporary" in said
+    assert set(os.listdir(local.folder / "scratch")) <= set(values)
+
+
+def test_a_file_that_an_import_opens_for_writing_keeps_nothing_of_an_earlier_generation(local):
+    helper = "out, log = open('out', 'w'), open('log', 'a')\nprint('head', file=out, flush=True)\n"
+    script = "for file in helper.out, helper.log: print('short' if generation else 'a long line', file=file)\n"
+    job = local.run(*PRELOAD, "--max-restarts", 1, write_job(local, script + "exit(generation == 0)", helper))
+    assert kinds(job) == ["forked0"] * 2
+    assert [(local.folder / name).read_text() for name in ("out", "log")] == ["head\nshort\n", "a long line\nshort\n"]
 
 
 def test_an_imports_edit_of_the_arguments_and_a_second_wrapper_of_stdout_are_kept(local):
@@ -356,7 +447,7 @@ def test_the_option_is_checked_and_shown_by_a_dry_run(local):
 
 @pytest.mark.torch
 def test_pytorch_works_in_forked_workers_and_each_has_its_own_seeds(local):
-    options = ["--preload", "torch,numpy.random", "--nproc-per-node", 2, "--max-restarts", 1]
+    options = ["--preload", "torch,torch._dynamo,numpy.random", "--nproc-per-node", 2, "--max-restarts", 1]
     # The test's own folder can be too long a path for the DataLoader's Unix sockets.
     with tempfile.TemporaryDirectory(dir="/tmp") as short:
         job = local.run(IDISTRUN, *options, WORKERS / "preloaded_torch.py", env={"TMPDIR": short})
@@ -372,10 +463,10 @@ def test_pytorch_works_in_forked_workers_and_each_has_its_own_seeds(local):
 
 @pytest.mark.torch
 def test_a_hang_is_reported_and_seeds_and_threads_that_were_chosen_stay(local):
-    helper = "import numpy, torch\ntorch.manual_seed(5)\nnumpy.random.seed(5)\n"
+    helper = "import numpy, torch\ntorch.manual_seed(2**40)\nnumpy.random.seed(5)\n"
     script = """
         from helper import numpy, torch
-        print("drew", torch.rand(1).item() == torch.rand(1, generator=torch.Generator().manual_seed(5)).item(),
+        print("drew", torch.rand(1).item() == torch.rand(1, generator=torch.Generator().manual_seed(2**40)).item(),
               numpy.random.rand() == numpy.random.RandomState(5).rand(), torch.get_num_threads())
         torch.distributed.init_process_group("gloo")
         torch.distributed.barrier()
@@ -385,6 +476,21 @@ def test_a_hang_is_reported_and_seeds_and_threads_that_were_chosen_stay(local):
     job = local.run(*PRELOAD, *options, write_job(local, script, helper), code=124)
     assert kinds(job) == ["drew", "drew", "forked0", "forked1"] and job.out.count("drew True True 2") == 2
     assert re.search(r"rank 1 on .* has not entered .*\n    rank 1 is in wait_for \(train.py", job.err)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("model = torch.nn.Linear(2, 2); torch.manual_seed(0)", "importing helper uses PyTorch's generator without"),
+        ("own = torch.Generator(); own.seed()", "helper (line 4) draws a seed"),
+        ("seed = torch.initial_seed()", "helper (line 4) reads the seed of PyTorch's generator"),
+    ],
+    ids=["model", "seed", "initial_seed"],
+)
+def test_an_import_that_draws_from_pytorch_without_a_seed_is_not_forked(local, line, reason):
+    local.write("helper.py", f"{HELPER}import torch\n{line}\n")
+    assert local.run(*PRELOAD, local.write("train.py", "")).err.startswith(REFUSAL + reason)
 
 
 @pytest.mark.torch

@@ -2,12 +2,15 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
+#include "launcher/job/dry_run.hpp"
 #include "launcher/job/env_file.hpp"
 #include "launcher/job/horovod.hpp"
+#include "launcher/job/text_file.hpp"
 #include "tests/unit/plan_job.hpp"
 
 using namespace idistrun::job;
 using Catch::Matchers::ContainsSubstring;
+using Catch::Matchers::EndsWith;
 using Catch::Matchers::StartsWith;
 using idist::slurm::expand_host_list;
 
@@ -24,7 +27,7 @@ Words savings_of(const std::string& text) {
     little += {c, '\0'};
     big += {'\0', c};
   }
-  return {text, text.substr(0, text.size() - 1), dos, mac, "\xef\xbb\xbf" + dos, little, big, little.substr(2)};
+  return {text, text.substr(0, text.size() - 1), dos, mac, "\xef\xbb\xbf" + dos, little, big};
 }
 
 Environment step_on(const std::string& hosts, const Environment& more = {}) {
@@ -83,6 +86,71 @@ TEST_CASE("a host file means the same however it is saved") {
     }
   }
   CHECK_THROWS_WITH(parse_host_file("# none\n", "F"), ContainsSubstring("names no host"));
+}
+
+TEST_CASE("the forms in which people give slots all mean the same") {
+  for (const char* text : {"a slots:4\nb slots: 4", "a slots 4\nb Slots 4", "hostname slots\na 4\nb 4", "a,4\nb,4",
+                           "Host,Slots\na,4\nb,4", "a : 4\nb\u00a0slots=4", "a:4,b:4", "a:2\nb:4\na:2"}) {
+    CHECK(parse_host_file(text, "F") == std::vector<Host>{{"a", "", 4}, {"b", "", 4}});
+    CHECK(parse_discovered_hosts(text).size() == 2);
+  }
+}
+
+TEST_CASE("a heading, a further column or a port is not taken for a host or for slots") {
+  for (const char* wrong : {"n1 10.0.0.1\nn2 10.0.0.2", "n1 gpu\nn2 gpu", "n1:4 fast", "n1 n1.example.org", "NODELIST\nn1",
+                            "name ip\nn1", "me@n1:2222", "me@n1:22", "n1:2222", "n1 4.0", "10.0.0.010", "[workers]\nn1"}) {
+    CHECK_THROWS_WITH(parse_host_file(wrong, "F"), StartsWith("F:1:"));
+  }
+  CHECK(parse_host_file("me@n1 slots=22", "F").at(0).slots == 22);
+  CHECK(parse_host_file("n1 n2 n3", "F").size() == 3);
+}
+
+TEST_CASE("bytes are UTF-8 unless a byte order mark says UTF-16") {
+  using namespace std::string_literals;
+  CHECK(decode_text("\xff\xfe\xe9\0\x3d\xd8\x00\xde"s, "F") == "\u00e9\U0001f600");
+  CHECK(decode_text("a\n\xef\xbb\xbfz", "F") == "a\nz");
+  CHECK_THROWS_WITH(decode_text("a\0\n\0"s, "F"), StartsWith("F:1: this is not UTF-8"));
+  CHECK_THROWS_WITH(decode_text("a\ncaf\xe9\n", "F"), StartsWith("F:2: this is not UTF-8"));
+  CHECK_THROWS_WITH(decode_text("\xff\xfe\n\0\x3d\xd8"s, "F"), StartsWith("F:2: this is not UTF-16"));
+  CHECK_THROWS_WITH(decode_text("a\xef\xbb\xbfz", "F"), StartsWith("F:1: a byte order mark"));
+  for (const char* appended : {"\nB=22\n", "B=2\n", "B=22\n"}) {
+    CHECK_THROWS_WITH(decode_text("\xff\xfez\0"s + appended, "F"), StartsWith("F:1: UTF-16 ends here"));
+  }
+}
+
+TEST_CASE("a job past a limit is refused, and a dry run within them is cut short") {
+  for (const char* line : {"-H n[1-65536]:4096", "-H n[1-65537]", "-H n1:4097", "-H n1:4096,n1", "-H n1,n2 -np 1048577",
+                           "-H n[1-257] --nproc-per-node 4096", "--nnodes 257 --nproc-per-node 4096 --master-addr n1",
+                           "--nnodes 2:300 -H n[1-300]:4096"}) {
+    CHECK_THROWS_AS(plan<FrontSpec>(std::string(line) + " a.py"), UsageError);
+  }
+  CHECK(plan<FrontSpec>("-np 8192 -H n[1-300]:4096 a.py").node_count == 2);
+  CHECK_THAT(describe_job(plan<FrontSpec>("-H n[1-256]:4096 a.py")),
+             EndsWith("node 255: n256\nranks 1044480 to 1048575: not shown\n"));
+}
+
+TEST_CASE("an env file's line gives what a shell would, or is refused") {
+  for (const char* text : {"export A=1 B=2", "export A=1; export B='2';", "A=1; export A\nB=2 # C=3", "A=1\nB=2\nexport A B"}) {
+    CHECK(parse_env_file(text, "F", {}) == Environment{{"A", "1"}, {"B", "2"}});
+  }
+  for (const char* wrong : {"A=1 B=2", "A=1;", "export A=7.0;8.0", "A=/a:~/b", "A=~me", "A=$1", "A=a\\ b", "A=a\\", "A=a'b'",
+                            "A=(1 2)", "export A=x y", "export A={1..3}", "A=1 && B=2", "A+=1", "unset A", "A: 1",
+                            "A=1\u00a0", "source other"}) {
+    CHECK_THROWS_WITH(parse_env_file(wrong, "F", {}), StartsWith("F:1:"));
+  }
+}
+
+TEST_CASE("a config file's value is taken as it is written, or refused") {
+  CHECK(plan("--config F a.py", {}, "rdzv-id = 1.10 # the version").rendezvous.run_id == "1.10");
+  CHECK(plan("--config F a.py", {}, "local-ranks-filter = []\nenv = []\nrdzv-conf = ''").workers == 1);
+  for (const char* wrong : {"secret-file = ''", "hostfile = ' '", "hosts = []", "nnodes = ''", "env-file = ['']",
+                            "log-dir = false", "log-dir = '~/logs'", "events = '$HOME/events'"}) {
+    CHECK_THROWS_WITH(plan("--config F a.py", {}, wrong), StartsWith("F:1:"));
+  }
+  for (const char* wrong : {"params: {cache_capacity: 010}", "timeline: {filename: ~/t}", "timeline: {filename: !ENV T}",
+                            "{controller: gloo, controller: mpi}"}) {
+    CHECK_THROWS_WITH(parse_horovod_config(wrong, "F"), StartsWith("F:1:"));
+  }
 }
 
 TEST_CASE("an env file means the same however it is saved, and no message shows a value") {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _weakref
+import fcntl
 import os
 import stat
 import sys
@@ -130,6 +131,15 @@ def has_temporary_directory() -> bool:
     )
 
 
+def file_hazard(number: int) -> str | None:
+    """Each worker opens the file again, which takes no lock, and cannot tell whether to empty it as "w+" did."""
+    with open(f"/proc/self/fdinfo/{number}", "rb") as facts:
+        if b"\nlock:" in facts.read():
+            return "locked"
+    is_updated = fcntl.fcntl(number, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR
+    return "open for both reading and writing" if is_updated else None
+
+
 def find_hazard() -> str | None:
     """Why this process must not be forked into workers, to follow the name of the module that was imported last."""
     descriptors = open_descriptors()
@@ -149,8 +159,10 @@ def find_hazard() -> str | None:
     for number, target in descriptors.items():
         facts = os.fstat(number)
         is_file = (stat.S_ISREG(facts.st_mode) or stat.S_ISDIR(facts.st_mode)) and facts.st_nlink > 0
-        if not (is_file and target.startswith("/")) and target not in HARMLESS_DEVICES and not stream_behind(number):
-            return f"leaves {target} open, which the workers would share"
+        if target in HARMLESS_DEVICES or stream_behind(number):
+            continue
+        if how := file_hazard(number) if is_file and target.startswith("/") else "open":
+            return f"leaves {target} {how}, which the workers would share"
     with open("/proc/self/maps", "rb") as maps:
         for line in maps:
             if b" rw-s " in line and line.endswith(b" (deleted)\n"):

@@ -13,10 +13,13 @@ import zipimport
 
 from fork_hazards import Differences, find_hazard, remove_mark_of_openmp
 from fork_heap import FrozenHeap
+from fork_seeds import Seeds
+from fork_watch import TemporaryFiles, Watch
 from forked_worker import Order, Template
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import NoReturn
 
 LINE = 3
@@ -24,10 +27,13 @@ READY, FORKED, ALL_FORKED, REFUSED = b"R", b"B", b"D", b"N"
 MESSAGE_LIMIT = 1024
 
 signals = sys.modules["_signal"]
+temporary_files = TemporaryFiles()
 
 
 def refuse(reason: str, line: int = LINE) -> NoReturn:
+    sys.setprofile(None)
     try:
+        temporary_files.remove()
         os.write(line, (REFUSED + reason.encode(errors="replace"))[:MESSAGE_LIMIT])
     finally:
         os._exit(0)
@@ -51,31 +57,41 @@ def script_folder() -> str | None:
     return {"-m": os.getcwd(), "-c": ""}.get(script, os.path.dirname(os.path.realpath(script)))
 
 
-def customise_site(watch: Differences) -> None:
+class Importer:
+    """Runs imports, and gives up after the first that rules out forking."""
+
+    def __init__(self, differences: Differences) -> None:
+        self.differences, self.watch = differences, Watch(refuse)
+        self.seeds = Seeds(self.watch)
+        temporary_files.attach(self.watch)
+
+    def run(self, name: str, load: Callable[[str], object]) -> None:
+        try:
+            with self.differences, self.watch:
+                load(name)
+        except BaseException as error:
+            refuse(f"cannot import {name}: {describe(error)}")
+        self.differences.check(name)
+        if hazard := temporary_files.hazard() or self.seeds.hazard() or find_hazard():
+            refuse(f"importing {name} {hazard}")
+
+
+def customise_site(_: str) -> None:
     site = sys.modules["site"]
-    with watch:
-        site.execsitecustomize()
-        if site.ENABLE_USER_SITE:
-            site.execusercustomize()
-    watch.check("sitecustomize")
+    site.execsitecustomize()
+    if site.ENABLE_USER_SITE:
+        site.execusercustomize()
 
 
-def import_all(modules: str, watch: Differences, template: Template) -> None:
+def import_all(modules: str, importer: Importer) -> None:
+    importer.run("sitecustomize", customise_site)
     folder, working_folder = script_folder(), os.getcwd()
     if folder is not None:
         sys.path.insert(0, folder)
-    with template.seeds:
-        for name in modules.split(","):
-            try:
-                with watch:
-                    __import__(name)
-            except BaseException as error:
-                refuse(f"cannot import {name}: {describe(error)}")
-            watch.check(name)
-            if os.getcwd() != working_folder:
-                refuse(f"importing {name} changes the working folder, in which Python has yet to find the script")
-            if hazard := find_hazard():
-                refuse(f"importing {name} {hazard}")
+    for name in modules.split(","):
+        importer.run(name, __import__)
+        if os.getcwd() != working_folder:
+            refuse(f"importing {name} changes the working folder, in which Python has yet to find the script")
     if folder in sys.path:
         sys.path.remove(folder)
 
@@ -143,13 +159,12 @@ def serve(settings: str, agent: int) -> None:
     server = os.getpid()
     try:
         os.set_inheritable(LINE, False)
-        template = Template(agent)
         modules, varying, arguments_vary = settings.split("\n")
-        watch = Differences(varying.split(","), bool(arguments_vary), refuse)
-        customise_site(watch)
+        importer = Importer(Differences(varying.split(","), bool(arguments_vary), refuse))
+        template = Template(agent, importer.seeds)
         with FrozenHeap():
-            import_all(modules, watch, template)
-        template.complete()
+            import_all(modules, importer)
+            template.complete()
         fork_workers(template)
     except BaseException as error:
         # A worker leads its own session, and the agent already counts on it.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import fcntl
+import gc
 import io
 import os
 import sys
@@ -13,6 +14,8 @@ from fork_hazards import open_descriptors, remove_mark_of_openmp, stream_behind
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    from fork_seeds import Seeds
 
 PADDING = "IDIST_PADDING"  # as in launcher/agent/fork_server.cpp
 PR_SET_PDEATHSIG, PR_SET_NAME, PR_GET_NAME = 1, 15, 16
@@ -35,37 +38,6 @@ class Order:
         self.cpus = [int(cpu) for cpu in lists[2]]
 
 
-class Seeds:
-    """Each worker gets seeds of its own, unless a module has chosen one while this was entered."""
-
-    def __enter__(self) -> None:
-        self.random = __import__("random")
-        self.seed, self.is_chosen = self.random.seed, False
-
-        def seed(a: Any = None, version: int = 2) -> None:
-            self.is_chosen = a is not None
-            self.seed(a, version)
-
-        vars(self.random)["seed"] = seed
-
-    def __exit__(self, *error: object) -> None:
-        vars(self.random)["seed"] = self.seed
-        # Python itself seeds `random` afresh in every fork.
-        self.state = self.random.getstate() if self.is_chosen else None
-
-    def renew(self) -> None:
-        if self.state:
-            self.random.setstate(self.state)
-        numpy = getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
-        # NumPy drops the sequence that it drew from the system once it is given a seed.
-        if numpy is not None and getattr(numpy._bit_generator, "_seed_seq", True) is not None:
-            numpy.seed()
-        torch = getattr(sys.modules.get("torch"), "default_generator", None)
-        # PyTorch's own has 64 random bits.
-        if torch is not None and torch.initial_seed() >= 2**32:
-            torch.seed()
-
-
 def reopen(number: int) -> None:
     """A file's position is shared with all other forks, until it is opened again."""
     flags = fcntl.fcntl(number, fcntl.F_GETFL)
@@ -74,6 +46,14 @@ def reopen(number: int) -> None:
         os.lseek(fresh, position, os.SEEK_SET)
     os.dup2(fresh, number, os.get_inheritable(number))
     os.close(fresh)
+
+
+def sizes_of_rewritten_files(descriptors: list[int]) -> dict[int, int]:
+    """Of those that an import opened with "w", which in a fresh worker would drop what earlier ones wrote."""
+    written = [number for number in descriptors if fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY]
+    files = [each for each in gc.get_objects() if type(each) is io.FileIO and not each.closed] if written else []
+    named = [file.fileno() for file in files if file.mode == "wb" and not isinstance(file.name, int)]
+    return {number: os.fstat(number).st_size for number in written if number in named}
 
 
 def renew_streams() -> None:
@@ -92,12 +72,13 @@ def renew_streams() -> None:
 class Template:
     """What the server knows that every worker needs. It is made before the imports, and completed after them."""
 
-    def __init__(self, agent: int) -> None:
+    def __init__(self, agent: int, seeds: Seeds) -> None:
         self.agent = agent
-        self.seeds = Seeds()
+        self.seeds = seeds
         self.arguments = sys.argv[1:]
         self.name = ctypes.create_string_buffer(16)
         self.streams: dict[int, int | None] = {}
+        self.sizes: dict[int, int] = {}
 
         self.room = len(PADDING) + 1 + len(os.environ.pop(PADDING))
         with open("/proc/self/environ", "rb") as environ, open("/proc/self/stat", "rb") as stat:
@@ -105,11 +86,13 @@ class Template:
             self.room_address = int(stat.read().rpartition(b")")[2].split()[ENVIRONMENT_START_FIELD - 3]) + offset
 
     def complete(self) -> None:
+        self.seeds.complete()
         self.streams = {
             number: stream_behind(number)
             for number, target in open_descriptors().items()
             if stream_behind(number) or not target.startswith("/dev/") or target.startswith("/dev/shm/")
         }
+        self.sizes = sizes_of_rewritten_files([number for number, stream in self.streams.items() if not stream])
         prctl(PR_GET_NAME, self.name)
         prctl(PR_SET_NAME, b"idistrun-fork")
         remove_mark_of_openmp()
@@ -137,6 +120,8 @@ class Template:
         for number, stream in self.streams.items():
             if stream:
                 os.dup2(stream, number, os.get_inheritable(number))
+        for number, size in self.sizes.items():
+            os.ftruncate(number, size)
         renew_streams()
         prctl(PR_SET_NAME, self.name)
         # What did not exist at the imports may exist now.
