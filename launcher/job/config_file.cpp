@@ -47,7 +47,8 @@ std::string number_as_written(const std::string& line) {
 }
 
 bool takes_path(const Option& option) {
-  return (option.value == "FILE" || option.value == "DIR") && option.name != "host-discovery-script";  // a shell runs it
+  return (option.value == "FILE" || option.value == "DIR") &&
+         option.name != "host-discovery-script";  // a shell runs it
 }
 
 bool takes_name(const Option& option) {
@@ -58,7 +59,9 @@ bool takes_name(const Option& option) {
 void require_value(const Option& option, const toml::node& node, const std::string& origin) {
   const bool is_list = option.value == "LIST" || option.value == "K=V,..." || option.value == "TEXT";
   if (is_list && option.name != "hosts") return;
-  const auto is_blank = [](const toml::node& each) { return each.is_string() && trimmed(each.as_string()->get()).empty(); };
+  const auto is_blank = [](const toml::node& each) {
+    return each.is_string() && trimmed(each.as_string()->get()).empty();
+  };
   const auto* list = node.as_array();
   if (list ? std::any_of(list->begin(), list->end(), is_blank) || (is_list && list->empty()) : is_blank(node)) {
     throw UsageError(origin + ": the value is empty; give one, or remove the line");

@@ -54,10 +54,12 @@ std::string describe_nodes(const JobSpec& spec, const Seat& seat) {
 
 // Goes on from `text`.
 std::string with_workers(std::string text, const JobSpec& spec, const Seat& seat) {
-  if (spec.preload && text.size() <= detail_limit) text += fmt::format("preload: {}\n", fmt::join(spec.preload->modules, ", "));
+  if (spec.preload && text.size() <= detail_limit)
+    text += fmt::format("preload: {}\n", fmt::join(spec.preload->modules, ", "));
   for (int local_rank = 0; local_rank < spec.workers; ++local_rank) {
     if (text.size() > detail_limit) {
-      text += fmt::format("ranks {} to {}: not shown\n", seat.first_rank + local_rank, seat.first_rank + spec.workers - 1);
+      text +=
+          fmt::format("ranks {} to {}: not shown\n", seat.first_rank + local_rank, seat.first_rank + spec.workers - 1);
       break;
     }
     text += fmt::format("rank {}: {}\n", seat.first_rank + local_rank, shell_line(worker_command(spec, local_rank)));
@@ -83,7 +85,8 @@ std::string describe_job(const FrontSpec& spec) {
   if (spec.discovery) {
     node.rendezvous.max_nodes = 1;
     return with_workers(fmt::format("nodes: those that {} prints, which is not run now\nnode 0, if it is alone:\n",
-                       spec.discovery->command), node, likely_seat(node));
+                                    spec.discovery->command),
+                        node, likely_seat(node));
   }
   Seat seat = likely_seat(node);
   if (spec.nodes.empty() || !spec.nodes[0].host.slots) {

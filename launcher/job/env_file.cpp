@@ -90,7 +90,8 @@ class EnvLine {
 
   void end_word() {
     if (!is_over() && (!is_shells_ || !holds("; \t", rest_.substr(0, 1)))) {
-      reject("text follows the closing quote; put the whole value in one pair of quotes, and each name on its own line");
+      reject(
+          "text follows the closing quote; put the whole value in one pair of quotes, and each name on its own line");
     }
     rest_ = trimmed(rest_);
     if (!rest_.starts_with(';')) return;

@@ -10,8 +10,8 @@ namespace idistrun::job {
 
 bool is_variable_name(std::string_view text);
 
-// Lines of [export] NAME=VALUE. A name never gets another value than a shell would give it: where a shell gives it none,
-// as in `A = b c`, the line is read as dotenv reads it. A bare NAME takes its value from `inherited`.
+// Lines of [export] NAME=VALUE. A name never gets another value than a shell would give it: where a shell gives it
+// none, as in `A = b c`, the line is read as dotenv reads it. A bare NAME takes its value from `inherited`.
 Environment parse_env_file(std::string_view bytes, const std::string& path, const Environment& inherited);
 
 }  // namespace idistrun::job

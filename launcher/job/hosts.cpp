@@ -23,8 +23,9 @@ constexpr std::string_view host_forms = "expected such as n1, n1:4, n1 slots=4, 
 
 // What spreadsheets, sinfo and kubectl write above a column of hosts.
 constexpr auto headings = std::to_array<std::string_view>(
-    {"address", "host", "host_name", "hostfile", "hostname", "hostnames", "hosts", "ip", "ip_address", "machine",
-     "machines", "name", "node", "node_addr", "node_name", "nodelist", "nodename", "nodes", "server", "servers"});
+    {"address",   "host",       "host_name", "hostfile", "hostname", "hostnames", "hosts",
+     "ip",        "ip_address", "machine",   "machines", "name",     "node",      "node_addr",
+     "node_name", "nodelist",   "nodename",  "nodes",    "server",   "servers"});
 
 [[noreturn]] void reject_size(const Setting& line, std::string_view reason) {
   try {
@@ -182,7 +183,8 @@ std::string without_numbers(const std::string& name) {
   return letters;
 }
 
-// Whether a file's line lists hosts, and is no row of a table whose other columns hold an address, an alias or a remark.
+// Whether a file's line lists hosts, and is no row of a table whose other columns hold an address, an alias or a
+// remark.
 bool is_list(const std::vector<Host>& row, bool is_whole_file_with_commas) {
   const auto all_agree_on = [&row](const auto& property) {
     return std::ranges::all_of(row, [&](const Host& host) { return property(host) == property(row.front()); });

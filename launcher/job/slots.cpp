@@ -69,7 +69,8 @@ void check_stated_size(const Settings& settings) {
   const auto nodes = settings.find("nnodes");
   const auto each = parse_integer(settings.text("nproc-per-node"), 1, workers_per_node_limit);
   if (nodes && each && !settings.find("num-proc") && node_bounds(*nodes).first * *each > job_worker_limit) {
-    nodes->reject(fmt::format("with {} workers on each, that is past the limit of {} workers", *each, job_worker_limit));
+    nodes->reject(
+        fmt::format("with {} workers on each, that is past the limit of {} workers", *each, job_worker_limit));
   }
 }
 

@@ -276,7 +276,9 @@ def test_a_state_that_a_module_or_a_sitecustomize_chose_stays(local):
         assert (job.out, job.err) == ("True\n", "")
 
 
-@pytest.mark.parametrize("make", ["NamedTemporaryFile().name", "TemporaryDirectory().name", "mkdtemp()", "mkstemp()[1]"])
+@pytest.mark.parametrize(
+    "make", ["NamedTemporaryFile().name", "TemporaryDirectory().name", "mkdtemp()", "mkstemp()[1]"]
+)
 def test_each_worker_has_its_own_temporary_file_and_the_server_leaves_none(local, make):
     (local.folder / "scratch").mkdir()
     call, _, part = make.partition(")")

@@ -97,8 +97,9 @@ TEST_CASE("the forms in which people give slots all mean the same") {
 }
 
 TEST_CASE("a heading, a further column or a port is not taken for a host or for slots") {
-  for (const char* wrong : {"n1 10.0.0.1\nn2 10.0.0.2", "n1 gpu\nn2 gpu", "n1:4 fast", "n1 n1.example.org", "NODELIST\nn1",
-                            "name ip\nn1", "me@n1:2222", "me@n1:22", "n1:2222", "n1 4.0", "10.0.0.010", "[workers]\nn1"}) {
+  for (const char* wrong :
+       {"n1 10.0.0.1\nn2 10.0.0.2", "n1 gpu\nn2 gpu", "n1:4 fast", "n1 n1.example.org", "NODELIST\nn1", "name ip\nn1",
+        "me@n1:2222", "me@n1:22", "n1:2222", "n1 4.0", "10.0.0.010", "[workers]\nn1"}) {
     CHECK_THROWS_WITH(parse_host_file(wrong, "F"), StartsWith("F:1:"));
   }
   CHECK(parse_host_file("me@n1 slots=22", "F").at(0).slots == 22);
@@ -130,12 +131,13 @@ TEST_CASE("a job past a limit is refused, and a dry run within them is cut short
 }
 
 TEST_CASE("an env file's line gives what a shell would, or is refused") {
-  for (const char* text : {"export A=1 B=2", "export A=1; export B='2';", "A=1; export A\nB=2 # C=3", "A=1\nB=2\nexport A B"}) {
+  for (const char* text :
+       {"export A=1 B=2", "export A=1; export B='2';", "A=1; export A\nB=2 # C=3", "A=1\nB=2\nexport A B"}) {
     CHECK(parse_env_file(text, "F", {}) == Environment{{"A", "1"}, {"B", "2"}});
   }
-  for (const char* wrong : {"A=1 B=2", "A=1;", "export A=7.0;8.0", "A=/a:~/b", "A=~me", "A=$1", "A=a\\ b", "A=a\\", "A=a'b'",
-                            "A=(1 2)", "export A=x y", "export A={1..3}", "A=1 && B=2", "A+=1", "unset A", "A: 1",
-                            "A=1\u00a0", "source other"}) {
+  for (const char* wrong :
+       {"A=1 B=2", "A=1;", "export A=7.0;8.0", "A=/a:~/b", "A=~me", "A=$1", "A=a\\ b", "A=a\\", "A=a'b'", "A=(1 2)",
+        "export A=x y", "export A={1..3}", "A=1 && B=2", "A+=1", "unset A", "A: 1", "A=1\u00a0", "source other"}) {
     CHECK_THROWS_WITH(parse_env_file(wrong, "F", {}), StartsWith("F:1:"));
   }
 }
@@ -147,8 +149,8 @@ TEST_CASE("a config file's value is taken as it is written, or refused") {
                             "log-dir = false", "log-dir = '~/logs'", "events = '$HOME/events'"}) {
     CHECK_THROWS_WITH(plan("--config F a.py", {}, wrong), StartsWith("F:1:"));
   }
-  for (const char* wrong : {"params: {cache_capacity: 010}", "timeline: {filename: ~/t}", "timeline: {filename: !ENV T}",
-                            "{controller: gloo, controller: mpi}"}) {
+  for (const char* wrong : {"params: {cache_capacity: 010}", "timeline: {filename: ~/t}",
+                            "timeline: {filename: !ENV T}", "{controller: gloo, controller: mpi}"}) {
     CHECK_THROWS_WITH(parse_horovod_config(wrong, "F"), StartsWith("F:1:"));
   }
 }

@@ -103,7 +103,9 @@ class Seeds:
 
     def on_torch(self, torch: Any) -> None:
         default = torch.default_generator
-        self.generators[id(default)] = Generator("PyTorch's generator", lambda: default.get_state().tolist(), default.seed)
+        self.generators[id(default)] = Generator(
+            "PyTorch's generator", lambda: default.get_state().tolist(), default.seed
+        )
 
     def before_seed(self, frame: FrameType, method: Any) -> None:
         if method.__name__ == "seed" and type(method.__self__).__module__ == "torch._C":

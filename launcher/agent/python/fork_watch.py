@@ -23,7 +23,17 @@ KNOWN_PACKAGES = {
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 
 CLOCKS = {
-    "time": ("time", "monotonic", "perf_counter", "clock_gettime", "ctime", "asctime", "gmtime", "localtime", "strftime"),
+    "time": (
+        "time",
+        "monotonic",
+        "perf_counter",
+        "clock_gettime",
+        "ctime",
+        "asctime",
+        "gmtime",
+        "localtime",
+        "strftime",
+    ),
     "datetime": ("now", "utcnow", "today"),
 }
 
@@ -118,7 +128,7 @@ class Watch:
         actions = self.actions
 
         def observe(frame: FrameType, event: str, argument: Any) -> None:
-            name = frame.f_code.co_name if event == "call" or event == "return" else argument.__name__  # noqa: SIM109
+            name = frame.f_code.co_name if event == "call" or event == "return" else argument.__name__
             if name in actions[event]:
                 actions[event][name](frame, argument)
 
