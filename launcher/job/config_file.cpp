@@ -55,19 +55,19 @@ bool takes_name(const Option& option) {
   return takes_path(option) || option.value == "ID" || option.value == "NAME" || option.value == "HOST";
 }
 
-// An empty value counts as none elsewhere, and here it is most likely a template's variable that was not set.
+// An empty value counts as none. Without its hosts, its secret or another of its files, a different job would run.
 void require_value(const Option& option, const toml::node& node, const std::string& origin) {
-  const bool is_list = option.value == "LIST" || option.value == "K=V,..." || option.value == "TEXT";
-  if (is_list && option.name != "hosts") return;
+  if (node.is_boolean() && takes_name(option)) {
+    throw UsageError(origin + ": expected a name in quotes; to go without one, remove the line");
+  }
+  const bool is_hosts = option.name == "hosts";
+  if (option.value != "FILE" && !is_hosts) return;
   const auto is_blank = [](const toml::node& each) {
     return each.is_string() && trimmed(each.as_string()->get()).empty();
   };
   const auto* list = node.as_array();
-  if (list ? std::any_of(list->begin(), list->end(), is_blank) || (is_list && list->empty()) : is_blank(node)) {
+  if (list ? std::any_of(list->begin(), list->end(), is_blank) || (is_hosts && list->empty()) : is_blank(node)) {
     throw UsageError(origin + ": the value is empty; give one, or remove the line");
-  }
-  if (node.is_boolean() && takes_name(option)) {
-    throw UsageError(origin + ": expected a name in quotes; to go without one, remove the line");
   }
 }
 

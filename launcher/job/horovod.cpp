@@ -97,6 +97,7 @@ void require_first(const Settings& settings, std::string_view option, const Sett
 }
 
 void add_key(Settings& settings, const std::string& key, const Setting& setting) {
+  if (key.find(no_break_space) != std::string::npos) setting.reject("the key holds a no-break space; use a plain one");
   if (setting.value.empty() || setting.value == "~" || lower_case(setting.value) == "null") return;
   if (setting.value.find('\0') != std::string::npos) setting.reject("a variable cannot hold that");
   if (key == "controller") {

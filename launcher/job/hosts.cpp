@@ -198,26 +198,31 @@ bool is_list(const std::vector<Host>& row, bool is_whole_file_with_commas) {
 }
 
 // Drops a heading that says what we take the columns for anyway. Any other would pass for a host.
-void drop_heading(std::vector<Setting>& lines) {
-  if (lines.empty()) return;
+bool drop_heading(std::vector<Setting>& lines) {
+  if (lines.empty()) return false;
   const std::string text = lower_case(tightened(lines.front().value.substr(0, lines.front().value.find('#'))));
   const auto words = idist::slurm::list_entries(text);
-  if (words.empty() || std::ranges::count(headings, words.front()) == 0) return;
+  if (words.empty() || std::ranges::count(headings, words.front()) == 0) return false;
   if (words.size() == 2 && words.back() == "slots") {
     lines.erase(lines.begin());
-  } else if (lines.size() > 1 && text.find_first_of("0123456789") == std::string::npos) {
+    return true;
+  }
+  if (lines.size() > 1 && text.find_first_of("0123456789") == std::string::npos) {
     lines.front().reject(
         fmt::format("this may be a heading; put # before it, or write {}:1 if it is a host", words.front()));
   }
+  return false;
 }
 
 std::vector<Host> read_lines(std::vector<Setting> lines) {
-  drop_heading(lines);
+  const bool has_slots_column = drop_heading(lines);
   HostList list;
   for (const Setting& line : lines) {
     const std::string text = tightened(std::string_view(line.value).substr(0, line.value.find('#')));
     std::vector<Host> row;
     read_entries(line, text, [&](const Entry& entry) {
+      if (has_slots_column && !entry.host.slots) line.reject("the heading says that slots follow each host; add them");
+      if (lower_case(entry.host.name) == "total") line.reject("this looks like a table's sum; put # before it");
       row.push_back(entry.host);
       list.add(line, entry);
     });

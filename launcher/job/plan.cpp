@@ -9,6 +9,7 @@
 #include "launcher/job/config_file.hpp"
 #include "launcher/job/env_file.hpp"
 #include "launcher/job/horovod.hpp"
+#include "launcher/job/options.hpp"
 #include "launcher/job/slots.hpp"
 #include "launcher/job/text_file.hpp"
 #include "runtime/contract/signal_names.hpp"
@@ -125,6 +126,13 @@ void note_what_has_no_effect(const PlanInput& input, std::vector<std::string>& n
   for (const char* name : {"log-line-prefix-template", "duplicate-stdout-filters", "duplicate-stderr-filters"}) {
     if (const auto setting = settings.find(name); setting && !settings.find("tee")) {
       notices.push_back(setting->origin + " has no effect without --tee");
+    }
+  }
+  for (const Option& option : all_options()) {
+    const auto given = settings.all(option.name);
+    const bool is_from_file = !given.empty() && !given.back().origin.starts_with('-');
+    if (is_from_file && given.back().value.empty() && option.value != "LIST") {
+      notices.push_back(given.back().origin + " has no effect, since its value is empty");
     }
   }
   if (const auto interval = settings.find("monitor-interval")) interval->duration();

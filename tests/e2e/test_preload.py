@@ -255,6 +255,7 @@ def is_forked(): return PID != os.getpid()
 saved = random.getstate(); random.seed(1); random.random(); random.setstate(saved)
 late = random.Random(); late.seed(3)
 again = random.Random(1); again.seed()
+saved = numpy.random.get_state(); numpy.random.seed(1); numpy.random.set_state(saved)
 unseeded = [random, again, random.Random(), numpy.random, default_rng(), RandomState(), random.SystemRandom()]
 seeded = [late, random.Random(3), default_rng(3), RandomState(3), default_rng(2**127)]
 for each in seeded: each.random()

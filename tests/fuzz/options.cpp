@@ -26,6 +26,7 @@ void try_input(std::string_view input) {
     for (std::size_t i = 0; front && i < front->nodes.size(); ++i) require(is_host(front->nodes[i].host.name));
     require(spec.workers >= 1 && spec.workers <= workers_per_node_limit);
     if (spec.workers <= 16) require(!describe_job(spec).empty());
+    if (front && front->node_count <= 4 && spec.workers <= 16) require(!describe_job(*front).empty());
   } catch (const UsageError&) {
     return;
   }

@@ -102,6 +102,9 @@ TEST_CASE("a heading, a further column or a port is not taken for a host or for 
         "me@n1:2222", "me@n1:22", "n1:2222", "n1 4.0", "10.0.0.010", "[workers]\nn1"}) {
     CHECK_THROWS_WITH(parse_host_file(wrong, "F"), StartsWith("F:1:"));
   }
+  for (const char* wrong : {"host,slots\nn1,4\nTotal,4", "host,slots\nn1,4\nn2,#N/A"}) {
+    CHECK_THROWS_WITH(parse_host_file(wrong, "F"), StartsWith("F:3:"));
+  }
   CHECK(parse_host_file("me@n1 slots=22", "F").at(0).slots == 22);
   CHECK(parse_host_file("n1 n2 n3", "F").size() == 3);
 }
@@ -144,13 +147,14 @@ TEST_CASE("an env file's line gives what a shell would, or is refused") {
 
 TEST_CASE("a config file's value is taken as it is written, or refused") {
   CHECK(plan("--config F a.py", {}, "rdzv-id = 1.10 # the version").rendezvous.run_id == "1.10");
-  CHECK(plan("--config F a.py", {}, "local-ranks-filter = []\nenv = []\nrdzv-conf = ''").workers == 1);
-  for (const char* wrong : {"secret-file = ''", "hostfile = ' '", "hosts = []", "nnodes = ''", "env-file = ['']",
-                            "log-dir = false", "log-dir = '~/logs'", "events = '$HOME/events'"}) {
+  CHECK(plan("--config F --role= a.py", {}, "local-ranks-filter = []\nenv = []\nnnodes = ''").notices ==
+        Words{"F:3: nnodes has no effect, since its value is empty"});
+  for (const char* wrong : {"secret-file = ''", "hostfile = ' '", "hosts = []", "env-file = ['']", "log-dir = false",
+                            "log-dir = '~/logs'", "events = '$HOME/events'"}) {
     CHECK_THROWS_WITH(plan("--config F a.py", {}, wrong), StartsWith("F:1:"));
   }
   for (const char* wrong : {"params: {cache_capacity: 010}", "timeline: {filename: ~/t}",
-                            "timeline: {filename: !ENV T}", "{controller: gloo, controller: mpi}"}) {
+                            "timeline: {filename: !ENV T}", "{controller: gloo, controller: mpi}", "params\u00a0:"}) {
     CHECK_THROWS_WITH(parse_horovod_config(wrong, "F"), StartsWith("F:1:"));
   }
 }

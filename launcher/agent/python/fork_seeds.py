@@ -1,12 +1,11 @@
 """Gives each worker the random generators that its own imports would have left.
 
-One that the system seeded, and from which nothing was drawn, is seeded anew in each fork. One whose seed or state a module
-chose stays as it is. Any other use of the system's randomness rules out forking, since its result may be kept anywhere.
+One that the system seeded, and from which nothing was drawn, is seeded anew in each fork. One whose seed or state a
+module chose stays as it is. Any other use of the system's randomness rules out forking: its result may be anywhere.
 """
 
 from __future__ import annotations
 
-import _weakref
 import gc
 import sys
 
@@ -28,7 +27,7 @@ class Generator:
         self.is_chosen = self.was_drawn_from = self.may_be_drawn_from = False
 
     def is_untouched(self) -> bool:
-        return self.state() == self.first_state
+        return bool(self.state() == self.first_state)
 
     def choose(self) -> None:
         """Comes just before its state is replaced."""
@@ -51,6 +50,7 @@ class Seeds:
         self.generators: dict[int, Generator] = {}  # by the id of the object, which each keeps alive
         self.new_in_numpy: list[Any] = []
         self.renewals: list[Callable[[], object]] = []
+        self.replaced: list[tuple[object, str, object]] = []
         self.random: Any = None
         watch.loaded.update({"random": self.on_random, "numpy.random": self.on_numpy, "torch": self.on_torch})
         calls = watch.actions["c_call"]
@@ -58,6 +58,10 @@ class Seeds:
         calls.update(dict.fromkeys(("initial_seed", "get_state", "clone_state"), self.on_seed_read))
         calls.update(dict.fromkeys(("urandom", "getrandom", "RAND_bytes"), self.on_entropy), read=self.on_read)
         watch.actions["c_return"]["seed"] = self.after_seed
+
+    def replace(self, owner: object, name: str, stand_in: object) -> None:
+        self.replaced.append((owner, name, getattr(owner, name)))
+        setattr(owner, name, stand_in)
 
     def on_random(self, random: Any) -> None:
         self.random, self.plain_seed = random, random.Random.seed
@@ -72,7 +76,7 @@ class Seeds:
                 if a is None:
                     self.add_python(generator).may_be_drawn_from = True
 
-        random.Random.seed = seed
+        self.replace(random.Random, "seed", seed)
 
     def add_python(self, generator: Any) -> Generator:
         name = "random" if generator is self.random._inst else "a random.Random()"
@@ -98,8 +102,19 @@ class Seeds:
     def on_numpy(self, random: Any) -> None:
         bits = random.mtrand._rand._bit_generator
         added = self.generators[id(bits)] = numpy_generator("numpy.random", bits)
-        # No profiler sees numpy.random.seed, but its first step is to drop the sequence that the system gave it.
-        self.numpy_seed = _weakref.ref(bits._seed_seq.pool, lambda _: added.choose())
+
+        # No profiler sees the calls of these.
+        def seed(seed: Any = None) -> None:
+            if seed is not None or added.is_chosen or self.renewals:
+                added.choose()
+                random.mtrand.seed(seed)
+
+        def set_state(state: Any) -> None:
+            added.choose()
+            random.mtrand.set_state(state)
+
+        self.replace(random, "seed", seed)
+        self.replace(random, "set_state", set_state)
 
     def on_torch(self, torch: Any) -> None:
         default = torch.default_generator
@@ -147,16 +162,16 @@ class Seeds:
                 added.first_state = numpy_state(type(bits)(type(bits._seed_seq)(bits._seed_seq.entropy)))
         first_states = [each.first_state for each in self.generators.values()]
         for each in self.generators.values():
-            is_lost = not each.is_untouched() and (not each.is_chosen or each.state() in first_states)
-            if (each.was_drawn_from or is_lost) and not each.may_be_drawn_from:
+            has_spread = not each.is_untouched() and (not each.is_chosen or each.state() in first_states)
+            if (each.was_drawn_from or has_spread) and not each.may_be_drawn_from:
                 return f"uses {each.name} without a seed, and all workers and restarts would draw the same"
         return None
 
     def complete(self) -> None:
-        self.numpy_seed = None
+        for owner, name, original in self.replaced:
+            setattr(owner, name, original)
         self.renewals = [each.renew for each in self.generators.values() if not each.is_chosen or each.is_untouched()]
         if self.random:
-            self.random.Random.seed = self.plain_seed
             # Python itself seeds this one afresh in every fork.
             state = self.random.getstate()
             self.renewals.insert(0, lambda: self.random.setstate(state))

@@ -1,5 +1,5 @@
-"""Follows the calls that the imports make, through Python's profile hook. Replacing the functions would not do: those of
-native types cannot be replaced, and modules would keep the stand-ins.
+"""Follows the calls that the imports make, through Python's profile hook. Replacing the functions would not do: those
+of native types cannot be replaced, and modules would keep the stand-ins.
 """
 
 from __future__ import annotations
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from types import CodeType, FrameType
     from typing import Any, NoReturn
 
-# These are not watched, nor is what they import. They use the pid, the clock or randomness only in ways that workers can
-# share, and watching would slow down the large ones.
+# These are not watched, nor is what they import. They use the pid, the clock or randomness only in ways that workers
+# can share, and watching would slow down the large ones.
 KNOWN_PACKAGES = {
     *("torch", "numpy", "sympy", "scipy", "pandas", "sklearn", "transformers"),
     *("dateutil", "filelock", "joblib", "psutil", "rich"),
