@@ -32,12 +32,15 @@ def finish(cluster, launchers):
 
 
 @needs_root
-def test_the_store_of_one_node_admits_only_its_owner(cluster):
-    (node,) = cluster.add_nodes("n1")
-    launcher = node.start(IDISTRUN, *UP)
-    address = launcher.wait_for(r"^up (\S+ \d+)$")[0].split()
-    assert knock(node, *address, NOBODY) == {"refused"}
-    assert knock(node, *address) == {"served"}
+@pytest.mark.parametrize("sandbox", [[], [PYTHON, WORKERS / "without_sock_diag.py"]], ids=["sock_diag", "tables"])
+def test_the_store_of_one_node_admits_only_its_owner(cluster, sandbox):
+    (node,) = cluster.add_nodes("n1", ipv6=True)
+    launcher = node.start(*sandbox, IDISTRUN, *UP)
+    port = launcher.wait_for(r"^up 127.0.0.1 (\d+)$")[0]
+    # PyTorch calls an IPv4 address from an IPv6 socket.
+    for address in "127.0.0.1", "::ffff:127.0.0.1":
+        assert knock(node, address, port, NOBODY) == {"refused"}
+        assert knock(node, address, port) == {"served"}
     assert "from 127.0.0.1, where another user's process made it" in finish(cluster, [launcher])[0].err
 
 
