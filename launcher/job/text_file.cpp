@@ -6,6 +6,8 @@
 #include <boost/endian/conversion.hpp>
 #include <boost/locale/encoding_utf.hpp>
 #include <cctype>
+#include <cstdint>
+#include <optional>
 
 namespace idistrun::job {
 namespace {
@@ -59,7 +61,7 @@ std::string decode_lines(std::basic_string_view<Unit> units, const std::string& 
 
 std::string decode_utf16(std::string_view bytes, boost::endian::order order, const std::string& path) {
   std::u16string units(bytes.size() / 2, 0);
-  std::copy_n(bytes.data(), 2 * units.size(), reinterpret_cast<char*>(units.data()));
+  std::copy_n(bytes.begin(), 2 * units.size(), reinterpret_cast<char*>(units.data()));
   for (char16_t& unit : units) {
     unit = boost::endian::conditional_reverse(std::uint16_t{unit}, order, boost::endian::order::native);
   }

@@ -166,6 +166,8 @@ def test_objects_are_finalised_at_exit_although_the_preloaded_ones_are_frozen(lo
         ("import sys\nsys.modules['torch.cuda'] = sys.modules[__name__]\n_initialized = True", "initialised CUDA"),
         ("main = os.getenv('RANK', '0') == '0'", "helper uses RANK when it is imported"),
         ("'TORCHELASTIC_RESTART_COUNT' in os.environ", "helper uses TORCHELASTIC_RESTART_COUNT when"),
+        ("variables = os.environ.copy()", "goes through all of os.environ"),
+        ("[name for name, _ in os.environ.items()]", "goes through all of os.environ"),
         ("os.environ['MASTER_PORT'] = '1'", "helper uses MASTER_PORT when"),
         ("import sys\nsys.argv[1:]", "helper uses sys.argv when"),
         ("from sys import argv", "helper uses sys.argv when"),
@@ -305,6 +307,14 @@ def test_an_imports_edit_of_the_arguments_and_a_second_wrapper_of_stdout_are_kep
     )
     job = local.run(*PRELOAD, "train.py", "--debug", "x")
     assert (job.out.strip(), job.err) == ("['train.py', 'x']", "")
+
+
+def test_a_folder_that_an_import_puts_first_in_the_path_wins(local):
+    local.write("vendor/config.py", "print('vendor')")
+    script = write_job(local, "import config", "import sys\nsys.path.insert(0, 'vendor')\n")
+    assert kinds(local.run(*PRELOAD, script)) == ["forked0", "vendor"]
+    local.write("config.py", "print('own')")
+    assert kinds(local.run(*PRELOAD, script)) == ["fresh0", "vendor"]
 
 
 def test_a_sitecustomize_that_reads_the_rank_rules_out_forking(local):

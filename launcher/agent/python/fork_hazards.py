@@ -15,13 +15,14 @@ if TYPE_CHECKING:
 
 HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom", "/dev/tty")
 GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dri/", "/dev/dxg")
+MAPPING_MODULES = ("os", "collections.abc", "_collections_abc")  # of os.environ's methods
 GPU_HAZARD = "has initialised CUDA or another GPU runtime, which a forked process cannot use"
 
 
 def reader() -> str:
     """The module whose code has called the caller."""
     frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
+    while frame.f_back and frame.f_globals.get("__name__") in MAPPING_MODULES:
         frame = frame.f_back
     return str(frame.f_globals.get("__name__"))
 
@@ -78,6 +79,20 @@ class Differences:
         for name in self.variables:
             if os.fsencode(name) in vars(os.environ)["_data"]:
                 self.reject(module, name)
+
+
+def modules_in(folder: str) -> set[str]:
+    entries = os.listdir(folder) if os.path.isdir(folder) else []
+    names = {entry.partition(".")[0] for entry in entries if entry.endswith((".py", ".so"))}
+    return names | {entry for entry in entries if os.path.exists(os.path.join(folder, entry, "__init__.py"))}
+
+
+def shadowed_module(folder: str) -> str | None:
+    """One of the script's folder that an import has put another before. Python will put that folder first again."""
+    own = os.path.realpath(folder)
+    ahead = {*map(os.path.realpath, sys.path[: sys.path.index(folder)])} - {own} if folder in sys.path else set()
+    shared = {name for other in ahead for name in modules_in(other) & modules_in(own)}
+    return min(shared - {"__init__", "__main__", *sys.modules}, default=None)
 
 
 def open_descriptors() -> dict[int, str]:

@@ -11,7 +11,7 @@ import os
 import sys
 import zipimport
 
-from fork_hazards import Differences, find_hazard, remove_mark_of_openmp
+from fork_hazards import Differences, find_hazard, remove_mark_of_openmp, shadowed_module
 from fork_heap import FrozenHeap
 from fork_seeds import Seeds
 from fork_watch import TemporaryFiles, Watch
@@ -92,6 +92,8 @@ def import_all(modules: str, importer: Importer) -> None:
         importer.run(name, __import__)
         if os.getcwd() != working_folder:
             refuse(f"importing {name} changes the working folder, in which Python has yet to find the script")
+        if folder is not None and (shadowed := shadowed_module(folder)):
+            refuse(f"importing {name} puts another module {shadowed} ahead of the script's own in sys.path")
     if folder in sys.path:
         sys.path.remove(folder)
 

@@ -8,6 +8,8 @@ import dis
 import os
 import sys
 
+from fork_hazards import MAPPING_MODULES
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -93,6 +95,7 @@ class Watch:
 
         names = [*CLOCKS["time"], *(name + "_ns" for name in CLOCKS["time"]), *CLOCKS["datetime"]]
         self.actions["c_call"].update(dict.fromkeys(names, self.on_clock), getpid=self.on_pid)
+        self.actions["call"]["__iter__"] = self.on_iteration
         self.actions["call"]["uuid1"] = lambda frame, _: self.reject(frame, "makes a UUID")
 
     def reject(self, frame: FrameType, what: str) -> NoReturn:
@@ -107,6 +110,15 @@ class Watch:
     def on_pid(self, frame: FrameType, _: object) -> None:
         if is_watched(frame) and not only_notes_result(frame):
             self.reject(frame, "uses its pid")
+
+    def on_iteration(self, frame: FrameType, _: object) -> None:
+        """A copy of the variables would lack the worker's own."""
+        if frame.f_code is not type(os.environ).__iter__.__code__:
+            return
+        while frame.f_back and frame.f_globals.get("__name__") in MAPPING_MODULES:
+            frame = frame.f_back
+        if is_watched(frame):
+            self.reject(frame, "goes through all of os.environ")
 
     def switch(self, is_on: bool) -> bool:
         """Returns whether it was on. A profiler that a module has started stays."""
