@@ -5,7 +5,8 @@ idist_launcher_library(job
           endpoints.cpp plan_elastic.cpp plan_registry.cpp report_query.cpp slots.cpp)
 idist_launcher_library(placement USES job SOURCES carriers.cpp fleet.cpp frames.cpp outcome.cpp reports.cpp)
 idist_launcher_library(process
-  SOURCES descendants.cpp descriptor.cpp fan_out.cpp guardian.cpp imports.cpp oom_watch.cpp spawn.cpp)
+  SOURCES descendants.cpp descriptor.cpp fan_out.cpp guardian.cpp imports.cpp oom_watch.cpp spawn.cpp
+          spawner.cpp)
 idist_launcher_library(output SOURCES line_merger.cpp message.cpp stream_text.cpp writer.cpp)
 idist_launcher_library(diagnosis SOURCES evidence.cpp finding.cpp last_words.cpp quantities.cpp verdict.cpp)
 idist_launcher_library(report USES diagnosis
@@ -15,7 +16,7 @@ idist_launcher_library(agent USES job placement process output diagnosis report 
   SOURCES agent.cpp carrier.cpp front.cpp front_input.cpp front_line.cpp hardware.cpp journal.cpp log_folder.cpp
           carrier_pool.cpp host_discovery.cpp job_store.cpp master_name.cpp open_registry.cpp report_files.cpp
           outlets.cpp preflight.cpp relay.cpp ruling.cpp signal_watch.cpp supervise.cpp take_order.cpp terms.cpp
-          this_machine.cpp worker_group.cpp worker_start.cpp)
+          stay_behind.cpp this_machine.cpp worker_group.cpp worker_start.cpp)
 
 # Looking into running workers.
 target_sources(idist_job PRIVATE job/status_query.cpp)

@@ -107,7 +107,8 @@ class Fault:
         self._wait_for_next(len(HOSTS))
 
     def freeze_agent(self) -> None:
-        self._freeze(self._agent)
+        send(signal.SIGSTOP, self._agent)  # which its guardian undoes
+        self._job.watch_for(2 * SHORT_BREAK_S)
 
     def freeze_node(self) -> None:
         self._worker.excused = True

@@ -16,6 +16,7 @@
 #include "launcher/job/report_query.hpp"
 #include "launcher/placement/carriers.hpp"
 #include "launcher/process/descriptor.hpp"
+#include "launcher/process/guardian.hpp"
 #include "runtime/contract/exit_codes.hpp"
 
 namespace {
@@ -75,6 +76,7 @@ int run(const std::vector<std::string>& words) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  process::defer_user_signals();
   try {
     process::ensure_standard_descriptors();
     return run({argv, argv + argc});

@@ -14,6 +14,7 @@
 #include "launcher/agent/preflight.hpp"
 #include "launcher/agent/ruling.hpp"
 #include "launcher/agent/signal_watch.hpp"
+#include "launcher/agent/stay_behind.hpp"
 #include "launcher/agent/supervise.hpp"
 #include "launcher/agent/terms.hpp"
 #include "launcher/agent/worker_group.hpp"
@@ -40,7 +41,8 @@ class Agent {
         fork_server_(executor, spec, outlets_, journal_),
         workers_({executor, spec, outlets_, journal_, open_files_, fork_server_},
                  {.failed = [this](bool certain) { handle(membership::WorkerFailed{certain}); },
-                  .gone = [this](const std::string& evidence) { handle(membership::WorkersGone{evidence}); }}),
+                  .gone = [this](const std::string& evidence,
+                                 bool lingers) { handle(membership::WorkersGone{evidence, lingers}); }}),
         inspection_(executor, spec, journal_, workers_, [this](membership::Note note) { handle(std::move(note)); }),
         store_(executor, spec,
                {.port = [this] { return switchboard_.store_port(); },
@@ -68,7 +70,7 @@ class Agent {
   // For when supervision itself cannot go on.
   void break_down(const std::string& reason) {
     if (result_) std::exit(result_->code);
-    process::kill_descendants(process::kill_patience);
+    workers_.abort();
     finish({.code = launcher_failure, .verdict = reason, .node_only = true});
   }
 
@@ -90,7 +92,10 @@ class Agent {
     const bool started_only_now = fork_server_.stop_waiting() || had_no_store;
     workers_.stop(action.signal, action.delivered && !started_only_now);
   }
-  void perform(const membership::SignalWorkers& action) { workers_.signal_workers(action.signal); }
+  void perform(const membership::SignalWorkers& action) {
+    if (action.signal == membership::pause_signal) stop_preparing();
+    workers_.signal_workers(action.signal);
+  }
   void perform(const membership::Note& action) {
     action.topic == membership::Note::Topic::store ? store_.hear(action) : inspection_.hear(action);
   }
@@ -101,6 +106,7 @@ class Agent {
       for (const std::string& notice : overruled_options(spec_, action.start)) journal_.announce(notice);
     }
     journal_.generation_started(action.start);
+    if (action.start.repeats_pause_signal) workers_.repeat_pause_signal();
     const job::Seat place = seat(spec_, action);
     const int reader = spec_.output.stdin_rank.value_or(INT_MAX);
     const bool reads = reader >= place.first_rank && reader < place.first_rank + spec_.workers;
@@ -123,12 +129,18 @@ class Agent {
     obstacle ? launch() : fork_server_.prepare(launch);
   }
 
+  // Workers that wait for the store, for --check or for --preload's imports are launched, and so can be cut short.
+  void stop_preparing() {
+    store_.stop_waiting();
+    if (preflight_) preflight_->finish(std::nullopt);
+    fork_server_.stop_waiting();
+  }
+
   void on_signal(int signal, bool delivered) {
     if (signal == SIGCHLD) return workers_.reap();
     if (signal == SIGWINCH) return workers_.resize_terminals();
-    // Workers lead sessions of their own, where the kernel discards SIGTSTP. The agent stays awake for its heartbeats.
-    if (signal == SIGTSTP) return workers_.signal_groups(SIGSTOP);
-    if (signal == SIGCONT) return workers_.signal_groups(SIGCONT);
+    // The agent stays awake for its heartbeats.
+    if (signal == SIGTSTP || signal == SIGCONT) return workers_.suspend(signal == SIGTSTP);
 
     const bool stops = spec_.stop_signals.contains(signal);
     if (result_) return stops ? stop_waiting_for_reader() : void();
@@ -136,10 +148,10 @@ class Agent {
     if (stops) {
       interrupted_ = true;
       handle(membership::Interrupt{.signal = signal, .delivered = delivered});
-    } else if (delivered) {
-      workers_.note_signal(signal);
     } else {
-      handle(membership::Notify{signal});
+      if (delivered && signal == membership::pause_signal) stop_preparing();
+      if (delivered) workers_.note_signal(signal);
+      handle(membership::Notify{signal, delivered});
     }
   }
 
@@ -155,14 +167,21 @@ class Agent {
     fork_server_.close();
     workers_.remove_scratch();
     pass_on_error_file();
+    if (result.code == 0 && !workers_.is_idle()) stay_behind_.emplace(spec_, outlets_, journal_, workers_.relays());
     journal_.finished(result);
     switchboard_.close([this] {
       // A pager may take hours, and the output of a success is worth that. After a failure, a scheduler is waiting.
       // A front decides that for itself, and has yet to read the verdict.
       const bool patient =
           !interrupted_ && (result_->code == 0 || front_ || isatty(STDIN_FILENO) || outlets_.err().is_terminal());
-      outlets_.flush(patient, [this] { std::exit(result_->code); });
+      outlets_.flush(patient, [this] { leave(); });
     });
+  }
+
+  void leave() {
+    if (!stay_behind_ || result_->code != 0) std::exit(result_->code);
+    inspection_.close();
+    stay_behind_->begin();
   }
 
   void stop_waiting_for_reader() {
@@ -178,8 +197,9 @@ class Agent {
                            record);
   }
 
-  [[noreturn]] void abandon() {
-    process::kill_descendants(process::kill_patience);
+  void abandon() {
+    if (stay_behind_ && stay_behind_->has_begun()) return;
+    workers_.abort();
     workers_.remove_scratch();
     std::exit(launcher_failure);
   }
@@ -197,6 +217,7 @@ class Agent {
   SignalWatch signals_;
   std::optional<FrontLine> front_;
   std::shared_ptr<Preflight> preflight_;
+  std::optional<StayBehind> stay_behind_;
   bool launched_ = false;
   bool interrupted_ = false;
   std::optional<membership::Finish> result_;

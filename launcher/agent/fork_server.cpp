@@ -217,7 +217,7 @@ bool ForkServer::stop_waiting() {
   return true;
 }
 
-pid_t ForkServer::start_worker(const process::Command& command) {
+std::optional<pid_t> ForkServer::fork_worker(const process::Command& command) {
   if (state_ == State::ready && !blanks_.empty()) {
     const process::Blank blank = std::move(blanks_.front());
     blanks_.pop_front();
@@ -235,7 +235,7 @@ pid_t ForkServer::start_worker(const process::Command& command) {
   }
   // Only now, since a scheduler's signal that ends the job ends the server too.
   if (!unsaid_.empty()) journal_.announce(job::preload_refusal(output::one_line(std::exchange(unsaid_, {}))));
-  return process::spawn(command);
+  return std::nullopt;
 }
 
 void ForkServer::note(const process::Exit& exit) {

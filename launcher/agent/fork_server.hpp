@@ -35,8 +35,8 @@ class ForkServer {
   // Calls it now, if it is still due, so that there are workers to stop. Returns whether it was.
   bool stop_waiting();
 
-  // As process::spawn(), which it falls back on.
-  pid_t start_worker(const process::Command& command);
+  // Nothing if the worker has to be started as usual.
+  std::optional<pid_t> fork_worker(const process::Command& command);
 
   // For each child that has been reaped.
   void note(const process::Exit& exit);

@@ -132,6 +132,13 @@ class Front {
       outcome_.interrupt(signal);
       return hang_up();
     }
+    if (signal == SIGUSR1 && !outcome_.has_started()) {
+      outcome_.pause();
+      if (!input_) return hang_up();
+      // Workers may be running whose node's report is still on its way.
+      pause_by_ = std::min(pause_by_, Clock::now() + hang_up_patience);
+      if (fleet_) fleet_->close();
+    }
     if (stops && fleet_) fleet_->close();
     if (!input_ || signal == SIGWINCH) return;
     // The job passes those on by itself, and would take a copy that a slow link brings for a second signal.
@@ -162,6 +169,7 @@ class Front {
     const auto now = Clock::now();
     alarm_.set(now + membership::Liveness(node_timeout()).interval());
     if (ending_) return now < *ending_ ? void() : carriers_.kill_all();
+    if (now > pause_by_ && !outcome_.has_started()) return hang_up();
     // A node that is stuck may keep its carrier alive. But while our reader is behind, any node may be waiting for it.
     const bool is_behind = outlets_.out().is_full() || outlets_.err().is_full();
     if (!outcome_.has_failed() || is_behind) failed_since_ = now;
@@ -225,6 +233,7 @@ class Front {
   Clock::time_point failed_since_ = Clock::now();
   Clock::time_point over_since_ = Clock::now();
   Clock::time_point give_up_at_ = Clock::time_point::max();
+  Clock::time_point pause_by_ = Clock::time_point::max();
   std::optional<Clock::time_point> ending_;  // when carriers that are still there get killed
   std::optional<placement::Outcome::Result> finished_;
 };

@@ -60,6 +60,7 @@ void Inspection::hear(const membership::Note& note) {
 
 void Inspection::accept() {
   acceptor_.async_wait(LocalSocket::wait_read, [this](boost::system::error_code /*error*/) {
+    if (!acceptor_.is_open()) return;
     const int number = accept4(acceptor_.native_handle(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (number < 0 && errno != EAGAIN)
       return accept_again_.set(net::Alarm::Time::clock::now() + std::chrono::seconds(1));
@@ -84,6 +85,7 @@ void Inspection::greet(const std::shared_ptr<LocalSocket>& caller, pid_t pid) {
   const process::Parcel greeting = process::receive_parcel(caller->native_handle(), 1).value_or(process::Parcel());
   const char letter = greeting.text.empty() ? '\0' : greeting.text.front();
   const auto request = static_cast<StatusRequest>(letter);
+  workers_.catch_up();
   if (letter == idist::progress::page_greeting) {
     ranks_.add_page(pid, greeting.attached.get());
   } else if (letter == python_greeting) {

@@ -17,6 +17,8 @@ class Inspection {
   // Just before the generation's workers are launched.
   void begin(const job::Seat& seat);
   void hear(const membership::Note& note);
+  // --status finds this agent no more.
+  void close() { acceptor_.close(); }
 
  private:
   // Not before its first generation, between two, or as a spare.
@@ -26,7 +28,7 @@ class Inspection {
   void answer(const std::shared_ptr<LocalSocket>& caller, const diagnosis::Snapshot& job) const;
 
   const job::JobSpec& spec_;
-  const WorkerGroup& workers_;
+  WorkerGroup& workers_;
   SendNote send_;
   LocalRanks ranks_;
   Survey survey_;

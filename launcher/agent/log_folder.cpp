@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <boost/asio/post.hpp>
+#include <chrono>
 #include <cstdlib>
 #include <utility>
 
@@ -12,7 +14,8 @@ namespace idistrun::agent {
 namespace fs = std::filesystem;
 
 std::optional<LogFolder::Attempt> LogFolder::open_attempt(int restarts) {
-  if (!spec_.output.keeps_files) return std::nullopt;
+  const std::lock_guard lock(mutex_);
+  if (!spec_.output.keeps_files || is_closed_) return std::nullopt;
   remove_scratch();
   const std::string& chosen = spec_.output.log_dir;
   if (!chosen.empty() || wants_logs()) {
@@ -22,12 +25,12 @@ std::optional<LogFolder::Attempt> LogFolder::open_attempt(int restarts) {
         run_ = make_run_folder(chosen.empty() ? make_temporary_root() : fs::absolute(chosen).lexically_normal());
       }
       const fs::path attempt = make_attempt(run_, restarts);
-      journal_.detail("logs are in " + attempt.string());
+      say(&Journal::detail, "logs are in " + attempt.string());
       return Attempt{attempt, true};
     } catch (const fs::filesystem_error& error) {
       if (!std::exchange(warned_, true)) {
-        journal_.warn(fmt::format("cannot write logs to {}: {}; the job goes on, with its output shown here",
-                                  chosen.empty() ? error.path1().string() : chosen, error.code().message()));
+        say(&Journal::warn, fmt::format("cannot write logs to {}: {}; the job goes on, with its output shown here",
+                                        chosen.empty() ? error.path1().string() : chosen, error.code().message()));
       }
     }
   }
@@ -36,11 +39,24 @@ std::optional<LogFolder::Attempt> LogFolder::open_attempt(int restarts) {
     return Attempt{make_attempt(make_run_folder(scratch_), restarts), false};
   } catch (const fs::filesystem_error& error) {
     if (!std::exchange(warned_, true)) {
-      journal_.warn(fmt::format("cannot write to {}: {}; the job goes on without error files; set TMPDIR or --log-dir",
-                                error.path1().string(), error.code().message()));
+      say(&Journal::warn,
+          fmt::format("cannot write to {}: {}; the job goes on without error files; set TMPDIR or --log-dir",
+                      error.path1().string(), error.code().message()));
     }
     return std::nullopt;
   }
+}
+
+void LogFolder::close() {
+  // By the system's clock, since TSan does not know the call that takes a steady one.
+  const std::unique_lock lock(mutex_, std::chrono::system_clock::now() + std::chrono::seconds(2));
+  if (!lock) return;
+  is_closed_ = true;
+  remove_scratch();
+}
+
+void LogFolder::say(void (Journal::*how)(const std::string&), std::string text) {
+  boost::asio::post(executor_, [this, how, text = std::move(text)] { (journal_.*how)(text); });
 }
 
 void LogFolder::remove_scratch() {

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <ctime>
+#include <utility>
 
 namespace idistrun::agent {
 namespace {
@@ -37,7 +38,7 @@ void Relay::start() {
   if (!pipe_.is_open()) return;
   pipe_.async_wait(boost::asio::posix::stream_descriptor::wait_read, [self = shared_from_this()](
                                                                          boost::system::error_code /*error*/) {
-    if (!self->pipe_.is_open()) return;
+    if (!self->pipe_.is_open() || self->is_held_) return;
     const Plan& plan = self->plan_;
     if ((plan.console && plan.console->is_full()) || ((plan.file || plan.copy) && self->outlets_.files().is_full())) {
       self->waits_for_room_ = true;
@@ -66,6 +67,19 @@ void Relay::close() {
   plan_.file.reset();
   plan_.copy.reset();
   plan_.filtered_file.reset();
+  if (closed_) closed_();
+}
+
+void Relay::hold() {
+  drain();
+  is_held_ = true;
+  if (source_ && is_open()) plan_.console->close(*std::exchange(source_, plan_.console->open(false)));
+}
+
+void Relay::resume(std::function<void()> closed) {
+  is_held_ = false;
+  closed_ = std::move(closed);
+  start();
 }
 
 void Relay::match_window_size() {

@@ -36,6 +36,12 @@ class Relay : public std::enable_shared_from_this<Relay> {
   void drain();
   void close();
 
+  // Passes on what has come, to the last byte, and reads no more until resume().
+  void hold();
+  void resume(std::function<void()> closed);
+  bool is_open() const { return pipe_.is_open(); }
+  bool writes_to(const Console& console) const { return is_open() && plan_.console == &console; }
+
   void match_window_size();
   std::string tail() const { return tail_.text(); }
   std::chrono::steady_clock::time_point last_output() const { return last_output_; }
@@ -56,6 +62,8 @@ class Relay : public std::enable_shared_from_this<Relay> {
   output::LineFilter filter_;
   output::Tail tail_;
   bool waits_for_room_ = false;
+  bool is_held_ = false;
+  std::function<void()> closed_;
   std::chrono::steady_clock::time_point last_output_;
 };
 

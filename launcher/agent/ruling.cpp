@@ -5,12 +5,14 @@
 #include "launcher/diagnosis/json_text.hpp"
 #include "launcher/diagnosis/verdict.hpp"
 #include "runtime/contract/exit_codes.hpp"
+#include "runtime/contract/stop_request.hpp"
 
 namespace idistrun::agent {
 namespace {
 
 using nlohmann::json;
 
+static_assert(membership::pause_code == idist::stop_request::exit_code);
 static_assert(membership::time_limit_code == idist::exit_codes::time_limit);
 static_assert(membership::rendezvous_failure_code == idist::exit_codes::launcher_failure);
 
@@ -26,6 +28,13 @@ std::string details_of(const diagnosis::Verdict& verdict) {
         diagnosis::json_text({{"message", {{"message", record->message}, {"extraInfo", extra}, {"errorCode", code}}}});
   }
   return diagnosis::json_text(details);
+}
+
+// TERM alone does not count, since it may have been meant for a node that leaves.
+bool is_pause(const diagnosis::Finding& finding, bool had_pause_signal) {
+  if (finding.cause == diagnosis::Cause::ended_by_request) return true;
+  if (finding.cause == diagnosis::Cause::paused_on_request && finding.request != SIGTERM) return true;
+  return had_pause_signal && diagnosis::is_pause(finding.cause);
 }
 
 }  // namespace
@@ -45,7 +54,10 @@ membership::Ruling rule(const membership::Ending& ending) {
     ruling.blamed_rank = culprit->rank;
     ruling.could_not_start = culprit->cause == diagnosis::Cause::could_not_start;
   }
-  for (const diagnosis::Evidence& node : facts.nodes) ruling.finished_workers += static_cast<int>(node.finished.size());
+  for (const diagnosis::Evidence& node : facts.nodes) {
+    ruling.finished_workers += static_cast<int>(node.finished.size());
+    for (const diagnosis::Finding& each : node.suspects) ruling.is_pause |= is_pause(each, ending.had_pause_signal);
+  }
   return ruling;
 }
 

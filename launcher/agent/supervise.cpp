@@ -3,15 +3,16 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <boost/system/system_error.hpp>
 #include <cerrno>
+#include <csignal>
 #include <cstdio>
 
 #include "launcher/agent/agent.hpp"
 #include "launcher/agent/front.hpp"
 #include "launcher/output/message.hpp"
 #include "launcher/process/spawn.hpp"
-#include "rendezvous/membership/timing.hpp"
 #include "runtime/contract/exit_codes.hpp"
 #include "runtime/contract/signal_names.hpp"
 
@@ -29,11 +30,13 @@ process::Descriptor open_events(const job::Setting& path) {
   return {};
 }
 
-int guard(const job::JobSpec& spec, std::optional<job::Duration> stop_limit,
-          const std::function<void(process::AgentLines)>& agent) {
-  std::set<int> signals = spec.stop_signals;
-  signals.insert({SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGWINCH});
-  const process::Exit exit = process::guard(signals, stop_limit, agent);
+int guard(const job::JobSpec& spec, const std::function<void(process::AgentLines)>& agent) {
+  const process::Exit exit =
+      process::guard({.stop_signals = spec.stop_signals,
+                      .other_signals = {SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGWINCH},
+                      .wake_after = std::min<job::Duration>(std::chrono::seconds(1), spec.rendezvous.node_timeout / 4),
+                      .grace = spec.grace},
+                     agent);
   if (exit.signal == 0) return exit.code;
   complain(
       fmt::format("root cause: the launcher's agent on {} (pid {}) was killed by {}, so its workers were killed too",
@@ -46,14 +49,11 @@ int guard(const job::JobSpec& spec, std::optional<job::Duration> stop_limit,
 int supervise(const job::JobSpec& spec) {
   const process::Descriptor events =
       spec.output.events_file ? open_events(*spec.output.events_file) : process::Descriptor();
-  const auto lease = membership::Timing(spec.rendezvous.node_timeout).lease();
-  return guard(spec, spec.rendezvous.is_elastic ? std::optional(lease) : std::nullopt,
-               [&](process::AgentLines lines) { run_agent(spec, std::move(lines), events.get()); });
+  return guard(spec, [&](process::AgentLines lines) { run_agent(spec, std::move(lines), events.get()); });
 }
 
 int supervise(const job::FrontSpec& spec, const std::string& version) {
-  return guard(spec.first, std::nullopt,
-               [&](process::AgentLines lines) { run_front(spec, version, std::move(lines)); });
+  return guard(spec.first, [&](process::AgentLines lines) { run_front(spec, version, std::move(lines)); });
 }
 
 std::string explain(const std::exception& error) {

@@ -1,8 +1,10 @@
 #include "launcher/agent/worker_group.hpp"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <boost/asio/post.hpp>
 #include <csignal>
 #include <utility>
 
@@ -24,29 +26,50 @@ constexpr auto linger_time = 250ms;
 constexpr auto leftover_grace = 1s;
 constexpr auto stragglers_reported_after = 3s;
 constexpr auto recent = 30s;
+constexpr auto handler_period = 500ms;
 
 }  // namespace
 
 WorkerGroup::WorkerGroup(Site site, Handlers handlers)
     : site_(std::move(site)),
       handlers_(std::move(handlers)),
-      logs_(site_.spec, site_.journal),
-      alarm_(site_.executor, [this] { on_alarm(); }) {}
+      logs_(site_.executor, site_.spec, site_.journal),
+      alarm_(site_.executor, [this] { on_alarm(); }),
+      handler_alarm_(site_.executor, [this] { pay_pause_signal(); }) {}
 
 void WorkerGroup::launch(const job::Seat& seat, const std::optional<job::Obstacle>& obstacle) {
-  // Spared after this node's success, which another node's failure has now undone.
-  if (site_.spec.keep_descendants) process::kill_descendants(process::kill_patience, site_.fork_server.own());
   phase_ = Phase::running;
   evidence_ = {.host = site_.spec.hostname};
   stop_signal_ = 0;
   is_stopping_ = false;
   grace_end_.reset();
   passed_on_.clear();
+  sent_pause_signal_ = is_suspended_ = false;
   oom_.emplace();
 
-  StartedWorkers started =
-      obstacle ? StartedWorkers{.obstacle = obstacle} : start_workers(site_, seat, logs_.open_attempt(seat.restarts));
-  pmi_ = std::move(started.pmi);
+  first_rank_ = seat.first_rank;
+  started_.clear();
+  if (obstacle) return end_startup({.obstacle = obstacle});
+  const auto startup = startup_ = std::make_shared<Startup>(
+      site_, spawner_, seat,
+      Startup::Handlers{std::bind_front(&WorkerGroup::adopt, this), std::bind_front(&WorkerGroup::end_startup, this)});
+  startup->begin(logs_);
+}
+
+void WorkerGroup::adopt(const StartedWorker& worker) {
+  site_.journal.worker_started(worker.rank, worker.pid);
+  started_.push_back(worker);
+  alive_[worker.pid] = {worker, {.rank = worker.rank, .pid = worker.pid, .log = worker.log}};
+  groups_.insert(worker.pid);
+  relays_.insert(relays_.end(), {worker.out, worker.err});
+  for (const int signal : passed_on_) kill(worker.pid, signal);
+  if (is_suspended_) kill(-worker.pid, SIGSTOP);
+}
+
+void WorkerGroup::end_startup(Startup::Result result) {
+  startup_.reset();
+  shared_stdin_ = std::move(result.shared_stdin);
+  pmi_ = std::move(result.pmi);
   if (pmi_) {
     pmi_->start(random_digits(16), [this](int rank) {
       for (const auto& [pid, worker] : alive_) {
@@ -54,25 +77,37 @@ void WorkerGroup::launch(const job::Seat& seat, const std::optional<job::Obstacl
       }
     });
   }
-  shared_stdin_ = std::move(started.shared_stdin);
-  started_ = started.workers;
-  for (const StartedWorker& worker : started.workers) {
-    site_.journal.worker_started(worker.rank, worker.pid);
-    alive_[worker.pid] = {worker, {.rank = worker.rank, .pid = worker.pid, .log = worker.log}};
-    groups_.insert(worker.pid);
-    relays_.insert(relays_.end(), {worker.out, worker.err});
-  }
-  if (started.obstacle) {
+  if (result.obstacle) {
     report(
-        diagnosis::examine({.rank = seat.first_rank + std::min(static_cast<int>(alive_.size()), site_.spec.workers - 1),
-                            .exit_code = started.obstacle->exit_code,
-                            .start_error = output::one_line(started.obstacle->text)}));
+        diagnosis::examine({.rank = first_rank_ + std::min(static_cast<int>(started_.size()), site_.spec.workers - 1),
+                            .exit_code = result.obstacle->exit_code,
+                            .start_error = output::one_line(result.obstacle->text)}));
   }
-  advance();
+  if (owes_pause_signal_) handler_alarm_.set(Clock::now() + handler_period);
+  boost::asio::post(site_.executor, [this] { reap(); });
+}
+
+void WorkerGroup::catch_up() {
+  if (startup_) startup_->catch_up();
+}
+
+// The workers that it spares from starting count as ended by the signal.
+bool WorkerGroup::cut_startup(int signal) {
+  if (!startup_) return false;
+  std::shared_ptr(startup_)->cut_short();
+  for (int local_rank = static_cast<int>(started_.size()); local_rank < site_.spec.workers; ++local_rank) {
+    evidence_.add(diagnosis::examine({.rank = first_rank_ + local_rank,
+                                      .signal = signal,
+                                      .stop_signal = is_stopping_ ? signal : 0,
+                                      .was_asked_to_pause = !is_stopping_}));
+  }
+  if (!is_stopping_ && std::ssize(started_) < site_.spec.workers) handlers_.failed(false);
+  return true;
 }
 
 void WorkerGroup::stop(int signal, bool delivered) {
   is_stopping_ = true;
+  const bool was_starting = cut_startup(signal);
   // A worker that has ended already did not end because of us.
   if (!delivered) reap();
   if (phase_ == Phase::idle || phase_ == Phase::killing) return;
@@ -82,13 +117,17 @@ void WorkerGroup::stop(int signal, bool delivered) {
   }
   if (signal == SIGKILL) return kill_all(false);
   stop_signal_ = signal;
-  if (!delivered) signal_groups(signal);
+  if (!delivered || was_starting) signal_groups(signal);
   signal_groups(SIGCONT);  // or a stopped process would never see the first
   if (!grace_end_) grace_end_ = Clock::now() + site_.spec.grace;
   if (phase_ == Phase::running) alarm_.set(std::min(*grace_end_, Clock::now() + stragglers_reported_after));
+  if (phase_ != Phase::sparing) return;
+  phase_ = Phase::lingering;
+  alarm_.set(std::min(*grace_end_, Clock::now() + linger_time));
 }
 
 void WorkerGroup::reap() {
+  if (startup_) return;
   while (const auto exit = process::reap_one()) {
     if (alive_.contains(exit->pid)) conclude(exit->pid, *exit);
     site_.fork_server.note(*exit);
@@ -101,13 +140,49 @@ void WorkerGroup::fail(diagnosis::Finding finding) {
 }
 
 void WorkerGroup::note_signal(int signal) {
-  for (auto& [_, worker] : alive_) worker.seen.notice = signal;
+  if (signal == SIGUSR1) cut_startup(signal);
+  catch_up();
+  for (auto& [_, worker] : alive_) {
+    worker.seen.notice = signal;
+    worker.seen.was_asked_to_pause |= signal == SIGUSR1;
+  }
 }
 
 void WorkerGroup::signal_workers(int signal) {
   note_signal(signal);
   passed_on_.insert(signal);
-  for (const auto& [pid, _] : alive_) kill(pid, signal);
+  sent_pause_signal_ |= signal == SIGUSR1;
+  for (const auto& [pid, _] : alive_) {
+    // One that is saving after a stop signal must not die of this one.
+    if (stop_signal_ == 0 || process::handles_signal(pid, signal)) kill(pid, signal);
+  }
+}
+
+// A process that blocks all signals for a moment looks like one with a handler, so it is looked at twice.
+void WorkerGroup::pay_pause_signal() {
+  for (auto& [pid, worker] : alive_) {
+    if (worker.seen.was_asked_to_pause || is_stopping_) continue;
+    handler_alarm_.set(Clock::now() + handler_period);
+    worker.seen_ready = process::handles_signal(pid, SIGUSR1) ? worker.seen_ready + 1 : 0;
+    if (worker.seen_ready < 2) continue;
+    site_.journal.detail(fmt::format("rank {} gets the SIGUSR1 that earlier workers had", worker.started.rank));
+    worker.seen.notice = SIGUSR1;
+    worker.seen.was_asked_to_pause = true;
+    kill(pid, SIGUSR1);
+  }
+}
+
+// Workers lead sessions of their own, where the kernel discards SIGTSTP.
+void WorkerGroup::suspend(bool is_suspended) {
+  is_suspended_ = is_suspended;
+  catch_up();
+  signal_groups(is_suspended ? SIGSTOP : SIGCONT);
+}
+
+void WorkerGroup::abort() {
+  is_stopping_ = true;
+  cut_startup(SIGKILL);
+  process::kill_descendants(process::kill_patience);
 }
 
 void WorkerGroup::signal_groups(int signal) const {
@@ -123,6 +198,7 @@ void WorkerGroup::signal_groups(int signal) const {
 }
 
 void WorkerGroup::resize_terminals() {
+  catch_up();
   for (const auto& relay : relays_) relay->match_window_size();
   signal_groups(SIGWINCH);
 }
@@ -135,7 +211,7 @@ diagnosis::LeftBehind WorkerGroup::collect(const StartedWorker& worker) {
 }
 
 void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
-  auto [started, seen] = std::move(alive_.extract(pid).mapped());
+  auto [started, seen, _] = std::move(alive_.extract(pid).mapped());
   const auto mpi = pmi_ ? pmi_->fate_of(started.rank) : store::PmiServer::Fate();
   seen.left_mpi = mpi.under_way;
   seen.aborted_mpi = mpi.abort_code.has_value();
@@ -170,8 +246,7 @@ bool WorkerGroup::has_leftovers() const {
 
 void WorkerGroup::advance() {
   if (phase_ == Phase::idle) return;
-  const bool succeeded = evidence_.suspects.empty() && stop_signal_ == 0;
-  if (alive_.empty() && (!has_leftovers() || (succeeded && site_.spec.keep_descendants))) return finish();
+  if (alive_.empty() && !has_leftovers()) return finish();
   if (phase_ == Phase::running && alive_.empty()) {
     phase_ = Phase::lingering;
     alarm_.set(std::min(Clock::now() + linger_time, grace_end_.value_or(Time::max())));
@@ -186,7 +261,8 @@ void WorkerGroup::on_alarm() {
   if (phase_ == Phase::running && grace_end_) {
     Clock::now() >= *grace_end_ ? kill_all(true) : report_stragglers();
   } else if (phase_ == Phase::lingering) {
-    terminate_leftovers();
+    const bool succeeded = evidence_.suspects.empty() && !is_stopping_;
+    succeeded&& site_.spec.keep_descendants ? spare_leftovers() : terminate_leftovers();
   } else if (phase_ == Phase::terminating) {
     kill_all(true);
   } else if (phase_ == Phase::killing) {
@@ -204,10 +280,28 @@ void WorkerGroup::report_stragglers() {
   alarm_.set(grace_end_);
 }
 
+void WorkerGroup::spare_leftovers() {
+  phase_ = Phase::sparing;
+  site_.journal.detail("what the workers started is still running, and spared unless the job fails");
+  close_services();
+  handlers_.gone(diagnosis::encode(evidence_), true);
+}
+
 void WorkerGroup::terminate_leftovers() {
   phase_ = Phase::terminating;
   Time end = Clock::now() + std::min<job::Duration>(leftover_grace, site_.spec.grace);
+  std::set<pid_t> savers;  // and their descendants, which come after them
+  const bool died_of_request =
+      std::ranges::count(evidence_.suspects, diagnosis::Cause::ended_by_request, &diagnosis::Finding::cause) > 0;
   for (const process::Descendant& process : descendants()) {
+    // A wrapper script has died of SIGUSR1, and the program that it started knows how to save.
+    if (died_of_request && groups_.contains(process.session) && process.handles(SIGUSR1)) {
+      if (sent_pause_signal_ && process.parent == getpid()) kill(process.pid, SIGUSR1);
+      end = std::max(end, Clock::now() + site_.spec.grace);
+      savers.insert(process.pid);
+    }
+    if (savers.contains(process.parent)) savers.insert(process.pid);
+    if (savers.contains(process.pid)) continue;
     const bool signalled = stop_signal_ != 0 && groups_.contains(process.group);
     if (!signalled) kill(process.pid, SIGTERM);
     // A wrapper script dies of the signal at once, while the program that it started is still saving.
@@ -230,15 +324,16 @@ void WorkerGroup::kill_all(bool after_grace) {
 }
 
 void WorkerGroup::give_up() {
-  std::string names;
-  for (const process::Descendant& process : descendants()) {
-    if (names.size() < 200) names += fmt::format(" {} ({})", process.pid, process::process_name(process.pid));
-  }
   site_.journal.warn(
-      "going on although SIGKILL has not ended these, which are stuck in the kernel or belong to another user:" +
-      names);
+      "going on although SIGKILL has not ended these, which are stuck in the kernel or belong to another user: " +
+      process::name_processes(descendants()));
   while (!alive_.empty()) conclude(alive_.begin()->first, {.pid = alive_.begin()->first, .signal = SIGKILL});
   finish();
+}
+
+void WorkerGroup::close_services() {
+  shared_stdin_.reset();
+  if (pmi_) std::exchange(pmi_, nullptr)->close();
 }
 
 void WorkerGroup::finish() {
@@ -250,9 +345,8 @@ void WorkerGroup::finish() {
   }
   relays_.clear();
   groups_.clear();
-  shared_stdin_.reset();
-  if (pmi_) std::exchange(pmi_, nullptr)->close();
-  handlers_.gone(diagnosis::encode(evidence_));
+  close_services();
+  handlers_.gone(diagnosis::encode(evidence_), false);
 }
 
 }  // namespace idistrun::agent

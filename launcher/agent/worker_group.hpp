@@ -1,16 +1,20 @@
 // This node's workers, one generation at a time, and whatever they start.
 //
 //   idle -> running -> lingering -> terminating -> killing -> idle
+//                         '--> sparing --^
 //
-// Once the workers have exited, what they left behind gets a moment to finish, then TERM, then KILL. A generation is
-// reported gone only when no descendant is left. The fork server belongs to no generation.
+// Once the workers have exited, what they left behind gets a moment to finish, then TERM, then KILL. After their
+// success it is spared, until a stop. A generation is reported gone only when no descendant is left. The fork server
+// belongs to no generation.
 #pragma once
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "launcher/agent/worker_start.hpp"
 #include "launcher/diagnosis/evidence.hpp"
@@ -23,18 +27,23 @@ class WorkerGroup {
   // Either may be called from inside a call to the group.
   struct Handlers {
     std::function<void(bool certain)> failed;
-    std::function<void(const std::string& evidence)> gone;
+    // If something `lingers`, it is called again once that is gone too.
+    std::function<void(const std::string& evidence, bool lingers)> gone;
   };
 
   WorkerGroup(Site site, Handlers handlers);
 
   // With an `obstacle`, it fails at once for that reason.
   void launch(const job::Seat& seat, const std::optional<job::Obstacle>& obstacle = std::nullopt);
+  // Each worker of the next generation gets SIGUSR1 once it has a handler.
+  void repeat_pause_signal() { owes_pause_signal_ = true; }
   void stop(int signal, bool delivered);
   void reap();
   // For a failure that no exit shows. Ignored once the workers are being stopped.
   void fail(diagnosis::Finding finding);
 
+  // Makes sure that every worker that runs is among those below.
+  void catch_up();
   // The last generation's, by local rank.
   const std::vector<StartedWorker>& started() const { return started_; }
   bool is_alive(pid_t pid) const { return alive_.contains(pid); }
@@ -44,18 +53,29 @@ class WorkerGroup {
   void signal_workers(int signal);
   // The workers have had a signal, from whomever, that does not end the job.
   void note_signal(int signal);
-  void signal_groups(int signal) const;
+  void suspend(bool is_suspended);
   void resize_terminals();
-  void remove_scratch() { logs_.remove_scratch(); }
+
+  // The streams that what was spared may still write to.
+  const std::vector<std::shared_ptr<Relay>>& relays() const { return relays_; }
+  // Kills every descendant, for an agent that cannot go on.
+  void abort();
+  void remove_scratch() { logs_.close(); }
 
  private:
   using Time = net::Alarm::Time;
-  enum class Phase { idle, running, lingering, terminating, killing };
+  enum class Phase { idle, running, lingering, sparing, terminating, killing };
   struct Worker {
     StartedWorker started;
     diagnosis::Observation seen;
+    int seen_ready = 0;  // how often in a row, for the signal that it is owed
   };
 
+  void adopt(const StartedWorker& worker);
+  void end_startup(Startup::Result result);
+  bool cut_startup(int signal);
+  void pay_pause_signal();
+  void signal_groups(int signal) const;
   static diagnosis::LeftBehind collect(const StartedWorker& worker);
   void conclude(pid_t pid, const process::Exit& exit);
   void report(diagnosis::Finding finding);
@@ -64,17 +84,23 @@ class WorkerGroup {
   void advance();
   void on_alarm();
   void report_stragglers();
+  void spare_leftovers();
   void terminate_leftovers();
   void kill_all(bool after_grace);
   void give_up();
+  void close_services();
   void finish();
 
   Site site_;
   Handlers handlers_;
   LogFolder logs_;
+  process::Spawner spawner_;
   net::Alarm alarm_;
+  net::Alarm handler_alarm_;
 
   Phase phase_ = Phase::idle;
+  std::shared_ptr<Startup> startup_;  // nothing is reaped meanwhile, since a pid may not be known yet
+  int first_rank_ = 0;
   std::vector<StartedWorker> started_;
   std::map<pid_t, Worker> alive_;
   std::set<pid_t> groups_;  // and sessions, of all this generation's workers
@@ -84,6 +110,9 @@ class WorkerGroup {
   std::optional<process::OomWatch> oom_;
   diagnosis::Evidence evidence_;
   std::set<int> passed_on_;  // the signals that do not stop the job
+  bool owes_pause_signal_ = false;
+  bool sent_pause_signal_ = false;  // to the workers alone, where a scheduler signals their children too
+  bool is_suspended_ = false;
   int stop_signal_ = 0;
   bool is_stopping_ = false;  // the job is, even if no worker is left here
   std::optional<Time> grace_end_;

@@ -3,6 +3,11 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <boost/asio/post.hpp>
+#include <chrono>
+#include <filesystem>
+#include <utility>
+
 #include "launcher/job/hosts.hpp"
 #include "runtime/contract/exit_codes.hpp"
 
@@ -12,6 +17,10 @@ namespace {
 namespace codes = idist::exit_codes;
 using job::Stream;
 using process::explain_shortage;
+
+// Each worker of a batch holds twice its descriptors until it has started.
+constexpr std::size_t batch_size = 16;
+constexpr std::chrono::milliseconds longest_turn{20};
 
 job::Obstacle explain_exec(const job::ProgramSpec& program, const std::error_code& error) {
   const auto cannot_run = [&](int code, const std::string& reason) {
@@ -33,28 +42,35 @@ job::Obstacle explain_exec(const job::ProgramSpec& program, const std::error_cod
                                            : "the interpreter in its first line is missing: " + line);
 }
 
+std::filesystem::path rank_folder(const job::JobSpec& spec, const job::Seat& seat, int rank) {
+  const auto width = std::to_string(seat.world_size - 1).size();
+  return std::filesystem::path(spec.output.rank_folder) / fmt::format("rank.{:0{}}", rank, width);
+}
+
+}  // namespace
+
+// Gives a worker all that it needs but its process.
 class Starter {
  public:
   Starter(const Site& site, const job::Seat& seat, const std::optional<LogFolder::Attempt>& attempt)
-      : site_(site), spec_(site.spec), seat_(seat), attempt_(attempt), null_(process::open_null()) {
+      : site_(site), spec_(site.spec), seat_(seat), attempt_(attempt) {
     filtered_out_ = open_filtered("filtered_stdout.log", spec_.output.out_filters);
     filtered_err_ = open_filtered("filtered_stderr.log", spec_.output.err_filters);
   }
 
-  StartedWorker start(int local_rank, store::PmiServer* pmi) {
+  std::pair<StartedWorker, process::Batch::Order> prepare(int local_rank, store::PmiServer* pmi) {
     StartedWorker worker{.rank = seat_.first_rank + local_rank};
     if (attempt_) worker.error_file = file_of(local_rank, "error.json");
     Relay::Plan out_plan = plan(local_rank, Stream::out), err_plan = plan(local_rank, Stream::err);
     if (err_plan.file) worker.log = err_plan.file->name();
     process::Pipe out = open_pipe(out_plan), err = open_pipe(err_plan), in;
     if (spec_.output.stdin_rank == job::OutputSpec::all_ranks) in = process::open_pipe();
+    if (!in.read_end && !reads_stdin(local_rank)) in.read_end = process::open_null();
 
     process::Command command{.executable = spec_.program.executable,
                              .arguments = job::worker_command(spec_, local_rank),
                              .environment = environment(local_rank, worker.error_file),
-                             .input = in.read_end               ? in.read_end.get()
-                                      : reads_stdin(local_rank) ? STDIN_FILENO
-                                                                : null_.get(),
+                             .input = in.read_end ? in.read_end.get() : STDIN_FILENO,
                              .output = out.write_end.get(),
                              .error = err.write_end.get(),
                              .open_files = site_.open_files};
@@ -67,9 +83,12 @@ class Starter {
     worker.err = std::make_shared<Relay>(site_.executor, site_.outlets, std::move(err.read_end), std::move(err_plan));
     worker.out->start();
     worker.err->start();
-    worker.pid = site_.fork_server.start_worker(command);
     if (in.write_end) stdin_pipes_.push_back(std::move(in.write_end));
-    return worker;
+    process::Batch::Order order{std::move(command)};
+    for (process::Descriptor* end : {&in.read_end, &out.write_end, &err.write_end, &pmi_line.write_end}) {
+      order.descriptors.push_back(std::move(*end));
+    }
+    return {std::move(worker), std::move(order)};
   }
 
   std::unique_ptr<process::FanOut> share_stdin() {
@@ -92,10 +111,7 @@ class Starter {
 
   std::shared_ptr<output::Destination> open_copy(int rank, const char* name) const {
     if (spec_.output.rank_folder.empty()) return nullptr;
-    const auto width = std::to_string(seat_.world_size - 1).size();
-    const auto folder = std::filesystem::path(spec_.output.rank_folder) / fmt::format("rank.{:0{}}", rank, width);
-    std::error_code reported_by_the_writer;
-    std::filesystem::create_directories(folder, reported_by_the_writer);
+    const auto folder = rank_folder(spec_, seat_, rank);
     using Mode = output::Destination::Mode;
     return std::make_shared<output::Destination>(folder / name, seat_.generation == 0 ? Mode::replace : Mode::append);
   }
@@ -140,39 +156,115 @@ class Starter {
   const job::JobSpec& spec_;
   const job::Seat& seat_;
   const std::optional<LogFolder::Attempt>& attempt_;
-  process::Descriptor null_;
   std::shared_ptr<output::Destination> filtered_out_;
   std::shared_ptr<output::Destination> filtered_err_;
   std::vector<process::Descriptor> stdin_pipes_;
 };
 
-}  // namespace
+Startup::Startup(const Site& site, process::Spawner& spawner, job::Seat seat, Handlers handlers)
+    : site_(site), spawner_(spawner), seat_(std::move(seat)), handlers_(std::move(handlers)) {}
 
-StartedWorkers start_workers(const Site& site, const job::Seat& seat,
-                             const std::optional<LogFolder::Attempt>& attempt) {
-  StartedWorkers started{.obstacle = site.spec.program.obstacle};
-  if (site.spec.serves_horovod && job::is_ipv6(seat.store_address)) {
-    started.obstacle = {codes::launcher_failure, "Horovod needs IPv4; give node 0's IPv4 address in --master-addr"};
+Startup::~Startup() = default;
+
+void Startup::begin(LogFolder& logs) {
+  const job::JobSpec& spec = site_.spec;
+  if (spec.serves_horovod && job::is_ipv6(seat_.store_address)) {
+    return end({{codes::launcher_failure, "Horovod needs IPv4; give node 0's IPv4 address in --master-addr"}});
   }
-  if (started.obstacle) return started;
+  const auto folder = std::make_shared<std::optional<LogFolder::Attempt>>();
+  const auto make_folders = [&logs, &spec, seat = seat_, folder] {
+    *folder = logs.open_attempt(seat.restarts);
+    for (int local_rank = 0; local_rank < spec.workers && !spec.output.rank_folder.empty(); ++local_rank) {
+      std::error_code reported_by_the_writer;
+      std::filesystem::create_directories(rank_folder(spec, seat, seat.first_rank + local_rank),
+                                          reported_by_the_writer);
+    }
+  };
+  const auto start = [this, folder] {
+    if (site_.spec.serves_pmi) {
+      const auto warn = [&journal = site_.journal](const std::string& reason) { journal.warn("PMI " + reason); };
+      result_.pmi = std::make_shared<store::PmiServer>(
+          site_.executor, store::Client::connect(site_.executor, seat_.store_address, seat_.store_port, warn),
+          seat_.node_sizes, seat_.node_rank);
+    }
+    folder_ = *folder;
+    starter_ = std::make_unique<Starter>(site_, seat_, folder_);
+    start_batch();
+  };
+  if (spec.program.obstacle) return end(spec.program.obstacle);
+  attempt([&] { offload(make_folders, start); });
+}
+
+void Startup::offload(std::function<void()> work, std::function<void()> next) {
+  spawner_.post([work = std::move(work), next = std::move(next), executor = site_.executor, weak = weak_from_this()] {
+    work();
+    boost::asio::post(executor, [next, weak] {
+      if (const auto self = weak.lock(); self && !self->has_ended_) self->attempt(next);
+    });
+  });
+}
+
+void Startup::attempt(const std::function<void()>& step) {
   try {
-    if (site.spec.serves_pmi) {
-      const auto warn = [&journal = site.journal](const std::string& reason) { journal.warn("PMI " + reason); };
-      started.pmi = std::make_shared<store::PmiServer>(
-          site.executor, store::Client::connect(site.executor, seat.store_address, seat.store_port, warn),
-          seat.node_sizes, seat.node_rank);
-    }
-    Starter starter(site, seat, attempt);
-    for (int local_rank = 0; local_rank < site.spec.workers; ++local_rank) {
-      started.workers.push_back(starter.start(local_rank, started.pmi.get()));
-    }
-    started.shared_stdin = starter.share_stdin();
+    step();
   } catch (const process::ExecError& error) {
-    started.obstacle = explain_exec(site.spec.program, error.code());
+    end(explain_exec(site_.spec.program, error.code()));
   } catch (const std::system_error& error) {
-    started.obstacle = {codes::launcher_failure, explain_shortage(error.code())};
+    end({{codes::launcher_failure, explain_shortage(error.code())}});
   }
-  return started;
+}
+
+void Startup::start_batch() {
+  if (prepared_ == site_.spec.workers) {
+    result_.shared_stdin = starter_->share_stdin();
+    return end(std::nullopt);
+  }
+  std::vector<process::Batch::Order> orders;
+  const auto turn_end = std::chrono::steady_clock::now() + longest_turn;
+  do {
+    auto [worker, order] = starter_->prepare(prepared_++, result_.pmi.get());
+    // Once the fork server has failed it forks no more, so the workers stay in order.
+    if (const auto pid = site_.fork_server.fork_worker(order.command)) {
+      worker.pid = *pid;
+      handlers_.started(worker);
+    } else {
+      awaited_.push_back(std::move(worker));
+      orders.push_back(std::move(order));
+    }
+  } while (prepared_ < site_.spec.workers && orders.size() < batch_size && std::chrono::steady_clock::now() < turn_end);
+  batch_ = std::make_shared<process::Batch>(std::move(orders));
+  offload([batch = batch_] { batch->run(); },
+          [this] {
+            adopt(false);
+            if (const auto failure = batch_->failure()) std::rethrow_exception(failure);
+            start_batch();
+          });
+}
+
+void Startup::adopt(bool is_last) {
+  if (!batch_) return;
+  for (const pid_t pid : batch_->take(is_last)) {
+    awaited_.front().pid = pid;
+    handlers_.started(awaited_.front());
+    awaited_.pop_front();
+  }
+}
+
+void Startup::cut_short() {
+  adopt(true);
+  const bool is_complete = prepared_ == site_.spec.workers && awaited_.empty();
+  is_complete ? attempt([this] { start_batch(); }) : end(std::nullopt);
+}
+
+void Startup::end(std::optional<job::Obstacle> obstacle) {
+  const auto alive = shared_from_this();
+  has_ended_ = true;
+  for (const StartedWorker& worker : awaited_) {
+    worker.out->close();
+    worker.err->close();
+  }
+  result_.obstacle = std::move(obstacle);
+  handlers_.ended(std::move(result_));
 }
 
 }  // namespace idistrun::agent

@@ -1,6 +1,8 @@
 // Starts one generation's workers: their pipes, files, variables and processes.
 #pragma once
 
+#include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <system_error>
@@ -12,7 +14,7 @@
 #include "launcher/agent/relay.hpp"
 #include "launcher/job/worker.hpp"
 #include "launcher/process/fan_out.hpp"
-#include "launcher/process/spawn.hpp"
+#include "launcher/process/spawner.hpp"
 #include "rendezvous/store/pmi_server.hpp"
 
 namespace idistrun::agent {
@@ -37,13 +39,51 @@ struct StartedWorker {
   std::string log;
 };
 
-struct StartedWorkers {
-  std::vector<StartedWorker> workers;
-  std::unique_ptr<process::FanOut> shared_stdin;
-  std::shared_ptr<store::PmiServer> pmi;
-  std::optional<job::Obstacle> obstacle;  // that stopped the next worker, and so all after it
-};
+class Starter;
 
-StartedWorkers start_workers(const Site& site, const job::Seat& seat, const std::optional<LogFolder::Attempt>& attempt);
+// Makes folders and processes on the spawner's thread, a batch at a time, so that the event loop goes on meanwhile.
+class Startup : public std::enable_shared_from_this<Startup> {
+ public:
+  struct Result {
+    std::unique_ptr<process::FanOut> shared_stdin;
+    std::shared_ptr<store::PmiServer> pmi;
+    std::optional<job::Obstacle> obstacle;  // that stopped the next worker, and so all after it
+  };
+  // Either may be called from inside a call to it.
+  struct Handlers {
+    std::function<void(const StartedWorker&)> started;  // by local rank
+    std::function<void(Result)> ended;                  // once, and last
+  };
+
+  Startup(const Site& site, process::Spawner& spawner, job::Seat seat, Handlers handlers);
+  ~Startup();
+
+  void begin(LogFolder& logs);
+  // Tells of every worker that runs by now.
+  void catch_up() { adopt(false); }
+  // Ends now, with the workers that run.
+  void cut_short();
+
+ private:
+  // Runs `work` on the spawner's thread, and then `next` on the loop, unless this has ended by then.
+  void offload(std::function<void()> work, std::function<void()> next);
+  // Ends if `step` throws for lack of a program or of resources.
+  void attempt(const std::function<void()>& step);
+  void start_batch();
+  void adopt(bool is_last);
+  void end(std::optional<job::Obstacle> obstacle);
+
+  const Site& site_;
+  process::Spawner& spawner_;
+  job::Seat seat_;
+  Handlers handlers_;
+  std::optional<LogFolder::Attempt> folder_;
+  std::unique_ptr<Starter> starter_;
+  std::shared_ptr<process::Batch> batch_;
+  std::deque<StartedWorker> awaited_;  // of the batch, without their pids
+  int prepared_ = 0;
+  Result result_;
+  bool has_ended_ = false;
+};
 
 }  // namespace idistrun::agent

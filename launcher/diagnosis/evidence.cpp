@@ -42,7 +42,7 @@ std::vector<int> ranks_in(const json& list) {
 
 Finding to_finding(const json& object) {
   Finding finding{
-      .cause = static_cast<Cause>(number_in(object.at("cause"), 1, static_cast<int>(Cause::paused_on_request))),
+      .cause = static_cast<Cause>(number_in(object.at("cause"), 1, static_cast<int>(Cause::ended_by_request))),
       .rank = natural(object.at("rank")),
       .pid = natural(object.at("pid")),
       .signal = number_in(object.at("signal"), 0, 127)};

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "runtime/contract/exit_codes.hpp"
 #include "runtime/contract/signal_names.hpp"
 #include "runtime/contract/stop_request.hpp"
 #include "runtime/contract/variables.hpp"
@@ -82,6 +83,12 @@ Finding examine(const Observation& seen) {
                   .signal = seen.signal,
                   .unprompted = seen.stop_signal == 0,
                   .log = seen.log};
+  // A shell reports the death of its child as an exit code.
+  if (seen.was_asked_to_pause && (seen.signal == SIGUSR1 || seen.exit_code == idist::exit_codes::of_signal(SIGUSR1))) {
+    finding.cause = seen.stop_signal != 0 ? Cause::ended_by_stop : Cause::ended_by_request;
+    finding.what = seen.pid == 0 ? "had not started when SIGUSR1 came" : "had no handler for SIGUSR1, and died of it";
+    return finding;
+  }
   if (!seen.start_error.empty()) {
     finding.cause = Cause::could_not_start;
     finding.what = "did not start: " + seen.start_error;

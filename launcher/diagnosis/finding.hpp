@@ -31,8 +31,9 @@ struct Observation {
   bool killed = false;  // by the launcher
   std::optional<std::chrono::milliseconds> grace_missed;
 
-  bool notified = false;  // the launcher had passed on the signal that ended it
-  int notice = 0;         // the last signal to all workers that was not to end them
+  bool notified = false;            // the launcher had passed on the signal that ended it
+  bool was_asked_to_pause = false;  // by SIGUSR1
+  int notice = 0;                   // the last signal to all workers that was not to end them
   bool stdout_hidden = false;
   bool left_mpi = false;     // it ended between MPI_Init and MPI_Finalize
   bool aborted_mpi = false;  // exit_code is then the one that it asked for
@@ -56,6 +57,7 @@ enum class Cause {
   hung,               // found while it still ran
   paused_after_stop,  // it exited with stop_request::exit_code, as did the next
   paused_on_request,  // of a signal that was not the launcher's order to stop
+  ended_by_request,   // SIGUSR1 came before it had a handler, or before it was started
 };
 
 // Whether there is no point in waiting for a better suspect.

@@ -10,6 +10,7 @@
 #include "launcher/diagnosis/quantities.hpp"
 #include "runtime/contract/exit_codes.hpp"
 #include "runtime/contract/signal_names.hpp"
+#include "runtime/contract/stop_request.hpp"
 
 namespace idistrun::diagnosis {
 namespace {
@@ -20,14 +21,14 @@ constexpr std::size_t lost_nodes_shown = 8;
 
 // When a failure made us stop the workers, how they took that says nothing about the cause.
 constexpr std::array after_failure{
-    Cause::could_not_start,   Cause::foreign_signal,    Cause::own_error,     Cause::hung,
-    Cause::error_before_stop, Cause::paused_on_request, Cause::communication, Cause::failed_after_stop,
-    Cause::killed_after_stop, Cause::paused_after_stop, Cause::ended_by_stop};
+    Cause::could_not_start,   Cause::foreign_signal,    Cause::own_error,         Cause::hung,
+    Cause::error_before_stop, Cause::paused_on_request, Cause::ended_by_request,  Cause::communication,
+    Cause::failed_after_stop, Cause::killed_after_stop, Cause::paused_after_stop, Cause::ended_by_stop};
 // When the user did, it is the result that they want to know.
 constexpr std::array after_interruption{
     Cause::could_not_start,   Cause::foreign_signal,    Cause::own_error,         Cause::hung,
     Cause::killed_after_stop, Cause::failed_after_stop, Cause::paused_after_stop, Cause::paused_on_request,
-    Cause::ended_by_stop,     Cause::error_before_stop, Cause::communication};
+    Cause::ended_by_request,  Cause::ended_by_stop,     Cause::error_before_stop, Cause::communication};
 
 // Ranks agree to pause among themselves, so one node's SIGTERM can end another's workers before their own arrives.
 bool was_asked_to_pause(const Case& facts) {
@@ -35,6 +36,7 @@ bool was_asked_to_pause(const Case& facts) {
   for (const Evidence& node : facts.nodes) {
     for (const Finding& suspect : node.suspects) {
       if (suspect.cause == Cause::paused_after_stop) by_launcher = true;
+      if (suspect.cause == Cause::ended_by_request) by_other = true;
       if (suspect.cause == Cause::paused_on_request) (suspect.request == SIGTERM ? by_term : by_other) = true;
     }
   }
@@ -111,12 +113,15 @@ std::string describe(const Interruption& interruption) {
 Verdict pause_verdict(const Case& facts, const Finding& first, const std::string& host) {
   std::vector<int> paused = all_ranks(facts, &Evidence::paused), others = all_ranks(facts, &Evidence::followed);
   std::ranges::sort(paused);
-  std::erase_if(others, [&](int rank) { return std::ranges::binary_search(paused, rank); });
+  std::erase_if(others, [&](int rank) { return rank == first.rank || std::ranges::binary_search(paused, rank); });
+  if (first.cause == Cause::ended_by_request) paused = {first.rank};
   std::string text =
       fmt::format("stopped on request: {} {}; start the job again to go on", rank_list(paused), first.what);
   if (facts.interruption) text += "\nbefore that, " + describe(*facts.interruption);
   if (!others.empty()) text += fmt::format("\n{} ended otherwise, and may not have saved", rank_list(others));
-  return {.exit_code = first.exit_code, .text = text, .host = facts.interruption ? facts.interruption->host : host};
+  return {.exit_code = idist::stop_request::exit_code,
+          .text = text,
+          .host = facts.interruption ? facts.interruption->host : host};
 }
 
 int exit_code_of(const Finding& culprit, bool interrupted) {
@@ -145,7 +150,8 @@ Verdict decide(const Case& facts) {
     cause = fmt::format("the time limit ran out (--time-limit on {})", interruption->host);
   } else if (!verdict.culprit) {
     return verdict;
-  } else if (verdict.culprit->cause == Cause::paused_on_request || (interruption && is_pause(verdict.culprit->cause))) {
+  } else if (verdict.culprit->cause == Cause::paused_on_request || verdict.culprit->cause == Cause::ended_by_request ||
+             (interruption && is_pause(verdict.culprit->cause))) {
     return pause_verdict(facts, *verdict.culprit, verdict.host);
   } else if (interruption && verdict.culprit->cause == Cause::ended_by_stop) {
     // All did as the signal asks, so no rank is to blame.

@@ -75,7 +75,8 @@ constexpr auto table = std::to_array<Option>({
     {failures, "time-limit", "TIME", "End the job this long after the launcher starts, with code 124"},
     {failures, "node-timeout", "TIME", "Give up a node after this much silence (default 60s)"},
     {failures, "signals-to-handle", "LIST", "Signals that end the job, besides INT, TERM, HUP and QUIT", pet},
-    {failures, "keep-descendants", "", "After a success, spare the processes that workers left running"},
+    {failures, "keep-descendants", "", "After a success, spare the processes that workers left running (the default)",
+     on_off},
 
     {hangs, "hang-warn", "TIME", "Report a rank that others have waited for this long (default 120s; 0 for never)"},
     {hangs, "hang-timeout", "TIME", "Treat a hang of this length as that rank's failure, with code 124"},

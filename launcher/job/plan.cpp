@@ -66,7 +66,7 @@ void plan_stopping(const PlanInput& input, JobSpec& spec) {
     spec.time_limit = limit->duration();
     if (spec.time_limit == 0s) limit->reject("expected a time above zero; leave it out for no limit");
   }
-  spec.keep_descendants = settings.is_on("keep-descendants");
+  if (const auto keep = settings.find("keep-descendants")) spec.keep_descendants = keep->boolean();
 
   spec.stop_signals = {SIGTERM, SIGINT, SIGHUP, SIGQUIT};
   spec.stop_signals_text = settings.text("signals-to-handle", "SIGTERM,SIGINT,SIGHUP,SIGQUIT");

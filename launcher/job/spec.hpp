@@ -159,7 +159,7 @@ struct JobSpec {
   std::optional<Duration> time_limit;
   std::set<int> stop_signals;
   std::string stop_signals_text;
-  bool keep_descendants = false;
+  bool keep_descendants = true;
   HangSpec hangs;
 
   std::vector<CpuSet> cpu_sets;              // by local rank; empty if workers are not bound

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "runtime/contract/stop_request.hpp"
+
 namespace idistrun::placement {
 namespace {
 
@@ -73,6 +75,10 @@ void Outcome::give_up() {
 }
 
 Outcome::Result Outcome::result() const {
+  if (is_pausing_ && !has_started()) {
+    return {idist::stop_request::exit_code,
+            "stopped on request: SIGUSR1 came before the job started; start the job again to go on"};
+  }
   if (is_doomed()) {
     Result result = failures_.front();
     for (std::size_t i = 1; i < std::min(failures_.size(), failures_shown); ++i) {

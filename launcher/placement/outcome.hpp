@@ -29,6 +29,8 @@ class Outcome {
   // These two are for before the job has started.
   void fail(const std::string& reason, int code = idist::exit_codes::launcher_failure);
   void interrupt(int signal);
+  // SIGUSR1 has come. Unless the job starts after all, that is the result.
+  void pause() { is_pausing_ = true; }
 
   // The front has stopped waiting for the nodes that are left.
   void give_up();
@@ -47,6 +49,7 @@ class Outcome {
   std::vector<Result> failures_;
   std::set<std::string> shown_;
   std::string first_loss_;
+  bool is_pausing_ = false;
 };
 
 }  // namespace idistrun::placement

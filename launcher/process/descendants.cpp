@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
 #include <map>
@@ -106,9 +107,25 @@ bool is_in_background(pid_t pid) {
   return process && process->foreground_group > 0 && process->foreground_group != process->group;
 }
 
+bool handles_signal(pid_t pid, int signal) {
+  const auto process = describe(pid);
+  return process && process->handles(signal);
+}
+
 std::string process_name(pid_t pid) {
   const std::string name = proc_file(pid, "comm");
   return name.substr(0, name.find('\n'));
+}
+
+std::string name_processes(const std::vector<Descendant>& processes) {
+  constexpr std::size_t most_named = 8;
+  std::string names;
+  for (std::size_t i = 0; i < std::min(processes.size(), most_named); ++i) {
+    const pid_t pid = processes[i].pid;
+    names += (i == 0 ? "" : ", ") + process_name(pid) + " (pid " + std::to_string(pid) + ")";
+  }
+  if (processes.size() > most_named) names += " and " + std::to_string(processes.size() - most_named) + " more";
+  return names;
 }
 
 }  // namespace idistrun::process

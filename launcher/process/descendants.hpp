@@ -45,7 +45,12 @@ std::optional<Exit> reap_one();
 // Kills and reaps until none is left. Returns those that outlast `patience`, stuck in the kernel or not ours to kill.
 std::vector<Descendant> kill_descendants(std::chrono::seconds patience, const Spare& spare = nullptr);
 
+// Whether the process catches the signal, or waits for it.
+bool handles_signal(pid_t pid, int signal);
+
 std::string process_name(pid_t pid);
+// Such as "rsync (pid 12), ssh (pid 13) and 4 more". Never with arguments, which may hold secrets.
+std::string name_processes(const std::vector<Descendant>& processes);
 
 // Whether the process has a terminal, and another job has its foreground.
 bool is_in_background(pid_t pid);

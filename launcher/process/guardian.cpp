@@ -1,5 +1,6 @@
 #include "launcher/process/guardian.hpp"
 
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
@@ -10,10 +11,17 @@
 #include <cerrno>
 #include <csignal>
 #include <cstdlib>
+#include <optional>
 #include <system_error>
 
 namespace idistrun::process {
 namespace {
+
+using namespace std::chrono_literals;
+
+pid_t guardian_pid = 0;
+
+int dismissal_signal() { return SIGRTMIN; }
 
 // Blocking, unlike a handler or SIG_IGN, is undone for a worker by one call, and leaves inherited dispositions alone.
 sigset_t block(const std::set<int>& signals) {
@@ -27,6 +35,7 @@ sigset_t block(const std::set<int>& signals) {
   signal(SIGCHLD, SIG_DFL);  // ignored, it would discard exit codes
   sigaddset(&watched, SIGCHLD);
   sigset_t blocked = watched;
+  sigaddset(&blocked, dismissal_signal());
   // These two become errors of the write that caused them.
   sigaddset(&blocked, SIGPIPE);
   sigaddset(&blocked, SIGXFSZ);
@@ -52,61 +61,99 @@ class TerminalModes {
   bool saved_;
 };
 
-class StopWatch {
+// Looks after an agent that does not run. Time is counted in short waits, so that none passes while the guardian is
+// stopped too, as when a scheduler suspends the whole job.
+class AgentWatch {
  public:
-  StopWatch(pid_t agent, std::optional<std::chrono::milliseconds> limit) : agent_(agent), limit_(limit) {}
+  AgentWatch(pid_t agent, int lifeline, const GuardPolicy& policy)
+      : agent_(agent), lifeline_(lifeline), policy_(policy) {}
 
-  void look() {
+  void note_child_signal() {
     siginfo_t info{};
-    if (!limit_ || waitid(P_PID, agent_, &info, WSTOPPED | WCONTINUED | WNOHANG) != 0 || info.si_pid == 0) return;
-    left_ = info.si_code == CLD_STOPPED ? limit_ : std::nullopt;
+    if (waitid(P_PID, agent_, &info, WSTOPPED | WCONTINUED | WNOHANG) != 0 || info.si_pid == 0) return;
+    stopped_for_ = info.si_code == CLD_STOPPED ? std::optional(0ms) : std::nullopt;
   }
 
-  // Time is counted in short waits, so that none passes while the guardian is stopped too.
+  void note_forwarded(int signal) {
+    if (!policy_.stop_signals.contains(signal) || unheard_for_) return;
+    stop_signal_ = signal;
+    unheard_for_ = 0ms;
+  }
+
   int wait(const sigset_t& watched, siginfo_t& info) {
-    if (!left_) return sigwaitinfo(&watched, &info);
-    constexpr std::chrono::milliseconds step{100};
+    if (!stopped_for_ && !unheard_for_) return sigwaitinfo(&watched, &info);
     const timespec pause{0, std::chrono::nanoseconds(step).count()};
     const int number = sigtimedwait(&watched, &info, &pause);
     if (number > 0 || errno != EAGAIN) return number;
-    *left_ -= step;
-    // Again at each step, for those that forked meanwhile.
-    look();
-    if (!left_ || left_->count() > 0) return number;
-    for (const Descendant& process : descendants([this](const Descendant& child) { return child.pid != agent_; })) {
-      if (process.pid != agent_) kill(process.pid, SIGKILL);
-    }
+    if (stopped_for_ && (*stopped_for_ += step) >= policy_.wake_after) kill(agent_, SIGCONT);
+    if (unheard_for_) stand_in();
     return number;
   }
 
  private:
+  static constexpr auto step = 50ms;
+  static constexpr auto hearing_time = 5s;
+
+  // SIGCONT does not help one that a debugger holds, or that is stuck in the kernel.
+  void stand_in() {
+    if (int unread = 0; ioctl(lifeline_, FIONREAD, &unread) != 0 || unread == 0) return unheard_for_.reset();
+    *unheard_for_ += step;
+    if (*unheard_for_ == hearing_time) {
+      for (const Descendant& each : descendants([this](const Descendant& child) { return child.pid != agent_; })) {
+        if (each.parent == agent_ && each.group == each.pid) kill(-each.pid, stop_signal_);
+      }
+    }
+    if (*unheard_for_ >= hearing_time + policy_.grace) kill(agent_, SIGKILL);
+  }
+
   pid_t agent_;
-  std::optional<std::chrono::milliseconds> limit_;
-  std::optional<std::chrono::milliseconds> left_;
+  int lifeline_;
+  const GuardPolicy& policy_;
+  int stop_signal_ = 0;
+  std::optional<std::chrono::milliseconds> stopped_for_;
+  std::optional<std::chrono::milliseconds> unheard_for_;
 };
 
-Exit forward_until_exit(pid_t agent, const sigset_t& watched, int lifeline, StopWatch stops) {
+Exit forward_until_exit(pid_t agent, const sigset_t& watched, int lifeline, const GuardPolicy& policy) {
+  AgentWatch watch(agent, lifeline, policy);
   while (true) {
     siginfo_t info{};
-    const int number = stops.wait(watched, info);
+    const int number = watch.wait(watched, info);
     if (number == SIGCHLD) {
-      stops.look();
+      watch.note_child_signal();
       while (const auto exit = reap_one()) {
         if (exit->pid == agent) return *exit;
       }
+    } else if (number == dismissal_signal()) {
+      if (info.si_pid == agent) return {.pid = agent};
     } else if (number > 0) {
       const Forwarded forwarded{number, info.si_pid};
       // A full lifeline means thousands of unread signals, and one more adds nothing.
       if (write(lifeline, &forwarded, sizeof forwarded) > 0 && number == SIGTSTP) raise(SIGSTOP);
+      watch.note_forwarded(number);
     }
   }
 }
 
 }  // namespace
 
-Exit guard(const std::set<int>& signals, std::optional<std::chrono::milliseconds> stop_limit,
-           const std::function<void(AgentLines)>& agent) {
-  const sigset_t watched = block(signals);
+void defer_user_signals() {
+  sigset_t deferred;
+  sigemptyset(&deferred);
+  sigaddset(&deferred, SIGUSR1);
+  sigaddset(&deferred, SIGUSR2);
+  sigprocmask(SIG_BLOCK, &deferred, nullptr);
+}
+
+void dismiss_guardian() {
+  if (getppid() == guardian_pid) kill(guardian_pid, dismissal_signal());
+}
+
+Exit guard(const GuardPolicy& policy, const std::function<void(AgentLines)>& agent) {
+  std::set<int> signals = policy.stop_signals;
+  signals.insert(policy.other_signals.begin(), policy.other_signals.end());
+  sigset_t watched = block(signals);
+  guardian_pid = getpid();
   // After `exec idistrun`, the shell's background jobs are our children, and none of our business.
   const std::vector<Descendant> inherited = descendants();
   prctl(PR_SET_CHILD_SUBREAPER, 1);
@@ -127,7 +174,8 @@ Exit guard(const std::set<int>& signals, std::optional<std::chrono::milliseconds
     std::abort();
   }
 
-  const Exit exit = forward_until_exit(pid, watched, lifeline.write_end.get(), StopWatch(pid, stop_limit));
+  sigaddset(&watched, dismissal_signal());
+  const Exit exit = forward_until_exit(pid, watched, lifeline.write_end.get(), policy);
   if (exit.code != 0 || exit.signal != 0) {
     kill_descendants(kill_patience, [&](const Descendant& child) {
       return child.session == getsid(0) || std::ranges::count(inherited, child.session, &Descendant::session) > 0;

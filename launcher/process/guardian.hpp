@@ -11,7 +11,6 @@
 
 #include <chrono>
 #include <functional>
-#include <optional>
 #include <set>
 
 #include "launcher/process/descendants.hpp"
@@ -33,11 +32,23 @@ struct AgentLines {
   Descriptor signals;  // a signalfd for what is sent to the agent itself, and for SIGCHLD
 };
 
-// Runs `agent`, which must exit and not return, in a child. Forwards `signals`, apart from those that we were started
-// with ignored. Returns how the agent ended; unless that was with 0, nothing that it started is left.
-// An agent that stays stopped for `stop_limit` has its descendants killed, since other nodes go on without it.
-// No thread may exist yet.
-Exit guard(const std::set<int>& signals, std::optional<std::chrono::milliseconds> stop_limit,
-           const std::function<void(AgentLines)>& agent);
+struct GuardPolicy {
+  std::set<int> stop_signals;
+  std::set<int> other_signals;
+  std::chrono::milliseconds wake_after;  // an agent that was stopped alone
+  std::chrono::milliseconds grace;       // for the workers of one that does not take a stop signal
+};
+
+// Keeps USR1 and USR2 pending until guard() takes them. They would else end a launcher that is still reading its
+// options.
+void defer_user_signals();
+
+// Runs `agent`, which must exit and not return, in a child. Forwards the policy's signals, apart from those that we
+// were started with ignored. Returns how the agent ended; unless that was with 0, nothing that it started is left. No
+// thread may exist yet.
+Exit guard(const GuardPolicy& policy, const std::function<void(AgentLines)>& agent);
+
+// For an agent that stays behind after a success: its guardian returns as if it had exited with 0.
+void dismiss_guardian();
 
 }  // namespace idistrun::process

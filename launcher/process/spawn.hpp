@@ -31,7 +31,8 @@ struct ExecError : std::system_error {
 // Also grows the kernel's table to `expected` of them: once there are threads, each doubling stalls for milliseconds.
 rlimit raise_open_file_limit(int expected = 0);
 
-// Only from the main thread, since the kernel's kill follows the thread that forked. Throws std::system_error.
+// Only from a thread that lasts as long as we do, since the kernel's kill follows the thread that forked. Throws
+// std::system_error.
 pid_t spawn(const Command& command);
 
 // Names the limit to raise, where the error comes from one.

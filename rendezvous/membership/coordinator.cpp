@@ -73,6 +73,8 @@ void Coordinator::admit(LineId line, const Hello& hello, const Route& route) {
     earliest_start_ = std::min(earliest_start_, context_.now);
   if (hello.is_leaving) let_leave(peer);
   if (!hello.is_working) note_ready(peer);
+  had_pause_signal_ = had_pause_signal_ || hello.had_pause_signal;
+  if (hello.wants_pause) on(peer, Notify{pause_signal});
 }
 
 void Coordinator::hold_back(const std::string& host) {
@@ -147,9 +149,11 @@ void Coordinator::on(PeerId peer, const Failed& message) {
 }
 
 void Coordinator::on(PeerId peer, const Done& message) {
-  if (!generation_.has(peer)) return note_ready(peer);
+  if (!generation_.has(peer)) return message.lingers ? void() : note_ready(peer);
+  if (message.generation == standing_.generation) generation_.end_lingering(peer);
   if (message.generation == standing_.generation && phase_ != Phase::recording && generation_.is_busy(peer)) {
     generation_.note_end(peer, message.evidence);
+    if (message.lingers) generation_.note_lingering(peer);
   }
 }
 
@@ -198,7 +202,11 @@ bool Coordinator::let_leave(PeerId peer) {
 }
 
 void Coordinator::on(PeerId peer, const Notify& message) {
-  if (signals_.is_new(message.signal, peer, context_.now)) attendance_.broadcast(message);
+  if (message.signal == pause_signal) {
+    if (!std::exchange(had_pause_signal_, true)) saving_end_ = context_.now + saving_time;
+    is_pausing_ = is_pausing_ || phase_ != Phase::running || generation_.has_failures();
+  }
+  if (!message.delivered && signals_.is_new(message.signal, peer, context_.now)) attendance_.broadcast(message);
 }
 
 void Coordinator::on(PeerId peer, const Note& message) {
@@ -228,6 +236,9 @@ void Coordinator::lose(const Attendance::Loss& loss) {
   if (phase_ == Phase::recording && generation_.has(peer)) {
     phase_ = Phase::gathering;
     generation_ = {};
+  }
+  if (generation_.end_lingering(peer) && context_.is_elastic()) {
+    leftovers_.add(generation_.seats().at(peer).start.place.node_rank, vacated);
   }
   if (!generation_.is_busy(peer)) {
     // If its workers have finished, the others may finish too.

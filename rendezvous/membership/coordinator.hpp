@@ -24,6 +24,8 @@ namespace idistrun::membership {
 
 // How long the victims of a failure may be all that is known, before the others are stopped anyway.
 inline constexpr std::chrono::seconds culprit_wait{5};
+// How long workers that may be saving after the pause signal are not stopped for a node that joins.
+inline constexpr std::chrono::seconds saving_time{60};
 // A node that has been to blame this often gives its place to a spare.
 inline constexpr int failures_until_swapped = 2;
 
@@ -71,6 +73,7 @@ class Coordinator {
 
   void begin();
   void gather();
+  void pause();
   Time gathering_end() const;
   Standing next_standing() const;
   void record();
@@ -99,6 +102,8 @@ class Coordinator {
 
   Standing standing_;
   bool is_regrouping_ = false;
+  bool had_pause_signal_ = false;
+  bool is_pausing_ = false;  // no generation may follow
   Leftovers leftovers_;
   std::set<PeerId> leavers_;        // that have not been released
   bool holds_all_leavers_ = false;  // until the generation has stopped
@@ -117,6 +122,7 @@ class Coordinator {
   Time last_call_end_ = never;
   Time culprit_deadline_ = never;
   Time growth_at_ = never;
+  Time saving_end_;
   Time farewell_end_ = never;
 };
 

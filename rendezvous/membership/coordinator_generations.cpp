@@ -19,7 +19,8 @@ void Coordinator::advance() {
   if (context_.now >= culprit_deadline_) stop(SIGTERM, false);
   if (phase_ == Phase::running && context_.now >= growth_at_) consider_growth();
   if ((phase_ == Phase::running || phase_ == Phase::stopping) && generation_.is_over()) conclude();
-  if (phase_ == Phase::gathering) gather();
+  if (is_pausing_) pause();
+  if (phase_ == Phase::gathering && !is_pausing_) gather();
   if (mandate_) record();
 
   const bool is_settled = !context_.is_elastic() || !mandate_ || mandate_->is_settled();
@@ -47,6 +48,7 @@ Time Coordinator::deadline() const {
   if (phase_ == Phase::finished && farewell_end_ > context_.now) earliest = std::min(earliest, farewell_end_);
   if (phase_ == Phase::running) earliest = std::min(earliest, growth_at_);
   if (phase_ != Phase::gathering) return earliest;
+  if (is_pausing_) return std::min(earliest, earliest_start_ > context_.now ? earliest_start_ : never);
   if (has_status_) earliest = std::min(earliest, next_status_);
   if (earliest_start_ > context_.now) earliest = std::min(earliest, earliest_start_);
   // These are looked at with each beat, however many nodes they concern.
@@ -105,6 +107,16 @@ void Coordinator::gather() {
   } else {
     finish({rendezvous_failure_code, "rendezvous timed out: " + roster_.status()});
   }
+}
+
+void Coordinator::pause() {
+  // A successor first lets the other nodes find it, so that they hear the result.
+  const bool has_gathered = phase_ == Phase::gathering && (!has_begun_ || context_.now >= earliest_start_);
+  if (!has_gathered && phase_ != Phase::recording) return;
+  if (standing_.generation == unstated) return finish(pause_result("before the job started", roster_.status()));
+  finish(pause_result(is_regrouping_ ? "before a regrouping" : "before a restart",
+                      ending_.evidence.empty() && ending_.lost.empty() ? "the job had lost its coordinator"
+                                                                       : "before that, " + standing_.reason));
 }
 
 Standing Coordinator::next_standing() const {
@@ -184,6 +196,7 @@ void Coordinator::start_generation() {
     start.store_port = store_port;
     start.reason = standing_.reason;
     start.is_regrouping = is_regrouping_;
+    start.repeats_pause_signal = had_pause_signal_;
     roster_.seat(peer, {start.generation, start.place.node_rank});
     attendance_.send(peer, start);
   }
@@ -195,7 +208,8 @@ bool Coordinator::may_regroup() const {
 }
 
 void Coordinator::consider_growth() {
-  growth_at_ = never;
+  growth_at_ = context_.now < saving_end_ ? saving_end_ : never;
+  if (growth_at_ != never) return;
   // Once a node's workers have ended, the job is about to end or to restart.
   if (!may_regroup() || generation_.is_ending()) return;
   // Nor may each spare of a full job go through all nodes.
@@ -220,8 +234,12 @@ void Coordinator::stop(int signal, bool delivered) {
 }
 
 void Coordinator::conclude() {
+  if (generation_.lingers() && phase_ == Phase::stopping) return;
   ending_.evidence = generation_.evidence();
+  ending_.had_pause_signal = had_pause_signal_;
   const Ruling ruling = context_.config.judge(ending_);
+  // What workers left running outlives only a success.
+  if (generation_.lingers() && ruling.finish.code != 0) return stop(SIGTERM, false);
   const bool is_lost = !ending_.lost.empty();
   const bool is_cut_short =
       is_lost || (regroup_reason_ && !has_certain_failure_ && ruling.finished_workers < generation_.world_size());
@@ -244,6 +262,7 @@ void Coordinator::conclude() {
   } else {
     return finish(ruling.finish);
   }
+  is_pausing_ = is_pausing_ || (is_regrouping_ && ruling.is_pause);
   phase_ = Phase::gathering;
   generation_ = {};
   culprit_deadline_ = growth_at_ = never;

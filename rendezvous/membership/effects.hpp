@@ -65,6 +65,7 @@ struct WorkerFailed {
 };
 struct WorkersGone {
   std::string evidence;
+  bool lingers = false;  // as in Done
 };
 struct Tick {};
 

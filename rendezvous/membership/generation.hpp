@@ -5,6 +5,7 @@
 #include <climits>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -52,6 +53,11 @@ class Generation {
     --busy_;
   }
 
+  // Of nodes whose workers have succeeded, and left something running.
+  void note_lingering(PeerId peer) { lingering_.insert(peer); }
+  bool end_lingering(PeerId peer) { return lingering_.erase(peer) > 0; }
+  bool lingers() const { return !lingering_.empty(); }
+
   // Nodes that reported a failure come first, in the order in which they did.
   std::vector<std::string> evidence() const {
     std::multimap<int, std::string> ordered;
@@ -75,6 +81,7 @@ class Generation {
  private:
   std::map<PeerId, Seat> seats_;
   std::map<int, PeerId> by_node_rank_;
+  std::set<PeerId> lingering_;
   std::size_t busy_ = 0;
   int failures_ = 0;
 };

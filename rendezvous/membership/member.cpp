@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "rendezvous/membership/quorum.hpp"
+#include "rendezvous/membership/signal_merger.hpp"
 
 namespace idistrun::membership {
 namespace {
@@ -39,6 +40,8 @@ Hello Member::hello() const {
   if (start_) hello.tenure = {start_->generation, start_->place.node_rank};
   hello.is_leaving = is_leaving();
   hello.is_working = phase_ == Phase::working;
+  hello.had_pause_signal = pause_signal_at_.has_value();
+  hello.wants_pause = wants_pause_;
   return hello;
 }
 
@@ -67,9 +70,7 @@ void Member::hear(const Message& message) {
   if (const auto* finish = std::get_if<Finish>(&message)) end_with(*finish);
   if (std::holds_alternative<Charter>(message)) has_begun_ = true;
   if (std::holds_alternative<Released>(message) && interrupt_) end_with(own_result());
-  if (const auto* notify = std::get_if<Notify>(&message); notify && phase_ == Phase::working) {
-    context_.assign(SignalWorkers{notify->signal});
-  }
+  if (const auto* notify = std::get_if<Notify>(&message)) hear(*notify);
   if (const auto* note = std::get_if<Note>(&message); note && start_ && note->generation == start_->generation) {
     context_.assign(*note);
   }
@@ -105,6 +106,16 @@ void Member::hear(const Start& message) {
   context_.assign(Launch{message, link_->route_for(message)});
   // Our request crossed this start on the wire. These workers are new, so no scheduler has signalled them.
   if (interrupt_) stop_workers(interrupt_->signal, false);
+  if (wants_pause_) context_.assign(SignalWorkers{pause_signal});
+  if (message.repeats_pause_signal && !pause_signal_at_) pause_signal_at_ = Time();
+}
+
+void Member::hear(const Notify& message) {
+  if (phase_ == Phase::working) context_.assign(SignalWorkers{message.signal});
+  if (message.signal != pause_signal) return;
+  pause_signal_at_ = context_.now;
+  // The coordinator may be lost before it has ended the job.
+  wants_pause_ = !stop_signals_.empty() && !is_spare_;
 }
 
 void Member::hear(const Stop& message) {
@@ -115,6 +126,8 @@ void Member::hear(const Stop& message) {
 void Member::on(const WorkerFailed& event) { send(Failed{start_->generation, event.certain}); }
 
 void Member::on(const WorkersGone& event) {
+  is_lingering_ = event.lingers;
+  if (event.lingers) return send(Done{start_->generation, event.evidence, true});
   phase_ = wait_end_ == never && !is_spare_ ? Phase::idle : Phase::waiting;
   fence_ = never;
   ending_.evidence = {event.evidence};
@@ -149,7 +162,35 @@ void Member::on(const Interrupt& event) {
 }
 
 void Member::on(const Notify& event) {
-  if (has_begun_) send(event);
+  if (event.signal != pause_signal) return has_begun_ && !event.delivered ? send(event) : void();
+  const bool is_running = phase_ == Phase::working && stop_signals_.empty();
+  const bool delivered = event.delivered && phase_ == Phase::working;
+  if (delivered) pause_signal_at_ = context_.now;
+  // The coordinator passes on only the first of the copies that several nodes get together.
+  const bool is_answered = pause_signal_at_ && context_.now <= *pause_signal_at_ + SignalMerger::window;
+  wants_pause_ = wants_pause_ || !is_answered || !(is_running || is_spare_ || (start_ && stop_signals_.empty()));
+  if (!has_begun_ && !(link_ && link_->is_welcome())) return pause_alone();
+  send(Notify{event.signal, delivered});
+}
+
+// The other nodes should hear of it too, but the scheduler will not wait for long.
+void Member::await_pause() {
+  if (!wants_pause_ || (has_begun_ && link_ && link_->is_welcome())) {
+    pause_by_ = never;
+  } else if (context_.now >= pause_by_) {
+    pause_alone();
+  } else {
+    const bool awaits_claim = has_begun_ && context_.config.has_registry;
+    pause_by_ = std::min(pause_by_, context_.now + 2 * call_patience + (awaits_claim ? context_.timing.lease() : 0s));
+  }
+}
+
+void Member::pause_alone() {
+  Finish result = pause_result(has_begun_ ? "while the job had no coordinator" : "before the job started", status_);
+  result.node_only = true;
+  wants_pause_ = false;
+  pause_by_ = never;
+  end_with(std::move(result));
 }
 
 void Member::on(const Note& event) {
@@ -174,6 +215,7 @@ void Member::lose_coordinator(const std::string& host, const std::string& how, T
 }
 
 void Member::give_up(const std::string& reason) {
+  if (wants_pause_) return pause_alone();
   if (is_leaving()) {
     is_hurried_ = true;
     return go_on_alone();
@@ -214,7 +256,8 @@ void Member::go_on_alone() {
 
 void Member::end_with(Finish result) {
   if (phase_ == Phase::finished) return;
-  if (phase_ == Phase::working) {
+  const bool spares_leftovers = is_lingering_ && result.code == 0 && stop_signals_.empty();
+  if (phase_ == Phase::working && !spares_leftovers) {
     if (!result_) result_ = std::move(result);
     if (stop_signals_.empty()) stop_workers(SIGTERM, false);
     return;
@@ -236,6 +279,7 @@ void Member::tick() {
     on(Interrupt{.signal = SIGTERM, .time_limit = true});
   }
   if (context_.now >= leave_by_) go_on_alone();
+  await_pause();
   if (context_.now >= fence_) {
     fence_ = never;
     stop_workers(SIGKILL, false);
@@ -253,7 +297,7 @@ void Member::tick() {
 Time Member::deadline() const {
   if (phase_ == Phase::finished) return never;
   const bool waits = phase_ == Phase::waiting && !is_spare_;
-  return std::min({time_limit_, fence_, leave_by_, waits ? std::min(next_report_, wait_end()) : never});
+  return std::min({time_limit_, fence_, leave_by_, pause_by_, waits ? std::min(next_report_, wait_end()) : never});
 }
 
 void Member::report_wait() {

@@ -3,7 +3,8 @@
 //   waiting -> working <-> idle -> finished
 //      ^--------------------'
 //
-// After Launch the caller owes exactly one WorkersGone, and Exit never comes before it.
+// After Launch the caller owes exactly one WorkersGone that does not linger. Exit comes before that only if the job has
+// succeeded, after one that does.
 #pragma once
 
 #include <optional>
@@ -50,6 +51,7 @@ class Member {
   void hear(const Waiting& message);
   void hear(const Start& message);
   void hear(const Stop& message);
+  void hear(const Notify& message);
   void wait_until(Time end);
   Time wait_end() const;
   void report_wait();
@@ -58,6 +60,8 @@ class Member {
   bool is_leaving() const { return interrupt_ && interrupt_->leaves; }
   Finish own_result() const;
   void go_on_alone();
+  void await_pause();
+  void pause_alone();
 
   Context& context_;
   std::optional<Link>& link_;
@@ -73,6 +77,9 @@ class Member {
   std::vector<int> stop_signals_;  // that this generation's workers have had
   bool has_last_stop_ = false;
   std::optional<Interrupt> interrupt_;
+  bool is_lingering_ = false;
+  std::optional<Time> pause_signal_at_;  // when the job's workers last had it
+  bool wants_pause_ = false;             // as in Hello
   std::optional<Finish> result_;
   Ending ending_;  // what to judge by without a coordinator
 
@@ -82,6 +89,7 @@ class Member {
   Time next_report_;
   Time fence_ = never;
   Time leave_by_ = never;
+  Time pause_by_ = never;
 };
 
 }  // namespace idistrun::membership

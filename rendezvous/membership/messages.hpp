@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <csignal>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -21,6 +22,8 @@ using NodeId = std::string;
 
 inline constexpr int unstated = -1;
 inline constexpr int world_size_limit = 1 << 20;
+// A scheduler's warning to save and stop. Running workers decide what it means; with none, it ends the job.
+inline constexpr int pause_signal = SIGUSR1;
 
 struct Contact {
   NodeId id;  // empty for whoever has the port
@@ -70,6 +73,8 @@ struct Hello {
   Tenure tenure;
   bool is_leaving = false;
   bool is_working = false;  // Done follows
+  bool had_pause_signal = false;
+  bool wants_pause = false;  // no worker has been able to answer that signal
 };
 
 // Takes up a session on a new line.
@@ -120,6 +125,7 @@ struct Failed {
 struct Done {
   int generation = 0;
   std::string evidence;
+  bool lingers = false;  // but for what its successful workers left running. Another Done follows when that is gone
 };
 
 // A request from outside to end the job. SIGKILL means "without the grace time".
@@ -133,6 +139,7 @@ struct Interrupt {
 // A signal for every worker, after which the job goes on.
 struct Notify {
   int signal = 0;
+  bool delivered = false;  // the scheduler has signalled every worker itself
 };
 
 // Text from one agent of a generation to another, which membership does not read. A broken line may lose it.
@@ -183,11 +190,12 @@ struct Start {
   Place coordinator;         // with an unstated node rank if it is a spare
   bool serves_store = true;  // otherwise rank 0 does, at `store_port`
   int store_port = 0;
-  int store_node = 0;               // node 0, or the coordinator if that shares its machine
-  std::string coordinator_address;  // where other machines reached it; empty if all nodes share one machine
-  std::string seen_address;         // of this node, by the coordinator
-  std::string reason;               // why the last generation ended
-  bool is_regrouping = false;       // which cost no restart
+  int store_node = 0;                 // node 0, or the coordinator if that shares its machine
+  std::string coordinator_address;    // where other machines reached it; empty if all nodes share one machine
+  std::string seen_address;           // of this node, by the coordinator
+  std::string reason;                 // why the last generation ended
+  bool is_regrouping = false;         // which cost no restart
+  bool repeats_pause_signal = false;  // earlier workers have had it, and these are owed it
 };
 
 struct Stop {

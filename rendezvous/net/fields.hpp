@@ -61,6 +61,8 @@ void fields(Hello& m, auto& field) {
   field("tenure", m.tenure);
   field("is_leaving", m.is_leaving);
   field("is_working", m.is_working);
+  field("had_pause_signal", m.had_pause_signal);
+  field("wants_pause", m.wants_pause);
 }
 void fields(Resume& m, auto& field) {
   field("id", m.id);
@@ -121,6 +123,7 @@ void fields(Failed& m, auto& field) {
 void fields(Done& m, auto& field) {
   field("generation", m.generation, 0, count_limit);
   field("evidence", m.evidence);
+  field("lingers", m.lingers);
 }
 void fields(Interrupt& m, auto& field) {
   field("signal", m.signal, 1, NSIG - 1);
@@ -128,7 +131,10 @@ void fields(Interrupt& m, auto& field) {
   field("time_limit", m.time_limit);
   field("leaves", m.leaves);
 }
-void fields(Notify& m, auto& field) { field("signal", m.signal, 1, NSIG - 1); }
+void fields(Notify& m, auto& field) {
+  field("signal", m.signal, 1, NSIG - 1);
+  field("delivered", m.delivered);
+}
 void fields(Acknowledge& m, auto& field) { field("index", m.index, 0, count_limit); }
 void fields(Waiting& m, auto& field) {
   field("status", m.status);
@@ -188,6 +194,7 @@ void fields(Start& m, auto& field) {
   field("seen_address", m.seen_address);
   field("reason", m.reason);
   field("is_regrouping", m.is_regrouping);
+  field("repeats_pause_signal", m.repeats_pause_signal);
 }
 void fields(Stop& m, auto& field) {
   field("generation", m.generation, 0, count_limit);

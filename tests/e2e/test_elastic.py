@@ -76,15 +76,14 @@ def test_a_node_that_is_cut_off_stops_its_workers_and_later_rejoins(cluster, vic
     job.finish("n1", "n2", "n3")
 
 
-def test_the_workers_of_a_frozen_agent_are_gone_before_the_next_generation(cluster):
+def test_a_stopped_agent_is_woken_and_keeps_its_node(cluster):
     job, _, before = started(cluster, "2:3", 3, *SOON)
     worker, agent = job.worker_on(before[0]), agent_of(job["n1"])
     os.kill(agent, signal.SIGSTOP)
-    job.wait_for_nodes("n2", "n3")
-    assert not is_alive(worker)
-    os.kill(agent, signal.SIGCONT)
-    assert job.wait_for_nodes("n1", "n2", "n3")[0]["restarts"] == 0
-    job.finish("n1", "n2", "n3")
+    job["n2"].signal(signal.SIGKILL)
+    assert job.wait_for_nodes("n1", "n3")[0]["generation"] == 1 and not is_alive(worker)
+    job.finish("n1", "n3")
+    job["n2"].wait(None)
 
 
 def test_late_nodes_join_and_spares_step_in(cluster):

@@ -7,7 +7,7 @@ import signal
 
 import numpy as np
 import pytest
-from harness import IDISTRUN, ROOT, wait_until
+from harness import IDISTRUN, ROOT, free_port, wait_until
 from harness.jobs import UNTIL_GO, lines_of, read_events, sh, start_job, wait_all
 from harness.library import SCENARIO, column, launcher, reports
 from harness.slurm import Slurm
@@ -38,6 +38,91 @@ def test_workers_that_exit_75_on_request_are_neither_blamed_nor_restarted_nor_hu
 def test_75_with_no_signal_is_a_failure_like_any_other(local):
     job = local.run(IDISTRUN, "--max-restarts", 1, *sh("echo run; exit 75"), code=75)
     assert job.out == "run\n" * 2 and "root cause: rank 0" in job.err
+
+
+# It stops on USR1. On TERM it waits for the test.
+PATIENT = f"trap 'exit 75' USR1; trap 'echo stopping; {UNTIL_GO}; exit 0' TERM"
+ELASTIC = ["--nnodes", "1:2", "--rdzv-endpoint", "n1:29400", "--rdzv-conf", "last_call_timeout=0.1", "--verbose"]
+
+
+def test_usr1_while_the_options_are_read_starts_no_worker(local):
+    os.mkfifo(local.folder / "variables")
+    job = local.start(IDISTRUN, "--nnodes", 2, "--master-port", free_port(), "--env-file", "variables", "echo")
+    with (local.folder / "variables").open("w"):
+        job.signal(signal.SIGUSR1)
+    assert job.wait(75).out == ""
+
+
+@pytest.mark.parametrize("receiver", [0, 1])
+def test_usr1_during_the_wait_for_nodes_ends_all_that_have_joined(cluster, receiver):
+    common = [IDISTRUN, "--nnodes", 3, "--master-addr", "n1", "--verbose", "echo"]
+    launchers = [node.start(*common) for node in cluster.add_nodes("n1", "n2")]
+    launchers[1].wait_for("n2 joined")
+    launchers[receiver].signal(signal.SIGUSR1)
+    assert all(each.out == "" and "came before the job started" in each.err for each in wait_all(launchers, 75))
+
+
+@pytest.mark.parametrize("receiver", [0, 1])
+def test_usr1_during_a_restart_starts_no_worker(cluster, receiver):
+    script = f"""
+        if [ $RANK = 1 ]; then until [ -e up ]; do sleep 0.02; done; exit 1; fi
+        trap 'echo stopping; {UNTIL_GO}; exit 0' TERM; trap 'echo told' USR1; touch up; {IDLE}"""
+    launchers = start_job(cluster.add_nodes("n1", "n2"), "--max-restarts", 1, "--events", "events", *sh(script))
+    launchers[0].wait_for("^stopping")
+    launchers[receiver].signal(signal.SIGUSR1)
+    launchers[0].wait_for("^told")
+    cluster.write("go", "")
+    assert all("came before a restart" in each.err and "rank 1 on n2" in each.err for each in wait_all(launchers, 75))
+    assert len(read_events(cluster.folder / "events", "start")) == 2
+
+
+def test_usr1_during_a_regrouping_starts_no_worker(cluster):
+    n1, n2 = cluster.add_nodes("n1", "n2")
+    first = n1.start(IDISTRUN, *ELASTIC, *sh(f"{PATIENT}; {IDLE}"))
+    first.wait_for("^ready")
+    second = n2.start(IDISTRUN, *ELASTIC, *sh(f"{PATIENT}; {IDLE}"))
+    first.wait_for("^stopping")
+    second.signal(signal.SIGUSR1)
+    assert lines_of(wait_all([first, second], 75)) == ["ready", "stopping"]
+
+
+def test_workers_that_answer_usr1_while_a_node_is_lost_are_not_started_again(cluster):
+    script = sh(f"trap 'echo saving; {UNTIL_GO}; exit 75' USR1; trap 'exit 75' TERM; {IDLE}")
+    options = ["--nnodes", "1:2", "--rdzv-endpoint", "n1:29400"]
+    first, second = (node.start(IDISTRUN, *options, *script) for node in cluster.add_nodes("n1", "n2"))
+    for each in first, second:
+        each.wait_for("^ready")
+    first.signal(signal.SIGUSR1)
+    first.wait_for("^saving")
+    second.signal(signal.SIGKILL)
+    assert first.wait(75).out == "ready\nsaving\n" and "n2 was lost" in first.err
+    second.wait(None)
+
+
+@pytest.mark.parametrize(
+    "last", ["echo ready; exec sleep 1000", "trap 'exit 138' USR1; " + IDLE], ids=["signal", "shell's code"]
+)
+def test_usr1_before_a_worker_has_its_handler_stops_the_job_with_75(local, last):
+    job = local.start(IDISTRUN, "--nproc-per-node", 2, "--max-restarts", 1, *sh(last))
+    job.wait_for("^ready", 2)
+    job.signal(signal.SIGUSR1)
+    assert job.wait(75).out == "ready\n" * 2 and "had no handler for SIGUSR1" in job.err
+
+
+def test_a_program_saves_although_its_wrapper_script_dies_of_usr1(local):
+    local.write("saver", f"trap 'echo saved; exit 75' USR1; {IDLE}")
+    job = local.start(IDISTRUN, *sh("sh ./saver; echo unreachable"))
+    job.wait_for("^ready")
+    job.signal(signal.SIGUSR1)
+    assert job.wait(75).out == "ready\nsaved\n"
+
+
+def test_workers_that_fail_after_usr1_pass_it_on_to_their_successors(local):
+    script = f"trap '[ $IDIST_GENERATION = 0 ] && exit 1; echo saved; exit 75' USR1; {IDLE}"
+    job = local.start(IDISTRUN, "--max-restarts", 3, *sh(script))
+    job.wait_for("^ready")
+    job.signal(signal.SIGUSR1)
+    assert job.wait(75).out == "ready\nready\nsaved\n"
 
 
 @pytest.mark.torch

@@ -401,23 +401,24 @@ def test_signals_reach_workers_and_spare_the_server(local):
     job.signal(signal.SIGUSR1)
     pid_of(job, "noticed0")
     local.write("fail0", "")
-    pid_of(job, "ready1-0")
+    job.wait_for("^noticed0", 2)
     job.signal(signal.SIGTERM)
-    assert kinds(job.wait()) == ["forked0", "forked0", "noticed0", "ready0-0", "ready1-0"]
+    assert kinds(job.wait()) == ["forked0", "forked0", "noticed0", "noticed0", "ready0-0", "ready1-0"]
 
 
-def test_a_stop_does_not_wait_for_the_import(local):
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGUSR1, 75)], ids=["TERM", "USR1"])
+def test_a_stop_does_not_wait_for_the_import(local, number, code):
     script = write_job(local, helper="import time\nopen('importing', 'w')\ntime.sleep(1000)\n")
     job = local.start(*PRELOAD, "--events", "events", "--max-restarts", 1, script)
     wait_until(lambda: read_events(local.folder / "events", "generation"), "the generation has begun")
     wait_until((local.folder / "importing").exists, "the import has begun")
-    job.signal(signal.SIGTERM)
-    assert job.wait(143).out == "" and REFUSAL not in job.err
+    job.signal(number)
+    assert job.wait(code).out == "" and REFUSAL not in job.err
 
 
 def test_kept_descendants_are_spared_and_the_server_is_not(local):
     script = write_job(local, "os.system('setsid sleep 1000 >/dev/null 2>&1 &')")
-    assert kinds(local.run(*PRELOAD, "--keep-descendants", script)) == ["forked0"]
+    assert kinds(local.run(*PRELOAD, script)) == ["forked0"]
     wait_until(lambda: list(local.processes().values()) == ["sleep 1000 "], "only the descendant is left")
     local.kill_all()
 

@@ -48,7 +48,7 @@ def test_many_crashes_at_once_cost_one_restart(cluster):
     wait_all(start_job(cluster.add_nodes("n1", "n2"), "--nproc-per-node", 5, "--max-restarts", 1, *script))
 
 
-@pytest.mark.parametrize("options", [[], ["--keep-descendants"]])
+@pytest.mark.parametrize("options", [[], ["--no-keep-descendants"]])
 def test_nothing_of_one_generation_is_left_in_the_next(cluster, options):
     script = sh("""
         if [ $IDIST_GENERATION = 1 ]; then ! kill -0 $(cat pid$RANK) 2>/dev/null; exit; fi

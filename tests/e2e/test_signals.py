@@ -1,7 +1,9 @@
 """Signals reach workers as promised, and nothing outlives the launcher."""
 
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from harness import IDISTRUN, wait_until
@@ -17,6 +19,7 @@ from harness.jobs import (
     verdict_of,
     wait_all,
 )
+from harness.stalls import held, stalled
 
 # Two children that ignore TERM. One has a session of its own, and has lost its parent.
 STUBBORN_CHILDREN = """
@@ -43,20 +46,6 @@ def test_nothing_is_left_however_the_launcher_ends(local, target, number, code):
     if code < 0:
         local.wait_until_empty()
     assert not local.processes()
-
-
-@pytest.mark.parametrize(
-    ("options", "code", "left"), [([], 0, 0), (["--keep-descendants"], 0, 2), (["--keep-descendants"], 1, 0)]
-)
-def test_descendants_are_spared_only_on_request_and_after_a_success(local, options, code, left):
-    launcher = local.start(IDISTRUN, *options, *sh(f"{STUBBORN_CHILDREN}{UNTIL_GO}; exit {code}"))
-    children = {int(pid) for pid in launcher.wait_for(r"^child (\d+)", 2)}
-    local.write("go", "")
-    launcher.wait(code)
-    assert len(local.processes()) == left and local.processes().keys() <= children
-    for pid in local.processes():
-        os.kill(pid, signal.SIGKILL)
-    local.wait_until_empty()
 
 
 def test_the_background_jobs_of_a_shell_that_became_the_launcher_are_spared(local):
@@ -115,11 +104,11 @@ def test_usr1_reaches_each_worker_once_and_not_its_children(cluster, senders):
     assert lines_of(wait_all(launchers)) == ["child lives"] * 4 + ["ready"] * 4 + [f"usr1 {r}" for r in range(4)]
 
 
-def test_a_worker_that_dies_of_usr1_is_told_why(local):
+def test_a_worker_that_dies_of_usr2_is_told_why(local):
     launcher = local.start(IDISTRUN, *sh("echo ready; exec sleep 1000"))
     launcher.wait_for("ready")
-    launcher.signal(signal.SIGUSR1)
-    assert "SIGUSR1, which the launcher passed on and it has no handler for" in verdict_of(launcher.wait(138))
+    launcher.signal(signal.SIGUSR2)
+    assert "SIGUSR2, which the launcher passed on and it has no handler for" in verdict_of(launcher.wait(140))
 
 
 def test_a_second_usr1_is_a_second_signal(local):
@@ -181,6 +170,47 @@ def test_a_stopped_worker_is_woken_to_take_its_term(local):
     wait_until(lambda: status_of(pid_of(launcher, "worker"), "State") == "T", "the worker has stopped")
     launcher.signal()
     launcher.wait()
+
+
+def test_term_reaches_the_workers_of_a_stopped_agent(local):
+    launcher = local.start(IDISTRUN, *sh(f"trap 'echo saved; exit 0' TERM; {IDLE}"))
+    launcher.wait_for("ready")
+    os.kill(agent_of(launcher), signal.SIGSTOP)
+    launcher.signal()
+    assert launcher.wait().out == "ready\nsaved\n"
+
+
+def test_term_reaches_the_workers_of_an_agent_that_a_debugger_holds(local):
+    launcher = local.start(IDISTRUN, "--shutdown-timeout", "1h", *sh(f"trap 'touch saved; exit 0' TERM; {IDLE}"))
+    launcher.wait_for("ready")
+    with held(agent_of(launcher)):
+        launcher.signal()
+        wait_until((local.folder / "saved").exists, "the worker has had the signal")
+    launcher.wait()
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGUSR1, 75)], ids=["TERM", "USR1"])
+def test_a_signal_ends_a_job_whose_program_is_slow_to_load(local, number, code):
+    shell = Path(shutil.copy("/bin/sh", local.folder))
+    program = local.write("program", f"#!{shell}\necho started\n", mode=0o755)
+    with stalled(shell) as is_awaited:
+        launcher = local.start(IDISTRUN, "--nproc-per-node", 20, "--no-python", program)
+        wait_until(is_awaited, "the first worker is stuck in exec")
+        launcher.signal(number)
+        assert launcher.wait(code).out == ""
+
+
+def test_a_node_whose_program_is_slow_to_load_is_not_lost(cluster):
+    n1, n2 = cluster.add_nodes("n1", "n2")
+    common = [IDISTRUN, "--nnodes", 2, "--master-addr", "n1", "--node-timeout", 2, "--no-python"]
+    shell = Path(shutil.copy("/bin/sh", cluster.folder))
+    quick = cluster.write("a/program", "#!/bin/sh\nsleep 4; touch done\n", mode=0o755)
+    slow = cluster.write("b/program", f"#!{shell}\n", mode=0o755)
+    with stalled(shell):
+        # The one worker outlasts the timeout, and the other cannot start before it has ended.
+        launchers = [n1.start(*common, quick), n2.start(*common, slow)]
+        wait_until((cluster.folder / "done").exists, "the timeout has passed")
+    wait_all(launchers)
 
 
 def test_signals_to_handle_makes_usr1_end_the_job(local):

@@ -10,8 +10,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import BIN, IDISTRUN
-from harness.jobs import UNTIL_GO, WORKERS, pid_of, read_events, sh, verdict_of
+from harness import BIN, IDISTRUN, wait_until
+from harness.jobs import UNTIL_GO, WORKERS, pid_of, read_events, sh, status_of, verdict_of
 from harness.sshd import Sshd
 
 PLACE = sh("echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $(hostname)")
@@ -240,9 +240,38 @@ def test_a_lost_host_is_the_root_cause(cluster, front, sshd):
     sshd.wait_until_idle()
 
 
+def freeze(agent):
+    """With its guardian, which would else wake it."""
+    pids = [int(status_of(agent, "PPid")), agent]
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    return pids
+
+
+def test_what_a_remote_worker_left_running_finishes_after_the_front_has_returned(cluster, front, sshd):
+    job = front.run(IDISTRUN, "-H", "n1,front", *sh(f"({UNTIL_GO}; echo late) & echo early"))
+    files = [Path(name) for name in job.wait_for(r"left running: sh \(pid.* output goes to (\S+);", 2)]
+    cluster.write("go", "")
+    wait_until(lambda: [file.read_text() for file in files] == ["late\n"] * 2, "both have finished")
+    for file in files:
+        file.unlink()
+    assert job.out == "early\n" * 2
+    sshd.wait_until_idle()
+    cluster.wait_until_empty()
+
+
+@pytest.mark.parametrize("options", [[], ["--min-np", 2]], ids=["fixed", "elastic"])
+def test_usr1_ends_a_front_that_waits_for_a_host_with_75(cluster, front, options):
+    cluster.write("bin/ssh", "#!/bin/sh\ntouch called; exec sleep 1000\n", mode=0o755)
+    job = front.start(IDISTRUN, "-H", "front,n2", *options, "/bin/echo", env={"PATH": f"{cluster.folder}/bin:/bin"})
+    wait_until((cluster.folder / "called").exists, "the login has begun")
+    job.signal(signal.SIGUSR1)
+    assert job.wait(75).out == "" and "SIGUSR1 came before the job started" in job.err
+
+
 def test_a_stuck_launcher_does_not_hold_the_front(front, sshd):
     job = front.start(IDISTRUN, "-H", "n1,front", "--node-timeout", 3, *sh("echo $(hostname) $PPID; sleep 1000"))
-    os.kill(pid_of(job, "front"), signal.SIGSTOP)
+    freeze(pid_of(job, "front"))
     job.wait_for("^n1")
     assert "front" in verdict_of(job.wait(125)).splitlines()[0]
     sshd.wait_until_idle()
@@ -253,10 +282,11 @@ def test_a_stop_signal_ends_a_front_whose_only_node_is_stuck(front, sshd):
     job = front.start(
         IDISTRUN, "-H", "n1", "--node-timeout", 3, "--shutdown-timeout", 0, *sh("echo n1 $PPID >&2; sleep 1000")
     )
-    os.kill(agent := pid_of(job, "n1"), signal.SIGSTOP)
+    frozen = freeze(pid_of(job, "n1"))
     job.signal(signal.SIGTERM)
     assert "did not stop" in verdict_of(job.wait(125))
-    os.kill(agent, signal.SIGCONT)
+    for pid in frozen:
+        os.kill(pid, signal.SIGCONT)
     sshd.wait_until_idle()
 
 
