@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <boost/asio/io_context.hpp>
-#include <climits>
 #include <cstdlib>
 #include <utility>
 
@@ -39,10 +38,12 @@ class Agent {
         outlets_(executor, warner()),
         journal_(spec, outlets_, events),
         fork_server_(executor, spec, outlets_, journal_),
-        workers_({executor, spec, outlets_, journal_, open_files_, fork_server_},
+        input_(executor, spec, journal_),
+        workers_({executor, spec, outlets_, journal_, open_files_, fork_server_, input_},
                  {.failed = [this](bool certain) { handle(membership::WorkerFailed{certain}); },
                   .gone = [this](const std::string& evidence,
-                                 bool lingers) { handle(membership::WorkersGone{evidence, lingers}); }}),
+                                 bool lingers) { handle(membership::WorkersGone{evidence, lingers}); },
+                  .began_mpi = [this] { inspection_.watch_mpi_init(); }}),
         inspection_(executor, spec, journal_, workers_, [this](membership::Note note) { handle(std::move(note)); }),
         store_(executor, spec,
                {.port = [this] { return switchboard_.store_port(); },
@@ -58,7 +59,7 @@ class Agent {
   void start() {
     journal_.launched();
     if (spec_.front) {
-      front_.emplace(executor_, spec_, journal_,
+      front_.emplace(executor_, spec_, input_,
                      FrontLine::Handlers{.signal = [this](int signal) { signals_.hear_from_front(signal); },
                                          .lost = [this] { abandon(); }});
     }
@@ -107,10 +108,8 @@ class Agent {
     }
     journal_.generation_started(action.start);
     if (action.start.repeats_pause_signal) workers_.repeat_pause_signal();
+    inspection_.end();
     const job::Seat place = seat(spec_, action);
-    const int reader = spec_.output.stdin_rank.value_or(INT_MAX);
-    const bool reads = reader >= place.first_rank && reader < place.first_rank + spec_.workers;
-    if (front_) front_->start_generation(reads);
     store_.begin(action, place, std::bind_front(&Agent::check_and_launch, this, action.route.own_address));
   }
 
@@ -143,10 +142,11 @@ class Agent {
     if (signal == SIGTSTP || signal == SIGCONT) return workers_.suspend(signal == SIGTSTP);
 
     const bool stops = spec_.stop_signals.contains(signal);
-    if (result_) return stops ? stop_waiting_for_reader() : void();
+    if (stops) outlets_.hear_stop_signal(signal);
+    if (stops && stay_behind_ && stay_behind_->has_begun()) stay_behind_->end();
+    if (result_) return;
     journal_.signalled(signal);
     if (stops) {
-      interrupted_ = true;
       handle(membership::Interrupt{.signal = signal, .delivered = delivered});
     } else {
       if (delivered && signal == membership::pause_signal) stop_preparing();
@@ -169,23 +169,13 @@ class Agent {
     pass_on_error_file();
     if (result.code == 0 && !workers_.is_idle()) stay_behind_.emplace(spec_, outlets_, journal_, workers_.relays());
     journal_.finished(result);
-    switchboard_.close([this] {
-      // A pager may take hours, and the output of a success is worth that. After a failure, a scheduler is waiting.
-      // A front decides that for itself, and has yet to read the verdict.
-      const bool patient =
-          !interrupted_ && (result_->code == 0 || front_ || isatty(STDIN_FILENO) || outlets_.err().is_terminal());
-      outlets_.flush(patient, [this] { leave(); });
-    });
+    switchboard_.close([this] { journal_.close(result_->code, std::bind_front(&Agent::leave, this)); });
   }
 
-  void leave() {
-    if (!stay_behind_ || result_->code != 0) std::exit(result_->code);
+  void leave(int code) {
+    if (!stay_behind_ || result_->code != 0) std::exit(code);
     inspection_.close();
-    stay_behind_->begin();
-  }
-
-  void stop_waiting_for_reader() {
-    outlets_.flush(false, [this] { std::exit(result_->code); });
+    stay_behind_->begin(code);
   }
 
   // A launcher that is itself some launcher's worker hands the root cause up, as torchrun does.
@@ -210,6 +200,7 @@ class Agent {
   Outlets outlets_;
   Journal journal_;
   ForkServer fork_server_;
+  WorkerInput input_;
   WorkerGroup workers_;
   Inspection inspection_;
   JobStore store_;
@@ -219,7 +210,6 @@ class Agent {
   std::shared_ptr<Preflight> preflight_;
   std::optional<StayBehind> stay_behind_;
   bool launched_ = false;
-  bool interrupted_ = false;
   std::optional<membership::Finish> result_;
 };
 

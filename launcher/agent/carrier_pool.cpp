@@ -1,6 +1,7 @@
 #include "launcher/agent/carrier_pool.hpp"
 
 #include <fmt/format.h>
+#include <sys/stat.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -19,6 +20,12 @@ placement::Binary own_binary(const std::string& version) {
   uname(&system);
   return {own_path(), process::read_file("/proc/self/exe", std::size_t{1} << 30), version,
           fmt::format("{} {}", system.sysname, system.machine)};
+}
+
+int own_umask() {
+  const mode_t mask = umask(0777);
+  umask(mask);
+  return static_cast<int>(mask);
 }
 
 }  // namespace
@@ -69,6 +76,7 @@ void CarrierPool::call(int carrier, const job::FrontSpec::Node& node) {
 
 void CarrierPool::send_order(int carrier, job::Order order) {
   order.mark = site_.mark;
+  order.umask = own_umask();
   order.is_interactive = site_.prompts;
   alive_.at(carrier)->send_order(order);
 }

@@ -1,15 +1,14 @@
 #include "launcher/agent/front.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/post.hpp>
 #include <utility>
 
 #include "launcher/agent/carrier_pool.hpp"
-#include "launcher/agent/front_input.hpp"
 #include "launcher/agent/host_discovery.hpp"
+#include "launcher/agent/input_source.hpp"
 #include "launcher/agent/journal.hpp"
 #include "launcher/agent/signal_watch.hpp"
 #include "launcher/agent/supervise.hpp"
@@ -42,6 +41,10 @@ class Front {
                    .report = std::bind_front(&Front::hear, this),
                    .ended = std::bind_front(&Front::conclude, this)}),
         outcome_(spec),
+        input_(executor,
+               [this](int carrier, const placement::Input& input) {
+                 carriers_.send(carrier, placement::as_frame(input));
+               }),
         alarm_(executor, [this] { beat(); }),
         signals_(executor, std::move(lines),
                  {.signal = [this](int signal, bool /*delivered*/) { on_signal(signal); },
@@ -89,7 +92,7 @@ class Front {
   }
   void perform(const Fleet::Instruct& action) {
     carriers_.send_order(action.carrier, action.order);
-    if (!input_) input_.emplace(executor_, spec_, std::bind_front(&CarrierPool::send, &carriers_));
+    has_sent_orders_ = true;
   }
   void perform(const Fleet::Dismiss& action) { carriers_.send(action.carrier, {Frame::Kind::signal, {char{SIGTERM}}}); }
   void perform(const Fleet::Drop& action) { carriers_.drop(action.carrier); }
@@ -112,10 +115,12 @@ class Front {
   }
 
   void hear(int carrier, const Report& report) {
-    if (report.kind == Report::Kind::took_input && input_) return input_->took(report.node);
-    if (report.kind == Report::Kind::reads && input_) return input_->follow(report.node, carrier);
+    if (report.kind == Report::Kind::intake) {
+      if (const auto intake = placement::decode_intake(report.text)) input_.hear(report.node, carrier, *intake);
+      return;
+    }
     if (fleet_) fleet_->hear(carrier, report, Clock::now());
-    if (const auto message = outcome_.hear(report); message && !ending_) journal_.say(*message);
+    if (const auto message = outcome_.hear(report, carrier); message && !ending_) journal_.say(*message);
     if (outcome_.is_doomed()) advance();
   }
 
@@ -123,24 +128,25 @@ class Front {
     if (signal == SIGCHLD) return reap();
     const bool stops = spec_.first.stop_signals.contains(signal);
     if (stops) {
+      outlets_.hear_stop_signal(signal);
       const bool kills = std::exchange(interrupted_, true) && signal == SIGINT;
       const auto patience = kills ? job::Duration(2 * hang_up_patience) : spec_.first.grace + node_timeout();
       give_up_at_ = std::min(give_up_at_, Clock::now() + patience);
     }
-    if (stops && finished_) return flush();
+    if (stops && finished_) return;
     if (stops && !outcome_.has_started()) {
       outcome_.interrupt(signal);
       return hang_up();
     }
     if (signal == SIGUSR1 && !outcome_.has_started()) {
       outcome_.pause();
-      if (!input_) return hang_up();
+      if (!has_sent_orders_) return hang_up();
       // Workers may be running whose node's report is still on its way.
       pause_by_ = std::min(pause_by_, Clock::now() + hang_up_patience);
       if (fleet_) fleet_->close();
     }
     if (stops && fleet_) fleet_->close();
-    if (!input_ || signal == SIGWINCH) return;
+    if (!has_sent_orders_ || signal == SIGWINCH) return;
     // The job passes those on by itself, and would take a copy that a slow link brings for a second signal.
     // But in an elastic job, no one node is sure to be there.
     const bool once = !stops && signal != SIGTSTP && signal != SIGCONT && !spec_.first.rendezvous.is_elastic;
@@ -156,9 +162,8 @@ class Front {
   void conclude(int carrier, int code, const std::string& errors) {
     if (ending_) return carriers_.is_empty() && !finished_ ? finish() : void();
     if (fleet_) fleet_->ended(carrier, code, errors, Clock::now());
-    if (input_) {
+    if (has_sent_orders_) {
       if (const auto warning = outcome_.carrier_ended(carrier, code)) journal_.warn(*warning);
-      input_->forget(carrier);
     }
     advance();
   }
@@ -171,7 +176,7 @@ class Front {
     if (ending_) return now < *ending_ ? void() : carriers_.kill_all();
     if (now > pause_by_ && !outcome_.has_started()) return hang_up();
     // A node that is stuck may keep its carrier alive. But while our reader is behind, any node may be waiting for it.
-    const bool is_behind = outlets_.out().is_full() || outlets_.err().is_full();
+    const bool is_behind = outlets_.is_holding_back();
     if (!outcome_.has_failed() || is_behind) failed_since_ = now;
     if (!outcome_.has_verdict() || is_behind) over_since_ = now;
     if (fleet_ && spec_.first.rendezvous.is_elastic && now > over_since_ + hang_up_patience) fleet_->drop_idle();
@@ -199,7 +204,7 @@ class Front {
   }
 
   void finish() {
-    if (input_) input_->stop();
+    input_.stop();
     if (abandoned_) {
       process::kill_descendants(process::kill_patience);
       std::exit(idist::exit_codes::launcher_failure);
@@ -207,13 +212,7 @@ class Front {
     finished_ = outcome_.result();
     alarm_.set(std::nullopt);
     if (!finished_->text.empty()) journal_.say(finished_->text, true);
-    flush();
-  }
-
-  void flush() {
-    const bool patient =
-        !interrupted_ && (finished_->code == 0 || isatty(STDIN_FILENO) || outlets_.err().is_terminal());
-    outlets_.flush(patient, [this] { std::exit(finished_->code); });
+    journal_.close(finished_->code, [](int code) { std::exit(code); });
   }
 
   boost::asio::any_io_executor executor_;
@@ -225,9 +224,10 @@ class Front {
   placement::Outcome outcome_;
   std::optional<Fleet> fleet_;  // for ssh
   std::optional<HostDiscovery> discovery_;
-  std::optional<FrontInput> input_;  // once the orders are out
+  InputSource input_;
   net::Alarm alarm_;
   SignalWatch signals_;
+  bool has_sent_orders_ = false;
   bool interrupted_ = false;
   bool abandoned_ = false;
   Clock::time_point failed_since_ = Clock::now();

@@ -29,6 +29,7 @@ Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::
       ranks_(executor, spec, workers, [this](double seconds) { hangs_.ranks_waited(seconds); }),
       survey_(executor, ranks_, send_),
       hangs_(spec.hangs, journal, workers, survey_, send_),
+      mpi_(executor, journal, workers, survey_),
       acceptor_(executor),
       accept_again_(executor, [this] { accept(); }) {
   try {

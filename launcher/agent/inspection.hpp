@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "launcher/agent/hang_watch.hpp"
+#include "launcher/agent/mpi_watch.hpp"
 
 namespace idistrun::agent {
 
@@ -14,11 +15,14 @@ class Inspection {
   Inspection(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, Journal& journal,
              WorkerGroup& workers, std::function<void(membership::Note)> send);
 
+  // Until the next begin, other nodes get no answers, which would show the last generation's workers as exited.
+  void end() { seat_.reset(); }
   // Just before the generation's workers are launched.
   void begin(const job::Seat& seat);
   void hear(const membership::Note& note);
   // --status finds this agent no more.
   void close() { acceptor_.close(); }
+  void watch_mpi_init() { mpi_.watch(*seat_); }
 
  private:
   // Not before its first generation, between two, or as a spare.
@@ -33,6 +37,7 @@ class Inspection {
   LocalRanks ranks_;
   Survey survey_;
   HangWatch hangs_;
+  MpiWatch mpi_;
   boost::asio::local::stream_protocol::acceptor acceptor_;
   net::Alarm accept_again_;
   std::deque<std::weak_ptr<LocalSocket>> callers_;

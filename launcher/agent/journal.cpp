@@ -17,12 +17,16 @@ using Json = nlohmann::ordered_json;
 using Kind = placement::Report::Kind;
 using Verbosity = job::OutputSpec::Verbosity;
 
+// A success is logged once its output has arrived, but a slow reader holds it back no longer than this.
+constexpr std::chrono::seconds verdict_delay{1};
+
 struct Journal::Fields {
   Fields(Json::initializer_list_t fields) : object(Json::object(fields)) {}
   Json object;
 };
 
-Journal::Journal(const job::JobSpec& spec, Outlets& outlets, int events) : spec_(spec), outlets_(outlets) {
+Journal::Journal(const job::JobSpec& spec, Outlets& outlets, int events)
+    : spec_(spec), outlets_(outlets), record_alarm_(outlets.executor(), [this] { record_verdict(); }) {
   if (events >= 0) events_ = std::make_shared<output::Destination>(events, spec.output.events_file->value);
 }
 
@@ -108,9 +112,7 @@ void Journal::signalled(int signal) {
   record("signal", {{"signal", idist::signal_name(signal)}});
 }
 
-void Journal::wants_input() { tell_front(Kind::reads); }
-
-void Journal::took_input() { tell_front(Kind::took_input); }
+void Journal::took_input(const placement::Intake& intake) { tell_front(Kind::intake, placement::encode(intake)); }
 
 void Journal::finished(const membership::Finish& result) {
   if (!spec_.front) {
@@ -122,6 +124,36 @@ void Journal::finished(const membership::Finish& result) {
     tell_front(started_ ? Kind::left : Kind::gave_up, fmt::format("on {}: {}", spec_.hostname, text), result.code);
   }
   if (result.code == 0) detail("every worker succeeded");
+  unrecorded_ = result;
+  result.code == 0 ? record_alarm_.set(std::chrono::steady_clock::now() + verdict_delay) : record_verdict();
+}
+
+void Journal::close(int code, std::function<void(int)> done) {
+  outlets_.flush([this, code, done = std::move(done)] {
+    const std::optional<Loss> loss = outlets_.loss();
+    if (loss) tell_of_loss(*loss, code == 0);
+    record_verdict();
+    outlets_.flush([done, code = loss && code == 0 ? loss->code : code] { done(code); });
+  });
+}
+
+void Journal::tell_of_loss(const Loss& loss, bool has_succeeded) {
+  const auto verdict = [](const std::string& cause) {
+    return "root cause: " + cause + "; the workers succeeded, but some of their output is lost";
+  };
+  // A job that this node has left can still succeed.
+  if (spec_.front) {
+    tell_front(Kind::lost_output, verdict(fmt::format("on {}: {}", spec_.hostname, loss.cause)), loss.code);
+  }
+  if (!has_succeeded) return inform("some output is lost: " + loss.cause);
+  if (!spec_.front) say(verdict(loss.cause), true);
+  if (!unrecorded_) return record("lost_output", {{"code", loss.code}, {"text", verdict(loss.cause)}});
+  unrecorded_ = {.code = loss.code, .verdict = verdict(loss.cause)};
+}
+
+void Journal::record_verdict() {
+  if (!unrecorded_) return;
+  const membership::Finish result = *std::exchange(unrecorded_, std::nullopt);
   const Blame blame = blame_in(result);
   record("verdict", {{"code", result.code},
                      {"text", result.verdict},
@@ -138,7 +170,9 @@ void Journal::say(const std::string& text, bool highlight) {
 }
 
 void Journal::tell_front(Kind kind, const std::string& text, int code) {
-  outlets_.err().interject(placement::encode({kind, spec_.front->node, code, text}, spec_.front->mark));
+  const std::string lines = placement::encode({kind, spec_.front->node, code, text}, spec_.front->mark);
+  // These are frequent, and would cut a worker's line each time. But srun keeps only short lines whole.
+  kind == Kind::intake && !spec_.front->is_under_srun ? outlets_.err().insert(lines) : outlets_.err().interject(lines);
 }
 
 void Journal::record(const char* event, const Fields& fields) {

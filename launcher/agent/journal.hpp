@@ -2,12 +2,15 @@
 // A launcher that has a front reports to that, in place of speaking to people.
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "launcher/agent/outlets.hpp"
 #include "launcher/diagnosis/finding.hpp"
 #include "launcher/job/spec.hpp"
+#include "launcher/placement/input.hpp"
 #include "launcher/placement/reports.hpp"
 #include "launcher/process/descendants.hpp"
 #include "rendezvous/membership/messages.hpp"
@@ -35,19 +38,24 @@ class Journal {
   void worker_started(int rank, int pid);
   void worker_ended(const diagnosis::Finding& finding, const process::Exit& exit);
   void signalled(int signal);
-  void wants_input();
-  void took_input();
+  void took_input(const placement::Intake& intake);
   void finished(const membership::Finish& result);
+  // Waits until all is written. `done` gets `code`, or another in place of 0 if output has been lost.
+  void close(int code, std::function<void(int code)> done);
 
  private:
   struct Fields;
 
   void tell_front(placement::Report::Kind kind, const std::string& text = {}, int code = 0);
+  void record_verdict();
+  void tell_of_loss(const Loss& loss, bool has_succeeded);
   void record(const char* event, const Fields& fields);
 
   const job::JobSpec& spec_;
   Outlets& outlets_;
   std::shared_ptr<output::Destination> events_;
+  std::optional<membership::Finish> unrecorded_;
+  net::Alarm record_alarm_;
   int generation_ = 0;
   bool joined_ = false;
   bool coordinates_ = false;

@@ -6,12 +6,17 @@
 
 #include <algorithm>
 #include <boost/asio/post.hpp>
+#include <csignal>
 #include <system_error>
 #include <utility>
+
+#include "runtime/contract/exit_codes.hpp"
+#include "runtime/contract/signal_names.hpp"
 
 namespace idistrun::agent {
 namespace {
 
+namespace codes = idist::exit_codes;
 using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::seconds stall_patience{5};
@@ -36,6 +41,7 @@ Console::Console(const boost::asio::any_io_executor& executor, int descriptor, o
       }) {}
 
 void Console::add(Source source, std::string_view bytes) {
+  has_output_ = true;
   merger_.add(source, bytes, Clock::now(), due_);
   write_due();
 }
@@ -47,11 +53,17 @@ void Console::close(Source source) {
 
 void Console::interject(std::string_view lines) {
   merger_.interject(lines, due_);
-  write_due();
+  write_due(output::message_queue_limit);
 }
 
-void Console::write_due() {
-  if (!due_.empty()) writer_.write(destination_, due_);
+void Console::insert(std::string_view bytes) { writer_.write(destination_, bytes, output::message_queue_limit); }
+
+void Console::check_file() {
+  if (has_output_) insert({});
+}
+
+void Console::write_due(std::size_t limit) {
+  if (!due_.empty()) writer_.write(destination_, due_, limit);
   due_.clear();
   alarm_.set(merger_.deadline());
 }
@@ -68,8 +80,10 @@ output::Writer& Outlets::start(Slot& slot) {
   if (slot) return *slot;
   auto writer = std::make_unique<output::Writer>(output::Writer::Handlers{
       .emptied = [this] { boost::asio::post(executor_, [this] { on_emptied(); }); },
-      .failed = [this](const std::string& name,
-                       int error) { boost::asio::post(executor_, [this, name, error] { on_failed(name, error); }); }});
+      .failed =
+          [this, &slot](const std::string& name, int error) {
+            boost::asio::post(executor_, [this, &slot, name, error] { on_failed(slot.get(), name, error); });
+          }});
   writer->start();
   slot = std::move(writer);
   return *slot;
@@ -77,18 +91,45 @@ output::Writer& Outlets::start(Slot& slot) {
 
 std::vector<output::Writer*> Outlets::writers() const {
   std::vector started{stdout_.get(), stderr_.get(), files_.get(), events_.get()};
-  std::erase(started, nullptr);
+  std::erase_if(started, [this](const output::Writer* writer) { return !writer || given_up_.contains(writer); });
   return started;
 }
 
-void Outlets::flush(bool patient, std::function<void()> done) {
+bool Outlets::is_full(output::Writer& writer, bool is_ending) {
+  return writer.is_full(is_ending || stop_signal_ != 0 ? output::ending_pause_size : output::queue_pause_size);
+}
+
+void Outlets::flush(std::function<void()> done) {
   flushed_ = std::move(done);
-  if (!patient) check_progress();
+  out_->check_file();
+  err_->check_file();
+  written_at_last_check_.reset();
+  if (stop_signal_ != 0) check_progress();
   boost::asio::post(executor_, [this] { on_emptied(); });
 }
 
-void Outlets::on_emptied() {
+void Outlets::hear_stop_signal(int signal) {
+  const bool is_first = std::exchange(stop_signal_, signal) == 0;
+  resume_waiting();
+  if (flushed_) is_first ? check_progress() : give_up();
+}
+
+bool Outlets::holds_output(const output::Writer* writer) const {
+  const auto feeds_it = [&](Console& console) { return &console.writer() == writer && console.has_output(); };
+  return writer == files_.get() || feeds_it(*out_) || feeds_it(*err_);
+}
+
+std::optional<Loss> Outlets::loss() const {
+  const auto first = std::ranges::find_if(failures_, [this](const auto& each) { return holds_output(each.first); });
+  return first == failures_.end() ? std::nullopt : std::optional(first->second);
+}
+
+void Outlets::resume_waiting() {
   for (const auto& resume : std::exchange(waiting_, {})) resume();
+}
+
+void Outlets::on_emptied() {
+  resume_waiting();
   if (!flushed_ || !std::ranges::all_of(writers(), &output::Writer::is_empty)) return;
   // A writer reports a failure before it turns empty, so any such report is queued ahead of this second look.
   boost::asio::post(executor_, [this] {
@@ -96,22 +137,35 @@ void Outlets::on_emptied() {
   });
 }
 
-void Outlets::on_failed(const std::string& name, int error) {
+void Outlets::on_failed(const output::Writer* writer, const std::string& name, int error) {
   const std::string reason = error == EPIPE     ? "its reader has gone"
                              : error == ENOBUFS ? "it is too slow, and 64 MiB are waiting"
                              : error == EMFILE  ? "too many open files (ulimit -n)"
                                                 : std::generic_category().message(error);
-  warn_(fmt::format("cannot write to {}: {}; the job goes on, and what cannot be written is dropped", name, reason));
+  const std::string cause = fmt::format("cannot write to {}: {}", name, reason);
+  failures_.emplace_back(writer, Loss{error == EPIPE ? codes::of_signal(SIGPIPE) : codes::launcher_failure, cause});
+  if (flushed_ && holds_output(writer)) return;  // Whoever waits for the flush asks for the loss.
+  warn_(cause + "; the job goes on, and what cannot be written is dropped");
 }
 
 void Outlets::check_progress() {
+  if (!flushed_) return;
   std::uint64_t written = 0;
   for (output::Writer* writer : writers()) written += writer->bytes_written();
-  if (std::exchange(written_at_last_check_, written) != written) {
-    stall_alarm_.set(Clock::now() + stall_patience);
-  } else if (flushed_) {
-    std::exchange(flushed_, nullptr)();
+  if (std::exchange(written_at_last_check_, written) == written) return give_up();
+  stall_alarm_.set(Clock::now() + stall_patience);
+}
+
+void Outlets::give_up() {
+  for (output::Writer* writer : writers()) {
+    if (writer->is_empty()) continue;
+    given_up_.insert(writer);
+    const std::string name = writer == stdout_.get() ? "stdout" : writer == stderr_.get() ? "stderr" : "a log file";
+    failures_.emplace_back(
+        writer, Loss{codes::of_signal(stop_signal_),
+                     fmt::format("{} ended the wait for {} to take the rest", idist::signal_name(stop_signal_), name)});
   }
+  std::exchange(flushed_, nullptr)();
 }
 
 }  // namespace idistrun::agent

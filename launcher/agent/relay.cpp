@@ -36,23 +36,29 @@ Relay::Relay(const boost::asio::any_io_executor& executor, Outlets& outlets, pro
 void Relay::start() {
   waits_for_room_ = false;
   if (!pipe_.is_open()) return;
-  pipe_.async_wait(boost::asio::posix::stream_descriptor::wait_read, [self = shared_from_this()](
-                                                                         boost::system::error_code /*error*/) {
-    if (!self->pipe_.is_open() || self->is_held_) return;
-    const Plan& plan = self->plan_;
-    if ((plan.console && plan.console->is_full()) || ((plan.file || plan.copy) && self->outlets_.files().is_full())) {
-      self->waits_for_room_ = true;
-      self->outlets_.wait_for_room([weak = self->weak_from_this()] {
-        if (const auto relay = weak.lock()) relay->start();
-      });
-      return;
-    }
-    self->read_once();
-    self->start();
-  });
+  pipe_.async_wait(boost::asio::posix::stream_descriptor::wait_read,
+                   [self = shared_from_this()](boost::system::error_code /*error*/) {
+                     if (!self->pipe_.is_open() || self->is_held_) return;
+                     if (!self->has_room()) {
+                       self->waits_for_room_ = true;
+                       self->outlets_.wait_for_room([weak = self->weak_from_this()] {
+                         if (const auto relay = weak.lock(); relay && relay->waits_for_room_) relay->start();
+                       });
+                       return;
+                     }
+                     self->read_once();
+                     self->start();
+                   });
+}
+
+bool Relay::has_room() {
+  return !(plan_.console && outlets_.is_full(plan_.console->writer(), is_ending_)) &&
+         !((plan_.file || plan_.copy) && outlets_.is_full(outlets_.files(), is_ending_));
 }
 
 void Relay::drain() {
+  is_ending_ = true;
+  if (waits_for_room_) start();
   // Enough for the largest pipe, yet bounded against a child that writes without end.
   constexpr int most_reads = 32;
   for (int reads = 0; reads < most_reads && read_once(); ++reads) {
@@ -64,9 +70,9 @@ void Relay::close() {
   pipe_.close();
   if (source_) plan_.console->close(*source_);
   if (plan_.filtered_file) write_filtered(filter_.finish());
-  plan_.file.reset();
-  plan_.copy.reset();
-  plan_.filtered_file.reset();
+  for (auto* file : {&plan_.file, &plan_.copy, &plan_.filtered_file}) {
+    if (*file) outlets_.files().write(std::exchange(*file, nullptr), {});
+  }
   if (closed_) closed_();
 }
 

@@ -33,6 +33,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
   void start();
 
   // Takes what the pipe holds now, room or not. A worker's exit is not the end of its pipe: a child may still have it.
+  // From then on, the stream counts as ending.
   void drain();
   void close();
 
@@ -50,6 +51,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
   bool is_shown() const { return plan_.console != nullptr; }
 
  private:
+  bool has_room();
   bool read_once();
   void pass_on(std::string_view bytes);
   void write_filtered(const std::string& lines);
@@ -64,6 +66,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
   bool waits_for_room_ = false;
   bool is_held_ = false;
   std::function<void()> closed_;
+  bool is_ending_ = false;
   std::chrono::steady_clock::time_point last_output_;
 };
 

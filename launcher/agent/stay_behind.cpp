@@ -33,19 +33,25 @@ void StayBehind::open_sequel() {
   if (const int file = mkostemp(sequel_path_.data(), O_CLOEXEC | O_APPEND); file >= 0) sequel_ = {file, "mkostemp"};
 }
 
-void StayBehind::begin() {
+void StayBehind::begin(int code) {
+  code_ = code;
   has_begun_ = true;
   dup2(null_.get(), STDIN_FILENO);
   let_go();
-  for (const auto& relay : relays_) relay->resume([this] { outlets_.flush(true, [this] { let_go(); }); });
-  process::dismiss_guardian();
+  for (const auto& relay : relays_) relay->resume([this] { outlets_.flush([this] { let_go(); }); });
+  process::dismiss_guardian(code_);
+}
+
+void StayBehind::end() {
+  outlets_.flush([this] { std::exit(code_); });
 }
 
 // Whoever reads our stdout or stderr waits for its end, so each is kept only while something can still write to it.
 void StayBehind::let_go() {
   if (std::ranges::none_of(relays_, &Relay::is_open)) {
     if (sequel_ && lseek(sequel_.get(), 0, SEEK_END) == 0) unlink(sequel_path_.c_str());
-    std::exit(0);
+    process::dismiss_guardian(code_);
+    std::exit(code_);
   }
   for (const auto& [descriptor, console] :
        {std::pair(STDOUT_FILENO, &outlets_.out()), std::pair(STDERR_FILENO, &outlets_.err())}) {

@@ -17,8 +17,11 @@ class StayBehind {
   // Names what is left, and holds its streams, so that the job's own output can be flushed.
   StayBehind(const job::JobSpec& spec, Outlets& outlets, Journal& journal, std::vector<std::shared_ptr<Relay>> relays);
 
-  // Once that is done. Exits with 0 when the last of the streams has ended, which may be at once.
-  void begin();
+  // Once that is done. The guardian returns `code`, which tells of any lost output. Exits when the last of the streams
+  // has ended, which may be at once.
+  void begin(int code);
+  // For a stop signal.
+  void end();
   bool has_begun() const { return has_begun_; }
 
  private:
@@ -33,6 +36,7 @@ class StayBehind {
   process::Descriptor sequel_;
   std::string sequel_path_;
   bool has_begun_ = false;
+  int code_ = 0;
 };
 
 }  // namespace idistrun::agent

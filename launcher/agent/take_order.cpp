@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <poll.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <climits>
@@ -79,8 +80,9 @@ int take_order(bool copy) {
   };
   try {
     enter_folder(order->folder);
+    if (order->umask) umask(*order->umask);
     job::JobSpec spec = job::plan_job(*order, machine);
-    spec.front = job::FrontAddress{order->mark, node};
+    spec.front = job::FrontAddress{order->mark, node, !order->posting};
     return supervise(spec);
   } catch (const job::UsageError& error) {
     return give_up(idist::exit_codes::usage, error);

@@ -8,7 +8,6 @@
 #include <csignal>
 #include <utility>
 
-#include "launcher/agent/this_machine.hpp"
 #include "launcher/diagnosis/quantities.hpp"
 #include "launcher/output/message.hpp"
 #include "launcher/process/guardian.hpp"
@@ -68,14 +67,14 @@ void WorkerGroup::adopt(const StartedWorker& worker) {
 
 void WorkerGroup::end_startup(Startup::Result result) {
   startup_.reset();
-  shared_stdin_ = std::move(result.shared_stdin);
   pmi_ = std::move(result.pmi);
   if (pmi_) {
-    pmi_->start(random_digits(16), [this](int rank) {
+    const auto abort = [this](int rank) {
       for (const auto& [pid, worker] : alive_) {
         if (worker.started.rank == rank) kill(-pid, SIGKILL);
       }
-    });
+    };
+    pmi_->start({.began = handlers_.began_mpi, .aborted = abort});
   }
   if (result.obstacle) {
     report(
@@ -332,7 +331,7 @@ void WorkerGroup::give_up() {
 }
 
 void WorkerGroup::close_services() {
-  shared_stdin_.reset();
+  site_.input.stop();
   if (pmi_) std::exchange(pmi_, nullptr)->close();
 }
 

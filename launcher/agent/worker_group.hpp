@@ -24,11 +24,12 @@ namespace idistrun::agent {
 
 class WorkerGroup {
  public:
-  // Either may be called from inside a call to the group.
+  // Each may be called from inside a call to the group.
   struct Handlers {
     std::function<void(bool certain)> failed;
     // If something `lingers`, it is called again once that is gone too.
     std::function<void(const std::string& evidence, bool lingers)> gone;
+    std::function<void()> began_mpi;
   };
 
   WorkerGroup(Site site, Handlers handlers);
@@ -47,6 +48,7 @@ class WorkerGroup {
   // The last generation's, by local rank.
   const std::vector<StartedWorker>& started() const { return started_; }
   bool is_alive(pid_t pid) const { return alive_.contains(pid); }
+  std::optional<int> rank_in_mpi_init() const { return pmi_ ? pmi_->waiting_rank() : std::nullopt; }
   bool is_idle() const { return phase_ == Phase::idle; }
   bool is_stopping() const { return is_stopping_; }
 
@@ -105,7 +107,6 @@ class WorkerGroup {
   std::map<pid_t, Worker> alive_;
   std::set<pid_t> groups_;  // and sessions, of all this generation's workers
   std::vector<std::shared_ptr<Relay>> relays_;
-  std::unique_ptr<process::FanOut> shared_stdin_;
   std::shared_ptr<store::PmiServer> pmi_;
   std::optional<process::OomWatch> oom_;
   diagnosis::Evidence evidence_;

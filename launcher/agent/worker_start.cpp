@@ -8,7 +8,9 @@
 #include <filesystem>
 #include <utility>
 
+#include "launcher/agent/this_machine.hpp"
 #include "launcher/job/hosts.hpp"
+#include "rendezvous/net/socket_owner.hpp"
 #include "runtime/contract/exit_codes.hpp"
 
 namespace idistrun::agent {
@@ -47,6 +49,20 @@ std::filesystem::path rank_folder(const job::JobSpec& spec, const job::Seat& sea
   return std::filesystem::path(spec.output.rank_folder) / fmt::format("rank.{:0{}}", rank, width);
 }
 
+std::shared_ptr<store::PmiServer> make_pmi_server(const Site& site, const job::Seat& seat) {
+  store::PmiServer::Settings settings{.node_sizes = seat.node_sizes,
+                                      .node_rank = seat.node_rank,
+                                      .random_name = random_digits(16),
+                                      .admits = [](auto& caller) { return net::is_owners(caller); }};
+  if (seat.launcher_serves_store) {
+    settings.connect = [&site, seat] {
+      const auto warn = [&journal = site.journal](const std::string& reason) { journal.warn("PMI " + reason); };
+      return store::Client::connect(site.executor, seat.store_address, seat.store_port, warn);
+    };
+  }
+  return std::make_shared<store::PmiServer>(site.executor, std::move(settings));
+}
+
 }  // namespace
 
 // Gives a worker all that it needs but its process.
@@ -63,41 +79,38 @@ class Starter {
     if (attempt_) worker.error_file = file_of(local_rank, "error.json");
     Relay::Plan out_plan = plan(local_rank, Stream::out), err_plan = plan(local_rank, Stream::err);
     if (err_plan.file) worker.log = err_plan.file->name();
-    process::Pipe out = open_pipe(out_plan), err = open_pipe(err_plan), in;
-    if (spec_.output.stdin_rank == job::OutputSpec::all_ranks) in = process::open_pipe();
-    if (!in.read_end && !reads_stdin(local_rank)) in.read_end = process::open_null();
+    process::Pipe out = open_pipe(out_plan), err = open_pipe(err_plan);
+    process::Descriptor in = reads_stdin(local_rank) ? site_.input.open() : process::open_null();
 
     process::Command command{.executable = spec_.program.executable,
                              .arguments = job::worker_command(spec_, local_rank),
                              .environment = environment(local_rank, worker.error_file),
-                             .input = in.read_end ? in.read_end.get() : STDIN_FILENO,
+                             .input = in ? in.get() : STDIN_FILENO,
                              .output = out.write_end.get(),
                              .error = err.write_end.get(),
                              .open_files = site_.open_files};
     if (!spec_.cpu_sets.empty()) command.cpus = spec_.cpu_sets[local_rank];
-    process::Pipe pmi_line = pmi ? process::open_socket_pair() : process::Pipe();
+    process::Pipe pmi_line = spec_.serves_pmi ? process::open_socket_pair() : process::Pipe();
     command.fourth = pmi_line.write_end.get();
-    if (pmi) pmi->add(worker.rank, pmi_line.read_end.release());
+    if (spec_.serves_pmi) pmi->add(worker.rank, pmi_line.read_end.release());
     // Before the process, so that no failure can leave one running that nobody knows of.
     worker.out = std::make_shared<Relay>(site_.executor, site_.outlets, std::move(out.read_end), std::move(out_plan));
     worker.err = std::make_shared<Relay>(site_.executor, site_.outlets, std::move(err.read_end), std::move(err_plan));
     worker.out->start();
     worker.err->start();
-    if (in.write_end) stdin_pipes_.push_back(std::move(in.write_end));
     process::Batch::Order order{std::move(command)};
-    for (process::Descriptor* end : {&in.read_end, &out.write_end, &err.write_end, &pmi_line.write_end}) {
+    for (process::Descriptor* end : {&in, &out.write_end, &err.write_end, &pmi_line.write_end}) {
       order.descriptors.push_back(std::move(*end));
     }
     return {std::move(worker), std::move(order)};
   }
 
-  std::unique_ptr<process::FanOut> share_stdin() {
-    return stdin_pipes_.empty() ? nullptr : std::make_unique<process::FanOut>(std::move(stdin_pipes_));
-  }
-
  private:
   bool takes_logs() const { return attempt_ && attempt_->takes_logs; }
-  bool reads_stdin(int local_rank) const { return spec_.output.stdin_rank == seat_.first_rank + local_rank; }
+  bool reads_stdin(int local_rank) const {
+    return spec_.output.stdin_rank == seat_.first_rank + local_rank ||
+           spec_.output.stdin_rank == job::OutputSpec::all_ranks;
+  }
   std::string file_of(int local_rank, const char* name) const {
     return attempt_->path / std::to_string(local_rank) / name;
   }
@@ -119,11 +132,11 @@ class Starter {
   Relay::Plan plan(int local_rank, Stream stream) const {
     const bool out = stream == Stream::out;
     const job::Route& route = spec_.output.route(local_rank, stream);
-    const bool has_stdin = reads_stdin(local_rank) || spec_.output.stdin_rank == job::OutputSpec::all_ranks;
-    Relay::Plan plan{.prompts = has_stdin && spec_.output.may_prompt && process::is_interactive(STDIN_FILENO),
-                     .prefix = job::line_prefix(spec_, seat_, local_rank, stream),
-                     .copy = open_copy(seat_.first_rank + local_rank, out ? "stdout" : "stderr"),
-                     .stamps_time = spec_.output.stamps_time};
+    Relay::Plan plan{
+        .prompts = reads_stdin(local_rank) && spec_.output.may_prompt && process::is_interactive(STDIN_FILENO),
+        .prefix = job::line_prefix(spec_, seat_, local_rank, stream),
+        .copy = open_copy(seat_.first_rank + local_rank, out ? "stdout" : "stderr"),
+        .stamps_time = spec_.output.stamps_time};
     if (route.to_console || (route.to_file && !takes_logs())) {
       plan.console = out ? &site_.outlets.out() : &site_.outlets.err();
     }
@@ -158,7 +171,6 @@ class Starter {
   const std::optional<LogFolder::Attempt>& attempt_;
   std::shared_ptr<output::Destination> filtered_out_;
   std::shared_ptr<output::Destination> filtered_err_;
-  std::vector<process::Descriptor> stdin_pipes_;
 };
 
 Startup::Startup(const Site& site, process::Spawner& spawner, job::Seat seat, Handlers handlers)
@@ -181,12 +193,9 @@ void Startup::begin(LogFolder& logs) {
     }
   };
   const auto start = [this, folder] {
-    if (site_.spec.serves_pmi) {
-      const auto warn = [&journal = site_.journal](const std::string& reason) { journal.warn("PMI " + reason); };
-      result_.pmi = std::make_shared<store::PmiServer>(
-          site_.executor, store::Client::connect(site_.executor, seat_.store_address, seat_.store_port, warn),
-          seat_.node_sizes, seat_.node_rank);
-    }
+    const bool has_port = job::has_pmi_port(site_.spec, seat_);
+    if (has_port || site_.spec.serves_pmi) result_.pmi = make_pmi_server(site_, seat_);
+    if (has_port) seat_.pmi_port = result_.pmi->listen();
     folder_ = *folder;
     starter_ = std::make_unique<Starter>(site_, seat_, folder_);
     start_batch();
@@ -216,7 +225,7 @@ void Startup::attempt(const std::function<void()>& step) {
 
 void Startup::start_batch() {
   if (prepared_ == site_.spec.workers) {
-    result_.shared_stdin = starter_->share_stdin();
+    site_.input.start(seat_);
     return end(std::nullopt);
   }
   std::vector<process::Batch::Order> orders;

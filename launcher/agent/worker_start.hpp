@@ -12,8 +12,8 @@
 #include "launcher/agent/log_folder.hpp"
 #include "launcher/agent/python_hook.hpp"
 #include "launcher/agent/relay.hpp"
+#include "launcher/agent/worker_input.hpp"
 #include "launcher/job/worker.hpp"
-#include "launcher/process/fan_out.hpp"
 #include "launcher/process/spawner.hpp"
 #include "rendezvous/store/pmi_server.hpp"
 
@@ -27,6 +27,7 @@ struct Site {
   Journal& journal;
   rlimit open_files;  // as we inherited it
   ForkServer& fork_server;
+  WorkerInput& input;
   PythonHook python_hook{spec};
 };
 
@@ -45,7 +46,6 @@ class Starter;
 class Startup : public std::enable_shared_from_this<Startup> {
  public:
   struct Result {
-    std::unique_ptr<process::FanOut> shared_stdin;
     std::shared_ptr<store::PmiServer> pmi;
     std::optional<job::Obstacle> obstacle;  // that stopped the next worker, and so all after it
   };

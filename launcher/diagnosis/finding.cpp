@@ -117,7 +117,8 @@ Finding examine(const Observation& seen) {
     finding.lines = read_output(seen.at_exit.stdout_tail, seen.exit_code == 1).lines;
   }
   if (seen.at_exit.stderr_tail.find(idist::variables::open_mpi_refusal) != std::string::npos) {
-    finding.lines = {"it uses Open MPI, which idistrun cannot start; use mpirun or srun, or a build on MPICH"};
+    finding.lines = {"it uses Open MPI, which idistrun cannot start; use mpirun or srun, or a build on MPICH",
+                     "if each worker is meant to be an MPI job of its own, add --no-pmi"};
   }
   finding.record = parse_record(seen.at_exit.error_file);
   if (finding.cause == Cause::error_before_stop) {

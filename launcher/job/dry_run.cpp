@@ -65,7 +65,7 @@ std::string with_workers(std::string text, const JobSpec& spec, const Seat& seat
     text += fmt::format("rank {}: {}\n", seat.first_rank + local_rank, shell_line(worker_command(spec, local_rank)));
     if (!spec.cpu_sets.empty()) text += fmt::format("    on CPUs {}\n", fmt::join(spec.cpu_sets[local_rank], ","));
     for (const auto& [name, value] : worker_variables(spec, seat, local_rank, "")) {
-      const bool open = (name == idist::variables::master_port && seat.store_port == 0) ||
+      const bool open = (name == idist::variables::master_port && seat.store_port == 0) || name == "PMI_PORT" ||
                         (name == idist::variables::error_file && spec.output.keeps_files);
       text += fmt::format("    {}={}\n", name, open ? "(chosen at the start)" : shell_line({value}));
     }

@@ -39,7 +39,8 @@ constexpr auto table = std::to_array<Option>({
     {workers, "env-file", "FILE", "The same from lines of NAME=VALUE; may be repeated", Option::repeatable},
     {workers, "preload", "MODULES", "Import these Python modules once on each node, and fork the workers from there",
      Option::repeatable | Option::yields_prefix},
-    {workers, "pmi", "", "Serve PMI-1, for programs that use MPICH"},
+    {workers, "pmi", "", "Set all of mpiexec's PMI variables; with no-, let each worker be an MPI job of its own",
+     on_off},
     {workers, "horovod", "", "Serve Horovod's Gloo rendezvous, for hvd.init()"},
 
     {nodes, "nnodes", "N", "Nodes in the job, or MIN:MAX to start with as many as come (default 1, or srun's)", pet},

@@ -26,6 +26,7 @@ struct Order {
   std::string secret;
   std::string mark;  // what sets the node's messages to the front apart from the workers' output
   bool is_interactive = false;
+  std::optional<int> umask;
   std::optional<Posting> posting;  // not set under srun, where the step has it
 };
 

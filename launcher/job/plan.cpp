@@ -169,7 +169,8 @@ std::string line_for_other_nodes(const PlanInput& input, const RendezvousSpec& n
     if (!typed.find("master-port")) words.push_back(fmt::format("--master-port={}", nodes.port));
   }
   words.push_back(*input.line.program);
-  words.insert(words.end(), input.line.arguments.begin(), input.line.arguments.end());
+  // They may hold tokens, and this line goes into logs.
+  if (!input.line.arguments.empty()) words.emplace_back("ARGUMENTS");
   return shell_line(words);
 }
 

@@ -61,8 +61,10 @@ std::string file_name(const std::string& path) { return path.substr(path.rfind('
 std::string name_of(const std::string& program, const std::vector<std::string>& arguments) {
   const auto script =
       std::ranges::find_if(arguments, [](const std::string& word) { return word != "-u" && word != "-m"; });
-  const bool runs_script = file_name(program).starts_with("python") && !program.ends_with(".py") &&
-                           script != arguments.end() && !script->starts_with('-');
+  // The name goes into logs, where no argument of a program such as python_trainer may go.
+  const std::string name = file_name(program);
+  const bool is_python = name.starts_with("python") && name.find_first_not_of("0123456789.dmt", 6) == std::string::npos;
+  const bool runs_script = is_python && script != arguments.end() && !script->starts_with('-');
   return file_name(runs_script ? *script : program);
 }
 

@@ -42,13 +42,13 @@ CheckSpec plan_check(ProgramSpec& program, const Machine& machine) {
   return {static_cast<int>(machine.gpus(machine.environment).size()), script.value_or(program.executable)};
 }
 
-// At its top level.
-bool script_imports(const ProgramSpec& program, const Machine& machine, const std::string& module) {
+bool script_imports_horovod(const ProgramSpec& program, const Machine& machine) {
   const auto script = script_of(program);
   if (!script || machine.inspect(*script).head.empty()) return false;
   try {
-    const std::string text = "\n" + machine.read(*script, script_bytes_searched);
-    return text.find("\nimport " + module) != std::string::npos || text.find("\nfrom " + module) != std::string::npos;
+    return std::ranges::any_of(split(machine.read(*script, script_bytes_searched), '\n'), [](const std::string& line) {
+      return line.starts_with("import horovod") || line.starts_with("from horovod");
+    });
   } catch (const std::system_error&) {
     return false;
   }
@@ -76,7 +76,11 @@ void plan_services(const PlanInput& input, JobSpec& spec) {
     }
     spec.rendezvous.launcher_serves_store = true;
   }
+  // It names a descriptor of whatever started us, which no worker inherits. MPICH would prefer it to our port.
+  spec.environment.erase("PMI_FD");
   if (spec.workers == 1 && spec.rendezvous.max_nodes == 1) return;
+  spec.offers_horovod = !spec.serves_pmi && script_imports_horovod(spec.program, input.machine);
+  if (settings.find("pmi") && !spec.serves_pmi) return;
 
   const Mpi mpi = spec.program.obstacle ? Mpi::none : mpi_of(spec.program.executable, input.machine);
   if (mpi == Mpi::mpich && spec.rendezvous.launcher_serves_store) spec.serves_pmi = true;
@@ -87,18 +91,7 @@ void plan_services(const PlanInput& input, JobSpec& spec) {
                     "mpirun or srun, or build it with MPICH",
                     spec.program.executable)};
   }
-  if (spec.serves_pmi) return;
-  if (mpi == Mpi::mpich || script_imports(spec.program, input.machine, "mpi4py")) {
-    spec.notices.emplace_back(
-        "the program uses MPI, which will see each worker as a job of one; MPICH needs --pmi, and Open MPI needs "
-        "mpirun "
-        "or srun");
-  }
-  if (!spec.serves_horovod && script_imports(spec.program, input.machine, "horovod")) {
-    spec.notices.emplace_back(
-        "the script imports Horovod, which will see each worker as a job of one; add --horovod, or --pmi if Horovod "
-        "was built for MPICH only");
-  }
+  spec.offers_pmi = !spec.serves_pmi;
 }
 
 }  // namespace idistrun::job

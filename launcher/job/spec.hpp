@@ -138,6 +138,7 @@ struct HangSpec {
 struct FrontAddress {
   std::string mark;
   int node = 0;
+  bool is_under_srun = false;
 };
 
 struct JobSpec {
@@ -152,6 +153,9 @@ struct JobSpec {
 
   bool serves_horovod = false;
   bool serves_pmi = false;
+  // For workers that may turn out to need them, in a form that changes nothing for those that do not.
+  bool offers_horovod = false;
+  bool offers_pmi = false;
   std::optional<CheckSpec> check;
 
   int max_restarts = 0;

@@ -28,20 +28,27 @@ void add_horovod(const JobSpec& spec, const Seat& seat, int local_rank, Environm
                     {"HOROVOD_CROSS_RANK", to_string(having_it(seat.node_rank))},
                     {"HOROVOD_CROSS_SIZE", to_string(having_it(seat.node_count))},
                     {"HOROVOD_HOSTNAME", name + "-" + to_string(seat.node_rank)},
-                    {"HOROVOD_CONTROLLER", "gloo"},
-                    {"HOROVOD_CPU_OPERATIONS", "gloo"},
                     {"HOROVOD_GLOO_RENDEZVOUS_ADDR", seat.store_address},
-                    {"HOROVOD_GLOO_RENDEZVOUS_PORT", to_string(seat.store_port)},
-                    {"PYTHONUNBUFFERED", "1"}});
+                    {"HOROVOD_GLOO_RENDEZVOUS_PORT", to_string(seat.store_port)}});
+  // Left to itself, Horovod takes MPI if it was built with that, and else Gloo.
+  if (spec.serves_horovod) {
+    variables.insert({{"HOROVOD_CONTROLLER", "gloo"}, {"HOROVOD_CPU_OPERATIONS", "gloo"}, {"PYTHONUNBUFFERED", "1"}});
+  }
   if (!interfaces.empty()) variables.emplace("HOROVOD_GLOO_IFACE", interfaces.substr(0, interfaces.find(',')));
 }
 
 void add_pmi(const JobSpec& spec, const Seat& seat, int local_rank, Environment& variables) {
-  variables.insert({{"PMI_FD", to_string(pmi_descriptor)},
-                    {"PMI_RANK", to_string(seat.first_rank + local_rank)},
-                    {"PMI_SIZE", to_string(seat.world_size)},
-                    {"MPI_LOCALRANKID", to_string(local_rank)},
-                    {"MPI_LOCALNRANKS", to_string(spec.workers)}});
+  const std::string rank = to_string(seat.first_rank + local_rank);
+  if (spec.serves_pmi) {
+    variables.insert({{"PMI_FD", to_string(pmi_descriptor)},
+                      {"PMI_RANK", rank},
+                      {"PMI_SIZE", to_string(seat.world_size)},
+                      {"MPI_LOCALRANKID", to_string(local_rank)},
+                      {"MPI_LOCALNRANKS", to_string(spec.workers)}});
+  } else {
+    // Frameworks take each of those for a sign of mpiexec, but neither of these.
+    variables.insert({{"PMI_PORT", "127.0.0.1:" + to_string(seat.pmi_port)}, {"PMI_ID", rank}});
+  }
   if (seat.world_size > 1) variables.emplace("OMPI_MCA_pml", idist::variables::open_mpi_refusal);
 }
 
@@ -95,8 +102,8 @@ Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_ra
     if (!spec.rendezvous.interfaces.empty()) variables["TP_SOCKET_IFNAME"] = first;
     unless_inherited("TP_SOCKET_IFNAME", first);
   }
-  if (spec.serves_horovod) add_horovod(spec, seat, local_rank, variables);
-  if (spec.serves_pmi) add_pmi(spec, seat, local_rank, variables);
+  if (spec.serves_horovod || spec.offers_horovod) add_horovod(spec, seat, local_rank, variables);
+  if (spec.serves_pmi || has_pmi_port(spec, seat)) add_pmi(spec, seat, local_rank, variables);
   if (!spec.visible_devices.empty()) {
     variables["CUDA_VISIBLE_DEVICES"] = spec.visible_devices.at(local_rank);
     variables[names::local_rank] = "0";

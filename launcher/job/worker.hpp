@@ -27,8 +27,11 @@ struct Seat {
   std::string store_address;  // a literal. With this port it leads to the launcher's store, also if rank 0 serves one
   int store_port = 0;
   bool launcher_serves_store = true;
+  int pmi_port = 0;
   std::string interface;  // the one that reaches the other nodes; empty if unknown
 };
+
+inline bool has_pmi_port(const JobSpec& spec, const Seat& seat) { return spec.offers_pmi && seat.world_size > 1; }
 
 std::vector<std::string> worker_command(const JobSpec& spec, int local_rank);
 

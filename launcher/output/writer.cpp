@@ -35,6 +35,12 @@ ssize_t write_patiently(int descriptor, std::string_view bytes) {
   }
 }
 
+// NFS reports a full disk or quota at any close of the file, also that of a duplicate.
+int held_back_error(int descriptor) {
+  const int duplicate = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+  return duplicate >= 0 && close(duplicate) != 0 && errno != EINTR ? errno : 0;
+}
+
 }  // namespace
 
 Destination::~Destination() {
@@ -45,7 +51,7 @@ int Destination::write_some(std::string_view& bytes) {
   const int flags = O_WRONLY | O_CREAT | O_CLOEXEC | (mode_ == Mode::append ? O_APPEND : O_TRUNC);
   if (descriptor_ < 0) descriptor_ = open(name_.c_str(), flags, 0666);
   if (descriptor_ < 0) return errno;
-  if (bytes.empty()) return 0;
+  if (bytes.empty()) return held_back_error(descriptor_);
   if (torn_ && write_patiently(descriptor_, "\n") < 0) return errno;
   if (std::exchange(torn_, false)) mid_line_ = false;
 
@@ -66,13 +72,13 @@ int Destination::write_some(std::string_view& bytes) {
 
 void Writer::start() { std::thread(&Writer::run, this).detach(); }
 
-void Writer::write(const std::shared_ptr<Destination>& destination, std::string_view bytes) {
+void Writer::write(const std::shared_ptr<Destination>& destination, std::string_view bytes, std::size_t limit) {
   std::unique_lock lock(mutex_);
-  if (queued_bytes_ > queue_limit) {
+  if (queued_bytes_ > limit) {
     lock.unlock();
     return report(*destination, ENOBUFS);
   }
-  if (queue_.empty() || queue_.back().destination != destination ||
+  if (bytes.empty() || queue_.empty() || queue_.back().destination != destination ||
       queue_.back().bytes.size() + bytes.size() > piece_size) {
     queue_.push_back({destination, {}});
   }
@@ -83,9 +89,9 @@ void Writer::write(const std::shared_ptr<Destination>& destination, std::string_
   work_.notify_one();
 }
 
-bool Writer::is_full() {
+bool Writer::is_full(std::size_t pause_size) {
   const std::lock_guard lock(mutex_);
-  const bool full = queued_bytes_ >= queue_pause_size;
+  const bool full = queued_bytes_ >= pause_size;
   awaited_ = awaited_ || full;
   return full;
 }

@@ -14,9 +14,12 @@
 
 namespace idistrun::output {
 
-// Callers stop producing at the first. Only the last words of workers that have exited can go on to the second.
+// Callers stop producing at the first size, or at the second while workers are ending. Only the last words of those
+// that have exited can go on to the limit. The launcher's own messages have room beyond it.
 inline constexpr std::size_t queue_pause_size = std::size_t{1} << 20;
+inline constexpr std::size_t ending_pause_size = std::size_t{32} << 20;
 inline constexpr std::size_t queue_limit = std::size_t{64} << 20;
+inline constexpr std::size_t message_queue_limit = queue_limit + (std::size_t{16} << 20);
 
 // Used by the writer's thread only, apart from its name.
 class Destination {
@@ -35,6 +38,7 @@ class Destination {
   const std::string& name() const { return name_; }
 
   // Writes at least one of the bytes, if there are any, and removes what it wrote. Returns an errno value, or 0.
+  // With no bytes, it learns of an error that a file server has held back until the file is closed.
   int write_some(std::string_view& bytes);
 
  private:
@@ -59,9 +63,9 @@ class Writer {
 
   // Starts the thread, once, before the first write. Throws std::system_error.
   void start();
-  void write(const std::shared_ptr<Destination>& destination, std::string_view bytes);
+  void write(const std::shared_ptr<Destination>& destination, std::string_view bytes, std::size_t limit = queue_limit);
 
-  bool is_full();
+  bool is_full(std::size_t pause_size = queue_pause_size);
   bool is_empty();
   std::uint64_t bytes_written();
 

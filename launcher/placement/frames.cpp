@@ -39,6 +39,8 @@ void read_entry(const std::string& tag, Fields& fields, job::Order& order) {
     order.line.settings.add(first, {fields.next(), fields.next()});
   } else if (const auto rank = job::parse_integer(first, 0, INT_MAX); tag == "posting" && rank) {
     order.posting = job::Posting{fields.next(), *rank, {fields.next()}};
+  } else if (const auto mask = job::parse_integer(first, 0, 0777); tag == "umask" && mask) {
+    order.umask = mask;
   } else if (tag == "listens" && order.posting) {
     order.posting->listens = true;
   } else if (tag == "contact" && order.posting) {
@@ -62,7 +64,7 @@ std::size_t frame_size(std::string_view bytes) {
   if (bytes.size() < frame_header_size) return frame_header_size;
   std::size_t size = 0;
   for (const char byte : bytes.substr(1, frame_header_size - 1)) size = size << 8 | static_cast<unsigned char>(byte);
-  if (size > front_frame_limit || std::string_view("HOSFIR").find(bytes[0]) == std::string_view::npos) throw BadFrame();
+  if (size > front_frame_limit || std::string_view("HOSFI").find(bytes[0]) == std::string_view::npos) throw BadFrame();
   return frame_header_size + size;
 }
 
@@ -80,6 +82,7 @@ std::string encode(const job::Order& order) {
     for (const std::string_view field : fields) bytes.append(field) += '\0';
   };
   put({order_version, order.line.launcher, order.folder, order.secret, order.mark, order.is_interactive ? "1" : ""});
+  if (order.umask) put({"umask", std::to_string(*order.umask)});
   if (order.line.program) put({"program", *order.line.program});
   for (const std::string& argument : order.line.arguments) put({"argument", argument});
   for (const auto& [name, value] : order.environment) put({"variable", name, value});

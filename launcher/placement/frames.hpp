@@ -15,17 +15,13 @@ namespace idistrun::placement {
 inline constexpr std::size_t frame_header_size = 5;
 inline constexpr std::size_t front_frame_limit = std::size_t{64} << 20;
 
-// The most input that a front sends ahead of a node's workers. So the stream never waits for them, and signals pass.
-inline constexpr std::size_t input_window = std::size_t{1} << 20;
-
 struct Frame {
   enum class Kind : char {
     heartbeat = 'H',
     order = 'O',
     signal = 'S',        // its number, in one byte
     signal_first = 'F',  // the same for node 0 alone, which passes it on
-    input = 'I',         // for the workers; empty at its end
-    reader = 'R',        // in an elastic job, the node that input is for from here on, in digits
+    input = 'I',         // for the workers
   };
 
   Kind kind = Kind::heartbeat;

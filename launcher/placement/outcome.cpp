@@ -18,7 +18,7 @@ std::string as_verdict(const std::string& text) {
 
 }  // namespace
 
-std::optional<std::string> Outcome::hear(const Report& report) {
+std::optional<std::string> Outcome::hear(const Report& report, int carrier) {
   switch (report.kind) {
     case Report::Kind::of_node:
       return report.text;
@@ -30,6 +30,10 @@ std::optional<std::string> Outcome::hear(const Report& report) {
       break;
     case Report::Kind::verdict:
       verdicts_[report.node] = {report.code, report.text};
+      if (started_.contains(report.node)) finishers_.insert(carrier);
+      break;
+    case Report::Kind::lost_output:
+      if (!lost_output_) lost_output_ = {report.code, report.text};
       break;
     case Report::Kind::gave_up:
     case Report::Kind::left:
@@ -42,8 +46,7 @@ std::optional<std::string> Outcome::hear(const Report& report) {
       return spec_.uses_srun() && verdicts_.empty() ? std::optional(report.text) : std::nullopt;
     case Report::Kind::joined:
     case Report::Kind::coordinates:
-    case Report::Kind::reads:
-    case Report::Kind::took_input:
+    case Report::Kind::intake:
       break;
   }
   return std::nullopt;
@@ -51,17 +54,26 @@ std::optional<std::string> Outcome::hear(const Report& report) {
 
 std::optional<std::string> Outcome::carrier_ended(int index, int code) {
   const bool is_srun = spec_.uses_srun();
-  if (!is_srun && spec_.first.rendezvous.is_elastic) return std::nullopt;  // the Fleet speaks of those
+  const bool is_elastic = spec_.first.rendezvous.is_elastic;
+  const std::string loss = is_srun ? fmt::format("srun ended with code {}", code)
+                                   : fmt::format("the connection to {} ended with code {}",
+                                                 is_elastic ? "a host" : spec_.nodes[index].host.name, code);
+  // A verdict can overtake the output before it. Only a clean end shows that all of that has come.
+  if (code != 0 && (!is_elastic || (!is_srun && finishers_.contains(index)))) doubt_output(loss);
+  if (!is_srun && is_elastic) return std::nullopt;  // the Fleet speaks of those
   if (is_doomed() || (is_srun ? !verdicts_.empty() : verdicts_.contains(index))) return std::nullopt;
-  const std::string loss =
-      is_srun ? fmt::format("srun ended with code {}", code)
-              : fmt::format("the connection to {} ended with code {}", spec_.nodes[index].host.name, code);
   if (!has_started()) {
     fail(loss + " before the job started");
     return std::nullopt;
   }
   if (first_loss_.empty()) first_loss_ = loss;
   return is_srun ? std::nullopt : std::optional(loss + "; that node kills its workers by itself");
+}
+
+void Outcome::doubt_output(const std::string& cause) {
+  if (lost_output_) return;
+  lost_output_ = {idist::exit_codes::launcher_failure,
+                  "root cause: " + cause + "; the workers succeeded, but some of their output may be lost"};
 }
 
 void Outcome::fail(const std::string& reason, int code) { failures_.push_back({code, reason}); }
@@ -72,9 +84,15 @@ void Outcome::interrupt(int signal) {
 
 void Outcome::give_up() {
   if (first_loss_.empty()) first_loss_ = "the job did not stop when it was told to";
+  doubt_output("the front stopped waiting for its nodes");
 }
 
 Outcome::Result Outcome::result() const {
+  const Result result = jobs_result();
+  return result.code == 0 ? lost_output_.value_or(result) : result;
+}
+
+Outcome::Result Outcome::jobs_result() const {
   if (is_pausing_ && !has_started()) {
     return {idist::stop_request::exit_code,
             "stopped on request: SIGUSR1 came before the job started; start the job again to go on"};

@@ -23,7 +23,7 @@ class Outcome {
   explicit Outcome(const job::FrontSpec& spec) : spec_(spec) {}
 
   // Both may return something to tell the user now.
-  std::optional<std::string> hear(const Report& report);
+  std::optional<std::string> hear(const Report& report, int carrier = 0);
   std::optional<std::string> carrier_ended(int index, int code);
 
   // These two are for before the job has started.
@@ -42,10 +42,15 @@ class Outcome {
   Result result() const;
 
  private:
+  void doubt_output(const std::string& cause);
+  Result jobs_result() const;
+
   const job::FrontSpec& spec_;
   std::set<int> started_;
   std::map<int, Result> verdicts_;     // by node
   std::optional<Result> last_leaver_;  // of an elastic job; it counts only if no node brings the job's verdict
+  std::optional<Result> lost_output_;  // takes the place of a success
+  std::set<int> finishers_;            // the carriers of nodes that have run workers, and brought the verdict
   std::vector<Result> failures_;
   std::set<std::string> shown_;
   std::string first_loss_;

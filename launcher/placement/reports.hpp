@@ -18,8 +18,8 @@ struct Report {
     joined = 'm',       // an elastic job. The code is the node's workers
     coordinates = 'c',  // an elastic job, as of now
     started = 's',      // the job has
-    took_input = 'i',   // half a window more
-    reads = 'r',        // in an elastic job, this generation's input is for this node
+    intake = 'i',       // the text is an Intake
+    lost_output = 'o',  // the text takes the place of a success
     left = 'l',         // an elastic job, which may go on
     verdict = 'v',
     gave_up = 'g',  // before the job started, which it now never can
@@ -27,7 +27,7 @@ struct Report {
 
   Kind kind = Kind::of_node;
   int node = 0;
-  int code = 0;  // for the last three, an exit code
+  int code = 0;  // for the last four, an exit code
   std::string text;
 
   bool operator==(const Report&) const = default;

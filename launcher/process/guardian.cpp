@@ -23,6 +23,16 @@ pid_t guardian_pid = 0;
 
 int dismissal_signal() { return SIGRTMIN; }
 
+// SIGCHLD has the lower number, and so is taken first even if it came later.
+bool is_dismissal_pending(pid_t agent) {
+  sigset_t dismissal;
+  sigemptyset(&dismissal);
+  sigaddset(&dismissal, dismissal_signal());
+  siginfo_t info{};
+  const timespec no_wait{};
+  return sigtimedwait(&dismissal, &info, &no_wait) > 0 && info.si_pid == agent;
+}
+
 // Blocking, unlike a handler or SIG_IGN, is undone for a worker by one call, and leaves inherited dispositions alone.
 sigset_t block(const std::set<int>& signals) {
   sigset_t watched;
@@ -122,10 +132,10 @@ Exit forward_until_exit(pid_t agent, const sigset_t& watched, int lifeline, cons
     if (number == SIGCHLD) {
       watch.note_child_signal();
       while (const auto exit = reap_one()) {
-        if (exit->pid == agent) return *exit;
+        if (exit->pid == agent) return is_dismissal_pending(agent) ? Exit{.code = exit->code} : *exit;
       }
     } else if (number == dismissal_signal()) {
-      if (info.si_pid == agent) return {.pid = agent};
+      if (info.si_pid == agent) return {.code = info.si_value.sival_int};
     } else if (number > 0) {
       const Forwarded forwarded{number, info.si_pid};
       // A full lifeline means thousands of unread signals, and one more adds nothing.
@@ -145,8 +155,8 @@ void defer_user_signals() {
   sigprocmask(SIG_BLOCK, &deferred, nullptr);
 }
 
-void dismiss_guardian() {
-  if (getppid() == guardian_pid) kill(guardian_pid, dismissal_signal());
+void dismiss_guardian(int code) {
+  if (getppid() == guardian_pid) sigqueue(guardian_pid, dismissal_signal(), {.sival_int = code});
 }
 
 Exit guard(const GuardPolicy& policy, const std::function<void(AgentLines)>& agent) {
@@ -176,7 +186,8 @@ Exit guard(const GuardPolicy& policy, const std::function<void(AgentLines)>& age
 
   sigaddset(&watched, dismissal_signal());
   const Exit exit = forward_until_exit(pid, watched, lifeline.write_end.get(), policy);
-  if (exit.code != 0 || exit.signal != 0) {
+  const bool is_dismissed = exit.pid == 0;
+  if (!is_dismissed && (exit.code != 0 || exit.signal != 0)) {
     kill_descendants(kill_patience, [&](const Descendant& child) {
       return child.session == getsid(0) || std::ranges::count(inherited, child.session, &Descendant::session) > 0;
     });

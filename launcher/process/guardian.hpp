@@ -48,7 +48,7 @@ void defer_user_signals();
 // thread may exist yet.
 Exit guard(const GuardPolicy& policy, const std::function<void(AgentLines)>& agent);
 
-// For an agent that stays behind after a success: its guardian returns as if it had exited with 0.
-void dismiss_guardian();
+// For an agent that stays behind after a success: its guardian returns `code`, and kills nothing.
+void dismiss_guardian(int code);
 
 }  // namespace idistrun::process

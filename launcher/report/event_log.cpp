@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <utility>
 
 #include "launcher/report/wording.hpp"
@@ -147,6 +148,7 @@ void EventLog::take(const Event& event) {
     launch(event, live).program = keep(event.text("program"));
     return;
   }
+  if (kind == "lost_output") return take_loss(event);
   if (kind != "join" && kind != "signal" && kind != "warning" && kind != "verdict") {
     ++file_.unknown;
     return;
@@ -166,6 +168,17 @@ void EventLog::take(const Event& event) {
     launcher.next_reason = keep(*reason);
   } else {
     launcher.remarks.push_back({event.time(), keep(event.text("text"))});
+  }
+}
+
+// It follows the verdict of a success, and takes its place.
+void EventLog::take_loss(const Event& event) {
+  constexpr std::size_t most_searched = 4096;
+  for (Launcher& launcher : launchers_ | std::views::reverse | std::views::take(most_searched)) {
+    if (launcher.host != event.text("host") || launcher.run_id != event.text("run_id")) continue;
+    if (!launcher.verdict || launcher.verdict->code != 0) continue;
+    launcher.verdict = {{launcher.verdict->time, keep(event.text("text"))}, event.count("code")};
+    return;
   }
 }
 

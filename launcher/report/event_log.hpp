@@ -94,6 +94,7 @@ class EventLog {
   bool take_line();
   bool take_text(std::string_view text);
   void take(const Event& event);
+  void take_loss(const Event& event);
   void take_generation(const Event& event, Candidates& live);
   void take_worker(const Event& event, const Candidates& live);
   Launcher& launch(const Event& event, Candidates& live);

@@ -33,6 +33,13 @@ std::string process_mapping(const std::vector<int>& sizes) {
   return text + ")";
 }
 
+int size_of(const PmiWorld& world) { return std::accumulate(world.node_sizes.begin(), world.node_sizes.end(), 0); }
+
+int number_in(std::string_view digits, int fallback) {
+  std::from_chars(digits.begin(), digits.end(), fallback);
+  return fallback;
+}
+
 }  // namespace
 
 PmiRequest read_pmi(std::string_view line, const PmiWorld& world) {
@@ -40,6 +47,7 @@ PmiRequest read_pmi(std::string_view line, const PmiWorld& world) {
   auto words = words_of(line);
   const std::string_view command = words["cmd"];
   const auto reply = [](Kind kind, const std::string& text) { return PmiRequest{.kind = kind, .reply = text + "\n"}; };
+  if (command == "initack") return {.kind = Kind::greeting, .rank = number_in(words["pmiid"], -1)};
   if (command == "init") {
     const int code = words["pmi_version"] == "1" ? 0 : -1;
     return reply(Kind::init, fmt::format("cmd=response_to_init pmi_version=1 pmi_subversion=1 rc={}", code));
@@ -51,16 +59,10 @@ PmiRequest read_pmi(std::string_view line, const PmiWorld& world) {
   if (command == "get_appnum") return reply(Kind::other, "cmd=appnum appnum=0 rc=0");
   if (command == "get_my_kvsname") return reply(Kind::other, "cmd=my_kvsname kvsname=" + world.name + " rc=0");
   if (command == "get_universe_size") {
-    const int size = std::accumulate(world.node_sizes.begin(), world.node_sizes.end(), 0);
-    return reply(Kind::other, fmt::format("cmd=universe_size size={} rc=0", size));
+    return reply(Kind::other, fmt::format("cmd=universe_size size={} rc=0", size_of(world)));
   }
   if (command == "barrier_in") return {Kind::barrier};
-  if (command == "abort") {
-    const std::string_view digits = words["exitcode"];
-    int code = 0;
-    std::from_chars(digits.begin(), digits.end(), code);
-    return {.kind = Kind::abort, .code = std::max(1, code & 0xff)};
-  }
+  if (command == "abort") return {.kind = Kind::abort, .code = std::max(1, number_in(words["exitcode"], 0) & 0xff)};
   if (command == "finalize") return reply(Kind::finalize, "cmd=finalize_ack rc=0");
   if (command == "publish_name" || command == "unpublish_name" || command == "lookup_name") {
     return reply(Kind::other,
@@ -82,6 +84,10 @@ std::vector<std::string> mpich_segments(std::string_view world_name, int node_ra
   for (const char c : world_name) hash = (hash ^ static_cast<unsigned char>(c)) * 16777619U;
   return {fmt::format("/dev/shm/mpich_shm_{:x}_{}", hash, node_rank),
           fmt::format("/dev/shm/mpich_vci_{:x}_{}", hash, node_rank)};
+}
+
+std::string pmi_greeting_reply(int rank, const PmiWorld& world) {
+  return fmt::format("cmd=initack\ncmd=set size={}\ncmd=set rank={}\ncmd=set debug=0\n", size_of(world), rank);
 }
 
 std::string pmi_get_reply(const std::string* value) {

@@ -17,12 +17,13 @@ struct PmiWorld {
 };
 
 struct PmiRequest {
-  enum class Kind { other, init, put, get, barrier, finalize, abort, junk };
+  enum class Kind { other, greeting, init, put, get, barrier, finalize, abort, junk };
 
   Kind kind = Kind::other;
   std::string key;
   std::string value;
   std::string reply;  // unless it has to wait for the store
+  int rank = -1;      // that a greeting names
   int code = 0;       // an abort's, as an exit code that is never 0
 };
 
@@ -30,6 +31,9 @@ PmiRequest read_pmi(std::string_view line, const PmiWorld& world);
 
 // The files that MPICH 5 leaves on a node unless its ranks reach MPI_Finalize.
 std::vector<std::string> mpich_segments(std::string_view world_name, int node_rank);
+
+// A process that has called the port in PMI_PORT greets with its PMI_ID, and learns its place from this.
+std::string pmi_greeting_reply(int rank, const PmiWorld& world);
 
 // `value` is null if the key was never put.
 std::string pmi_get_reply(const std::string* value);

@@ -130,7 +130,9 @@ def test_a_node_that_never_starts_is_named_and_times_out(cluster):
     status = "2 of 3 nodes joined (n1, n2); missing: node rank 1"
     assert re.search(re.escape(status) + r"; giving up in \d s\n", first.err)
     assert (
-        "on the other nodes, run: " in first.err and "--node-rank=ITS_RANK" in first.err and "echo 'a b'" in first.err
+        "on the other nodes, run: " in first.err
+        and "--node-rank=ITS_RANK" in first.err
+        and "echo ARGUMENTS" in first.err
     )
     assert first.err.endswith(f"idistrun: rendezvous timed out: {status}\n")
     assert second.wait(125).err.endswith(f"idistrun: rendezvous timed out: {status}\n")

@@ -227,6 +227,11 @@ def test_a_signal_for_the_batch_script_reaches_the_workers(cluster, head):
     assert sorted(re.findall(r"usr1 (\d)", output.read_text())) == list("0123")
 
 
+def test_a_sweep_loop_in_an_allocation_keeps_the_lines_that_no_worker_reads(head):
+    job = shlex.join(map(str, [*LAUNCH, *sh("[ $RANK != 0 ] || { read b; echo $0 $b; }")]))
+    assert head.run(*SALLOC, *sh(f"seq 4 | while read a; do {job} $a; done")).out == "1 2\n3 4\n"
+
+
 def test_stdin_and_killing_the_front_in_an_allocation(cluster, head):
     worker = shlex.join(map(str, [*LAUNCH, *sh("setsid sleep 1000 & echo got $RANK $(cat); sleep 1000")]))
     job = head.start(*SALLOC, *sh(f"echo text | {worker} & echo front $!; {UNTIL_GO}"))

@@ -88,6 +88,19 @@ def test_the_folder_variables_and_arguments_arrive_unchanged(cluster, front):
     assert not list(cluster.folder.rglob("made"))
 
 
+@pytest.mark.parametrize("mask", [0o077, 0o002], ids=oct)
+def test_the_umask_holds_for_the_workers_and_the_logs(cluster, front, mask):
+    job = f"{IDISTRUN} -H n1,n2 --log-dir logs -r 3 --events events sh -c 'touch made$RANK'"
+    front.run(*sh(f"umask {mask:o}; mkdir work; cd work; {job}"))
+    files = [path for path in (cluster.folder / "work").rglob("*") if path.is_file()]
+    assert len(files) == 7 and {path.stat().st_mode & 0o777 for path in files} == {0o666 & ~mask}
+
+
+def test_a_sweep_loop_keeps_the_lines_that_no_worker_reads(front):
+    job = f"{IDISTRUN} -H n1,n2 --stdin 1 sh -c '[ $RANK = 0 ] || {{ read b; echo $0 $b; }}' $a"
+    assert front.run(*sh(f"seq 4 | while read a; do {job}; done")).out == "1 2\n3 4\n"
+
+
 def test_no_value_or_secret_is_on_a_command_line(cluster, front):
     env_file = cluster.write("env", "TOKEN=hidden-token\n")
     worker = sh(f'echo "ready ${{#TOKEN}} ${{#KEY}} ${{#IDIST_SECRET}}"; {UNTIL_GO}')

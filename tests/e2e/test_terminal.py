@@ -31,6 +31,21 @@ def test_pdb_prompts_at_once_and_answers(local):
     assert terminal.wait().raw.count("done") == 2
 
 
+def test_a_front_passes_on_typed_lines_and_the_end_of_input(local):
+    terminal = Terminal(
+        local,
+        IDISTRUN,
+        "-H",
+        "localhost:1,127.0.0.1:1",
+        *sh("[ $RANK = 1 ] && exit; while read a; do echo got $a; done; echo over"),
+    )
+    for word in ["one", "two"]:
+        terminal.type(word + "\n")
+        terminal.wait_for("got " + word)
+    terminal.type("\x04")
+    assert "over" in terminal.wait().raw
+
+
 def test_a_tqdm_bar_is_live_and_lines_scroll_past_it(local):
     script = local.write(
         "bar.py",

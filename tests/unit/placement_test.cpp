@@ -60,6 +60,24 @@ TEST_CASE("a front says the job's messages once, and prefers a verdict to a lost
   CHECK(std::pair(outcome.result().code, outcome.result().text) == std::pair<int, std::string>(7, "why"));
 }
 
+TEST_CASE("a success counts only if every node's output has come") {
+  const auto front = plan<job::FrontSpec>("-H a,b a.py");
+  placement::Outcome outcome(front);
+  for (const int node : {0, 1}) {
+    outcome.hear({Report::Kind::started, node}, node);
+    outcome.hear({Report::Kind::verdict, node}, node);
+  }
+  outcome.carrier_ended(0, 0);
+  CHECK(outcome.result().code == 0);
+  SECTION("a node says what it lost") {
+    outcome.hear({Report::Kind::lost_output, 1, 125, "a full disk"}, 1);
+    outcome.carrier_ended(1, 125);
+    CHECK(outcome.result().text == "a full disk");
+  }
+  SECTION("a connection breaks after its verdict") { outcome.carrier_ended(1, 255); }
+  CHECK(outcome.result().code == 125);
+}
+
 TEST_CASE("the script for ssh needs no quoting that csh or fish would read otherwise") {
   const std::string script = placement::bootstrap_script({"/it's/here", "content", "idistrun 1", "Linux x86_64"});
   CHECK(script.find_first_of("'\\!\n") == std::string::npos);

@@ -37,6 +37,9 @@ class Differences:
         self.argv = sys.argv
         self.stand_in: Callable[[], object] = lambda: None
         self.edited_argv = False
+        # MPI_Init is native code, and would make the server a job of one. With these set to nonsense, it fails.
+        has_mpi = "PMI_PORT" in variables or "PMI_FD" in variables
+        self.mpi_stoppers = [name for name in ("PMI_PORT", "OMPI_MCA_pml") if has_mpi and name not in os.environ]
 
     def reject(self, module: str, what: str) -> NoReturn:
         self.refuse(f"{module} uses {what} when it is imported, which differs between workers or restarts")
@@ -61,6 +64,8 @@ class Differences:
         # A module that goes through all variables must not come upon one that was inherited.
         for name in self.variables:
             vars(os.environ)["_data"].pop(os.fsencode(name), None)
+        for name in self.mpi_stoppers:
+            os.putenv(name, "MPI_cannot_be_preloaded")
         self.mapping.__getitem__ = look_up
         if self.arguments_vary:
             sys.argv = Arguments(self.argv)
@@ -68,6 +73,8 @@ class Differences:
 
     def __exit__(self, *error: object) -> None:
         self.mapping.__getitem__ = self.look_up
+        for name in self.mpi_stoppers:
+            os.unsetenv(name)
         if self.arguments_vary:
             self.edited_argv = sys.argv is not self.stand_in() or sys.argv != self.argv
             sys.argv = self.argv

@@ -1,0 +1,30 @@
+// MPI_Init waits for every rank, for ever. This says so when that takes long, and fails the job when it cannot end.
+#pragma once
+
+#include "launcher/agent/survey.hpp"
+
+namespace idistrun::agent {
+
+// Must live as long as the event loop runs.
+class MpiWatch {
+ public:
+  MpiWatch(const boost::asio::any_io_executor& executor, Journal& journal, WorkerGroup& workers, Survey& survey);
+
+  // A process on this node has just called MPI_Init.
+  void watch(const job::Seat& seat);
+
+ private:
+  void look();
+  void judge(const diagnosis::Snapshot& job);
+  void fail(int rank, const std::string& what);
+
+  Journal& journal_;
+  WorkerGroup& workers_;
+  Survey& survey_;
+  net::Alarm alarm_;
+  job::Seat seat_;
+  net::Alarm::Time began_;
+  bool has_warned_ = false;
+};
+
+}  // namespace idistrun::agent
