@@ -2,9 +2,21 @@
 
 import os
 import shutil
+import stat
+from dataclasses import dataclass
 
 from .cluster import SYSTEM_PATH
 from .process import wait_until
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a node pretends to have. `gpus` has the type of each GPU."""
+
+    sockets: int = 1
+    cores: int = 4
+    threads: int = 1
+    gpus: tuple[str, ...] = ()
 
 
 class Slurm:
@@ -16,14 +28,14 @@ class Slurm:
                 return f"SLURM needs the program '{program}'"
         return None if os.geteuid() == 0 else "SLURM's daemons need root"
 
-    def __init__(self, cluster):
-        """The first node also runs the controller."""
+    def __init__(self, cluster, hardware=None):
+        """The first node also runs the controller. `hardware` is by node name, and makes memory a resource too."""
         self._cluster = cluster
         self._daemons = []
         self._state = state = cluster.folder / "slurm"
         self.head = cluster.nodes[0]
-        names = ",".join(node.name for node in cluster.nodes)
         cluster.write("slurm/cgroup.conf", "CgroupPlugin=cgroup/v1\n")
+        self._equip({node: (hardware or {}).get(node.name, Hardware()) for node in cluster.nodes})
         cluster.environment["SLURM_CONF"] = str(
             cluster.write(
                 "slurm/slurm.conf",
@@ -40,16 +52,48 @@ class Slurm:
                 MpiDefault=none
                 ProctrackType=proctrack/linuxproc
                 TaskPlugin=task/none
-                SchedulerParameters=sched_interval=1
+                SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0
                 SelectType=select/cons_tres
-                SelectTypeParameters=CR_CPU
+                SelectTypeParameters={"CR_Core_Memory" if hardware else "CR_CPU"}
+                DefMemPerCPU=10
+                GresTypes=gpu,nic
                 JobAcctGatherType=jobacct_gather/none
                 SlurmdParameters=config_overrides
-                NodeName={names} CPUs=4
+                Include {state}/nodes.conf
                 PartitionName=all Nodes=ALL Default=YES State=UP
                 """,
             )
         )
+
+    def _equip(self, hardware):
+        nodes, devices = [], []
+        for node, has in hardware.items():
+            shape = f"Sockets={has.sockets} CoresPerSocket={has.cores} ThreadsPerCore={has.threads}"
+            nodes.append(f"NodeName={node.name} {shape} RealMemory=1000")
+            if not has.gpus:
+                continue
+            nodes[-1] += " Gres=nic:1" + "".join(f",gpu:{k}:{has.gpus.count(k)}" for k in dict.fromkeys(has.gpus))
+            devices.append(f"NodeName={node.name} Name=nic File={self._device(f'{node.name}-nic0')}")
+            for i, kind in enumerate(has.gpus):
+                devices.append(f"NodeName={node.name} Name=gpu Type={kind} File={self._device(f'{node.name}-gpu{i}')}")
+            # The launcher counts AMD's GPUs in sysfs, so these need no driver. It must not find a real one first.
+            node.namespaces.configure(
+                """
+                mount -t tmpfs devices /sys/class
+                for i in $(seq "$1"); do
+                    mkdir -p /sys/class/kfd/kfd/topology/nodes/$i
+                    echo $i > /sys/class/kfd/kfd/topology/nodes/$i/gpu_id
+                done
+                """,
+                len(has.gpus),
+            )
+            self._cluster.environment["LD_LIBRARY_PATH"] = str(self._cluster.write("slurm/lib/libcuda.so.1", "").parent)
+        self._cluster.write("slurm/nodes.conf", "".join(f"{line}\n" for line in nodes))
+        self._cluster.write("slurm/gres.conf", "".join(f"{line}\n" for line in devices))
+
+    def _device(self, name):
+        os.mknod(self._state / name, stat.S_IFCHR, os.stat(os.devnull).st_rdev)
+        return self._state / name
 
     def __enter__(self):
         state = self._state
