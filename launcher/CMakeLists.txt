@@ -31,6 +31,11 @@ target_sources(idist_agent PRIVATE agent/hang_watch.cpp agent/inspection.cpp age
                                    agent/probe.cpp agent/python_hook.cpp agent/python_probe.cpp agent/status_client.cpp
                                    agent/mpi_watch.cpp agent/survey.cpp)
 
+# torchrun's own options and watchdogs, and srun.
+target_sources(idist_job PRIVATE job/plan_srun.cpp job/plan_torchrun.cpp)
+target_sources(idist_diagnosis PRIVATE diagnosis/timers.cpp)
+target_sources(idist_agent PRIVATE agent/watchdog.cpp)
+
 # --preload.
 target_sources(idist_job PRIVATE job/plan_preload.cpp job/preload.cpp)
 target_sources(idist_process PRIVATE process/fork_line.cpp)

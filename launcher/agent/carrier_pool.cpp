@@ -61,7 +61,7 @@ void CarrierPool::start_srun() {
       placement::Report::Kind::gave_up, 0, idist::exit_codes::launcher_failure,
       "a node lacks " + binary_.path + "; put idistrun on a file system that all nodes share"};
   carry(0, placement::srun_command(spec_, binary_.path, encode(missing, site_.mark)), spec_.carrier,
-        placement::srun_environment(spec_.environment));
+        placement::srun_environment(spec_));
 }
 
 void CarrierPool::call(int carrier, const job::FrontSpec::Node& node) {

@@ -255,9 +255,11 @@ void run_front(const job::FrontSpec& spec, const std::string& version, process::
 }
 
 std::string describe_carriers(const job::FrontSpec& spec) {
-  if (spec.uses_srun())
-    return "started by: " + job::shell_line(placement::srun_command(spec, own_path(), "...")) + "\n";
   std::string text;
+  if (spec.uses_srun()) {
+    for (const auto& [name, value] : placement::srun_variables(spec)) text += fmt::format("{}={} ", name, value);
+    return "started by: " + text + job::shell_line(placement::srun_command(spec, own_path(), "...")) + "\n";
+  }
   for (const job::FrontSpec::Node& node : spec.nodes) {
     const std::string command = job::shell_line(placement::ssh_command(spec, node.host, "..."));
     text += fmt::format("{} is started {}\n", node.host.name, node.is_local ? "here" : "by: " + command);

@@ -30,6 +30,7 @@ Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::
       survey_(executor, ranks_, send_),
       hangs_(spec.hangs, journal, workers, survey_, send_),
       mpi_(executor, journal, workers, survey_),
+      watchdog_(executor, spec.watchdog, workers),
       acceptor_(executor),
       accept_again_(executor, [this] { accept(); }) {
   try {
@@ -45,6 +46,7 @@ void Inspection::begin(const job::Seat& seat) {
   ranks_.begin(seat);
   survey_.begin(seat);
   hangs_.begin(seat);
+  watchdog_.begin();
 }
 
 void Inspection::hear(const membership::Note& note) {

@@ -6,6 +6,7 @@
 
 #include "launcher/agent/hang_watch.hpp"
 #include "launcher/agent/mpi_watch.hpp"
+#include "launcher/agent/watchdog.hpp"
 
 namespace idistrun::agent {
 
@@ -38,6 +39,7 @@ class Inspection {
   Survey survey_;
   HangWatch hangs_;
   MpiWatch mpi_;
+  Watchdog watchdog_;
   boost::asio::local::stream_protocol::acceptor acceptor_;
   net::Alarm accept_again_;
   std::deque<std::weak_ptr<LocalSocket>> callers_;

@@ -11,6 +11,7 @@
 
 #include "launcher/agent/agent.hpp"
 #include "launcher/agent/front.hpp"
+#include "launcher/agent/watchdog.hpp"
 #include "launcher/output/message.hpp"
 #include "launcher/process/spawn.hpp"
 #include "runtime/contract/exit_codes.hpp"
@@ -49,6 +50,7 @@ int guard(const job::JobSpec& spec, const std::function<void(process::AgentLines
 int supervise(const job::JobSpec& spec) {
   const process::Descriptor events =
       spec.output.events_file ? open_events(*spec.output.events_file) : process::Descriptor();
+  const TimerFile timers(spec.watchdog);
   return guard(spec, [&](process::AgentLines lines) { run_agent(spec, std::move(lines), events.get()); });
 }
 

@@ -2,7 +2,9 @@
 
 #include <fmt/format.h>
 #include <net/if.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
@@ -12,9 +14,10 @@
 #include "launcher/agent/hardware.hpp"
 #include "launcher/process/descriptor.hpp"
 #include "launcher/process/imports.hpp"
+#include "launcher/process/spawn.hpp"
 #include "rendezvous/net/address.hpp"
 #include "rendezvous/net/session.hpp"
-#include "runtime/contract/slurm.hpp"
+#include "runtime/contract/slurm_lineage.hpp"
 
 namespace idistrun::agent {
 namespace {
@@ -61,6 +64,27 @@ job::FileFacts inspect(const std::string& path) {
   return {Kind::file, access(path.c_str(), X_OK) == 0, S_ISREG(status.st_mode) ? process::peek_file(path, 1024) : ""};
 }
 
+std::string output_of(const std::vector<std::string>& words) try {
+  constexpr std::size_t limit = std::size_t{64} << 20;
+  const process::Descriptor nothing = process::open_null();
+  process::Pipe output = process::open_pipe();
+  process::Command command{.executable = words.front(),
+                           .arguments = words,
+                           .input = nothing.get(),
+                           .output = output.write_end.get(),
+                           .error = nothing.get()};
+  for (char** entry = environ; *entry; ++entry) command.environment.emplace_back(*entry);
+  getrlimit(RLIMIT_NOFILE, &command.open_files);
+  const pid_t pid = process::spawn(command);
+  output.write_end = {};
+  std::string text = process::read_to_end(output.read_end.get(), limit);
+  output.read_end = {};
+  waitpid(pid, nullptr, 0);
+  return text;
+} catch (const std::system_error&) {
+  return "";
+}
+
 }  // namespace
 
 std::string random_digits(std::size_t bytes) {
@@ -78,9 +102,10 @@ job::Machine this_machine() {
           .launcher = std::filesystem::read_symlink("/proc/self/exe", ignored),
           .fresh_id = random_uuid(),
           .fresh_secret = random_digits(32),
-          .has_terminal = idist::slurm::has_terminal(),
+          .lineage = idist::slurm::read_lineage(job::variables_of(environment)),
           .inspect = inspect,
           .read = process::read_file,
+          .output_of = output_of,
           .imports = process::imported_names,
           .has_interface = [](const std::string& name) { return if_nametoindex(name.c_str()) != 0; },
           .has_address = [](const std::string& address) { return net::interface_of(address).has_value(); },

@@ -41,11 +41,10 @@ std::vector<int> ranks_in(const json& list) {
 }
 
 Finding to_finding(const json& object) {
-  Finding finding{
-      .cause = static_cast<Cause>(number_in(object.at("cause"), 1, static_cast<int>(Cause::ended_by_request))),
-      .rank = natural(object.at("rank")),
-      .pid = natural(object.at("pid")),
-      .signal = number_in(object.at("signal"), 0, 127)};
+  Finding finding{.cause = static_cast<Cause>(number_in(object.at("cause"), 1, static_cast<int>(Cause::watchdog))),
+                  .rank = natural(object.at("rank")),
+                  .pid = natural(object.at("pid")),
+                  .signal = number_in(object.at("signal"), 0, 127)};
   finding.exit_code = number_in(object.at("exit_code"), finding.signal == 0 ? 1 : 0, 255);
   object.at("what").get_to(finding.what);
   object.at("lines").get_to(finding.lines);

@@ -58,11 +58,12 @@ enum class Cause {
   paused_after_stop,  // it exited with stop_request::exit_code, as did the next
   paused_on_request,  // of a signal that was not the launcher's order to stop
   ended_by_request,   // SIGUSR1 came before it had a handler, or before it was started
+  watchdog,           // as hung, but by one of torchrun's watchdogs, which allow no restart
 };
 
 // Whether there is no point in waiting for a better suspect.
 constexpr bool is_certain(Cause cause) {
-  return cause == Cause::hung || (cause != Cause::none && cause < Cause::communication);
+  return cause == Cause::hung || cause == Cause::watchdog || (cause != Cause::none && cause < Cause::communication);
 }
 
 // Whether the other workers should be stopped. After a pause they need not be, and may still be saving.

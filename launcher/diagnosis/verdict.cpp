@@ -20,15 +20,33 @@ namespace codes = idist::exit_codes;
 constexpr std::size_t lost_nodes_shown = 8;
 
 // When a failure made us stop the workers, how they took that says nothing about the cause.
-constexpr std::array after_failure{
-    Cause::could_not_start,   Cause::foreign_signal,    Cause::own_error,         Cause::hung,
-    Cause::error_before_stop, Cause::paused_on_request, Cause::ended_by_request,  Cause::communication,
-    Cause::failed_after_stop, Cause::killed_after_stop, Cause::paused_after_stop, Cause::ended_by_stop};
+constexpr std::array after_failure{Cause::could_not_start,
+                                   Cause::watchdog,
+                                   Cause::foreign_signal,
+                                   Cause::own_error,
+                                   Cause::hung,
+                                   Cause::error_before_stop,
+                                   Cause::paused_on_request,
+                                   Cause::ended_by_request,
+                                   Cause::communication,
+                                   Cause::failed_after_stop,
+                                   Cause::killed_after_stop,
+                                   Cause::paused_after_stop,
+                                   Cause::ended_by_stop};
 // When the user did, it is the result that they want to know.
-constexpr std::array after_interruption{
-    Cause::could_not_start,   Cause::foreign_signal,    Cause::own_error,         Cause::hung,
-    Cause::killed_after_stop, Cause::failed_after_stop, Cause::paused_after_stop, Cause::paused_on_request,
-    Cause::ended_by_request,  Cause::ended_by_stop,     Cause::error_before_stop, Cause::communication};
+constexpr std::array after_interruption{Cause::could_not_start,
+                                        Cause::watchdog,
+                                        Cause::foreign_signal,
+                                        Cause::own_error,
+                                        Cause::hung,
+                                        Cause::killed_after_stop,
+                                        Cause::failed_after_stop,
+                                        Cause::paused_after_stop,
+                                        Cause::paused_on_request,
+                                        Cause::ended_by_request,
+                                        Cause::ended_by_stop,
+                                        Cause::error_before_stop,
+                                        Cause::communication};
 
 // Ranks agree to pause among themselves, so one node's SIGTERM can end another's workers before their own arrives.
 bool was_asked_to_pause(const Case& facts) {
@@ -161,7 +179,8 @@ Verdict decide(const Case& facts) {
     const Finding& culprit = *verdict.culprit;
     verdict.exit_code = exit_code_of(culprit, interruption.has_value());
     cause = describe(culprit, verdict.host);
-    if (culprit.cause != Cause::could_not_start && !was_asked_to_pause(facts)) verdict.restart_reason = cause;
+    const bool is_final = culprit.cause == Cause::could_not_start || culprit.cause == Cause::watchdog;
+    if (!is_final && !was_asked_to_pause(facts)) verdict.restart_reason = cause;
     if (interruption && !failed_by_itself) {
       cause += "\nbefore that, " + describe(*interruption);
     } else if (culprit.cause == Cause::communication) {

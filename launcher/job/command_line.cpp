@@ -12,8 +12,10 @@
 namespace idistrun::job {
 namespace {
 
-// Not unless it starts with a dash and then a letter or another dash: "-1" and "-" are values.
+// Not unless it starts with a dash and then a letter or another dash: "-1" and "-" are values, and so is "-- a b".
 bool looks_like_option(std::string_view word) {
+  const std::size_t blank = word.find(' ');
+  if (word.starts_with("--") && blank < word.find('=')) return false;
   return word.size() > 1 && word[0] == '-' && (word[1] == '-' || std::isalpha(static_cast<unsigned char>(word[1])));
 }
 

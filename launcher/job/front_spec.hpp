@@ -32,7 +32,9 @@ struct FrontSpec {
   std::string carrier;  // the path of ssh or srun
   std::string ssh_port;
   std::string ssh_identity;
-  bool is_inside_step = false;  // as the shell of `srun --pty` is
+  bool is_inside_step = false;               // as the shell of `srun --pty` is
+  bool has_gpus = false;                     // from SLURM
+  std::vector<std::string> other_resources;  // that its job asked for on each node, as --gres takes them
   // For the hosts of an elastic job: how long each step of joining may take, and the pause after a failure.
   Duration login_timeout = std::chrono::seconds(60);
   Duration least_cooldown = std::chrono::seconds(10);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "launcher/job/settings.hpp"
+#include "runtime/contract/slurm.hpp"
 
 namespace idistrun::job {
 
@@ -38,11 +39,13 @@ struct Machine {
   std::string launcher;  // the real path of this program; empty if unknown
   std::string fresh_id;  // a new UUID
   std::string fresh_secret;
-  bool has_terminal = false;
+  idist::slurm::Lineage lineage;
 
   std::function<FileFacts(const std::string& path)> inspect;
   // At most `limit` bytes. Throws std::system_error.
   std::function<std::string(const std::string& path, std::size_t limit)> read;
+  // What a command that only asks something prints. Empty if it cannot run.
+  std::function<std::string(const std::vector<std::string>& command)> output_of;
   // The libraries and symbols that a compiled program names. None for any other file.
   std::function<std::vector<std::string>(const std::string& path)> imports;
   std::function<bool(const std::string& name)> has_interface;

@@ -166,6 +166,8 @@ constexpr auto table = std::to_array<Option>({
     {tuning, "log-without-timestamp"},
 
     {legacy, "monitor-interval", "TIME", "Exits are noticed at once", pet},
+    {legacy, "exit-barrier-timeout", "TIME", "A node that has finished waits for the job's verdict",
+     pet | Option::yields_prefix},
     {legacy, "start-method", "NAME", "Use --preload to fork workers", pet},
     {legacy, "logs-specs", "NAME", "Python plugins cannot be loaded", Option::from_torchrun},
     {legacy, "event-log-handler", "NAME", "Use --events", pet},

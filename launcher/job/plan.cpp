@@ -105,22 +105,6 @@ std::vector<CpuSet> plan_binding(const PlanInput& input, int workers) {
                       name == "core" ? std::vector<Device>() : input.machine.gpus(input.machine.environment));
 }
 
-std::vector<std::string> plan_visible_devices(const PlanInput& input, int workers) {
-  std::vector<std::string> devices;
-  if (!input.settings.is_on("virtual-local-rank")) return devices;
-  const auto inherited = input.machine.environment.find("CUDA_VISIBLE_DEVICES");
-  if (inherited == input.machine.environment.end()) {
-    for (int rank = 0; rank < workers; ++rank) devices.push_back(std::to_string(rank));
-    return devices;
-  }
-  devices = split(inherited->second, ',');
-  if (std::ssize(devices) < workers) {
-    Setting{inherited->second, inherited->first}.reject(
-        fmt::format("--virtual-local-rank needs a device for each of {} workers", workers));
-  }
-  return devices;
-}
-
 void note_what_has_no_effect(const PlanInput& input, std::vector<std::string>& notices) {
   const Settings& settings = input.settings;
   for (const char* name : {"log-line-prefix-template", "duplicate-stdout-filters", "duplicate-stderr-filters"}) {
@@ -134,17 +118,6 @@ void note_what_has_no_effect(const PlanInput& input, std::vector<std::string>& n
     if (is_from_file && given.back().value.empty() && option.value != "LIST") {
       notices.push_back(given.back().origin + " has no effect, since its value is empty");
     }
-  }
-  if (const auto interval = settings.find("monitor-interval")) interval->duration();
-  settings.choice("start-method", {"spawn", "fork", "forkserver"});
-  for (const char* name : {"start-method", "logs-specs", "event-log-handler"}) {
-    if (const auto setting = settings.find(name)) {
-      notices.push_back(setting->origin + " has no effect, since this launcher runs no Python of its own");
-    }
-  }
-  if (const auto timer = variable_setting(input.machine.environment, "TORCHELASTIC_ENABLE_FILE_TIMER");
-      timer && timer->value == "1") {
-    notices.emplace_back("TORCHELASTIC_ENABLE_FILE_TIMER has no effect: this launcher serves no watchdog pipe");
   }
   for (const char* name : {"mpi-args", "binding-args"}) {
     if (const auto setting = settings.find(name))
@@ -217,7 +190,7 @@ JobSpec plan_node(const PlanInput& given) {
   plan_stopping(input, spec);
   spec.hangs = plan_hangs(input.settings);
   spec.cpu_sets = plan_binding(input, spec.workers);
-  spec.visible_devices = plan_visible_devices(input, spec.workers);
+  plan_torchrun(input, spec);
   spec.dry_run = input.settings.is_on("dry-run");
   note_what_has_no_effect(input, spec.notices);
   spec.program = plan_program(input);
@@ -266,7 +239,8 @@ Environment added_variables(const PlanInput& input) {
   return added;
 }
 
-std::variant<JobSpec, FrontSpec> plan_launch(CommandLine line, const Machine& machine) {
+std::variant<JobSpec, FrontSpec> plan_launch(CommandLine line, Machine machine) {
+  forget_submitting_worker(machine.environment);
   take_assignments(line, machine);
   PlanInput input{line, machine, line.settings, persona_of(line.launcher)};
   Settings& settings = input.settings;
@@ -277,6 +251,7 @@ std::variant<JobSpec, FrontSpec> plan_launch(CommandLine line, const Machine& ma
   if (const auto config = settings.find("config-file")) {
     fill_from_file(settings, parse_horovod_config(input.read(*config, config_size_limit), config->value));
   }
+  drop_what_torchrun_ignores(settings);
 
   check_stated_size(settings);
   auto front = plan_front(input);

@@ -11,7 +11,7 @@
 namespace idistrun::job {
 
 // The command line wins over PET_* variables, and those over the config file.
-std::variant<JobSpec, FrontSpec> plan_launch(CommandLine line, const Machine& machine);
+std::variant<JobSpec, FrontSpec> plan_launch(CommandLine line, Machine machine);
 
 // For a launcher that a front has started.
 JobSpec plan_job(const Order& order, Machine machine);
@@ -36,6 +36,8 @@ RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>&
 ProgramSpec plan_program(const PlanInput& input);
 OutputSpec plan_output(const PlanInput& input, int workers);
 void plan_services(const PlanInput& input, JobSpec& spec);
+void plan_torchrun(const PlanInput& input, JobSpec& spec);
+void plan_srun(const Machine& machine, FrontSpec& spec);
 void plan_preload(const PlanInput& input, JobSpec& spec);
 
 // Whether the options name etcd or a shared file. A job of one node gets no registry all the same.
@@ -57,6 +59,15 @@ std::optional<idist::slurm::Step> slurm_step(const Machine& machine);
 
 // Whether a launcher started us. What SLURM's variables describe is then that launcher's, and not ours.
 bool is_worker(const Environment& environment);
+
+// In a SLURM job that a worker has submitted, removes what would tie us to that worker's job.
+void forget_submitting_worker(Environment& environment);
+
+// No other node can know a port that the kernel chooses.
+bool meets_on_free_port(const Settings& settings);
+
+// Such a job has one node, and --standalone overrules all that says where nodes meet.
+void drop_what_torchrun_ignores(Settings& settings);
 
 // What --env-file and then -x add.
 Environment added_variables(const PlanInput& input);

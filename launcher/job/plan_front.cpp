@@ -4,7 +4,6 @@
 #include <array>
 #include <climits>
 
-#include "launcher/job/env_file.hpp"
 #include "launcher/job/plan.hpp"
 #include "launcher/job/slots.hpp"
 #include "launcher/job/text_file.hpp"
@@ -172,17 +171,7 @@ std::optional<FrontSpec> plan_front(const PlanInput& input) {
     spec.node_count = spec.discovery ? node_limit : static_cast<int>(spec.nodes.size());
     plan_ssh(input, *hosts, spec);
   } else if (spec.node_count = nodes_in_allocation(input); spec.node_count > 0) {
-    spec.carrier = locate("srun", machine).value_or("");
-    if (spec.carrier.empty()) throw UsageError("srun is not on PATH, and is needed to start on SLURM's other nodes");
-    spec.is_inside_step = machine.environment.contains("SLURM_STEP_NODELIST");
-    // The tasks start in a shell, which may drop such as bash's exported functions.
-    for (const auto& entry : machine.environment) {
-      if (!is_variable_name(entry.first)) spec.order.environment.insert(entry);
-    }
-    // srun is kept from seeing it, but scripts size their data loaders by it.
-    if (const auto cpus = variable_setting(machine.environment, "SLURM_CPUS_PER_TASK")) {
-      spec.order.environment[cpus->origin] = cpus->value;
-    }
+    plan_srun(machine, spec);
   } else {
     return std::nullopt;
   }

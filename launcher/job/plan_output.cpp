@@ -23,9 +23,9 @@ std::vector<int> streams_by_rank(const std::optional<Setting>& setting, int work
 std::vector<bool> shown_ranks(const std::optional<Setting>& filter, int workers) {
   std::vector<bool> shown(workers, !filter);
   for (const std::string& entry : split(filter ? filter->value : "", ',')) {
-    const auto rank = parse_integer(entry, 0, INT_MAX);
+    const auto rank = parse_integer(entry, INT_MIN, INT_MAX);
     if (!rank) filter->reject("expected local ranks with commas between, such as 0,3");
-    if (*rank < workers) shown[*rank] = true;
+    if (*rank >= 0 && *rank < workers) shown[*rank] = true;
   }
   return shown;
 }

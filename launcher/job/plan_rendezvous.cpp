@@ -19,10 +19,9 @@ constexpr std::size_t secret_size_limit = std::size_t{64} << 10;
 constexpr std::array scheduler_variables{"SLURM_NODEID", "JOB_COMPLETION_INDEX", "OMPI_COMM_WORLD_RANK", "PMI_RANK"};
 
 // All that torchrun knows, so that only a typo gets a notice.
-constexpr std::array conf_keys{
-    "timeout",      "join_timeout",        "last_call_timeout",      "close_timeout", "heartbeat_timeout",
-    "read_timeout", "keep_alive_interval", "keep_alive_max_attempt", "is_host",       "store_type",
-    "use_libuv"};
+constexpr std::array conf_keys{"timeout",           "join_timeout", "last_call_timeout",   "close_timeout",
+                               "heartbeat_timeout", "read_timeout", "keep_alive_interval", "keep_alive_max_attempt",
+                               "is_host",           "store_type",   "use_libuv",           "cas_backoff_max_seconds"};
 
 void plan_node_count(const Settings& settings, RendezvousSpec& spec) {
   const auto setting = settings.find("nnodes");
@@ -97,7 +96,6 @@ void plan_endpoint(const PlanInput& input, const std::optional<Posting>& posting
   if (spec.max_nodes == 1) spec.host = spec.stated_host;
   if (spec.host.empty()) spec.host = "127.0.0.1";
   if (spec.max_nodes > 1 && spec.port == 0) spec.port = default_port(spec);
-  if (settings.is_on("standalone")) spec.port = 0;
 
   // An endpoint's port must not depend on its place in the list, which may differ from node to node.
   const auto stated = settings.find("master-port");
@@ -148,11 +146,13 @@ void plan_conf(const PlanInput& input, RendezvousSpec& spec, std::vector<std::st
 
 void plan_identity(const PlanInput& input, const std::optional<Posting>& posting, RendezvousSpec& spec) {
   const Settings& settings = input.settings;
-  // torchrun ignores the node rank under c10d, so scripts get away with any value there.
+  // torchrun ignores the node rank under c10d, which one node with no port gets too. Scripts get away with any there.
+  const bool is_portless = spec.max_nodes == 1 && !settings.find("master-port") && !settings.find("rdzv-endpoint");
+  const bool ignores_rank = spec.backend == Backend::c10d || is_portless;
   if (const auto rank = settings.find("node-rank")) {
-    const int number = rank->integer(spec.backend == Backend::c10d ? INT_MIN : 0, INT_MAX);
+    const int number = rank->integer(ignores_rank ? INT_MIN : 0, INT_MAX);
     if (number >= 0 && number < spec.max_nodes) spec.node_rank = number;
-    if (!spec.node_rank && spec.backend == Backend::fixed) {
+    if (!spec.node_rank && !ignores_rank) {
       rank->reject(fmt::format("it must be below --nnodes, which is {}", spec.max_nodes));
     }
   }
@@ -172,8 +172,7 @@ void plan_identity(const PlanInput& input, const std::optional<Posting>& posting
   }
   if (spec.run_id != "none") {
     spec.stated_run_id = spec.run_id;
-  } else if (settings.is_on("standalone") || (spec.max_nodes == 1 && spec.backend == Backend::fixed &&
-                                              !settings.find("master-port") && !settings.find("rdzv-endpoint"))) {
+  } else if (settings.is_on("standalone") || (is_portless && spec.backend == Backend::fixed)) {
     spec.run_id = input.machine.fresh_id;
   }
 }

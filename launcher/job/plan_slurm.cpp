@@ -9,13 +9,18 @@ namespace {
 [[noreturn]] void reject_crowded_step(const PlanInput& input, const idist::slurm::Step& step) {
   const int nodes = static_cast<int>(step.hosts.size());
   std::vector<std::string> words{"srun", fmt::format("--nodes={}", nodes), fmt::format("--ntasks={}", nodes),
-                                 "--ntasks-per-node=1", input.line.launcher};
+                                 "--ntasks-per-node=1"};
+  // The one task must get the GPUs of all that it replaces.
+  if (const auto gpus = variable_setting(input.machine.environment, "SLURM_GPUS_ON_NODE")) {
+    words.insert(words.end(), {"--gpus-per-node=" + gpus->value, "--gpu-bind=none"});
+  }
+  words.push_back(input.line.launcher);
   if (!input.settings.find("nproc-per-node") && !input.settings.find("num-proc")) {
     words.push_back(fmt::format("--nproc-per-node={}", (step.task_count + nodes - 1) / nodes));
   }
   for (const std::string& option : input.line.options) words.push_back(without_variables_value(option));
   words.push_back(input.line.program.value_or("PROGRAM"));
-  words.insert(words.end(), input.line.arguments.begin(), input.line.arguments.end());
+  if (!input.line.arguments.empty()) words.emplace_back("...");
   throw UsageError(
       fmt::format("srun started {} launchers on {} node{}, but a node takes one, unless each is a --standalone job; "
                   "run: {}",
@@ -26,13 +31,24 @@ namespace {
 
 bool is_worker(const Environment& environment) { return environment.contains(idist::variables::restart_count); }
 
+void forget_submitting_worker(Environment& environment) {
+  namespace names = idist::variables;
+  const auto variables = variables_of(environment);
+  const auto theirs = variables(names::slurm_job), ours = variables("SLURM_JOB_ID");
+  if (!theirs || !ours || theirs == ours) return;
+  // A job of one node chooses loopback.
+  for (const char* name : {names::gloo_interface, "TP_SOCKET_IFNAME"}) {
+    if (variables(name) == "lo") environment.erase(name);
+  }
+  for (const char* name :
+       {names::slurm_job, names::restart_count, names::master_addr, names::master_port, names::error_file}) {
+    environment.erase(name);
+  }
+}
+
 std::optional<idist::slurm::Step> slurm_step(const Machine& machine) {
-  const auto variables = [&](const char* name) {
-    const auto setting = variable_setting(machine.environment, name);
-    return setting ? std::optional(setting->value) : std::nullopt;
-  };
   try {
-    return idist::slurm::read_step(variables, machine.has_terminal);
+    return idist::slurm::read_step(variables_of(machine.environment), machine.lineage);
   } catch (const std::invalid_argument& error) {
     throw UsageError(error.what());
   }
@@ -54,12 +70,14 @@ void note_idle_nodes(const PlanInput& input, JobSpec& spec) {
 std::optional<Posting> plan_step(const PlanInput& input, RendezvousSpec& spec) {
   const Settings& settings = input.settings;
   const Environment& environment = input.machine.environment;
-  const auto step = settings.is_on("standalone") || is_worker(environment) ? std::nullopt : slurm_step(input.machine);
+  const auto step = meets_on_free_port(settings) || is_worker(environment) ? std::nullopt : slurm_step(input.machine);
   if (!step || step->task_count == 1) return std::nullopt;
 
   const auto stated = settings.find("nnodes");
   const bool crowded = step->task_count > std::ssize(step->hosts);
-  // Scripts for torchrun may call each task a node.
+  // Scripts for torchrun may give each task a job and a port of its own, or call each task a node.
+  const bool is_one_node = spec.max_nodes == 1 && (stated || input.persona == Persona::torchrun);
+  if (is_one_node && (settings.find("master-port") || settings.find("rdzv-endpoint"))) return std::nullopt;
   if (crowded && spec.max_nodes < step->task_count) reject_crowded_step(input, *step);
   if (!stated && input.persona != Persona::torchrun) spec.min_nodes = spec.max_nodes = step->task_count;
   if (spec.max_nodes == 1) return std::nullopt;

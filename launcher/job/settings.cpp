@@ -9,6 +9,23 @@
 #include "launcher/job/options.hpp"
 
 namespace idistrun::job {
+namespace {
+
+bool is_digit(char c) { return c >= '0' && c <= '9'; }
+
+// torchrun's numbers are Python's, which may have a plus sign, and underscores between digits.
+std::string plain_number(std::string_view text) {
+  text = trimmed(text);
+  std::string plain;
+  for (std::size_t i = text.starts_with('+') ? 1 : 0; i < text.size(); ++i) {
+    const bool is_separator =
+        text[i] == '_' && i > 0 && i + 1 < text.size() && is_digit(text[i - 1]) && is_digit(text[i + 1]);
+    if (!is_separator) plain += text[i];
+  }
+  return plain;
+}
+
+}  // namespace
 
 void Setting::reject(std::string_view reason) const {
   constexpr std::size_t shown = 200;
@@ -17,13 +34,17 @@ void Setting::reject(std::string_view reason) const {
 }
 
 int Setting::integer(int low, int high) const {
-  const auto number = parse_integer(value, low, high);
+  const std::string plain = plain_number(value);
+  const auto number = parse_integer(plain, low, high);
+  // A row of nines is how scripts say "no limit".
+  const bool is_huge = !plain.empty() && std::ranges::all_of(plain, is_digit) && !parse_integer(plain, 0, INT_MAX);
+  if (is_huge && high == INT_MAX) return high;
   if (!number) reject(fmt::format("expected a whole number from {} to {}", low, high));
   return *number;
 }
 
 Duration Setting::duration() const {
-  const auto parsed = parse_duration(value);
+  const auto parsed = parse_duration(plain_number(value));
   if (!parsed) reject("expected a time such as 90, 1.5, 30s, 5m or 2h");
   return *parsed;
 }
@@ -40,6 +61,13 @@ std::optional<Setting> variable_setting(const Environment& environment, const st
   const auto found = environment.find(name);
   if (found == environment.end() || found->second.empty()) return std::nullopt;
   return Setting{found->second, name};
+}
+
+std::function<std::optional<std::string>(const char*)> variables_of(const Environment& environment) {
+  return [&environment](const char* name) {
+    const auto setting = variable_setting(environment, name);
+    return setting ? std::optional(setting->value) : std::nullopt;
+  };
 }
 
 Settings Settings::from_variables(const Environment& environment) {

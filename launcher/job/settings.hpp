@@ -1,6 +1,7 @@
 // Options as the user gave them: still text, each with the place that it came from, so that errors can point there.
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <map>
 #include <optional>
@@ -32,6 +33,9 @@ struct Setting {
 
 // Empty if the variable is unset or empty.
 std::optional<Setting> variable_setting(const Environment& environment, const std::string& name);
+
+// The same as a function, which must not outlive `environment`.
+std::function<std::optional<std::string>(const char*)> variables_of(const Environment& environment);
 
 // Names are those of the option table. The getters throw UsageError for a bad value.
 class Settings {

@@ -134,6 +134,11 @@ struct HangSpec {
   bool hooks_python = true;
 };
 
+struct WatchdogSpec {
+  std::optional<Setting> timer_file;
+  std::optional<Duration> kernel_wait_limit;
+};
+
 // How a launcher that a front has started marks its reports.
 struct FrontAddress {
   std::string mark;
@@ -165,9 +170,11 @@ struct JobSpec {
   std::string stop_signals_text;
   bool keep_descendants = true;
   HangSpec hangs;
+  WatchdogSpec watchdog;
 
   std::vector<CpuSet> cpu_sets;              // by local rank; empty if workers are not bound
   std::vector<std::string> visible_devices;  // by local rank, for --virtual-local-rank
+  bool masks_hip = false;                    // HIP_VISIBLE_DEVICES then names the device too
 
   std::optional<FrontAddress> front;
   bool dry_run = false;

@@ -78,8 +78,8 @@ std::optional<Duration> parse_duration(std::string_view text) {
   const auto unit = units.find(std::string_view(end, text.end()));
   if (error != std::errc() || unit == units.end()) return std::nullopt;
   const double seconds = number * unit->second;
-  if (std::isnan(seconds) || seconds < 0 || seconds > longest_duration_seconds) return std::nullopt;
-  return Duration(std::llround(seconds * 1000));
+  if (!std::isfinite(seconds) || seconds < 0) return std::nullopt;
+  return Duration(std::llround(std::min(seconds, longest_duration_seconds) * 1000));
 }
 
 std::string substitute(std::string_view text, const std::map<std::string, std::string>& values) {

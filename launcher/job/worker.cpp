@@ -106,8 +106,10 @@ Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_ra
   if (spec.serves_pmi || has_pmi_port(spec, seat)) add_pmi(spec, seat, local_rank, variables);
   if (!spec.visible_devices.empty()) {
     variables["CUDA_VISIBLE_DEVICES"] = spec.visible_devices.at(local_rank);
+    if (spec.masks_hip) variables["HIP_VISIBLE_DEVICES"] = spec.visible_devices.at(local_rank);
     variables[names::local_rank] = "0";
   }
+  if (const auto job = variable_setting(spec.environment, "SLURM_JOB_ID")) variables[names::slurm_job] = job->value;
   return variables;
 }
 

@@ -1,6 +1,7 @@
 #include "launcher/placement/carriers.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <mbedtls/md.h>
 
 #include <algorithm>
@@ -95,23 +96,38 @@ std::vector<std::string> srun_command(const job::FrontSpec& spec, const std::str
                                  "--wait=0",
                                  "--export=ALL",
                                  "--input=all"};
+  // A step that names GPUs, as srun_variables does, gets no other part of the job's request.
+  if (spec.has_gpus && !spec.other_resources.empty()) {
+    words.push_back(fmt::format("--gres={}", fmt::join(spec.other_resources, ",")));
+  }
   if (spec.first.rendezvous.is_elastic) words.emplace_back("--no-kill");
   if (spec.is_inside_step) words.emplace_back("--overlap");
-  const std::string script = fmt::format(R"([ -x "$0" ] && exec "$0" {}; printf %s "$1" >&2; exit 125)", from_front);
+  const std::string script = fmt::format(
+      R"(unset SLURM_GPUS_PER_SOCKET; [ -x "$0" ] && exec "$0" {}; printf %s "$1" >&2; exit 125)", from_front);
   words.insert(words.end(), {"/bin/sh", "-c", script, binary_path, if_missing});
   return words;
 }
 
-job::Environment srun_environment(job::Environment inherited) {
+// A step that names no GPUs gets the job's request, which may be for each task, or for more nodes. One that names them
+// only by socket gets all that the job has on each node, since SLURM does not count a step's by socket. Newer versions
+// warn of that if it comes as an option.
+job::Environment srun_variables(const job::FrontSpec& spec) {
+  return spec.has_gpus ? job::Environment{{"SLURM_GPUS_PER_SOCKET", "1"}} : job::Environment();
+}
+
+job::Environment srun_environment(const job::FrontSpec& spec) {
+  job::Environment inherited = spec.environment;
   constexpr std::array names{"SLURM_LABELIO",   "SLURM_UNBUFFEREDIO", "SLURM_STDOUTMODE", "SLURM_STDERRMODE",
                              "SLURM_EXACT",     "SLURM_DISTRIBUTION", "SLURM_PTY_PORT",   "SLURM_GPU_BIND",
-                             "SLURM_TRES_BIND", "SLURM_NTASKS",       "SLURM_NPROCS",     "IDIST_SECRET"};
+                             "SLURM_TRES_BIND", "SLURM_NTASKS",       "SLURM_NPROCS",     "IDIST_SECRET",
+                             "SLURM_STEP_GRES", "SRUN_OUTPUT",        "SRUN_ERROR"};
   std::erase_if(inherited, [&](const auto& entry) {
     const std::string& name = entry.first;
     const bool is_slurms = name.starts_with("SLURM_") || name.starts_with("SRUN_");
     return (is_slurms && name.ends_with("_PER_TASK")) || name.starts_with("SLURM_NTASKS_PER_") ||
            std::ranges::count(names, name) > 0;
   });
+  inherited.merge(srun_variables(spec));
   return inherited;
 }
 

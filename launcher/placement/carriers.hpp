@@ -35,8 +35,11 @@ std::vector<std::string> ssh_command(const job::FrontSpec& spec, const job::Host
 std::vector<std::string> srun_command(const job::FrontSpec& spec, const std::string& binary_path,
                                       const std::string& if_missing);
 
-// Without the variables by which sbatch's shape of tasks, or a taste in output, would reach our srun.
-job::Environment srun_environment(job::Environment inherited);
+// The part of srun's request that is not on its command line.
+job::Environment srun_variables(const job::FrontSpec& spec);
+
+// With those, and without the variables by which sbatch's shape of tasks, or a taste in output, would reach our srun.
+job::Environment srun_environment(const job::FrontSpec& spec);
 
 // The cause and the remedy, from what ssh wrote to stderr before it exited with `code`.
 std::string explain_ssh(const job::FrontSpec& spec, const job::Host& host, int code, std::string_view errors);

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdint>
-#include <fstream>
 #include <functional>
 #include <optional>
 #include <stdexcept>
@@ -113,21 +112,42 @@ struct Step {
   int node = 0;  // as an index of `hosts`
 };
 
-inline bool has_terminal() { return std::ifstream("/dev/tty").is_open(); }
+// What a process can learn of its start without trusting variables. slurm_lineage.hpp reads it.
+struct Lineage {
+  std::string step;  // that it descends from, such as "4711.0" or "4711.batch"; empty if none can be seen
+  bool has_terminal = false;
+};
 
-// `srun --pty` sets the variable for its shell. Steps that the shell starts inherit it, but not the terminal.
-inline bool is_in_interactive_shell(const Variables& variables, bool with_terminal) {
-  return with_terminal && variables("SLURM_PTY_PORT");
+inline std::string step_id(const Variables& variables) {
+  return variables("SLURM_STEP_ID").value_or(variables("SLURM_STEPID").value_or(""));
+}
+
+// sbatch and salloc pass on the variables of the step that they are called in, and the new job overwrites only some.
+inline bool is_step_inherited(const Variables& variables, const Lineage& lineage) {
+  const std::size_t dot = lineage.step.find('.');
+  // A container may hide our ancestors. srun gives each task SLURM_UMASK, which SLURM takes from a batch script.
+  if (dot == std::string::npos) return variables("ENVIRONMENT") == "BATCH" && !variables("SLURM_UMASK");
+  const std::string job = lineage.step.substr(0, dot), step = lineage.step.substr(dot + 1);
+  // The parts of a heterogeneous job have numbers of their own, while their tasks are told the first part's.
+  const bool is_comparable = detail::whole_number(job) && !variables("SLURM_HET_SIZE");
+  return step == "batch" || (is_comparable && variables("SLURM_JOB_ID").value_or(job) != job);
+}
+
+// Whether the step's variables, if there are any, describe this process and its peers.
+inline bool is_task(const Variables& variables, const Lineage& lineage) {
+  constexpr std::uint64_t first_reserved_step = 0xfffffff0;
+  if (detail::whole_number(step_id(variables)) >= first_reserved_step) return false;
+  // `srun --pty` sets the variable for its shell. Steps that the shell starts inherit it, but not the terminal.
+  if (lineage.has_terminal && variables("SLURM_PTY_PORT")) return false;
+  return !is_step_inherited(variables, lineage);
 }
 
 // Nothing in a batch script or an interactive shell, although those have many of a task's variables.
 // Throws std::invalid_argument, naming the variable, if the step's description makes no sense.
-inline std::optional<Step> read_step(const Variables& variables, bool with_terminal) {
-  constexpr std::uint64_t first_reserved_step = 0xfffffff0;
-  const std::string id = variables("SLURM_STEP_ID").value_or(variables("SLURM_STEPID").value_or(""));
+inline std::optional<Step> read_step(const Variables& variables, const Lineage& lineage) {
+  const std::string id = step_id(variables);
   const auto list = variables("SLURM_STEP_NODELIST");
-  if (!list || is_in_interactive_shell(variables, with_terminal)) return std::nullopt;
-  if (detail::whole_number(id).value_or(first_reserved_step) >= first_reserved_step) return std::nullopt;
+  if (!list || !detail::whole_number(id) || !is_task(variables, lineage)) return std::nullopt;
 
   Step step{"slurm-" + variables("SLURM_JOB_ID").value_or("") + "." + id, expand_host_list(*list)};
   if (step.hosts.empty()) {

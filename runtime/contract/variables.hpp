@@ -17,6 +17,9 @@ inline constexpr const char* restart_count = "TORCHELASTIC_RESTART_COUNT";
 inline constexpr const char* generation = "IDIST_GENERATION";
 inline constexpr const char* gloo_interface = "GLOO_SOCKET_IFNAME";
 
+// Under SLURM, the job that these variables were set in. sbatch passes them on to a job that a worker submits.
+inline constexpr const char* slurm_job = "IDIST_SLURM_JOB_ID";
+
 // "True" when the launcher serves the store at MASTER_ADDR:MASTER_PORT; otherwise rank 0 does.
 inline constexpr const char* use_agent_store = "TORCHELASTIC_USE_AGENT_STORE";
 

@@ -7,6 +7,7 @@
 #include <idist/error.hpp>
 #include <map>
 
+#include "runtime/contract/slurm_lineage.hpp"
 #include "runtime/contract/variables.hpp"
 
 namespace idist::detail {
@@ -54,14 +55,21 @@ std::optional<int> read_int(const Variables& variables, const char* name, int lo
   return text ? std::optional(checked(name, *text, low, high)) : std::nullopt;
 }
 
+bool is_task(const Variables& variables) { return slurm::is_task(variables, slurm::read_lineage(variables)); }
+
+// srun's PMI names its step, as in 4711.0, and its variables are passed on like the step's own.
+bool is_pmi_inherited(const Variables& variables) {
+  const std::string named = variables("PMI_JOBID").value_or("");
+  if (named.find('.') == std::string::npos || !variables("SLURM_STEP_ID") || variables("MPI_LOCALNRANKS")) return false;
+  const std::string step = variables("SLURM_JOB_ID").value_or("") + "." + slurm::step_id(variables);
+  return (named != step && !variables("SLURM_HET_SIZE")) || !is_task(variables);
+}
+
 // The first of a launcher's variables that is set, or null.
 const char* evidence_of(const Names& names, const Variables& variables) {
-  // A batch script has SLURM_PROCID without being a task of a step.
-  // Nor are the other tasks of `srun --pty bash` its peers.
-  if (names.launcher == Launcher::Slurm) {
-    const bool is_task = variables(names.size) && !slurm::is_in_interactive_shell(variables, slurm::has_terminal());
-    return is_task ? names.size : nullptr;
-  }
+  // A batch script has SLURM_PROCID without being a task of a step, and may have all the variables of another job's.
+  if (names.launcher == Launcher::Slurm) return variables(names.size) && is_task(variables) ? names.size : nullptr;
+  if (names.launcher == Launcher::Pmi && is_pmi_inherited(variables)) return nullptr;
   for (const char* name : {names.rank, names.size, names.local_rank}) {
     if (variables(name)) return name;
   }
@@ -70,7 +78,7 @@ const char* evidence_of(const Names& names, const Variables& variables) {
 
 // srun may also serve PMI, and a step may also carry the daemons of an mpiexec.
 void adopt_step(const Variables& variables, Placement& placement) try {
-  auto step = slurm::read_step(variables, slurm::has_terminal());
+  auto step = slurm::read_step(variables, slurm::read_lineage(variables));
   if (!step || step->task_count != placement.size || step->task != placement.rank || variables("MPI_LOCALNRANKS"))
     return;
   if (step->hosts.size() == 1) placement.local_size = placement.size;

@@ -53,6 +53,10 @@ TEST_CASE("a half-set or absurd environment is refused with the variable's name"
 TEST_CASE("a process is alone with no launcher, also in a batch script") {
   CHECK(std::holds_alternative<meet::Alone>(point({})));
   CHECK(std::holds_alternative<meet::Alone>(point({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "4"}})));
+  const Environment submitted_from_a_step{
+      {"ENVIRONMENT", "BATCH"}, {"SLURM_JOB_ID", "2"}, {"SLURM_STEP_ID", "0"}, {"SLURM_STEP_NUM_TASKS", "4"},
+      {"SLURM_PROCID", "0"},    {"PMI_JOBID", "1.0"},  {"PMI_RANK", "0"},      {"PMI_SIZE", "4"}};
+  CHECK(std::holds_alternative<meet::Alone>(point(submitted_from_a_step)));
   CHECK_THROWS_WITH(point({}, "tcp://a:1"), ContainsSubstring("does not say which rank"));
 }
 

@@ -88,6 +88,7 @@ def test_a_links_name_chooses_the_defaults(local):
         ("--max-restarts -1 true", "--max-restarts -1: expected a whole number"),
         ("--shutdown-timeout soon true", "expected a time such as"),
         ("--time-limit nan true", "expected a time such as"),
+        ("--exit-barrier-timeout -1 true", "expected a time such as"),
         ("--tee 4 true", "expected 0 (none)"),
         ("--stdin 1 true", "the job's last rank is 0"),
         ("--store-allow 10.0.0.0/33 true", "expected an address or a network"),
@@ -105,6 +106,19 @@ def test_a_links_name_chooses_the_defaults(local):
 def test_a_wrong_option_is_one_line_and_exit_2(local, options, message):
     launcher = local.run(IDISTRUN, *shlex.split(options), code=2)
     assert message in launcher.err and launcher.err.count("\n") == 1 and not launcher.out
+
+
+def test_each_worker_sees_its_own_amd_gpu(local):
+    worker = sh("echo $RANK $HIP_VISIBLE_DEVICES $CUDA_VISIBLE_DEVICES")
+    masks = {"HIP_VISIBLE_DEVICES": "4,5", "CUDA_VISIBLE_DEVICES": "0"}
+    launcher = local.run(IDISTRUN, "--nproc-per-node", 2, "--virtual-local-rank", *worker, env=masks)
+    assert sorted(launcher.out.splitlines()) == ["0 4 4", "1 5 5"]
+
+
+def test_torchruns_log_level_makes_the_launcher_talk(local):
+    assert "every worker succeeded" in local.run(IDISTRUN, "true", env={"LOGLEVEL": "INFO"}).err
+    assert local.run(IDISTRUN, "true", env={"LOGLEVEL": "WARNING"}).err == ""
+    assert local.run(IDISTRUN, "--quiet", "true", env={"LOGLEVEL": "DEBUG"}).err == ""
 
 
 def test_a_wrong_variable_is_named(local):

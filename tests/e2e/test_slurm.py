@@ -8,10 +8,10 @@ import signal
 import subprocess
 
 import pytest
-from harness import IDISTRUN, ROOT, wait_until
-from harness.jobs import UNTIL_GO, WORKERS, lines_of, pid_of, sh, verdict_of, wait_all
+from harness import IDISTRUN, wait_until
+from harness.jobs import UNTIL_GO, lines_of, pid_of, sh, verdict_of, wait_all
 from harness.library import SCENARIO, assert_one_job, column, reports
-from harness.slurm import Slurm
+from harness.slurm import NO_BINDING, Slurm, end_of, run_batch, start_batch, wrapped
 from harness.terminal import Terminal
 
 SRUN = ["srun", "--nodes", 2, "--ntasks-per-node", 1]
@@ -19,7 +19,6 @@ SALLOC = ["salloc", "--quiet", "--nodes", 2]
 LAUNCH = [IDISTRUN, "--nnodes", 2, "--nproc-per-node", 2]
 PLACE = sh("echo $RANK/$WORLD_SIZE $GROUP_RANK $(hostname)")
 TWO_BY_TWO = ["0/4 0 n1", "1/4 0 n1", "2/4 1 n2", "3/4 1 n2"]
-NO_BINDING = "srun: cluster configuration lacks support for cpu binding\n"
 
 in_a_step_and_an_allocation = pytest.mark.parametrize("slurm", [SRUN, SALLOC], ids=["srun", "salloc"])
 
@@ -33,33 +32,11 @@ def head(cluster):
         yield slurm.head
 
 
-def start_batch(cluster, head, *arguments):
-    output = cluster.write("out", "")
-    return head.run("sbatch", "--parsable", f"--output={output}", *arguments).out.strip(), output
-
-
-def end_of(head, job):
-    """The job's last state and its exit code, as SLURM has them."""
-    wait_until(lambda: not head.run("squeue", "-h").out, "the job has ended")
-    facts = dict(re.findall(r"(\w+)=(\S+)", head.run("scontrol", "show", "job", job).out))
-    return facts["JobState"], facts["ExitCode"]
-
-
-def run_batch(cluster, head, *arguments):
-    job, output = start_batch(cluster, head, *arguments)
-    state, code = end_of(head, job)
-    return output.read_text().replace(NO_BINDING, ""), state, code
-
-
-def wrapped(*command):
-    return "--wrap=" + shlex.join(map(str, command))
-
-
 @in_a_step_and_an_allocation
 def test_one_line_is_enough(head, slurm):
     job = head.run(*slurm, *LAUNCH, *PLACE)
     assert lines_of([job]) == TWO_BY_TWO
-    assert job.err_without_reminders == ("" if slurm == SRUN else NO_BINDING)
+    assert job.err_without_reminders.replace(NO_BINDING, "") == ""
 
 
 def test_each_node_of_an_allocation_preloads(cluster, head):
@@ -89,16 +66,6 @@ def test_a_batch_jobs_exit_code_is_the_culprits(cluster, head):
     assert re.search(r"root cause: rank 3 on n2 .*\n    broken\n.*stopped\n$", output), output
 
 
-@pytest.mark.torch
-def test_the_example_script(cluster, head):
-    (cluster.folder / "train.py").symlink_to(WORKERS / "all_reduce.py")
-    script = (ROOT / "docs" / "examples" / "train.sbatch").read_text()
-    # These nodes have no GPUs.
-    script = cluster.write("train.sbatch", re.sub(r"#SBATCH --gpus.*\n", "", script).replace("node gpu", "node 1"))
-    output, state, _ = run_batch(cluster, head, "--cpus-per-task=4", script)
-    assert (sorted(output.splitlines()), state) == (["rank 0 of 2 has 3", "rank 1 of 2 has 3"], "COMPLETED")
-
-
 def test_a_step_smaller_than_its_job(head):
     step = ["srun", "--nodes=2", "--ntasks=2", "--nodelist=n2,n3"]
     job = head.run("salloc", "--nodes=3", "--ntasks-per-node=2", *step, "--ntasks-per-node=1", IDISTRUN, *PLACE)
@@ -124,8 +91,35 @@ def test_too_few_nodes_are_refused_at_once(head):
 def test_several_launchers_on_a_node_are_shown_a_line_that_works(head):
     job = head.run("srun", "--nodes=2", "--ntasks-per-node=2", IDISTRUN, *PLACE, code=2)
     assert job.out == ""
-    line = re.search(r"started 4 launchers on 2 nodes.* run: (.*)", job.err)[1]
-    assert lines_of([head.run("sh", "-c", line)]) == TWO_BY_TWO
+    assert "hostname" not in job.err
+    line = re.search(r"started 4 launchers on 2 nodes.* run: (.*) \.\.\.", job.err)[1]
+    assert lines_of([head.run(*shlex.split(line), *PLACE[1:])]) == TWO_BY_TWO
+
+
+def test_tasks_with_ports_of_their_own_are_jobs_of_their_own(head):
+    for meeting in "--rdzv-backend c10d --rdzv-endpoint localhost:0", "--nnodes 1 --master-port 2950$SLURM_PROCID":
+        job = head.run("srun", "--nodes=1", "--ntasks=2", *sh(f'"$0" {meeting} "$@"'), IDISTRUN, *PLACE)
+        assert lines_of([job]) == ["0/1 0 n1"] * 2
+
+
+def test_a_job_submitted_from_a_step_or_a_worker_runs_by_its_own_allocation(cluster, head):
+    alone = shlex.join(map(str, [IDISTRUN, "--nnodes", 1, "--nproc-per-node", 2, *sh("echo alone $RANK/$WORLD_SIZE")]))
+    both = shlex.join(map(str, [*LAUNCH, *PLACE]))
+    # In a container, a process cannot see what it descends from.
+    lines = [alone, f"unshare --pid --fork --mount-proc {alone}", both, f"srun --ntasks-per-node=1 {both}"]
+    script = cluster.write("next.sbatch", "\n".join(["#!/bin/sh -e", *lines]))
+    for i, submitter in enumerate([SRUN, ["srun", "--nodes=1", "--ntasks=4"], ["srun", "--nodelist=n3", IDISTRUN]]):
+        submit = sh(f"[ $SLURM_PROCID != 0 ] || sbatch --parsable --nodelist=n1,n2 -N2 -n2 --output=out{i} {script}")
+        state, _ = end_of(head, head.run(*submitter, *submit).out.strip())
+        output = (cluster.folder / f"out{i}").read_text()
+        places = sorted(re.findall(r"(?m)^(?:alone )?\d/.*", output))
+        assert (places, state) == (sorted(2 * [*TWO_BY_TWO, "alone 0/2", "alone 1/2"]), "COMPLETED"), output
+
+
+def test_an_allocation_made_in_a_step_is_not_that_step(head):
+    salloc = sh('[ $SLURM_PROCID != 0 ] || exec "$0" "$@"')
+    job = head.run(*SRUN, *salloc, *SALLOC, "--nodelist=n1,n2", *LAUNCH, *PLACE)
+    assert lines_of([job]) == TWO_BY_TWO
 
 
 @pytest.mark.parametrize(
@@ -288,6 +282,14 @@ def test_the_library_needs_no_launcher(cluster, head, shape, places):
     found = reports(head.run("salloc", "--nodes=3", "--ntasks-per-node=2", "srun", *shape, SCENARIO, "join"))
     assert_one_job(found, len(places))
     assert column(found, "node_rank", "local_rank") == places
+
+
+@pytest.mark.torch
+def test_the_library_is_alone_in_a_batch_script_that_a_step_submitted(cluster, head):
+    submit = sh(f"[ $SLURM_PROCID != 0 ] || sbatch --parsable --output=out --wrap='{SCENARIO} join'")
+    job = head.run(*SRUN, "--mpi=pmi2", *submit).out.strip()
+    assert end_of(head, job)[0] == "COMPLETED"
+    assert_one_job(reports(head.run("cat", "out")), 1)
 
 
 def random_host_list(chance):

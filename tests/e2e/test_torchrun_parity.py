@@ -22,6 +22,8 @@ ONE_NODE = {
     "static": "--nproc-per-node=2 --master_addr 127.0.0.1 --master_port 2345 --rdzv_id job report.py -- a -- b",
     "c10d": "--rdzv-backend c10d --rdzv-endpoint localhost:0 --rdzv-id job --rdzv-conf 'join_timeout=60, x=y' "
     "--nnode=1:1 --monitor-interval 0.1 --signals-to-handle SIGTERM,SIGUSR1 --shutdown-timeout 5 -- report.py -- a",
+    "ignored": "--standalone --nnodes 1:4 --rdzv-conf last_call_timeout=1 --rdzv-backend none --rdzv-endpoint : "
+    "--node-rank 3 --max-restarts 1_0 --monitor-interval +1e-1 --role '-- a' report.py",
     "macros": "--nproc_per 2 --virtual-local-rank -mr 3 --log-dir logs "
     "report '${local_rank}' 'x$local_rank/' '$other' ''",
     "tee": "--nproc-per-node 3 --log_dir logs -t=3 --local-ranks-filter 0,2 --duplicate-stdout-filters 'loss,none' "

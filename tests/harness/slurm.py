@@ -1,12 +1,16 @@
 """A real SLURM on a cluster's nodes, with all of its state in the test's folder."""
 
 import os
+import re
+import shlex
 import shutil
 import stat
 from dataclasses import dataclass
 
 from .cluster import SYSTEM_PATH
 from .process import wait_until
+
+NO_BINDING = "srun: cluster configuration lacks support for cpu binding\n"
 
 
 @dataclass(frozen=True)
@@ -114,3 +118,25 @@ class Slurm:
         for daemon in reversed(self._daemons):
             daemon.signal()
             daemon.wait(None)
+
+
+def start_batch(cluster, head, *arguments):
+    output = cluster.write("out", "")
+    return head.run("sbatch", "--parsable", f"--output={output}", *arguments).out.strip(), output
+
+
+def end_of(head, job):
+    """The job's last state and its exit code, as SLURM has them."""
+    wait_until(lambda: not head.run("squeue", "-h").out, "the job has ended")
+    facts = dict(re.findall(r"(\w+)=(\S+)", head.run("scontrol", "show", "job", job).out))
+    return facts["JobState"], facts["ExitCode"]
+
+
+def run_batch(cluster, head, *arguments):
+    job, output = start_batch(cluster, head, *arguments)
+    state, code = end_of(head, job)
+    return output.read_text().replace(NO_BINDING, ""), state, code
+
+
+def wrapped(*command):
+    return "--wrap=" + shlex.join(map(str, command))

@@ -72,6 +72,19 @@ TEST_CASE("a step places the node, and a batch script or a terminal's step does 
   CHECK(plan<FrontSpec>("--nnodes 3 a.py", script).node_count == 3);
 }
 
+TEST_CASE("a step's variables count only for its tasks") {
+  const auto is_task = [](const std::string& descends_from, const Environment& more = {}) {
+    return idist::slurm::is_task(variables_of(step_on("g[1-2]", more)), {.step = descends_from});
+  };
+  CHECK(is_task("7.0"));
+  CHECK_FALSE(is_task("7.batch"));
+  CHECK_FALSE(is_task("6.0"));
+  CHECK(is_task("8.0", {{"SLURM_HET_SIZE", "2"}}));
+  CHECK(is_task(""));
+  CHECK(is_task("", {{"ENVIRONMENT", "BATCH"}, {"SLURM_UMASK", "0022"}}));
+  CHECK_FALSE(is_task("", {{"ENVIRONMENT", "BATCH"}}));
+}
+
 TEST_CASE("a host file means the same however it is saved") {
   const std::vector<Host> meant{{"a", "", 4},       {"b", "", 2},  {"c", "", 2},  {"d", "me", {}},
                                 {"fd00::1", "", 4}, {"e1", "", 3}, {"e2", "", 3}, {"f", "", 8}};

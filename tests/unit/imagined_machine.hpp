@@ -15,7 +15,7 @@ inline idistrun::job::Machine imagined_machine(const std::string& content_of_any
           .folder = "/project",
           .fresh_id = "fresh",
           .fresh_secret = "secret",
-          .has_terminal = true,
+          .lineage = {.has_terminal = true},
           .inspect =
               [](const std::string& path) {
                 if (path.starts_with("/bin/")) {
@@ -24,6 +24,7 @@ inline idistrun::job::Machine imagined_machine(const std::string& content_of_any
                 return path.ends_with(".py") ? FileFacts{FileFacts::Kind::file} : FileFacts{};
               },
           .read = [=](const std::string& /*path*/, std::size_t limit) { return content_of_any_file.substr(0, limit); },
+          .output_of = [=](const std::vector<std::string>& /*command*/) { return content_of_any_file; },
           .imports = [](const std::string& /*path*/) { return std::vector<std::string>(); },
           .has_interface = [](const std::string& name) { return name == "eth0"; },
           .has_address = [](const std::string& address) { return address == "10.0.0.1"; },

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <catch2/catch_test_macros.hpp>
+#include <climits>
 
 #include "tests/unit/plan_job.hpp"
 
@@ -50,12 +51,26 @@ TEST_CASE("the endpoint comes from options, then variables, then defaults") {
   CHECK(endpoint("--standalone --master-port 8") == "127.0.0.1 0");
 }
 
+TEST_CASE("what torchrun ignores or reads as Python does is no error") {
+  for (const std::string line :
+       {"--standalone --nnodes 1:4", "--standalone --rdzv-backend x --rdzv-endpoint : --node-rank 3 --master-port -1",
+        "--nnodes 1:4 --rdzv-backend c10d --rdzv-endpoint localhost:0", "--nnodes 1 --node-rank 1",
+        "--exit-barrier-timeout inf", "--ex 1.5", "--e null", "--monitor-interval +1e-1", "--local-ranks-filter=-1"}) {
+    const RendezvousSpec nodes = plan(line + " a.py").rendezvous;
+    CHECK(std::tuple(line, nodes.max_nodes, nodes.port) == std::tuple(line, 1, 0));
+  }
+  CHECK(plan("--shutdown-timeout 1_200 a.py").grace == 20min);
+  CHECK(plan("--max-restarts 99999999999 a.py").max_restarts == INT_MAX);
+  CHECK(plan("--rdzv-conf cas_backoff_max_seconds=1,join_timeout=2147483647 a.py").notices.empty());
+}
+
 TEST_CASE("durations take a unit") {
   CHECK(parse_duration("90") == 90s);
   CHECK(parse_duration("1.5") == 1500ms);
   CHECK(parse_duration("5m") == 5min);
   CHECK(parse_duration("2h") == 2h);
-  for (const char* wrong : {"", "s", "-1", "5 m", "5min", "inf", "1e99"}) CHECK_FALSE(parse_duration(wrong));
+  CHECK(parse_duration("1e99") == 10 * 366 * 24h);
+  for (const char* wrong : {"", "s", "-1", "5 m", "5min", "inf", "nan"}) CHECK_FALSE(parse_duration(wrong));
 }
 
 TEST_CASE("workers get whole cores, near their GPUs") {
