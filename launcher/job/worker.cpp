@@ -49,7 +49,9 @@ void add_pmi(const JobSpec& spec, const Seat& seat, int local_rank, Environment&
     // Frameworks take each of those for a sign of mpiexec, but neither of these.
     variables.insert({{"PMI_PORT", "127.0.0.1:" + to_string(seat.pmi_port)}, {"PMI_ID", rank}});
   }
-  if (seat.world_size > 1) variables.emplace("OMPI_MCA_pml", idist::variables::open_mpi_refusal);
+  if (seat.world_size == 1) return;
+  // Without the second, Open MPI 4 starts a daemon, and its complaint can get lost on the way through that.
+  variables.insert({{"OMPI_MCA_pml", idist::variables::open_mpi_refusal}, {"OMPI_MCA_ess_singleton_isolated", "1"}});
 }
 
 }  // namespace

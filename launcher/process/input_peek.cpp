@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -13,6 +14,16 @@
 #include "launcher/process/descendants.hpp"
 
 namespace idistrun::process {
+namespace {
+
+constexpr std::size_t bulk_size = std::size_t{32} << 10;
+constexpr int large_pipe_size = 1 << 20;  // the most that Linux allows a user by default
+
+void enlarge(int pipe) {
+  if (fcntl(pipe, F_GETPIPE_SZ) < large_pipe_size) fcntl(pipe, F_SETPIPE_SZ, large_pipe_size);
+}
+
+}  // namespace
 
 InputPeek::InputPeek() {
   struct stat status{};
@@ -35,8 +46,9 @@ InputPeek::InputPeek() {
 std::optional<std::string> InputPeek::look(std::size_t limit) {
   if (!kept_.empty()) return kept_.substr(0, limit);
   if (pollfd input{STDIN_FILENO, POLLIN, 0}; poll(&input, 1, 0) <= 0 || is_lent()) return std::nullopt;
-  constexpr std::size_t pipe_size = 65536;
-  std::string bytes(kind_ == Kind::file ? limit : std::min(limit, pipe_size), '\0');
+  int ready = 0;
+  const bool is_known = kind_ != Kind::file && ioctl(STDIN_FILENO, FIONREAD, &ready) == 0 && ready > 0;
+  std::string bytes(is_known ? std::min<std::size_t>(limit, ready) : limit, '\0');
   const ssize_t size = copy_to(bytes);
   if (size < 0 && (errno == EAGAIN || errno == EINTR)) return std::nullopt;
   bytes.resize(std::max<ssize_t>(size, 0));
@@ -71,6 +83,11 @@ void InputPeek::take(std::size_t size) {
       break;
     case Kind::pipe:
       splice(STDIN_FILENO, nullptr, null_.get(), nullptr, size, SPLICE_F_NONBLOCK);
+      // A look sees no more than the pipe holds, and each costs a round trip to the reader.
+      if (size >= bulk_size) {
+        enlarge(STDIN_FILENO);
+        enlarge(copy_.write_end.get());
+      }
       break;
     case Kind::device:
       kept_.erase(0, size);

@@ -97,6 +97,13 @@ def test_what_no_worker_reads_is_left_for_the_next_command(local, options, kind)
         assert local.run(*script, stdin=source).out == lines
 
 
+def test_much_input_from_a_pipe_arrives_whole_and_the_rest_stays(local):
+    data = random.Random(1).randbytes(5 << 20)
+    (local.folder / "data").write_bytes(data)
+    job = f"{IDISTRUN} {FRONT} sh -c '[ $RANK = 1 ] || head -c 3333333'"
+    assert local.run(*sh(f"cat data | {{ {job} && cat; }}")).stdout == data
+
+
 def test_a_restart_goes_on_with_the_input_that_is_left(local):
     script = sh("[ $RANK = 1 ] && exit; read line; echo $IDIST_GENERATION $line; [ $IDIST_GENERATION = 2 ]")
     with local.write("input", "a\nb\nc\nd\n").open() as source:
