@@ -169,7 +169,14 @@ class Agent {
     pass_on_error_file();
     if (result.code == 0 && !workers_.is_idle()) stay_behind_.emplace(spec_, outlets_, journal_, workers_.relays());
     journal_.finished(result);
-    switchboard_.close([this] { journal_.close(result_->code, std::bind_front(&Agent::leave, this)); });
+    switchboard_.close([this] { journal_.close(result_->code, std::bind_front(&Agent::part, this)); });
+  }
+
+  // A minute after its last task has ended, srun drops the output that the front has not read, and returns 0.
+  void part(int code) {
+    if (!front_ || !spec_.front->is_under_srun) return leave(code);
+    front_->when_released([this, code] { leave(code); });
+    journal_.parting();
   }
 
   void leave(int code) {

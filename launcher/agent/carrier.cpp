@@ -46,6 +46,11 @@ void Carrier::hang_up() {
   input_.close(ignored);
 }
 
+void Carrier::expect_end() {
+  out_->drain();
+  err_->drain();
+}
+
 void Carrier::finish() {
   hang_up();
   for (const auto& relay : {out_, err_}) {

@@ -41,6 +41,9 @@ class Carrier {
   // The launchers at the other end then kill their workers, and exit.
   void hang_up();
 
+  // Gives its output the room of a stream that is ending.
+  void expect_end();
+
   // For when the process has ended.
   void finish();
 

@@ -98,6 +98,10 @@ void CarrierPool::beat() {
   }
 }
 
+void CarrierPool::expect_end() {
+  for (const auto& [_, carrier] : alive_) carrier->expect_end();
+}
+
 void CarrierPool::kill(int carrier) {
   if (const pid_t pid = alive_.at(carrier)->pid(); unreaped_.contains(pid)) ::kill(-pid, SIGKILL);
 }

@@ -29,6 +29,7 @@ class CarrierPool {
   void send(int carrier, const placement::Frame& frame);
   void send_to_ordered(const placement::Frame& frame);
   void beat();
+  void expect_end();
 
   void drop(int carrier);
   void kill_all();

@@ -119,9 +119,23 @@ class Front {
       if (const auto intake = placement::decode_intake(report.text)) input_.hear(report.node, carrier, *intake);
       return;
     }
+    if (report.kind == Report::Kind::parting) {
+      // Several at a time, since srun copies each frame to every node.
+      if (parting_.empty()) boost::asio::post(executor_, [this] { release(); });
+      parting_ += fmt::format(" {} ", report.node);
+      return;
+    }
     if (fleet_) fleet_->hear(carrier, report, Clock::now());
     if (const auto message = outcome_.hear(report, carrier); message && !ending_) journal_.say(*message);
     if (outcome_.is_doomed()) advance();
+  }
+
+  // Their report may have overtaken the last of their stdout, so there must be room for that.
+  void release() {
+    const bool is_full = outlets_.out().writer().is_full() || outlets_.err().writer().is_full();
+    if (parting_.empty() || (is_full && !interrupted_)) return;
+    carriers_.expect_end();
+    carriers_.send_to_ordered({Frame::Kind::release, std::exchange(parting_, {})});
   }
 
   void on_signal(int signal) {
@@ -175,8 +189,9 @@ class Front {
     alarm_.set(now + membership::Liveness(node_timeout()).interval());
     if (ending_) return now < *ending_ ? void() : carriers_.kill_all();
     if (now > pause_by_ && !outcome_.has_started()) return hang_up();
+    release();
     // A node that is stuck may keep its carrier alive. But while our reader is behind, any node may be waiting for it.
-    const bool is_behind = outlets_.is_holding_back();
+    const bool is_behind = outlets_.is_holding_back() || !parting_.empty();
     if (!outcome_.has_failed() || is_behind) failed_since_ = now;
     if (!outcome_.has_verdict() || is_behind) over_since_ = now;
     if (fleet_ && spec_.first.rendezvous.is_elastic && now > over_since_ + hang_up_patience) fleet_->drop_idle();
@@ -227,6 +242,7 @@ class Front {
   InputSource input_;
   net::Alarm alarm_;
   SignalWatch signals_;
+  std::string parting_;  // the payload of the next release
   bool has_sent_orders_ = false;
   bool interrupted_ = false;
   bool abandoned_ = false;

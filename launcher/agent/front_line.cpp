@@ -41,6 +41,10 @@ void FrontLine::read() {
 void FrontLine::hear(const Frame& frame) {
   if (frame.kind == Frame::Kind::input) {
     input_.add(placement::decode_input(frame.payload));
+  } else if (frame.kind == Frame::Kind::release && released_) {
+    if (frame.payload.find(" " + std::to_string(spec_.front->node) + " ") != std::string::npos) {
+      std::exchange(released_, nullptr)();
+    }
   } else if (frame.kind == Frame::Kind::signal || (frame.kind == Frame::Kind::signal_first && spec_.front->node == 0)) {
     handlers_.signal(frame.payload.at(0));
   }

@@ -4,6 +4,7 @@
 #include <boost/asio/posix/stream_descriptor.hpp>
 #include <functional>
 #include <string>
+#include <utility>
 
 #include "launcher/agent/worker_input.hpp"
 #include "launcher/placement/frames.hpp"
@@ -22,6 +23,8 @@ class FrontLine {
   FrontLine(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, WorkerInput& input,
             Handlers handlers);
 
+  void when_released(std::function<void()> released) { released_ = std::move(released); }
+
  private:
   void read();
   void hear(const placement::Frame& frame);
@@ -32,6 +35,7 @@ class FrontLine {
   Handlers handlers_;
   boost::asio::posix::stream_descriptor from_front_;
   std::string received_;
+  std::function<void()> released_;
   membership::Liveness liveness_;
   long silent_beats_ = 0;
   net::Alarm alarm_;

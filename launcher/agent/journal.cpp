@@ -114,6 +114,8 @@ void Journal::signalled(int signal) {
 
 void Journal::took_input(const placement::Intake& intake) { tell_front(Kind::intake, placement::encode(intake)); }
 
+void Journal::parting() { tell_front(Kind::parting); }
+
 void Journal::finished(const membership::Finish& result) {
   if (!spec_.front) {
     if (!result.verdict.empty()) say(result.verdict, true);

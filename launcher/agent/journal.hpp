@@ -39,6 +39,7 @@ class Journal {
   void worker_ended(const diagnosis::Finding& finding, const process::Exit& exit);
   void signalled(int signal);
   void took_input(const placement::Intake& intake);
+  void parting();
   void finished(const membership::Finish& result);
   // Waits until all is written. `done` gets `code`, or another in place of 0 if output has been lost.
   void close(int code, std::function<void(int code)> done);

@@ -64,7 +64,7 @@ std::size_t frame_size(std::string_view bytes) {
   if (bytes.size() < frame_header_size) return frame_header_size;
   std::size_t size = 0;
   for (const char byte : bytes.substr(1, frame_header_size - 1)) size = size << 8 | static_cast<unsigned char>(byte);
-  if (size > front_frame_limit || std::string_view("HOSFI").find(bytes[0]) == std::string_view::npos) throw BadFrame();
+  if (size > front_frame_limit || std::string_view("HOSFIR").find(bytes[0]) == std::string_view::npos) throw BadFrame();
   return frame_header_size + size;
 }
 

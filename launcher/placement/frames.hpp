@@ -22,6 +22,7 @@ struct Frame {
     signal = 'S',        // its number, in one byte
     signal_first = 'F',  // the same for node 0 alone, which passes it on
     input = 'I',         // for the workers
+    release = 'R',       // the nodes that may exit, each between blanks
   };
 
   Kind kind = Kind::heartbeat;

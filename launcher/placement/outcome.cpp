@@ -47,6 +47,7 @@ std::optional<std::string> Outcome::hear(const Report& report, int carrier) {
     case Report::Kind::joined:
     case Report::Kind::coordinates:
     case Report::Kind::intake:
+    case Report::Kind::parting:
       break;
   }
   return std::nullopt;

@@ -19,6 +19,7 @@ struct Report {
     coordinates = 'c',  // an elastic job, as of now
     started = 's',      // the job has
     intake = 'i',       // the text is an Intake
+    parting = 'p',      // under srun: all its output is written, and it waits to be released
     lost_output = 'o',  // the text takes the place of a success
     left = 'l',         // an elastic job, which may go on
     verdict = 'v',

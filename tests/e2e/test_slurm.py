@@ -226,6 +226,14 @@ def test_a_sweep_loop_in_an_allocation_keeps_the_lines_that_no_worker_reads(head
     assert head.run(*SALLOC, *sh(f"seq 4 | while read a; do {job} $a; done")).out == "1 2\n3 4\n"
 
 
+def test_a_reader_that_outwaits_sruns_patience_gets_all_the_output(head):
+    # The pause is the input here: it outlasts EioTimeout, which is else a minute.
+    hasty = '{ cat "$SLURM_CONF"; echo EioTimeout=1; } >hasty.conf; export SLURM_CONF=$PWD/hasty.conf'
+    job = shlex.join(map(str, [*LAUNCH, "--events", "events", "seq", 70000]))
+    reader = "{ until grep -qs verdict events; do sleep 0.02; done; sleep 5; wc -l; }"
+    assert head.run(*SALLOC, "bash", "-o", "pipefail", "-c", f"{hasty}; {job} | {reader}").out == "280000\n"
+
+
 def test_stdin_and_killing_the_front_in_an_allocation(cluster, head):
     worker = shlex.join(map(str, [*LAUNCH, *sh("setsid sleep 1000 & echo got $RANK $(cat); sleep 1000")]))
     job = head.start(*SALLOC, *sh(f"echo text | {worker} & echo front $!; {UNTIL_GO}"))

@@ -12,7 +12,15 @@ from harness.jobs import WORKERS, wait_all
 pytestmark = pytest.mark.torch
 
 # Each of these is in docs/from-torchrun.md.
-ADDED_VARIABLES = {"IDIST_GENERATION", "GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME", "PMI_PORT", "PMI_ID", "OMPI_MCA_pml", "OMPI_MCA_ess_singleton_isolated"}
+ADDED_VARIABLES = {
+    "IDIST_GENERATION",
+    "GLOO_SOCKET_IFNAME",
+    "TP_SOCKET_IFNAME",
+    "PMI_PORT",
+    "PMI_ID",
+    "OMPI_MCA_pml",
+    "OMPI_MCA_ess_singleton_isolated",
+}
 # What importing torch, and starting Python, leave in torchrun's own environment.
 NOT_THE_LAUNCHERS = re.compile(r"KMP_.*|MKL_.*|LC_CTYPE|TORCHINDUCTOR_.*|PWD|_")
 
