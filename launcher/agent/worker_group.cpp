@@ -56,6 +56,7 @@ void WorkerGroup::launch(const job::Seat& seat, const std::optional<job::Obstacl
 }
 
 void WorkerGroup::adopt(const StartedWorker& worker) {
+  tripwires_.emplace_back(worker.pid);
   site_.journal.worker_started(worker.rank, worker.pid);
   started_.push_back(worker);
   alive_[worker.pid] = {worker, {.rank = worker.rank, .pid = worker.pid, .log = worker.log}};
@@ -286,6 +287,11 @@ void WorkerGroup::spare_leftovers() {
   handlers_.gone(diagnosis::encode(evidence_), true);
 }
 
+const std::vector<std::shared_ptr<Relay>>& WorkerGroup::release_leftovers() {
+  tripwires_.clear();
+  return relays_;
+}
+
 void WorkerGroup::terminate_leftovers() {
   phase_ = Phase::terminating;
   Time end = Clock::now() + std::min<job::Duration>(leftover_grace, site_.spec.grace);
@@ -344,6 +350,7 @@ void WorkerGroup::finish() {
   }
   relays_.clear();
   groups_.clear();
+  tripwires_.clear();
   close_services();
   handlers_.gone(diagnosis::encode(evidence_), false);
 }

@@ -8,6 +8,7 @@
 // belongs to no generation.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -19,6 +20,7 @@
 #include "launcher/agent/worker_start.hpp"
 #include "launcher/diagnosis/evidence.hpp"
 #include "launcher/process/oom_watch.hpp"
+#include "launcher/process/tripwire.hpp"
 
 namespace idistrun::agent {
 
@@ -58,8 +60,8 @@ class WorkerGroup {
   void suspend(bool is_suspended);
   void resize_terminals();
 
-  // The streams that what was spared may still write to.
-  const std::vector<std::shared_ptr<Relay>>& relays() const { return relays_; }
+  // Lets what was spared outlive us. Returns the streams that it may still write to.
+  const std::vector<std::shared_ptr<Relay>>& release_leftovers();
   // Kills every descendant, for an agent that cannot go on.
   void abort();
   void remove_scratch() { logs_.close(); }
@@ -106,6 +108,7 @@ class WorkerGroup {
   std::vector<StartedWorker> started_;
   std::map<pid_t, Worker> alive_;
   std::set<pid_t> groups_;  // and sessions, of all this generation's workers
+  std::deque<process::Tripwire> tripwires_;
   std::vector<std::shared_ptr<Relay>> relays_;
   std::shared_ptr<store::PmiServer> pmi_;
   std::optional<process::OomWatch> oom_;

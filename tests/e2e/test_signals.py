@@ -48,6 +48,18 @@ def test_nothing_is_left_however_the_launcher_ends(local, target, number, code):
     assert not local.processes()
 
 
+def test_the_children_of_workers_end_when_both_halves_of_the_launcher_are_killed(local):
+    launcher = local.start(IDISTRUN, "--nproc-per-node", 2, "--verbose", *sh("sleep 1000 & echo ready; wait"))
+    launcher.wait_for("^ready|started as pid", 4)
+    agent = agent_of(launcher)
+    launcher.signal(signal.SIGSTOP)
+    wait_until(lambda: status_of(launcher.pid, "State") == "T", "the guardian cannot clean up")
+    os.kill(agent, signal.SIGKILL)
+    launcher.signal(signal.SIGKILL)
+    launcher.wait(-9)
+    local.wait_until_empty()
+
+
 def test_the_background_jobs_of_a_shell_that_became_the_launcher_are_spared(local):
     launcher = local.run(*sh(f"sleep 1000 >/dev/null 2>&1 & echo job $!; exec {IDISTRUN} false"), code=1)
     assert list(local.processes()) == [pid_of(launcher, "job")]
