@@ -167,7 +167,8 @@ class Agent {
     fork_server_.close();
     workers_.remove_scratch();
     pass_on_error_file();
-    if (result.code == 0 && !workers_.is_idle()) stay_behind_.emplace(spec_, outlets_, journal_, workers_.release_leftovers());
+    if (result.code == 0 && !workers_.is_idle())
+      stay_behind_.emplace(spec_, outlets_, journal_, workers_.release_leftovers());
     journal_.finished(result);
     switchboard_.close([this] { journal_.close(result_->code, std::bind_front(&Agent::part, this)); });
   }

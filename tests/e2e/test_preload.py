@@ -182,7 +182,9 @@ def test_objects_are_finalised_at_exit_although_the_preloaded_ones_are_frozen(lo
 )
 def test_an_import_that_rules_out_forking_gets_one_line_and_fresh_workers(local, helper, reason):
     script = write_job(local, "exit(generation == 0 and os.environ['RANK'] == '1')", helper + "\n")
-    job = local.run(*PRELOAD, "--nproc-per-node", 2, "--max-restarts", 1, script, "$local_rank")
+    job = local.run(
+        *PRELOAD, "--no-keep-descendants", "--nproc-per-node", 2, "--max-restarts", 1, script, "$local_rank"
+    )
     assert set(kinds(job)) == {"fresh0", "fresh1"}
     assert re.match(f"{REFUSAL}.*{reason}.*\nidistrun: restart 1 of 1", job.err) and job.err.count(REFUSAL) == 1
 
@@ -336,7 +338,7 @@ def test_one_import_serves_every_generation_and_nothing_of_one_is_left_in_the_ne
         sys.exit(generation < 2)
     """
     script = write_job(local, script, "open('imports', 'a').write('x')\n")
-    job = local.run(*PRELOAD, "--max-restarts", 2, "--events", "events", script)
+    job = local.run(*PRELOAD, "--no-keep-descendants", "--max-restarts", 2, "--events", "events", script)
     assert kinds(job).count("forked0") == 3 and (local.folder / "imports").read_text() == "x"
     assert len(set(re.findall("draw .*", job.out))) == 3
     exits = read_events(local.folder / "events", "exit")
