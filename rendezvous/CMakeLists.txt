@@ -1,6 +1,6 @@
 idist_launcher_library(membership
-  SOURCES attendance.cpp coordinator.cpp coordinator_generations.cpp council_election.cpp link.cpp mandate.cpp member.cpp
-          participant.cpp registry_election.cpp roster.cpp)
+  SOURCES attendance.cpp coordinator.cpp coordinator_generations.cpp council_election.cpp death_watch.cpp link.cpp
+          mandate.cpp member.cpp participant.cpp participant_recruiting.cpp registry_election.cpp roster.cpp)
 idist_launcher_library(net USES membership
   SOURCES address.cpp channel.cpp codec.cpp dial.cpp lines.cpp listener.cpp port.cpp search.cpp session.cpp
           key_file.cpp socket_owner.cpp store_gate.cpp switchboard.cpp)

@@ -97,6 +97,10 @@ class Agent {
     if (action.signal == membership::pause_signal) stop_preparing();
     workers_.signal_workers(action.signal);
   }
+  void perform(const membership::HoldWorkers& action) {
+    is_holding_ = action.is_held;
+    workers_.suspend(is_holding_);
+  }
   void perform(const membership::Note& action) {
     action.topic == membership::Note::Topic::store ? store_.hear(action) : inspection_.hear(action);
   }
@@ -139,7 +143,7 @@ class Agent {
     if (signal == SIGCHLD) return workers_.reap();
     if (signal == SIGWINCH) return workers_.resize_terminals();
     // The agent stays awake for its heartbeats.
-    if (signal == SIGTSTP || signal == SIGCONT) return workers_.suspend(signal == SIGTSTP);
+    if (signal == SIGTSTP || signal == SIGCONT) return workers_.suspend(signal == SIGTSTP || is_holding_);
 
     const bool stops = spec_.stop_signals.contains(signal);
     if (stops) outlets_.hear_stop_signal(signal);
@@ -218,6 +222,7 @@ class Agent {
   std::shared_ptr<Preflight> preflight_;
   std::optional<StayBehind> stay_behind_;
   bool launched_ = false;
+  bool is_holding_ = false;
   std::optional<membership::Finish> result_;
 };
 

@@ -124,7 +124,9 @@ net::Switchboard::Settings switchboard_settings(const job::JobSpec& spec) {
                          .max_restarts = spec.max_restarts,
                          .max_regroupings = nodes.max_regroupings,
                          .serves_store = nodes.launcher_serves_store,
-                         .judge = rule},
+                         .judge = rule,
+                         .time_of_day = std::chrono::floor<membership::Duration>(
+                             std::chrono::system_clock::now().time_since_epoch())},
           // Otherwise the job's one port leads to the coordinator for as long as the job lasts.
           .has_door = nodes.max_nodes > 1 && (nodes.is_elastic || has_registry || !nodes.launcher_serves_store)};
 }

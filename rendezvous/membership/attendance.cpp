@@ -72,15 +72,27 @@ void Attendance::on(const Closed& event, bool patient) {
   Session& session = sessions_.at(peer);
   session.line.reset();
   session.broke = event.how;
-  if (!patient) return dismiss(peer, event.how, true);
-  if (session.door.port == 0 && event.kind == Closed::Kind::by_peer) {
+  if (!patient || context_.is_gone(session.door.id)) return dismiss(peer, event.how, true);
+  const bool is_orderly = event.kind == Closed::Kind::by_peer;
+  if (session.door.port == 0 && (is_orderly || event.kind == Closed::Kind::reset)) {
     session.gone_at = context_.now + context_.timing.beat() + call_back_time;
   }
+  if (session.door.port != 0 && context_.is_elastic() && is_orderly) context_.suspects.push_back(session.door);
   probe(peer, session);
 }
 
+void Attendance::note_gone(const NodeId& id) {
+  const auto peer = peer_named(id);
+  if (!peer) return;
+  Session& session = sessions_.at(*peer);
+  if (!session.line) return dismiss(*peer, std::string(session.broke), true);
+  // Its last words may still be on the session's line.
+  session.gone_at = context_.now + context_.timing.beat();
+}
+
+// A refusal may be a firewall's. That is no harm to a job that ends when it loses a node.
 void Attendance::probe(PeerId peer, Session& session) {
-  if (session.door.port == 0 || session.probe) return;
+  if (session.door.port == 0 || session.probe || context_.is_elastic()) return;
   session.probe = context_.call(session.door);
   probes_[*session.probe] = peer;
 }
@@ -148,7 +160,7 @@ void Attendance::dismiss(PeerId peer, const std::string& how, bool is_gone) {
   losses_.push_back({peer, how, is_gone ? context_.now : session.heard + context_.timing.vacated()});
 }
 
-void Attendance::end(Goodbye goodbye) {
+void Attendance::end(const Goodbye& goodbye) {
   for (const auto& [line, _] : std::exchange(lines_, {})) context_.reply(line, goodbye);
   for (const auto& [line, _] : std::exchange(probes_, {})) context_.hang_up(line);
   sessions_.clear();

@@ -39,6 +39,7 @@ class Attendance {
   void on(const Closed& event, bool patient);
   void on(const Answered& event);
   void on(const Unanswered& event);
+  void note_gone(const NodeId& id);
   void tick();
   Time deadline() const;
 
@@ -46,7 +47,7 @@ class Attendance {
   void broadcast(const Message& message);
   void hurry() { hurry_end_ = std::min(hurry_end_, context_.now + hurried_patience); }
   void dismiss(PeerId peer, const std::string& how, bool is_gone);
-  void end(Goodbye goodbye);
+  void end(const Goodbye& goodbye);
 
   std::vector<Loss> take_losses() { return std::exchange(losses_, {}); }
   bool is_empty() const { return sessions_.empty(); }
@@ -59,7 +60,7 @@ class Attendance {
     int attempt = 0;
     Backlog backlog;
     Time heard;
-    Time gone_at = never;  // unless it resumes
+    Time gone_at = never;
     bool is_reported = false;
     std::string broke = "its port refuses calls";
   };

@@ -1,7 +1,9 @@
 // What the parts of one agent's state machine share: its settings, its promises, the time, and the actions so far.
 #pragma once
 
+#include <deque>
 #include <functional>
+#include <map>
 #include <optional>
 #include <random>
 #include <string>
@@ -10,11 +12,13 @@
 
 #include "rendezvous/membership/effects.hpp"
 #include "rendezvous/membership/judge.hpp"
+#include "rendezvous/membership/quorum.hpp"
 #include "rendezvous/membership/timing.hpp"
 
 namespace idistrun::membership {
 
 inline constexpr Time never = Time::max();
+inline constexpr std::size_t deaths_remembered = 1 << 16;
 
 struct Config {
   Hello hello;
@@ -29,6 +33,7 @@ struct Config {
   std::optional<int> max_regroupings;
   bool serves_store = true;
   Judge judge;
+  Duration time_of_day{};  // since 1970, as the agent starts. Only tells the older of two jobs
 };
 
 struct Context {
@@ -71,6 +76,23 @@ struct Context {
   void assign(Duty duty) { actions.emplace_back(std::move(duty)); }
   void warn(std::string text) { assign(Warn{std::move(text)}); }
 
+  void note_gone(const NodeId& id) {
+    if (!gone_.try_emplace(id, now).second) return;
+    deaths.push_back(id);
+    gone_order_.push_back(id);
+    if (gone_order_.size() <= deaths_remembered) return;
+    gone_.erase(gone_order_.front());
+    gone_order_.pop_front();
+  }
+  // Known to be, with its workers, as opposed to silent.
+  bool is_gone(const NodeId& id) const { return gone_.contains(id); }
+  Time gone_since(const NodeId& id) const { return gone_.at(id); }
+
+  // Owed after each change of `charter`.
+  void back_charter() {
+    if (has_a_vote(*charter, id())) backed = {charter->epoch, charter->index};
+  }
+
   Config config;
   Timing timing;
   Time now;
@@ -81,13 +103,22 @@ struct Context {
 
   int epoch = 0;  // it follows no coordinator of an earlier one, and votes only in later ones
   std::optional<Charter> charter;
+  // The epoch and index of the last charter in which it had a vote, by which it judges candidates. By a later one it
+  // could turn down all who still need its vote, and yet not stand itself (Raft thesis, 4.2.2).
+  std::pair<int, int> backed;
   Time heard;  // any coordinator, or gave a vote. No lease that this agent has backed counts from a later time
 
   Time lease_start;  // under the last coordinator that it has lost
 
+  int succeeded = unstated;  // the generation with which the job has, by another node's Goodbye or the registry
+
+  std::vector<Contact> suspects;  // that have closed a line in order, for the DeathWatch to take
+  std::vector<NodeId> deaths;     // for the coordinator to take
   std::vector<Action> actions;
 
  private:
+  std::map<NodeId, Time> gone_;
+  std::deque<NodeId> gone_order_;
   LineId last_line_ = 0;
   std::minstd_rand random_;
 };

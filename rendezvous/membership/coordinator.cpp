@@ -39,6 +39,10 @@ Coordinator::Coordinator(Context& context, const std::optional<Accession>& acces
   const Charter& last = accession->charter;
   if (!context.is_elastic() || (context.config.has_registry && last.standing.generation == unstated)) return;
   standing_ = last.standing;
+  is_newcomer_ = accession->is_newcomer;
+  for (const Witness& witness : last.standing.witnesses) {
+    if (witness.has_finished) note_finished({standing_.generation, witness.node_rank, standing_.node_count});
+  }
   earliest_start_ = context.now + successor_wait;
   // A registry's entry may be all that is left of its job. That shows when a node of it turns up.
   if (!context.config.has_registry) begin();
@@ -67,11 +71,12 @@ void Coordinator::admit(LineId line, const Hello& hello, const Route& route) {
   context_.assign(Joined{hello.host, hello.workers});
   has_changed_ = has_status_ = true;
   if (mandate_) mandate_->attend(hello.id);
-  if (mandate_ && !context_.config.has_registry) attendance_.send(peer, charter_for(hello.id, mandate_->charter()));
   if (!has_begun_ && hello.tenure.generation != unstated) begin();
+  if (shares_charter()) attendance_.send(peer, charter_for(hello.id, mandate_->charter()));
   if (has_begun_ && std::ssize(roster_.nodes()) >= standing_.other_nodes)
     earliest_start_ = std::min(earliest_start_, context_.now);
   if (hello.is_leaving) let_leave(peer);
+  if (hello.has_finished) note_finished(hello.tenure);
   if (!hello.is_working) note_ready(peer);
   had_pause_signal_ = had_pause_signal_ || hello.had_pause_signal;
   if (hello.wants_pause) on(peer, Notify{pause_signal});
@@ -86,6 +91,15 @@ void Coordinator::hold_back(const std::string& host) {
 void Coordinator::refuse(LineId line, const std::string& reason) {
   context_.reply(line, Finish{.code = rendezvous_failure_code, .verdict = "refused: " + reason, .node_only = true});
   if (++refusals_ <= refusals_shown) context_.warn("refused a node: " + reason);
+}
+
+void Coordinator::note_finished(const Tenure& tenure) {
+  if (tenure.generation != standing_.generation) return;
+  finished_.insert(tenure.node_rank);
+  last_node_count_ = std::max(last_node_count_, tenure.node_count);
+  for (Witness& witness : standing_.witnesses) {
+    if (witness.node_rank == tenure.node_rank) witness.has_finished = has_changed_ = true;
+  }
 }
 
 void Coordinator::note_ready(PeerId peer) {
@@ -149,6 +163,8 @@ void Coordinator::on(PeerId peer, const Failed& message) {
 }
 
 void Coordinator::on(PeerId peer, const Done& message) {
+  const Tenure& tenure = roster_.nodes().at(peer).tenure;
+  if (message.has_finished && message.generation == tenure.generation) note_finished(tenure);
   if (!generation_.has(peer)) return message.lingers ? void() : note_ready(peer);
   if (message.generation == standing_.generation) generation_.end_lingering(peer);
   if (message.generation == standing_.generation && phase_ != Phase::recording && generation_.is_busy(peer)) {
@@ -286,7 +302,7 @@ bool Coordinator::is_done() const {
   return !context_.config.has_registry || mandate_->is_settled() || mandate_->lapse() || context_.now >= farewell_end_;
 }
 
-void Coordinator::end(Goodbye goodbye) {
+void Coordinator::end(const Goodbye& goodbye) {
   attendance_.end(goodbye);
   leftovers_.end();
 }

@@ -43,7 +43,9 @@ class Coordinator {
   // Owed after every other call, and at the deadline.
   void advance();
   Time deadline() const;
-  void end(Goodbye goodbye);
+  // As the last word before end().
+  void announce(const Merge& merge) { attendance_.broadcast(merge); }
+  void end(const Goodbye& goodbye);
 
   bool has_begun() const { return has_begun_; }
   bool is_finished() const { return phase_ == Phase::finished; }
@@ -65,6 +67,7 @@ class Coordinator {
   void on(PeerId peer, const Note& message);
   void refuse(LineId line, const std::string& reason);
   void note_ready(PeerId peer);
+  void note_finished(const Tenure& tenure);
   bool let_leave(PeerId peer);
   void take_losses();
   void lose(const Attendance::Loss& loss);
@@ -77,6 +80,7 @@ class Coordinator {
   Time gathering_end() const;
   Standing next_standing() const;
   void record();
+  bool shares_charter() const;
   void publish_charter();
   void release_leavers();
   void start_generation();
@@ -86,6 +90,7 @@ class Coordinator {
   void conclude();
   bool swap_out(const Ruling& ruling);
   void finish(const Finish& result);
+  void close_entry();
   bool may_regroup() const;
 
   Context& context_;
@@ -105,6 +110,10 @@ class Coordinator {
   bool had_pause_signal_ = false;
   bool is_pausing_ = false;  // no generation may follow
   Leftovers leftovers_;
+  bool is_newcomer_ = false;
+  // The node ranks whose workers have succeeded in the last generation, and how many it had.
+  std::set<int> finished_;
+  int last_node_count_ = 0;
   std::set<PeerId> leavers_;        // that have not been released
   bool holds_all_leavers_ = false;  // until the generation has stopped
 

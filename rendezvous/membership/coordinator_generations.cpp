@@ -12,6 +12,7 @@ namespace idistrun::membership {
 using State = Roster::State;
 
 void Coordinator::advance() {
+  for (const NodeId& id : std::exchange(context_.deaths, {})) attendance_.note_gone(id);
   attendance_.tick();
   take_losses();
   if (mandate_) mandate_->tick();
@@ -21,6 +22,7 @@ void Coordinator::advance() {
   if ((phase_ == Phase::running || phase_ == Phase::stopping) && generation_.is_over()) conclude();
   if (is_pausing_) pause();
   if (phase_ == Phase::gathering && !is_pausing_) gather();
+  if (phase_ == Phase::finished && context_.config.has_registry) close_entry();
   if (mandate_) record();
 
   const bool is_settled = !context_.is_elastic() || !mandate_ || mandate_->is_settled();
@@ -73,7 +75,12 @@ Time Coordinator::gathering_end() const {
 
 void Coordinator::gather() {
   const Time now = context_.now;
+  // A node was lost, or the coordinator, but only after its workers were done.
+  if (has_begun_ && last_node_count_ > 0 && std::ssize(finished_) == last_node_count_) {
+    return finish(context_.config.judge({.restarts = standing_.restarts}).finish);
+  }
   leftovers_.look(standing_.witnesses);
+  if (is_newcomer_ && !has_begun_) leftovers_.look_for_survivors(standing_.witnesses);
   if (leftovers_.is_empty() && std::exchange(standing_.node_count, 0) > 0) has_changed_ = has_status_ = true;
   const auto own = roster_.nodes().find(local_peer);
   if (own == roster_.nodes().end() || own->second.state == State::leaving) return tell_of_wait();
@@ -90,11 +97,13 @@ void Coordinator::gather() {
   if (suffices && roster_.suffices(roster_.size_of(chosen))) {
     if (!has_begun_) {
       standing_ = {.max_restarts = context_.config.max_restarts, .serves_store = context_.config.serves_store};
+      finished_.clear();
       begin();
       is_regrouping_ = false;
     }
     for (const PeerId peer : chosen) {
-      standing_.generation = std::max(standing_.generation, roster_.nodes().at(peer).tenure.generation);
+      const Roster::Node& node = roster_.nodes().at(peer);
+      standing_.generation = std::max({standing_.generation, node.tenure.generation, node.hello.twin_generation});
     }
     generation_ = Generation(roster_.assign(chosen));
     phase_ = Phase::recording;
@@ -153,7 +162,7 @@ void Coordinator::record() {
     // By age, so that the council changes only when it loses a member or has room.
     std::vector<Contact> candidates;
     for (const auto& [peer, node] : roster_.nodes()) {
-      if (candidates.size() == council_limit || context_.config.has_registry) break;
+      if (candidates.size() == council_limit || !shares_charter()) break;
       if (node.state != State::leaving) candidates.push_back(roster_.contact(peer));
     }
     mandate_->propose(standing, std::move(candidates));
@@ -161,7 +170,11 @@ void Coordinator::record() {
   publish_charter();
 }
 
+// A member takes a charter to mean that the job has begun.
+bool Coordinator::shares_charter() const { return mandate_ && has_begun_ && context_.is_elastic(); }
+
 void Coordinator::publish_charter() {
+  if (!shares_charter()) return;
   const Mandate::Audience audience = mandate_->take_audience();
   const Charter& charter = mandate_->charter();
   if (audience == Mandate::Audience::everyone) {
@@ -177,6 +190,8 @@ void Coordinator::start_generation() {
   phase_ = Phase::running;
   standing_ = next_standing();
   leftovers_.end();
+  finished_.clear();
+  last_node_count_ = 0;
   ending_ = {.restarts = standing_.restarts};
   has_certain_failure_ = has_killed_ = holds_all_leavers_ = false;
   regroup_reason_.reset();
@@ -197,7 +212,7 @@ void Coordinator::start_generation() {
     start.reason = standing_.reason;
     start.is_regrouping = is_regrouping_;
     start.repeats_pause_signal = had_pause_signal_;
-    roster_.seat(peer, {start.generation, start.place.node_rank});
+    roster_.seat(peer, {start.generation, start.place.node_rank, start.node_count});
     attendance_.send(peer, start);
   }
 }
@@ -292,7 +307,12 @@ void Coordinator::finish(const Finish& result) {
   phase_ = Phase::finished;
   culprit_deadline_ = never;
   attendance_.broadcast(result);
-  if (!context_.config.has_registry) return;
+  standing_.has_succeeded = result.code == 0;
+}
+
+// The next job with this id may start once the entry says so. Workers that are still saving must be gone by then.
+void Coordinator::close_entry() {
+  if (standing_.is_over || !(standing_.has_succeeded || leftovers_.is_empty() || attendance_.is_empty())) return;
   standing_.is_over = has_changed_ = true;
   farewell_end_ = context_.now + call_patience;
 }

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <map>
-#include <tuple>
+#include <set>
 #include <utility>
 
 #include "rendezvous/membership/election.hpp"
@@ -57,6 +57,9 @@ class CouncilElection : public Election {
   }
 
   void tick() override {
+    if (!by_majority(charter(), [&](const NodeId& id) { return !context_.is_gone(id); })) {
+      hope_end_ = std::min(hope_end_, context_.now + last_hope);
+    }
     if (context_.now >= hope_end_) {
       dead_end = fmt::format("most of the job's council ({}) is gone, so no node can take over", council_names_);
     }
@@ -67,8 +70,7 @@ class CouncilElection : public Election {
 
   std::optional<Ballot> vote(const Canvass& canvass) override {
     const Time now = context_.now;
-    const bool is_informed =
-        std::tie(canvass.charter_epoch, canvass.charter_index) >= std::tie(charter().epoch, charter().index);
+    const bool is_informed = std::pair(canvass.charter_epoch, canvass.charter_index) >= context_.backed;
     const bool is_free = canvass.binding ? canvass.epoch > context_.epoch : now >= bound_until_ && !binding_;
     Ballot ballot{context_.id(), context_.epoch, is_informed && is_free,
                   std::chrono::floor<Duration>(now - context_.heard)};
@@ -121,7 +123,7 @@ class CouncilElection : public Election {
     }
     for (std::size_t index = 0; index < contacts_.size(); ++index) {
       const Contact& contact = contacts_[index];
-      if (busy.contains(index) || gone_.contains(contact.id) || (binding && contact.id.empty())) continue;
+      if (busy.contains(index) || context_.is_gone(contact.id) || (binding && contact.id.empty())) continue;
       errands_[context_.call(contact)] = {index, context_.now};
     }
     tally();
@@ -135,9 +137,7 @@ class CouncilElection : public Election {
 
   void on(const Unanswered& event, const Errand& errand) {
     errands_.erase(event.line);
-    const NodeId& id = contacts_[errand.contact].id;
-    if (event.refused && !id.empty()) gone_.insert(id);
-    denials_.insert(id);
+    denials_.insert(contacts_[errand.contact].id);
     tally();
   }
 
@@ -148,7 +148,7 @@ class CouncilElection : public Election {
     if (const auto* redirect = std::get_if<Redirect>(&event.message)) {
       Contact contact = redirect->coordinator;
       if (contact.address.empty()) contact.address = event.route.address;
-      if (contact.id != context_.id() && !gone_.contains(contact.id)) lead = contact;
+      if (contact.id != context_.id() && !context_.is_gone(contact.id)) lead = contact;
     }
     const auto* ballot = std::get_if<Ballot>(&event.message);
     if (ballot) highest_epoch_ = std::max(highest_epoch_, ballot->epoch);
@@ -163,11 +163,9 @@ class CouncilElection : public Election {
   }
 
   void tally() {
-    const auto is_left = [&](const NodeId& id) { return !gone_.contains(id); };
-    if (!by_majority(charter(), is_left)) hope_end_ = std::min(hope_end_, context_.now + last_hope);
     if (!has_a_vote(charter(), context_.id())) return;
     const auto is_possible = [&](const NodeId& id) {
-      return votes_.contains(id) || (is_left(id) && !denials_.contains(id));
+      return votes_.contains(id) || (!context_.is_gone(id) && !denials_.contains(id));
     };
     if (binding_ && !by_majority(charter(), is_possible)) {
       binding_ = false;

@@ -38,7 +38,7 @@ struct Answered {
 };
 struct Unanswered {
   LineId line;
-  bool refused = false;   // the machine is up, and nothing has the port
+  bool refused = false;   // nothing has the port, or a firewall says so
   std::string objection;  // set if it has another version or secret
 };
 struct Received {
@@ -47,7 +47,12 @@ struct Received {
   Route route;
 };
 struct Closed {
-  enum class Kind { broken, by_peer, mismatch };
+  enum class Kind {
+    broken,
+    by_peer,  // in order
+    reset,    // by a peer that left bytes unread, or by a firewall
+    mismatch,
+  };
 
   LineId line;
   std::string how;
@@ -110,11 +115,14 @@ struct StopWorkers {
 struct SignalWorkers {
   int signal;
 };
+struct HoldWorkers {  // with SIGSTOP, until this comes again or they are killed
+  bool is_held;
+};
 struct Exit {
   Finish result;
 };
 
-using Duty = std::variant<Joined, Warn, Launch, StopWorkers, SignalWorkers, Note, Exit>;
+using Duty = std::variant<Joined, Warn, Launch, StopWorkers, SignalWorkers, HoldWorkers, Note, Exit>;
 using Action = std::variant<Search, Call, Send, HangUp, Exchange, TakePort, LeavePortToRank0, Retire, Duty>;
 
 }  // namespace idistrun::membership

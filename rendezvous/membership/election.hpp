@@ -3,7 +3,6 @@
 
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 
 #include "rendezvous/membership/context.hpp"
@@ -25,7 +24,8 @@ class Election {
   virtual void end() {}
   virtual std::optional<Ballot> vote(const Canvass& /*canvass*/) { return std::nullopt; }
 
-  void note_gone(const NodeId& id) { gone_.insert(id); }
+  // The port of an agent that it has led to refuses calls.
+  virtual void note_refusal(const NodeId& /*id*/) {}
 
   // What it has come to. It goes on after a lead, which may be stale.
   std::optional<Contact> lead;
@@ -35,7 +35,6 @@ class Election {
 
  protected:
   Context& context_;
-  std::set<NodeId> gone_;
 };
 
 // For an agent that has a charter.

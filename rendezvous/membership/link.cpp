@@ -50,7 +50,8 @@ void Link::on(const Unanswered& event) {
   calls_.erase(event.line);
   if (!event.objection.empty()) {
     loss_ = {is_welcome_ ? broke_ : event.objection, false, !is_welcome_};
-  } else if (event.refused) {
+  } else if (event.refused && (!is_welcome_ || !context_.is_elastic())) {
+    // It may be a firewall's, which matters only where another generation could follow.
     loss_ = {broke_, true};
   } else if (!is_welcome_) {
     loss_ = {"it does not answer"};
@@ -63,6 +64,7 @@ void Link::on(const Closed& event) {
     loss_ = {event.how, false, event.kind == Closed::Kind::mismatch};
   } else if (std::exchange(is_line_welcome_, false)) {
     broke_ = event.how;
+    if (context_.is_elastic() && event.kind == Closed::Kind::by_peer) context_.suspects.push_back(coordinator_);
     calls_.insert(context_.call(coordinator_));
   }
 }
@@ -72,7 +74,8 @@ void Link::on(const Received& event) {
   const Message& message = event.message;
   if (const auto* welcome = std::get_if<Welcome>(&message)) return hear(*welcome);
   if (const auto* goodbye = std::get_if<Goodbye>(&message)) {
-    loss_ = {goodbye->gone ? "it has left" : "it has stepped down", goodbye->gone};
+    loss_ = {goodbye->gone ? "it has left" : "it has stepped down"};
+    if (goodbye->gone && is_welcome_) context_.note_gone(coordinator_.id);
   } else if (std::holds_alternative<Dismissed>(message)) {
     loss_ = {"it had given this node up"};
   } else if (!is_line_welcome_) {
@@ -126,6 +129,12 @@ Time Link::expiry() const {
 
 void Link::tick() {
   if (loss_ || !beats()) return;
+  // Its last words may still be on the session's line.
+  if (context_.is_gone(coordinator_.id) &&
+      (!is_line_welcome_ || context_.now >= context_.gone_since(coordinator_.id) + context_.timing.beat())) {
+    loss_ = {broke_};
+    return;
+  }
   if (context_.now >= expiry()) {
     const bool is_heard = context_.now - heard_ < context_.timing.doubt();
     loss_ = {is_heard ? "it is cut off from the other nodes"
@@ -161,7 +170,7 @@ void Link::send(const Message& message) {
 
 void Link::hurry() { hurry_end_ = std::min(hurry_end_, context_.now + hurried_patience); }
 
-void Link::end(Goodbye goodbye) {
+void Link::end(const Goodbye& goodbye) {
   if (line_) context_.reply(*std::exchange(line_, std::nullopt), goodbye);
   hang_up_others();
 }
@@ -172,8 +181,7 @@ void Link::hang_up_others() {
 }
 
 std::vector<Message> Link::take_messages() {
-  const bool is_current = is_leased_ && context_.now < lease_start_ + context_.timing.lease();
-  if (is_current || !context_.is_elastic()) return std::exchange(messages_, {});
+  if ((is_leased_ && !is_lease_over()) || !context_.is_elastic()) return std::exchange(messages_, {});
   const auto start =
       std::ranges::find_if(messages_, [](const Message& each) { return std::holds_alternative<Start>(each); });
   std::vector<Message> before(messages_.begin(), start);

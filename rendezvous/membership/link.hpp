@@ -16,7 +16,7 @@ class Link {
  public:
   struct Loss {
     std::string how;
-    bool is_gone = false;  // known to be, as opposed to silent
+    bool is_refusal = false;
     bool is_mismatch = false;
   };
 
@@ -35,7 +35,7 @@ class Link {
   void send(const Message& message);
   // The user wants out at once, and should not have to sit through the timeout.
   void hurry();
-  void end(Goodbye goodbye);
+  void end(const Goodbye& goodbye);
 
   // What the coordinator has said. In an elastic job, Start is held back while the lease has run out by the clock,
   // since an agent that wakes from a pause would else start a generation that is long over.
@@ -44,6 +44,8 @@ class Link {
 
   bool is_welcome() const { return is_welcome_; }
   bool is_in_doubt() const { return context_.now >= heard_ + context_.timing.doubt(); }
+  // By the clock. The session outlasts it only if this agent was suspended.
+  bool is_lease_over() const { return context_.now >= lease_start_ + context_.timing.lease(); }
   bool is_local() const { return coordinator_.id == context_.id(); }
   Time lease_start() const { return lease_start_; }
   const Contact& coordinator() const { return coordinator_; }

@@ -1,5 +1,7 @@
 #include "rendezvous/membership/mandate.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -20,7 +22,8 @@ Mandate::Mandate(Context& context, const Accession& accession)
   Charter& first = context_.charter.emplace(accession.charter);
   first.epoch = context_.epoch;
   first.holder = {own.id, own.host, accession.own_addresses, own.door};
-  if (first.job.empty()) first.job = own.id;
+  if (first.job.empty())
+    first.job = fmt::format("{:016}-{}", (context_.config.time_of_day + context_.stamp()).count(), own.id);
   if (council_.empty()) council_ = {first.holder};
   // Nothing may change until a majority has the inherited state under this epoch.
   issue(standing_, council_, first.former);
@@ -31,11 +34,13 @@ void Mandate::issue(const Standing& standing, std::vector<Contact> council, std:
   if (context_.charter->index > 0 && !context_.charter->council.empty()) confirmed_ = confirmed();
   Charter& next = *context_.charter;
   const bool keeps_council = council == next.council && former.empty() && next.former.empty();
-  if (!by_registry()) audience_ = std::max(audience_, keeps_council ? Audience::council : Audience::everyone);
+  if (!keeps_council) audience_ = Audience::everyone;
+  if (!by_registry()) audience_ = std::max(audience_, Audience::council);
   ++next.index;
   next.standing = standing;
   next.council = std::move(council);
   next.former = std::move(former);
+  context_.back_charter();
   next_write_ = context_.now;
   const auto is_idle = [&](const auto& entry) { return !has_a_vote(next, entry.first); };
   std::erase_if(acknowledged_, is_idle);
@@ -45,7 +50,7 @@ void Mandate::issue(const Standing& standing, std::vector<Contact> council, std:
 
 void Mandate::propose(const Standing& standing, std::vector<Contact> candidates) {
   standing_ = standing;
-  if (candidates.size() % 2 == 0 && !candidates.empty()) candidates.pop_back();
+  if (!by_registry() && candidates.size() % 2 == 0 && !candidates.empty()) candidates.pop_back();
   if (!candidates.empty()) council_ = std::move(candidates);
   advance();
 }

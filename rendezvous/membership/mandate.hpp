@@ -22,6 +22,7 @@ struct Accession {
   Time vacated;              // when the workers that its predecessors allowed are sure to be gone
   std::int64_t version = 0;  // of the registry's entry, which is now its own
   std::string own_addresses;
+  bool is_newcomer = false;  // it has not been part of the job that the charter tells of
 };
 
 inline std::string loss_of(const Contact& holder) { return holder.host + ", the coordinator, was lost"; }
@@ -31,7 +32,7 @@ class Mandate {
   Mandate(Context& context, const Accession& accession);
 
   // `candidates` come best first. The council is the largest odd number of them, since a fourth adds no safety to
-  // three.
+  // three. With a registry the council has no vote, and only keeps watch.
   void propose(const Standing& standing, std::vector<Contact> candidates);
   // Whether the last proposal will outlive this coordinator.
   bool is_settled() const;

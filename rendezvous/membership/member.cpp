@@ -37,12 +37,21 @@ Hello Member::hello() const {
   Hello hello = context_.config.hello;
   if (context_.charter) hello.job = context_.charter->job;
   hello.epoch = context_.epoch;
-  if (start_) hello.tenure = {start_->generation, start_->place.node_rank};
+  if (start_ && is_forsaken_) hello.twin_generation = start_->generation;
+  if (start_ && !is_forsaken_) hello.tenure = {start_->generation, start_->place.node_rank, start_->node_count};
+  hello.has_finished = has_finished_;
   hello.is_leaving = is_leaving();
   hello.is_working = phase_ == Phase::working;
   hello.had_pause_signal = pause_signal_at_.has_value();
   hello.wants_pause = wants_pause_;
   return hello;
+}
+
+Goodbye Member::goodbye() const {
+  if (!has_succeeded_ || !context_.charter) return {};
+  const int own = start_ && !is_forsaken_ ? start_->generation : unstated;
+  return {.job = context_.charter->job,
+          .succeeded = std::max({own, context_.charter->standing.generation, context_.succeeded})};
 }
 
 std::optional<Standing> Member::standing() const {
@@ -71,7 +80,8 @@ void Member::hear(const Message& message) {
   if (std::holds_alternative<Charter>(message)) has_begun_ = true;
   if (std::holds_alternative<Released>(message) && interrupt_) end_with(own_result());
   if (const auto* notify = std::get_if<Notify>(&message)) hear(*notify);
-  if (const auto* note = std::get_if<Note>(&message); note && start_ && note->generation == start_->generation) {
+  if (const auto* note = std::get_if<Note>(&message);
+      note && start_ && !is_forsaken_ && note->generation == start_->generation) {
     context_.assign(*note);
   }
 }
@@ -97,7 +107,7 @@ void Member::hear(const Start& message) {
   if (phase_ == Phase::working) return end_with({rendezvous_failure_code, "the coordinator broke the protocol"});
   phase_ = Phase::working;
   has_begun_ = is_seated_ = true;
-  is_spare_ = false;
+  is_spare_ = is_forsaken_ = has_finished_ = false;
   wait_end_ = never;
   start_ = message;
   ending_ = {.interruption = ending_.interruption, .restarts = message.restarts};
@@ -127,13 +137,17 @@ void Member::on(const WorkerFailed& event) { send(Failed{start_->generation, eve
 
 void Member::on(const WorkersGone& event) {
   is_lingering_ = event.lingers;
-  if (event.lingers) return send(Done{start_->generation, event.evidence, true});
+  has_finished_ = context_.is_elastic() && !is_forsaken_ &&
+                  context_.config.judge({.evidence = {event.evidence}}).finished_workers == start_->place.workers;
+  if (event.lingers) return send(Done{start_->generation, event.evidence, true, has_finished_});
   phase_ = wait_end_ == never && !is_spare_ ? Phase::idle : Phase::waiting;
   fence_ = never;
+  if (std::exchange(is_held_, false)) context_.assign(HoldWorkers{false});
+  held_stops_.clear();
   ending_.evidence = {event.evidence};
   if (result_) return end_with(*result_);
   if (is_last_) return end_with(own_result());
-  send(Done{start_->generation, event.evidence});
+  send(Done{start_->generation, event.evidence, false, has_finished_});
 }
 
 void Member::on(const Interrupt& event) {
@@ -203,15 +217,54 @@ void Member::lose_coordinator(const std::string& host, const std::string& how, T
   if (!has_begun_) return set_status("the listening node left: " + how);
   const bool is_seated = start_ && start_->coordinator.host == host;
   ending_.lost = {{is_seated ? start_->coordinator : Place{host, unstated}, how}};
-  if (stop_signals_.empty()) stop_workers(SIGTERM, false);
-  if (context_.is_elastic() && phase_ == Phase::working)
-    fence_ = std::min(fence_, lease_start + context_.timing.fence());
+  fence_workers(lease_start);
   if (has_last_stop_) is_hurried_ = true;
   if (!context_.is_elastic() || interrupt_ || has_last_stop_) return go_on_alone();
   context_.warn(host == context_.config.hello.host ? "this node is no longer the coordinator: " + how
                                                    : fmt::format("lost the coordinator on {}: {}", host, how));
   is_spare_ = false;
   wait_until(context_.now + context_.config.join_timeout);
+}
+
+void Member::fence_workers(Time lease_start) {
+  if (context_.is_elastic() && phase_ == Phase::working)
+    fence_ = std::min(fence_, lease_start + context_.timing.fence());
+  mind_lease();
+  if (stop_signals_.empty()) stop_workers(SIGTERM, false);
+}
+
+// A lease that has run out unnoticed may mean that the job has gone on without this node, or that all were suspended.
+void Member::mind_lease() {
+  if (phase_ != Phase::working || !context_.is_elastic()) return;
+  if (context_.now >= fence_) return stop_workers(SIGKILL, false);
+  const bool holds = fence_ == never && link_ && link_->is_lease_over();
+  if (std::exchange(is_held_, holds) == holds) return;
+  context_.assign(HoldWorkers{holds});
+  for (const StopWorkers& stop : std::exchange(held_stops_, {})) context_.assign(stop);
+}
+
+void Member::forsake_job(const std::string& host, Time lease_start) {
+  if (phase_ == Phase::finished) return;
+  context_.warn(
+      fmt::format("this job was started twice, and {} coordinates the older one; this node joins that", host));
+  fence_workers(lease_start);
+  if (has_last_stop_ || interrupt_) {
+    is_hurried_ = true;
+    return go_on_alone();
+  }
+  is_forsaken_ = true;
+  has_begun_ = is_seated_ = is_spare_ = has_finished_ = false;
+  wait_until(context_.now + context_.config.join_timeout);
+}
+
+// For a node whose coordinator was lost while it sent out the verdict.
+void Member::take_over_success() {
+  if (context_.succeeded == unstated || ending_.lost.empty()) return;
+  if (!is_seated_ || start_->generation == context_.succeeded) {
+    end_with(context_.config.judge({.restarts = ending_.restarts}).finish);
+  } else if (start_->generation < context_.succeeded) {
+    give_up("the job has ended without this node");
+  }
 }
 
 void Member::give_up(const std::string& reason) {
@@ -263,6 +316,8 @@ void Member::end_with(Finish result) {
     return;
   }
   phase_ = Phase::finished;
+  if (is_held_) context_.assign(HoldWorkers{false});
+  has_succeeded_ = result.code == 0 && !result.node_only;
   context_.assign(Exit{std::move(result)});
 }
 
@@ -280,10 +335,8 @@ void Member::tick() {
   }
   if (context_.now >= leave_by_) go_on_alone();
   await_pause();
-  if (context_.now >= fence_) {
-    fence_ = never;
-    stop_workers(SIGKILL, false);
-  }
+  mind_lease();
+  take_over_success();
   if (phase_ != Phase::waiting || is_spare_) return;
   if (context_.now >= wait_end()) {
     has_begun_
@@ -297,7 +350,8 @@ void Member::tick() {
 Time Member::deadline() const {
   if (phase_ == Phase::finished) return never;
   const bool waits = phase_ == Phase::waiting && !is_spare_;
-  return std::min({time_limit_, fence_, leave_by_, pause_by_, waits ? std::min(next_report_, wait_end()) : never});
+  return std::min({time_limit_, fence_ > context_.now ? fence_ : never, leave_by_, pause_by_,
+                   waits ? std::min(next_report_, wait_end()) : never});
 }
 
 void Member::report_wait() {
@@ -311,7 +365,8 @@ void Member::report_wait() {
 void Member::stop_workers(int signal, bool delivered) {
   if (phase_ != Phase::working || std::ranges::count(stop_signals_, signal) > 0) return;
   stop_signals_.push_back(signal);
-  context_.assign(StopWorkers{signal, delivered});
+  const StopWorkers stop{signal, delivered};
+  is_held_&& signal != SIGKILL ? held_stops_.push_back(stop) : context_.assign(stop);
 }
 
 void Member::send(const Message& message) {

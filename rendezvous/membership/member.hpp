@@ -27,6 +27,8 @@ class Member {
   void on(const Interrupt& event);
   void on(const Notify& event);
   void on(const Note& event);
+  // Owed before anything else in a step, since this agent may have been suspended.
+  void mind_lease();
   void tick();
   Time deadline() const;
 
@@ -35,6 +37,8 @@ class Member {
   void note_welcome();
   // Its workers' lease began at `lease_start`.
   void lose_coordinator(const std::string& host, const std::string& how, Time lease_start);
+  // Its job has merged into an older twin, which it joins as a newcomer.
+  void forsake_job(const std::string& host, Time lease_start);
   // There will be no other coordinator.
   void give_up(const std::string& reason);
   void end_with(Finish result);
@@ -42,6 +46,7 @@ class Member {
   bool has_begun() const { return has_begun_; }
   bool wants_coordinator() const { return phase_ != Phase::finished && !result_ && !is_last_; }
   bool is_finished() const { return phase_ == Phase::finished; }
+  Goodbye goodbye() const;
   // What it knows of the job by itself, once that has begun.
   std::optional<Standing> standing() const;
 
@@ -55,6 +60,8 @@ class Member {
   void wait_until(Time end);
   Time wait_end() const;
   void report_wait();
+  void fence_workers(Time lease_start);
+  void take_over_success();
   void stop_workers(int signal, bool delivered);
   void send(const Message& message);
   bool is_leaving() const { return interrupt_ && interrupt_->leaves; }
@@ -75,6 +82,11 @@ class Member {
 
   std::optional<Start> start_;
   std::vector<int> stop_signals_;  // that this generation's workers have had
+  bool is_held_ = false;
+  std::vector<StopWorkers> held_stops_;  // since each would let the workers run
+  bool has_finished_ = false;
+  bool is_forsaken_ = false;    // start_ was another job's
+  bool has_succeeded_ = false;  // the whole job
   bool has_last_stop_ = false;
   std::optional<Interrupt> interrupt_;
   bool is_lingering_ = false;

@@ -49,6 +49,7 @@ struct Bounds {
 struct Tenure {
   int generation = unstated;
   int node_rank = unstated;
+  int node_count = 0;
 };
 
 struct Hello {
@@ -74,7 +75,9 @@ struct Hello {
   bool is_leaving = false;
   bool is_working = false;  // Done follows
   bool had_pause_signal = false;
-  bool wants_pause = false;  // no worker has been able to answer that signal
+  bool wants_pause = false;        // no worker has been able to answer that signal
+  bool has_finished = false;       // as in its last Done
+  int twin_generation = unstated;  // its last in a job that has merged into this one
 };
 
 // Takes up a session on a new line.
@@ -100,6 +103,14 @@ struct Dismissed {};
 // The sender ends the session. It is `gone` if it has no workers and will never be back.
 struct Goodbye {
   bool gone = true;
+  NodeId job;
+  int succeeded = unstated;  // the generation with which that job has, for nodes that may have missed the verdict
+};
+
+// Each end's only message on a line that then stays idle, until its Goodbye.
+struct Watch {
+  Contact from;
+  NodeId to;
 };
 
 struct Ping {
@@ -126,6 +137,7 @@ struct Done {
   int generation = 0;
   std::string evidence;
   bool lingers = false;  // but for what its successful workers left running. Another Done follows when that is gone
+  bool has_finished = false;  // all its workers succeeded without being told to stop; said in elastic jobs only
 };
 
 // A request from outside to end the job. SIGKILL means "without the grace time".
@@ -219,6 +231,7 @@ struct Finish {
 struct Witness {
   Contact contact;
   int node_rank = 0;
+  bool has_finished = false;
 
   bool operator==(const Witness&) const = default;
 };
@@ -227,7 +240,7 @@ struct Witness {
 struct Standing {
   int generation = unstated;       // the last that may have started
   int node_count = 0;              // of that one; 0 once its workers are known to be gone
-  std::vector<Witness> witnesses;  // some of its nodes, whose ports can show that sooner than their leases
+  std::vector<Witness> witnesses;  // some of its nodes, whose end can show that sooner than their leases
   int other_nodes = 0;             // than the coordinator, as far as there are places for them
   int restarts = 0;
   int regroupings = 0;
@@ -235,13 +248,14 @@ struct Standing {
   bool serves_store = true;
   bool is_over = false;
   std::string reason;
+  bool has_succeeded = false;
 
   bool operator==(const Standing&) const = default;
 };
 
 // The job's whole replicated state. A later epoch, or else a later index, replaces an earlier one.
 struct Charter {
-  NodeId job;  // its founder
+  NodeId job;  // its founder; with a council, after the time of day at which it began
   int epoch = 0;
   int index = 0;
   Contact holder;
@@ -286,9 +300,15 @@ struct Invite {
   Hello terms;
 };
 
+// `job` has met an older twin. Its nodes are to stop their workers, forget it, and join the twin.
+struct Merge {
+  NodeId job;
+  Contact coordinator;
+};
+
 using Message =
-    std::variant<Hello, Resume, Welcome, Dismissed, Goodbye, Ping, Pong, Note, Canvass, Ballot, Redirect, Invite,
-                 Failed, Done, Interrupt, Notify, Acknowledge, Waiting, Charter, Start, Stop, Released, Finish>;
+    std::variant<Hello, Resume, Welcome, Dismissed, Goodbye, Watch, Ping, Pong, Note, Canvass, Ballot, Redirect, Invite,
+                 Merge, Failed, Done, Interrupt, Notify, Acknowledge, Waiting, Charter, Start, Stop, Released, Finish>;
 
 // These arrive once and in order, however often a session's line breaks.
 inline bool is_counted(const Message& message) { return message.index() >= Message(Failed{}).index(); }

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <tuple>
 #include <utility>
 
 #include "rendezvous/membership/quorum.hpp"
@@ -28,7 +27,7 @@ bool take_own(const Event& event, const auto& owner, const auto& take) {
 }  // namespace
 
 Participant::Participant(Config config, Time now)
-    : context_(std::move(config), now), member_(context_, link_), deadline_(now) {}
+    : context_(std::move(config), now), member_(context_, link_), watch_(context_), deadline_(now) {}
 
 std::optional<Time> Participant::deadline() const {
   return deadline_ == never ? std::nullopt : std::optional(deadline_);
@@ -39,12 +38,14 @@ std::vector<Action> Participant::step(const Event& event, Time now) {
   context_.now = now;
   if (deadline_ != never && now - deadline_ > context_.timing.pause()) context_.woke = now;
 
+  if (!std::holds_alternative<WorkersGone>(event)) member_.mind_lease();
   route(event);
   advance_coordinator();
   advance_link();
   member_.tick();
   advance_search();
   advance_recruiter();
+  advance_watch();
 
   if (member_.is_finished()) drop_link({.gone = true});
   if (coordinator_ && member_.is_finished() && (!coordinator_->is_finished() || coordinator_->is_done())) {
@@ -52,16 +53,23 @@ std::vector<Action> Participant::step(const Event& event, Time now) {
   }
   if (member_.is_finished() && !coordinator_) {
     is_retired_ = true;
+    watch_.end(member_.goodbye());
     context_.actions.emplace_back(Retire{});
   }
-  deadline_ =
-      std::min({member_.deadline(), link_ ? link_->deadline() : never, election_ ? election_->deadline() : never,
-                coordinator_ ? coordinator_->deadline() : never, recruiter_ ? recruiter_->deadline() : never});
+  deadline_ = std::min({member_.deadline(), watch_.deadline(), link_ ? link_->deadline() : never,
+                        election_ ? election_->deadline() : never, coordinator_ ? coordinator_->deadline() : never,
+                        recruiter_ ? recruiter_->deadline() : never});
   return std::exchange(context_.actions, {});
 }
 
 void Participant::route(const Event& event) {
   if (std::holds_alternative<Exchanged>(event)) context_.is_exchanging = false;
+  const auto* received = std::get_if<Received>(&event);
+  if (const auto* order = received ? std::get_if<Merge>(&received->message) : nullptr;
+      order && context_.charter && order->job == context_.charter->job) {
+    return merge(*order);
+  }
+  if (take_own(event, &watch_, [this](const auto& each) { watch_.on(each); })) return;
   if (take_for_link(event) || take_for_recruiter(event)) return;
   if ((coordinator_ && coordinator_->take(event)) || (election_ && election_->take(event))) return;
   if (const auto* searching = std::get_if<StillSearching>(&event); searching && is_searching_) {
@@ -119,6 +127,7 @@ void Participant::on(const Found& event) {
 // The first message on a line that another agent has opened.
 void Participant::on(const Received& event) {
   const Message& message = event.message;
+  if (const auto* watch = std::get_if<Watch>(&message)) return watch_.accept(event.line, *watch, event.route);
   if (const auto* hello = std::get_if<Hello>(&message)) {
     if (coordinator_) return coordinator_->admit(event.line, *hello, event.route);
     if (is_welcome_ && hello->job.empty()) context_.send(event.line, Redirect{link_->coordinator_for_others()});
@@ -135,6 +144,7 @@ void Participant::on(const Received& event) {
 }
 
 void Participant::answer(const Received& event, const Canvass& canvass) {
+  if (merged_ && canvass.job == merged_->job) return context_.send(event.line, *merged_);
   if (!context_.charter || canvass.job != context_.charter->job || context_.config.has_registry) return;
   if (coordinator_ || is_welcome_) {
     context_.send(event.line, Redirect{coordinator_ ? own_invite()->coordinator : link_->coordinator_for_others()});
@@ -143,50 +153,8 @@ void Participant::answer(const Received& event, const Canvass& canvass) {
   }
 }
 
-std::optional<Invite> Participant::own_invite() const {
-  Hello own = context_.config.hello;
-  if (context_.charter) own.job = context_.charter->job;
-  if (coordinator_) {
-    return Invite{{own.id, own.host, "", own.door != 0 ? own.door : context_.job_port},
-                  coordinator_->has_begun() ? Invite::started : own_endpoint_.value_or(0),
-                  own};
-  }
-  if (is_adrift()) return Invite{.terms = own};
-  if (!is_welcome_) return std::nullopt;
-  // A coordinator that has not started speaks for itself.
-  return Invite{link_->coordinator_for_others(), member_.has_begun() ? Invite::started : Invite::lowest, own};
-}
-
-void Participant::weigh(Invite invite, const Route& route) {
-  if (!coordinator_ || coordinator_->is_finished() || context_.config.has_registry) return;
-  const Invite own = *own_invite();
-  const Hello& other = invite.terms;
-  const auto contradiction = coordinator_->contradiction(other);
-  if (invite.coordinator.id == context_.id() || other.run_id != own.terms.run_id) return;
-  if (coordinator_->has_begun()) {
-    const bool is_twin =
-        !contradiction && invite.precedence == Invite::started && !other.job.empty() && other.job != own.terms.job;
-    if (is_twin && !std::exchange(has_met_twin_, true)) {
-      context_.warn(fmt::format(
-          "{} runs another job with this one's id and endpoint; if that is a mistake, end one of them", other.host));
-    }
-    return;
-  }
-  if (std::tie(invite.precedence, invite.coordinator.id) >= std::tie(own.precedence, own.coordinator.id)) return;
-  if (contradiction) {
-    // With no id, the endpoint may have passed to an unrelated job.
-    if (other.run_id.empty() && (other.bounds != own.terms.bounds || other.program != own.terms.program)) return;
-    return member_.end_with(
-        {.code = rendezvous_failure_code, .verdict = "refused: " + *contradiction, .node_only = true});
-  }
-  if (invite.coordinator.id.empty()) return coordinator_->hold_back(invite.terms.host);
-  if (invite.coordinator.address.empty()) invite.coordinator.address = route.address;
-  step_down({.gone = false});
-  follow(invite.coordinator);
-}
-
 void Participant::advance_coordinator() {
-  if (!coordinator_) return;
+  if (!coordinator_) return context_.deaths.clear();
   coordinator_->advance();
   if (const auto lapse = coordinator_->lapse()) {
     const bool was_welcome = is_welcome_;
@@ -195,23 +163,6 @@ void Participant::advance_coordinator() {
     drop_link({.gone = false});
     if (was_welcome) member_.lose_coordinator(context_.config.hello.host, *lapse, lease_start);
   }
-}
-
-bool Participant::is_adrift() const {
-  return !coordinator_ && context_.charter && member_.wants_coordinator() && (!is_welcome_ || link_->is_in_doubt());
-}
-
-void Participant::advance_recruiter() {
-  const Config& config = context_.config;
-  bool recruits = false;
-  if (coordinator_ && !coordinator_->has_begun()) {
-    recruits = config.endpoints.size() > 1;
-  } else if (context_.charter && context_.charter->standing.serves_store) {
-    recruits = coordinator_ || (is_adrift() && has_a_vote(*context_.charter, context_.id()));
-  }
-  if (!recruits || config.has_registry || (coordinator_ && coordinator_->is_finished())) return end_recruiter();
-  if (!recruiter_) recruiter_.emplace(context_, own_endpoint_);
-  recruiter_->tick();
 }
 
 void Participant::advance_link() {
@@ -226,6 +177,7 @@ void Participant::advance_link() {
     // The coordinator keeps its own.
     if (const auto* charter = std::get_if<Charter>(&message); charter && !link_->is_local()) {
       context_.charter = *charter;
+      context_.back_charter();
       context_.epoch = std::max(context_.epoch, charter->epoch);
       if (has_a_vote(*charter, context_.id())) link_->send(Acknowledge{charter->index});
     }
@@ -239,7 +191,7 @@ void Participant::advance_link() {
   const bool was_welcome = is_welcome_;
   if (coordinator_ && !coordinator_->is_finished()) step_down({.gone = false});
   drop_link({.gone = false});
-  if (loss.is_gone) gone_coordinator_ = coordinator.id;
+  if (loss.is_refusal && election_) election_->note_refusal(coordinator.id);
   if (was_welcome) {
     member_.lose_coordinator(coordinator.host, loss.how, lease_start);
   } else if (loss.is_mismatch && !member_.has_begun() && !coordinator.id.empty()) {
@@ -247,6 +199,15 @@ void Participant::advance_link() {
                       .verdict = fmt::format("refused by {}: {}", coordinator.host, loss.how),
                       .node_only = true});
   }
+}
+
+void Participant::advance_watch() {
+  if (!context_.is_elastic()) return;
+  watch_.tick();
+  if (!is_welcome_) return;
+  watch_.watch(link_->coordinator());
+  if (!context_.charter || !member_.has_begun()) return;
+  for (const Contact& each : context_.charter->council) watch_.watch(each);
 }
 
 void Participant::advance_search() {
@@ -258,7 +219,6 @@ void Participant::advance_search() {
     if (!link_ && !std::exchange(is_searching_, true)) context_.actions.emplace_back(Search{});
     return;
   }
-  if (gone_coordinator_) election_->note_gone(*std::exchange(gone_coordinator_, std::nullopt));
   election_->tick();
   member_.set_status(election_->status);
   if (const auto accession = election_->won) return take_office(accession);
@@ -289,14 +249,14 @@ void Participant::take_office(const std::optional<Accession>& accession) {
   advance_coordinator();
 }
 
-void Participant::step_down(Goodbye goodbye) {
+void Participant::step_down(const Goodbye& goodbye) {
   end_recruiter();
   coordinator_->end(goodbye);
   coordinator_.reset();
   context_.heard = context_.now;
 }
 
-void Participant::drop_link(Goodbye goodbye) {
+void Participant::drop_link(const Goodbye& goodbye) {
   if (link_) link_->end(goodbye);
   link_.reset();
   is_welcome_ = false;

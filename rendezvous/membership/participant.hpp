@@ -2,7 +2,7 @@
 //
 // It always has a Member. That has a Link to a coordinator, or else the agent searches for one or takes part in an
 // Election. The coordinator's own member calls it like any other. The caller starts with a Tick, performs actions in
-// order, and sends Tick at deadline().
+// order, and sends Tick at deadline(). participant_recruiting.cpp deals with other gatherings of the same job.
 #pragma once
 
 #include <memory>
@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "rendezvous/membership/coordinator.hpp"
+#include "rendezvous/membership/death_watch.hpp"
 #include "rendezvous/membership/election.hpp"
 #include "rendezvous/membership/member.hpp"
 #include "rendezvous/membership/recruiter.hpp"
@@ -33,18 +34,22 @@ class Participant {
   void on(const Found& event);
   void on(const Received& event);
   void answer(const Received& event, const Canvass& canvass);
-  void weigh(Invite invite, const Route& route);
+
   std::optional<Invite> own_invite() const;
+  void weigh(Invite invite, const Route& route);
+  void meet_twin(const Invite& invite);
+  void merge(const Merge& order);
+  void advance_recruiter();
+  bool is_adrift() const;
 
   void advance_coordinator();
   void advance_link();
-  void advance_recruiter();
-  bool is_adrift() const;
+  void advance_watch();
   void advance_search();
   void follow(const Contact& coordinator);
   void take_office(const std::optional<Accession>& accession);
-  void step_down(Goodbye goodbye);
-  void drop_link(Goodbye goodbye);
+  void step_down(const Goodbye& goodbye);
+  void drop_link(const Goodbye& goodbye);
   void end_recruiter();
   void end_election();
 
@@ -54,11 +59,11 @@ class Participant {
   std::optional<Coordinator> coordinator_;
   std::optional<Recruiter> recruiter_;
   std::unique_ptr<Election> election_;
-  std::optional<NodeId> gone_coordinator_;
+  DeathWatch watch_;
+  std::optional<Merge> merged_;  // for the nodes of its former job that have missed the order
   std::optional<int> own_endpoint_;
   bool is_welcome_ = false;
   bool is_searching_ = false;
-  bool has_met_twin_ = false;
   bool is_retired_ = false;
   Time deadline_;
 };

@@ -26,6 +26,13 @@ class Recruiter {
     context_.hang_up(line);
   }
 
+  // For a twin's coordinator, which may be at none of the endpoints.
+  void call(const Contact& contact) {
+    if (context_.now < next_extra_call_) return;
+    next_extra_call_ = context_.now + interval;
+    lines_[context_.call(contact)] = context_.now;
+  }
+
   // Calls overlap, since a name may move from a silent machine to a new one.
   void tick() {
     while (!lines_.empty() && context_.now > lines_.begin()->second + 2 * call_patience) finish(lines_.begin()->first);
@@ -50,6 +57,7 @@ class Recruiter {
   Context& context_;
   std::map<int, Time> next_calls_;  // by endpoint
   std::map<LineId, Time> lines_;    // and when they were called
+  Time next_extra_call_;
 };
 
 }  // namespace idistrun::membership

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "rendezvous/membership/election.hpp"
+#include "rendezvous/membership/quorum.hpp"
 
 namespace idistrun::membership {
 namespace {
@@ -34,14 +35,23 @@ class RegistryElection : public Election {
 
   Time deadline() const override { return context_.is_exchanging ? never : next_poll_; }
 
+  void note_refusal(const NodeId& id) override { refused_by_ = id; }
+
  private:
   bool is_vacant() const { return !seen_->charter || seen_->charter->standing.is_over; }
 
   bool is_open() const {
     if (!seen_ || dead_end) return false;
     if (is_vacant()) return true;
-    const NodeId& holder = seen_->charter->holder.id;
-    return holder == context_.id() || gone_.contains(holder) || read_ >= context_.patience_end(changed_);
+    const Charter& entry = *seen_->charter;
+    const NodeId& holder = entry.holder.id;
+    if (holder == context_.id() || read_ >= context_.patience_end(changed_)) return true;
+    const bool is_gone = context_.is_gone(holder);
+    if (!context_.is_elastic()) return is_gone || refused_by_ == holder;
+    // The council goes first, since it has watched every node, and so knows which others are gone too.
+    if (is_gone && (entry.standing.node_count == 0 || sits_on(entry.council, context_.id()))) return true;
+    // A newcomer has watched nobody. But a holder that only seems to refuse, through a firewall, goes on writing.
+    return (is_gone || (!standing_ && refused_by_ == holder)) && read_ >= changed_ + context_.timing.doubt();
   }
 
   Charter claim() const {
@@ -70,7 +80,7 @@ class RegistryElection : public Election {
     }
     if (event.replaced && claim_) {
       context_.epoch = claim_->epoch;
-      won = {*claim_, asked, changed_ + context_.timing.vacated(), event.version, seen_->own_addresses};
+      won = {*claim_, asked, changed_ + context_.timing.vacated(), event.version, seen_->own_addresses, !standing_};
       return;
     }
     if (!seen_ || seen_->version != event.version) changed_ = context_.now;
@@ -83,6 +93,9 @@ class RegistryElection : public Election {
     if (standing_ && (charter ? charter->standing.is_over || (context_.charter && charter->job != context_.charter->job)
                               : is_long_ago)) {
       dead_end = "the job has ended without this node";
+      if (charter && charter->standing.has_succeeded && context_.charter && charter->job == context_.charter->job) {
+        context_.succeeded = charter->standing.generation;
+      }
     } else if (is_open()) {
       next_poll_ = context_.now;
     } else {
@@ -97,6 +110,7 @@ class RegistryElection : public Election {
   std::optional<Exchanged> seen_;
   std::optional<Charter> claim_;
   std::optional<Time> asked_;
+  std::optional<NodeId> refused_by_;
   Time changed_;
   Time read_;
   Time next_poll_;

@@ -1,5 +1,8 @@
 #include "rendezvous/net/channel.hpp"
 
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
 #include <array>
 #include <boost/asio/post.hpp>
 
@@ -57,6 +60,15 @@ void Channel::send(const std::string& payload) {
   if (idle) write();
 }
 
+void Channel::keep_alive() {
+  constexpr int seconds = 15;
+  error_code ignored;
+  socket_.set_option(asio::socket_base::keep_alive(true), ignored);
+  for (const int option : {TCP_KEEPIDLE, TCP_KEEPINTVL}) {
+    setsockopt(socket_.native_handle(), IPPROTO_TCP, option, &seconds, sizeof seconds);
+  }
+}
+
 void Channel::finish() {
   finishing_ = true;
   if (outbox_.empty()) write();
@@ -91,9 +103,9 @@ void Channel::read() {
   if (!error || error == asio::error::would_block) return await_bytes();
   // A write may have been the one to hear of it.
   if (write_error_) error = write_error_;
-  const bool closed =
-      error == asio::error::eof || error == asio::error::connection_reset || error == asio::error::broken_pipe;
-  closed ? fail("its launcher closed the connection", Kind::by_peer) : fail("the connection broke: " + error.message());
+  const bool is_reset = error == asio::error::connection_reset || error == asio::error::broken_pipe;
+  if (!is_reset && error != asio::error::eof) return fail("the connection broke: " + error.message());
+  fail("its launcher closed the connection", is_reset ? Kind::reset : Kind::by_peer);
 }
 
 void Channel::write() {

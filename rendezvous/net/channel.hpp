@@ -36,6 +36,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   void send(const std::string& payload);
 
+  // For a line that stays idle: keeps it in the tables of routers, and finds out when the other end has forgotten it.
+  void keep_alive();
+
   // Delivers no more frames, and closes our side once all has been sent. `closed` follows when the peer does the same.
   // Closing outright would answer the peer's next heartbeat with a reset, which can discard our last frame.
   void finish();

@@ -13,6 +13,8 @@ using membership::Duration;
 using membership::Message;
 using nlohmann::json;
 
+// Of a stored format, which stays while the protocol between agents changes. A field may be added under the same one.
+constexpr int entry_version = 2;
 constexpr int depth_limit = 6;
 constexpr std::int64_t amount_limit = std::int64_t{1} << 41;  // in milliseconds, 69 years
 constexpr std::size_t council_size_limit = 64;
@@ -47,6 +49,11 @@ struct Writer {
 
 struct Reader {
   const json& object;
+  bool is_entry;  // which may be older than some of its fields
+
+  void operator()(const char* name, auto& value, auto... range) {
+    if (!is_entry || object.contains(name)) read(name, value, range...);
+  }
 
   std::int64_t number(const char* name, std::int64_t low, std::int64_t high) const {
     const json& value = object.at(name);
@@ -57,22 +64,22 @@ struct Reader {
     return value.get<std::int64_t>();
   }
   template <class Number>
-  void operator()(const char* name, Number& value, Number low, Number high) {
+  void read(const char* name, Number& value, Number low, Number high) {
     value = static_cast<Number>(number(name, static_cast<int>(low), static_cast<int>(high)));
   }
-  void operator()(const char* name, std::int64_t& value) { value = number(name, 0, amount_limit); }
-  void operator()(const char* name, Duration& value) { value = Duration(number(name, 0, amount_limit)); }
-  void operator()(const char* name, bool& value) { object.at(name).get_to(value); }
-  void operator()(const char* name, std::string& value) { object.at(name).get_to(value); }
+  void read(const char* name, std::int64_t& value) { value = number(name, 0, amount_limit); }
+  void read(const char* name, Duration& value) { value = Duration(number(name, 0, amount_limit)); }
+  void read(const char* name, bool& value) { object.at(name).get_to(value); }
+  void read(const char* name, std::string& value) { object.at(name).get_to(value); }
   template <class Part>
-  void operator()(const char* name, Part& part) {
-    Reader nested{object.at(name)};
+  void read(const char* name, Part& part) {
+    Reader nested{object.at(name), is_entry};
     wire::fields(part, nested);
   }
   template <class Part>
-  void operator()(const char* name, std::vector<Part>& parts) {
+  void read(const char* name, std::vector<Part>& parts) {
     for (const json& item : object.at(name)) {
-      Reader nested{item};
+      Reader nested{item, is_entry};
       wire::fields(parts.emplace_back(), nested);
     }
   }
@@ -89,14 +96,14 @@ json write(Message message) {
 std::string dump(const json& object) { return object.dump(-1, ' ', false, json::error_handler_t::replace); }
 
 template <std::size_t index = 0>
-Message read_alternative(const json& object) {
+Message read_alternative(const json& object, bool is_entry) {
   if constexpr (index == std::variant_size_v<Message>) {
     throw ProtocolError("it sent a message of an unknown type");
   } else {
     if (object.at("type").get_ref<const std::string&>() != wire::types[index])
-      return read_alternative<index + 1>(object);
+      return read_alternative<index + 1>(object, is_entry);
     std::variant_alternative_t<index, Message> message;
-    Reader reader{object};
+    Reader reader{object, is_entry};
     wire::fields(message, reader);
     return message;
   }
@@ -126,8 +133,8 @@ Message read(std::string_view payload, bool is_entry) {
   };
   try {
     const json object = json::parse(payload, within_depth);
-    if (is_entry && object.at("protocol") != protocol_version) throw ProtocolError("it has another version");
-    Message message = read_alternative(object);
+    if (is_entry && object.at("protocol") != entry_version) throw ProtocolError("it has another version");
+    Message message = read_alternative(object, is_entry);
     check(message);
     // Only a registry does without one.
     if (const auto* charter = std::get_if<Charter>(&message);
@@ -147,7 +154,7 @@ Message decode(std::string_view payload) { return read(payload, false); }
 
 std::string encode_entry(const Charter& charter) {
   json object = write(charter);
-  object["protocol"] = protocol_version;
+  object["protocol"] = entry_version;
   return dump(object);
 }
 

@@ -16,10 +16,10 @@ inline constexpr int count_limit = INT_MAX / 2;  // so that counting on from it 
 inline constexpr int port_limit = 65535;
 
 // In the order of Message's alternatives.
-inline constexpr std::array types{"hello",   "resume", "welcome",   "dismissed", "goodbye",     "ping",
-                                  "pong",    "note",   "canvass",   "ballot",    "redirect",    "invite",
-                                  "failed",  "done",   "interrupt", "notify",    "acknowledge", "waiting",
-                                  "charter", "start",  "stop",      "released",  "finish"};
+inline constexpr std::array types{"hello",  "resume", "welcome",   "dismissed", "goodbye",     "watch",   "ping",
+                                  "pong",   "note",   "canvass",   "ballot",    "redirect",    "invite",  "merge",
+                                  "failed", "done",   "interrupt", "notify",    "acknowledge", "waiting", "charter",
+                                  "start",  "stop",   "released",  "finish"};
 static_assert(types.size() == std::variant_size_v<Message>);
 
 void fields(Dismissed& /*m*/, auto& /*field*/) {}
@@ -40,6 +40,7 @@ void fields(Bounds& m, auto& field) {
 void fields(Tenure& m, auto& field) {
   field("generation", m.generation, unstated, count_limit);
   field("node_rank", m.node_rank, unstated, most);
+  field("node_count", m.node_count, 0, most);
 }
 void fields(Hello& m, auto& field) {
   field("id", m.id);
@@ -63,6 +64,8 @@ void fields(Hello& m, auto& field) {
   field("is_working", m.is_working);
   field("had_pause_signal", m.had_pause_signal);
   field("wants_pause", m.wants_pause);
+  field("has_finished", m.has_finished);
+  field("twin_generation", m.twin_generation, unstated, count_limit);
 }
 void fields(Resume& m, auto& field) {
   field("id", m.id);
@@ -77,7 +80,15 @@ void fields(Welcome& m, auto& field) {
   field("received", m.received);
   field("sent", m.sent);
 }
-void fields(Goodbye& m, auto& field) { field("gone", m.gone); }
+void fields(Goodbye& m, auto& field) {
+  field("gone", m.gone);
+  field("job", m.job);
+  field("succeeded", m.succeeded, unstated, count_limit);
+}
+void fields(Watch& m, auto& field) {
+  field("from", m.from);
+  field("to", m.to);
+}
 void fields(Ping& m, auto& field) {
   field("sent", m.sent);
   field("echo", m.echo);
@@ -116,6 +127,10 @@ void fields(Invite& m, auto& field) {
   field("precedence", m.precedence, Invite::started, Invite::lowest);
   field("terms", m.terms);
 }
+void fields(Merge& m, auto& field) {
+  field("job", m.job);
+  field("coordinator", m.coordinator);
+}
 void fields(Failed& m, auto& field) {
   field("generation", m.generation, 0, count_limit);
   field("certain", m.certain);
@@ -124,6 +139,7 @@ void fields(Done& m, auto& field) {
   field("generation", m.generation, 0, count_limit);
   field("evidence", m.evidence);
   field("lingers", m.lingers);
+  field("has_finished", m.has_finished);
 }
 void fields(Interrupt& m, auto& field) {
   field("signal", m.signal, 1, NSIG - 1);
@@ -144,6 +160,7 @@ void fields(Waiting& m, auto& field) {
 void fields(Witness& m, auto& field) {
   field("contact", m.contact);
   field("node_rank", m.node_rank, 0, most);
+  field("has_finished", m.has_finished);
 }
 void fields(Standing& m, auto& field) {
   field("witnesses", m.witnesses);
@@ -155,6 +172,7 @@ void fields(Standing& m, auto& field) {
   field("max_restarts", m.max_restarts, 0, INT_MAX);
   field("serves_store", m.serves_store);
   field("is_over", m.is_over);
+  field("has_succeeded", m.has_succeeded);
   field("reason", m.reason);
 }
 void fields(Charter& m, auto& field) {

@@ -67,6 +67,7 @@ void Lines::send(LineId line, const membership::Message& message) {
   if (found == lines_.end()) return;  // its end is yet to be heard of
   const Line& entry = found->second;
   if (entry.channel) entry.channel->send(encode(message));
+  if (entry.channel && std::holds_alternative<membership::Watch>(message)) entry.channel->keep_alive();
   // Through the codec, so that text which is not UTF-8 changes in the same way as the other nodes' does.
   if (entry.other_end)
     post(*entry.other_end, membership::Received{*entry.other_end, decode(encode(message)), entry.route});

@@ -1,12 +1,15 @@
 """Elastic jobs regroup as nodes come and go, and go on without their coordinator."""
 
+import json
 import os
+import shutil
 import signal
 
 import pytest
 from harness import IDISTRUN, wait_until
+from harness.cluster import SYSTEM_PATH
 from harness.elastic import ElasticJob, hosts_of
-from harness.jobs import UNTIL_GO, agent_of, read_events, sh, start_job, verdict_of, wait_all
+from harness.jobs import UNTIL_GO, agent_of, pid_of, read_events, sh, start_job, status_of, verdict_of, wait_all
 from harness.process import is_alive
 
 SOON = ["--node-timeout", 3]
@@ -18,6 +21,10 @@ def started(cluster, nnodes, count, *options, **settings):
     job = ElasticJob(cluster, nnodes, *options, **settings)
     job.start(*nodes)
     return job, nodes, job.wait_for_nodes(*(node.name for node in nodes))
+
+
+def connections(node, *conditions):
+    return len(node.run("ss", "-Ht", "state", "established", *conditions).out.splitlines())
 
 
 def without(events, name):
@@ -73,6 +80,83 @@ def test_a_node_that_is_cut_off_stops_its_workers_and_later_rejoins(cluster, vic
     job["n2"].wait_for(f"regroups with 2 nodes: {name}")
     nodes[victim].reconnect()
     assert hosts_of(job.wait_for_nodes("n1", "n2", "n3")) == [*without(before, name), name]
+    job.finish("n1", "n2", "n3")
+
+
+@pytest.mark.skipif(not shutil.which("nft", path=SYSTEM_PATH), reason="a firewall needs the program 'nft'")
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_firewall_that_resets_is_not_taken_for_a_death(cluster, victim):
+    job, nodes, before = started(cluster, "2:3", 3, *SOON)
+    name = nodes[victim].name
+    worker = job.worker_on(next(event for event in before if event["host"] == name))
+    nodes[victim].wall_off()
+    job.wait_for_nodes(*without(before, name))
+    assert not is_alive(worker)
+    nodes[victim].take_down_wall()
+    job.wait_for_nodes("n1", "n2", "n3")
+    job.finish("n1", "n2", "n3")
+
+
+def test_two_nodes_killed_together_cost_no_wait(cluster):
+    job, _, before = started(cluster, "3:5", 5, *NEVER)
+    for event in before:
+        job.worker_on(event)
+    wait_until(lambda: all(connections(node) >= 9 for node in cluster.nodes), "the nodes watch each other")
+    # A stopped agent leaves pings unread, so that its sessions end in a reset.
+    agents = [agent_of(job[name]) for name in ("n1", "n5")]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for agent in agents:
+            os.kill(agent, number)
+    job.finish(*hosts_of(job.wait_for_nodes("n2", "n3", "n4")))
+    wait_all([job["n1"], job["n5"]], 125)
+
+
+def test_twins_that_meet_become_one_job(cluster):
+    n1, n2, n3 = cluster.add_nodes("n1", "n2", "n3")
+    program = sh(f"echo rank $RANK of $WORLD_SIZE; {UNTIL_GO}")
+    job = ElasticJob(cluster, "1:3", *NEVER, endpoint="n1,n2", program=program)
+    n1.cut_off()
+    job.start(n2, n3)
+    job["n2"].wait_for("^rank 0 of 2")
+    job.start(n1)
+    job["n1"].wait_for("^rank 0 of 1")
+    n1.reconnect()
+    assert hosts_of(job.wait_for_nodes("n1", "n2", "n3")) == ["n2", "n3", "n1"]
+    job["n1"].wait_for("this job was started twice, and n2 coordinates the older one")
+    job.finish("n1", "n2", "n3")
+
+
+def test_a_finished_job_does_not_run_again_when_its_coordinator_is_lost(cluster):
+    program = sh(f"echo worker $$; [ $RANK = 0 ] || {UNTIL_GO}")
+    nodes = cluster.add_nodes("n1", "n2", "n3")
+    meeting = ["--nnodes", "2:3", "--rdzv-endpoint", "file://meet", *NEVER]
+    launchers = [node.start(IDISTRUN, *meeting, *program) for node in nodes]
+    workers = [pid_of(launcher, "worker") for launcher in launchers]
+    wait_until(lambda: '"has_finished":true' in (cluster.folder / "meet").read_text(), "rank 0's end is on record")
+    holder = json.loads((cluster.folder / "meet").read_text().partition("\n")[2])["holder"]["host"]
+    coordinator = launchers.pop([node.name for node in nodes].index(holder))
+    os.kill(agent_of(coordinator), signal.SIGSTOP)
+    cluster.write("go", "")
+    wait_until(lambda: not any(map(is_alive, workers)), "all workers have exited")
+    os.kill(agent_of(coordinator), signal.SIGKILL)
+    assert [launcher.out.count("worker") for launcher in wait_all(launchers)] == [1, 1]
+    coordinator.wait(125)
+
+
+def test_a_node_that_wakes_past_its_lease_holds_its_workers(cluster):
+    job, nodes, before = started(cluster, "2:3", 3, *SOON)
+    worker = job.worker_on(before[2])
+    processes = [job["n3"].pid, agent_of(job["n3"]), worker]
+    for pid in processes:
+        os.kill(pid, signal.SIGSTOP)
+    nodes[2].cut_off()
+    job.wait_for_nodes("n1", "n2")
+    for pid in reversed(processes):
+        os.kill(pid, signal.SIGCONT)
+    wait_until(lambda: status_of(worker, "State") == "T", "the worker is held")
+    nodes[2].reconnect()
+    job.wait_for_nodes("n1", "n2", "n3")
+    assert not is_alive(worker)
     job.finish("n1", "n2", "n3")
 
 
@@ -206,7 +290,7 @@ def test_agents_reconnect_after_a_short_break_and_lose_no_signal(cluster, option
     launchers[1].signal(signal.SIGUSR1)
     launchers[1].wait_for("received SIGUSR1")
     nodes[1].namespaces.configure("echo 1 > /proc/sys/net/ipv4/tcp_retries2")
-    wait_until(lambda: not nodes[1].run("ss", "-Ht", "state", "established").out, "TCP has given up the connection")
+    wait_until(lambda: connections(nodes[1], "dport = 29500") == 0, "TCP has given up the session's connection")
     nodes[1].reconnect()
     wait_until(lambda: all("signalled" in launcher.out for launcher in launchers), "the signal has arrived")
     cluster.write("go", "")

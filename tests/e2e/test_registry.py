@@ -1,13 +1,15 @@
 """Jobs that meet through a real etcd or a shared file."""
 
 import contextlib
+import json
 import os
+import shutil
 import signal
 
 import pytest
 from harness import IDISTRUN
 from harness.etcd import Etcd
-from harness.jobs import UNTIL_GO, agent_of, lines_of, sh, wait_all
+from harness.jobs import SAMPLES, UNTIL_GO, agent_of, lines_of, sh, wait_all
 
 ETCD = "--rdzv-backend etcd-v2 --rdzv-endpoint keeper"
 FILE = "--rdzv-backend c10d --rdzv-conf store_type=file --rdzv-endpoint meet"
@@ -94,6 +96,15 @@ def test_the_entry_of_a_killed_job_does_not_hold_up_the_next(cluster, nodes, reg
     wait_all(launchers, 125)
     again = start(nodes, f"--nnodes 2 --start-timeout 50 {registry}", sh("echo $RANK $IDIST_GENERATION"))
     assert lines_of(wait_all(again)) == ["0 0", "1 0"]
+
+
+def test_the_released_entry_of_a_killed_elastic_job_is_taken_over(cluster):
+    (node,) = cluster.add_nodes("n1")
+    path = shutil.copy(SAMPLES / "registry-v1-running", cluster.folder / "meet")
+    again = start([node, node], f"--nnodes 2:2 --node-timeout 10 {FILE}", sh("echo $RANK $IDIST_GENERATION"))
+    assert lines_of(wait_all(again)) == ["0 0", "1 0"]
+    entry = json.loads(path.read_text().partition("\n")[2])
+    assert (entry["protocol"], entry["job"]) == (2, "54deb2e2f47a70c986d610cfcebde8b2") and entry["epoch"] > 1
 
 
 def test_etcd_may_be_down_at_the_start_and_briefly_in_between(cluster, nodes, etcd):

@@ -77,6 +77,17 @@ class Node:
         """Drops every packet to and from this node, telling nobody."""
         self._cluster.switch.configure('ip link set "$1" nomaster', self._link)
 
+    def wall_off(self):
+        """Has a firewall answer every packet to this node with a reset."""
+        self.namespaces.configure(
+            'nft "$1"',
+            "add table inet wall; add chain inet wall in { type filter hook input priority 0; }; "
+            "add rule inet wall in iifname eth0 meta l4proto tcp reject with tcp reset",
+        )
+
+    def take_down_wall(self):
+        self.namespaces.configure("nft delete table inet wall")
+
     def reconnect(self):
         self._cluster.switch.configure('ip link set "$1" master switch', self._link)
 

@@ -40,6 +40,13 @@ void Network::detach(int agent) {
   while (!state.ends.empty()) hang_up(agent, state.ends.begin()->first);
 }
 
+void Network::kill(int agent) {
+  for (const auto& [_, end] : agents_.at(agent).ends) {
+    if (end.connection && end.connection->messages > 2) end.connection->ends_in_reset = agenda_.below(2) == 0;
+  }
+  detach(agent);
+}
+
 const Network::Cut* Network::cut_between(int from, int to, Time time) const {
   for (const Cut& cut : cuts_) {
     const bool applies = (cut.from == from || cut.from == anywhere) && (cut.to == to || cut.to == anywhere);
@@ -72,11 +79,13 @@ void Network::try_call(int agent, LineId line, int host, int port, Time end,
   const auto listener = listeners_.find({host, port});
   const bool is_asleep = listener != listeners_.end() && listener->second != agent &&
                          agents_.at(listener->second).asleep_until > agenda_.now();
-  const bool is_silent = !is_passable(caller.host, host) || is_asleep;
+  const Cut* cut = cut_between(caller.host, host, agenda_.now());
+  const bool is_rejected = cut && cut->rejects;
+  const bool is_silent = !is_rejected && (!is_passable(caller.host, host) || is_asleep);
   if (is_silent && agenda_.now() < end) {
     return agenda_.after(1s, [=, this] { try_call(agent, line, host, port, end, answered); });
   }
-  if (is_silent || listener == listeners_.end()) {
+  if (is_silent || is_rejected || listener == listeners_.end()) {
     return deliver_(agent, [=, &caller]() -> std::optional<Event> {
       if (caller.ends.erase(line) == 0) return std::nullopt;
       return Unanswered{line, !is_silent};
@@ -96,6 +105,12 @@ void Network::transmit(const End& from, Arrival arrival) {
   const int source = agents_.at(connection.agents.at(from.side)).host, target = agents_.at(receiver).host;
   Time time = agenda_.now() + (source == target ? 0ms : agenda_.below(latency_));
   while (const Cut* cut = cut_between(source, target, time)) {
+    if (cut->rejects) {
+      // The sender hears of it at once, and the other end when it can get a packet through.
+      connection.is_broken = connection.ends_in_reset = true;
+      agenda_.at(time, [this, from] { deliver_(from.connection->agents.at(from.side), closing(from)); });
+      arrival = closing({from.connection, 1 - from.side});
+    }
     if (cut->end > origin + 2h) return;
     time = cut->end + agenda_.below(std::chrono::floor<Duration>(cut->end - time));
   }
@@ -112,6 +127,7 @@ void Network::send(int agent, LineId line, Message message) {
   require(found->second.connection != nullptr, "nothing is sent on a call that has not been answered");
   ++messages_;
   const auto& [connection, side] = found->second;
+  ++connection->messages;
   transmit(found->second,
            [this, connection, far = 1 - side, message = std::move(message)]() mutable -> std::optional<Event> {
              if (!connection->is_open.at(far) || connection->is_broken) return std::nullopt;
@@ -120,14 +136,18 @@ void Network::send(int agent, LineId line, Message message) {
            });
 }
 
-void Network::close_far_end(const End& from) {
-  transmit(from, [this, connection = from.connection, far = 1 - from.side]() -> std::optional<Event> {
-    if (!std::exchange(connection->is_open.at(far), false)) return std::nullopt;
-    agents_.at(connection->agents.at(far)).ends.erase(connection->lines.at(far));
-    return Closed{connection->lines.at(far), "closed",
-                  connection->is_broken ? Closed::Kind::broken : Closed::Kind::by_peer};
-  });
+Network::Arrival Network::closing(const End& end) {
+  return [this, connection = end.connection, side = end.side]() -> std::optional<Event> {
+    if (!std::exchange(connection->is_open.at(side), false)) return std::nullopt;
+    agents_.at(connection->agents.at(side)).ends.erase(connection->lines.at(side));
+    return Closed{connection->lines.at(side), "closed",
+                  connection->ends_in_reset ? Closed::Kind::reset
+                  : connection->is_broken   ? Closed::Kind::broken
+                                            : Closed::Kind::by_peer};
+  };
 }
+
+void Network::close_far_end(const End& from) { transmit(from, closing({from.connection, 1 - from.side})); }
 
 void Network::hang_up(int agent, LineId line) {
   const auto node = agents_.at(agent).ends.extract(line);

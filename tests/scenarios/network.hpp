@@ -29,11 +29,15 @@ class Network {
   void leave_job_port(int agent);
   // Its ports refuse calls from now on, and its lines are closed.
   void detach(int agent);
+  // The same, but a line on which bytes may lie unread is reset.
+  void kill(int agent);
   // It answers no calls until then.
   void suspend(int agent, Time until) { agents_.at(agent).asleep_until = until; }
 
   // Drops packets from one host to another. TCP delivers them later, and may back off for as long again.
   void cut(int from, int to, Time begin, Time end) { cuts_.push_back({from, to, begin, end}); }
+  // A firewall, which answers each packet from one host to another with a reset.
+  void reject(int from, int to, Time begin, Time end) { cuts_.push_back({from, to, begin, end, true}); }
   void reset_lines(int agent);
 
   void call(int agent, LineId line, const Contact& contact, const std::function<Event(const Route&)>& answered);
@@ -52,6 +56,8 @@ class Network {
     std::array<bool, 2> is_open{true, true};
     std::array<Time, 2> last_arrival{};
     bool is_broken = false;
+    bool ends_in_reset = false;
+    int messages = 0;
   };
   struct End {
     std::shared_ptr<Connection> connection;  // null while calling
@@ -68,6 +74,7 @@ class Network {
     int to;
     Time begin;
     Time end;
+    bool rejects = false;
   };
 
   const Cut* cut_between(int from, int to, Time time) const;
@@ -77,6 +84,7 @@ class Network {
                 const std::function<Event(const Route&)>& answered);
   void transmit(const End& from, Arrival arrival);
   void close_far_end(const End& from);
+  Arrival closing(const End& end);
 
   Agenda& agenda_;
   Duration latency_;

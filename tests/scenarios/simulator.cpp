@@ -68,7 +68,7 @@ void Simulator::crash(int node, Duration at) {
     nodes_[node].crashed = true;
     if (std::exchange(nodes_[node].working, false))
       --working_[{agents_[node].job, nodes_[node].launches.back().generation}];
-    network_.detach(node);
+    network_.kill(node);
   });
 }
 
@@ -88,6 +88,11 @@ void Simulator::cut_off(int host, Duration at, Duration length) {
   cut(Network::anywhere, host, at, length);
 }
 
+void Simulator::wall_off(int host, Duration at, Duration length) {
+  reject(host, Network::anywhere, at, length);
+  reject(Network::anywhere, host, at, length);
+}
+
 void Simulator::reset_lines(int node, Duration at) {
   agenda_.at(origin + at, [this, node] { network_.reset_lines(node); });
 }
@@ -98,7 +103,6 @@ void Simulator::pause(int node, Duration at, Duration length) {
     if (!is_up(node) || agent.asleep_until > agenda_.now()) return;
     trace(node, fmt::format("sleeps for {} ms", length.count()));
     agent.asleep_until = agenda_.now() + length;
-    agent.excused_until = agent.asleep_until + Timing(settings_.node_timeout).vacated();
     network_.suspend(node, agent.asleep_until);
   });
 }
@@ -128,7 +132,8 @@ void Simulator::start(int node) {
                 .last_call = settings_.last_call,
                 .max_restarts = settings_.max_restarts,
                 .max_regroupings = settings_.max_regroupings,
-                .judge = judge};
+                .judge = judge,
+                .time_of_day = agenda_.elapsed()};
   for (int host = 0; host < settings_.endpoints; ++host)
     config.endpoints.push_back({.address = fmt::format("n{}", host), .port = job_port});
   config.hello.id = fmt::format("{}-{}", agenda_.below(1000000), node);
@@ -158,9 +163,11 @@ void Simulator::step(int node, const Event& event) {
   }
   const auto* received = std::get_if<Received>(&event);
   const auto* charter = received ? std::get_if<Charter>(&received->message) : nullptr;
-  if (charter && nodes_[node].launches.empty()) agent.job = charter->job;
+  if (charter) agent.chartered_job = charter->job;
+  if (received && observer_) observer_(node, received->message);
 
   for (Action& action : agent.machine->step(event, agenda_.now())) perform(node, std::move(action));
+  check_overlap(node);
   const auto deadline = agent.is_retired ? std::nullopt : agent.machine->deadline();
   require(!std::holds_alternative<Tick>(event) || !deadline || deadline > agenda_.now(), "a tick is not futile");
   if (!deadline || (agent.alarm && agent.alarm <= deadline)) return;
@@ -215,12 +222,17 @@ void Simulator::perform_duty(int node, const Duty& duty) {
   } else if (const auto* stop = std::get_if<StopWorkers>(&duty)) {
     require(state.working, "only running workers are stopped");
     trace(node, fmt::format("stops its workers with signal {}", stop->signal));
+    require(stop->signal == SIGKILL || !agents_[node].is_holding, "held workers are not woken by a signal");
     state.signals.push_back(stop->signal);
     const Duration time = stop->signal == SIGKILL ? agenda_.below(200ms) : settings_.stop_time + agenda_.below(3s);
     if (!agents_[node].is_killing) end_workers(node, time, Fate::Kind::succeed, "stopped ");
     agents_[node].is_killing = agents_[node].is_killing || stop->signal == SIGKILL;
   } else if (const auto* signal = std::get_if<SignalWorkers>(&duty)) {
     state.signals.push_back(signal->signal);
+  } else if (const auto* hold = std::get_if<HoldWorkers>(&duty)) {
+    trace(node, hold->is_held ? "holds its workers" : "lets its workers go on");
+    agents_[node].is_holding = hold->is_held;
+    state.was_held = true;
   } else if (const auto* warning = std::get_if<Warn>(&duty)) {
     trace(node, warning->text);
     state.warnings.push_back(warning->text);
@@ -238,6 +250,7 @@ void Simulator::launch(int node, const Start& start) {
                           start.node_count, start.coordinator.host, start.reason));
   require(!state.working && (state.launches.empty() || start.generation > state.launches.back().generation),
           "generations follow one another");
+  agents_[node].job = agents_[node].chartered_job;
   check_chain(node, start);
   state.launches.push_back(start);
   state.launched_at.push_back(agenda_.elapsed());
@@ -252,6 +265,19 @@ void Simulator::launch(int node, const Start& start) {
                                                : "victim ");
 }
 
+// Workers that were suspended with their agent are past their lease. They must not outlast its first step.
+void Simulator::check_overlap(int node) const {
+  const Agent& agent = agents_[node];
+  if (agent.asleep_until == Time() || !nodes_[node].working || agent.is_holding || agent.is_killing) return;
+  for (int other = 0; other < std::ssize(nodes_); ++other) {
+    const Node& each = nodes_[other];
+    if (!each.working || agents_[other].job != agent.job || each.launched_at.back() < nodes_[node].launched_at.back())
+      continue;
+    require(each.launches.back().generation == nodes_[node].launches.back().generation,
+            "no workers run on beside a later generation");
+  }
+}
+
 void Simulator::check_chain(int node, const Start& start) {
   const NodeId& job = agents_[node].job;
   const auto lives = [&](const auto& each) {
@@ -259,7 +285,10 @@ void Simulator::check_chain(int node, const Start& start) {
   };
   if (std::ranges::any_of(working_, lives)) {
     for (int other = 0; other < std::ssize(nodes_); ++other) {
-      if (!nodes_[other].working || agents_[other].job != job || agents_[other].excused_until > agenda_.now()) continue;
+      if (!nodes_[other].working || agents_[other].job != job) continue;
+      const Agent& agent = agents_[other];
+      const bool has_slept = agent.asleep_until > origin;
+      if (has_slept && (agent.asleep_until >= agenda_.now() || agent.is_holding || agent.is_killing)) continue;
       require(nodes_[other].launches.back().generation == start.generation, "no two generations live at once");
     }
   }

@@ -2,6 +2,7 @@
 // It checks all along that no two generations of a job live at once, and that the generations form one chain.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -36,6 +37,7 @@ struct Node {
   Duration exited_at{};
   bool crashed = false;
   bool working = false;
+  bool was_held = false;
   std::string last_evidence;
 
   bool was_told(std::string_view text) const;
@@ -69,11 +71,19 @@ class Simulator {
   void cut(int from, int to, Duration at, Duration length) {
     network_.cut(from, to, origin + at, origin + at + length);
   }
+  void reject(int from, int to, Duration at, Duration length) {
+    network_.reject(from, to, origin + at, origin + at + length);
+  }
+  // Rejects what goes to the host and what comes from it.
+  void wall_off(int host, Duration at, Duration length);
   void reset_lines(int node, Duration at);
   // Its agent and its workers.
   void pause(int node, Duration at, Duration length);
   void erase_entry(Duration at);
   void tell(int node, Duration at, Event event);
+  // For faults that have to strike at one step of the protocol: `observer` sees each message before its receiver does.
+  void observe(std::function<void(int node, const Message& message)> observer) { observer_ = std::move(observer); }
+  Duration now() const { return agenda_.elapsed(); }
 
   // Throws std::logic_error when an invariant breaks. With IDIST_TRACE set, prints what happens.
   const std::vector<Node>& run();
@@ -87,10 +97,11 @@ class Simulator {
     int searches = 0;
     std::optional<LineId> search_line;
     Time asleep_until;
-    Time excused_until;  // a pause keeps workers past their lease
+    bool is_holding = false;
     bool is_killing = false;
-    NodeId job;
-    int pending_end = 0;  // names the one scheduled end of its workers that still counts
+    NodeId job;            // that its workers belong to
+    NodeId chartered_job;  // that it has last been welcome in
+    int pending_end = 0;   // names the one scheduled end of its workers that still counts
   };
 
   bool is_up(int node) const { return agents_[node].machine && !nodes_[node].crashed && !agents_[node].is_retired; }
@@ -101,6 +112,7 @@ class Simulator {
   void perform_duty(int node, const Duty& duty);
   void search(int node);
   void launch(int node, const Start& start);
+  void check_overlap(int node) const;
   void check_chain(int node, const Start& start);
   void end_workers(int node, Duration after, Fate::Kind kind, const std::string& word);
   void trace(int node, const std::string& text) const;
@@ -110,6 +122,7 @@ class Simulator {
   Agenda agenda_;
   Network network_;
   std::vector<Agent> agents_;
+  std::function<void(int, const Message&)> observer_;
   std::map<NodeId, std::map<int, std::map<int, Start>>> starts_;  // by job, generation and node rank
   std::map<std::pair<NodeId, int>, int> working_;                 // by job and generation
 };

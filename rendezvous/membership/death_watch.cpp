@@ -1,0 +1,106 @@
+#include "rendezvous/membership/death_watch.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace idistrun::membership {
+namespace {
+
+// The port of a process that is dying can outlive its other sockets for a moment.
+constexpr Duration probe_gap{100};
+
+}  // namespace
+
+void DeathWatch::watch(const Contact& contact) {
+  // Without an address it is on the machine that wrote it down, and this one would answer in its place.
+  const bool has_address = !contact.address.empty() || contact.host == context_.config.hello.host;
+  if (!has_address || contact.id == context_.id() || context_.is_gone(contact.id)) return;
+  Watched& watched = watched_[contact.id];
+  if (watched.line || context_.now < watched.next_call) return;
+  watched = {context_.call(contact), context_.now + context_.timing.doubt()};
+  lines_[*watched.line] = {contact};
+}
+
+Watch DeathWatch::introduction(const NodeId& to) const {
+  const Hello& own = context_.config.hello;
+  return {{own.id, own.host, "", own.door}, to};
+}
+
+void DeathWatch::accept(LineId line, const Watch& request, const Route& route) {
+  if (request.to != context_.id()) return context_.hang_up(line);
+  Line& accepted = lines_[line] = {request.from, Use::watching};
+  accepted.peer.address = route.address;
+  context_.send(line, introduction(request.from.id));
+}
+
+DeathWatch::Line DeathWatch::drop(LineId line) {
+  Line dropped = std::move(lines_.extract(line).mapped());
+  const auto watched = watched_.find(dropped.peer.id);
+  if (watched != watched_.end() && watched->second.line == line) watched->second.line.reset();
+  context_.hang_up(line);
+  return dropped;
+}
+
+void DeathWatch::on(const Answered& event) {
+  Line& line = lines_.at(event.line);
+  if (line.use == Use::probing) {
+    suspects_.erase(drop(event.line).peer.id);
+    return;
+  }
+  line.use = Use::offered;
+  line.peer.address = event.route.address;
+  context_.send(event.line, introduction(line.peer.id));
+}
+
+void DeathWatch::on(const Unanswered& event) {
+  const auto [peer, use] = drop(event.line);
+  if (use != Use::probing) return;
+  if (event.refused) context_.note_gone(peer.id);
+  Suspect& suspect = suspects_.at(peer.id);
+  suspect.next_probe = context_.now + probe_gap;
+  if (event.refused || context_.now >= suspect.until) suspects_.erase(peer.id);
+}
+
+void DeathWatch::on(const Closed& event) {
+  const auto [peer, use] = drop(event.line);
+  if (use == Use::watching && event.kind == Closed::Kind::by_peer) context_.suspects.push_back(peer);
+}
+
+void DeathWatch::on(const Received& event) {
+  if (std::holds_alternative<Watch>(event.message)) lines_.at(event.line).use = Use::watching;
+  const auto* goodbye = std::get_if<Goodbye>(&event.message);
+  if (!goodbye) return;
+  context_.note_gone(drop(event.line).peer.id);
+  if (context_.charter && goodbye->job == context_.charter->job) {
+    context_.succeeded = std::max(context_.succeeded, goodbye->succeeded);
+  }
+}
+
+void DeathWatch::tick() {
+  const Time now = context_.now;
+  for (const Contact& contact : std::exchange(context_.suspects, {})) {
+    if (!context_.is_gone(contact.id))
+      suspects_.try_emplace(contact.id, Suspect{contact, now + 2 * call_patience, now});
+  }
+  for (auto& [_, suspect] : suspects_) {
+    if (now < suspect.next_probe) continue;
+    suspect.next_probe = never;
+    lines_[context_.call(suspect.contact)] = {suspect.contact, Use::probing};
+  }
+  std::erase_if(watched_, [&](const auto& each) { return !each.second.line && now >= each.second.next_call; });
+}
+
+Time DeathWatch::deadline() const {
+  Time earliest = never;
+  for (const auto& [_, suspect] : suspects_) earliest = std::min(earliest, suspect.next_probe);
+  return earliest;
+}
+
+void DeathWatch::end(const Goodbye& goodbye) {
+  for (const auto& [id, line] : std::exchange(lines_, {})) {
+    if (line.use == Use::offered || line.use == Use::watching) context_.send(id, goodbye);
+    context_.hang_up(id);
+  }
+}
+
+}  // namespace idistrun::membership

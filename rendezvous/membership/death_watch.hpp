@@ -1,0 +1,58 @@
+// Finds out which agents of an elastic job are gone for good, without waiting for their leases.
+//
+// A refused call proves nothing, since a firewall refuses too. But a firewall resets a connection, whereas the kernel
+// of an agent that has died closes it in order, provided that no bytes lie unread. So each node keeps an idle line to
+// the coordinator and to each member of the council, on which both ends watch the other. An agent is gone once it has
+// said goodbye, or once such a line was closed in order and its port then refuses: a proxy may close a line too.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "rendezvous/membership/context.hpp"
+
+namespace idistrun::membership {
+
+class DeathWatch {
+ public:
+  explicit DeathWatch(Context& context) : context_(context) {}
+
+  // Owed again and again while `contact` matters, which replaces a line that has broken. A line that holds is kept.
+  void watch(const Contact& contact);
+  void accept(LineId line, const Watch& request, const Route& route);
+
+  bool owns(LineId line) const { return lines_.contains(line); }
+  void on(const Answered& event);
+  void on(const Unanswered& event);
+  void on(const Closed& event);
+  void on(const Received& event);
+  void tick();
+  Time deadline() const;
+  void end(const Goodbye& goodbye);
+
+ private:
+  enum class Use { calling, offered, watching, probing };
+  struct Line {
+    Contact peer;
+    Use use = Use::calling;
+  };
+  struct Watched {
+    std::optional<LineId> line;
+    Time next_call;
+  };
+  struct Suspect {
+    Contact contact;
+    Time until;
+    Time next_probe;  // never while one is under way
+  };
+
+  Watch introduction(const NodeId& to) const;
+  Line drop(LineId line);
+
+  Context& context_;
+  std::map<LineId, Line> lines_;
+  std::map<NodeId, Watched> watched_;  // those that this agent calls
+  std::map<NodeId, Suspect> suspects_;
+};
+
+}  // namespace idistrun::membership

@@ -1,0 +1,88 @@
+#include <tuple>
+
+#include "rendezvous/membership/participant.hpp"
+#include "rendezvous/membership/quorum.hpp"
+
+namespace idistrun::membership {
+
+std::optional<Invite> Participant::own_invite() const {
+  Hello own = context_.config.hello;
+  // There is no merging into a job that is over.
+  if (context_.charter && !(coordinator_ && coordinator_->is_finished())) own.job = context_.charter->job;
+  if (coordinator_) {
+    return Invite{{own.id, own.host, "", own.door != 0 ? own.door : context_.job_port},
+                  coordinator_->has_begun() ? Invite::started : own_endpoint_.value_or(0),
+                  own};
+  }
+  if (is_adrift()) return Invite{.terms = own};
+  if (!is_welcome_) return std::nullopt;
+  // A coordinator that has not started speaks for itself.
+  return Invite{link_->coordinator_for_others(), member_.has_begun() ? Invite::started : Invite::lowest, own};
+}
+
+void Participant::weigh(Invite invite, const Route& route) {
+  if (!coordinator_ || coordinator_->is_finished() || context_.config.has_registry) return;
+  const Invite own = *own_invite();
+  const Hello& other = invite.terms;
+  const auto contradiction = coordinator_->contradiction(other);
+  if (invite.coordinator.id == context_.id() || other.run_id != own.terms.run_id) return;
+  if (invite.coordinator.address.empty()) invite.coordinator.address = route.address;
+  if (coordinator_->has_begun()) {
+    if (!contradiction && context_.charter) meet_twin(invite);
+    return;
+  }
+  if (std::tie(invite.precedence, invite.coordinator.id) >= std::tie(own.precedence, own.coordinator.id)) return;
+  if (contradiction) {
+    // With no id, the endpoint may have passed to an unrelated job.
+    if (other.run_id.empty() && (other.bounds != own.terms.bounds || other.program != own.terms.program)) return;
+    return member_.end_with(
+        {.code = rendezvous_failure_code, .verdict = "refused: " + *contradiction, .node_only = true});
+  }
+  if (invite.coordinator.id.empty()) return coordinator_->hold_back(invite.terms.host);
+  step_down({.gone = false});
+  follow(invite.coordinator);
+}
+
+// Two jobs of one id have started apart. All agree on which is the older, and that one goes on.
+void Participant::meet_twin(const Invite& invite) {
+  const NodeId& job = invite.terms.job;
+  if (job.empty() || invite.coordinator.id.empty() || job == context_.charter->job) return;
+  if (job < context_.charter->job) return merge({context_.charter->job, invite.coordinator});
+  if (recruiter_) recruiter_->call(invite.coordinator);
+}
+
+void Participant::merge(const Merge& order) {
+  merged_ = order;
+  const Time lease_start = is_welcome_ ? link_->lease_start() : context_.lease_start;
+  if (coordinator_) {
+    coordinator_->announce(order);
+    step_down({.gone = false});
+  }
+  drop_link({.gone = false});
+  end_election();
+  member_.forsake_job(order.coordinator.host, lease_start);
+  context_.charter.reset();
+  context_.epoch = 0;
+  context_.backed = {};
+  context_.succeeded = unstated;
+  if (member_.wants_coordinator()) follow(order.coordinator);
+}
+
+bool Participant::is_adrift() const {
+  return !coordinator_ && context_.charter && member_.wants_coordinator() && (!is_welcome_ || link_->is_in_doubt());
+}
+
+void Participant::advance_recruiter() {
+  const Config& config = context_.config;
+  bool recruits = false;
+  if (coordinator_ && !coordinator_->has_begun()) {
+    recruits = config.endpoints.size() > 1;
+  } else if (context_.charter && context_.charter->standing.serves_store) {
+    recruits = coordinator_ || (is_adrift() && has_a_vote(*context_.charter, context_.id()));
+  }
+  if (!recruits || config.has_registry || (coordinator_ && coordinator_->is_finished())) return end_recruiter();
+  if (!recruiter_) recruiter_.emplace(context_, own_endpoint_);
+  recruiter_->tick();
+}
+
+}  // namespace idistrun::membership
