@@ -118,7 +118,7 @@ ProgramSpec plan_program(const PlanInput& input) {
     throw UsageError("no program was given; the usage is: idistrun [options] PROGRAM [arguments], and --help has more");
   }
   const std::string& program = *input.line.program;
-  const bool module = settings.is_on("module"), run_path = settings.is_on("run-path");
+  const bool run_path = settings.is_on("run-path"), module = settings.is_on("module") && !run_path;
   const bool no_python = settings.is_on("no-python") && !run_path;
   if (module && no_python) {
     throw UsageError("-m runs a Python module, and --no-python forbids Python; leave one of them out");

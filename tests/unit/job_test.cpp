@@ -59,6 +59,7 @@ TEST_CASE("what torchrun ignores or reads as Python does is no error") {
     const RendezvousSpec nodes = plan(line + " a.py").rendezvous;
     CHECK(std::tuple(line, nodes.max_nodes, nodes.port) == std::tuple(line, 1, 0));
   }
+  CHECK(plan("--run-path -m --no-python a.py").program.command == plan("a.py").program.command);
   CHECK(plan("--shutdown-timeout 1_200 a.py").grace == 20min);
   CHECK(plan("--max-restarts 99999999999 a.py").max_restarts == INT_MAX);
   CHECK(plan("--rdzv-conf cas_backoff_max_seconds=1,join_timeout=2147483647 a.py").notices.empty());
