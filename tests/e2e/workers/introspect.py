@@ -17,7 +17,7 @@ import helper
 
 RANK = os.environ["RANK"]
 # They are made up for each job.
-UNSTEADY = ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
+UNSTEADY = ("MASTER_PORT", "PMI_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
 
 
 def stream(file):
