@@ -15,7 +15,7 @@ idist_launcher_library(agent USES job placement process output diagnosis report 
   SOURCES agent.cpp carrier.cpp front.cpp front_line.cpp hardware.cpp journal.cpp log_folder.cpp
           carrier_pool.cpp host_discovery.cpp job_store.cpp master_name.cpp open_registry.cpp report_files.cpp
           outlets.cpp preflight.cpp relay.cpp ruling.cpp signal_watch.cpp supervise.cpp take_order.cpp terms.cpp
-          stay_behind.cpp this_machine.cpp worker_group.cpp worker_start.cpp)
+          stay_behind.cpp this_machine.cpp worker_group.cpp worker_group_ending.cpp worker_start.cpp)
 
 # Input for workers that cannot share the launcher's stdin.
 target_sources(idist_placement PRIVATE placement/input.cpp)

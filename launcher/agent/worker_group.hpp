@@ -6,6 +6,7 @@
 // Once the workers have exited, what they left behind gets a moment to finish, then TERM, then KILL. After their
 // success it is spared, until a stop. A generation is reported gone only when no descendant is left. The fork server
 // belongs to no generation.
+// worker_group.cpp starts, signals and reaps the workers, and worker_group_ending.cpp brings a generation to its end.
 #pragma once
 
 #include <deque>

@@ -177,12 +177,12 @@ void Member::on(const Interrupt& event) {
 
 void Member::on(const Notify& event) {
   if (event.signal != pause_signal) return has_begun_ && !event.delivered ? send(event) : void();
-  const bool is_running = phase_ == Phase::working && stop_signals_.empty();
+  const bool is_between_generations = !is_spare_ && (!start_ || !stop_signals_.empty());
   const bool delivered = event.delivered && phase_ == Phase::working;
   if (delivered) pause_signal_at_ = context_.now;
   // The coordinator passes on only the first of the copies that several nodes get together.
   const bool is_answered = pause_signal_at_ && context_.now <= *pause_signal_at_ + SignalMerger::window;
-  wants_pause_ = wants_pause_ || !is_answered || !(is_running || is_spare_ || (start_ && stop_signals_.empty()));
+  wants_pause_ = wants_pause_ || !is_answered || is_between_generations;
   if (!has_begun_ && !(link_ && link_->is_welcome())) return pause_alone();
   send(Notify{event.signal, delivered});
 }
