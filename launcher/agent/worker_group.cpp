@@ -89,10 +89,8 @@ bool WorkerGroup::cut_startup(int signal) {
   if (!startup_) return false;
   std::shared_ptr(startup_)->cut_short();
   for (int local_rank = static_cast<int>(started_.size()); local_rank < site_.spec.workers; ++local_rank) {
-    evidence_.add(diagnosis::examine({.rank = first_rank_ + local_rank,
-                                      .signal = signal,
-                                      .stop_signal = is_stopping_ ? signal : 0,
-                                      .was_asked_to_pause = !is_stopping_}));
+    evidence_.add(diagnosis::examine(
+        {.rank = first_rank_ + local_rank, .signal = signal, .stop_signal = is_stopping_ ? signal : 0}));
   }
   if (!is_stopping_ && std::ssize(started_) < site_.spec.workers) handlers_.failed(false);
   return true;

@@ -83,8 +83,8 @@ Finding examine(const Observation& seen) {
                   .signal = seen.signal,
                   .unprompted = seen.stop_signal == 0,
                   .log = seen.log};
-  // A shell reports the death of its child as an exit code.
-  if (seen.was_asked_to_pause && (seen.signal == SIGUSR1 || seen.exit_code == idist::exit_codes::of_signal(SIGUSR1))) {
+  // SLURM may signal a worker before its launcher. A shell reports the death of its child as an exit code.
+  if (seen.signal == SIGUSR1 || (seen.was_asked_to_pause && seen.exit_code == idist::exit_codes::of_signal(SIGUSR1))) {
     finding.cause = seen.stop_signal != 0 ? Cause::ended_by_stop : Cause::ended_by_request;
     finding.what = seen.pid == 0 ? "had not started when SIGUSR1 came" : "had no handler for SIGUSR1, and died of it";
     return finding;

@@ -210,6 +210,26 @@ def test_cancelling_a_batch_job_lets_workers_save(cluster, head):
     assert len(list(cluster.folder.glob("saved*"))) == 4
 
 
+@in_a_step_and_an_allocation
+def test_scancels_usr1_before_the_handlers_are_set_gives_75_and_no_restart(head, slurm):
+    step = head.start(*slurm, *LAUNCH, "--max-restarts", 1, *sh("echo ready $SLURM_JOB_ID; exec sleep 1000"))
+    head.run("scancel", "--signal=USR1", step.wait_for(r"^ready (\d+)", 4)[0])
+    assert step.wait(75).out.count("ready") == 4 and "stopped on request" in step.err
+
+
+@in_a_step_and_an_allocation
+def test_what_workers_leave_running_in_a_step_is_named(cluster, head, slurm):
+    step = head.start(*slurm, *LAUNCH, *sh(f"({UNTIL_GO}; touch done$RANK) &"))
+    step.wait_for("left running: sh", 2)
+    cluster.write("go", "")
+    step.wait()
+    # This cluster tracks a step by its process tree, and so lets orphans live.
+    wait_until(lambda: len(list(cluster.folder.glob("done*"))) == 4, "all have finished")
+    wait_until(
+        lambda: not any("touch" in line or "front" in line for line in cluster.processes().values()), "all are gone"
+    )
+
+
 def test_a_signal_for_the_batch_script_reaches_the_workers(cluster, head):
     script = f"trap 'echo usr1 $RANK' USR1; echo ready; {UNTIL_GO}"
     job, output = start_batch(cluster, head, "--nodes=2", wrapped("exec", *LAUNCH, *sh(script)))
