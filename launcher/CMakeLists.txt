@@ -5,7 +5,7 @@ idist_launcher_library(job
           endpoints.cpp plan_elastic.cpp plan_registry.cpp report_query.cpp slots.cpp)
 idist_launcher_library(placement USES job SOURCES carriers.cpp fleet.cpp frames.cpp outcome.cpp reports.cpp)
 idist_launcher_library(process
-  SOURCES descendants.cpp descriptor.cpp guardian.cpp imports.cpp oom_watch.cpp spawn.cpp spawner.cpp tripwire.cpp)
+  SOURCES descendants.cpp descriptor.cpp guardian.cpp imports.cpp oom_watch.cpp spawn.cpp spawner.cpp dead_man_switch.cpp)
 idist_launcher_library(output SOURCES line_merger.cpp message.cpp stream_text.cpp writer.cpp)
 idist_launcher_library(diagnosis SOURCES evidence.cpp finding.cpp last_words.cpp quantities.cpp verdict.cpp)
 idist_launcher_library(report USES diagnosis

@@ -49,7 +49,7 @@ void WorkerGroup::launch(const job::Seat& seat, const std::optional<job::Obstacl
 }
 
 void WorkerGroup::adopt(const StartedWorker& worker) {
-  tripwires_.emplace_back(worker.pid);
+  switches_.emplace_back(worker.pid);
   site_.journal.worker_started(worker.rank, worker.pid);
   started_.push_back(worker);
   alive_[worker.pid] = {worker, {.rank = worker.rank, .pid = worker.pid, .log = worker.log}};

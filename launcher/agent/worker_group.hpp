@@ -20,8 +20,8 @@
 
 #include "launcher/agent/worker_start.hpp"
 #include "launcher/diagnosis/evidence.hpp"
+#include "launcher/process/dead_man_switch.hpp"
 #include "launcher/process/oom_watch.hpp"
-#include "launcher/process/tripwire.hpp"
 
 namespace idistrun::agent {
 
@@ -109,7 +109,7 @@ class WorkerGroup {
   std::vector<StartedWorker> started_;
   std::map<pid_t, Worker> alive_;
   std::set<pid_t> groups_;  // and sessions, of all this generation's workers
-  std::deque<process::Tripwire> tripwires_;
+  std::deque<process::DeadManSwitch> switches_;
   std::vector<std::shared_ptr<Relay>> relays_;
   std::shared_ptr<store::PmiServer> pmi_;
   std::optional<process::OomWatch> oom_;

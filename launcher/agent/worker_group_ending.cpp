@@ -97,7 +97,7 @@ void WorkerGroup::spare_leftovers() {
 }
 
 const std::vector<std::shared_ptr<Relay>>& WorkerGroup::release_leftovers() {
-  tripwires_.clear();
+  switches_.clear();
   return relays_;
 }
 
@@ -159,7 +159,7 @@ void WorkerGroup::finish() {
   }
   relays_.clear();
   groups_.clear();
-  tripwires_.clear();
+  switches_.clear();
   close_services();
   handlers_.gone(diagnosis::encode(evidence_), false);
 }

@@ -1,4 +1,4 @@
-#include "launcher/process/tripwire.hpp"
+#include "launcher/process/dead_man_switch.hpp"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -8,7 +8,7 @@
 
 namespace idistrun::process {
 
-Tripwire::Tripwire(pid_t group) {
+DeadManSwitch::DeadManSwitch(pid_t group) {
   try {
     pipe_ = open_pipe();
   } catch (const std::system_error&) {
@@ -23,7 +23,7 @@ Tripwire::Tripwire(pid_t group) {
   }
 }
 
-Tripwire::~Tripwire() {
+DeadManSwitch::~DeadManSwitch() {
   if (!pipe_.read_end) return;
   for (const int end : {pipe_.read_end.get(), pipe_.write_end.get()}) fcntl(end, F_SETFL, 0);
 }

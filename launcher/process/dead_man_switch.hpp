@@ -8,14 +8,14 @@
 namespace idistrun::process {
 
 // We hold both ends of a pipe. When either closes, the other sends its owner, the group, SIGKILL in place of SIGIO.
-class Tripwire {
+class DeadManSwitch {
  public:
   // Does nothing where descriptors are scarce, since the job has better use for them.
-  explicit Tripwire(pid_t group);
-  Tripwire(const Tripwire&) = delete;
-  Tripwire& operator=(const Tripwire&) = delete;
+  explicit DeadManSwitch(pid_t group);
+  DeadManSwitch(const DeadManSwitch&) = delete;
+  DeadManSwitch& operator=(const DeadManSwitch&) = delete;
   // Kills nothing.
-  ~Tripwire();
+  ~DeadManSwitch();
 
  private:
   Pipe pipe_;
