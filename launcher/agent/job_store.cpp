@@ -74,25 +74,39 @@ void JobStore::take(const Card& card) {
   seat_.master_addr = seat_.store_address = goes_by_route ? route.address : card.address;
   seat_.store_port = goes_by_route && !takes_stated && route.port != 0 ? route.port : card.port;
   seat_.master_port = start.serves_store ? seat_.store_port : start.store_port;
-  if (takes_stated) seat_.master_addr = card.stated_address;
-  gate_.note_destination(seat_.store_address, seat_.store_port);
-
-  // PyTorch takes a tcp:// URL for the launcher's store only if the host in it is spelled as MASTER_ADDR is. Under c10d
-  // a loopback name only says where the nodes meet, and rank 0 may hand MASTER_ADDR to other machines.
-  const bool is_all_local = net::is_loopback(seat_.store_address);
-  std::vector<std::string> names;
-  if (!nodes.stated_host.empty() && (is_static || is_all_local || !net::names_loopback(nodes.stated_host))) {
-    names.push_back(job::lower_case(nodes.stated_host));
+  if (takes_stated) seat_.master_addr = job::lower_case(card.stated_address);
+  if (goes_by_route && !route.is_near) {
+    gate_.note_forwarding({seat_.store_address, seat_.store_port}, {start.reached_address, card.port});
   }
-  // No URL can hold a bare IPv6 address.
-  if (job::is_ipv6(seat_.store_address)) names.push_back(is_all_local ? "localhost" : job::lower_case(card.host));
-  if (takes_stated) names.clear();
+
   const bool listens_everywhere = nodes.max_nodes > 1 || !net::names_loopback(nodes.host);
   naming_ = std::make_shared<MasterName>(executor_, seat_.store_address, listens_everywhere);
-  naming_->choose(std::move(names), [this](const std::optional<std::string>& name) {
-    seat_.master_addr = name.value_or(seat_.master_addr);
-    stop_waiting();
-  });
+  naming_->choose(takes_stated ? std::vector<std::string>() : names_for(card),
+                  std::bind_front(&JobStore::take_name, this));
+}
+
+// Best first. PyTorch logs an error if the host in a script's own tcp:// URL is not spelled as MASTER_ADDR is.
+std::vector<std::string> JobStore::names_for(const Card& card) const {
+  const std::string& stated = spec_.rendezvous.stated_host;
+  const bool is_all_local = net::is_loopback(seat_.store_address);
+  std::vector<std::string> names;
+  // Rank 0 may hand MASTER_ADDR to other machines, and no URL can hold a bare IPv6 address.
+  if (!stated.empty() && !job::is_ipv6(stated) && (is_all_local || !net::names_loopback(stated))) {
+    names.push_back(job::lower_case(stated));
+  }
+  if (job::is_ipv6(seat_.store_address)) names.push_back(is_all_local ? "localhost" : job::lower_case(card.host));
+  return names;
+}
+
+void JobStore::take_name(const std::optional<std::string>& name) {
+  seat_.master_addr = name.value_or(seat_.master_addr);
+  // A node that listens at an address which is not its own has it forwarded, also for its own workers' URLs.
+  const membership::Start& start = launch_.start;
+  const bool is_listener = start.place.node_rank == start.coordinator.node_rank && start.node_count > 1;
+  if (is_listener && spec_.rendezvous.node_rank == 0 && !name && !naming_->first_address().empty()) {
+    gate_.note_forwarding({naming_->first_address(), spec_.rendezvous.port}, {seat_.store_address, seat_.store_port});
+  }
+  stop_waiting();
 }
 
 bool JobStore::stop_waiting() {

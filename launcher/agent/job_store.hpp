@@ -10,6 +10,7 @@
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "launcher/agent/master_name.hpp"
 #include "launcher/job/spec.hpp"
@@ -54,6 +55,8 @@ class JobStore {
   void ask();
   Card own_card() const;
   void take(const Card& card);
+  std::vector<std::string> names_for(const Card& card) const;
+  void take_name(const std::optional<std::string>& name);
   void tell(int node_rank, std::string text) const;
 
   boost::asio::any_io_executor executor_;

@@ -35,6 +35,7 @@ void MasterName::try_next() {
 // Clients try a name's addresses in order, and would hang at one that is silent. This machine's own refuse at once.
 void MasterName::weigh(const std::vector<std::string>& addresses) {
   if (!done_) return;
+  if (first_address_.empty() && !addresses.empty()) first_address_ = addresses.front();
   const auto is_own = [](const std::string& address) { return net::interface_of(address).has_value(); };
   const bool fits = !addresses.empty() && (addresses.front() == address_ ||
                                            (is_own(address_) && is_own(addresses.front()) &&

@@ -20,6 +20,8 @@ class MasterName : public std::enable_shared_from_this<MasterName> {
   // Calls `done` with the first that fits, perhaps at once. A slow name service is not waited for.
   void choose(std::vector<std::string> names, Done done);
   void cancel();
+  // Where the first name that resolved leads, whether or not it fits.
+  const std::string& first_address() const { return first_address_; }
 
  private:
   void try_next();
@@ -31,6 +33,7 @@ class MasterName : public std::enable_shared_from_this<MasterName> {
   boost::asio::ip::tcp::resolver resolver_;
   boost::asio::steady_timer patience_;
   std::vector<std::string> names_;
+  std::string first_address_;
   Done done_;
 };
 

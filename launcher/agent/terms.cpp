@@ -23,7 +23,6 @@ constexpr auto doomed_join_timeout = 10s;
 Hosting hosting(const job::RendezvousSpec& nodes) {
   // Under torchrun, c10d jobs with different ids can share an endpoint.
   if (nodes.max_nodes == 1) return nodes.backend == Backend::c10d ? Hosting::alone_any_port : Hosting::alone;
-  if (nodes.expects_node_0_here) return Hosting::left_to_node_0;
   if (nodes.is_host) return *nodes.is_host ? Hosting::always : Hosting::never;
   return nodes.backend == Backend::fixed && nodes.node_rank == 0 ? Hosting::if_called : Hosting::if_owner;
 }
@@ -128,7 +127,8 @@ net::Switchboard::Settings switchboard_settings(const job::JobSpec& spec) {
                          .time_of_day = std::chrono::floor<membership::Duration>(
                              std::chrono::system_clock::now().time_since_epoch())},
           // Otherwise the job's one port leads to the coordinator for as long as the job lasts.
-          .has_door = nodes.max_nodes > 1 && (nodes.is_elastic || has_registry || !nodes.launcher_serves_store)};
+          .has_door = nodes.max_nodes > 1 && (nodes.is_elastic || has_registry || !nodes.launcher_serves_store),
+          .expects_node_0_here = nodes.expects_node_0_here};
 }
 
 // A node that was cut off gives up before the entry of a finished job vanishes, and so never revives that job.

@@ -4,6 +4,7 @@
 #include <array>
 #include <climits>
 
+#include "launcher/job/endpoints.hpp"
 #include "launcher/job/plan.hpp"
 #include "launcher/job/slots.hpp"
 #include "launcher/job/text_file.hpp"
@@ -111,15 +112,20 @@ void plan_ssh(const PlanInput& input, const Setting& option, FrontSpec& spec) {
   }
 }
 
+bool names_no_peer(const Setting& address, const Settings& settings) {
+  const std::string backend = settings.text("rdzv-backend", "static");
+  const bool is_registry = (backend != "static" && backend != "c10d") || parse_conf(settings).contains("store_type");
+  return !is_registry && address.value.find(',') == std::string::npos &&
+         means_localhost(parse_endpoint(address, address.value).host);
+}
+
 // How many nodes srun is to start on; 0 unless this is a batch script or an allocation's shell that names no peer.
 int nodes_in_allocation(const PlanInput& input) {
   const Settings& settings = input.settings;
   const Environment& environment = input.machine.environment;
   const auto count = settings.find("nnodes");
   if (!count || !variable_setting(environment, "SLURM_JOB_ID") || is_worker(environment)) return 0;
-  for (const char* name : {"node-rank", "master-addr", "rdzv-endpoint", "standalone"}) {
-    if (settings.find(name)) return 0;
-  }
+  if (settings.find("node-rank") || settings.find("standalone")) return 0;
   const auto [least, most] = node_bounds(*count);
   // A step of one task that is told where to meet is one of several.
   const auto step = slurm_step(input.machine);
@@ -127,6 +133,10 @@ int nodes_in_allocation(const PlanInput& input) {
   auto allocated = variable_setting(environment, "SLURM_JOB_NUM_NODES");
   if (!allocated) return 0;
   const int have = allocated->integer(1, INT_MAX);
+  // Only a loopback address names no peer. With too few nodes for that, it serves several launchers on this one.
+  auto address = settings.find("rdzv-endpoint");
+  if (!address) address = settings.find("master-addr");
+  if (address && (step || least == 1 || have < least || !names_no_peer(*address, settings))) return 0;
   if (have < least) {
     count->reject(fmt::format("SLURM's job has only {} node{}; ask it for more, with --nodes {}", have,
                               have == 1 ? "" : "s", least));

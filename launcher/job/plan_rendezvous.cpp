@@ -44,9 +44,6 @@ void take_place(const Posting& posting, RendezvousSpec& spec) {
   (spec.is_elastic ? spec.scheduler_order : spec.node_rank) = posting.node_rank;
 }
 
-// Whichever machine reads it.
-bool is_this_machine(const std::string& host) { return is_loopback(host) || host == "0.0.0.0" || host == "::"; }
-
 // Fills in what the user has left open of where the nodes meet.
 void take_up(const Posting& posting, bool has_port, RendezvousSpec& spec) {
   if (spec.host.empty()) {
@@ -86,11 +83,9 @@ void plan_endpoint(const PlanInput& input, const std::optional<Posting>& posting
 
   // Nodes from outside the step could not guess its port.
   const bool is_open = !spec.host.empty() && (spec.is_elastic || input.persona == Persona::torchrun);
-  // Under c10d, torchrun gives workers a name even so, and no URL can hold a bare IPv6 address.
-  if (!settings.is_on("standalone") && (spec.backend == Backend::fixed || !is_ipv6(spec.host)))
-    spec.stated_host = spec.host;
+  if (!settings.is_on("standalone")) spec.stated_host = spec.host;
   if (posting && spec.max_nodes > 1) {
-    if (is_this_machine(spec.host) && endpoints.size() <= 1) spec.host.clear();
+    if (means_localhost(spec.host) && endpoints.size() <= 1) spec.host.clear();
     take_up(*posting, port || is_open, spec);
   }
   if (spec.max_nodes == 1) spec.host = spec.stated_host;
@@ -184,7 +179,7 @@ bool expects_node_0_here(const PlanInput& input, const RendezvousSpec& spec) {
       conf.contains("timeout") || conf.contains("join_timeout") || input.settings.find("start-timeout");
   const auto place = spec.node_rank ? (spec.backend == Backend::fixed ? spec.node_rank : 0) : spec.scheduler_order;
   return spec.min_nodes > 1 && place > 0 && !states_wait && !spec.is_host && !spec.registry &&
-         is_this_machine(spec.host) && spec.more_endpoints.empty();
+         means_localhost(spec.host) && spec.more_endpoints.empty();
 }
 
 std::string plan_secret(const PlanInput& input) {

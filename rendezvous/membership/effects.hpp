@@ -38,8 +38,9 @@ struct Answered {
 };
 struct Unanswered {
   LineId line;
-  bool refused = false;   // nothing has the port, or a firewall says so
-  std::string objection;  // set if it has another version or secret
+  bool refused = false;      // nothing has the port, or a firewall says so
+  std::string objection;     // set if it has another version or secret, or is another program
+  bool is_mismatch = false;  // the former
 };
 struct Received {
   LineId line;

@@ -205,6 +205,7 @@ struct Start {
   int store_node = 0;                 // node 0, or the coordinator if that shares its machine
   std::string coordinator_address;    // where other machines reached it; empty if all nodes share one machine
   std::string seen_address;           // of this node, by the coordinator
+  std::string reached_address;        // where this node's call arrived
   std::string reason;                 // why the last generation ended
   bool is_regrouping = false;         // which cost no restart
   bool repeats_pause_signal = false;  // earlier workers have had it, and these are owed it

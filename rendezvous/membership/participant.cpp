@@ -106,9 +106,21 @@ bool Participant::take_for_recruiter(const Event& event) {
       recruiter_->finish(each.line);
       if constexpr (std::is_same_v<Kind, Received>) {
         if (const auto* invite = std::get_if<Invite>(&each.message)) weigh(*invite, each.route);
+      } else if constexpr (std::is_same_v<Kind, Closed>) {
+        if (each.kind == Closed::Kind::mismatch) note_mismatch(each.how);
+      } else if (each.is_mismatch) {
+        note_mismatch(each.objection);
       }
     }
   });
+}
+
+// Each owner of a listed endpoint would else gather the job for itself.
+void Participant::note_mismatch(const std::string& how) {
+  if (!coordinator_ || coordinator_->has_begun()) return;
+  member_.end_with({.code = rendezvous_failure_code,
+                    .verdict = "refused by another node of --rdzv-endpoint: " + how,
+                    .node_only = true});
 }
 
 void Participant::on(const Listening& event) {

@@ -36,6 +36,7 @@ class Participant {
   void answer(const Received& event, const Canvass& canvass);
 
   std::optional<Invite> own_invite() const;
+  void note_mismatch(const std::string& how);
   void weigh(Invite invite, const Route& route);
   void meet_twin(const Invite& invite);
   void merge(const Merge& order);

@@ -291,6 +291,7 @@ std::map<PeerId, Start> Roster::assign(const std::vector<PeerId>& peers) const {
     shared.role_first_rank = start.role_first_rank;
     shared.role_size = role_sizes.at(nodes_.at(peer).hello.role);
     shared.seen_address = nodes_.at(peer).route.address;
+    shared.reached_address = nodes_.at(peer).route.own_address;
     start = shared;
   }
   return starts;

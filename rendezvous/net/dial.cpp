@@ -62,11 +62,8 @@ asio::awaitable<Dialled> dial(std::shared_ptr<Socket> socket, std::string addres
     if (!error && session.goes_without_secret() && !is_owners(*socket)) {
       throw Mismatch("it is another user's; give each job its own port");
     }
-  } catch (const OtherJob& mismatch) {
-    dialled.result = Result::other_job;
-    dialled.detail = mismatch.what();
   } catch (const Mismatch& mismatch) {
-    dialled.result = Result::mismatch;
+    dialled.result = session.is_of_this_job() ? Result::mismatch : Result::other_job;
     dialled.detail = mismatch.what();
   } catch (const ProtocolError&) {
     dialled.result = Result::stranger;

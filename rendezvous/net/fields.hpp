@@ -210,6 +210,7 @@ void fields(Start& m, auto& field) {
   field("coordinator_address", m.coordinator_address);
   field("store_node", m.store_node, 0, m.node_count - 1);
   field("seen_address", m.seen_address);
+  field("reached_address", m.reached_address);
   field("reason", m.reason);
   field("is_regrouping", m.is_regrouping);
   field("repeats_pause_signal", m.repeats_pause_signal);

@@ -51,7 +51,8 @@ void Lines::call(LineId line, const std::string& hosts, int port) {
     deliver_(membership::Unanswered{line, dialled.result == Result::refused,
                                     dialled.result >= Result::other_job  ? dialled.detail
                                     : dialled.result == Result::stranger ? "another program has its port"
-                                                                         : ""});
+                                                                         : "",
+                                    dialled.result >= Result::other_job});
   });
 }
 

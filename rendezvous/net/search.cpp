@@ -22,8 +22,6 @@ constexpr auto first_retry = 10ms;
 constexpr auto longest_retry = 500ms;
 // The other ports are seldom ours, and whoever has them should seldom be bothered.
 constexpr auto first_port_only = 1s;
-// For launchers that one script starts together on one machine.
-constexpr auto wait_for_node_0 = 5s;
 
 bool is_own_name(const Meeting& meeting) {
   const std::string& own = meeting.own_hostname;
@@ -54,7 +52,6 @@ class Search {
       for (auto delay = first_retry;; delay = std::min(2 * delay, longest_retry)) {
         const bool found = co_await self->attempt();
         if (found) break;
-        self->check_node_0_may_come();
         co_await pause(delay);
       }
     } catch (const RendezvousError& error) {
@@ -75,17 +72,6 @@ class Search {
     handlers_.listening(std::move(*listener), 0);
   }
 
-  void check_node_0_may_come() const {
-    if (meeting_.hosting != Hosting::left_to_node_0 || turn_ > 0) return;
-    if (std::chrono::steady_clock::now() < began_ + wait_for_node_0) return;
-    throw RendezvousError(fmt::format(
-        "this is not node 0, and {} leads only to this machine, where no node 0 listens\n    give every node the name "
-        "of node 0 in --master-addr; if all run here, start node 0 first, or wait for it with --rdzv-conf timeout=900",
-        name()));
-  }
-
-  bool may_listen() const { return meeting_.hosting != Hosting::never && meeting_.hosting != Hosting::left_to_node_0; }
-
   void turn_to(std::size_t index) {
     meeting_.host = without_localhost(endpoints_[index].first);
     meeting_.port = endpoints_[index].second;
@@ -98,14 +84,14 @@ class Search {
       turn_to(index);
       // A node knows its own name, whatever the name service makes of it.
       const bool named = is_own_name(meeting_) || (meeting_.hosting == Hosting::always && !is_list);
-      if (named && !is_loopback(meeting_.host) && may_listen()) {
+      if (named && !is_loopback(meeting_.host) && meeting_.hosting != Hosting::never) {
         addresses[index].emplace_back(loopback_address);
       } else {
         addresses[index] = co_await look_up(meeting_.host);
       }
       const bool owner =
           named || std::ranges::any_of(addresses[index], [](const auto& a) { return interface_of(a).has_value(); });
-      if (owner && may_listen()) {
+      if (owner && meeting_.hosting != Hosting::never) {
         if (take_port(static_cast<int>(index))) co_return true;
       } else if (meeting_.hosting == Hosting::if_called && !offer_ && !is_list) {
         make_offer();
@@ -199,10 +185,12 @@ class Search {
     if (dialled.line) {
       offer_.reset();
       handlers_.connected(std::move(*dialled.line));
-    } else if (result >= Result::other_job && !meeting_.is_guess()) {
+    } else if (result == Result::mismatch || (result == Result::other_job && !meeting_.is_guess())) {
       throw RendezvousError(fmt::format("refused by {}: {}", name(), dialled.detail));
     } else if (result == Result::stranger && !meeting_.is_guess()) {
       throw RendezvousError(name() + " is in use by another program; choose another port");
+    } else if (port == meeting_.port && result == Result::other_job) {
+      report("refuses this node: " + dialled.detail);
     } else if (result == Result::mute) {
       report("accepts connections but does not answer as idistrun; another program may have the port");
     } else if (port == meeting_.port && result == Result::refused) {

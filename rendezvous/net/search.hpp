@@ -20,7 +20,6 @@ struct Meeting {
     if_called,       // the same, but also listens in case the address is forwarded to this node
     always,
     never,
-    left_to_node_0,  // never, and the address is loopback: if node 0 is not here soon, it is on another machine
   };
 
   std::string host;

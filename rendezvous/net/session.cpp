@@ -83,6 +83,7 @@ bool Session::greeted() {
   if (bytes.substr(use_offset + 1, tag_size) != tag_of(secret_.job)) {
     throw OtherJob("it is a node of another job; give each job its own port");
   }
+  is_of_this_job_ = true;
   agree_on_key(static_cast<Secret::Use>(bytes[use_offset]), buffer_.substr(greeting_size - nonce_size, nonce_size));
   buffer_.erase(0, greeting_size);
   greeted_ = true;

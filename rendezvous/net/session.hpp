@@ -67,6 +67,9 @@ class Session {
   bool greeted();
   std::optional<std::string> next();
 
+  // By its greeting, also if that has thrown for another reason.
+  bool is_of_this_job() const { return is_of_this_job_; }
+
   // Both only once greeted. Whoever goes without the secret must make sure of the other end's user.
   bool goes_without_secret() const { return secret_.use != Secret::Use::never && key_.empty(); }
   std::string seal(std::string_view payload);
@@ -82,6 +85,7 @@ class Session {
   std::uint32_t version_;
   std::string key_;
   std::string buffer_;
+  bool is_of_this_job_ = false;
   bool greeted_ = false;
   std::uint64_t sent_ = 0;
   std::uint64_t received_ = 0;

@@ -60,9 +60,11 @@ class SocketDiagnosis {
       request.id.idiag_if = if_nametoindex(interface_of(from.to_string()).value_or("").c_str());
     }
     const Reply reply = ask(request, 0);
-    // With no such connection, the answer may be about a listener on its port.
-    return reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY && reply.socket.idiag_state != TCP_LISTEN &&
-           reply.socket.idiag_inode != 0 && reply.socket.idiag_uid == geteuid();
+    // With no such connection, the answer may be about a listener on its port. One that the store has closed no
+    // longer keeps another from having its ends.
+    const bool is_open = reply.socket.idiag_state != TCP_LISTEN && reply.socket.idiag_state != TCP_CLOSE_WAIT;
+    return reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY && is_open && reply.socket.idiag_inode != 0 &&
+           reply.socket.idiag_uid == geteuid();
   }
 
  private:
@@ -110,7 +112,7 @@ bool is_listed_as_owners(const Ends& ends, bool in_ipv6_table) {
     uid_t user = 0;
     std::uint64_t inode = 0;
     columns >> state >> queues >> timer >> retransmits >> user >> probes >> inode;
-    return inode != 0 && user == geteuid();
+    return state != "08" /* CLOSE_WAIT */ && inode != 0 && user == geteuid();
   }
   return false;
 }

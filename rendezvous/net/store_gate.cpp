@@ -50,7 +50,7 @@ void StoreGate::begin_generation(int node_count) {
   node_count_ = node_count;
   node_at_.clear();
   callers_.clear();
-  destination_.reset();
+  forwarding_.reset();
 }
 
 void StoreGate::close() {
@@ -58,12 +58,21 @@ void StoreGate::close() {
   callers_.clear();
 }
 
-void StoreGate::note_destination(const std::string& address, int port) { destination_ = endpoint_at(address, port); }
+void StoreGate::note_forwarding(const Address& called, const Address& reached) {
+  forwarding_ = {endpoint_at(called.first, called.second), endpoint_at(reached.first, reached.second)};
+}
+
+// The kernel gives one source port to connections with different destinations. So a socket of ours stands only for a
+// connection that arrived just where its own destination leads, and of those there is one for each source.
+bool StoreGate::is_ours(const Ends& ends) const {
+  return is_owners(ends) ||
+         (forwarding_ && ends.to == forwarding_->to && is_owners(Ends{ends.from, forwarding_->from}));
+}
 
 void StoreGate::accept(Socket socket) {
   const auto ends = peers_ends(socket);
   if (node_count_ == 0 || !ends) return;
-  if (settings_.trusts_network || is_owners(*ends)) return handlers_.admit(std::move(socket));
+  if (settings_.trusts_network || is_ours(*ends)) return handlers_.admit(std::move(socket));
   if (callers_.size() == waiting_callers_limit) return;
 
   Caller caller{std::move(socket), *ends};
@@ -118,8 +127,7 @@ void StoreGate::answer(int node_rank, const json& questions) const {
   json answers = json::array();
   for (const json& question : questions) {
     const Ends ends{endpoint_at(question.at(1), question.at(2)), endpoint_at(question.at(3), question.at(4))};
-    const bool is_ours = is_owners(ends) || (destination_ && is_owners(Ends{ends.from, *destination_}));
-    const Word word = is_ours ? Word::owners : interface_of(question.at(1)) ? Word::anothers : Word::not_here;
+    const Word word = is_ours(ends) ? Word::owners : interface_of(question.at(1)) ? Word::anothers : Word::not_here;
     answers.push_back({question.at(0), word});
   }
   handlers_.tell(node_rank, json{{"answer", std::move(answers)}}.dump());
@@ -161,7 +169,7 @@ void StoreGate::refuse(Caller& caller) {
   const std::string address = plain_address(caller.ends.from);
   handlers_.warn(
       "refused a connection to the store from " + address +
-      (caller.is_on_a_node ? ", where another user's process made it"
+      (caller.is_on_a_node ? ", which no process of yours made"
                            : ", which is not one of the job's nodes; --store-allow lets other machines in") +
       "\n    if it is a worker, in a container or behind address translation, the job needs --trust-network");
 }

@@ -11,6 +11,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "rendezvous/net/alarm.hpp"
@@ -26,6 +27,7 @@ class StoreGate {
     bool trusts_network = false;
     std::vector<std::string> networks;  // whose machines may call, unless they are the job's nodes
   };
+  using Address = std::pair<std::string, int>;  // a literal, and a port
   struct Handlers {
     std::function<void(Socket socket)> admit;
     std::function<void(int node_rank, std::string text)> tell;
@@ -37,8 +39,8 @@ class StoreGate {
   void begin_generation(int node_count);
   // Spares the other nodes the questions about that address.
   void note_node(int node_rank, const std::string& address) { node_at_[address] = node_rank; }
-  // Where this node's workers call. The store sees another address if that one is forwarded to it.
-  void note_destination(const std::string& address, int port);
+  // What this node's workers send to `called` arrives at `reached`, as with a service's address.
+  void note_forwarding(const Address& called, const Address& reached);
 
   void accept(Socket socket);
   void hear(int node_rank, const nlohmann::json& note);
@@ -55,6 +57,7 @@ class StoreGate {
     bool is_due = true;         // to be asked about
   };
 
+  bool is_ours(const Ends& ends) const;
   void ask_soon();
   void ask();
   void repeat();
@@ -67,7 +70,7 @@ class StoreGate {
   Handlers handlers_;
   Alarm alarm_;
   int node_count_ = 0;  // while there is a store
-  std::optional<boost::asio::ip::tcp::endpoint> destination_;
+  std::optional<Ends> forwarding_;
   std::map<std::string, int> node_at_;
   std::map<Ticket, Caller> callers_;
   Ticket next_ticket_ = 0;

@@ -19,7 +19,8 @@ Switchboard::Switchboard(const boost::asio::any_io_executor& executor, Settings 
       registry_(std::move(registry)),
       handlers_(std::move(handlers)),
       lines_(executor, settings_.meeting.secret, std::bind_front(&Switchboard::on_line, this)),
-      alarm_(executor, [this] { handle(membership::Tick{}); }) {}
+      alarm_(executor, [this] { handle(membership::Tick{}); }),
+      loneliness_(executor, [this] { give_up_on_node_0(); }) {}
 
 void Switchboard::start() {
   // A node that cannot have its secret says so before anybody waits for it.
@@ -28,6 +29,8 @@ void Switchboard::start() {
     open_door();
     settings_.membership.hello.door = door_->number();
   }
+  // Long enough for launchers that one script starts together.
+  if (settings_.expects_node_0_here) loneliness_.set(std::chrono::steady_clock::now() + 5s);
   machine_.emplace(settings_.membership, std::chrono::steady_clock::now());
   handle(membership::Tick{});
 }
@@ -75,6 +78,7 @@ void Switchboard::perform(const membership::Search& /*action*/) {
     if (listening_) return handle(*listening_);
     const auto connected = [this](Greeted greeted) {
       const membership::Route route = route_of(greeted.socket);
+      loneliness_.set(std::nullopt);
       found_ = {lines_.adopt(std::move(greeted)), route};
       handle(*found_);
     };
@@ -84,6 +88,13 @@ void Switchboard::perform(const membership::Search& /*action*/) {
             .connected = connected,
             .failed = std::bind_front(&Switchboard::fail, this)});
   });
+}
+
+void Switchboard::give_up_on_node_0() {
+  fail(fmt::format(
+      "this is not node 0, and {} leads only to this machine, where no node 0 has turned up\n    give every node the "
+      "name of node 0 in --master-addr; if all run here, start node 0 first, or wait with --rdzv-conf timeout=900",
+      join_host_port(settings_.meeting.host, settings_.meeting.port)));
 }
 
 void Switchboard::on_line(membership::Event event) {
@@ -108,6 +119,7 @@ void Switchboard::perform(const membership::Call& action) {
 
 std::unique_ptr<Port> Switchboard::open_port(Listener listener) {
   const auto launcher = [this](Greeted greeted, const std::string& payload) {
+    loneliness_.set(std::nullopt);
     membership::Message first = decode(payload);
     const membership::Route route = route_of(greeted.socket);
     handle(membership::Received{lines_.adopt(std::move(greeted)), std::move(first), route});

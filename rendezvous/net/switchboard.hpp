@@ -21,8 +21,9 @@ class Switchboard {
  public:
   struct Settings {
     Meeting meeting;
-    membership::Config membership;  // without the door, which is opened here
-    bool has_door = false;          // a port of the kernel's choosing, at which the other agents can always call
+    membership::Config membership;     // without the door, which is opened here
+    bool has_door = false;             // a port of the kernel's choosing, at which the other agents can always call
+    bool expects_node_0_here = false;  // so that if no launcher turns up soon, the address must be wrong
   };
   // An event that a handler causes waits its turn, so the machine's actions are performed in its order.
   struct Handlers {
@@ -56,6 +57,7 @@ class Switchboard {
   std::unique_ptr<Port> open_port(Listener listener);
   void open_door();
   void take_job_port(Listener listener, int endpoint);
+  void give_up_on_node_0();
   void on_line(membership::Event event);
   void on_exchanged(const registry::Outcome& outcome);
   void fail(const std::string& reason);
@@ -66,6 +68,7 @@ class Switchboard {
   Handlers handlers_;
   Lines lines_;
   Alarm alarm_;
+  Alarm loneliness_;
   std::optional<membership::Participant> machine_;
   std::deque<membership::Event> events_;
 

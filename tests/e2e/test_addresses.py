@@ -86,15 +86,12 @@ def test_a_name_whose_first_address_is_not_the_one_that_worked_is_not_handed_on(
     assert lines_of(wait_all(launchers)) == ["0 n1:29400", f"1 {n1.ipv4}:29400"]
 
 
-@pytest.mark.parametrize(
-    ("backend", "own", "told"),
-    [("static", "localhost", "localhost"), ("static", "0.0.0.0", "0.0.0.0"), ("c10d", "localhost", "10.77.0.1")],
-)
-def test_node_0_may_call_itself_localhost(cluster, backend, own, told):
+@pytest.mark.parametrize(("backend", "own"), [("static", "localhost"), ("static", "0.0.0.0"), ("c10d", "localhost")])
+def test_node_0_may_call_itself_localhost(cluster, backend, own):
     n1, n2 = cluster.add_nodes("n1", "n2")
     line = [IDISTRUN, "--nnodes=2", "--rdzv-backend", backend, "--rdzv-endpoint"]
     launchers = [n1.start(*line, f"{own}:5000", "--node-rank=0", *WHERE), n2.start(*line, "n1:5000", *WHERE)]
-    assert lines_of(wait_all(launchers)) == [f"0 {told}:5000", "1 n1:5000"]
+    assert lines_of(wait_all(launchers)) == [f"0 {n1.ipv4}:5000", "1 n1:5000"]
 
 
 def test_another_node_that_is_told_localhost_says_why_it_finds_no_job(cluster):
@@ -104,7 +101,18 @@ def test_another_node_that_is_told_localhost_says_why_it_finds_no_job(cluster):
         n2.start(IDISTRUN, "--nnodes=2", "true", env={"JOB_COMPLETION_INDEX": 1}),
     ]
     for launcher in wait_all(launchers, 125):
-        assert "127.0.0.1:29500 leads only to this machine, where no node 0 listens" in launcher.err
+        assert ":29500 leads only to this machine, where no node 0 has turned up" in launcher.err
+
+
+def test_launchers_in_one_pod_meet_whatever_its_index(cluster):
+    (pod,) = cluster.add_nodes("n1")
+    wait_all([pod.start(IDISTRUN, *C10D, "localhost", "true", env={"JOB_COMPLETION_INDEX": 3}) for _ in range(2)])
+
+
+def test_a_stated_ipv6_address_gives_way_to_node_0s_name(cluster):
+    nodes = cluster.add_nodes("n1", "n2", ipv4=False, ipv6=True)
+    launchers = [node.start(IDISTRUN, "--nnodes=2", "--master-addr", nodes[0].ipv6, *WHERE) for node in nodes]
+    assert lines_of(wait_all(launchers)) == ["0 n1:29500", "1 n1:29500"]
 
 
 def test_nodes_with_stated_ranks_may_run_different_programs(cluster):

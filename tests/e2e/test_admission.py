@@ -12,6 +12,10 @@ from harness.jobs import UNTIL_GO, WORKERS, lines_of, sh, start_job, wait_all
 NOBODY = 65534
 UP = sh(f'echo "up $MASTER_ADDR $MASTER_PORT"; {UNTIL_GO}')
 REMEDIES = r"--secret-file or IDIST_SECRET.*--trust-network"
+SERVICE = """table ip service {
+    chain towards { type nat hook %s priority -100; ip daddr 10.77.0.200 tcp dport %d dnat to %s:29500; }
+    chain onwards { type nat hook postrouting priority 100; ct status dnat %s; }
+}"""
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
 
 
@@ -41,7 +45,7 @@ def test_the_store_of_one_node_admits_only_its_owner(cluster, sandbox):
     for address in "127.0.0.1", "::ffff:127.0.0.1":
         assert knock(node, address, port, NOBODY) == {"refused"}
         assert knock(node, address, port) == {"served"}
-    assert "from 127.0.0.1, where another user's process made it" in finish(cluster, [launcher])[0].err
+    assert "from 127.0.0.1, which no process of yours made" in finish(cluster, [launcher])[0].err
 
 
 @needs_root
@@ -104,21 +108,60 @@ def test_no_other_user_can_stand_in_for_the_store_at_localhost(cluster):
 @pytest.mark.parametrize("masquerade", ["", "masquerade"])
 def test_workers_reach_the_store_through_a_services_address(cluster, masquerade):
     n1, n2, router = cluster.add_nodes("n1", "n2", "n3")
-    rules = f"""table ip service {{
-        chain towards {{ type nat hook %s priority -100; ip daddr 10.77.0.200 dnat to {n1.ipv4}:29500; }}
-        chain onwards {{ type nat hook postrouting priority 100; ct status dnat {masquerade}; }}
-    }}"""
     if masquerade:
         setup = 'ip address add 10.77.0.200/24 dev eth0; echo 1 > /proc/sys/net/ipv4/ip_forward; nft "$1"'
-        router.namespaces.configure(setup, rules.replace("dnat to", "tcp dport 80 dnat to") % "prerouting")
+        router.namespaces.configure(setup, SERVICE % ("prerouting", 80, n1.ipv4, masquerade))
     else:
-        n2.namespaces.configure('nft "$1"', rules.replace("dnat to", "tcp dport 80 dnat to") % "output")
+        n2.namespaces.configure('nft "$1"', SERVICE % ("output", 80, n1.ipv4, ""))
     script = sh(f'python {WORKERS / "knock.py"} "$MASTER_ADDR" "$MASTER_PORT"')
     launchers = [
         n1.start(IDISTRUN, "--nnodes=2", "--master-addr=n1", *script),
         n2.start(IDISTRUN, "--nnodes=2", "--master-addr=10.77.0.200", "--master-port=80", *script),
     ]
     assert set(lines_of(wait_all(launchers))) == {"served"}
+
+
+@needs_root
+@pytest.mark.parametrize("forwarded", [False, True])
+def test_another_user_gains_nothing_from_a_workers_source_port(cluster, forwarded):
+    n1, n2 = cluster.add_nodes("n1", "n2")
+    n1.namespaces.configure("ip address add 10.77.0.99/24 dev eth0")
+    address = "10.77.0.200" if forwarded else n1.ipv4
+    for node in n1, n2:
+        node.namespaces.configure('nft "$1"', SERVICE % ("output", 29500, n1.ipv4, ""))
+    line = [IDISTRUN, "--nnodes=2", "--master-addr", address, "--node-rank"]
+    launchers = [n1.start(*line, 0, *UP), n2.start(*line, 1, *UP)]
+    script = f"""
+import encodings.idna, os, socket
+def ping(address):
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    client.bind(("", 20000))
+    client.connect((address, 29500))
+    client.sendall(b"\\x00\\xce\\xf7\\x85\\x3c\\x0dping")
+    try:
+        print("served" if client.recv(4) else "refused")
+    except ConnectionResetError:
+        print("refused")
+    return client
+worker = ping("{address}")
+os.setuid({NOBODY})
+ping("10.77.0.99")
+"""
+    for node, launcher in zip([n1, n2], launchers, strict=True):
+        launcher.wait_for("^up")
+        assert node.run(PYTHON, "-c", script).out.split() == ["served", "refused"]
+    finish(cluster, launchers)
+
+
+def test_owners_of_listed_endpoints_with_different_keys_do_not_each_run_the_job(cluster):
+    nodes = cluster.add_nodes("n1", "n2")
+    line = [IDISTRUN, "--nnodes=1:2", "--rdzv-backend=c10d", "--rdzv-conf=last_call_timeout=0", "--rdzv-endpoint=n1,n2"]
+    first = nodes[0].start(*line, *UP)
+    first.wait_for("^up")
+    second = nodes[1].run(*line, *UP, env={"HOME": "/dev/shm"}, code=125)
+    assert "different secrets" in second.err and not second.out
+    finish(cluster, [first])
 
 
 def test_nodes_that_start_together_make_one_private_key(cluster):

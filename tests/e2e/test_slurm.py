@@ -155,6 +155,18 @@ def test_jobs_and_steps_that_share_nodes_stay_apart(cluster, head):
     assert sorted(seen) == sorted((rank, *step) for rank in "01" for step in steps)
 
 
+@in_a_step_and_an_allocation
+def test_a_loopback_address_stands_for_node_0(cluster, head, slurm):
+    job = head.run(*slurm, IDISTRUN, "--nnodes=2", "--master-addr=localhost", *sh("echo $(hostname) $MASTER_ADDR"))
+    assert lines_of([job]) == [f"{name} {cluster.nodes[0].ipv4}" for name in ("n1", "n2")]
+
+
+def test_a_step_whose_nodes_disagree_on_the_secret_says_so_at_once(head):
+    launch = sh("IDIST_TRUST_NETWORK=$SLURM_NODEID exec idistrun --rdzv-conf timeout=1h true")
+    job = head.run(*SRUN, "--kill-on-bad-exit", *launch, code=None)
+    assert re.search("refused by .*but this node has --trust-network", job.err)
+
+
 def test_a_job_whose_port_another_has_taken_moves_on(cluster, head):
     """The other job has the same size and program, and still waits for its second node."""
     described = {"SLURM_JOB_ID": 1, "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": "n[1-2]"}

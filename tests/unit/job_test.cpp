@@ -47,7 +47,7 @@ TEST_CASE("the endpoint comes from options, then variables, then defaults") {
   CHECK(endpoint("--nnodes 2 --rdzv-endpoint [fd00::1]:9") == "fd00::1 9");
   CHECK(endpoint("--nnodes 2 --rdzv-endpoint fd00::1") == "fd00::1 29500");
   CHECK(endpoint("--nnodes 1", exported) == "127.0.0.1 0");
-  CHECK(endpoint("--master-addr n2 --master-port 8") == "127.0.0.1 8");
+  CHECK(endpoint("--master-addr n2 --master-port 8") == "n2 8");
   CHECK(endpoint("--standalone --master-port 8") == "127.0.0.1 0");
 }
 
