@@ -44,6 +44,8 @@ Coordinator::Coordinator(Context& context, const std::optional<Accession>& acces
     if (witness.has_finished) note_finished({standing_.generation, witness.node_rank, standing_.node_count});
   }
   earliest_start_ = context.now + successor_wait;
+  if (!context.config.has_registry) electors_ = last.council;
+  electors_awaited_until_ = earliest_start_ + call_patience;
   // A registry's entry may be all that is left of its job. That shows when a node of it turns up.
   if (!context.config.has_registry) begin();
   for (int node_rank = 0; node_rank < standing_.node_count; ++node_rank) leftovers_.add(node_rank, accession->vacated);

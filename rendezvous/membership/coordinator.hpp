@@ -12,6 +12,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "rendezvous/membership/attendance.hpp"
 #include "rendezvous/membership/generation.hpp"
@@ -82,6 +83,7 @@ class Coordinator {
   void record();
   bool shares_charter() const;
   void publish_charter();
+  bool awaits_voter() const;
   void release_leavers();
   void start_generation();
   void consider_growth();
@@ -114,6 +116,7 @@ class Coordinator {
   // The node ranks whose workers have succeeded in the last generation, and how many it had.
   std::set<int> finished_;
   int last_node_count_ = 0;
+  std::vector<Contact> electors_;   // the council that it has inherited
   std::set<PeerId> leavers_;        // that have not been released
   bool holds_all_leavers_ = false;  // until the generation has stopped
 
@@ -127,6 +130,7 @@ class Coordinator {
   Time earliest_start_;  // of a new job, or else of one that is not full
   Time next_status_;
   Time held_until_;
+  Time electors_awaited_until_;
   Time interrupted_at_;
   Time last_call_end_ = never;
   Time culprit_deadline_ = never;

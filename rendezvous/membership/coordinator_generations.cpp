@@ -28,8 +28,16 @@ void Coordinator::advance() {
   const bool is_settled = !context_.is_elastic() || !mandate_ || mandate_->is_settled();
   if (phase_ == Phase::recording && is_settled) start_generation();
   // Not before the council can do without them.
-  if (phase_ != Phase::finished && is_settled && !has_changed_) release_leavers();
+  if (phase_ != Phase::finished && is_settled && !has_changed_ && !awaits_voter()) release_leavers();
   if (mandate_) mandate_->tick();
+}
+
+// One that won an earlier round takes a while to give up its office. It then asks the old council for the way here.
+bool Coordinator::awaits_voter() const {
+  return context_.now < electors_awaited_until_ &&
+         std::ranges::any_of(
+             electors_,
+             [&](const Contact& each) { return !attendance_.peer_named(each.id) && !context_.is_gone(each.id); });
 }
 
 // While the job stops they stay, since the TERM may be on its way to all nodes, and they are owed the verdict then.

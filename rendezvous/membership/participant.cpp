@@ -156,7 +156,7 @@ void Participant::on(const Received& event) {
 }
 
 void Participant::answer(const Received& event, const Canvass& canvass) {
-  if (merged_ && canvass.job == merged_->job) return context_.send(event.line, *merged_);
+  if (merged_.contains(canvass.job)) return context_.send(event.line, merged_.at(canvass.job));
   if (!context_.charter || canvass.job != context_.charter->job || context_.config.has_registry) return;
   if (coordinator_ || is_welcome_) {
     context_.send(event.line, Redirect{coordinator_ ? own_invite()->coordinator : link_->coordinator_for_others()});

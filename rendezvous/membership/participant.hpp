@@ -5,6 +5,7 @@
 // order, and sends Tick at deadline(). participant_recruiting.cpp deals with other gatherings of the same job.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -61,7 +62,7 @@ class Participant {
   std::optional<Recruiter> recruiter_;
   std::unique_ptr<Election> election_;
   DeathWatch watch_;
-  std::optional<Merge> merged_;  // for the nodes of its former job that have missed the order
+  std::map<NodeId, Merge> merged_;  // for the nodes of its former jobs that have missed the order
   std::optional<int> own_endpoint_;
   bool is_welcome_ = false;
   bool is_searching_ = false;

@@ -52,7 +52,8 @@ void Participant::meet_twin(const Invite& invite) {
 }
 
 void Participant::merge(const Merge& order) {
-  merged_ = order;
+  merged_[order.job] = order;
+  for (auto& [_, earlier] : merged_) earlier.coordinator = order.coordinator;
   const Time lease_start = is_welcome_ ? link_->lease_start() : context_.lease_start;
   if (coordinator_) {
     coordinator_->announce(order);

@@ -55,6 +55,8 @@ class Schedule {
     settings_.max_restarts = dice_.below(3);
     settings_.work_end = 3 * timeout();
     settings_.join_timeout = 3 * timeout();
+    // A newcomer cannot tell a job that refuses it, and has lost the registry, from one that was killed.
+    has_firewalls_ = !settings_.has_registry;
     make_nodes(elastic_nodes(hosts, 1 + dice_.below(most), most));
     settings_.endpoints = 1 + dice_.below(hosts);
     add_failures();
@@ -305,7 +307,7 @@ class Schedule {
   void disturb(Simulator& simulator, int node, Duration when, Duration length) {
     const int host = nodes_[node].host, other = nodes_[dice_.below(count())].host;
     // A job of fixed size ends when a port refuses.
-    switch (dice_.below(nodes_[node].hello.bounds.is_elastic ? 10 : 7)) {
+    switch (dice_.below(has_firewalls_ && nodes_[node].hello.bounds.is_elastic ? 10 : 7)) {
       case 0:
         return simulator.cut(host, Network::anywhere, when, length);
       case 1:
@@ -356,6 +358,7 @@ class Schedule {
   }
 
   Agenda dice_;
+  bool has_firewalls_ = true;
   Simulator::Settings settings_;
   std::vector<Node> nodes_;
 };
