@@ -39,7 +39,6 @@ Coordinator::Coordinator(Context& context, const std::optional<Accession>& acces
   const Charter& last = accession->charter;
   if (!context.is_elastic() || (context.config.has_registry && last.standing.generation == unstated)) return;
   standing_ = last.standing;
-  is_newcomer_ = accession->is_newcomer;
   for (const Witness& witness : last.standing.witnesses) {
     if (witness.has_finished) note_finished({standing_.generation, witness.node_rank, standing_.node_count});
   }
@@ -47,7 +46,7 @@ Coordinator::Coordinator(Context& context, const std::optional<Accession>& acces
   if (!context.config.has_registry) electors_ = last.council;
   electors_awaited_until_ = earliest_start_ + call_patience;
   // A registry's entry may be all that is left of its job. That shows when a node of it turns up.
-  if (!context.config.has_registry) begin();
+  if (!accession->is_newcomer) begin();
   for (int node_rank = 0; node_rank < standing_.node_count; ++node_rank) leftovers_.add(node_rank, accession->vacated);
 }
 
@@ -176,7 +175,7 @@ void Coordinator::on(PeerId peer, const Done& message) {
 }
 
 void Coordinator::on(PeerId peer, const Interrupt& message) {
-  if (!has_begun_ || (message.leaves && let_leave(peer))) return;
+  if ((message.leaves && let_leave(peer)) || !has_begun_) return;
   if (phase_ == Phase::gathering || phase_ == Phase::recording) {
     return finish({message.time_limit ? time_limit_code : 128 + message.signal,
                    fmt::format("{} on {} while the job was regrouping",

@@ -112,7 +112,6 @@ class Coordinator {
   bool had_pause_signal_ = false;
   bool is_pausing_ = false;  // no generation may follow
   Leftovers leftovers_;
-  bool is_newcomer_ = false;
   // The node ranks whose workers have succeeded in the last generation, and how many it had.
   std::set<int> finished_;
   int last_node_count_ = 0;

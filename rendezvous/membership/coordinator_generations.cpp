@@ -88,7 +88,7 @@ void Coordinator::gather() {
     return finish(context_.config.judge({.restarts = standing_.restarts}).finish);
   }
   leftovers_.look(standing_.witnesses);
-  if (is_newcomer_ && !has_begun_) leftovers_.look_for_survivors(standing_.witnesses);
+  if (!has_begun_ && !leftovers_.is_empty()) leftovers_.look_for_survivors(standing_.witnesses);
   if (leftovers_.is_empty() && std::exchange(standing_.node_count, 0) > 0) has_changed_ = has_status_ = true;
   const auto own = roster_.nodes().find(local_peer);
   if (own == roster_.nodes().end() || own->second.state == State::leaving) return tell_of_wait();

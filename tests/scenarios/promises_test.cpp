@@ -96,6 +96,18 @@ TEST_CASE("the next job of an id waits for workers that are still saving") {
   CHECK(ended[3].launched_at.at(0) > std::max(ended[1].exited_at, ended[2].exited_at));
 }
 
+TEST_CASE("a spare that takes over a registry's entry can still leave") {
+  for (Duration gap = 0ms; gap < 1500ms; gap += 25ms) {
+    auto nodes = elastic_nodes(3, 1, 2);
+    nodes[2].starts_at = 5s;
+    Simulator simulator(nodes, {.seed = static_cast<unsigned>(gap.count()), .work_end = 1min, .has_registry = true});
+    simulator.crash(0, 20s);
+    simulator.tell(2, 20s + gap, Interrupt{SIGTERM});
+    const auto& ended = simulator.run();
+    CHECK((ended[1].result->code == 0 && ended[2].exited_at < 40s));
+  }
+}
+
 TEST_CASE("the younger of two twins joins the older, whose ranks stay") {
   auto nodes = elastic_nodes(4, 1, 4);
   nodes[0].starts_at = nodes[3].starts_at = 60s;
