@@ -45,8 +45,7 @@ constexpr auto table = std::to_array<Option>({
 
     {nodes, "nnodes", "N", "Nodes in the job, or MIN:MAX to start with as many as come (default 1, or srun's)", pet},
     {nodes, "master-addr", "HOST", "Where the nodes meet (default MASTER_ADDR, else 127.0.0.1)", pet},
-    {nodes, "master-port", "PORT", "The job's port (default MASTER_PORT, else 29500; a free one for one node)",
-     pet},
+    {nodes, "master-port", "PORT", "The job's port (default MASTER_PORT, else 29500; a free one for one node)", pet},
     {nodes, "rdzv-endpoint", "HOST:PORT", "The same two in one, or a list of such; or etcd's, or file://PATH", pet},
     {nodes, "node-rank", "N", "This node's rank (default: by scheduler order, else by host name)", pet},
     {nodes, "rdzv-id", "ID", "The job's name; a node with another is refused", pet},

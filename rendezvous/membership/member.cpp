@@ -113,6 +113,12 @@ void Member::hear(const Start& message) {
   ending_ = {.interruption = ending_.interruption, .restarts = message.restarts};
   stop_signals_.clear();
   if (!message.serves_store) context_.actions.emplace_back(LeavePortToRank0{});
+  // So that MASTER_PORT stays the job's port when the store moves to this node.
+  const bool inherits_store =
+      message.serves_store && message.generation > 0 && message.store_node == message.place.node_rank;
+  if (inherits_store && context_.is_elastic() && !context_.config.has_registry && context_.job_port == 0) {
+    context_.actions.emplace_back(TakePort{});
+  }
   context_.assign(Launch{message, link_->route_for(message)});
   // Our request crossed this start on the wire. These workers are new, so no scheduler has signalled them.
   if (interrupt_) stop_workers(interrupt_->signal, false);
