@@ -5,6 +5,7 @@
 #include <boost/asio/io_context.hpp>
 #include <cstdlib>
 #include <utility>
+#include <vector>
 
 #include "launcher/agent/front_line.hpp"
 #include "launcher/agent/inspection.hpp"
@@ -187,6 +188,8 @@ class Agent {
   void leave(int code) {
     if (!stay_behind_ || result_->code != 0) std::exit(code);
     inspection_.close();
+    // Such as a lock, or a pipe whose end the caller waits for.
+    for (const int descriptor : inherited_) close(descriptor);
     stay_behind_->begin(code);
   }
 
@@ -209,6 +212,7 @@ class Agent {
   boost::asio::any_io_executor executor_;
   const job::JobSpec& spec_;
   rlimit open_files_ = process::raise_open_file_limit(descriptors_per_worker * spec_.workers);  // before any thread
+  std::vector<int> inherited_ = process::inherited_descriptors();
   Outlets outlets_;
   Journal journal_;
   ForkServer fork_server_;

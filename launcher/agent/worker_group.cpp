@@ -99,7 +99,12 @@ bool WorkerGroup::cut_startup(int signal) {
 void WorkerGroup::reap() {
   if (startup_) return;
   while (const auto exit = process::reap_one()) {
-    if (alive_.contains(exit->pid)) conclude(exit->pid, *exit);
+    const auto worker = alive_.find(exit->pid);
+    if (worker == alive_.end()) {
+      follow_savers(*exit);
+    } else if (!hand_over_to_savers(worker->second, *exit)) {
+      conclude(exit->pid, *exit);
+    }
     site_.fork_server.note(*exit);
   }
   advance();
@@ -122,7 +127,8 @@ void WorkerGroup::signal_workers(int signal) {
   note_signal(signal);
   passed_on_.insert(signal);
   sent_pause_signal_ |= signal == SIGUSR1;
-  for (const auto& [pid, _] : alive_) {
+  for (const auto& [pid, worker] : alive_) {
+    for (const pid_t saver : worker.savers) kill(saver, signal);
     // One that is saving after a stop signal must not die of this one.
     if (stop_signal_ == 0 || process::handles_signal(pid, signal)) kill(pid, signal);
   }
@@ -181,7 +187,9 @@ diagnosis::LeftBehind WorkerGroup::collect(const StartedWorker& worker) {
 }
 
 void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
-  auto [started, seen, _] = std::move(alive_.extract(pid).mapped());
+  Worker worker = std::move(alive_.extract(pid).mapped());
+  const StartedWorker& started = worker.started;
+  diagnosis::Observation& seen = worker.seen;
   const auto mpi = pmi_ ? pmi_->fate_of(started.rank) : store::PmiServer::Fate();
   seen.left_mpi = mpi.under_way;
   seen.aborted_mpi = mpi.abort_code.has_value();

@@ -74,6 +74,9 @@ class WorkerGroup {
     StartedWorker started;
     diagnosis::Observation seen;
     int seen_ready = 0;  // how often in a row, for the signal that it is owed
+    // A wrapper script has died of SIGUSR1, and the programs that it started, which know how to save, stand for it.
+    std::set<pid_t> savers;
+    process::Exit outcome;
   };
 
   void adopt(const StartedWorker& worker);
@@ -82,6 +85,8 @@ class WorkerGroup {
   void pay_pause_signal();
   void signal_groups(int signal) const;
   static diagnosis::LeftBehind collect(const StartedWorker& worker);
+  bool hand_over_to_savers(Worker& worker, const process::Exit& exit) const;
+  void follow_savers(const process::Exit& exit);
   void conclude(pid_t pid, const process::Exit& exit);
   void report(diagnosis::Finding finding);
   std::vector<process::Descendant> descendants() const;

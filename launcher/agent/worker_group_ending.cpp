@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <csignal>
+#include <map>
+#include <set>
 #include <utility>
 
 #include "launcher/agent/worker_group.hpp"
@@ -51,6 +53,50 @@ std::vector<process::Descendant> WorkerGroup::descendants() const {
 // The kernel's answer is cheaper, and does not depend on /proc.
 bool WorkerGroup::has_leftovers() const {
   return site_.fork_server.is_running() ? !descendants().empty() : process::has_children();
+}
+
+// The savers are the topmost processes of the worker's session that handle the signal. The shells above them get it
+// too, so that the savers become our children, and no script goes on to its next step as if training were done.
+bool WorkerGroup::hand_over_to_savers(Worker& worker, const process::Exit& exit) const {
+  if (exit.signal != SIGUSR1 || is_stopping_) return false;
+  std::map<pid_t, pid_t> parent_of;
+  std::set<pid_t> shells;
+  for (const process::Descendant& process : descendants()) {
+    if (process.session != exit.pid || (process.parent != getpid() && !parent_of.contains(process.parent))) continue;
+    if (!process.handles(SIGUSR1)) {
+      parent_of[process.pid] = process.parent;
+      continue;
+    }
+    worker.savers.insert(process.pid);
+    for (pid_t above = process.parent; above != getpid(); above = parent_of.at(above)) shells.insert(above);
+  }
+  if (worker.savers.empty()) return false;
+
+  const bool scheduler_sent_it = worker.seen.was_asked_to_pause && !sent_pause_signal_;
+  for (const pid_t shell : shells) kill(shell, SIGUSR1);
+  if (!scheduler_sent_it) {
+    for (const pid_t saver : worker.savers) kill(saver, SIGUSR1);
+  }
+  worker.seen.notice = SIGUSR1;
+  worker.seen.was_asked_to_pause = true;
+  worker.outcome = exit;
+  return true;
+}
+
+// A saver's 0 does not count, since the rest of its wrapper has not run.
+void WorkerGroup::follow_savers(const process::Exit& exit) {
+  std::vector<process::Exit> outcomes;
+  for (auto& [pid, worker] : alive_) {
+    if (worker.savers.empty()) continue;
+    if (worker.savers.contains(exit.pid) && (exit.code != 0 || exit.signal != 0)) {
+      worker.outcome = exit;
+      worker.outcome.pid = pid;
+    }
+    // Also those that a shell has reaped.
+    std::erase_if(worker.savers, [](pid_t saver) { return kill(saver, 0) != 0; });
+    if (worker.savers.empty()) outcomes.push_back(worker.outcome);
+  }
+  for (const process::Exit& outcome : outcomes) conclude(outcome.pid, outcome);
 }
 
 void WorkerGroup::advance() {
@@ -104,18 +150,7 @@ const std::vector<std::shared_ptr<Relay>>& WorkerGroup::release_leftovers() {
 void WorkerGroup::terminate_leftovers() {
   phase_ = Phase::terminating;
   Time end = Clock::now() + std::min<job::Duration>(leftover_grace, site_.spec.grace);
-  std::set<pid_t> savers;  // and their descendants, which come after them
-  const bool died_of_request =
-      std::ranges::count(evidence_.suspects, diagnosis::Cause::ended_by_request, &diagnosis::Finding::cause) > 0;
   for (const process::Descendant& process : descendants()) {
-    // A wrapper script has died of SIGUSR1, and the program that it started knows how to save.
-    if (died_of_request && groups_.contains(process.session) && process.handles(SIGUSR1)) {
-      if (sent_pause_signal_ && process.parent == getpid()) kill(process.pid, SIGUSR1);
-      end = std::max(end, Clock::now() + site_.spec.grace);
-      savers.insert(process.pid);
-    }
-    if (savers.contains(process.parent)) savers.insert(process.pid);
-    if (savers.contains(process.pid)) continue;
     const bool signalled = stop_signal_ != 0 && groups_.contains(process.group);
     if (!signalled) kill(process.pid, SIGTERM);
     // A wrapper script dies of the signal at once, while the program that it started is still saving.

@@ -28,6 +28,11 @@ bool looks_like_python(const std::string& name, const Machine& machine) {
 }
 
 Obstacle cannot_run(int code, const std::string& name, std::string_view reason) {
+  // What follows may be arguments, which go into no log.
+  if (const auto space = name.find(' '); space != std::string::npos && code == codes::not_found) {
+    return {code, fmt::format("cannot run '{} ...': {}; if that is a command with arguments, leave out its quotes",
+                              name.substr(0, space), reason)};
+  }
   return {code, fmt::format("cannot run '{}': {}", name, reason)};
 }
 
@@ -128,6 +133,11 @@ ProgramSpec plan_program(const PlanInput& input) {
   spec.pass_local_rank = settings.is_on("legacy-local-rank") && !settings.is_on("use-env");
   const bool python = !no_python && (module || run_path || input.persona == Persona::torchrun ||
                                      (input.persona == Persona::idistrun && looks_like_python(program, input.machine)));
+  // A whole command in quotes must not bring its arguments into the logs.
+  if (program.find(' ') != std::string::npos && !locate(program, input.machine) &&
+      input.machine.inspect(program).kind == Kind::missing) {
+    spec.name = file_name(program.substr(0, program.find(' ')));
+  }
   if (!python) {
     find_executable(program, input.machine, spec);
     spec.command = {program};

@@ -51,7 +51,7 @@ void add_pmi(const JobSpec& spec, const Seat& seat, int local_rank, Environment&
   }
   if (seat.world_size == 1) return;
   // Without the second, Open MPI 4 starts a daemon, and its complaint can get lost on the way through that.
-  variables.insert({{"OMPI_MCA_pml", idist::variables::open_mpi_refusal}, {"OMPI_MCA_ess_singleton_isolated", "1"}});
+  variables.insert({{"OMPI_MCA_bml", idist::variables::open_mpi_refusal}, {"OMPI_MCA_ess_singleton_isolated", "1"}});
 }
 
 }  // namespace

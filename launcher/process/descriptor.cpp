@@ -10,6 +10,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <filesystem>
 #include <system_error>
 
 namespace idistrun::process {
@@ -72,6 +73,16 @@ void ensure_standard_descriptors() {
   for (int number = 0; number <= STDERR_FILENO; ++number) {
     if (fcntl(number, F_GETFD) < 0) check(open("/dev/null", O_RDWR) == number, "open /dev/null");
   }
+}
+
+std::vector<int> inherited_descriptors() {
+  std::vector<int> numbers;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry("/proc/self/fd", error), end; entry != end; entry.increment(error)) {
+    const int number = std::stoi(entry->path().filename());
+    if (number > STDERR_FILENO && (fcntl(number, F_GETFD) & FD_CLOEXEC) == 0) numbers.push_back(number);
+  }
+  return numbers;
 }
 
 std::string read_to_end(int descriptor, std::size_t limit) {

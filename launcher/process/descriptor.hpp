@@ -3,6 +3,7 @@
 
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace idistrun::process {
 
@@ -49,6 +50,9 @@ void set_non_blocking(int descriptor);
 
 // Else the first descriptors that we open would be taken for stdin, stdout and stderr.
 void ensure_standard_descriptors();
+
+// Those beyond the standard ones. Only right before this process has opened a socket of Asio's, which looks the same.
+std::vector<int> inherited_descriptors();
 
 // At most `limit` bytes.
 std::string read_file(const std::string& path, std::size_t limit);

@@ -92,3 +92,11 @@ def test_a_signal_ends_the_agent_that_stayed_behind_and_spares_the_leftover(loca
     launcher.wait()
     assert list(local.processes()) == [pid_of(launcher, "child")]
     local.kill_all()
+
+
+def test_the_callers_lock_is_free_although_a_leftover_runs(local):
+    caller = local.start("flock", "lock", IDISTRUN, *sh(f"({UNTIL_GO}) &"))
+    wait_until(lambda: caller.code == 0, "the launcher has returned")
+    local.run("flock", "--nonblock", "lock", "true")
+    local.write("go", "")
+    local.wait_until_empty()

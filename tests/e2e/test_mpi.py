@@ -176,6 +176,9 @@ def test_open_mpi_that_a_script_loads_does_not_run_as_jobs_of_one(cluster, open_
     node.run(IDISTRUN, script, env=env)
     node.run(IDISTRUN, "--no-pmi", "-np", 2, script, env=env)
     assert "use mpirun or srun" in verdict_of(node.run(IDISTRUN, "-np", 2, script, code=1))
+    # Sites' wrappers choose a transport.
+    wrapped = ["env", "OMPI_MCA_pml=ob1", PYTHON, script]
+    assert "use mpirun or srun" in verdict_of(node.run(IDISTRUN, "-np", 2, *wrapped, code=1))
 
 
 def test_a_script_that_imports_horovod_gets_its_place_and_keeps_the_choice_of_controller(local):

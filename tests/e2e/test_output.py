@@ -297,3 +297,8 @@ def test_the_event_log_tells_the_whole_story(local):
     sample = read_events(SAMPLES / "events-v1.jsonl")
     promised = {(event["version"], event["event"]): set(event) for event in sample}
     assert all(set(event) >= promised[event["version"], event["event"]] for event in events)
+
+
+def test_a_command_in_quotes_keeps_its_arguments_out_of_the_log(local):
+    job = local.run(IDISTRUN, "--events", "events", "./train --token /hidden", code=127)
+    assert "leave out its quotes" in job.err and "hidden" not in (local.folder / "events").read_text()

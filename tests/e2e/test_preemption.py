@@ -109,12 +109,25 @@ def test_usr1_before_a_worker_has_its_handler_stops_the_job_with_75(local, last)
     assert job.wait(75).out == "ready\n" * 2 and "had no handler for SIGUSR1" in job.err
 
 
-def test_a_program_saves_although_its_wrapper_script_dies_of_usr1(local):
-    local.write("saver", f"trap 'echo saved; exit 75' USR1; {IDLE}")
+@pytest.mark.parametrize("wrapper", ["sh ./saver", "(sh ./saver; echo unreachable)", "sh ./saver | cat"])
+def test_a_program_saves_although_its_wrapper_script_dies_of_usr1(local, wrapper):
+    local.write("saver", f"trap 'echo saving; {UNTIL_GO}; echo saved; exit 75' USR1; {IDLE}")
+    job = local.start(IDISTRUN, "--nproc-per-node=2", "--shutdown-timeout=0", *sh(f"{wrapper}; echo unreachable"))
+    job.wait_for("^ready", 2)
+    job.signal(signal.SIGUSR1)
+    job.wait_for("^saving", 2)
+    local.write("go", "")
+    assert job.wait(75).out.split() == ["ready"] * 2 + ["saving"] * 2 + ["saved"] * 2
+    assert "ranks 0-1 exited with code 75 after SIGUSR1" in job.err
+
+
+@pytest.mark.parametrize(("own", "jobs"), [(0, 75), (3, 3)])
+def test_a_wrapped_program_that_ends_otherwise_after_usr1_is_no_success(local, own, jobs):
+    local.write("saver", f"trap 'exit {own}' USR1; {IDLE}")
     job = local.start(IDISTRUN, *sh("sh ./saver; echo unreachable"))
     job.wait_for("^ready")
     job.signal(signal.SIGUSR1)
-    assert job.wait(75).out == "ready\nsaved\n"
+    job.wait(jobs)
 
 
 def test_workers_that_fail_after_usr1_pass_it_on_to_their_successors(local):

@@ -18,7 +18,7 @@ ADDED_VARIABLES = {
     "TP_SOCKET_IFNAME",
     "PMI_PORT",
     "PMI_ID",
-    "OMPI_MCA_pml",
+    "OMPI_MCA_bml",
     "OMPI_MCA_ess_singleton_isolated",
 }
 # What importing torch, and starting Python, leave in torchrun's own environment.

@@ -25,6 +25,7 @@ class Generator:
         self.name, self.state, self.renew = name, state, renew
         self.first_state = state()
         self.is_chosen = self.was_drawn_from = self.may_be_drawn_from = False
+        self.is_saved = False  # a module has its state, and has not put it back
 
     def is_untouched(self) -> bool:
         return bool(self.state() == self.first_state)
@@ -33,6 +34,9 @@ class Generator:
         """Comes just before its state is replaced."""
         self.was_drawn_from |= not self.is_chosen and not self.is_untouched()
         self.is_chosen = True
+
+    def save(self) -> None:
+        self.is_saved |= not self.is_chosen
 
 
 def numpy_state(bits: Any) -> object:
@@ -56,6 +60,7 @@ class Seeds:
         calls = watch.actions["c_call"]
         calls.update(dict.fromkeys(("seed", "setstate", "manual_seed", "set_state"), self.before_seed))
         calls.update(dict.fromkeys(("initial_seed", "get_state", "clone_state"), self.on_seed_read))
+        calls["getstate"] = self.on_state_saved
         calls.update(dict.fromkeys(("urandom", "getrandom", "RAND_bytes"), self.on_entropy), read=self.on_read)
         watch.actions["c_return"]["seed"] = self.after_seed
 
@@ -111,9 +116,16 @@ class Seeds:
 
         def set_state(state: Any) -> None:
             added.choose()
+            added.is_saved = False
             random.mtrand.set_state(state)
 
+        def get_state(legacy: bool = True) -> Any:
+            if not self.watch.is_in_known_package:
+                added.save()
+            return random.mtrand.get_state(legacy)
+
         self.replace(random, "seed", seed)
+        self.replace(random, "get_state", get_state)
         self.replace(random, "set_state", set_state)
 
     def on_torch(self, torch: Any) -> None:
@@ -127,6 +139,11 @@ class Seeds:
             self.watch.reject(frame, "draws a seed")
         if generator := self.generators.get(id(method.__self__)):
             generator.choose()
+            generator.is_saved &= method.__name__ != "setstate"
+
+    def on_state_saved(self, _: FrameType, method: Any) -> None:
+        if generator := self.generators.get(id(method.__self__)):
+            generator.save()
 
     def after_seed(self, frame: FrameType, method: Any) -> None:
         if not self.random or frame.f_code is not self.plain_seed.__code__ or frame.f_locals["a"] is not None:
@@ -163,7 +180,7 @@ class Seeds:
         first_states = [each.first_state for each in self.generators.values()]
         for each in self.generators.values():
             has_spread = not each.is_untouched() and (not each.is_chosen or each.state() in first_states)
-            if (each.was_drawn_from or has_spread) and not each.may_be_drawn_from:
+            if (each.was_drawn_from or each.is_saved or has_spread) and not each.may_be_drawn_from:
                 return f"uses {each.name} without a seed, and all workers and restarts would draw the same"
         return None
 

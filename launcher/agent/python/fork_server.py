@@ -72,7 +72,7 @@ class Importer:
         except BaseException as error:
             refuse(f"cannot import {name}: {describe(error)}")
         self.differences.check(name)
-        if hazard := temporary_files.hazard() or self.seeds.hazard() or find_hazard():
+        if hazard := temporary_files.hazard() or self.seeds.hazard() or find_hazard() or self.watch.command:
             refuse(f"importing {name} {hazard}")
 
 

@@ -38,6 +38,7 @@ CLOCKS = {
     ),
     "datetime": ("now", "utcnow", "today"),
 }
+PID_GETTERS = {("psutil", "_init"), ("multiprocessing.process", "ident")}
 
 
 def is_known(module: dict[str, Any]) -> bool:
@@ -88,6 +89,7 @@ class Watch:
             event: {} for event in ("call", "return", "c_call", "c_return", "c_exception")
         }
         self.loaded: dict[str, Callable[[Any], None]] = {}  # each is called once, with the module of that name
+        self.command: str | None = None  # said only if the command has left no child process
         self.is_in_known_package = False
         self.on_known_package: Callable[[], None] = lambda: None  # when that has changed
         self.bootstrap: Any = sys.modules["_frozen_importlib"]
@@ -96,6 +98,7 @@ class Watch:
         names = [*CLOCKS["time"], *(name + "_ns" for name in CLOCKS["time"]), *CLOCKS["datetime"]]
         self.actions["c_call"].update(dict.fromkeys(names, self.on_clock), getpid=self.on_pid)
         self.actions["call"]["__iter__"] = self.on_iteration
+        self.actions["call"]["_execute_child"] = self.on_command
         self.actions["call"]["uuid1"] = lambda frame, _: self.reject(frame, "makes a UUID")
 
     def reject(self, frame: FrameType, what: str) -> NoReturn:
@@ -108,8 +111,16 @@ class Watch:
             self.reject(frame, "reads the clock")
 
     def on_pid(self, frame: FrameType, _: object) -> None:
-        if is_watched(frame) and not only_notes_result(frame):
+        asks_for_caller = (frame.f_globals.get("__name__"), frame.f_code.co_name) in PID_GETTERS
+        if asks_for_caller or (is_watched(frame) and not only_notes_result(frame)):
             self.reject(frame, "uses its pid")
+
+    def on_command(self, frame: FrameType, _: object) -> None:
+        """Its result may be a temporary name, the time or a random number."""
+        while frame.f_back and frame.f_globals.get("__name__") in ("subprocess", "os"):
+            frame = frame.f_back
+        if is_watched(frame):
+            self.command = f"runs a command in {place_of(frame)}, whose result all workers and restarts would share"
 
     def on_iteration(self, frame: FrameType, _: object) -> None:
         """A copy of the variables would lack the worker's own."""
