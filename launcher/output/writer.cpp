@@ -70,7 +70,18 @@ int Destination::write_some(std::string_view& bytes) {
   return 0;
 }
 
-void Writer::start() { std::thread(&Writer::run, this).detach(); }
+// For an owner whose constructor throws. Destroying a condition variable that a thread waits on never returns.
+Writer::~Writer() {
+  if (!thread_.joinable()) return;
+  {
+    const std::lock_guard lock(mutex_);
+    is_ending_ = true;
+  }
+  work_.notify_one();
+  thread_.join();
+}
+
+void Writer::start() { thread_ = std::thread(&Writer::run, this); }
 
 void Writer::write(const std::shared_ptr<Destination>& destination, std::string_view bytes, std::size_t limit) {
   std::unique_lock lock(mutex_);
@@ -110,7 +121,8 @@ std::uint64_t Writer::bytes_written() {
 void Writer::run() {
   std::unique_lock lock(mutex_);
   while (true) {
-    work_.wait(lock, [this] { return !queue_.empty(); });
+    work_.wait(lock, [this] { return !queue_.empty() || is_ending_; });
+    if (is_ending_) return;
     Piece piece = std::move(queue_.front());
     queue_.pop_front();
     std::string_view rest = piece.bytes;

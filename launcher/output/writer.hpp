@@ -11,6 +11,7 @@
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <thread>
 
 namespace idistrun::output {
 
@@ -50,7 +51,7 @@ class Destination {
   bool mid_line_ = false;
 };
 
-// Lives until the process exits, since its thread may be stuck in a write for good.
+// Once written to, it must live until the process exits, since its thread may be stuck in a write for good.
 class Writer {
  public:
   // Called on either thread.
@@ -60,6 +61,7 @@ class Writer {
   };
 
   explicit Writer(Handlers handlers) : handlers_(std::move(handlers)) {}
+  ~Writer();
 
   // Starts the thread, once, before the first write. Throws std::system_error.
   void start();
@@ -87,6 +89,8 @@ class Writer {
   std::uint64_t written_ = 0;
   bool busy_ = false;
   bool awaited_ = false;
+  bool is_ending_ = false;
+  std::thread thread_;
 };
 
 }  // namespace idistrun::output

@@ -24,7 +24,7 @@ def start_container(pod, *command, **options):
 
 def children_of(pid):
     """Zombies too."""
-    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    return [int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
 
 
 def pid_1_of(container):

@@ -218,7 +218,7 @@ def test_running_out_of_descriptors_names_the_limit(local):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("limit", [1, 2, 3, 12])
+@pytest.mark.parametrize("limit", [1, 2, 3, 4, 5, 6, 12])
 def test_running_out_of_processes_names_the_limit(local, limit):
     if os.geteuid() != 0:
         pytest.skip("takes root, to become a user that has no other processes")

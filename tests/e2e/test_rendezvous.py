@@ -73,7 +73,10 @@ def test_the_job_uses_its_one_port_and_the_interface_that_worked(cluster):
     launchers = [node.start(IDISTRUN, "--nnodes", 2, *script, env=environment) for node in nodes]
     for launcher in launchers:
         launcher.wait_for("^n1 4321 eth0 unset$")
-    assert [re.findall(r":(\d+) ", node.run("ss", "-Hltun").out) for node in nodes] == [["4321"], []]
+    assert [re.findall(r":(\d+) ", node.run("ss", "-Hltun", "not src 127.0.0.1").out) for node in nodes] == [
+        ["4321"],
+        [],
+    ]
     cluster.write("go", "")
     wait_all(launchers)
 

@@ -329,7 +329,7 @@ def test_the_library_is_alone_in_a_batch_script_that_a_step_submitted(cluster, h
     submit = sh(f"[ $SLURM_PROCID != 0 ] || sbatch --parsable --output=out --wrap='{SCENARIO} join'")
     job = head.run(*SRUN, "--mpi=pmi2", *submit).out.strip()
     assert end_of(head, job)[0] == "COMPLETED"
-    assert_one_job(reports(head.run("cat", "out")), 1)
+    assert_one_job(reports(head.run("cat", "out")), 1, "serial")
 
 
 def random_host_list(chance):
