@@ -28,7 +28,8 @@ TimerFile::TimerFile(const job::WatchdogSpec& spec) {
   const job::Setting& file = *spec.timer_file;
   // An earlier job's pipe, or what mktemp made.
   if (struct stat old{}; lstat(file.value.c_str(), &old) == 0) {
-    if (!S_ISFIFO(old.st_mode) && !(S_ISREG(old.st_mode) && old.st_size == 0)) {
+    const bool is_empty_file = S_ISREG(old.st_mode) && old.st_size == 0;
+    if (!S_ISFIFO(old.st_mode) && !is_empty_file) {
       file.reject("the timers' pipe would replace what is there; name a new file");
     }
     unlink(file.value.c_str());

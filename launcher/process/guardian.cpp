@@ -95,7 +95,8 @@ class AgentWatch {
     const timespec pause{0, std::chrono::nanoseconds(step).count()};
     const int number = sigtimedwait(&watched, &info, &pause);
     if (number > 0 || errno != EAGAIN) return number;
-    if (stopped_for_ && (*stopped_for_ += step) >= policy_.wake_after) kill(agent_, SIGCONT);
+    if (stopped_for_) *stopped_for_ += step;
+    if (stopped_for_ >= policy_.wake_after) kill(agent_, SIGCONT);
     if (unheard_for_) stand_in();
     return number;
   }
