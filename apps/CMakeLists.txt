@@ -7,8 +7,8 @@ if(NOT IDIST_BUILD_EXAMPLES)
 endif()
 if(IDIST_BUILD_RUNTIME)
   add_subdirectory(bench)
-  add_subdirectory(tour)
-  add_subdirectory(train)
+  add_subdirectory(examples/tour)
+  add_subdirectory(examples/train)
 endif()
 
 # What scripts/bench runs.

@@ -1,34 +1,6 @@
 # Shared, so that a process has one context however many of its libraries use it.
-add_library(idist_runtime SHARED
-  core/agent_link.cpp
-  core/announcement.cpp
-  core/beacon.cpp
-  core/backend_choice.cpp
-  core/buffers.cpp
-  core/channel.cpp
-  core/collectives.cpp
-  core/communicator.cpp
-  core/context.cpp
-  core/direct.cpp
-  core/failure.cpp
-  core/job.cpp
-  core/json.cpp
-  core/meeting.cpp
-  core/messages.cpp
-  core/movement.cpp
-  core/network.cpp
-  core/one_rank.cpp
-  core/op.cpp
-  core/parallel.cpp
-  core/placement.cpp
-  core/process_group.cpp
-  core/reductions.cpp
-  core/relaunch.cpp
-  core/shared_memory.cpp
-  core/stall_watch.cpp
-  core/stamps.cpp
-  core/stop_request.cpp
-  core/work.cpp)
+add_library(idist_runtime SHARED)
+idist_sources(idist_runtime bootstrap collectives supervision)
 add_library(idist::runtime ALIAS idist_runtime)
 idist_target(idist_runtime)
 set_target_properties(idist_runtime PROPERTIES OUTPUT_NAME idist EXPORT_NAME runtime)

@@ -69,7 +69,7 @@ use_build_environment() {
 }
 
 use_lint_environment() {
-  ensure_environment lint "$root/scripts/lint-environment.yml"
+  ensure_environment lint "$root/scripts/env/lint.yml"
   export PATH=$PATH:$tools/lint/bin
 }
 

@@ -41,7 +41,7 @@ jobs:
           path: |
             .tools/*
             !.tools/mamba
-          key: tools-${{ runner.arch }}-${{ hashFiles('environment.yml', 'scripts/*-environment.yml', 'tests/**/*-environment.yml') }}
+          key: tools-${{ runner.arch }}-${{ hashFiles('environment.yml', 'scripts/env/*.yml') }}
 
       - name: Restore compiled objects and clang-tidy's results
         uses: actions/cache/restore@v4

@@ -1,7 +1,7 @@
 add_executable(idistrun main.cpp)
 idist_target(idistrun)
 target_compile_definitions(idistrun PRIVATE IDIST_VERSION="${PROJECT_VERSION}")
-target_link_libraries(idistrun PRIVATE idist_agent)
+target_link_libraries(idistrun PRIVATE idist_launcher)
 
 if(IDIST_SANITIZE)
   # Spares every start the relocation of UBSan's tables, which are a third of the binary.

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "apps/load/loads.hpp"
-#include "launcher/agent/terms.hpp"
+#include "launcher/agent/rendezvous_settings.hpp"
 #include "launcher/diagnosis/evidence.hpp"
 
 namespace idistrun::load {
@@ -18,7 +18,7 @@ class Crowd {
  public:
   explicit Crowd(job::JobSpec spec) : spec_(std::move(spec)) { spec_.rendezvous.is_host = false; }
 
-  void join(const job::Setting& count) {
+  void join(const cli::Setting& count) {
     for (int left = count.integer(1, spec_.rendezvous.max_nodes - 1 - staying_); left > 0; --left) {
       Node& node = nodes_.emplace_back();
       node.host = spec_.hostname = fmt::format("n{}", nodes_.size());
@@ -33,7 +33,7 @@ class Crowd {
   }
 
   // The oldest go, and with them the council.
-  void leave(const job::Setting& count) {
+  void leave(const cli::Setting& count) {
     for (int left = count.integer(1, staying_ - 1); left > 0; --left) {
       Node& node = nodes_.at(nodes_.size() - staying_--);
       node.may_exit = true;
@@ -44,7 +44,7 @@ class Crowd {
   }
 
   void fail() {
-    if (nodes_.empty()) throw job::UsageError("no agent has joined yet");
+    if (nodes_.empty()) throw cli::UsageError("no agent has joined yet");
     nodes_.back().switchboard->handle(membership::WorkerFailed{.certain = true});
     end_workers(nodes_.back(), {.exit_code = 1});
     await_generation();
@@ -129,7 +129,7 @@ void play_agents(const job::JobSpec& spec, std::istream& steps, const Report& re
   Crowd crowd(spec);
   for (std::string line; std::getline(steps, line);) {
     const std::string step = line.substr(0, line.find(' '));
-    const job::Setting count{line.substr(std::min(step.size() + 1, line.size())), step};
+    const cli::Setting count{line.substr(std::min(step.size() + 1, line.size())), step};
     const auto began = Clock::now();
     if (step == "join") {
       crowd.join(count);
@@ -138,7 +138,7 @@ void play_agents(const job::JobSpec& spec, std::istream& steps, const Report& re
     } else if (line == "fail") {
       crowd.fail();
     } else {
-      job::Setting{line, "the step"}.reject("expected join N, leave N or fail");
+      cli::Setting{line, "the step"}.reject("expected join N, leave N or fail");
     }
     report(step, Clock::now() - began);
   }

@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "apps/load/loads.hpp"
-#include "launcher/agent/this_machine.hpp"
-#include "launcher/job/plan.hpp"
+#include "launcher/machine/this_machine.hpp"
+#include "launcher/plan/plan.hpp"
 #include "launcher/process/spawn.hpp"
-#include "runtime/contract/exit_codes.hpp"
+#include "runtime/base/exit_codes.hpp"
 
 namespace {
 
@@ -34,14 +34,14 @@ void report(const std::string& step, load::Clock::duration took) {
 
 void run(const std::vector<std::string>& words) {
   if (words.size() == 3 && words[0] == "store") {
-    return load::play_store_clients(job::Setting{words[1], "PORT"}.integer(1, 65535),
-                                    job::Setting{words[2], "CLIENTS"}.integer(1, 1 << 20), std::cin, report);
+    return load::play_store_clients(cli::Setting{words[1], "PORT"}.integer(1, 65535),
+                                    cli::Setting{words[2], "CLIENTS"}.integer(1, 1 << 20), std::cin, report);
   }
-  if (words.empty() || words[0] != "agents") throw job::UsageError(usage);
-  const auto plan = job::plan_launch(job::parse_command_line(words), agent::this_machine());
+  if (words.empty() || words[0] != "agents") throw cli::UsageError(usage);
+  const auto plan = plan::plan_launch(cli::parse_command_line(words), machine::this_machine());
   const auto* spec = std::get_if<job::JobSpec>(&plan);
   if (!spec || spec->rendezvous.max_nodes == 1 || spec->rendezvous.registry) {
-    throw job::UsageError(
+    throw cli::UsageError(
         "the job must have several nodes that meet at an endpoint; give --nnodes and --rdzv-endpoint");
   }
   load::play_agents(*spec, std::cin, report);
@@ -56,6 +56,6 @@ int main(int argc, char** argv) {
     return 0;
   } catch (const std::exception& error) {
     fmt::print(stderr, "idist-load: {}\n", error.what());
-    return dynamic_cast<const job::UsageError*>(&error) ? idist::exit_codes::usage : 1;
+    return dynamic_cast<const cli::UsageError*>(&error) ? idist::exit_codes::usage : 1;
   }
 }

@@ -14,14 +14,14 @@
 
 #include "apps/load/loads.hpp"
 #include "launcher/process/descriptor.hpp"
-#include "rendezvous/store/request.hpp"
+#include "rendezvous/services/tcpstore/request.hpp"
 
 namespace idistrun::load {
 namespace {
 
-using store::blob;
-using store::bytes_of;
-using store::Op;
+using services::blob;
+using services::bytes_of;
+using services::Op;
 
 // More would overflow the listen queue, and the kernel's retries after a second would then be all that is measured.
 constexpr int unanswered_limit = 1024;
@@ -83,7 +83,7 @@ class Ranks {
     clients_.push_back({connect_to(port_, rank % 2 == 1)});
     epoll_event event{EPOLLIN, {.u32 = static_cast<std::uint32_t>(rank)}};
     check(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, clients_[rank].line.get(), &event) == 0, "epoll_ctl");
-    send(rank, std::string(store::validation));
+    send(rank, std::string(services::validation));
     send(rank, bytes_of(Op::ping) + bytes_of(rank));
   }
 

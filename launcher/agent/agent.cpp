@@ -7,22 +7,22 @@
 #include <utility>
 #include <vector>
 
-#include "launcher/agent/front_line.hpp"
-#include "launcher/agent/inspection.hpp"
+#include "launcher/agent/control_connection.hpp"
 #include "launcher/agent/job_store.hpp"
 #include "launcher/agent/open_registry.hpp"
-#include "launcher/agent/preflight.hpp"
-#include "launcher/agent/ruling.hpp"
-#include "launcher/agent/signal_watch.hpp"
-#include "launcher/agent/stay_behind.hpp"
-#include "launcher/agent/supervise.hpp"
-#include "launcher/agent/terms.hpp"
-#include "launcher/agent/worker_group.hpp"
+#include "launcher/agent/rendezvous_settings.hpp"
+#include "launcher/events/ruling.hpp"
+#include "launcher/inspect/inspection.hpp"
 #include "launcher/output/message.hpp"
-#include "rendezvous/net/switchboard.hpp"
-#include "runtime/contract/exit_codes.hpp"
-#include "runtime/contract/signal_names.hpp"
-#include "runtime/contract/variables.hpp"
+#include "launcher/process/signal_watch.hpp"
+#include "launcher/process/spawn.hpp"
+#include "launcher/workers/preflight.hpp"
+#include "launcher/workers/stay_behind.hpp"
+#include "launcher/workers/worker_group.hpp"
+#include "rendezvous/net/driver.hpp"
+#include "runtime/base/exit_codes.hpp"
+#include "runtime/base/signal_names.hpp"
+#include "runtime/base/variables.hpp"
 
 namespace idistrun::agent {
 namespace {
@@ -120,8 +120,8 @@ class Agent {
 
   void check_and_launch(const std::string& own_address, const job::Seat& place) {
     if (!spec_.check || spec_.program.obstacle) return launch_workers(place, std::nullopt);
-    preflight_ = std::make_shared<Preflight>(executor_, spec_, place, journal_,
-                                             [this, place](const auto& obstacle) { launch_workers(place, obstacle); });
+    preflight_ = std::make_shared<workers::Preflight>(
+        executor_, spec_, place, journal_, [this, place](const auto& obstacle) { launch_workers(place, obstacle); });
     preflight_->run(own_address);
   }
 
@@ -195,8 +195,8 @@ class Agent {
 
   // A launcher that is itself some launcher's worker hands the root cause up, as torchrun does.
   void pass_on_error_file() {
-    const auto path = job::variable_setting(spec_.environment, idist::variables::error_file);
-    const std::string record = blame_in(*result_).error_file;
+    const auto path = cli::variable_setting(spec_.environment, idist::variables::error_file);
+    const std::string record = events::blame_in(*result_).error_file;
     if (!path || record.empty()) return;
     outlets_.files().write(std::make_shared<output::Destination>(path->value, output::Destination::Mode::replace),
                            record);
@@ -213,18 +213,18 @@ class Agent {
   const job::JobSpec& spec_;
   rlimit open_files_ = process::raise_open_file_limit(descriptors_per_worker * spec_.workers);  // before any thread
   std::vector<int> inherited_ = process::inherited_descriptors();
-  Outlets outlets_;
-  Journal journal_;
-  ForkServer fork_server_;
-  WorkerInput input_;
-  WorkerGroup workers_;
-  Inspection inspection_;
+  output::Outlets outlets_;
+  events::Journal journal_;
+  preload::ForkServer fork_server_;
+  input::WorkerInput input_;
+  workers::WorkerGroup workers_;
+  inspect::Inspection inspection_;
   JobStore store_;
   net::Switchboard switchboard_;
-  SignalWatch signals_;
+  process::SignalWatch signals_;
   std::optional<FrontLine> front_;
-  std::shared_ptr<Preflight> preflight_;
-  std::optional<StayBehind> stay_behind_;
+  std::shared_ptr<workers::Preflight> preflight_;
+  std::optional<workers::StayBehind> stay_behind_;
   bool launched_ = false;
   bool is_holding_ = false;
   std::optional<membership::Finish> result_;
@@ -242,11 +242,11 @@ void run_agent(const job::JobSpec& spec, process::AgentLines lines, int events) 
       agent->start();
       loop->run();
     } catch (const std::exception& error) {
-      agent->break_down(explain(error));
+      agent->break_down(process::explain(error));
       loop->run();
     }
   } catch (const std::exception& error) {
-    complain(explain(error));
+    output::complain(process::explain(error));
   }
   std::exit(launcher_failure);
 }

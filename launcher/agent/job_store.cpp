@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "launcher/job/hosts.hpp"
-#include "launcher/job/text.hpp"
+#include "launcher/cli/text.hpp"
+#include "launcher/config/hosts.hpp"
 #include "rendezvous/net/address.hpp"
 
 namespace idistrun::agent {
@@ -74,7 +74,7 @@ void JobStore::take(const Card& card) {
   seat_.master_addr = seat_.store_address = goes_by_route ? route.address : card.address;
   seat_.store_port = goes_by_route && !takes_stated && route.port != 0 ? route.port : card.port;
   seat_.master_port = start.serves_store ? seat_.store_port : start.store_port;
-  if (takes_stated) seat_.master_addr = job::lower_case(card.stated_address);
+  if (takes_stated) seat_.master_addr = cli::lower_case(card.stated_address);
   if (goes_by_route && !route.is_near) {
     gate_.note_forwarding({seat_.store_address, seat_.store_port}, {start.reached_address, card.port});
   }
@@ -91,10 +91,10 @@ std::vector<std::string> JobStore::names_for(const Card& card) const {
   const bool is_all_local = net::is_loopback(seat_.store_address);
   std::vector<std::string> names;
   // Rank 0 may hand MASTER_ADDR to other machines, and no URL can hold a bare IPv6 address.
-  if (!stated.empty() && !job::is_ipv6(stated) && (is_all_local || !net::names_loopback(stated))) {
-    names.push_back(job::lower_case(stated));
+  if (!stated.empty() && !config::is_ipv6(stated) && (is_all_local || !net::names_loopback(stated))) {
+    names.push_back(cli::lower_case(stated));
   }
-  if (job::is_ipv6(seat_.store_address)) names.push_back(is_all_local ? "localhost" : job::lower_case(card.host));
+  if (config::is_ipv6(seat_.store_address)) names.push_back(is_all_local ? "localhost" : cli::lower_case(card.host));
   return names;
 }
 

@@ -15,10 +15,10 @@
 #include "launcher/agent/master_name.hpp"
 #include "launcher/job/spec.hpp"
 #include "launcher/job/worker.hpp"
-#include "rendezvous/membership/effects.hpp"
 #include "rendezvous/net/alarm.hpp"
 #include "rendezvous/net/store_gate.hpp"
-#include "rendezvous/store/server.hpp"
+#include "rendezvous/protocol/effects.hpp"
+#include "rendezvous/services/tcpstore/server.hpp"
 
 namespace idistrun::agent {
 
@@ -62,7 +62,7 @@ class JobStore {
   boost::asio::any_io_executor executor_;
   const job::JobSpec& spec_;
   Handlers handlers_;
-  std::optional<store::Server> server_;
+  std::optional<services::Server> server_;
   net::StoreGate gate_;
   net::Alarm alarm_;
   membership::Launch launch_;

@@ -4,30 +4,27 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <boost/system/system_error.hpp>
 #include <cerrno>
 #include <csignal>
-#include <cstdio>
 
 #include "launcher/agent/agent.hpp"
-#include "launcher/agent/front.hpp"
-#include "launcher/agent/watchdog.hpp"
+#include "launcher/inspect/watchdog.hpp"
 #include "launcher/output/message.hpp"
-#include "launcher/process/spawn.hpp"
-#include "runtime/contract/exit_codes.hpp"
-#include "runtime/contract/signal_names.hpp"
+#include "launcher/remote/remote_launcher.hpp"
+#include "runtime/base/exit_codes.hpp"
+#include "runtime/base/signal_names.hpp"
 
 namespace idistrun::agent {
 namespace {
 
-process::Descriptor open_events(const job::Setting& path) {
+process::Descriptor open_events(const cli::Setting& path) {
   // Without O_NONBLOCK, a pipe that nobody reads would hang us here.
   const int number = open(path.value.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK | O_NOCTTY, 0666);
   if (number >= 0) return {number, "open"};
   const int error = errno;
   const std::string reason = "cannot write it: " + std::generic_category().message(error);
   if (error != ENOSPC && error != EDQUOT) path.reject(reason);
-  complain(fmt::format("{}: {}; the job goes on without an event log", path.value, reason));
+  output::complain(fmt::format("{}: {}; the job goes on without an event log", path.value, reason));
   return {};
 }
 
@@ -35,11 +32,11 @@ int guard(const job::JobSpec& spec, const std::function<void(process::AgentLines
   const process::Exit exit =
       process::guard({.stop_signals = spec.stop_signals,
                       .other_signals = {SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGWINCH},
-                      .wake_after = std::min<job::Duration>(std::chrono::seconds(1), spec.rendezvous.node_timeout / 4),
+                      .wake_after = std::min<cli::Duration>(std::chrono::seconds(1), spec.rendezvous.node_timeout / 4),
                       .grace = spec.grace},
                      agent);
   if (exit.signal == 0) return exit.code;
-  complain(
+  output::complain(
       fmt::format("root cause: the launcher's agent on {} (pid {}) was killed by {}, so its workers were killed too",
                   spec.hostname, exit.pid, idist::signal_name(exit.signal)));
   return idist::exit_codes::launcher_failure;
@@ -50,23 +47,12 @@ int guard(const job::JobSpec& spec, const std::function<void(process::AgentLines
 int supervise(const job::JobSpec& spec) {
   const process::Descriptor events =
       spec.output.events_file ? open_events(*spec.output.events_file) : process::Descriptor();
-  const TimerFile timers(spec.watchdog);
+  const inspect::TimerFile timers(spec.watchdog);
   return guard(spec, [&](process::AgentLines lines) { run_agent(spec, std::move(lines), events.get()); });
 }
 
 int supervise(const job::FrontSpec& spec, const std::string& version) {
-  return guard(spec.first, [&](process::AgentLines lines) { run_front(spec, version, std::move(lines)); });
+  return guard(spec.first, [&](process::AgentLines lines) { remote::run_front(spec, version, std::move(lines)); });
 }
-
-std::string explain(const std::exception& error) {
-  if (const auto* system = dynamic_cast<const std::system_error*>(&error))
-    return process::explain_shortage(system->code());
-  if (const auto* system = dynamic_cast<const boost::system::system_error*>(&error)) {
-    return process::explain_shortage(system->code());
-  }
-  return error.what();
-}
-
-void complain(std::string_view text) { std::fputs(output::message_lines(output::one_line(text)).c_str(), stderr); }
 
 }  // namespace idistrun::agent

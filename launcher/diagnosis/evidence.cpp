@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "launcher/diagnosis/json_text.hpp"
-#include "runtime/contract/exit_codes.hpp"
+#include "runtime/base/exit_codes.hpp"
 
 namespace idistrun::diagnosis {
 

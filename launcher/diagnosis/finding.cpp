@@ -2,10 +2,10 @@
 
 #include <fmt/format.h>
 
-#include "runtime/contract/exit_codes.hpp"
-#include "runtime/contract/signal_names.hpp"
-#include "runtime/contract/stop_request.hpp"
-#include "runtime/contract/variables.hpp"
+#include "runtime/base/exit_codes.hpp"
+#include "runtime/base/signal_names.hpp"
+#include "runtime/base/stop_request.hpp"
+#include "runtime/base/variables.hpp"
 
 namespace idistrun::diagnosis {
 namespace {

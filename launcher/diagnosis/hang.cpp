@@ -9,7 +9,7 @@
 #include "launcher/diagnosis/quantities.hpp"
 #include "launcher/diagnosis/stacks.hpp"
 #include "launcher/diagnosis/waits.hpp"
-#include "runtime/contract/exit_codes.hpp"
+#include "runtime/base/exit_codes.hpp"
 
 namespace idistrun::diagnosis {
 namespace {

@@ -8,9 +8,9 @@
 #include <numeric>
 
 #include "launcher/diagnosis/quantities.hpp"
-#include "runtime/contract/exit_codes.hpp"
-#include "runtime/contract/signal_names.hpp"
-#include "runtime/contract/stop_request.hpp"
+#include "runtime/base/exit_codes.hpp"
+#include "runtime/base/signal_names.hpp"
+#include "runtime/base/stop_request.hpp"
 
 namespace idistrun::diagnosis {
 namespace {

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "launcher/job/settings.hpp"
-#include "runtime/contract/slurm.hpp"
+#include "launcher/cli/settings.hpp"
+#include "runtime/base/slurm.hpp"
 
 namespace idistrun::job {
 
@@ -33,7 +33,7 @@ struct Device {
 };
 
 struct Machine {
-  Environment environment;
+  cli::Environment environment;
   std::string hostname;
   std::string folder;    // the working one; empty if it has been removed
   std::string launcher;  // the real path of this program; empty if unknown
@@ -51,8 +51,8 @@ struct Machine {
   std::function<bool(const std::string& name)> has_interface;
   std::function<bool(const std::string& address)> has_address;
   std::function<std::vector<Cpu>()> cpus;
-  std::function<std::vector<Device>(const Environment& workers)> gpus;
-  std::function<std::vector<Device>(const Environment& workers)> xpus;
+  std::function<std::vector<Device>(const cli::Environment& workers)> gpus;
+  std::function<std::vector<Device>(const cli::Environment& workers)> xpus;
 };
 
 }  // namespace idistrun::job

@@ -33,8 +33,8 @@ Seat made_up_seat(const JobSpec& spec, int number) {
 }  // namespace
 
 SharedVariables shared_variables(const JobSpec& spec) {
-  const Environment one = worker_variables(spec, made_up_seat(spec, 0), 0, "0");
-  const Environment other = worker_variables(spec, made_up_seat(spec, 1), spec.workers - 1, "1");
+  const cli::Environment one = worker_variables(spec, made_up_seat(spec, 0), 0, "0");
+  const cli::Environment other = worker_variables(spec, made_up_seat(spec, 1), spec.workers - 1, "1");
   SharedVariables shared;
   // The second has every name of the first, since its world is no smaller.
   for (const auto& [name, value] : other) {

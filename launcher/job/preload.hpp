@@ -9,7 +9,7 @@
 namespace idistrun::job {
 
 struct SharedVariables {
-  Environment common;             // what every worker of every generation gets, on top of spec.environment
+  cli::Environment common;        // what every worker of every generation gets, on top of spec.environment
   std::set<std::string> varying;  // the names of the rest
 };
 

@@ -7,13 +7,11 @@
 #include <utility>
 #include <vector>
 
+#include "launcher/cli/settings.hpp"
 #include "launcher/job/binding.hpp"
-#include "launcher/job/settings.hpp"
 
 namespace idistrun::job {
 
-inline constexpr int node_limit = 65536;
-inline constexpr int workers_per_node_limit = 4096;
 inline constexpr std::size_t name_limit = 200;  // of a run id or a role; the id also names a folder
 
 // Where the nodes elect their coordinator: in a shared file if `path` is set, else in etcd.
@@ -62,9 +60,9 @@ struct RendezvousSpec {
   std::string interfaces;  // a comma list
   bool launcher_serves_store = true;
   std::vector<std::string> store_networks;
-  Duration join_timeout{};
-  Duration last_call{};
-  Duration node_timeout{};
+  cli::Duration join_timeout{};
+  cli::Duration last_call{};
+  cli::Duration node_timeout{};
 };
 
 // Why the program cannot start.
@@ -115,7 +113,7 @@ struct OutputSpec {
   std::string rank_folder;  // horovodrun's --output-filename
   std::optional<int> stdin_rank = 0;
   bool may_prompt = true;
-  std::optional<Setting> events_file;
+  std::optional<cli::Setting> events_file;
   Verbosity verbosity = Verbosity::normal;
 
   const Route& route(int local_rank, Stream stream) const {
@@ -129,14 +127,14 @@ struct CheckSpec {
 };
 
 struct HangSpec {
-  std::optional<Duration> warn;
-  std::optional<Duration> timeout;
+  std::optional<cli::Duration> warn;
+  std::optional<cli::Duration> timeout;
   bool hooks_python = true;
 };
 
 struct WatchdogSpec {
-  std::optional<Setting> timer_file;
-  std::optional<Duration> kernel_wait_limit;
+  std::optional<cli::Setting> timer_file;
+  std::optional<cli::Duration> kernel_wait_limit;
 };
 
 // How a launcher that a front has started marks its reports.
@@ -150,7 +148,7 @@ struct JobSpec {
   std::string hostname;
   std::string role;
   int workers = 1;
-  Environment environment;  // what workers inherit
+  cli::Environment environment;  // what workers inherit
   RendezvousSpec rendezvous;
   ProgramSpec program;
   std::optional<PreloadSpec> preload;
@@ -164,8 +162,8 @@ struct JobSpec {
   std::optional<CheckSpec> check;
 
   int max_restarts = 0;
-  Duration grace{};
-  std::optional<Duration> time_limit;
+  cli::Duration grace{};
+  std::optional<cli::Duration> time_limit;
   std::set<int> stop_signals;
   std::string stop_signals_text;
   bool keep_descendants = true;

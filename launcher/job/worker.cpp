@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "runtime/contract/variables.hpp"
+#include "runtime/base/variables.hpp"
 
 namespace idistrun::job {
 
@@ -11,7 +11,7 @@ using std::to_string;
 
 namespace {
 
-void add_horovod(const JobSpec& spec, const Seat& seat, int local_rank, Environment& variables) {
+void add_horovod(const JobSpec& spec, const Seat& seat, int local_rank, cli::Environment& variables) {
   // Horovod crosses only the nodes that have this local rank.
   const auto having_it = [&](int nodes) {
     return std::count_if(seat.node_sizes.begin(), seat.node_sizes.begin() + nodes,
@@ -37,7 +37,7 @@ void add_horovod(const JobSpec& spec, const Seat& seat, int local_rank, Environm
   if (!interfaces.empty()) variables.emplace("HOROVOD_GLOO_IFACE", interfaces.substr(0, interfaces.find(',')));
 }
 
-void add_pmi(const JobSpec& spec, const Seat& seat, int local_rank, Environment& variables) {
+void add_pmi(const JobSpec& spec, const Seat& seat, int local_rank, cli::Environment& variables) {
   const std::string rank = to_string(seat.first_rank + local_rank);
   if (spec.serves_pmi) {
     variables.insert({{"PMI_FD", to_string(pmi_descriptor)},
@@ -60,14 +60,15 @@ std::vector<std::string> worker_command(const JobSpec& spec, int local_rank) {
   std::vector<std::string> words = spec.program.command;
   if (spec.program.pass_local_rank) words.push_back("--local-rank=" + to_string(local_rank));
   for (const std::string& argument : spec.program.arguments) {
-    words.push_back(substitute(argument, {{"local_rank", to_string(local_rank)}}));
+    words.push_back(cli::substitute(argument, {{"local_rank", to_string(local_rank)}}));
   }
   return words;
 }
 
-Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_rank, const std::string& error_file) {
+cli::Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_rank,
+                                  const std::string& error_file) {
   namespace names = idist::variables;
-  Environment variables{
+  cli::Environment variables{
       {names::rank, to_string(seat.first_rank + local_rank)},
       {names::world_size, to_string(seat.world_size)},
       {names::local_rank, to_string(local_rank)},
@@ -98,8 +99,8 @@ Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_ra
     unless_inherited(names::gloo_interface, seat.interface);
   }
   // TensorPipe would else go by the host name, which often resolves to loopback. It takes one interface.
-  const Environment& source = variables.contains(names::gloo_interface) ? variables : spec.environment;
-  if (const auto gloo = variable_setting(source, names::gloo_interface)) {
+  const cli::Environment& source = variables.contains(names::gloo_interface) ? variables : spec.environment;
+  if (const auto gloo = cli::variable_setting(source, names::gloo_interface)) {
     const std::string first = gloo->value.substr(0, gloo->value.find(','));
     if (!spec.rendezvous.interfaces.empty()) variables["TP_SOCKET_IFNAME"] = first;
     unless_inherited("TP_SOCKET_IFNAME", first);
@@ -111,18 +112,19 @@ Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_ra
     if (spec.masks_hip) variables["HIP_VISIBLE_DEVICES"] = spec.visible_devices.at(local_rank);
     variables[names::local_rank] = "0";
   }
-  if (const auto job = variable_setting(spec.environment, "SLURM_JOB_ID")) variables[names::slurm_job] = job->value;
+  if (const auto job = cli::variable_setting(spec.environment, "SLURM_JOB_ID"))
+    variables[names::slurm_job] = job->value;
   return variables;
 }
 
 std::string line_prefix(const JobSpec& spec, const Seat& seat, int local_rank, Stream stream) {
   const OutputSpec& output = spec.output;
   const std::string& plain = stream == Stream::out ? output.plain_out_template : output.plain_err_template;
-  return substitute(output.route(local_rank, stream).teed ? output.prefix_template : plain,
-                    {{"role_name", spec.role},
-                     {"local_rank", to_string(local_rank)},
-                     {"rank", to_string(seat.first_rank + local_rank)},
-                     {"hostname", spec.hostname}});
+  return cli::substitute(output.route(local_rank, stream).teed ? output.prefix_template : plain,
+                         {{"role_name", spec.role},
+                          {"local_rank", to_string(local_rank)},
+                          {"rank", to_string(seat.first_rank + local_rank)},
+                          {"hostname", spec.hostname}});
 }
 
 }  // namespace idistrun::job

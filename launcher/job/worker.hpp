@@ -36,7 +36,7 @@ inline bool has_pmi_port(const JobSpec& spec, const Seat& seat) { return spec.of
 std::vector<std::string> worker_command(const JobSpec& spec, int local_rank);
 
 // What is set on top of spec.environment.
-Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_rank, const std::string& error_file);
+cli::Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_rank, const std::string& error_file);
 
 std::string line_prefix(const JobSpec& spec, const Seat& seat, int local_rank, Stream stream);
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdio>
 
 namespace idistrun::output {
 
@@ -29,5 +30,7 @@ std::string message_lines(std::string_view text, bool highlight) {
   }
   return lines;
 }
+
+void complain(std::string_view text) { std::fputs(message_lines(one_line(text)).c_str(), stderr); }
 
 }  // namespace idistrun::output

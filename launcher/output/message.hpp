@@ -13,4 +13,7 @@ std::string one_line(std::string_view text);
 // Puts "idistrun: " before each line that is not indented, and ends with a newline.
 std::string message_lines(std::string_view text, bool highlight = false);
 
+// One line straight to stderr, for when no job is running.
+void complain(std::string_view text);
+
 }  // namespace idistrun::output

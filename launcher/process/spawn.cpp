@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <boost/system/system_error.hpp>
 #include <cerrno>
 #include <climits>
 #include <csignal>
@@ -145,6 +146,14 @@ std::string explain_shortage(const std::error_code& error) {
     default:
       return error.message();
   }
+}
+
+std::string explain(const std::exception& error) {
+  if (const auto* system = dynamic_cast<const std::system_error*>(&error)) return explain_shortage(system->code());
+  if (const auto* system = dynamic_cast<const boost::system::system_error*>(&error)) {
+    return explain_shortage(system->code());
+  }
+  return error.what();
 }
 
 }  // namespace idistrun::process

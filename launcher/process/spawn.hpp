@@ -37,5 +37,6 @@ pid_t spawn(const Command& command);
 
 // Names the limit to raise, where the error comes from one.
 std::string explain_shortage(const std::error_code& error);
+std::string explain(const std::exception& error);
 
 }  // namespace idistrun::process

@@ -14,12 +14,12 @@
 #include <string>
 #include <vector>
 
-#include "rendezvous/membership/attendance.hpp"
+#include "rendezvous/consensus/leadership.hpp"
 #include "rendezvous/membership/generation.hpp"
-#include "rendezvous/membership/leftovers.hpp"
-#include "rendezvous/membership/mandate.hpp"
 #include "rendezvous/membership/roster.hpp"
-#include "rendezvous/membership/signal_merger.hpp"
+#include "rendezvous/membership/stale_workers.hpp"
+#include "rendezvous/protocol/signal_merger.hpp"
+#include "rendezvous/session/server_sessions.hpp"
 
 namespace idistrun::membership {
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "rendezvous/membership/coordinator.hpp"
-#include "rendezvous/membership/quorum.hpp"
+#include "rendezvous/protocol/quorum.hpp"
 
 namespace idistrun::membership {
 

@@ -9,7 +9,7 @@
 #include <map>
 #include <optional>
 
-#include "rendezvous/membership/context.hpp"
+#include "rendezvous/protocol/context.hpp"
 
 namespace idistrun::membership {
 

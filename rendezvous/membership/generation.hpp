@@ -9,8 +9,8 @@
 #include <string>
 #include <utility>
 
-#include "rendezvous/membership/attendance.hpp"
-#include "rendezvous/membership/judge.hpp"
+#include "rendezvous/protocol/judge.hpp"
+#include "rendezvous/session/server_sessions.hpp"
 
 namespace idistrun::membership {
 

@@ -6,8 +6,8 @@
 #include <csignal>
 #include <utility>
 
-#include "rendezvous/membership/quorum.hpp"
-#include "rendezvous/membership/signal_merger.hpp"
+#include "rendezvous/protocol/quorum.hpp"
+#include "rendezvous/protocol/signal_merger.hpp"
 
 namespace idistrun::membership {
 namespace {

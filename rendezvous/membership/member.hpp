@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "rendezvous/membership/link.hpp"
+#include "rendezvous/session/client_session.hpp"
 
 namespace idistrun::membership {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "rendezvous/membership/quorum.hpp"
+#include "rendezvous/protocol/quorum.hpp"
 
 namespace idistrun::membership {
 namespace {

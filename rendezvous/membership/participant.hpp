@@ -10,9 +10,9 @@
 #include <optional>
 #include <vector>
 
+#include "rendezvous/consensus/election.hpp"
 #include "rendezvous/membership/coordinator.hpp"
 #include "rendezvous/membership/death_watch.hpp"
-#include "rendezvous/membership/election.hpp"
 #include "rendezvous/membership/member.hpp"
 #include "rendezvous/membership/recruiter.hpp"
 

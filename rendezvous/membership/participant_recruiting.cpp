@@ -1,7 +1,7 @@
 #include <tuple>
 
 #include "rendezvous/membership/participant.hpp"
-#include "rendezvous/membership/quorum.hpp"
+#include "rendezvous/protocol/quorum.hpp"
 
 namespace idistrun::membership {
 

@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "rendezvous/membership/context.hpp"
+#include "rendezvous/protocol/context.hpp"
 
 namespace idistrun::membership {
 

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "rendezvous/membership/attendance.hpp"
+#include "rendezvous/session/server_sessions.hpp"
 
 namespace idistrun::membership {
 

@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "rendezvous/net/fields.hpp"
-#include "rendezvous/net/session.hpp"
+#include "rendezvous/net/framing.hpp"
 
 namespace idistrun::net {
 namespace {

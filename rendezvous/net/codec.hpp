@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "rendezvous/membership/messages.hpp"
+#include "rendezvous/protocol/messages.hpp"
 
 namespace idistrun::net {
 

@@ -5,9 +5,9 @@
 #include <sstream>
 #include <utility>
 
-#include "rendezvous/membership/timing.hpp"
 #include "rendezvous/net/coroutine.hpp"
 #include "rendezvous/net/socket_owner.hpp"
+#include "rendezvous/protocol/timing.hpp"
 
 namespace idistrun::net {
 

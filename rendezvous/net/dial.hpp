@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "rendezvous/net/channel.hpp"
+#include "rendezvous/net/framed_socket.hpp"
 
 namespace idistrun::net {
 

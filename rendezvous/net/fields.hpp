@@ -5,7 +5,7 @@
 #include <climits>
 #include <csignal>
 
-#include "rendezvous/membership/messages.hpp"
+#include "rendezvous/protocol/messages.hpp"
 
 namespace idistrun::net::wire {
 

@@ -16,7 +16,7 @@
 #include <stdexcept>
 #include <system_error>
 
-#include "rendezvous/net/session.hpp"
+#include "rendezvous/net/framing.hpp"
 
 namespace idistrun::net {
 namespace {

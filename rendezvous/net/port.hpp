@@ -8,7 +8,7 @@
 #include <list>
 #include <string>
 
-#include "rendezvous/net/channel.hpp"
+#include "rendezvous/net/framed_socket.hpp"
 #include "rendezvous/net/listener.hpp"
 
 namespace idistrun::net {

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "rendezvous/net/channel.hpp"
+#include "rendezvous/net/framed_socket.hpp"
 #include "rendezvous/net/listener.hpp"
 
 namespace idistrun::net {

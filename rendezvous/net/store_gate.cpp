@@ -8,8 +8,8 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "rendezvous/membership/messages.hpp"
 #include "rendezvous/net/address.hpp"
+#include "rendezvous/protocol/messages.hpp"
 
 namespace idistrun::net {
 namespace {

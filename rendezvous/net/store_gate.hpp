@@ -15,7 +15,7 @@
 #include <vector>
 
 #include "rendezvous/net/alarm.hpp"
-#include "rendezvous/net/channel.hpp"
+#include "rendezvous/net/framed_socket.hpp"
 #include "rendezvous/net/socket_owner.hpp"
 
 namespace idistrun::net {

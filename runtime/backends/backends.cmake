@@ -1,22 +1,20 @@
 # Adds the backends that this machine can build to idist_runtime.
 set(backends ${CMAKE_CURRENT_LIST_DIR})
 
-target_sources(idist_runtime PRIVATE ${backends}/call.cpp ${backends}/descriptor.cpp ${backends}/gloo.cpp
+target_sources(idist_runtime PRIVATE ${backends}/call.cpp ${backends}/descriptor.cpp ${backends}/gloo/gloo.cpp
                ${backends}/mpi/loader.cpp)
-foreach(name allocator backend board bridge engine heap kernels memory neighbours node processors team)
-  target_sources(idist_runtime PRIVATE ${backends}/shm/${name}.cpp)
-endforeach()
-set_source_files_properties(${backends}/gloo.cpp PROPERTIES INCLUDE_DIRECTORIES ${backends}/gloo_names)
+idist_sources(idist_runtime ${backends}/cpu)
+set_source_files_properties(${backends}/gloo/gloo.cpp PROPERTIES INCLUDE_DIRECTORIES ${backends}/gloo/names)
 
 set(IDIST_NCCL AUTO CACHE STRING "Build the NCCL backend: ON, OFF, or AUTO if LibTorch has CUDA")
 if(IDIST_NCCL AND NOT IDIST_NCCL STREQUAL AUTO AND NOT TARGET LibTorch::NCCL)
   message(FATAL_ERROR "IDIST_NCCL is on, but ${LibTorch_CPU_LIBRARY} has no CUDA beside it, or CUDA's headers are missing.")
 endif()
 if(IDIST_NCCL AND TARGET LibTorch::NCCL)
-  target_sources(idist_runtime PRIVATE ${backends}/nccl.cpp)
+  target_sources(idist_runtime PRIVATE ${backends}/nccl/nccl.cpp)
   target_link_libraries(idist_runtime PRIVATE LibTorch::NCCL)
 else()
-  target_sources(idist_runtime PRIVATE ${backends}/nccl_absent.cpp)
+  target_sources(idist_runtime PRIVATE ${backends}/nccl/nccl_absent.cpp)
 endif()
 
 set(IDIST_MPI AUTO CACHE STRING "Build the MPI backend: ON, OFF, or AUTO if an MPI is found")

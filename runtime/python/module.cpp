@@ -5,9 +5,9 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "runtime/backends/gloo.hpp"
-#include "runtime/backends/shm/allocator.hpp"
-#include "runtime/backends/shm/backend.hpp"
+#include "runtime/backends/cpu/backend.hpp"
+#include "runtime/backends/cpu/shm/allocator.hpp"
+#include "runtime/backends/gloo/gloo.hpp"
 
 namespace {
 

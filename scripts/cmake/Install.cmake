@@ -65,7 +65,7 @@ endfunction()
 
 # The package idistrun compiles some of these against the user's torch.
 function(_idist_install_python_sources)
-  set(patterns backends/*.?pp backends/*.h contract/*.hpp core/op.cpp include/*.hpp python/*.?pp)
+  set(patterns backends/*.?pp backends/*.h base/*.hpp collectives/op.cpp include/*.hpp python/*.?pp)
   list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/runtime/)
   file(GLOB_RECURSE sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS ${patterns})
   foreach(source IN LISTS sources)
@@ -88,7 +88,7 @@ function(idist_install_launcher)
     set(share ${SKBUILD_DATA_DIR}/share)
     set(man ${share}/man)
     _idist_install_python_sources()
-    # launcher/job/plan_program.cpp looks for this.
+    # launcher/plan/program.cpp looks for this.
     file(WRITE ${made}/from-wheel "While this file exists, bin/idistrun runs scripts with the Python beside it.\n")
     install(FILES ${made}/from-wheel DESTINATION ${share}/idistrun COMPONENT launcher)
     if(IDIST_LICENSES) # a folder that scripts/package fills

@@ -12,15 +12,5 @@ if(IDIST_SANITIZE STREQUAL thread)
   # Asio's fences, which TSan cannot model, guard nothing that our threads share.
   target_compile_options(idist_launcher_dependencies INTERFACE -Wno-tsan)
 endif()
-target_link_libraries(idist_launcher_dependencies INTERFACE ${IDIST_MBEDCRYPTO} ${IDIST_YAML} Threads::Threads
-                      ${CMAKE_DL_LIBS})
-
-# One library for each folder: idist_launcher_library(FOLDER SOURCES ... [USES FOLDER...])
-function(idist_launcher_library folder)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
-  list(TRANSFORM arg_SOURCES PREPEND ${folder}/)
-  list(TRANSFORM arg_USES PREPEND idist_)
-  add_library(idist_${folder} STATIC ${arg_SOURCES})
-  idist_target(idist_${folder})
-  target_link_libraries(idist_${folder} PUBLIC ${arg_USES} idist_launcher_dependencies)
-endfunction()
+target_link_libraries(idist_launcher_dependencies INTERFACE ${IDIST_MBEDTLS} ${IDIST_MBEDX509} ${IDIST_MBEDCRYPTO}
+                      ${IDIST_YAML} Threads::Threads ${CMAKE_DL_LIBS})

@@ -19,6 +19,20 @@ function(idist_target name)
                                          $<$<BOOL:${IDIST_WERROR}>:-Werror>)
 endfunction()
 
+# Adds every source under the folders. A unity build compiles each folder as one unit.
+function(idist_sources name)
+  list(TRANSFORM ARGN APPEND /*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
+  foreach(source IN LISTS sources)
+    cmake_path(NORMAL_PATH source)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    target_sources(${name} PRIVATE ${source})
+    set_source_files_properties(${source} TARGET_DIRECTORY ${name} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+  set_target_properties(${name} PROPERTIES UNITY_BUILD_MODE GROUP)
+endfunction()
+
 # A program for the tests, kept out of bin/.
 function(idist_test_program name)
   add_executable(${name} ${ARGN})

@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "runtime/backends/shm/kernels.hpp"
+#include "runtime/backends/cpu/shm/kernels.hpp"
 
 namespace {
 

@@ -1,4 +1,4 @@
-#include "runtime/core/placement.hpp"
+#include "runtime/bootstrap/placement.hpp"
 
 #include <array>
 #include <catch2/catch_test_macros.hpp>

@@ -6,7 +6,7 @@
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "runtime/backends/gloo.hpp"
+#include "runtime/backends/gloo/gloo.hpp"
 #include "tests/conformance/suite.hpp"
 
 namespace suite {

@@ -1,4 +1,4 @@
-// scenario NAME [KEY=VALUE...]: one rank's part in a test of tests/e2e/test_library_*.py.
+// scenario NAME [KEY=VALUE...]: one rank's part in a test of tests/e2e/library/test_library_*.py.
 #include <ATen/ops/empty.h>
 #include <sys/wait.h>
 #include <unistd.h>

@@ -8,8 +8,8 @@
 #include <idist/shared_memory.hpp>
 #include <random>
 
-#include "runtime/backends/shm/heap.hpp"
-#include "runtime/backends/shm/processors.hpp"
+#include "runtime/backends/cpu/shm/heap.hpp"
+#include "runtime/backends/cpu/shm/processors.hpp"
 
 #undef CHECK
 #include <catch2/catch_test_macros.hpp>

@@ -3,7 +3,7 @@
 
 #include "rendezvous/membership/participant.hpp"
 #include "rendezvous/net/codec.hpp"
-#include "rendezvous/net/session.hpp"
+#include "rendezvous/net/framing.hpp"
 #include "tests/fuzz/input.hpp"
 
 using namespace idistrun;

@@ -1,11 +1,14 @@
 // Each line of the input is one word of the command line, or a PET_ variable. After a line of "===" comes the content
 // of any file that an option names. All that may come of it is a plan or a UsageError.
-#include "launcher/job/dry_run.hpp"
-#include "launcher/job/plan.hpp"
+#include "launcher/plan/dry_run.hpp"
+#include "launcher/plan/plan.hpp"
 #include "tests/fuzz/input.hpp"
 #include "tests/unit/imagined_machine.hpp"
 
+using namespace idistrun::cli;
+using namespace idistrun::config;
 using namespace idistrun::job;
+using namespace idistrun::plan;
 
 void try_input(std::string_view input) {
   const std::string_view divider = "\n===\n";

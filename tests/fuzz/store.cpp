@@ -2,10 +2,10 @@
 #include <string>
 #include <vector>
 
-#include "rendezvous/store/key_store.hpp"
+#include "rendezvous/services/tcpstore/key_store.hpp"
 #include "tests/fuzz/input.hpp"
 
-using namespace idistrun::store;
+using namespace idistrun::services;
 
 namespace {
 

@@ -7,7 +7,7 @@
 #include <random>
 #include <stdexcept>
 
-#include "rendezvous/membership/messages.hpp"
+#include "rendezvous/protocol/messages.hpp"
 
 namespace simulation {
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <utility>
 
-#include "rendezvous/membership/timing.hpp"
+#include "rendezvous/protocol/timing.hpp"
 
 namespace simulation {
 namespace {

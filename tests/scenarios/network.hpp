@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "rendezvous/membership/effects.hpp"
+#include "rendezvous/protocol/effects.hpp"
 #include "tests/scenarios/agenda.hpp"
 
 namespace simulation {

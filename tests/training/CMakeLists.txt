@@ -1,4 +1,4 @@
-# tests/e2e/test_training_library.py runs this on several ranks.
+# tests/e2e/library/test_training_library.py runs this on several ranks.
 idist_test_program(training_test main.cpp data_test.cpp gradients_test.cpp state_test.cpp)
 target_link_libraries(training_test PRIVATE idist::training Catch2::Catch2)
 

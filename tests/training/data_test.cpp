@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "apps/train/dataset.hpp"
+#include "apps/examples/train/dataset.hpp"
 #include "tests/training/checks.hpp"
 
 namespace {

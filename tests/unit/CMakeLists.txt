@@ -1,8 +1,7 @@
 idist_unit_test(launcher_test
-  cluster_test.cpp diagnosis_test.cpp fleet_test.cpp hang_test.cpp job_test.cpp output_test.cpp placement_test.cpp
+  cluster_test.cpp diagnosis_test.cpp fleet_test.cpp hang_test.cpp job_test.cpp output_test.cpp control_test.cpp
   registry_test.cpp report_test.cpp wire_test.cpp)
-target_link_libraries(launcher_test PRIVATE idist_diagnosis idist_job idist_net idist_output idist_placement idist_registry
-                      idist_report idist_store)
+target_link_libraries(launcher_test PRIVATE idist_launcher)
 
 idist_test_program(registry_client registry_client.cpp)
-target_link_libraries(registry_client PRIVATE idist_agent)
+target_link_libraries(registry_client PRIVATE idist_launcher)

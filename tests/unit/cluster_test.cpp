@@ -2,13 +2,16 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include "launcher/job/dry_run.hpp"
-#include "launcher/job/env_file.hpp"
-#include "launcher/job/horovod.hpp"
-#include "launcher/job/text_file.hpp"
+#include "launcher/config/env_file.hpp"
+#include "launcher/config/horovod.hpp"
+#include "launcher/config/text_file.hpp"
+#include "launcher/plan/dry_run.hpp"
 #include "tests/unit/plan_job.hpp"
 
+using namespace idistrun::cli;
+using namespace idistrun::config;
 using namespace idistrun::job;
+using namespace idistrun::plan;
 using Catch::Matchers::ContainsSubstring;
 using Catch::Matchers::EndsWith;
 using Catch::Matchers::StartsWith;
@@ -49,27 +52,27 @@ TEST_CASE("host lists keep their order and their zeros") {
 }
 
 TEST_CASE("a step places the node, and a batch script or a terminal's step does not") {
-  const RendezvousSpec nodes = plan("a.py", step_on("g[08-10]", {{"SLURM_NODEID", "2"}})).rendezvous;
+  const RendezvousSpec nodes = planned("a.py", step_on("g[08-10]", {{"SLURM_NODEID", "2"}})).rendezvous;
   CHECK(std::tuple(nodes.max_nodes, nodes.node_rank, nodes.host) == std::tuple(3, 2, "g08"));
-  CHECK(nodes.port != plan("a.py", step_on("g[08-10]", {{"SLURM_STEP_ID", "1"}})).rendezvous.port);
-  CHECK(plan("a.py", step_on("g[1-2]", {{"MASTER_PORT", "9"}})).rendezvous.port == 9);
-  CHECK(plan("a.py", step_on("g[1-2]", {{"MASTER_ADDR", "localhost"}})).rendezvous.host == "g1");
+  CHECK(nodes.port != planned("a.py", step_on("g[08-10]", {{"SLURM_STEP_ID", "1"}})).rendezvous.port);
+  CHECK(planned("a.py", step_on("g[1-2]", {{"MASTER_PORT", "9"}})).rendezvous.port == 9);
+  CHECK(planned("a.py", step_on("g[1-2]", {{"MASTER_ADDR", "localhost"}})).rendezvous.host == "g1");
   const Environment one_of_two = step_on("g2", {{"MASTER_ADDR", "g1"}, {"SLURM_JOB_NUM_NODES", "2"}});
-  CHECK(plan("--nnodes 2 a.py", one_of_two).rendezvous.host == "g1");
-  CHECK_THROWS_WITH(plan("-x K=hidden a.py", step_on("g1", {{"SLURM_STEP_NUM_TASKS", "2"}})),
+  CHECK(planned("--nnodes 2 a.py", one_of_two).rendezvous.host == "g1");
+  CHECK_THROWS_WITH(planned("-x K=hidden a.py", step_on("g1", {{"SLURM_STEP_NUM_TASKS", "2"}})),
                     ContainsSubstring("--env=K a.py"));
-  CHECK(plan("a.py", step_on("g[1-2]", {{"SLURM_PTY_PORT", "9"}})).rendezvous.max_nodes == 1);
-  CHECK(plan("a.py", step_on("g[1-2]", {{"SLURM_STEP_ID", "4294967290"}})).rendezvous.max_nodes == 1);
-  CHECK_THROWS_WITH(plan("a.py", step_on("g[1-")), ContainsSubstring("SLURM_STEP_NODELIST"));
-  CHECK_THROWS_WITH(plan("a.py", step_on("g[1-2]", {{"SLURM_NODEID", "2"}})), ContainsSubstring("SLURM_NODEID"));
+  CHECK(planned("a.py", step_on("g[1-2]", {{"SLURM_PTY_PORT", "9"}})).rendezvous.max_nodes == 1);
+  CHECK(planned("a.py", step_on("g[1-2]", {{"SLURM_STEP_ID", "4294967290"}})).rendezvous.max_nodes == 1);
+  CHECK_THROWS_WITH(planned("a.py", step_on("g[1-")), ContainsSubstring("SLURM_STEP_NODELIST"));
+  CHECK_THROWS_WITH(planned("a.py", step_on("g[1-2]", {{"SLURM_NODEID", "2"}})), ContainsSubstring("SLURM_NODEID"));
 
   const Environment script{{"SLURM_JOB_ID", "7"}, {"SLURM_JOB_NUM_NODES", "4"}, {"SLURM_PROCID", "0"}};
-  CHECK(plan("a.py", script).rendezvous.max_nodes == 1);
-  CHECK_THAT(plan("a.py", script).notices.at(0), ContainsSubstring("give --nnodes 4"));
-  CHECK_THAT(plan("--nnodes 2 --master-addr n1 a.py", script).notices.at(0), ContainsSubstring("put srun in front"));
-  CHECK(plan("--nnodes 1 a.py", script).notices.empty());
-  CHECK(plan("--nnodes 2 --node-rank 1 a.py", script).rendezvous.node_rank == 1);
-  CHECK(plan<FrontSpec>("--nnodes 3 a.py", script).node_count == 3);
+  CHECK(planned("a.py", script).rendezvous.max_nodes == 1);
+  CHECK_THAT(planned("a.py", script).notices.at(0), ContainsSubstring("give --nnodes 4"));
+  CHECK_THAT(planned("--nnodes 2 --master-addr n1 a.py", script).notices.at(0), ContainsSubstring("put srun in front"));
+  CHECK(planned("--nnodes 1 a.py", script).notices.empty());
+  CHECK(planned("--nnodes 2 --node-rank 1 a.py", script).rendezvous.node_rank == 1);
+  CHECK(planned<FrontSpec>("--nnodes 3 a.py", script).node_count == 3);
 }
 
 TEST_CASE("a step's variables count only for its tasks") {
@@ -139,10 +142,10 @@ TEST_CASE("a job past a limit is refused, and a dry run within them is cut short
   for (const char* line : {"-H n[1-65536]:4096", "-H n[1-65537]", "-H n1:4097", "-H n1:4096,n1", "-H n1,n2 -np 1048577",
                            "-H n[1-257] --nproc-per-node 4096", "--nnodes 257 --nproc-per-node 4096 --master-addr n1",
                            "--nnodes 2:300 -H n[1-300]:4096"}) {
-    CHECK_THROWS_AS(plan<FrontSpec>(std::string(line) + " a.py"), UsageError);
+    CHECK_THROWS_AS(planned<FrontSpec>(std::string(line) + " a.py"), UsageError);
   }
-  CHECK(plan<FrontSpec>("-np 8192 -H n[1-300]:4096 a.py").node_count == 2);
-  CHECK_THAT(describe_job(plan<FrontSpec>("-H n[1-256]:4096 a.py")),
+  CHECK(planned<FrontSpec>("-np 8192 -H n[1-300]:4096 a.py").node_count == 2);
+  CHECK_THAT(describe_job(planned<FrontSpec>("-H n[1-256]:4096 a.py")),
              EndsWith("node 255: n256\nranks 1044480 to 1048575: not shown\n"));
 }
 
@@ -159,12 +162,12 @@ TEST_CASE("an env file's line gives what a shell would, or is refused") {
 }
 
 TEST_CASE("a config file's value is taken as it is written, or refused") {
-  CHECK(plan("--config F a.py", {}, "rdzv-id = 1.10 # the version").rendezvous.run_id == "1.10");
-  CHECK(plan("--config F --role= a.py", {}, "local-ranks-filter = []\nenv = []\nnnodes = ''").notices ==
+  CHECK(planned("--config F a.py", {}, "rdzv-id = 1.10 # the version").rendezvous.run_id == "1.10");
+  CHECK(planned("--config F --role= a.py", {}, "local-ranks-filter = []\nenv = []\nnnodes = ''").notices ==
         Words{"F:3: nnodes has no effect, since its value is empty"});
   for (const char* wrong : {"secret-file = ''", "hostfile = ' '", "hosts = []", "env-file = ['']", "log-dir = false",
                             "log-dir = '~/logs'", "events = '$HOME/events'"}) {
-    CHECK_THROWS_WITH(plan("--config F a.py", {}, wrong), StartsWith("F:1:"));
+    CHECK_THROWS_WITH(planned("--config F a.py", {}, wrong), StartsWith("F:1:"));
   }
   for (const char* wrong : {"params: {cache_capacity: 010}", "timeline: {filename: ~/t}",
                             "timeline: {filename: !ENV T}", "{controller: gloo, controller: mpi}", "params\u00a0:"}) {
@@ -187,7 +190,7 @@ TEST_CASE("an env file means the same however it is saved, and no message shows 
 
 TEST_CASE("config files mean the same however they are saved") {
   for (const std::string& bytes : savings_of("# ours\nnproc-per-node = 3\nrole = 'a b'\n")) {
-    const JobSpec spec = plan("--config F a.py", {}, bytes);
+    const JobSpec spec = planned("--config F a.py", {}, bytes);
     CHECK(std::pair(spec.workers, spec.role) == std::pair<int, std::string>(3, "a b"));
   }
   const Environment meant{{"HOROVOD_FUSION_THRESHOLD", "2097152"}, {"HOROVOD_STALL_CHECK_DISABLE", "1"}};
@@ -204,7 +207,7 @@ TEST_CASE("config files mean the same however they are saved") {
 TEST_CASE("-np fills the slots in order, or spreads over hosts that state none") {
   const auto shares = [](const std::string& options) {
     std::string text;
-    for (const auto& node : plan<FrontSpec>(options + " a.py").nodes) {
+    for (const auto& node : planned<FrontSpec>(options + " a.py").nodes) {
       text += node.host.name + std::to_string(node.host.slots.value_or(0));
     }
     return text;
@@ -217,5 +220,5 @@ TEST_CASE("-np fills the slots in order, or spreads over hosts that state none")
   CHECK(shares("--nproc-per-node gpu -H a:2,b:2") == "a0b0");
   CHECK_THROWS_WITH(shares("-np 5 -H a:2,b:2"), ContainsSubstring("only 4 slots"));
   CHECK_THROWS_WITH(shares("--nproc-per-node 3 -H a:4,b:2"), ContainsSubstring("b has only 2 slots"));
-  CHECK(plan("-np 2 -H localhost:4 a.py").workers == 2);
+  CHECK(planned("-np 2 -H localhost:4 a.py").workers == 2);
 }

@@ -1,21 +1,21 @@
-#include "launcher/placement/fleet.hpp"
+#include "launcher/remote/fleet.hpp"
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include "launcher/placement/outcome.hpp"
+#include "launcher/remote/outcome.hpp"
 #include "tests/unit/plan_job.hpp"
 
 namespace {
 
 using namespace std::chrono_literals;
 using Catch::Matchers::ContainsSubstring;
-using idistrun::placement::Fleet;
-using idistrun::placement::Report;
+using idistrun::control::Report;
+using idistrun::remote::Fleet;
 
 // Plays the front, with hosts that do as the test says.
 struct FleetRun {
-  explicit FleetRun(const std::string& options) : spec(plan<idistrun::job::FrontSpec>(options + " a.py")) {}
+  explicit FleetRun(const std::string& options) : spec(planned<idistrun::job::FrontSpec>(options + " a.py")) {}
 
   // What the fleet does, in words.
   std::string after(std::chrono::seconds time = 0s) {
@@ -27,7 +27,7 @@ struct FleetRun {
         text += " call:" + call->node.host.name;
       } else if (const auto* order = std::get_if<Fleet::Instruct>(&action)) {
         const std::string& name = names[order->carrier];
-        nodes[name] = idistrun::job::plan_job(order->order, imagined_machine());
+        nodes[name] = idistrun::plan::plan_job(order->order, imagined_machine());
         text += " order:" + name;
       } else if (const auto* dismiss = std::get_if<Fleet::Dismiss>(&action)) {
         text += " dismiss:" + names[dismiss->carrier];
@@ -135,8 +135,8 @@ TEST_CASE("a host that leaves the list goes as soon as the job can spare it") {
 }
 
 TEST_CASE("a front returns the job's verdict, and a leaver's only for want of that") {
-  const auto front = plan<idistrun::job::FrontSpec>("--nnodes 1:2 -H a,b a.py");
-  idistrun::placement::Outcome outcome(front);
+  const auto front = planned<idistrun::job::FrontSpec>("--nnodes 1:2 -H a,b a.py");
+  idistrun::remote::Outcome outcome(front);
   outcome.hear({Report::Kind::started, 0});
   outcome.hear({Report::Kind::left, 0, 143, "left"});
   CHECK((outcome.result().code == 143 && !outcome.has_failed()));
@@ -153,7 +153,7 @@ TEST_CASE("bounds that cannot be met are refused") {
            {"-H a --host-discovery-script list", "both name the hosts"},
            {"--host-discovery-script list.py", "chmod +x"},
            {"--min-np 1 -H a,b --blacklist-cooldown-range 9 3", "expected MIN MAX"}}) {
-    CHECK_THROWS_WITH(plan<idistrun::job::FrontSpec>(options + " a.py"), ContainsSubstring(error));
+    CHECK_THROWS_WITH(planned<idistrun::job::FrontSpec>(options + " a.py"), ContainsSubstring(error));
   }
-  CHECK(plan("-np 2 --min-np 1 --max-np 3 -H localhost:4 a.py").workers == 3);
+  CHECK(planned("-np 2 --min-np 1 --max-np 3 -H localhost:4 a.py").workers == 3);
 }

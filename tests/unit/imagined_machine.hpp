@@ -4,7 +4,10 @@
 #include "launcher/job/machine.hpp"
 
 inline idistrun::job::Machine imagined_machine(const std::string& content_of_any_file = "") {
+  using namespace idistrun::cli;
+  using namespace idistrun::config;
   using namespace idistrun::job;
+  using namespace idistrun::plan;
   std::vector<Cpu> cpus;
   cpus.reserve(8);
   for (int id = 0; id < 8; ++id) {

@@ -4,13 +4,16 @@
 
 #include "tests/unit/plan_job.hpp"
 
+using namespace idistrun::cli;
+using namespace idistrun::config;
 using namespace idistrun::job;
+using namespace idistrun::plan;
 using namespace std::chrono_literals;
 
 namespace {
 
 std::string endpoint(const std::string& options, const Environment& environment = {}) {
-  const RendezvousSpec nodes = plan(options + " a.py", environment).rendezvous;
+  const RendezvousSpec nodes = planned(options + " a.py", environment).rendezvous;
   return nodes.host + " " + std::to_string(nodes.port);
 }
 
@@ -19,22 +22,22 @@ std::string endpoint(const std::string& options, const Environment& environment 
 TEST_CASE("options are read in argparse's dialect") {
   for (const char* form :
        {"--nproc-per-node 2", "--nproc_per_node=2", "--nproc_per 2", "--nproc-per-node 9 --nproc 2", "-np=2"}) {
-    CHECK(plan(std::string(form) + " a.py").workers == 2);
+    CHECK(planned(std::string(form) + " a.py").workers == 2);
   }
   for (const char* form : {"-r3", "-r=3", "-r 3", "-mr 3", "--red 3"}) {
-    CHECK(plan(std::string(form) + " a.py").output.route(0, Stream::err).to_file);
+    CHECK(planned(std::string(form) + " a.py").output.route(0, Stream::err).to_file);
   }
-  CHECK(plan("--rdzv-conf= --rdzv-id= a.py").rendezvous.run_id == "fresh");
-  CHECK(plan("--role=[a,b] a.py").role == "[a,b]");
-  CHECK(plan("--node 0 a.py").rendezvous.node_rank == 0);  // in spite of our own --node-timeout
+  CHECK(planned("--rdzv-conf= --rdzv-id= a.py").rendezvous.run_id == "fresh");
+  CHECK(planned("--role=[a,b] a.py").role == "[a,b]");
+  CHECK(planned("--node 0 a.py").rendezvous.node_rank == 0);  // in spite of our own --node-timeout
 }
 
 TEST_CASE("one -- next to the program is dropped") {
-  CHECK(plan("-- a.py x").program.arguments == Words{"x"});
-  CHECK(plan("a.py -- x").program.arguments == Words{"x"});
-  CHECK(plan("a.py -- -- x").program.arguments == Words{"--", "x"});
-  CHECK(plan("-- a.py -- x").program.arguments == Words{"--", "x"});
-  CHECK(plan("a.py x -- y").program.arguments == Words{"x", "--", "y"});
+  CHECK(planned("-- a.py x").program.arguments == Words{"x"});
+  CHECK(planned("a.py -- x").program.arguments == Words{"x"});
+  CHECK(planned("a.py -- -- x").program.arguments == Words{"--", "x"});
+  CHECK(planned("-- a.py -- x").program.arguments == Words{"--", "x"});
+  CHECK(planned("a.py x -- y").program.arguments == Words{"x", "--", "y"});
 }
 
 TEST_CASE("the endpoint comes from options, then variables, then defaults") {
@@ -56,13 +59,13 @@ TEST_CASE("what torchrun ignores or reads as Python does is no error") {
        {"--standalone --nnodes 1:4", "--standalone --rdzv-backend x --rdzv-endpoint : --node-rank 3 --master-port -1",
         "--nnodes 1:4 --rdzv-backend c10d --rdzv-endpoint localhost:0", "--nnodes 1 --node-rank 1",
         "--exit-barrier-timeout inf", "--ex 1.5", "--e null", "--monitor-interval +1e-1", "--local-ranks-filter=-1"}) {
-    const RendezvousSpec nodes = plan(line + " a.py").rendezvous;
+    const RendezvousSpec nodes = planned(line + " a.py").rendezvous;
     CHECK(std::tuple(line, nodes.max_nodes, nodes.port) == std::tuple(line, 1, 0));
   }
-  CHECK(plan("--run-path -m --no-python a.py").program.command == plan("a.py").program.command);
-  CHECK(plan("--shutdown-timeout 1_200 a.py").grace == 20min);
-  CHECK(plan("--max-restarts 99999999999 a.py").max_restarts == INT_MAX);
-  CHECK(plan("--rdzv-conf cas_backoff_max_seconds=1,join_timeout=2147483647 a.py").notices.empty());
+  CHECK(planned("--run-path -m --no-python a.py").program.command == planned("a.py").program.command);
+  CHECK(planned("--shutdown-timeout 1_200 a.py").grace == 20min);
+  CHECK(planned("--max-restarts 99999999999 a.py").max_restarts == INT_MAX);
+  CHECK(planned("--rdzv-conf cas_backoff_max_seconds=1,join_timeout=2147483647 a.py").notices.empty());
 }
 
 TEST_CASE("durations take a unit") {
@@ -76,19 +79,19 @@ TEST_CASE("durations take a unit") {
 
 TEST_CASE("workers get whole cores, near their GPUs") {
   using Sets = std::vector<CpuSet>;
-  CHECK(plan("--nproc-per-node 2 --bind core a.py").cpu_sets == Sets{{0, 1, 4, 5}, {2, 3, 6, 7}});
-  CHECK(plan("--nproc-per-node 3 --bind core a.py").cpu_sets == Sets{{0, 4}, {1, 5}, {2, 3, 6, 7}});
-  CHECK(plan("--nproc-per-node gpu --numa-binding node a.py").cpu_sets ==
+  CHECK(planned("--nproc-per-node 2 --bind core a.py").cpu_sets == Sets{{0, 1, 4, 5}, {2, 3, 6, 7}});
+  CHECK(planned("--nproc-per-node 3 --bind core a.py").cpu_sets == Sets{{0, 4}, {1, 5}, {2, 3, 6, 7}});
+  CHECK(planned("--nproc-per-node gpu --numa-binding node a.py").cpu_sets ==
         Sets{{2, 3, 6, 7}, {2, 3, 6, 7}, {0, 1, 4, 5}});
-  CHECK(plan("--nproc-per-node gpu --numa-binding exclusive a.py").cpu_sets == Sets{{2, 6}, {3, 7}, {0, 1, 4, 5}});
-  CHECK(plan("--nproc-per-node gpu --numa-binding core-complex a.py").cpu_sets == Sets{{2, 6}, {3, 7}, {0, 4}});
-  for (const CpuSet& set : plan("--nproc-per-node 20 --bind core a.py").cpu_sets) CHECK(set.size() == 1);
+  CHECK(planned("--nproc-per-node gpu --numa-binding exclusive a.py").cpu_sets == Sets{{2, 6}, {3, 7}, {0, 1, 4, 5}});
+  CHECK(planned("--nproc-per-node gpu --numa-binding core-complex a.py").cpu_sets == Sets{{2, 6}, {3, 7}, {0, 4}});
+  for (const CpuSet& set : planned("--nproc-per-node 20 --bind core a.py").cpu_sets) CHECK(set.size() == 1);
   // A GPU on a NUMA node that the mask excludes must not draw its worker out of the mask.
   CHECK(bind_workers(Binding::socket, 1, {{.id = 5, .numa_node = 0}}, {{1}}) == Sets{{5}});
 }
 
 TEST_CASE("ranks above 9 can be redirected") {
-  const OutputSpec output = plan("--nproc-per-node 12 --redirects 11:2 a.py").output;
+  const OutputSpec output = planned("--nproc-per-node 12 --redirects 11:2 a.py").output;
   CHECK_FALSE(output.route(11, Stream::err).to_console);
   CHECK(output.route(11, Stream::out).to_console);
   CHECK(output.route(1, Stream::err).to_console);

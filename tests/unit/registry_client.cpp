@@ -1,4 +1,4 @@
-// Lets tests/e2e/test_registry_entry.py use the registry that a command line names.
+// Lets tests/e2e/cluster/test_registry_entry.py use the registry that a command line names.
 // Usage: registry_client LIFETIME_MS PATIENCE_MS OPTION... PROGRAM
 // Each line of input is empty to read, or "VERSION TEXT" to propose. Each gets its outcome as a line of JSON.
 #include <boost/asio/io_context.hpp>
@@ -6,14 +6,14 @@
 #include <nlohmann/json.hpp>
 
 #include "launcher/agent/open_registry.hpp"
-#include "launcher/agent/this_machine.hpp"
-#include "launcher/job/plan.hpp"
+#include "launcher/machine/this_machine.hpp"
+#include "launcher/plan/plan.hpp"
 
 int main(int count, char** words) {
   using namespace idistrun;
   const registry::Timing timing{std::chrono::milliseconds(std::stoi(words[1])),
                                 std::chrono::milliseconds(std::stoi(words[2]))};
-  const auto spec = job::plan_launch(job::parse_command_line({words + 2, words + count}), agent::this_machine());
+  const auto spec = plan::plan_launch(cli::parse_command_line({words + 2, words + count}), machine::this_machine());
   boost::asio::io_context loop;
   const auto registry = agent::open_registry(loop.get_executor(), std::get<job::JobSpec>(spec), timing);
   for (std::string line; std::getline(std::cin, line); loop.restart()) {

@@ -3,7 +3,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <future>
 
-#include "launcher/job/dry_run.hpp"
+#include "launcher/plan/dry_run.hpp"
 #include "rendezvous/registry/blocking.hpp"
 #include "tests/unit/plan_job.hpp"
 
@@ -39,7 +39,7 @@ TEST_CASE("a hung file system delays neither the answer nor the end") {
 
 TEST_CASE("options name a registry") {
   const auto etcd =
-      plan("--nnodes 2 --rdzv-backend etcd --rdzv-endpoint a,[fd00::1]:7 --rdzv-conf etcd_prefix=/p/ true",
+      planned("--nnodes 2 --rdzv-backend etcd --rdzv-endpoint a,[fd00::1]:7 --rdzv-conf etcd_prefix=/p/ true",
            {{"MASTER_ADDR", "m"}, {"MASTER_PORT", "5"}});
   CHECK(etcd.rendezvous.registry->endpoints == Endpoints{{"a", 2379}, {"fd00::1", 7}});
   CHECK(etcd.rendezvous.registry->prefix == "/p");
@@ -48,10 +48,10 @@ TEST_CASE("options name a registry") {
   CHECK(etcd.notices.empty());
   CHECK_THAT(describe_job(etcd), ContainsSubstring("through etcd at http://a:2379,http://[fd00::1]:7"));
 
-  const auto file = plan("--nnodes 2 --rdzv-endpoint file:///a,b --master-port 7 true").rendezvous;
+  const auto file = planned("--nnodes 2 --rdzv-endpoint file:///a,b --master-port 7 true").rendezvous;
   CHECK(file.registry->path == "/a,b");
   CHECK(file.port == 7);
-  CHECK_FALSE(plan("--rdzv-backend file --rdzv-endpoint /a true").rendezvous.registry);
+  CHECK_FALSE(planned("--rdzv-backend file --rdzv-endpoint /a true").rendezvous.registry);
 
   for (const auto& [options, error] : std::vector<std::pair<std::string, std::string>>{
            {"--rdzv-backend file --rdzv-endpoint n1:29400", "expected the path of a file"},
@@ -61,15 +61,15 @@ TEST_CASE("options name a registry") {
            {"--rdzv-backend etcd --rdzv-conf ca_cert=a", "add protocol=https"},
            {"--rdzv-backend etcd --rdzv-endpoint http://a,https://b", "mixes http and https"},
            {"--rdzv-endpoint a,,b", "expected one host name"}}) {
-    CHECK_THROWS_WITH(plan("--nnodes 2 " + options + " true"), ContainsSubstring(error));
+    CHECK_THROWS_WITH(planned("--nnodes 2 " + options + " true"), ContainsSubstring(error));
   }
 }
 
 TEST_CASE("a colon makes a job elastic, and the endpoint may be a list") {
-  CHECK(plan("--nnodes 2:2 true").rendezvous.is_elastic);
-  CHECK_FALSE(plan("--nnodes 2 true").rendezvous.is_elastic);
-  CHECK_FALSE(plan("--nnodes 1:1 true").rendezvous.is_elastic);
-  const auto nodes = plan("--nnodes 3 --rdzv-backend c10d --rdzv-endpoint a:7,b,c:9 true").rendezvous;
+  CHECK(planned("--nnodes 2:2 true").rendezvous.is_elastic);
+  CHECK_FALSE(planned("--nnodes 2 true").rendezvous.is_elastic);
+  CHECK_FALSE(planned("--nnodes 1:1 true").rendezvous.is_elastic);
+  const auto nodes = planned("--nnodes 3 --rdzv-backend c10d --rdzv-endpoint a:7,b,c:9 true").rendezvous;
   CHECK(nodes.port == 7);
   CHECK(nodes.more_endpoints == Endpoints{{"b", 29400}, {"c", 9}});
 }

@@ -2,12 +2,12 @@
 
 #include "rendezvous/net/address.hpp"
 #include "rendezvous/net/codec.hpp"
-#include "rendezvous/net/session.hpp"
-#include "rendezvous/store/key_store.hpp"
+#include "rendezvous/net/framing.hpp"
+#include "rendezvous/services/tcpstore/key_store.hpp"
 
 using namespace idistrun;
 using net::Session;
-using store::Op;
+using services::Op;
 
 namespace {
 
@@ -21,11 +21,12 @@ struct Pair {
   Session coordinator{Session::Side::coordinator, net::Secret::of("sesame")};
 };
 
-std::vector<store::ClientId> woken_by(store::KeyStore& keys, store::ClientId client, store::Request request) {
-  std::vector<store::Reply> replies;
+std::vector<services::ClientId> woken_by(services::KeyStore& keys, services::ClientId client,
+                                         services::Request request) {
+  std::vector<services::Reply> replies;
   keys.apply(client, std::move(request), replies);
-  std::vector<store::ClientId> clients;
-  for (const store::Reply& reply : replies) {
+  std::vector<services::ClientId> clients;
+  for (const services::Reply& reply : replies) {
     if (reply.bytes == std::string(1, '\0')) clients.push_back(reply.client);
   }
   return clients;
@@ -83,9 +84,9 @@ TEST_CASE("networks match by their prefix and family") {
 }
 
 TEST_CASE("the store wakes whom it should, and nobody else") {
-  using Clients = std::vector<store::ClientId>;
-  store::KeyStore keys;
-  for (const store::ClientId client : {3, 1, 2}) CHECK(woken_by(keys, client, {Op::wait, {"k"}}).empty());
+  using Clients = std::vector<services::ClientId>;
+  services::KeyStore keys;
+  for (const services::ClientId client : {3, 1, 2}) CHECK(woken_by(keys, client, {Op::wait, {"k"}}).empty());
   SECTION("a compare_set that stores nothing") {
     CHECK(woken_by(keys, 9, {Op::compare_set, {"k"}, {"old", "new"}}).empty());
   }
@@ -101,11 +102,11 @@ TEST_CASE("the store wakes whom it should, and nobody else") {
 }
 
 TEST_CASE("the store has a capacity, and deleting gives it back") {
-  store::KeyStore keys(10000);
+  services::KeyStore keys(10000);
   const std::string value(6000, 'v');
   woken_by(keys, 0, {Op::set, {"a"}, {value}});
   woken_by(keys, 0, {Op::set, {"a"}, {value}});
-  CHECK_THROWS_AS(woken_by(keys, 0, {Op::queue_push, {"b"}, {value}}), store::BadRequest);
+  CHECK_THROWS_AS(woken_by(keys, 0, {Op::queue_push, {"b"}, {value}}), services::BadRequest);
   woken_by(keys, 0, {Op::delete_key, {"a"}});
   CHECK_NOTHROW(woken_by(keys, 0, {Op::queue_push, {"b"}, {value}}));
 }

@@ -13,7 +13,7 @@
 #include <thread>
 #include <utility>
 
-#include "runtime/contract/stop_request.hpp"
+#include "runtime/base/stop_request.hpp"
 
 namespace idist::detail::mpi {
 namespace {

@@ -33,9 +33,13 @@ SHOWN_LINES = 30
 def _units() -> list[list[Path]]:
     """Two lists that are each compiled as one file, so that c10d's headers are read once."""
     backends = SOURCES / "runtime" / "backends"
-    on_c10d = [SOURCES / "runtime/python/module.cpp", backends / "shm/backend.cpp", backends / "shm/bridge.cpp"]
-    rest = [*sorted(backends.glob("shm/*.cpp")), backends / "call.cpp", backends / "descriptor.cpp"]
-    return [on_c10d, [SOURCES / "runtime/core/op.cpp", *(file for file in rest if file not in on_c10d)]]
+    on_c10d = [
+        SOURCES / "runtime/python/module.cpp",
+        backends / "cpu/backend.cpp",
+        backends / "cpu/internode/transport.cpp",
+    ]
+    rest = [*sorted(backends.glob("cpu/**/*.cpp")), backends / "call.cpp", backends / "descriptor.cpp"]
+    return [on_c10d, [SOURCES / "runtime/collectives/op.cpp", *(file for file in rest if file not in on_c10d)]]
 
 
 def _compile_options() -> list[str]:

@@ -1,0 +1,44 @@
+// A launcher's line to the front that started it: orders, signals and input come on stdin, and reports go to stderr.
+#pragma once
+
+#include <boost/asio/posix/stream_descriptor.hpp>
+#include <functional>
+#include <string>
+#include <utility>
+
+#include "launcher/control/frames.hpp"
+#include "launcher/input/worker_input.hpp"
+#include "rendezvous/session/liveness.hpp"
+
+namespace idistrun::agent {
+
+// Must live as long as the event loop runs.
+class FrontLine {
+ public:
+  struct Handlers {
+    std::function<void(int signal)> signal;
+    std::function<void()> lost;
+  };
+
+  FrontLine(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, input::WorkerInput& input,
+            Handlers handlers);
+
+  void when_released(std::function<void()> released) { released_ = std::move(released); }
+
+ private:
+  void read();
+  void hear(const control::Frame& frame);
+  void beat();
+
+  const job::JobSpec& spec_;
+  input::WorkerInput& input_;
+  Handlers handlers_;
+  boost::asio::posix::stream_descriptor from_front_;
+  std::string received_;
+  std::function<void()> released_;
+  membership::Liveness liveness_;
+  long silent_beats_ = 0;
+  net::Alarm alarm_;
+};
+
+}  // namespace idistrun::agent

@@ -1,0 +1,17 @@
+// Translates between the job's terms and the rendezvous's, which do not know each other.
+#pragma once
+
+#include "launcher/job/worker.hpp"
+#include "rendezvous/net/driver.hpp"
+
+namespace idistrun::agent {
+
+// With a new identity at each call.
+net::Switchboard::Settings switchboard_settings(const job::JobSpec& spec);
+registry::Timing registry_timing(const job::JobSpec& spec);
+job::Seat seat(const job::JobSpec& spec, const membership::Launch& launch);
+
+// Notices about this node's options that have no effect in the job that it has joined.
+std::vector<std::string> overruled_options(const job::JobSpec& spec, const membership::Start& start);
+
+}  // namespace idistrun::agent

@@ -1,0 +1,95 @@
+#include "launcher/agent/serve_request.hpp"
+
+#include <fmt/format.h>
+#include <poll.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <climits>
+#include <cstdio>
+#include <filesystem>
+
+#include "launcher/agent/supervise.hpp"
+#include "launcher/control/commands.hpp"
+#include "launcher/control/frames.hpp"
+#include "launcher/control/reports.hpp"
+#include "launcher/machine/this_machine.hpp"
+#include "launcher/plan/plan.hpp"
+#include "launcher/process/spawn.hpp"
+#include "runtime/base/exit_codes.hpp"
+
+namespace idistrun::agent {
+namespace {
+
+// The front sends heartbeats while it waits for other hosts.
+constexpr int silence_before_order_ms = 120'000;
+
+void remove_own_file() {
+  std::error_code ignored;
+  const auto path = std::filesystem::read_symlink("/proc/self/exe", ignored);
+  if (!path.parent_path().filename().string().starts_with("idistrun.")) return;
+  std::filesystem::remove(path, ignored);
+  std::filesystem::remove(path.parent_path(), ignored);
+}
+
+// Nothing if the front has gone. Reads not a byte more, since the agent takes over from here.
+std::optional<job::Order> await_order() {
+  for (std::string bytes;;) {
+    if (const auto frame = control::take_frame(bytes); frame && frame->kind == control::Frame::Kind::order) {
+      return control::decode_order(frame->payload);
+    }
+    const std::size_t have = bytes.size(), need = control::frame_size(bytes);
+    bytes.resize(need);
+    pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
+    const ssize_t size =
+        poll(&input, 1, silence_before_order_ms) > 0 ? read(STDIN_FILENO, &bytes[have], need - have) : 0;
+    if (size <= 0) return std::nullopt;
+    bytes.resize(have + size);
+  }
+}
+
+void enter_folder(const std::string& folder) {
+  if (chdir(folder.c_str()) == 0) return;
+  throw std::runtime_error(
+      fmt::format("cannot enter the working folder {}: {}; create it there, or start from a folder that all hosts have",
+                  cli::shell_line({folder}), std::generic_category().message(errno)));
+}
+
+}  // namespace
+
+int take_order(bool copy) {
+  if (copy) remove_own_file();
+  const job::Machine machine = machine::this_machine();
+  const auto variable = [&](const char* name) {
+    return cli::variable_setting(machine.environment, name).value_or(cli::Setting{}).value;
+  };
+  // srun's tasks are not waited for one by one, and its stdout is the user's from the start.
+  const bool is_task = variable("SLURM_TASK_PID") == std::to_string(getpid());
+  if (!is_task) {
+    fmt::print("\n{} {} {}\n", control::is_ready, machine.hostname, variable("SSH_CONNECTION"));
+    std::fflush(stdout);
+  }
+  const auto order = await_order();
+  if (!order) return idist::exit_codes::launcher_failure;
+
+  const int node =
+      order->posting ? order->posting->node_rank : cli::parse_integer(variable("SLURM_NODEID"), 0, INT_MAX).value_or(0);
+  const auto give_up = [&](int code, const std::exception& error) {
+    const std::string text = fmt::format("on {}: {}", machine.hostname, process::explain(error));
+    std::fputs(control::encode({control::Report::Kind::gave_up, node, code, text}, order->mark).c_str(), stderr);
+    return code;
+  };
+  try {
+    enter_folder(order->folder);
+    if (order->umask) umask(*order->umask);
+    job::JobSpec spec = plan::plan_job(*order, machine);
+    spec.front = job::FrontAddress{order->mark, node, !order->posting};
+    return supervise(spec);
+  } catch (const cli::UsageError& error) {
+    return give_up(idist::exit_codes::usage, error);
+  } catch (const std::runtime_error& error) {
+    return give_up(idist::exit_codes::launcher_failure, error);
+  }
+}
+
+}  // namespace idistrun::agent

@@ -1,0 +1,23 @@
+// Splits the command line into options, PROGRAM and its arguments, by torchrun's rules.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/cli/settings.hpp"
+
+namespace idistrun::cli {
+
+struct CommandLine {
+  std::string launcher;  // as it was invoked
+  Settings settings;
+  std::vector<std::string> options;  // each as --name or --name=value
+  std::optional<std::string> program;
+  std::vector<std::string> arguments;
+};
+
+// `words` starts with the launcher's own name.
+CommandLine parse_command_line(const std::vector<std::string>& words);
+
+}  // namespace idistrun::cli

@@ -1,0 +1,48 @@
+// What a front writes to the stdin of each launcher that it starts: a letter, a u32 length and that many bytes.
+// The first frame other than a heartbeat is the order. The end of the stream tells the launcher to kill its workers.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "launcher/job/launch_request.hpp"
+
+namespace idistrun::control {
+
+inline constexpr std::size_t frame_header_size = 5;
+inline constexpr std::size_t front_frame_limit = std::size_t{64} << 20;
+
+struct Frame {
+  enum class Kind : char {
+    heartbeat = 'H',
+    order = 'O',
+    signal = 'S',        // its number, in one byte
+    signal_first = 'F',  // the same for node 0 alone, which passes it on
+    input = 'I',         // for the workers
+    release = 'R',       // the nodes that may exit, each between blanks
+  };
+
+  Kind kind = Kind::heartbeat;
+  std::string payload;
+};
+
+struct BadFrame : std::runtime_error {
+  BadFrame() : std::runtime_error("--from-front is for idistrun's own use, and stdin holds no order from one") {}
+};
+
+std::string encode(const Frame& frame);
+
+// How many bytes the frame that starts `bytes` takes, as far as they tell. Throws BadFrame.
+std::size_t frame_size(std::string_view bytes);
+
+// Removes the first frame from `bytes`, if it is whole.
+std::optional<Frame> take_frame(std::string& bytes);
+
+// Arguments and variables need not be UTF-8, so this is not JSON.
+std::string encode(const job::Order& order);
+job::Order decode_order(std::string_view payload);
+
+}  // namespace idistrun::control

@@ -1,0 +1,59 @@
+// What a launcher tells its front. Reports travel on stderr among the workers' output, behind a mark that the front
+// made up, in lines so short that srun never cuts them when it merges its tasks' streams.
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace idistrun::control {
+
+inline constexpr std::size_t report_limit = std::size_t{2} << 20;
+
+struct Report {
+  enum class Kind : char {
+    of_node = 'n',      // a message for the user
+    of_job = 'j',       // one that every node has
+    joined = 'm',       // an elastic job. The code is the node's workers
+    coordinates = 'c',  // an elastic job, as of now
+    started = 's',      // the job has
+    intake = 'i',       // the text is an Intake
+    parting = 'p',      // under srun: all its output is written, and it waits to be released
+    lost_output = 'o',  // the text takes the place of a success
+    left = 'l',         // an elastic job, which may go on
+    verdict = 'v',
+    gave_up = 'g',  // before the job started, which it now never can
+  };
+
+  Kind kind = Kind::of_node;
+  int node = 0;
+  int code = 0;  // for the last four, an exit code
+  std::string text;
+
+  bool operator==(const Report&) const = default;
+};
+
+// From random letters and digits. It starts with a control character, so that ordinary text is never held back.
+std::string make_mark(std::string_view random);
+
+// Whole lines.
+std::string encode(const Report& report, const std::string& mark);
+
+// Takes a stream in arbitrary pieces.
+class ReportSieve {
+ public:
+  explicit ReportSieve(std::string mark) : mark_(std::move(mark)) {}
+
+  // Returns the bytes that belong to no report.
+  std::string sift(std::string_view bytes, std::vector<Report>& reports);
+
+ private:
+  void read_line(std::string_view line, std::vector<Report>& reports);
+
+  std::string mark_;
+  std::string held_;
+  std::map<int, std::string> unfinished_;  // by node
+};
+
+}  // namespace idistrun::control

@@ -1,0 +1,62 @@
+#include "launcher/input/input_source.hpp"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+namespace idistrun::input {
+
+InputSource::InputSource(const boost::asio::any_io_executor& executor, Send send)
+    : send_(std::move(send)), bell_(executor), look_again_(executor, [this] { send_more(); }) {}
+
+void InputSource::hear(int node, int carrier, const control::Intake& intake) {
+  if (intake.generation < generation_) return;
+  if (!stdin_) bell_.assign(stdin_.emplace().open_bell().release());
+  if (std::exchange(generation_, intake.generation) != intake.generation) {
+    readers_.clear();
+    sent_ = taken_ = 0;
+    has_ended_ = false;
+  }
+  readers_[node] = {carrier, intake};
+  const std::uint64_t furthest = std::clamp(intake.furthest, taken_, sent_);
+  stdin_->take(furthest - std::exchange(taken_, furthest));
+  send_more();
+}
+
+// A look starts at what has not been taken, so the next must wait until some reader has had all of the last.
+std::size_t InputSource::room() const {
+  if (has_ended_ || taken_ < sent_) return 0;
+  std::optional<std::uint64_t> lag;
+  for (const auto& [_, reader] : readers_) {
+    if (std::ssize(readers_) < reader.intake.nodes) return 0;
+    if (const auto slowest = reader.intake.slowest) lag = std::max(lag.value_or(0), sent_ - std::min(sent_, *slowest));
+  }
+  return lag && *lag < control::input_window ? control::input_window - *lag : 0;
+}
+
+void InputSource::send_more() {
+  const std::size_t limit = room();
+  if (limit == 0) return;
+  auto bytes = stdin_->look(limit);
+  if (!bytes) return wait();
+  sent_ += bytes->size();
+  has_ended_ = bytes->empty();
+  const control::Input input{generation_, std::move(*bytes)};
+  std::set<int> carriers;
+  for (const auto& [_, reader] : readers_) {
+    if (reader.intake.slowest) carriers.insert(reader.carrier);
+  }
+  for (const int carrier : carriers) send_(carrier, input);
+}
+
+void InputSource::wait() {
+  constexpr std::chrono::milliseconds background_pause{200};
+  if (InputPeek::is_lent()) return look_again_.set(net::Alarm::Time::clock::now() + background_pause);
+  if (std::exchange(is_waiting_, true)) return;
+  bell_.async_wait(boost::asio::posix::stream_descriptor::wait_read, [this](boost::system::error_code /*error*/) {
+    is_waiting_ = false;
+    send_more();
+  });
+}
+
+}  // namespace idistrun::input

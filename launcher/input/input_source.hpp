@@ -1,0 +1,49 @@
+// The end of launcher/control/input.hpp that has the stdin: a front, or an agent whose workers all read it.
+#pragma once
+
+#include <boost/asio/posix/stream_descriptor.hpp>
+#include <functional>
+#include <map>
+#include <optional>
+
+#include "launcher/control/input.hpp"
+#include "launcher/input/input_peek.hpp"
+#include "rendezvous/net/alarm.hpp"
+
+namespace idistrun::input {
+
+// Must live as long as the event loop runs. It leaves stdin alone until a node asks for input.
+class InputSource {
+ public:
+  // One carrier may lead to several nodes.
+  using Send = std::function<void(int carrier, const control::Input& input)>;
+
+  InputSource(const boost::asio::any_io_executor& executor, Send send);
+
+  void hear(int node, int carrier, const control::Intake& intake);
+  void stop() { has_ended_ = true; }
+
+ private:
+  struct Reader {
+    int carrier = 0;
+    control::Intake intake;
+  };
+
+  std::size_t room() const;
+  void send_more();
+  void wait();
+
+  Send send_;
+  std::optional<InputPeek> stdin_;
+  boost::asio::posix::stream_descriptor bell_;
+  net::Alarm look_again_;
+  bool is_waiting_ = false;
+
+  int generation_ = -1;
+  std::map<int, Reader> readers_;  // by node
+  std::uint64_t sent_ = 0;
+  std::uint64_t taken_ = 0;
+  bool has_ended_ = false;
+};
+
+}  // namespace idistrun::input

@@ -1,0 +1,99 @@
+#include "launcher/inspect/hang_watch.hpp"
+
+#include <nlohmann/json.hpp>
+#include <utility>
+
+namespace idistrun::inspect {
+namespace {
+
+double as_seconds(std::chrono::duration<double> duration) { return duration.count(); }
+
+bool is_past(double limit, double seconds) { return limit > 0 && seconds >= limit; }
+
+}  // namespace
+
+HangWatch::HangWatch(const job::HangSpec& spec, events::Journal& journal, workers::WorkerGroup& workers, Survey& survey,
+                     SendNote send)
+    : own_{as_seconds(spec.warn.value_or(cli::Duration())), as_seconds(spec.timeout.value_or(cli::Duration()))},
+      journal_(journal),
+      workers_(workers),
+      survey_(survey),
+      send_(std::move(send)) {}
+
+void HangWatch::begin(const job::Seat& seat) {
+  seat_ = seat;
+  reported_.reset();
+}
+
+void HangWatch::ranks_waited(double seconds) {
+  if (workers_.is_stopping() || !(is_past(own_.warn, seconds) || is_past(own_.timeout, seconds))) return;
+  if (seat_.node_rank == 0) return investigate(own_, seconds);
+  send_(0, {{"kind", "stalled"}, {"warn", own_.warn}, {"timeout", own_.timeout}, {"waited", seconds}});
+}
+
+void HangWatch::hear(int from, const std::string& kind, const nlohmann::json& note) {
+  if (kind == "stalled") {
+    investigate({note.at("warn").get<double>(), note.at("timeout").get<double>()}, note.at("waited").get<double>());
+  } else if (kind == "hang" && from != seat_.node_rank) {
+    journal_.announce(note.at("text").get<std::string>());
+  } else if (kind == "blame") {
+    for (diagnosis::Finding& finding : diagnosis::decode(note.at("evidence").get<std::string>()).suspects) {
+      if (finding.cause == diagnosis::Cause::hung) workers_.fail(std::move(finding));
+    }
+  }
+}
+
+void HangWatch::investigate(const Limits& limits, double waited) {
+  // A survey disturbs ranks that are at work, so a long wait gets ever fewer, except when the timeout is due.
+  constexpr double least_pause = 0.3, longest_pause = 60;
+  const double overdue = is_past(limits.timeout, waited) ? waited - limits.timeout : waited;
+  const double pause = std::clamp(overdue / 8, least_pause, longest_pause);
+  if (is_investigating_ || workers_.is_stopping() || as_seconds(Time::clock::now() - investigated_) < pause) return;
+  is_investigating_ = true;
+  const auto close = [this] {
+    is_investigating_ = false;
+    investigated_ = Time::clock::now();
+  };
+  survey_.ask({}, [this, limits, close](const diagnosis::Snapshot& glance) {
+    const auto suspicion = judge(glance, limits);
+    if (!suspicion || (!suspicion->failure && !is_news(*suspicion))) return close();
+    // Stacks can need a signal, so only suspects are asked. The second look also confirms the first.
+    survey_.ask({.stacks = {suspicion->suspects.begin(), suspicion->suspects.end()}},
+                [this, limits, close, suspects = suspicion->suspects](const diagnosis::Snapshot& job) {
+                  close();
+                  if (const auto hang = judge(job, limits); hang && hang->suspects == suspects) act_on(*hang, job);
+                });
+  });
+}
+
+// The result has a failure only if the timeout is due.
+std::optional<diagnosis::Hang> HangWatch::judge(const diagnosis::Snapshot& job, const Limits& limits) const {
+  if (workers_.is_stopping()) return std::nullopt;
+  std::optional<diagnosis::Hang> late = limits.timeout > 0 ? diagnosis::find_hang(job, limits.timeout) : std::nullopt;
+  if (late && late->failure) return late;
+  std::optional<diagnosis::Hang> early = limits.warn > 0 ? diagnosis::find_hang(job, limits.warn) : std::nullopt;
+  if (!early) return late;
+  early->failure.reset();
+  return early;
+}
+
+// The same hang is reported again each time that it has lasted twice as long.
+bool HangWatch::is_news(const diagnosis::Hang& hang) const {
+  return !reported_ || hang.suspects != reported_->suspects || hang.seconds >= 2 * reported_->seconds ||
+         hang.seconds < as_seconds(Time::clock::now() - reported_->time);
+}
+
+void HangWatch::act_on(const diagnosis::Hang& hang, const diagnosis::Snapshot& job) {
+  if (is_news(hang)) {
+    reported_ = {Time::clock::now(), hang.seconds, hang.suspects};
+    journal_.announce(hang.text);
+    if (seat_.node_count > 1) send_(membership::Note::everyone, {{"kind", "hang"}, {"text", hang.text}});
+  }
+  if (!hang.failure) return;
+  // Not the culprit's node, which has handed in its evidence already if all its workers have exited.
+  diagnosis::Evidence evidence;
+  evidence.add(*hang.failure);
+  send_(job.ranks[hang.waiter].node, {{"kind", "blame"}, {"evidence", diagnosis::encode(evidence)}});
+}
+
+}  // namespace idistrun::inspect

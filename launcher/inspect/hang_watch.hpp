@@ -1,0 +1,51 @@
+// Turns long waits into reports and failures. A node whose ranks have waited too long tells node 0, which surveys the
+// job and judges. So a healthy job sends nothing, and a lost note is made up for by the next.
+#pragma once
+
+#include "launcher/diagnosis/hang.hpp"
+#include "launcher/inspect/survey.hpp"
+
+namespace idistrun::inspect {
+
+class HangWatch {
+ public:
+  HangWatch(const job::HangSpec& spec, events::Journal& journal, workers::WorkerGroup& workers, Survey& survey,
+            SendNote send);
+
+  void begin(const job::Seat& seat);
+  void ranks_waited(double seconds);
+
+  // Throws nlohmann::json::exception for a malformed note.
+  void hear(int from, const std::string& kind, const nlohmann::json& note);
+
+ private:
+  using Time = net::Alarm::Time;
+
+  // In seconds, by the options of the node that waits. 0 is never.
+  struct Limits {
+    double warn = 0;
+    double timeout = 0;
+  };
+  struct Reported {
+    Time time;
+    double seconds = 0;
+    std::vector<int> suspects;
+  };
+
+  void investigate(const Limits& limits, double waited);
+  std::optional<diagnosis::Hang> judge(const diagnosis::Snapshot& job, const Limits& limits) const;
+  bool is_news(const diagnosis::Hang& hang) const;
+  void act_on(const diagnosis::Hang& hang, const diagnosis::Snapshot& job);
+
+  Limits own_;
+  events::Journal& journal_;
+  workers::WorkerGroup& workers_;
+  Survey& survey_;
+  SendNote send_;
+  job::Seat seat_;
+  bool is_investigating_ = false;
+  Time investigated_;
+  std::optional<Reported> reported_;
+};
+
+}  // namespace idistrun::inspect

@@ -1,0 +1,91 @@
+// Keeps an eye on this node's ranks. It takes their pulse every few seconds, and only while some process of theirs can
+// make calls, so a job of other programs costs nothing. On request it takes a closer look.
+#pragma once
+
+#include <functional>
+#include <future>
+#include <map>
+#include <set>
+
+#include "launcher/inspect/probe.hpp"
+#include "launcher/workers/worker_group.hpp"
+
+namespace idistrun::inspect {
+
+struct Question {
+  bool usage = false;  // CPU, memory and arrivals
+  bool all_stacks = false;
+  std::set<int> stacks;  // of these ranks
+};
+
+// Must live as long as the event loop runs.
+class LocalRanks {
+ public:
+  using States = std::vector<diagnosis::RankState>;
+
+  // After each pulse, `waited` gets the longest that any rank has been in one call, in seconds.
+  LocalRanks(const boost::asio::any_io_executor& executor, const job::JobSpec& spec,
+             const workers::WorkerGroup& workers, std::function<void(double seconds)> waited);
+
+  // Looks that are under way end without an answer.
+  void begin(const job::Seat& seat);
+
+  // Both ignore a process that belongs to no worker.
+  void add_page(pid_t pid, int memory);
+  void add_python(pid_t pid, LocalSocket line);
+
+  // `done` is called within a few seconds, whatever state the workers are in.
+  void look(const Question& question, std::function<void(States)> done);
+
+ private:
+  using Time = Probe::Time;
+  using Stacks = std::map<int, std::vector<diagnosis::StackFrame>>;  // by local rank
+
+  struct Rank {
+    std::vector<std::shared_ptr<Probe>> probes;
+    Time progressed;
+    Time blocked_on_output;
+  };
+  struct Usage {
+    double cpu_seconds = 0;
+    std::int64_t memory_bytes = 0;
+    bool has_stopped_process = false;
+  };
+  struct Look {
+    Question question;
+    std::vector<std::function<void(States)>> askers;
+    Time began;
+    std::vector<Usage> usage;
+    std::optional<std::vector<double>> cpu_percents;  // measured before the workers are asked, which costs them some
+    std::optional<States> states;                     // once only the names in their stacks are missing
+  };
+
+  void add(pid_t pid, const std::function<std::shared_ptr<Probe>(const process::Vitals&)>& make);
+  void wake();
+  void take_pulse();
+  void refresh(int local_rank);
+  bool is_blocked_on_output(int local_rank) const;
+
+  void start_look();
+  void continue_look();
+  void ask_probes();
+  void read_answers();
+  std::vector<Usage> measure_usage() const;
+  diagnosis::RankState state_of(int local_rank, const Usage& usage, std::vector<std::uint64_t>& addresses);
+
+  const job::JobSpec& spec_;
+  const workers::WorkerGroup& workers_;
+  std::function<void(double)> waited_;
+  cli::Duration period_;
+  net::Alarm pulse_alarm_;
+  net::Alarm look_alarm_;
+
+  job::Seat seat_;
+  std::vector<Rank> ranks_;
+  std::optional<Time> next_pulse_;
+  std::optional<Look> look_, next_look_;
+  std::future<Stacks> names_;
+  Time give_up_names_at_;
+};
+
+}  // namespace idistrun::inspect

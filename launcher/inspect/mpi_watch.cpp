@@ -1,0 +1,76 @@
+#include "launcher/inspect/mpi_watch.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "launcher/diagnosis/quantities.hpp"
+
+namespace idistrun::inspect {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+constexpr auto warning_delay = 15s;
+constexpr const char* remedy = "every rank must call it, or add --no-pmi to let each be an MPI job of its own";
+
+// A survey goes to all nodes, so a large job's nodes must not all make one at once.
+Clock::duration stagger(const job::Seat& seat) { return seat.node_rank * 100ms; }
+
+}  // namespace
+
+MpiWatch::MpiWatch(const boost::asio::any_io_executor& executor, events::Journal& journal,
+                   workers::WorkerGroup& workers, Survey& survey)
+    : journal_(journal), workers_(workers), survey_(survey), alarm_(executor, [this] { look(); }) {}
+
+void MpiWatch::watch(const job::Seat& seat) {
+  seat_ = seat;
+  began_ = Clock::now();
+  has_warned_ = false;
+  alarm_.set(began_ + (seat.launcher_serves_store ? 1s + stagger(seat) : 0s));
+}
+
+void MpiWatch::look() {
+  const auto waiter = workers_.rank_in_mpi_init();
+  if (!waiter || workers_.is_stopping()) return;
+  if (!seat_.launcher_serves_store) {
+    return fail(*waiter,
+                "called MPI_Init, which needs the launcher's store; give --store launcher, or --no-pmi to let each "
+                "rank be an MPI job of its own");
+  }
+  survey_.ask({}, [this, began = began_](const diagnosis::Snapshot& job) {
+    if (began == began_) judge(job);
+  });
+}
+
+void MpiWatch::judge(const diagnosis::Snapshot& job) {
+  const auto waiter = workers_.rank_in_mpi_init();
+  if (!waiter || workers_.is_stopping()) return;
+  std::vector<int> gone;
+  for (const diagnosis::RankState& state : job.ranks) {
+    if (state.condition == diagnosis::Condition::exited && state.pid != 0) gone.push_back(state.rank);
+  }
+  if (!gone.empty()) {
+    return fail(*waiter, fmt::format("waits in MPI_Init for {}, which ended without calling it; {}",
+                                     diagnosis::rank_list(gone), remedy));
+  }
+  const auto waited = Clock::now() - began_;
+  if (waited >= warning_delay && !std::exchange(has_warned_, true)) {
+    journal_.warn(fmt::format("rank {} has waited {} s in MPI_Init; {}", *waiter, waited / 1s, remedy));
+  }
+  alarm_.set(Clock::now() + std::clamp<Clock::duration>(waited / 4, 1s, 60s) + stagger(seat_));
+}
+
+void MpiWatch::fail(int rank, const std::string& what) {
+  const auto worker = std::ranges::find(workers_.started(), rank, &workers::StartedWorker::rank);
+  workers_.fail({.cause = diagnosis::Cause::own_error,
+                 .rank = rank,
+                 .pid = worker == workers_.started().end() ? 0 : worker->pid,
+                 .exit_code = 1,
+                 .unprompted = true,
+                 .what = what});
+}
+
+}  // namespace idistrun::inspect

@@ -1,0 +1,77 @@
+// The agent's view into one process of a worker: through its progress page, or through the hook in its Python.
+#pragma once
+
+#include <boost/asio/local/stream_protocol.hpp>
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "launcher/diagnosis/rank_state.hpp"
+#include "launcher/process/vitals.hpp"
+
+namespace idistrun::inspect {
+
+using LocalSocket = boost::asio::local::stream_protocol::socket;
+
+class Probe {
+ public:
+  using Time = std::chrono::steady_clock::time_point;
+
+  struct Answer {
+    diagnosis::Testimony said;
+    bool is_current = false;
+    bool has_current_stack = false;
+    std::vector<std::uint64_t> addresses;  // a native stack, which has yet to be named
+  };
+
+  Probe(pid_t pid, const process::Vitals& vitals) : pid_(pid), birth_(vitals.birth) {}
+  Probe(const Probe&) = delete;
+  Probe& operator=(const Probe&) = delete;
+  virtual ~Probe() = default;
+
+  pid_t pid() const { return pid_; }
+  // Nothing once the process has ended, or no longer has a line to us.
+  std::optional<process::Vitals> vitals() const;
+
+  // If not, it stays after an exec, and has nothing to do with the new program.
+  virtual bool ends_at_exec() const = 0;
+  // Whether it can make calls at all, and so is worth a regular pulse().
+  virtual bool has_pulse() const = 0;
+  // Brings the times below up to date, at once or soon.
+  virtual void pulse() = 0;
+  Time progressed() const { return progressed_; }
+  Time heard() const { return heard_; }
+  std::optional<Time> waiting_since() const { return waiting_since_; }
+  // For a time in which it could not run, or we could not look.
+  void restart_wait();
+
+  // After ask(), call is_ready() at short intervals. It turns true within a few seconds, answer or not.
+  virtual void ask(bool for_stack) = 0;
+  virtual bool is_ready() = 0;
+  virtual Answer answer() const = 0;
+
+ protected:
+  void observe(std::uint64_t calls, std::uint64_t heartbeats, bool waits);
+  void hang_up() { has_hung_up_ = true; }
+  bool can_run() const;
+
+ private:
+  pid_t pid_;
+  std::uint64_t birth_;
+  bool has_hung_up_ = false;
+  std::uint64_t calls_ = 0;
+  std::uint64_t heartbeats_ = 0;
+  Time heard_;
+  Time progressed_;
+  std::optional<Time> waiting_since_;
+};
+
+// Null if `memory` is no progress page.
+std::shared_ptr<Probe> make_page_probe(pid_t pid, const process::Vitals& vitals, int memory);
+
+// `woke` is called when has_pulse() turns true.
+std::shared_ptr<Probe> make_python_probe(pid_t pid, const process::Vitals& vitals, LocalSocket line,
+                                         std::function<void()> woke);
+
+}  // namespace idistrun::inspect

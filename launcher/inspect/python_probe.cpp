@@ -1,0 +1,135 @@
+// Talks to the hook in a Python worker. Two kinds of line come back: the answers of hook/witness.py, which start
+// with a digit, and the stack that faulthandler writes after a signal.
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <nlohmann/json.hpp>
+#include <sstream>
+#include <utility>
+
+#include "launcher/diagnosis/stacks.hpp"
+#include "launcher/inspect/probe.hpp"
+#include "runtime/base/progress_page.hpp"
+
+namespace idistrun::inspect {
+namespace {
+
+class PythonProbe final : public Probe, public std::enable_shared_from_this<PythonProbe> {
+ public:
+  PythonProbe(pid_t pid, const process::Vitals& vitals, LocalSocket line, std::function<void()> woke)
+      : Probe(pid, vitals), line_(std::move(line)), woke_(std::move(woke)) {}
+
+  void listen() {
+    line_.async_wait(LocalSocket::wait_read, [weak = weak_from_this()](boost::system::error_code /*error*/) {
+      if (const auto self = weak.lock()) self->read();
+    });
+  }
+
+  bool ends_at_exec() const override { return true; }
+  bool has_pulse() const override { return has_witness_; }
+
+  void pulse() override {
+    if (has_witness_ && answered_ == asked_) send('p');
+  }
+
+  void ask(bool for_stack) override {
+    wants_stack_ = for_stack;
+    signalled_at_.reset();
+    dumped_.clear();
+    if (has_witness_) send('d');
+    detail_ = asked_;
+  }
+
+  bool is_ready() override {
+    const Time now = Time::clock::now();
+    if ((has_witness_ && answered_ >= detail_) || !can_run()) return true;
+    if (has_witness_ && now < owed_since_ + answer_patience) return false;
+    if (!wants_stack_) return true;
+    if (!signalled_at_) {
+      if (!process::would_catch(pid(), idist::progress::stack_signal()) || process::would_wake(pid())) return true;
+      process::signal_main_thread(pid(), idist::progress::stack_signal());
+      signalled_at_ = now;
+    }
+    // Nothing marks the end of a dump.
+    return now > *signalled_at_ + dump_patience || (!dumped_.empty() && now > dumped_at_ + dump_gap);
+  }
+
+  Answer answer() const override {
+    Answer answer{.is_current = answered_ >= detail_};
+    try {
+      if (has_witness_) nlohmann::json::parse(testimony_).get_to(answer.said);
+    } catch (const nlohmann::json::exception&) {
+      answer = {};
+    }
+    answer.has_current_stack = (has_witness_ && answer.is_current) || !dumped_.empty();
+    if (!dumped_.empty()) answer.said.stack = dumped_;
+    return answer;
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds answer_patience{2000}, dump_patience{1000}, dump_gap{60};
+  static constexpr std::size_t line_limit = std::size_t{1} << 20;
+
+  void send(char question) {
+    if (::send(line_.native_handle(), &question, 1, MSG_NOSIGNAL | MSG_DONTWAIT) != 1) return;
+    if (asked_++ == answered_) owed_since_ = Time::clock::now();
+  }
+
+  void read() {
+    std::array<char, 65536> buffer;
+    const ssize_t size = recv(line_.native_handle(), buffer.data(), buffer.size(), MSG_DONTWAIT);
+    if (size == 0 || (size < 0 && errno != EAGAIN) || received_.size() > line_limit) {
+      hang_up();
+      return line_.close();
+    }
+    received_.append(buffer.data(), std::max<ssize_t>(size, 0));
+    for (std::size_t end = 0; (end = received_.find('\n')) != std::string::npos; received_.erase(0, end + 1)) {
+      hear(std::string_view(received_).substr(0, end));
+    }
+    listen();
+  }
+
+  void hear(std::string_view line) {
+    const auto brace = line.find('{');
+    if (brace == std::string_view::npos || !std::isdigit(static_cast<unsigned char>(line[0]))) {
+      if (dumped_.size() < idist::progress::frame_limit) diagnosis::read_python_frame(line, dumped_);
+      dumped_at_ = Time::clock::now();
+      return;
+    }
+    std::uint64_t calls = 0;
+    bool waits = false;
+    std::istringstream(std::string(line.substr(0, brace))) >> answered_ >> calls >> waits;
+    owed_since_ = Time::clock::now();
+    testimony_ = line.substr(brace);
+    observe(calls, 0, waits);
+    if (!std::exchange(has_witness_, true)) woke_();
+  }
+
+  LocalSocket line_;
+  std::function<void()> woke_;
+  std::string received_;
+
+  bool has_witness_ = false;
+  // Counts of questions.
+  std::uint64_t asked_ = 0, answered_ = 0, detail_ = 0;
+  Time owed_since_;
+  std::string testimony_;  // read only when it is needed
+
+  bool wants_stack_ = false;
+  std::optional<Time> signalled_at_;
+  std::vector<diagnosis::StackFrame> dumped_;
+  Time dumped_at_;
+};
+
+}  // namespace
+
+std::shared_ptr<Probe> make_python_probe(pid_t pid, const process::Vitals& vitals, LocalSocket line,
+                                         std::function<void()> woke) {
+  auto probe = std::make_shared<PythonProbe>(pid, vitals, std::move(line), std::move(woke));
+  probe->listen();
+  return probe;
+}
+
+}  // namespace idistrun::inspect

@@ -1,0 +1,120 @@
+#include "launcher/inspect/survey.hpp"
+
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "launcher/diagnosis/json_text.hpp"
+
+namespace idistrun::inspect {
+namespace {
+
+constexpr std::size_t rounds_limit = 16;
+constexpr std::chrono::seconds survey_patience{5};
+
+std::int64_t wall_microseconds() {
+  return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+}
+
+// Puts arrivals on our clock. A small difference is more likely the note's own way here than the clocks'.
+void correct_clock(LocalRanks::States& states, std::int64_t sent_at) {
+  constexpr std::int64_t tolerance = 50'000;
+  // Unsigned, so that a nonsensical time wraps around.
+  const auto add = [](std::uint64_t one, std::uint64_t other) { return static_cast<std::int64_t>(one + other); };
+  const std::int64_t behind = add(wall_microseconds(), -static_cast<std::uint64_t>(sent_at));
+  if (-tolerance < behind && behind < tolerance) return;
+  for (diagnosis::RankState& state : states) {
+    for (diagnosis::GroupProgress& group : state.said.groups) {
+      for (std::int64_t& arrival : group.arrivals) arrival = add(arrival, behind);
+    }
+  }
+}
+
+}  // namespace
+
+Survey::Survey(const boost::asio::any_io_executor& executor, LocalRanks& local, SendNote send)
+    : local_(local), send_(std::move(send)), alarm_(executor, [this] { on_alarm(); }) {}
+
+void Survey::begin(const job::Seat& seat) {
+  seat_ = seat;
+  for (const auto& [_, round] : std::exchange(rounds_, {})) round.done({});
+}
+
+void Survey::ask(const Question& question, Done done) {
+  if (rounds_.size() == rounds_limit) return done({});
+  const int number = next_round_++;
+  Round& round = rounds_[number] = {std::move(done), net::Alarm::Time::clock::now() + survey_patience};
+  for (int node = 0; node < std::ssize(seat_.node_sizes); ++node) {
+    for (int i = 0; i < seat_.node_sizes[node]; ++i) round.job.ranks.push_back({.rank = round.missing++, .node = node});
+  }
+  alarm_.set(rounds_.begin()->second.deadline);
+  // Not through the coordinator, which may be the node that is silent.
+  local_.look(question,
+              [this, number](LocalRanks::States states) { take(number, seat_.node_rank, std::move(states)); });
+  if (seat_.node_count == 1) return;
+  send_(membership::Note::everyone, {{"kind", "question"},
+                                     {"round", number},
+                                     {"usage", question.usage},
+                                     {"all_stacks", question.all_stacks},
+                                     {"stacks", question.stacks}});
+}
+
+void Survey::hear(int from, const std::string& kind, const nlohmann::json& note) {
+  if (kind == "question" && from != seat_.node_rank) {
+    const int round = note.at("round").get<int>();
+    local_.look(
+        {note.at("usage").get<bool>(), note.at("all_stacks").get<bool>(), note.at("stacks").get<std::set<int>>()},
+        [this, from, round](const LocalRanks::States& states) { reply(from, round, states); });
+  } else if (kind == "ranks") {
+    auto states = note.at("ranks").get<LocalRanks::States>();
+    correct_clock(states, note.at("time").get<std::int64_t>());
+    take(note.at("round").get<int>(), from, std::move(states));
+  }
+}
+
+void Survey::reply(int to, int round, const LocalRanks::States& states) {
+  constexpr std::size_t room = membership::Note::size_limit - 1024;
+  nlohmann::json batch = nlohmann::json::array();
+  std::size_t used = 0;
+  const auto flush = [&] {
+    send_(to, {{"kind", "ranks"}, {"round", round}, {"time", wall_microseconds()}, {"ranks", batch}});
+    batch.clear();
+    used = 0;
+  };
+  for (const diagnosis::RankState& state : states) {
+    nlohmann::json entry = state;
+    if (diagnosis::json_text(entry).size() >= room) entry.erase("said");
+    const std::size_t size = diagnosis::json_text(entry).size() + 1;
+    if (used + size > room) flush();
+    batch.push_back(std::move(entry));
+    used += size;
+  }
+  flush();
+}
+
+void Survey::take(int round, int node, LocalRanks::States states) {
+  const auto found = rounds_.find(round);
+  if (found == rounds_.end()) return;
+  auto& ranks = found->second.job.ranks;
+  for (diagnosis::RankState& state : states) {
+    if (state.rank < 0 || state.rank >= std::ssize(ranks) || ranks[state.rank].node != node) continue;
+    if (ranks[state.rank].condition == diagnosis::Condition::unreachable) --found->second.missing;
+    state.node = node;
+    ranks[state.rank] = std::move(state);
+  }
+  if (found->second.missing <= 0) finish(round);
+}
+
+void Survey::finish(int round) {
+  const Round ended = std::move(rounds_.extract(round).mapped());
+  alarm_.set(rounds_.empty() ? std::nullopt : std::optional(rounds_.begin()->second.deadline));
+  ended.done(ended.job);
+}
+
+void Survey::on_alarm() {
+  while (!rounds_.empty() && rounds_.begin()->second.deadline <= net::Alarm::Time::clock::now()) {
+    finish(rounds_.begin()->first);
+  }
+  if (!rounds_.empty()) alarm_.set(rounds_.begin()->second.deadline);
+}
+
+}  // namespace idistrun::inspect

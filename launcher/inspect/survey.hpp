@@ -1,0 +1,49 @@
+// Gathers the state of every rank of the job: one note to all nodes, and their answers. Any node can ask, and one that
+// is silent only leaves its ranks unreachable.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "launcher/inspect/local_ranks.hpp"
+
+namespace idistrun::inspect {
+
+// Sends a JSON object with a "kind" to a node rank, or to Note::everyone.
+using SendNote = std::function<void(int to, const nlohmann::json& note)>;
+
+// Must live as long as the event loop runs.
+class Survey {
+ public:
+  // It gets no ranks if the generation ends first, or too many surveys are under way.
+  using Done = std::function<void(const diagnosis::Snapshot&)>;
+
+  Survey(const boost::asio::any_io_executor& executor, LocalRanks& local, SendNote send);
+
+  void begin(const job::Seat& seat);
+  void ask(const Question& question, Done done);
+
+  // Throws nlohmann::json::exception for a malformed note.
+  void hear(int from, const std::string& kind, const nlohmann::json& note);
+
+ private:
+  struct Round {
+    Done done;
+    net::Alarm::Time deadline;
+    diagnosis::Snapshot job;
+    int missing = 0;
+  };
+
+  void reply(int to, int round, const LocalRanks::States& states);
+  void take(int round, int node, LocalRanks::States states);
+  void finish(int round);
+  void on_alarm();
+
+  LocalRanks& local_;
+  SendNote send_;
+  net::Alarm alarm_;
+  job::Seat seat_;
+  std::map<int, Round> rounds_;
+  int next_round_ = 0;
+};
+
+}  // namespace idistrun::inspect

@@ -1,0 +1,99 @@
+#include "launcher/inspect/symbols.hpp"
+
+#include <cxxabi.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <sstream>
+
+#include "launcher/process/elf_table.hpp"
+
+namespace idistrun::inspect {
+namespace {
+
+constexpr std::size_t symbol_name_limit = 4096;
+
+struct Mapping {
+  std::uint64_t begin = 0, end = 0, position = 0;
+  std::string file;
+};
+
+std::vector<Mapping> code_mappings(const std::string& process) {
+  std::vector<Mapping> mappings;
+  std::ifstream maps(process + "/maps");
+  for (std::string line; std::getline(maps, line);) {
+    std::istringstream fields(line);
+    Mapping mapping;
+    char dash = 0;
+    std::string rights, skipped;
+    fields >> std::hex >> mapping.begin >> dash >> mapping.end >> rights >> mapping.position >> skipped >> skipped;
+    std::getline(fields >> std::ws, mapping.file);
+    if (rights.find('x') != std::string::npos) mappings.push_back(std::move(mapping));
+  }
+  return mappings;
+}
+
+std::string demangled_name(std::ifstream& file, std::uint64_t position) {
+  std::string name(symbol_name_limit, '\0');
+  file.seekg(static_cast<std::streamoff>(position));
+  file.get(name.data(), symbol_name_limit, '\0');
+  name.resize(name.find('\0'));
+  if (!name.starts_with("_Z")) return name;
+  const std::unique_ptr<char, void (*)(void*)> plain(abi::__cxa_demangle(name.c_str(), nullptr, nullptr, nullptr),
+                                                     std::free);
+  return plain ? plain.get() : name;
+}
+
+Symbol look_up(const std::string& path, std::uint64_t position) {
+  Symbol symbol{.offset = position};
+  std::ifstream file(path, std::ios::binary);
+  const auto header = process::read_elf_header(file);
+  if (!header) return symbol;
+  for (const Elf64_Phdr& segment : process::read_table<Elf64_Phdr>(file, header->e_phoff, header->e_phnum)) {
+    if (segment.p_type == PT_LOAD && position - segment.p_offset < segment.p_filesz) {
+      symbol.offset = position - segment.p_offset + segment.p_vaddr;
+    }
+  }
+  const auto sections = process::read_table<Elf64_Shdr>(file, header->e_shoff, header->e_shnum);
+  for (const Elf64_Shdr& section : sections) {
+    if ((section.sh_type != SHT_SYMTAB && section.sh_type != SHT_DYNSYM) || section.sh_link >= sections.size())
+      continue;
+    for (const Elf64_Sym& entry :
+         process::read_table<Elf64_Sym>(file, section.sh_offset, section.sh_size / sizeof(Elf64_Sym))) {
+      if (ELF64_ST_TYPE(entry.st_info) != STT_FUNC || symbol.offset - entry.st_value >= entry.st_size) continue;
+      symbol.function = demangled_name(file, sections[section.sh_link].sh_offset + entry.st_name);
+      return symbol;
+    }
+  }
+  return symbol;
+}
+
+}  // namespace
+
+std::vector<Symbol> Symbols::name(pid_t pid, const std::vector<std::uint64_t>& addresses) {
+  const std::string process = "/proc/" + std::to_string(pid);
+  const std::vector<Mapping> mappings = code_mappings(process);
+  std::error_code ignored;
+  const std::string program = std::filesystem::read_symlink(process + "/exe", ignored);
+  std::vector<Symbol> stack;
+  for (std::size_t i = 0; i < addresses.size(); ++i) {
+    // A return address may belong to the next line already, or the next function.
+    const std::uint64_t address = addresses[i] - (i == 0 ? 0 : 1);
+    const auto mapping = std::ranges::find_if(
+        mappings, [&](const Mapping& each) { return each.begin <= address && address < each.end; });
+    if (mapping == mappings.end()) continue;
+    const std::uint64_t position = address - mapping->begin + mapping->position;
+    const auto [entry, is_new] = known_.try_emplace({mapping->file, position});
+    if (is_new) {
+      // The program's own link still works after a rebuild has replaced the file.
+      entry->second = look_up(process + (mapping->file == program ? "/exe" : "/root" + mapping->file), position);
+      entry->second.file = mapping->file;
+    }
+    stack.push_back(entry->second);
+  }
+  return stack;
+}
+
+}  // namespace idistrun::inspect

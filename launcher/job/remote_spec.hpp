@@ -1,0 +1,47 @@
+// What a front is to do: start a launcher on each of the job's nodes, and stand for them all.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "launcher/config/hosts.hpp"
+#include "launcher/job/launch_request.hpp"
+#include "launcher/job/spec.hpp"
+
+namespace idistrun::job {
+
+struct FrontSpec {
+  struct Node {
+    config::Host host;  // with the node's workers as its slots
+    bool is_local = false;
+  };
+
+  struct Discovery {
+    std::string command;                                             // for a shell
+    std::function<std::vector<Node>(std::string_view output)> read;  // throws UsageError
+  };
+
+  bool uses_srun() const { return nodes.empty() && !discovery; }
+
+  std::string id;
+  cli::Environment environment;        // the front's own, for ssh or srun
+  std::vector<Node> nodes;             // to reach through ssh
+  std::optional<Discovery> discovery;  // which lists those instead
+  int node_count = 0;
+  std::string carrier;  // the path of ssh or srun
+  std::string ssh_port;
+  std::string ssh_identity;
+  bool is_inside_step = false;               // as the shell of `srun --pty` is
+  bool has_gpus = false;                     // from SLURM
+  std::vector<std::string> other_resources;  // that its job asked for on each node, as --gres takes them
+  // For the hosts of an elastic job: how long each step of joining may take, and the pause after a failure.
+  cli::Duration login_timeout = std::chrono::seconds(60);
+  cli::Duration least_cooldown = std::chrono::seconds(10);
+  cli::Duration most_cooldown = std::chrono::minutes(5);
+
+  Order order;    // what all nodes have in common
+  JobSpec first;  // node 0 as it would be here, for the options that the front heeds too
+};
+
+}  // namespace idistrun::job

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "launcher/job/machine.hpp"
+
+namespace idistrun::machine {
+
+// The real one, for planning a job. Asking for its GPUs forks, so no thread may exist by then.
+job::Machine this_machine();
+
+// That many random bytes, in hexadecimal.
+std::string random_digits(std::size_t bytes);
+
+}  // namespace idistrun::machine

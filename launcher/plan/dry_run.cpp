@@ -1,0 +1,120 @@
+#include "launcher/plan/dry_run.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "launcher/config/hosts.hpp"
+#include "launcher/job/worker.hpp"
+#include "launcher/plan/plan.hpp"
+#include "runtime/base/variables.hpp"
+
+namespace idistrun::plan {
+namespace {
+
+// A million ranks would take gigabytes. One node with the most workers fits.
+constexpr std::size_t detail_limit = std::size_t{4} << 20;
+
+job::Seat likely_seat(const job::JobSpec& spec) {
+  const job::RendezvousSpec& nodes = spec.rendezvous;
+  const int node_rank = nodes.node_rank.value_or(0);
+  return {.max_restarts = spec.max_restarts,
+          .node_rank = node_rank,
+          .node_count = nodes.max_nodes,
+          .first_rank = node_rank * spec.workers,
+          .world_size = nodes.max_nodes * spec.workers,
+          .role_first_rank = node_rank * spec.workers,
+          .role_size = nodes.max_nodes * spec.workers,
+          .node_sizes = std::vector(nodes.max_nodes, spec.workers),
+          .master_addr = nodes.host,
+          .master_port = nodes.port,
+          .store_address = nodes.host,
+          .store_port = nodes.port,
+          .launcher_serves_store = nodes.launcher_serves_store,
+          .interface = nodes.max_nodes == 1 ? "lo" : ""};
+}
+
+std::string describe_nodes(const job::JobSpec& spec, const job::Seat& seat) {
+  const job::RendezvousSpec& nodes = spec.rendezvous;
+  const std::string port = nodes.port == 0 ? "a free port" : fmt::format("port {}", nodes.port);
+  if (nodes.max_nodes == 1)
+    return fmt::format("nodes: 1 ({}), on {}, {}\n", spec.hostname,
+                       config::is_loopback(nodes.host) ? "loopback" : "all addresses", port);
+  const std::string least = nodes.min_nodes == nodes.max_nodes ? "" : fmt::format("{} to ", nodes.min_nodes);
+  std::string place = nodes.registry ? "through " + describe_registry(*nodes.registry) + ", and listen on " + port
+                                     : fmt::format("at {}, {}", nodes.host, port);
+  for (const auto& [host, number] : nodes.more_endpoints) place += fmt::format(", or at {}, port {}", host, number);
+  return fmt::format(
+      "nodes: {}{}, which meet {}\nthis node: {}, {}node rank {}; the figures below assume {} "
+      "workers on every node\n",
+      least, nodes.max_nodes, place, spec.hostname, nodes.node_rank ? "" : "shown as ", seat.node_rank, spec.workers);
+}
+
+// Goes on from `text`.
+std::string with_workers(std::string text, const job::JobSpec& spec, const job::Seat& seat) {
+  if (spec.preload && text.size() <= detail_limit)
+    text += fmt::format("preload: {}\n", fmt::join(spec.preload->modules, ", "));
+  for (int local_rank = 0; local_rank < spec.workers; ++local_rank) {
+    if (text.size() > detail_limit) {
+      text +=
+          fmt::format("ranks {} to {}: not shown\n", seat.first_rank + local_rank, seat.first_rank + spec.workers - 1);
+      break;
+    }
+    text += fmt::format("rank {}: {}\n", seat.first_rank + local_rank,
+                        cli::shell_line(job::worker_command(spec, local_rank)));
+    if (!spec.cpu_sets.empty()) text += fmt::format("    on CPUs {}\n", fmt::join(spec.cpu_sets[local_rank], ","));
+    for (const auto& [name, value] : job::worker_variables(spec, seat, local_rank, "")) {
+      const bool open = (name == idist::variables::master_port && seat.store_port == 0) || name == "PMI_PORT" ||
+                        (name == idist::variables::error_file && spec.output.keeps_files);
+      text += fmt::format("    {}={}\n", name, open ? "(chosen at the start)" : cli::shell_line({value}));
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string describe_job(const job::JobSpec& spec) {
+  const job::Seat seat = likely_seat(spec);
+  return with_workers(describe_nodes(spec, seat), spec, seat);
+}
+
+std::string describe_job(const job::FrontSpec& spec) {
+  job::JobSpec node = spec.first;
+  if (spec.discovery) {
+    node.rendezvous.max_nodes = 1;
+    return with_workers(fmt::format("nodes: those that {} prints, which is not run now\nnode 0, if it is alone:\n",
+                                    spec.discovery->command),
+                        node, likely_seat(node));
+  }
+  job::Seat seat = likely_seat(node);
+  if (spec.nodes.empty() || !spec.nodes[0].host.slots) {
+    std::string text = fmt::format("nodes: {}", spec.node_count);
+    for (const job::FrontSpec::Node& each : spec.nodes) text += " " + each.host.name;
+    return with_workers(text + fmt::format("\nnode 0, if every node has {} workers:\n", node.workers), node, seat);
+  }
+
+  seat.node_sizes.clear();
+  for (int room = node.rendezvous.max_workers.value_or(config::job_worker_limit);
+       room > 0 && std::ssize(seat.node_sizes) < seat.node_count; room -= seat.node_sizes.back()) {
+    seat.node_sizes.push_back(std::min(room, *spec.nodes[seat.node_sizes.size()].host.slots));
+  }
+  seat.node_count = static_cast<int>(seat.node_sizes.size());
+  seat.world_size = seat.role_size = std::accumulate(seat.node_sizes.begin(), seat.node_sizes.end(), 0);
+  node.cpu_sets.clear();
+  std::string text = fmt::format("nodes: {}\n", spec.node_count);
+  for (int spare = seat.node_count; spare < spec.node_count; ++spare)
+    text += "spare: " + spec.nodes[spare].host.name + "\n";
+  for (; seat.node_rank < seat.node_count; ++seat.node_rank) {
+    node.hostname = spec.nodes[seat.node_rank].host.name;
+    node.workers = seat.node_sizes[seat.node_rank];
+    text += fmt::format("node {}: {}\n", seat.node_rank, node.hostname);
+    text = with_workers(std::move(text), node, seat);
+    seat.role_first_rank = seat.first_rank += node.workers;
+  }
+  return text;
+}
+
+}  // namespace idistrun::plan

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+
+#include "launcher/job/remote_spec.hpp"
+
+namespace idistrun::plan {
+
+// What --dry-run prints: this node's workers, as they would start if every node were like it.
+std::string describe_job(const job::JobSpec& spec);
+
+// The same for every node, as far as the front knows them.
+std::string describe_job(const job::FrontSpec& spec);
+
+}  // namespace idistrun::plan

@@ -1,0 +1,89 @@
+// From what the user gave to a JobSpec. Every function here throws UsageError, and none has an effect.
+#pragma once
+
+#include <utility>
+#include <variant>
+
+#include "launcher/job/machine.hpp"
+#include "launcher/job/remote_spec.hpp"
+#include "runtime/base/slurm.hpp"
+
+namespace idistrun::plan {
+
+// The command line wins over PET_* variables, and those over the config file.
+std::variant<job::JobSpec, job::FrontSpec> plan_launch(cli::CommandLine line, job::Machine machine);
+
+// For a launcher that a front has started.
+job::JobSpec plan_job(const job::Order& order, job::Machine machine);
+
+// The tool whose defaults apply, by the name of the link that started us.
+enum class Persona { idistrun, torchrun, horovodrun };
+
+struct PlanInput {
+  const cli::CommandLine& line;
+  const job::Machine& machine;
+  cli::Settings settings;
+  Persona persona;
+  const job::Order* order = nullptr;
+
+  // The content of the file that `path` names.
+  std::string read(const cli::Setting& path, std::size_t limit) const;
+};
+
+// The parts of those two.
+std::optional<job::FrontSpec> plan_front(const PlanInput& input);
+job::RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>& notices);
+job::ProgramSpec plan_program(const PlanInput& input);
+job::OutputSpec plan_output(const PlanInput& input, int workers);
+void plan_services(const PlanInput& input, job::JobSpec& spec);
+void plan_torchrun(const PlanInput& input, job::JobSpec& spec);
+void plan_srun(const job::Machine& machine, job::FrontSpec& spec);
+void plan_preload(const PlanInput& input, job::JobSpec& spec);
+
+// Whether the options name etcd or a shared file. A job of one node gets no registry all the same.
+bool plan_registry(const PlanInput& input, job::RendezvousSpec& spec, std::vector<std::string>& notices);
+bool is_etcd_key(std::string_view key);
+std::string describe_registry(const job::RegistrySpec& spec);
+
+// The first that is given of the options by which horovodrun makes a job elastic.
+std::optional<cli::Setting> elastic_option(const cli::Settings& settings);
+void plan_elastic(const PlanInput& input, job::RendezvousSpec& spec);
+void plan_worker_bounds(const cli::Settings& settings, job::RendezvousSpec& spec);
+std::optional<cli::Duration> elastic_timeout(const PlanInput& input);
+void plan_cooldown(const cli::Settings& settings, job::FrontSpec& spec);
+
+// This node's place, if the tasks of the srun step that it is in are the job's nodes. May set their number in `spec`.
+std::optional<job::Posting> plan_step(const PlanInput& input, job::RendezvousSpec& spec);
+void note_idle_nodes(const PlanInput& input, job::JobSpec& spec);
+std::optional<idist::slurm::Step> slurm_step(const job::Machine& machine);
+
+// Whether a launcher started us. What SLURM's variables describe is then that launcher's, and not ours.
+bool is_worker(const cli::Environment& environment);
+
+// In a SLURM job that a worker has submitted, removes what would tie us to that worker's job.
+void forget_submitting_worker(cli::Environment& environment);
+
+// No other node can know a port that the kernel chooses.
+bool meets_on_free_port(const cli::Settings& settings);
+
+// Such a job has one node, and --standalone overrules all that says where nodes meet.
+void drop_what_torchrun_ignores(cli::Settings& settings);
+
+// What --env-file and then -x add.
+cli::Environment added_variables(const PlanInput& input);
+
+// For showing an option, since the value in --env=NAME=VALUE may be a secret.
+std::string without_variables_value(const std::string& option);
+
+// Editors add a byte order mark or a line end on one node and not on another.
+std::string secret_in(std::string_view content);
+
+std::pair<int, int> node_bounds(const cli::Setting& nnodes);
+
+// As a shell would: the first that can run, else the first that is there at all.
+std::optional<std::string> locate(const std::string& name, const job::Machine& machine);
+
+// For ssh only.
+job::Order order_for(const job::FrontSpec& spec, const config::Host& host, job::Posting posting);
+
+}  // namespace idistrun::plan

@@ -1,0 +1,279 @@
+#include "launcher/preload/fork_server.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <boost/asio/post.hpp>
+#include <climits>
+#include <csignal>
+#include <utility>
+
+#include "launcher/job/preload.hpp"
+#include "launcher/job/worker.hpp"
+#include "launcher/output/message.hpp"
+#include "launcher/process/guardian.hpp"
+#include "launcher/python_sources.inc"
+#include "runtime/base/signal_names.hpp"
+
+namespace idistrun::preload {
+namespace {
+
+constexpr std::chrono::seconds fork_patience{10};
+constexpr std::chrono::seconds import_mentioned_after{60};
+// Until then, the workers that have just started have better use for the CPUs.
+constexpr std::chrono::milliseconds standby_after{100};
+constexpr std::size_t printed_limit = std::size_t{64} << 10;
+
+// Space in /proc/PID/environ, where a worker puts its own variables. The name is also in forked_worker.py.
+constexpr const char* room_variable = "IDIST_PADDING";
+constexpr std::size_t room_bytes = 4096;
+
+// The first letter of a message from the server, as in fork_server.py.
+enum Letter : char { imported = 'R', forked = 'B', all_forked = 'D', refused = 'N' };
+
+process::Spare outside_session(pid_t session) {
+  return [session](const process::Descendant& child) { return session == 0 || child.session != session; };
+}
+
+}  // namespace
+
+ForkServer::ForkServer(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, output::Outlets& outlets,
+                       events::Journal& journal)
+    : spec_(spec), outlets_(outlets), journal_(journal), line_(executor), alarm_(executor, [this] { on_alarm(); }) {}
+
+void ForkServer::start(const rlimit& open_files) {
+  if (!spec_.preload) return;
+  try {
+    process::Command command = server_command();
+    if (archive_->path().empty()) return give_up("this PID namespace has no /proc of its own");
+    process::Pipe line = open_fork_line();
+    const process::Descriptor null = process::open_null(), out = capture(job::Stream::out),
+                              err = capture(job::Stream::err);
+    command.input = null.get();
+    command.output = out.get();
+    command.error = err.get();
+    command.fourth = line.write_end.get();
+    command.open_files = open_files;
+    line_.assign(line.read_end.release());
+    pid_ = process::spawn(command);
+  } catch (const std::system_error& error) {
+    return give_up("cannot start the fork server: " + process::explain_shortage(error.code()));
+  }
+  state_ = State::importing;
+  journal_.detail(fmt::format("the fork server is pid {}", pid_));
+  listen();
+}
+
+process::Command ForkServer::server_command() {
+  const job::PreloadSpec& preload = *spec_.preload;
+  auto [variables, varying] = job::shared_variables(spec_);
+  varying_ = std::move(varying);
+  const std::string settings = fmt::format("{}\n{}\n{}", fmt::join(preload.modules, ","), fmt::join(varying_, ","),
+                                           job::arguments_vary(spec_) ? "arguments vary" : "");
+  archive_.emplace(spec_, hook::PythonHook::Files{{"fork_hazards.py", python_fork_hazards},
+                                                  {"fork_heap.py", python_fork_heap},
+                                                  {"fork_seeds.py", python_fork_seeds},
+                                                  {"fork_server.py", python_fork_server},
+                                                  {"fork_watch.py", python_fork_watch},
+                                                  {"forked_worker.py", python_forked_worker},
+                                                  {"preload", settings}});
+  variables.insert(spec_.environment.begin(), spec_.environment.end());
+  // Native code is not watched, and must not take the server for some rank. Nor may it see more GPUs than the job has.
+  std::erase_if(variables, [this](const auto& each) {
+    return varying_.contains(each.first) && each.first != "CUDA_VISIBLE_DEVICES";
+  });
+  archive_->add_to(variables);
+  variables[room_variable] = std::string(room_bytes, '_');
+
+  process::Command command{.executable = preload.interpreter,
+                           .arguments = {preload.interpreter, "-S", "-c", python_fork_entry, archive_->path()}};
+  command.arguments.insert(command.arguments.end(), preload.words.begin(), preload.words.end());
+  // Where they differ, `ps` had better show $local_rank than the first worker's for all.
+  const std::vector<std::string> first = job::worker_command(spec_, 0);
+  const std::vector<std::string>& typed = spec_.program.arguments;
+  const auto count = std::ssize(first) - static_cast<std::ptrdiff_t>(preload.first_argument);
+  if (job::arguments_vary(spec_)) {
+    command.arguments.insert(command.arguments.end(), typed.end() - std::min(count, std::ssize(typed)), typed.end());
+  } else {
+    command.arguments.insert(command.arguments.end(), first.end() - count, first.end());
+  }
+  for (const auto& [name, value] : variables) command.environment.push_back(fmt::format("{}={}", name, value));
+  // Libraries size their thread pools by the CPUs that they find when they are loaded.
+  if (!spec_.cpu_sets.empty()) command.cpus = spec_.cpu_sets.front();
+  return command;
+}
+
+process::Descriptor ForkServer::capture(job::Stream stream) {
+  const bool is_out = stream == job::Stream::out;
+  const output::Console& console = is_out ? outlets_.out() : outlets_.err();
+  const job::Route& route = spec_.output.route(0, stream);
+  // A module may choose its colours when it is imported.
+  const bool terminal = console.is_terminal() && route.to_console && !route.to_file && spec_.output.rank_folder.empty();
+  process::Pipe pipe = terminal ? process::open_terminal_pipe(console.descriptor()) : process::open_pipe();
+  Capture& printed = printed_[is_out ? 0 : 1];
+  const auto keep = [this, &printed](std::string_view bytes) {
+    if (state_ == State::importing && printed.text.size() <= printed_limit) printed.text += bytes;
+    return std::string();
+  };
+  printed.relay = std::make_shared<output::Relay>(line_.get_executor(), outlets_, std::move(pipe.read_end),
+                                                  output::Relay::Plan{.sift = keep});
+  printed.relay->start();
+  return std::move(pipe.write_end);
+}
+
+void ForkServer::listen() {
+  line_.async_wait(boost::asio::posix::stream_descriptor::wait_read, [this](boost::system::error_code /*error*/) {
+    read_messages();
+    if (line_.is_open()) listen();
+    advance();
+  });
+}
+
+void ForkServer::read_messages() {
+  while (line_.is_open()) {
+    auto message = receive_message(line_.native_handle());
+    if (!message) return;
+    if (!message->text.empty()) {
+      hear(std::move(*message));
+      continue;
+    }
+    // Its exit will tell more.
+    line_.close();
+    alarm_.set(net::Alarm::Time::clock::now() + fork_patience);
+  }
+}
+
+void ForkServer::hear(process::Parcel message) {
+  const char letter = message.text[0];
+  const auto pid = cli::parse_integer(message.text.substr(1), 2, INT_MAX);
+  if (letter == imported && state_ == State::importing) {
+    on_imported();
+  } else if (letter == forked && state_ == State::forking && pid && message.attached) {
+    blanks_.push_back({*pid, std::move(message.attached)});
+    alarm_.set(net::Alarm::Time::clock::now() + fork_patience);
+  } else if (letter == all_forked && state_ == State::forking) {
+    state_ = State::ready;
+    alarm_.set(std::nullopt);
+    // To ask again for a generation that waits could go on without end.
+    if (launch_ && std::ssize(blanks_) < spec_.workers) give_up("a forked process has died");
+  } else if (letter == forked && !message.attached) {
+    give_up(process::explain_shortage(std::make_error_code(std::errc::too_many_files_open)));
+  } else {
+    give_up(letter == refused ? message.text.substr(1) : "an import has written to descriptor 3");
+  }
+}
+
+void ForkServer::on_imported() {
+  for (const Capture& printed : printed_) printed.relay->drain();
+  state_ = State::ready;
+  alarm_.set(std::nullopt);
+  if (printed_[0].text.size() > printed_limit || printed_[1].text.size() > printed_limit) {
+    give_up(fmt::format("the imports print more than {} KiB", printed_limit >> 10));
+  }
+}
+
+void ForkServer::on_alarm() {
+  if (state_ == State::importing && line_.is_open()) {
+    return journal_.warn(fmt::format("the workers still wait for the fork server on {} (pid {}) to import {}",
+                                     spec_.hostname, pid_, fmt::join(spec_.preload->modules, ", ")));
+  }
+  if (state_ == State::ready && line_.is_open()) return order_blanks();
+  if (!is_running()) return;
+  give_up(fmt::format("the fork server on {} (pid {}) does not answer", spec_.hostname, pid_));
+  advance();
+}
+
+void ForkServer::prepare(std::function<void()> launch) {
+  launch_ = std::move(launch);
+  if (state_ == State::importing && line_.is_open()) {
+    alarm_.set(net::Alarm::Time::clock::now() + import_mentioned_after);
+  }
+  advance();
+}
+
+void ForkServer::order_blanks() {
+  const auto wanted = spec_.workers - std::ssize(blanks_);
+  if (state_ != State::ready || wanted == 0) return;
+  state_ = State::forking;
+  alarm_.set(net::Alarm::Time::clock::now() + fork_patience);
+  // If this fails, the server's exit or the alarm follows.
+  if (line_.is_open()) send_message(line_.native_handle(), std::to_string(wanted));
+}
+
+void ForkServer::advance() {
+  if (!launch_) return;
+  order_blanks();
+  if (state_ != State::ready && state_ != State::absent) return;
+  stop_waiting();
+  if (state_ == State::ready && line_.is_open() && (spec_.max_restarts > 0 || spec_.rendezvous.is_elastic)) {
+    alarm_.set(net::Alarm::Time::clock::now() + standby_after);
+  }
+}
+
+bool ForkServer::stop_waiting() {
+  if (!launch_) return false;
+  if (state_ == State::importing && line_.is_open()) alarm_.set(std::nullopt);
+  std::exchange(launch_, nullptr)();
+  return true;
+}
+
+std::optional<pid_t> ForkServer::fork_worker(const process::Command& command) {
+  if (state_ == State::ready && !blanks_.empty()) {
+    const Blank blank = std::move(blanks_.front());
+    blanks_.pop_front();
+    process::Command own = command;
+    own.arguments.erase(own.arguments.begin(),
+                        own.arguments.begin() + static_cast<std::ptrdiff_t>(spec_.preload->first_argument));
+    std::erase_if(own.environment,
+                  [this](const std::string& entry) { return !varying_.contains(entry.substr(0, entry.find('='))); });
+    // This holds up the agent, and so its heartbeats.
+    const auto patience = std::min<std::chrono::milliseconds>(
+        fork_patience, std::chrono::duration_cast<std::chrono::milliseconds>(spec_.rendezvous.node_timeout / 2));
+    const auto trouble = make_worker(blank, own, printed_[0].text, printed_[1].text, patience);
+    if (!trouble) return blank.pid;
+    give_up(*trouble);
+  }
+  // Only now, since a scheduler's signal that ends the job ends the server too.
+  if (!unsaid_.empty()) journal_.announce(job::preload_refusal(output::one_line(std::exchange(unsaid_, {}))));
+  return std::nullopt;
+}
+
+void ForkServer::note(const process::Exit& exit) {
+  if (pid_ == 0) return;
+  // What a process has said comes before its exit.
+  read_messages();
+  std::erase_if(blanks_, [&](const Blank& blank) { return blank.pid == exit.pid; });
+  if (exit.pid == pid_ && is_running()) {
+    give_up(fmt::format("the fork server on {} (pid {}) {}", spec_.hostname, pid_,
+                        exit.signal != 0 ? "was killed by " + std::string(idist::signal_name(exit.signal))
+                                         : fmt::format("exited with code {}", exit.code)));
+  }
+  if (exit.pid == pid_) pid_ = 0;
+  // Not from here, since the caller is in the midst of reaping.
+  if (launch_) boost::asio::post(line_.get_executor(), [this] { advance(); });
+}
+
+process::Spare ForkServer::own() const {
+  if (!is_running()) return nullptr;
+  return [session = pid_](const process::Descendant& child) { return child.session == session; };
+}
+
+void ForkServer::give_up(const std::string& reason) {
+  unsaid_ = reason;
+  state_ = State::absent;
+  for (const process::Descendant& each : process::descendants(outside_session(pid_))) kill(each.pid, SIGKILL);
+  alarm_.set(std::nullopt);
+  blanks_.clear();
+  line_.close();
+  for (const Capture& printed : printed_) {
+    if (printed.relay) printed.relay->close();
+  }
+}
+
+void ForkServer::close() {
+  launch_ = nullptr;
+  if (is_running()) give_up({});
+  if (pid_ != 0) process::kill_descendants(process::kill_patience, outside_session(pid_));
+}
+
+}  // namespace idistrun::preload

@@ -1,0 +1,85 @@
+// The Python that imports --preload's modules once for this node, and forks every generation's workers.
+//
+//   absent -> importing -> ready <-> forking
+//
+// Whatever goes wrong, it is absent from then on, one line says why, and workers are started as usual.
+// What it forks is orphaned at once and so becomes our child, but stays in its session until it is made a worker.
+// In a job that can restart, the next generation's processes are forked ahead, and stand by.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "launcher/events/journal.hpp"
+#include "launcher/hook/python_hook.hpp"
+#include "launcher/output/relay.hpp"
+#include "launcher/preload/fork_socket.hpp"
+
+namespace idistrun::preload {
+
+class ForkServer {
+ public:
+  ForkServer(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, output::Outlets& outlets,
+             events::Journal& journal);
+
+  // Does nothing without --preload.
+  void start(const rlimit& open_files);
+
+  // Calls `launch` once a generation's workers can be had without waiting, which may be at once.
+  void prepare(std::function<void()> launch);
+  // Calls it now, if it is still due, so that there are workers to stop. Returns whether it was.
+  bool stop_waiting();
+
+  // Nothing if the worker has to be started as usual.
+  std::optional<pid_t> fork_worker(const process::Command& command);
+
+  // For each child that has been reaped.
+  void note(const process::Exit& exit);
+
+  bool is_running() const { return state_ != State::absent; }
+  // Chooses the server, and the processes that it has forked and that are no workers yet.
+  process::Spare own() const;
+
+  // Returns when they are all gone.
+  void close();
+
+ private:
+  enum class State { absent, importing, ready, forking };
+  struct Capture {
+    std::shared_ptr<output::Relay> relay;
+    std::string text;
+  };
+
+  process::Command server_command();
+  process::Descriptor capture(job::Stream stream);
+  void listen();
+  void read_messages();
+  void hear(process::Parcel message);
+  void on_imported();
+  void on_alarm();
+  void order_blanks();
+  void advance();
+  void give_up(const std::string& reason);
+
+  const job::JobSpec& spec_;
+  output::Outlets& outlets_;
+  events::Journal& journal_;
+  boost::asio::posix::stream_descriptor line_;
+  net::Alarm alarm_;
+
+  State state_ = State::absent;
+  pid_t pid_ = 0;
+  std::optional<hook::PythonHook> archive_;
+  std::set<std::string> varying_;
+  std::array<Capture, 2> printed_;  // by the imports, for each worker to print again
+  std::deque<Blank> blanks_;
+  std::function<void()> launch_;
+  std::string unsaid_;  // why it is absent
+};
+
+}  // namespace idistrun::preload

@@ -1,0 +1,175 @@
+"""The fork server of --preload. Its Python was started with the workers' own command, and is held in sitecustomize.
+Each fork returns from there, so that Python itself runs the script and ends it, just as it would without a server.
+
+Descriptor 3 is the line to the agent (launcher/preload/fork_server.cpp), which asks for a number of forks at a time.
+"""
+
+from __future__ import annotations
+
+import _socket
+import os
+import sys
+import zipimport
+
+from fork_hazards import Differences, find_hazard, remove_mark_of_openmp, shadowed_module
+from fork_heap import FrozenHeap
+from fork_seeds import Seeds
+from fork_watch import TemporaryFiles, Watch
+from forked_worker import Order, Template
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import NoReturn
+
+LINE = 3
+READY, FORKED, ALL_FORKED, REFUSED = b"R", b"B", b"D", b"N"
+MESSAGE_LIMIT = 1024
+
+signals = sys.modules["_signal"]
+temporary_files = TemporaryFiles()
+
+
+def refuse(reason: str, line: int = LINE) -> NoReturn:
+    sys.setprofile(None)
+    try:
+        temporary_files.remove()
+        os.write(line, (REFUSED + reason.encode(errors="replace"))[:MESSAGE_LIMIT])
+    finally:
+        os._exit(0)
+
+
+def describe(error: BaseException) -> str:
+    return "".join([f"{type(error).__name__}: ", *str(error).splitlines()[:1]])
+
+
+def script_folder() -> str | None:
+    """What Python is going to put first in sys.path."""
+    script = sys.argv[0]
+    if script not in ("-m", "-c"):
+        try:
+            if os.path.isdir(script) or zipimport.zipimporter(script):
+                return os.path.join(os.getcwd(), script)
+        except ImportError:
+            pass
+    if getattr(sys.flags, "safe_path", False):
+        return None
+    return {"-m": os.getcwd(), "-c": ""}.get(script, os.path.dirname(os.path.realpath(script)))
+
+
+class Importer:
+    """Runs imports, and gives up after the first that rules out forking."""
+
+    def __init__(self, differences: Differences) -> None:
+        self.differences, self.watch = differences, Watch(refuse)
+        self.seeds = Seeds(self.watch)
+        temporary_files.attach(self.watch)
+
+    def run(self, name: str, load: Callable[[str], object]) -> None:
+        try:
+            with self.differences, self.watch:
+                load(name)
+        except BaseException as error:
+            refuse(f"cannot import {name}: {describe(error)}")
+        self.differences.check(name)
+        if hazard := temporary_files.hazard() or self.seeds.hazard() or find_hazard() or self.watch.command:
+            refuse(f"importing {name} {hazard}")
+
+
+def customise_site(_: str) -> None:
+    site = sys.modules["site"]
+    site.execsitecustomize()
+    if site.ENABLE_USER_SITE:
+        site.execusercustomize()
+
+
+def import_all(modules: str, importer: Importer) -> None:
+    importer.run("sitecustomize", customise_site)
+    folder, working_folder = script_folder(), os.getcwd()
+    if folder is not None:
+        sys.path.insert(0, folder)
+    for name in modules.split(","):
+        importer.run(name, __import__)
+        if os.getcwd() != working_folder:
+            refuse(f"importing {name} changes the working folder, in which Python has yet to find the script")
+        if folder is not None and (shadowed := shadowed_module(folder)):
+            refuse(f"importing {name} puts another module {shadowed} ahead of the script's own in sys.path")
+    if folder in sys.path:
+        sys.path.remove(folder)
+
+
+def fork_blanks(count: int) -> _socket.socket | None:
+    """Forks through a process that exits, so that the agent adopts them. Each returns its own line to the agent."""
+    finished, working = os.pipe()
+    middle = os.fork()
+    if middle:
+        os.close(working)
+        os.read(finished, 1)
+        os.close(finished)
+        os.waitpid(middle, 0)
+        return None
+    os.close(finished)
+    remove_mark_of_openmp()
+    if all(os.fork() for _ in range(count)):
+        os._exit(0)
+    ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    ours.setblocking(True)
+    line = _socket.socket(fileno=LINE)
+    line.setblocking(True)
+    rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, theirs.fileno().to_bytes(4, sys.byteorder))
+    line.sendmsg([FORKED + str(os.getpid()).encode()], [rights])
+    theirs.close()
+    # The number stays taken, so that none of the order's descriptors arrives there.
+    os.dup2(ours.fileno(), line.detach())
+    os.close(working)
+    return ours
+
+
+def take_order(line: _socket.socket, template: Template) -> Order:
+    try:
+        template.begin()
+        _, attached, _, _ = line.recvmsg(1, _socket.CMSG_SPACE(5 * 4))
+        if not attached:
+            os._exit(0)
+        order = Order(list(memoryview(attached[0][2]).cast("i")))
+        # A scheduler may have signalled every process, when this was no worker yet.
+        while signals.sigtimedwait(signals.sigpending(), 0):
+            pass
+        os.close(LINE)
+        template.follow(order)
+        line.send(READY)
+    except BaseException as error:
+        refuse(f"a forked process failed with {describe(error)}", line.fileno())
+    line.close()
+    return order
+
+
+def fork_workers(template: Template) -> None:
+    mask = signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
+    os.write(LINE, READY)
+    while not (line := fork_blanks(int(os.read(LINE, MESSAGE_LIMIT)))):
+        os.write(LINE, ALL_FORKED)
+    order = take_order(line, template)
+    signals.pthread_sigmask(signals.SIG_SETMASK, mask)
+    for stream, printed in enumerate(order.printed, 1):
+        while printed:
+            printed = printed[os.write(stream, printed) :]
+
+
+def serve(settings: str, agent: int) -> None:
+    """Returns only in a worker."""
+    server = os.getpid()
+    try:
+        os.set_inheritable(LINE, False)
+        modules, varying, arguments_vary = settings.split("\n")
+        importer = Importer(Differences(varying.split(","), bool(arguments_vary), refuse))
+        template = Template(agent, importer.seeds)
+        with FrozenHeap():
+            import_all(modules, importer)
+            template.complete()
+        fork_workers(template)
+    except BaseException as error:
+        # A worker leads its own session, and the agent already counts on it.
+        if os.getsid(0) != server:
+            raise
+        refuse(f"the fork server failed with {describe(error)}")

@@ -1,0 +1,83 @@
+#include "launcher/preload/fork_socket.hpp"
+
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+
+namespace idistrun::preload {
+namespace {
+
+constexpr std::size_t message_limit = 1024;
+
+// A count on a line of its own, and then for each field its size on a line and its bytes.
+std::string encode_fields(const std::vector<std::string>& fields) {
+  std::string text = std::to_string(fields.size()) + "\n";
+  for (const std::string& field : fields) text.append(std::to_string(field.size())).append("\n").append(field);
+  return text;
+}
+
+// In a file, since a command can be larger than any socket's buffer.
+process::Descriptor write_order(const process::Command& command, const std::string& out, const std::string& err) {
+  std::vector<std::string> cpus;
+  cpus.reserve(command.cpus.size());
+  for (const int cpu : command.cpus) cpus.push_back(std::to_string(cpu));
+  const std::string text = encode_fields(command.arguments) + encode_fields(command.environment) + encode_fields(cpus) +
+                           encode_fields({out, err});
+  process::Descriptor order(memfd_create("idistrun-order", MFD_CLOEXEC), "memfd_create");
+  if (pwrite(order.get(), text.data(), text.size(), 0) != std::ssize(text)) {
+    throw std::system_error(ENOMEM, std::generic_category(), "write");
+  }
+  return order;
+}
+
+}  // namespace
+
+process::Pipe open_fork_line() {
+  std::array<int, 2> ends{-1, -1};
+  socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data());
+  return {{ends[0], "socketpair"}, {ends[1], "socketpair"}};
+}
+
+std::optional<process::Parcel> receive_message(int line) { return process::receive_parcel(line, message_limit); }
+
+bool send_message(int line, const std::string& text, const std::vector<int>& attached) {
+  iovec data{const_cast<char*>(text.data()), text.size()};
+  msghdr header{.msg_iov = &data, .msg_iovlen = 1};
+  const std::size_t bytes = attached.size() * sizeof(int);
+  std::vector<char> control(CMSG_SPACE(bytes));
+  if (!attached.empty()) {
+    const cmsghdr rights{.cmsg_len = CMSG_LEN(bytes), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    std::memcpy(control.data(), &rights, sizeof rights);
+    std::memcpy(control.data() + CMSG_LEN(0), attached.data(), bytes);
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+  }
+  return sendmsg(line, &header, MSG_NOSIGNAL | MSG_DONTWAIT) == std::ssize(text);
+}
+
+std::optional<std::string> make_worker(const Blank& blank, const process::Command& command, const std::string& out,
+                                       const std::string& err, std::chrono::milliseconds patience) {
+  const process::Descriptor order = write_order(command, out, err);
+  std::vector attached{order.get(), command.input, command.output, command.error};
+  if (command.fourth >= 0) attached.push_back(command.fourth);
+  if (!send_message(blank.line.get(), "O", attached)) return "a forked process has died";
+  pollfd answer{.fd = blank.line.get(), .events = POLLIN};
+  while (poll(&answer, 1, static_cast<int>(patience.count())) < 0 && errno == EINTR) {
+  }
+  const auto message = receive_message(blank.line.get());
+  if (!message) {
+    // Its line is open, so the pid is still its own.
+    kill(blank.pid, SIGKILL);
+    return "a forked process does not answer";
+  }
+  if (message->text == "R") return std::nullopt;
+  return message->text.empty() ? "a forked process has died" : message->text.substr(1);
+}
+
+}  // namespace idistrun::preload

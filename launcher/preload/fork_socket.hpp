@@ -1,0 +1,34 @@
+// The agent's end of its lines to a fork server, and to the processes that this has forked. The other end is in
+// the Python beside this file. Both are the same version, so the protocol may change freely.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/process/descriptor.hpp"
+#include "launcher/process/local_socket.hpp"
+#include "launcher/process/spawn.hpp"
+
+namespace idistrun::preload {
+
+// Both of its ends read and write, and messages keep their bounds.
+process::Pipe open_fork_line();
+
+// Neither waits.
+std::optional<process::Parcel> receive_message(int line);
+bool send_message(int line, const std::string& text, const std::vector<int>& attached = {});
+
+// A child of ours that the server has forked, and that waits to be told which worker it is. It exits if `line` closes.
+struct Blank {
+  pid_t pid = 0;
+  process::Descriptor line;
+};
+
+// Does to the blank what spawn() does to a new process, and has it print `out` and `err` first. `command.arguments`
+// are the script's own, and `command.environment` is set on top of the server's. Returns what went wrong, or nothing.
+std::optional<std::string> make_worker(const Blank& blank, const process::Command& command, const std::string& out,
+                                       const std::string& err, std::chrono::milliseconds patience);
+
+}  // namespace idistrun::preload

@@ -1,0 +1,120 @@
+// Which hosts an ssh front calls, and when each launcher gets its order or is sent away. Pure: the front tells it what
+// has happened, and performs what advance() returns.
+//
+// A job of fixed size needs every host, so no launcher gets its order until all are ready. An elastic one starts with
+// those that are. Only its first launcher may gather a job. All later ones call launchers that are in it, so a front
+// never has two jobs.
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <optional>
+#include <set>
+#include <variant>
+
+#include "launcher/control/commands.hpp"
+#include "launcher/control/reports.hpp"
+
+namespace idistrun::remote {
+
+// Few enough for a jump host, whose sshd starts to drop callers at ten that have not logged in yet.
+inline constexpr int logins_at_once = 10;
+
+class Fleet {
+ public:
+  using Time = std::chrono::steady_clock::time_point;
+  using Node = job::FrontSpec::Node;
+
+  struct Call {
+    int carrier = 0;
+    Node node;
+  };
+  struct Instruct {
+    int carrier = 0;
+    job::Order order;
+  };
+  // The launcher gets TERM, and leaves the job.
+  struct Dismiss {
+    int carrier = 0;
+  };
+  // The launcher has no workers, and its carrier is killed.
+  struct Drop {
+    int carrier = 0;
+  };
+  struct Warn {
+    std::string text;
+  };
+  // The job can no longer start.
+  struct Fail {
+    std::string text;
+  };
+  using Action = std::variant<Call, Instruct, Dismiss, Drop, Warn, Fail>;
+
+  Fleet(const job::FrontSpec& spec, Time now);
+
+  void list(std::vector<Node> hosts) { listed_ = std::move(hosts); }
+  void ready(int carrier, const control::Whereabouts& whereabouts);
+  void hear(int carrier, const control::Report& report, Time now);
+  // `errors` is what the carrier wrote before it had an order.
+  void ended(int carrier, int code, std::string_view errors, Time now);
+
+  // No more hosts are called, and no more orders given.
+  void close() { is_closed_ = true; }
+  // For when the job has its verdict: those that never had workers may wait for it in vain.
+  void drop_idle();
+
+  std::vector<Action> advance(Time now);
+
+  bool is_logging_in() const { return count(Stage::logging_in) > 0; }
+  // Whether no launcher is left that could yet bring a result.
+  bool is_spent() const;
+
+ private:
+  enum class Stage { logging_in, ready, ordered, joined };
+
+  struct Launcher {
+    Node node;
+    Stage stage = Stage::logging_in;
+    Time since;
+    control::Whereabouts whereabouts;
+    int workers = 0;  // 0 while it is for the node to count them
+    bool has_run = false;
+    bool is_leaving = false;  // at our wish
+    bool is_kept = false;     // though no longer listed
+    std::string complaint;
+  };
+  struct Penalty {
+    int failures = 0;
+    Time until;
+  };
+
+  int count(Stage stage) const;
+  bool suffices(const std::vector<const Launcher*>& launchers, int least_workers) const;
+  void penalize(const Launcher& launcher, const std::string& reason, Time now);
+  void drop(int carrier);
+  void drop_overdue(Time now);
+  void release_unlisted(Time now);
+  bool call_hosts(Time now);
+  void found_job(bool has_called_all, Time now);
+  void wait_for_hosts(Time now);
+  void instruct(int carrier, Time now);
+  std::string who_is_logging_in() const;
+
+  const job::FrontSpec& spec_;
+  const job::RendezvousSpec& bounds_;
+  Time began_;
+  Time next_reminder_;
+  std::vector<Node> listed_;
+  std::map<int, Launcher> launchers_;         // by carrier, while that runs
+  std::map<std::string, Penalty> penalties_;  // by host
+  std::optional<int> founder_;                // the carrier of the launcher that gathers the first generation
+  std::optional<int> coordinator_;
+  std::optional<Time> sufficed_;
+  std::vector<Action> actions_;
+  int carriers_ = 0;
+  int orders_ = 0;
+  bool has_started_ = false;
+  bool is_closed_ = false;
+};
+
+}  // namespace idistrun::remote

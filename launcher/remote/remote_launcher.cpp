@@ -1,0 +1,284 @@
+#include "launcher/remote/remote_launcher.hpp"
+
+#include <fmt/format.h>
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/post.hpp>
+#include <utility>
+
+#include "launcher/events/journal.hpp"
+#include "launcher/input/input_source.hpp"
+#include "launcher/output/message.hpp"
+#include "launcher/process/signal_watch.hpp"
+#include "launcher/process/spawn.hpp"
+#include "launcher/remote/fleet.hpp"
+#include "launcher/remote/host_discovery.hpp"
+#include "launcher/remote/outcome.hpp"
+#include "launcher/remote/process_pool.hpp"
+#include "rendezvous/session/liveness.hpp"
+#include "runtime/base/exit_codes.hpp"
+
+namespace idistrun::remote {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+using control::Frame;
+using control::Report;
+
+constexpr auto hang_up_patience = 3s;
+
+class Front {
+ public:
+  Front(const boost::asio::any_io_executor& executor, const job::FrontSpec& spec, const std::string& version,
+        process::AgentLines lines)
+      : executor_(executor),
+        spec_(spec),
+        outlets_(executor, [this](const std::string& text) { journal_.warn(text); }),
+        journal_(spec.first, outlets_, -1),
+        carriers_(executor, outlets_, spec, version, open_files_,
+                  {.ready = std::bind_front(&Front::on_ready, this),
+                   .report = std::bind_front(&Front::hear, this),
+                   .ended = std::bind_front(&Front::conclude, this)}),
+        outcome_(spec),
+        input_(executor,
+               [this](int carrier, const control::Input& input) { carriers_.send(carrier, control::as_frame(input)); }),
+        alarm_(executor, [this] { beat(); }),
+        signals_(executor, std::move(lines),
+                 {.signal = [this](int signal, bool /*delivered*/) { on_signal(signal); },
+                  .guardian_died = [this] { abandon(); }}) {}
+
+  void start() {
+    if (spec_.uses_srun()) {
+      carriers_.start_srun();
+      perform(Fleet::Instruct{0, spec_.order});
+    } else {
+      fleet_.emplace(spec_, Clock::now());
+    }
+    if (spec_.discovery) {
+      discovery_.emplace(executor_, outlets_, spec_, open_files_,
+                         HostDiscovery::Handlers{.listed = std::bind_front(&Front::on_list, this),
+                                                 .failed = std::bind_front(&Front::on_bad_list, this)});
+    }
+    beat();
+  }
+
+ private:
+  // A failed login lets those under way report theirs.
+  void advance() {
+    if (ending_) return;
+    if (fleet_) {
+      if (outcome_.is_doomed()) fleet_->close();
+      for (const Fleet::Action& action : fleet_->advance(Clock::now())) {
+        std::visit([this](const auto& each) { perform(each); }, action);
+      }
+    }
+    const bool is_spent = fleet_ ? fleet_->is_spent() : carriers_.is_empty();
+    if (is_spent || (outcome_.is_doomed() && !(fleet_ && fleet_->is_logging_in()))) hang_up();
+  }
+
+  void perform(const Fleet::Call& action) {
+    if (!action.node.is_local) journal_.detail("starting on " + action.node.host.name + " through ssh");
+    try {
+      carriers_.call(action.carrier, action.node);
+    } catch (const std::system_error& error) {
+      // That must not end a job which runs on other hosts.
+      boost::asio::post(executor_, [this, carrier = action.carrier, reason = process::explain(error)] {
+        conclude(carrier, idist::exit_codes::launcher_failure, reason);
+      });
+    }
+  }
+  void perform(const Fleet::Instruct& action) {
+    carriers_.send_order(action.carrier, action.order);
+    has_sent_orders_ = true;
+  }
+  void perform(const Fleet::Dismiss& action) { carriers_.send(action.carrier, {Frame::Kind::signal, {char{SIGTERM}}}); }
+  void perform(const Fleet::Drop& action) { carriers_.drop(action.carrier); }
+  void perform(const Fleet::Warn& action) { journal_.warn(action.text); }
+  void perform(const Fleet::Fail& action) { outcome_.fail(action.text); }
+
+  void on_list(std::vector<job::FrontSpec::Node> hosts) {
+    fleet_->list(std::move(hosts));
+    advance();
+  }
+
+  void on_bad_list(const std::string& reason, bool is_first_run, int exit_code) {
+    is_first_run ? outcome_.fail(reason, exit_code) : journal_.warn(reason + "; its last list stays in force");
+    advance();
+  }
+
+  void on_ready(int carrier, const control::Whereabouts& whereabouts) {
+    if (fleet_) fleet_->ready(carrier, whereabouts);
+    advance();
+  }
+
+  void hear(int carrier, const Report& report) {
+    if (report.kind == Report::Kind::intake) {
+      if (const auto intake = control::decode_intake(report.text)) input_.hear(report.node, carrier, *intake);
+      return;
+    }
+    if (report.kind == Report::Kind::parting) {
+      // Several at a time, since srun copies each frame to every node.
+      if (parting_.empty()) boost::asio::post(executor_, [this] { release(); });
+      parting_ += fmt::format(" {} ", report.node);
+      return;
+    }
+    if (fleet_) fleet_->hear(carrier, report, Clock::now());
+    if (const auto message = outcome_.hear(report, carrier); message && !ending_) journal_.say(*message);
+    if (outcome_.is_doomed()) advance();
+  }
+
+  // Their report may have overtaken the last of their stdout, so there must be room for that.
+  void release() {
+    const bool is_full = outlets_.out().writer().is_full() || outlets_.err().writer().is_full();
+    if (parting_.empty() || (is_full && !interrupted_)) return;
+    carriers_.expect_end();
+    carriers_.send_to_ordered({Frame::Kind::release, std::exchange(parting_, {})});
+  }
+
+  void on_signal(int signal) {
+    if (signal == SIGCHLD) return reap();
+    const bool stops = spec_.first.stop_signals.contains(signal);
+    if (stops) {
+      outlets_.hear_stop_signal(signal);
+      const bool kills = std::exchange(interrupted_, true) && signal == SIGINT;
+      const auto patience = kills ? cli::Duration(2 * hang_up_patience) : spec_.first.grace + node_timeout();
+      give_up_at_ = std::min(give_up_at_, Clock::now() + patience);
+    }
+    if (stops && finished_) return;
+    if (stops && !outcome_.has_started()) {
+      outcome_.interrupt(signal);
+      return hang_up();
+    }
+    if (signal == SIGUSR1 && !outcome_.has_started()) {
+      outcome_.pause();
+      if (!has_sent_orders_) return hang_up();
+      // Workers may be running whose node's report is still on its way.
+      pause_by_ = std::min(pause_by_, Clock::now() + hang_up_patience);
+      if (fleet_) fleet_->close();
+    }
+    if (stops && fleet_) fleet_->close();
+    if (!has_sent_orders_ || signal == SIGWINCH) return;
+    // The job passes those on by itself, and would take a copy that a slow link brings for a second signal.
+    // But in an elastic job, no one node is sure to be there.
+    const bool once = !stops && signal != SIGTSTP && signal != SIGCONT && !spec_.first.rendezvous.is_elastic;
+    carriers_.send_to_ordered({once ? Frame::Kind::signal_first : Frame::Kind::signal, {static_cast<char>(signal)}});
+  }
+
+  void reap() {
+    while (const auto exit = process::reap_one()) {
+      if (!discovery_ || !discovery_->take(*exit)) carriers_.take(*exit);
+    }
+  }
+
+  void conclude(int carrier, int code, const std::string& errors) {
+    if (ending_) return carriers_.is_empty() && !finished_ ? finish() : void();
+    if (fleet_) fleet_->ended(carrier, code, errors, Clock::now());
+    if (has_sent_orders_) {
+      if (const auto warning = outcome_.carrier_ended(carrier, code)) journal_.warn(*warning);
+    }
+    advance();
+  }
+
+  cli::Duration node_timeout() const { return spec_.first.rendezvous.node_timeout; }
+
+  void beat() {
+    const auto now = Clock::now();
+    alarm_.set(now + membership::Liveness(node_timeout()).interval());
+    if (ending_) return now < *ending_ ? void() : carriers_.kill_all();
+    if (now > pause_by_ && !outcome_.has_started()) return hang_up();
+    release();
+    // A node that is stuck may keep its carrier alive. But while our reader is behind, any node may be waiting for it.
+    const bool is_behind = outlets_.is_holding_back() || !parting_.empty();
+    if (!outcome_.has_failed() || is_behind) failed_since_ = now;
+    if (!outcome_.has_verdict() || is_behind) over_since_ = now;
+    if (fleet_ && spec_.first.rendezvous.is_elastic && now > over_since_ + hang_up_patience) fleet_->drop_idle();
+    if (now > give_up_at_ || now > failed_since_ + node_timeout()) {
+      outcome_.give_up();
+      return hang_up();
+    }
+    carriers_.beat();
+    advance();
+  }
+
+  void hang_up() {
+    if (ending_) return;
+    ending_ = Clock::now() + hang_up_patience;
+    if (discovery_) discovery_->stop();
+    carriers_.hang_up();
+    if (carriers_.is_empty()) finish();
+  }
+
+  // Killing srun at once would leave its tasks to notice the silence, a minute later.
+  void abandon() {
+    abandoned_ = true;
+    hang_up();
+    if (finished_) finish();
+  }
+
+  void finish() {
+    input_.stop();
+    if (abandoned_) {
+      process::kill_descendants(process::kill_patience);
+      std::exit(idist::exit_codes::launcher_failure);
+    }
+    finished_ = outcome_.result();
+    alarm_.set(std::nullopt);
+    if (!finished_->text.empty()) journal_.say(finished_->text, true);
+    journal_.close(finished_->code, [](int code) { std::exit(code); });
+  }
+
+  boost::asio::any_io_executor executor_;
+  const job::FrontSpec& spec_;
+  rlimit open_files_ = process::raise_open_file_limit();
+  output::Outlets outlets_;
+  events::Journal journal_;
+  CarrierPool carriers_;
+  Outcome outcome_;
+  std::optional<Fleet> fleet_;  // for ssh
+  std::optional<HostDiscovery> discovery_;
+  input::InputSource input_;
+  net::Alarm alarm_;
+  process::SignalWatch signals_;
+  std::string parting_;  // the payload of the next release
+  bool has_sent_orders_ = false;
+  bool interrupted_ = false;
+  bool abandoned_ = false;
+  Clock::time_point failed_since_ = Clock::now();
+  Clock::time_point over_since_ = Clock::now();
+  Clock::time_point give_up_at_ = Clock::time_point::max();
+  Clock::time_point pause_by_ = Clock::time_point::max();
+  std::optional<Clock::time_point> ending_;  // when carriers that are still there get killed
+  std::optional<Outcome::Result> finished_;
+};
+
+}  // namespace
+
+void run_front(const job::FrontSpec& spec, const std::string& version, process::AgentLines lines) {
+  std::optional<boost::asio::io_context> loop;
+  std::optional<Front> front;
+  try {
+    loop.emplace(1);
+    front.emplace(loop->get_executor(), spec, version, std::move(lines));
+    front->start();
+    loop->run();
+  } catch (const std::exception& error) {
+    output::complain(process::explain(error));
+  }
+  std::exit(idist::exit_codes::launcher_failure);
+}
+
+std::string describe_carriers(const job::FrontSpec& spec) {
+  std::string text;
+  if (spec.uses_srun()) {
+    for (const auto& [name, value] : control::srun_variables(spec)) text += fmt::format("{}={} ", name, value);
+    return "started by: " + text + cli::shell_line(control::srun_command(spec, own_path(), "...")) + "\n";
+  }
+  for (const job::FrontSpec::Node& node : spec.nodes) {
+    const std::string command = cli::shell_line(control::ssh_command(spec, node.host, "..."));
+    text += fmt::format("{} is started {}\n", node.host.name, node.is_local ? "here" : "by: " + command);
+  }
+  return text;
+}
+
+}  // namespace idistrun::remote

@@ -1,0 +1,18 @@
+// The launcher that stands for a whole job: it starts one on each node through ssh or srun, passes them its signals
+// and input, and shows their output and one verdict. It takes no part in their rendezvous.
+#pragma once
+
+#include <string>
+
+#include "launcher/job/remote_spec.hpp"
+#include "launcher/process/guardian.hpp"
+
+namespace idistrun::remote {
+
+// Exits with the job's code, and never unwinds, for the same reason as run_agent.
+[[noreturn]] void run_front(const job::FrontSpec& spec, const std::string& version, process::AgentLines lines);
+
+// The commands that it would run, for --dry-run.
+std::string describe_carriers(const job::FrontSpec& spec);
+
+}  // namespace idistrun::remote

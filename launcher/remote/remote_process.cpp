@@ -1,0 +1,103 @@
+#include "launcher/remote/remote_process.hpp"
+
+#include <boost/asio/post.hpp>
+#include <boost/asio/write.hpp>
+#include <utility>
+
+namespace idistrun::remote {
+
+Carrier::Carrier(const Site& site, int number, process::Command command)
+    : site_(site), number_(number), input_(site.executor), sieve_(site.mark) {
+  process::Pipe in = process::open_pipe(), out = process::open_pipe(), err = process::open_pipe();
+  command.input = in.read_end.get();
+  command.output = out.write_end.get();
+  command.error = err.write_end.get();
+  pid_ = process::spawn(command);
+  input_.assign(in.write_end.release());
+  const auto relay = [&](process::Descriptor pipe, output::Console& console, auto sift) {
+    auto made = std::make_shared<output::Relay>(
+        site.executor, site.outlets, std::move(pipe),
+        output::Relay::Plan{.console = &console, .prompts = site.prompts, .sift = std::bind_front(sift, this)});
+    made->start();
+    return made;
+  };
+  out_ = relay(std::move(out.read_end), site.outlets.out(), &Carrier::sift_output);
+  err_ = relay(std::move(err.read_end), site.outlets.err(), &Carrier::sift_errors);
+}
+
+void Carrier::send_bytes(std::string bytes) {
+  if (!input_.is_open()) return;
+  outbox_.push_back(std::move(bytes));
+  if (outbox_.size() == 1) write();
+}
+
+void Carrier::send(const control::Frame& frame) {
+  // Any bytes will do for a heartbeat, so they need not pile up behind a link that is down.
+  if (frame.kind != control::Frame::Kind::heartbeat || outbox_.empty()) send_bytes(encode(frame));
+}
+
+void Carrier::send_order(const job::Order& order) {
+  ordered_ = true;
+  send({control::Frame::Kind::order, control::encode(order)});
+}
+
+void Carrier::hang_up() {
+  boost::system::error_code ignored;
+  input_.close(ignored);
+}
+
+void Carrier::expect_end() {
+  out_->drain();
+  err_->drain();
+}
+
+void Carrier::finish() {
+  hang_up();
+  for (const auto& relay : {out_, err_}) {
+    relay->drain();
+    relay->close();
+  }
+}
+
+std::string Carrier::sift_output(std::string_view bytes) {
+  if (ordered_) return std::string(bytes);
+  constexpr std::size_t longest_early_line = 1024;
+  for (const char c : bytes) {
+    if (c != '\n') {
+      if (early_line_.size() < longest_early_line) early_line_ += c;
+      continue;
+    }
+    const std::string line = std::exchange(early_line_, {});
+    if (line == control::wants_binary && !std::exchange(sent_binary_, true)) send_bytes(site_.binary.content);
+    if (line.starts_with(control::is_ready) && !std::exchange(ready_, true)) {
+      const auto whereabouts = control::parse_whereabouts(std::string_view(line).substr(control::is_ready.size()));
+      boost::asio::post(site_.executor, [this, whereabouts] { site_.ready(number_, whereabouts); });
+    }
+  }
+  return {};
+}
+
+std::string Carrier::sift_errors(std::string_view bytes) {
+  if (!ordered_) {
+    early_errors_.add(bytes);
+    return {};
+  }
+  std::vector<control::Report> reports;
+  std::string plain = sieve_.sift(bytes, reports);
+  // After the bytes that came before them.
+  for (auto& report : reports) {
+    boost::asio::post(site_.executor, [this, report = std::move(report)] { site_.report(number_, report); });
+  }
+  return plain;
+}
+
+void Carrier::write() {
+  boost::asio::async_write(input_, boost::asio::buffer(outbox_.front()),
+                           [this](boost::system::error_code error, std::size_t /*size*/) {
+                             if (error) return hang_up();
+                             outbox_.pop_front();
+                             if (!outbox_.empty()) write();
+                           });
+}
+
+}  // namespace idistrun::remote

@@ -1,0 +1,69 @@
+// One process that carries launchers to nodes for a front: an ssh, an srun, or for this machine the launcher itself.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+
+#include "launcher/control/commands.hpp"
+#include "launcher/control/frames.hpp"
+#include "launcher/control/reports.hpp"
+#include "launcher/output/relay.hpp"
+#include "launcher/process/spawn.hpp"
+
+namespace idistrun::remote {
+
+// Must live as long as the event loop runs. Until its order is sent, it keeps what it reads off the console.
+class Carrier {
+ public:
+  struct Site {
+    boost::asio::any_io_executor executor;
+    output::Outlets& outlets;
+    const control::Binary& binary;
+    std::string mark;
+    bool prompts = false;
+    std::function<void(int carrier, const control::Whereabouts& whereabouts)> ready;
+    std::function<void(int carrier, const control::Report& report)> report;
+  };
+
+  // Fills in the command's descriptors. Throws std::system_error.
+  Carrier(const Site& site, int number, process::Command command);
+
+  pid_t pid() const { return pid_; }
+  bool is_logged_in() const { return ready_ || ordered_; }
+  std::string early_errors() const { return early_errors_.text(); }
+  bool is_ordered() const { return ordered_; }
+
+  void send_bytes(std::string bytes);
+  void send(const control::Frame& frame);
+  void send_order(const job::Order& order);
+
+  // The launchers at the other end then kill their workers, and exit.
+  void hang_up();
+
+  // Gives its output the room of a stream that is ending.
+  void expect_end();
+
+  // For when the process has ended.
+  void finish();
+
+ private:
+  std::string sift_output(std::string_view bytes);
+  std::string sift_errors(std::string_view bytes);
+  void write();
+
+  const Site& site_;
+  int number_;
+  boost::asio::posix::stream_descriptor input_;
+  std::deque<std::string> outbox_;  // the first is being written
+  std::shared_ptr<output::Relay> out_, err_;
+  pid_t pid_ = 0;
+  bool ready_ = false;
+  bool ordered_ = false;
+  bool sent_binary_ = false;
+  std::string early_line_;
+  output::Tail early_errors_;
+  control::ReportSieve sieve_;
+};
+
+}  // namespace idistrun::remote

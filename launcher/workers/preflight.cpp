@@ -1,0 +1,102 @@
+#include "launcher/workers/preflight.hpp"
+
+#include <fmt/format.h>
+#include <sys/statvfs.h>
+
+#include <boost/asio/steady_timer.hpp>
+#include <utility>
+
+#include "runtime/base/exit_codes.hpp"
+
+namespace idistrun::workers {
+namespace {
+
+using boost::asio::ip::tcp;
+using boost::system::error_code;
+
+// All others in a small job, and a cost that stays linear in a large one.
+constexpr int nodes_called = 8;
+constexpr std::chrono::seconds call_patience{10};
+constexpr std::uint64_t scarce_shared_mebibytes = 256;
+
+job::Obstacle failed_check(const std::string& reason) {
+  return {idist::exit_codes::launcher_failure, "--check failed: " + reason};
+}
+
+}  // namespace
+
+Preflight::Preflight(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, job::Seat seat,
+                     events::Journal& journal, Done done)
+    : spec_(spec), seat_(std::move(seat)), journal_(journal), done_(std::move(done)), port_(executor) {}
+
+// The store's handlers need no owner of their own, since finish() closes it.
+void Preflight::run(const std::string& own_address) {
+  report_resources();
+  const tcp::endpoint endpoint(boost::asio::ip::make_address(own_address), 0);
+  port_.open(endpoint.protocol());
+  port_.bind(endpoint);
+  port_.listen();
+  store_ = services::Client::connect(port_.get_executor(), seat_.store_address, seat_.store_port,
+                                     [this](const std::string& reason) { finish(failed_check(reason)); });
+  store_->set(fmt::format("check/{}", seat_.node_rank),
+              fmt::format("{} {} {}", own_address, port_.local_endpoint().port(), spec_.hostname));
+  store_->barrier("check/listening", seat_.node_count, [this] {
+    const int count = unanswered_ = std::min(nodes_called, seat_.node_count - 1);
+    if (count == 0) pass();
+    for (int step = 1; step <= count; ++step) {
+      store_->get(fmt::format("check/{}", (seat_.node_rank + step) % seat_.node_count),
+                  [this](const std::string& card) { call(card); });
+    }
+  });
+}
+
+void Preflight::finish(const std::optional<job::Obstacle>& obstacle) {
+  if (!done_) return;
+  store_->close();
+  std::exchange(done_, nullptr)(obstacle);
+}
+
+void Preflight::report_resources() {
+  struct statvfs space{};
+  const std::uint64_t mebibytes = statvfs("/dev/shm", &space) == 0 ? space.f_bavail * space.f_frsize >> 20 : 0;
+  const int gpus = spec_.check->gpus;
+  journal_.inform(fmt::format("check: {} is present; GPUs: {}, workers: {}; {} MiB of shared memory free",
+                              spec_.check->program, gpus, spec_.workers, mebibytes));
+  if (gpus > 0 && gpus < spec_.workers) {
+    journal_.warn("check: there are fewer GPUs than workers, which NCCL refuses; try --nproc-per-node gpu");
+  }
+  if (mebibytes < scarce_shared_mebibytes) {
+    journal_.warn("check: that is little shared memory for NCCL and data loaders; enlarge /dev/shm, as by --shm-size");
+  }
+}
+
+void Preflight::call(const std::string& card) {
+  std::vector<std::string> words = cli::split(card, ' ');
+  words.resize(3);
+  error_code error;
+  const tcp::endpoint endpoint(boost::asio::ip::make_address(words[0], error),
+                               cli::parse_integer(words[1], 1, 65535).value_or(0));
+  if (error) return finish(failed_check("another node's address is malformed"));
+
+  const auto socket = std::make_shared<tcp::socket>(port_.get_executor());
+  const auto patience = std::make_shared<boost::asio::steady_timer>(port_.get_executor(), call_patience);
+  patience->async_wait([socket](error_code ignored) { socket->close(ignored); });
+  socket->async_connect(endpoint, [this, self = shared_from_this(), patience, words](error_code failure) {
+    if (!done_) return;
+    if (failure) {
+      const std::string reason = failure == boost::asio::error::operation_aborted ? "no answer" : failure.message();
+      return finish(
+          failed_check(fmt::format("cannot reach {} at {}, port {}: {}; workers need all ports open between the nodes",
+                                   words[2], words[0], words[1], reason)));
+    }
+    reached_ += (reached_.empty() ? "" : ", ") + words[2];
+    if (--unanswered_ == 0) pass();
+  });
+}
+
+void Preflight::pass() {
+  if (!reached_.empty()) journal_.inform(fmt::format("check: {} reaches {}", seat_.interface, reached_));
+  store_->barrier("check/passed", seat_.node_count, [this] { finish(std::nullopt); });
+}
+
+}  // namespace idistrun::workers

@@ -1,0 +1,65 @@
+#include "launcher/workers/stay_behind.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <filesystem>
+#include <string>
+#include <utility>
+
+#include "launcher/output/message.hpp"
+#include "launcher/process/guardian.hpp"
+
+namespace idistrun::workers {
+
+StayBehind::StayBehind(const job::JobSpec& spec, output::Outlets& outlets, events::Journal& journal,
+                       std::vector<std::shared_ptr<output::Relay>> relays)
+    : spec_(spec), outlets_(outlets), relays_(std::move(relays)) {
+  for (const auto& relay : relays_) relay->hold();
+  const std::string names = process::name_processes(process::descendants());
+  if (names.empty()) return;
+  if (spec_.front && std::ranges::any_of(relays_, &output::Relay::is_open)) open_sequel();
+  journal.warn(fmt::format("left running: {}; {}--no-keep-descendants ends such processes with the job",
+                           output::one_line(names), sequel_ ? "any more output goes to " + sequel_path_ + "; " : ""));
+}
+
+void StayBehind::open_sequel() {
+  std::error_code error;
+  const std::filesystem::path folder = std::filesystem::temp_directory_path(error);
+  sequel_path_ = (error ? "/tmp" : folder) / "idistrun-output-XXXXXX";
+  if (const int file = mkostemp(sequel_path_.data(), O_CLOEXEC | O_APPEND); file >= 0) sequel_ = {file, "mkostemp"};
+}
+
+void StayBehind::begin(int code) {
+  code_ = code;
+  has_begun_ = true;
+  dup2(null_.get(), STDIN_FILENO);
+  let_go();
+  for (const auto& relay : relays_) relay->resume([this] { outlets_.flush([this] { let_go(); }); });
+  process::dismiss_guardian(code_);
+}
+
+void StayBehind::end() {
+  outlets_.flush([this] { std::exit(code_); });
+}
+
+// Whoever reads our stdout or stderr waits for its end, so each is kept only while something can still write to it.
+void StayBehind::let_go() {
+  if (std::ranges::none_of(relays_, &output::Relay::is_open)) {
+    if (sequel_ && lseek(sequel_.get(), 0, SEEK_END) == 0) unlink(sequel_path_.c_str());
+    process::dismiss_guardian(code_);
+    std::exit(code_);
+  }
+  for (const auto& [descriptor, console] :
+       {std::pair(STDOUT_FILENO, &outlets_.out()), std::pair(STDERR_FILENO, &outlets_.err())}) {
+    const auto writes_there = [&target = *console](const auto& relay) { return relay->writes_to(target); };
+    if (spec_.front || std::ranges::none_of(relays_, writes_there)) {
+      dup2(sequel_ ? sequel_.get() : null_.get(), descriptor);
+    }
+  }
+}
+
+}  // namespace idistrun::workers

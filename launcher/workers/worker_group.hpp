@@ -1,0 +1,131 @@
+// This node's workers, one generation at a time, and whatever they start.
+//
+//   idle -> running -> lingering -> terminating -> killing -> idle
+//                         '--> sparing --^
+//
+// Once the workers have exited, what they left behind gets a moment to finish, then TERM, then KILL. After their
+// success it is spared, until a stop. A generation is reported gone only when no descendant is left. The fork server
+// belongs to no generation.
+// worker_group.cpp starts, signals and reaps the workers, and worker_group_ending.cpp brings a generation to its end.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "launcher/diagnosis/evidence.hpp"
+#include "launcher/process/dead_man_switch.hpp"
+#include "launcher/process/oom_watch.hpp"
+#include "launcher/workers/worker_start.hpp"
+
+namespace idistrun::workers {
+
+class WorkerGroup {
+ public:
+  // Each may be called from inside a call to the group.
+  struct Handlers {
+    std::function<void(bool certain)> failed;
+    // If something `lingers`, it is called again once that is gone too.
+    std::function<void(const std::string& evidence, bool lingers)> gone;
+    std::function<void()> began_mpi;
+  };
+
+  WorkerGroup(Site site, Handlers handlers);
+
+  // With an `obstacle`, it fails at once for that reason.
+  void launch(const job::Seat& seat, const std::optional<job::Obstacle>& obstacle = std::nullopt);
+  // Each worker of the next generation gets SIGUSR1 once it has a handler.
+  void repeat_pause_signal() { owes_pause_signal_ = true; }
+  void stop(int signal, bool delivered);
+  void reap();
+  // For a failure that no exit shows. Ignored once the workers are being stopped.
+  void fail(diagnosis::Finding finding);
+
+  // Makes sure that every worker that runs is among those below.
+  void catch_up();
+  // The last generation's, by local rank.
+  const std::vector<StartedWorker>& started() const { return started_; }
+  bool is_alive(pid_t pid) const { return alive_.contains(pid); }
+  std::optional<int> rank_in_mpi_init() const { return pmi_ ? pmi_->waiting_rank() : std::nullopt; }
+  bool is_idle() const { return phase_ == Phase::idle; }
+  bool is_stopping() const { return is_stopping_; }
+
+  void signal_workers(int signal);
+  // The workers have had a signal, from whomever, that does not end the job.
+  void note_signal(int signal);
+  void suspend(bool is_suspended);
+  void resize_terminals();
+
+  // Lets what was spared outlive us. Returns the streams that it may still write to.
+  const std::vector<std::shared_ptr<output::Relay>>& release_leftovers();
+  // Kills every descendant, for an agent that cannot go on.
+  void abort();
+  void remove_scratch() { logs_.close(); }
+
+ private:
+  using Time = net::Alarm::Time;
+  enum class Phase { idle, running, lingering, sparing, terminating, killing };
+  struct Worker {
+    StartedWorker started;
+    diagnosis::Observation seen;
+    int seen_ready = 0;  // how often in a row, for the signal that it is owed
+    // A wrapper script has died of SIGUSR1, and the programs that it started, which know how to save, stand for it.
+    std::set<pid_t> savers;
+    process::Exit outcome;
+  };
+
+  void adopt(const StartedWorker& worker);
+  void end_startup(Startup::Result result);
+  bool cut_startup(int signal);
+  void pay_pause_signal();
+  void signal_groups(int signal) const;
+  static diagnosis::LeftBehind collect(const StartedWorker& worker);
+  bool hand_over_to_savers(Worker& worker, const process::Exit& exit) const;
+  void follow_savers(const process::Exit& exit);
+  void conclude(pid_t pid, const process::Exit& exit);
+  void report(diagnosis::Finding finding);
+  std::vector<process::Descendant> descendants() const;
+  bool has_leftovers() const;
+  void advance();
+  void on_alarm();
+  void report_stragglers();
+  void spare_leftovers();
+  void terminate_leftovers();
+  void kill_all(bool after_grace);
+  void give_up();
+  void close_services();
+  void finish();
+
+  Site site_;
+  Handlers handlers_;
+  LogFolder logs_;
+  process::Spawner spawner_;
+  net::Alarm alarm_;
+  net::Alarm handler_alarm_;
+
+  Phase phase_ = Phase::idle;
+  std::shared_ptr<Startup> startup_;  // nothing is reaped meanwhile, since a pid may not be known yet
+  int first_rank_ = 0;
+  std::vector<StartedWorker> started_;
+  std::map<pid_t, Worker> alive_;
+  std::set<pid_t> groups_;  // and sessions, of all this generation's workers
+  std::deque<process::DeadManSwitch> switches_;
+  std::vector<std::shared_ptr<output::Relay>> relays_;
+  std::shared_ptr<services::PmiServer> pmi_;
+  std::optional<process::OomWatch> oom_;
+  diagnosis::Evidence evidence_;
+  std::set<int> passed_on_;  // the signals that do not stop the job
+  bool owes_pause_signal_ = false;
+  bool sent_pause_signal_ = false;  // to the workers alone, where a scheduler signals their children too
+  bool is_suspended_ = false;
+  int stop_signal_ = 0;
+  bool is_stopping_ = false;  // the job is, even if no worker is left here
+  std::optional<Time> grace_end_;
+};
+
+}  // namespace idistrun::workers

@@ -1,0 +1,202 @@
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "launcher/diagnosis/quantities.hpp"
+#include "launcher/process/guardian.hpp"
+#include "launcher/workers/worker_group.hpp"
+#include "runtime/base/signal_names.hpp"
+
+namespace idistrun::workers {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+// Long enough for a `tee` or a resource tracker to see its pipe close and tidy up.
+constexpr auto linger_time = 250ms;
+constexpr auto leftover_grace = 1s;
+constexpr auto stragglers_reported_after = 3s;
+
+}  // namespace
+
+void WorkerGroup::stop(int signal, bool delivered) {
+  is_stopping_ = true;
+  const bool was_starting = cut_startup(signal);
+  // A worker that has ended already did not end because of us.
+  if (!delivered) reap();
+  if (phase_ == Phase::idle || phase_ == Phase::killing) return;
+  for (auto& [_, worker] : alive_) {
+    if (worker.seen.stop_signal == 0) worker.seen.at_stop = collect(worker.started);
+    worker.seen.stop_signal = signal;
+  }
+  if (signal == SIGKILL) return kill_all(false);
+  stop_signal_ = signal;
+  if (!delivered || was_starting) signal_groups(signal);
+  signal_groups(SIGCONT);  // or a stopped process would never see the first
+  if (!grace_end_) grace_end_ = Clock::now() + site_.spec.grace;
+  if (phase_ == Phase::running) alarm_.set(std::min(*grace_end_, Clock::now() + stragglers_reported_after));
+  if (phase_ != Phase::sparing) return;
+  phase_ = Phase::lingering;
+  alarm_.set(std::min(*grace_end_, Clock::now() + linger_time));
+}
+
+std::vector<process::Descendant> WorkerGroup::descendants() const {
+  return process::descendants(site_.fork_server.own());
+}
+
+// The kernel's answer is cheaper, and does not depend on /proc.
+bool WorkerGroup::has_leftovers() const {
+  return site_.fork_server.is_running() ? !descendants().empty() : process::has_children();
+}
+
+// The savers are the topmost processes of the worker's session that handle the signal. The shells above them get it
+// too, so that the savers become our children, and no script goes on to its next step as if training were done.
+bool WorkerGroup::hand_over_to_savers(Worker& worker, const process::Exit& exit) const {
+  if (exit.signal != SIGUSR1 || is_stopping_) return false;
+  std::map<pid_t, pid_t> parent_of;
+  std::set<pid_t> shells;
+  for (const process::Descendant& process : descendants()) {
+    if (process.session != exit.pid || (process.parent != getpid() && !parent_of.contains(process.parent))) continue;
+    if (!process.handles(SIGUSR1)) {
+      parent_of[process.pid] = process.parent;
+      continue;
+    }
+    worker.savers.insert(process.pid);
+    for (pid_t above = process.parent; above != getpid(); above = parent_of.at(above)) shells.insert(above);
+  }
+  if (worker.savers.empty()) return false;
+
+  const bool scheduler_sent_it = worker.seen.was_asked_to_pause && !sent_pause_signal_;
+  for (const pid_t shell : shells) kill(shell, SIGUSR1);
+  if (!scheduler_sent_it) {
+    for (const pid_t saver : worker.savers) kill(saver, SIGUSR1);
+  }
+  worker.seen.notice = SIGUSR1;
+  worker.seen.was_asked_to_pause = true;
+  worker.outcome = exit;
+  return true;
+}
+
+// A saver's 0 does not count, since the rest of its wrapper has not run.
+void WorkerGroup::follow_savers(const process::Exit& exit) {
+  std::vector<process::Exit> outcomes;
+  for (auto& [pid, worker] : alive_) {
+    if (worker.savers.empty()) continue;
+    if (worker.savers.contains(exit.pid) && (exit.code != 0 || exit.signal != 0)) {
+      worker.outcome = exit;
+      worker.outcome.pid = pid;
+    }
+    // Also those that a shell has reaped.
+    std::erase_if(worker.savers, [](pid_t saver) { return kill(saver, 0) != 0; });
+    if (worker.savers.empty()) outcomes.push_back(worker.outcome);
+  }
+  for (const process::Exit& outcome : outcomes) conclude(outcome.pid, outcome);
+}
+
+void WorkerGroup::advance() {
+  if (phase_ == Phase::idle) return;
+  if (alive_.empty() && !has_leftovers()) return finish();
+  if (phase_ == Phase::running && alive_.empty()) {
+    phase_ = Phase::lingering;
+    alarm_.set(std::min(Clock::now() + linger_time, grace_end_.value_or(Time::max())));
+  }
+  // One that forked while the last round was under way has escaped it.
+  if (phase_ == Phase::killing) {
+    for (const process::Descendant& process : descendants()) kill(process.pid, SIGKILL);
+  }
+}
+
+void WorkerGroup::on_alarm() {
+  if (phase_ == Phase::running && grace_end_) {
+    Clock::now() >= *grace_end_ ? kill_all(true) : report_stragglers();
+  } else if (phase_ == Phase::lingering) {
+    const bool succeeded = evidence_.suspects.empty() && !is_stopping_;
+    succeeded&& site_.spec.keep_descendants ? spare_leftovers() : terminate_leftovers();
+  } else if (phase_ == Phase::terminating) {
+    kill_all(true);
+  } else if (phase_ == Phase::killing) {
+    give_up();
+  }
+}
+
+void WorkerGroup::report_stragglers() {
+  std::vector<int> ranks;
+  ranks.reserve(alive_.size());
+  for (const auto& [_, worker] : alive_) ranks.push_back(worker.started.rank);
+  site_.journal.warn(fmt::format("waiting up to {} s more for {} to exit after {}; a second Ctrl-C ends the wait",
+                                 std::chrono::ceil<std::chrono::seconds>(*grace_end_ - Clock::now()).count(),
+                                 diagnosis::rank_list(ranks), idist::signal_name(stop_signal_)));
+  alarm_.set(grace_end_);
+}
+
+void WorkerGroup::spare_leftovers() {
+  phase_ = Phase::sparing;
+  site_.journal.detail("what the workers started is still running, and spared unless the job fails");
+  close_services();
+  handlers_.gone(diagnosis::encode(evidence_), true);
+}
+
+const std::vector<std::shared_ptr<output::Relay>>& WorkerGroup::release_leftovers() {
+  switches_.clear();
+  return relays_;
+}
+
+void WorkerGroup::terminate_leftovers() {
+  phase_ = Phase::terminating;
+  Time end = Clock::now() + std::min<cli::Duration>(leftover_grace, site_.spec.grace);
+  for (const process::Descendant& process : descendants()) {
+    const bool signalled = stop_signal_ != 0 && groups_.contains(process.group);
+    if (!signalled) kill(process.pid, SIGTERM);
+    // A wrapper script dies of the signal at once, while the program that it started is still saving.
+    if (grace_end_ && groups_.contains(process.session) && process.handles(signalled ? stop_signal_ : SIGTERM)) {
+      end = std::max(end, *grace_end_);
+    }
+  }
+  alarm_.set(end);
+}
+
+void WorkerGroup::kill_all(bool after_grace) {
+  phase_ = Phase::killing;
+  for (auto& [pid, worker] : alive_) {
+    worker.seen.killed = true;
+    if (after_grace) worker.seen.grace_missed = site_.spec.grace;
+    kill(-pid, SIGKILL);
+  }
+  alarm_.set(Clock::now() + process::kill_patience);
+  advance();
+}
+
+void WorkerGroup::give_up() {
+  site_.journal.warn(
+      "going on although SIGKILL has not ended these, which are stuck in the kernel or belong to another user: " +
+      process::name_processes(descendants()));
+  while (!alive_.empty()) conclude(alive_.begin()->first, {.pid = alive_.begin()->first, .signal = SIGKILL});
+  finish();
+}
+
+void WorkerGroup::close_services() {
+  site_.input.stop();
+  if (pmi_) std::exchange(pmi_, nullptr)->close();
+}
+
+void WorkerGroup::finish() {
+  phase_ = Phase::idle;
+  alarm_.set(std::nullopt);
+  for (const auto& relay : relays_) {
+    relay->drain();
+    relay->close();
+  }
+  relays_.clear();
+  groups_.clear();
+  switches_.clear();
+  close_services();
+  handlers_.gone(diagnosis::encode(evidence_), false);
+}
+
+}  // namespace idistrun::workers

@@ -1,0 +1,281 @@
+#include "launcher/workers/worker_start.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <boost/asio/post.hpp>
+#include <chrono>
+#include <filesystem>
+#include <utility>
+
+#include "launcher/config/hosts.hpp"
+#include "launcher/machine/this_machine.hpp"
+#include "rendezvous/net/socket_owner.hpp"
+#include "runtime/base/exit_codes.hpp"
+
+namespace idistrun::workers {
+namespace {
+
+namespace codes = idist::exit_codes;
+using job::Stream;
+using process::explain_shortage;
+
+// Each worker of a batch holds twice its descriptors until it has started.
+constexpr std::size_t batch_size = 16;
+constexpr std::chrono::milliseconds longest_turn{20};
+
+job::Obstacle explain_exec(const job::ProgramSpec& program, const std::error_code& error) {
+  const auto cannot_run = [&](int code, const std::string& reason) {
+    return job::Obstacle{code, fmt::format("cannot run '{}': {}", program.executable, reason)};
+  };
+  if (error.value() == ENOEXEC) {
+    return cannot_run(codes::cannot_run,
+                      "it is no program for this machine; a script needs a first line such as #!/bin/sh");
+  }
+  if (error.value() != ENOENT) return cannot_run(codes::cannot_run, explain_shortage(error));
+  const std::string head = process::peek_file(program.executable, 256);
+  if (head.empty()) return cannot_run(codes::not_found, "no such file");
+  if (!head.starts_with("#!")) {
+    return cannot_run(codes::cannot_run, "the loader that it was linked for is missing on this machine");
+  }
+  const std::string line = head.substr(0, head.find('\n'));
+  return cannot_run(codes::cannot_run, line.ends_with('\r')
+                                           ? "its first line ends as on Windows; save it with Unix line ends"
+                                           : "the interpreter in its first line is missing: " + line);
+}
+
+std::filesystem::path rank_folder(const job::JobSpec& spec, const job::Seat& seat, int rank) {
+  const auto width = std::to_string(seat.world_size - 1).size();
+  return std::filesystem::path(spec.output.rank_folder) / fmt::format("rank.{:0{}}", rank, width);
+}
+
+std::shared_ptr<services::PmiServer> make_pmi_server(const Site& site, const job::Seat& seat) {
+  services::PmiServer::Settings settings{.node_sizes = seat.node_sizes,
+                                         .node_rank = seat.node_rank,
+                                         .random_name = machine::random_digits(16),
+                                         .admits = [](auto& caller) { return net::is_owners(caller); }};
+  if (seat.launcher_serves_store) {
+    settings.connect = [&site, seat] {
+      const auto warn = [&journal = site.journal](const std::string& reason) { journal.warn("PMI " + reason); };
+      return services::Client::connect(site.executor, seat.store_address, seat.store_port, warn);
+    };
+  }
+  return std::make_shared<services::PmiServer>(site.executor, std::move(settings));
+}
+
+}  // namespace
+
+// Gives a worker all that it needs but its process.
+class Starter {
+ public:
+  Starter(const Site& site, const job::Seat& seat, const std::optional<LogFolder::Attempt>& attempt)
+      : site_(site), spec_(site.spec), seat_(seat), attempt_(attempt) {
+    filtered_out_ = open_filtered("filtered_stdout.log", spec_.output.out_filters);
+    filtered_err_ = open_filtered("filtered_stderr.log", spec_.output.err_filters);
+  }
+
+  std::pair<StartedWorker, process::Batch::Order> prepare(int local_rank, services::PmiServer* pmi) {
+    StartedWorker worker{.rank = seat_.first_rank + local_rank};
+    if (attempt_) worker.error_file = file_of(local_rank, "error.json");
+    output::Relay::Plan out_plan = plan(local_rank, Stream::out), err_plan = plan(local_rank, Stream::err);
+    if (err_plan.file) worker.log = err_plan.file->name();
+    process::Pipe out = open_pipe(out_plan), err = open_pipe(err_plan);
+    process::Descriptor in = reads_stdin(local_rank) ? site_.input.open() : process::open_null();
+
+    process::Command command{.executable = spec_.program.executable,
+                             .arguments = job::worker_command(spec_, local_rank),
+                             .environment = environment(local_rank, worker.error_file),
+                             .input = in ? in.get() : STDIN_FILENO,
+                             .output = out.write_end.get(),
+                             .error = err.write_end.get(),
+                             .open_files = site_.open_files};
+    if (!spec_.cpu_sets.empty()) command.cpus = spec_.cpu_sets[local_rank];
+    process::Pipe pmi_line = spec_.serves_pmi ? process::open_socket_pair() : process::Pipe();
+    command.fourth = pmi_line.write_end.get();
+    if (spec_.serves_pmi) pmi->add(worker.rank, pmi_line.read_end.release());
+    // Before the process, so that no failure can leave one running that nobody knows of.
+    worker.out =
+        std::make_shared<output::Relay>(site_.executor, site_.outlets, std::move(out.read_end), std::move(out_plan));
+    worker.err =
+        std::make_shared<output::Relay>(site_.executor, site_.outlets, std::move(err.read_end), std::move(err_plan));
+    worker.out->start();
+    worker.err->start();
+    process::Batch::Order order{std::move(command)};
+    for (process::Descriptor* end : {&in, &out.write_end, &err.write_end, &pmi_line.write_end}) {
+      order.descriptors.push_back(std::move(*end));
+    }
+    return {std::move(worker), std::move(order)};
+  }
+
+ private:
+  bool takes_logs() const { return attempt_ && attempt_->takes_logs; }
+  bool reads_stdin(int local_rank) const {
+    return spec_.output.stdin_rank == seat_.first_rank + local_rank ||
+           spec_.output.stdin_rank == job::OutputSpec::all_ranks;
+  }
+  std::string file_of(int local_rank, const char* name) const {
+    return attempt_->path / std::to_string(local_rank) / name;
+  }
+
+  std::shared_ptr<output::Destination> open_filtered(const char* name, const std::vector<std::string>& filters) const {
+    if (filters.empty() || !takes_logs()) return nullptr;
+    auto file = std::make_shared<output::Destination>(attempt_->path / name);
+    site_.outlets.files().write(file, {});
+    return file;
+  }
+
+  std::shared_ptr<output::Destination> open_copy(int rank, const char* name) const {
+    if (spec_.output.rank_folder.empty()) return nullptr;
+    const auto folder = rank_folder(spec_, seat_, rank);
+    using Mode = output::Destination::Mode;
+    return std::make_shared<output::Destination>(folder / name, seat_.generation == 0 ? Mode::replace : Mode::append);
+  }
+
+  output::Relay::Plan plan(int local_rank, Stream stream) const {
+    const bool out = stream == Stream::out;
+    const job::Route& route = spec_.output.route(local_rank, stream);
+    output::Relay::Plan plan{
+        .prompts = reads_stdin(local_rank) && spec_.output.may_prompt && process::is_interactive(STDIN_FILENO),
+        .prefix = job::line_prefix(spec_, seat_, local_rank, stream),
+        .copy = open_copy(seat_.first_rank + local_rank, out ? "stdout" : "stderr"),
+        .stamps_time = spec_.output.stamps_time};
+    if (route.to_console || (route.to_file && !takes_logs())) {
+      plan.console = out ? &site_.outlets.out() : &site_.outlets.err();
+    }
+    if (route.to_file && takes_logs()) {
+      plan.file = std::make_shared<output::Destination>(file_of(local_rank, out ? "stdout.log" : "stderr.log"));
+    }
+    if (route.teed) {
+      plan.filtered_file = out ? filtered_out_ : filtered_err_;
+      plan.filters = out ? spec_.output.out_filters : spec_.output.err_filters;
+    }
+    return plan;
+  }
+
+  // A stream that is also logged stays a plain pipe, to keep colours out of the file.
+  static process::Pipe open_pipe(const output::Relay::Plan& plan) {
+    const bool terminal = plan.console && plan.console->is_terminal() && !plan.file && !plan.copy;
+    return terminal ? process::open_terminal_pipe(plan.console->descriptor()) : process::open_pipe();
+  }
+
+  std::vector<std::string> environment(int local_rank, const std::string& error_file) const {
+    cli::Environment variables = job::worker_variables(spec_, seat_, local_rank, error_file);
+    variables.insert(spec_.environment.begin(), spec_.environment.end());
+    site_.python_hook.add_to(variables);
+    std::vector<std::string> entries;
+    for (const auto& [name, value] : variables) entries.push_back(fmt::format("{}={}", name, value));
+    return entries;
+  }
+
+  const Site& site_;
+  const job::JobSpec& spec_;
+  const job::Seat& seat_;
+  const std::optional<LogFolder::Attempt>& attempt_;
+  std::shared_ptr<output::Destination> filtered_out_;
+  std::shared_ptr<output::Destination> filtered_err_;
+};
+
+Startup::Startup(const Site& site, process::Spawner& spawner, job::Seat seat, Handlers handlers)
+    : site_(site), spawner_(spawner), seat_(std::move(seat)), handlers_(std::move(handlers)) {}
+
+Startup::~Startup() = default;
+
+void Startup::begin(LogFolder& logs) {
+  const job::JobSpec& spec = site_.spec;
+  if (spec.serves_horovod && config::is_ipv6(seat_.store_address)) {
+    return end({{codes::launcher_failure, "Horovod needs IPv4; give node 0's IPv4 address in --master-addr"}});
+  }
+  const auto folder = std::make_shared<std::optional<LogFolder::Attempt>>();
+  const auto make_folders = [&logs, &spec, seat = seat_, folder] {
+    *folder = logs.open_attempt(seat.restarts);
+    for (int local_rank = 0; local_rank < spec.workers && !spec.output.rank_folder.empty(); ++local_rank) {
+      std::error_code reported_by_the_writer;
+      std::filesystem::create_directories(rank_folder(spec, seat, seat.first_rank + local_rank),
+                                          reported_by_the_writer);
+    }
+  };
+  const auto start = [this, folder] {
+    const bool has_port = job::has_pmi_port(site_.spec, seat_);
+    if (has_port || site_.spec.serves_pmi) result_.pmi = make_pmi_server(site_, seat_);
+    if (has_port) seat_.pmi_port = result_.pmi->listen();
+    folder_ = *folder;
+    starter_ = std::make_unique<Starter>(site_, seat_, folder_);
+    start_batch();
+  };
+  if (spec.program.obstacle) return end(spec.program.obstacle);
+  attempt([&] { offload(make_folders, start); });
+}
+
+void Startup::offload(std::function<void()> work, std::function<void()> next) {
+  spawner_.post([work = std::move(work), next = std::move(next), executor = site_.executor, weak = weak_from_this()] {
+    work();
+    boost::asio::post(executor, [next, weak] {
+      if (const auto self = weak.lock(); self && !self->has_ended_) self->attempt(next);
+    });
+  });
+}
+
+void Startup::attempt(const std::function<void()>& step) {
+  try {
+    step();
+  } catch (const process::ExecError& error) {
+    end(explain_exec(site_.spec.program, error.code()));
+  } catch (const std::system_error& error) {
+    end({{codes::launcher_failure, explain_shortage(error.code())}});
+  }
+}
+
+void Startup::start_batch() {
+  if (prepared_ == site_.spec.workers) {
+    site_.input.start(seat_);
+    return end(std::nullopt);
+  }
+  std::vector<process::Batch::Order> orders;
+  const auto turn_end = std::chrono::steady_clock::now() + longest_turn;
+  do {
+    auto [worker, order] = starter_->prepare(prepared_++, result_.pmi.get());
+    // Once the fork server has failed it forks no more, so the workers stay in order.
+    if (const auto pid = site_.fork_server.fork_worker(order.command)) {
+      worker.pid = *pid;
+      handlers_.started(worker);
+    } else {
+      awaited_.push_back(std::move(worker));
+      orders.push_back(std::move(order));
+    }
+  } while (prepared_ < site_.spec.workers && orders.size() < batch_size && std::chrono::steady_clock::now() < turn_end);
+  batch_ = std::make_shared<process::Batch>(std::move(orders));
+  offload([batch = batch_] { batch->run(); },
+          [this] {
+            adopt(false);
+            if (const auto failure = batch_->failure()) std::rethrow_exception(failure);
+            start_batch();
+          });
+}
+
+void Startup::adopt(bool is_last) {
+  if (!batch_) return;
+  for (const pid_t pid : batch_->take(is_last)) {
+    awaited_.front().pid = pid;
+    handlers_.started(awaited_.front());
+    awaited_.pop_front();
+  }
+}
+
+void Startup::cut_short() {
+  adopt(true);
+  const bool is_complete = prepared_ == site_.spec.workers && awaited_.empty();
+  is_complete ? attempt([this] { start_batch(); }) : end(std::nullopt);
+}
+
+void Startup::end(std::optional<job::Obstacle> obstacle) {
+  const auto alive = shared_from_this();
+  has_ended_ = true;
+  for (const StartedWorker& worker : awaited_) {
+    worker.out->close();
+    worker.err->close();
+  }
+  result_.obstacle = std::move(obstacle);
+  handlers_.ended(std::move(result_));
+}
+
+}  // namespace idistrun::workers

@@ -1,0 +1,63 @@
+// Frames over a socket whose greetings have been exchanged.
+#pragma once
+
+#include <boost/asio/ip/tcp.hpp>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "rendezvous/net/framing.hpp"
+#include "rendezvous/protocol/effects.hpp"
+
+namespace idistrun::net {
+
+using Socket = boost::asio::ip::tcp::socket;
+
+// As literals, an IPv4 address never in its IPv6 form. Empty if the connection has broken.
+std::string local_address(const Socket& socket);
+std::string remote_address(const Socket& socket);
+
+struct Greeted {
+  Socket socket;
+  Session session;
+};
+
+class Channel : public std::enable_shared_from_this<Channel> {
+ public:
+  struct Handlers {
+    std::function<void(const std::string& payload)> frame;  // may throw ProtocolError
+    std::function<void(const std::string& how, membership::Closed::Kind kind)> closed;
+  };
+
+  // Handlers are called from the event loop only, never from inside a call to the channel.
+  static std::shared_ptr<Channel> open(Greeted greeted, Handlers handlers);
+
+  Channel(Greeted greeted, Handlers handlers);
+
+  void send(const std::string& payload);
+
+  // For a line that stays idle: keeps it in the tables of routers, and finds out when the other end has forgotten it.
+  void keep_alive();
+
+  // Delivers no more frames, and closes our side once all has been sent. `closed` follows when the peer does the same.
+  // Closing outright would answer the peer's next heartbeat with a reset, which can discard our last frame.
+  void finish();
+
+  // No handler is called after this.
+  void abort();
+
+ private:
+  void await_bytes();
+  void read();
+  void write();
+  void fail(const std::string& how, membership::Closed::Kind kind = membership::Closed::Kind::broken);
+
+  Socket socket_;
+  Session session_;
+  Handlers handlers_;
+  std::string outbox_;
+  boost::system::error_code write_error_;
+  bool finishing_ = false;
+};
+
+}  // namespace idistrun::net

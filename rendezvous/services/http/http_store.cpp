@@ -1,0 +1,87 @@
+#include "rendezvous/services/http/http_store.hpp"
+
+#include <boost/asio/steady_timer.hpp>
+#include <boost/asio/write.hpp>
+#include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/http/parser.hpp>
+#include <boost/beast/http/read.hpp>
+#include <boost/beast/http/string_body.hpp>
+#include <string>
+#include <unordered_map>
+
+#include "rendezvous/services/tcpstore/request.hpp"
+
+namespace idistrun::services {
+namespace {
+
+namespace asio = boost::asio;
+namespace http = boost::beast::http;
+using boost::system::error_code;
+
+constexpr std::chrono::seconds exchange_patience{60};
+
+// Horovod's client needs Content-Length, in just this case.
+std::string response(const char* status, const std::string& body = {}) {
+  return std::string("HTTP/1.1 ") + status + "\r\nContent-Length: " + std::to_string(body.size()) +
+         "\r\nConnection: close\r\n\r\n" + body;
+}
+
+}  // namespace
+
+struct HttpStore::Values {
+  std::string answer(http::request<http::string_body> request) {
+    const std::string path(request.target());
+    const auto found = by_path.find(path);
+    if (request.method() == http::verb::get) {
+      return found == by_path.end() ? response("404 Not Found") : response("200 OK", found->second);
+    }
+    if (request.method() != http::verb::put && request.method() != http::verb::delete_) {
+      return response("405 Method Not Allowed");
+    }
+    if (found != by_path.end()) {
+      used -= path.size() + found->second.size() + entry_overhead;
+      by_path.erase(found);
+    }
+    if (request.method() == http::verb::put) {
+      const std::size_t cost = path.size() + request.body().size() + entry_overhead;
+      if (used + cost > http_store_limit) return response("507 Insufficient Storage");
+      used += cost;
+      by_path.emplace(path, std::move(request.body()));
+    }
+    return response("200 OK");
+  }
+
+  std::unordered_map<std::string, std::string> by_path;
+  std::size_t used = 0;
+};
+
+struct HttpStore::Exchange {
+  explicit Exchange(asio::ip::tcp::socket accepted)
+      : socket(std::move(accepted)), patience(socket.get_executor(), exchange_patience) {
+    parser.body_limit(value_limit);
+  }
+
+  asio::ip::tcp::socket socket;
+  asio::steady_timer patience;
+  boost::beast::flat_buffer buffer{value_limit};
+  http::request_parser<http::string_body> parser;
+  std::string reply;
+};
+
+HttpStore::HttpStore() : values_(std::make_shared<Values>()) {}
+
+void HttpStore::serve(asio::ip::tcp::socket socket) {
+  const auto exchange = std::make_shared<Exchange>(std::move(socket));
+  exchange->patience.async_wait([weak = std::weak_ptr(exchange)](error_code ignored) {
+    if (const auto late = weak.lock()) late->socket.close(ignored);
+  });
+  const auto reply = [exchange, weak = std::weak_ptr(values_)](error_code error, std::size_t /*size*/) {
+    const auto values = weak.lock();
+    if (error || !values) return;
+    exchange->reply = values->answer(exchange->parser.release());
+    asio::async_write(exchange->socket, asio::buffer(exchange->reply), [exchange](error_code, std::size_t) {});
+  };
+  http::async_read(exchange->socket, exchange->buffer, exchange->parser, reply);
+}
+
+}  // namespace idistrun::services

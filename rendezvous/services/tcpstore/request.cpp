@@ -1,0 +1,129 @@
+#include "rendezvous/services/tcpstore/request.hpp"
+
+namespace idistrun::services {
+namespace {
+
+constexpr std::uint32_t magic = 0x3C85F7CE;
+
+// Reads fields until the bytes run out, and from then on yields zeros and empty strings.
+class Cursor {
+ public:
+  explicit Cursor(std::string_view bytes) : bytes_(bytes) {}
+
+  bool starved() const { return position_ > bytes_.size(); }
+  std::size_t position() const { return position_; }
+
+  template <class Number>
+  Number number() {
+    Number value = 0;
+    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
+    return value;
+  }
+  std::size_t count() { return bounded(key_count_limit, "a request for ", " keys"); }
+  std::string key() { return std::string(take(bounded(key_limit, "a key of ", " bytes"))); }
+  std::string value() { return std::string(take(bounded(value_limit, "a value of ", " bytes"))); }
+
+ private:
+  std::size_t bounded(std::size_t limit, const char* what, const char* unit) {
+    const auto size = number<std::uint64_t>();
+    if (size > limit) {
+      throw BadRequest(what + std::to_string(size) + unit + ", where the limit is " + std::to_string(limit));
+    }
+    return size;
+  }
+
+  std::string_view take(std::size_t size) {
+    if (starved()) return {};
+    position_ += size;
+    if (position_ > message_limit) throw BadRequest("a request above the limit of 256 MiB");
+    return starved() ? std::string_view() : bytes_.substr(position_ - size, size);
+  }
+
+  std::string_view bytes_;
+  std::size_t position_ = 0;
+};
+
+void read_entries(Cursor& in, Request& request, std::size_t count, int values_each) {
+  for (std::size_t i = 0; i < count && !in.starved(); ++i) {
+    request.keys.push_back(in.key());
+    for (int v = 0; v < values_each; ++v) request.values.push_back(in.value());
+  }
+}
+
+void read_fields(Cursor& in, Request& request) {
+  switch (request.op) {
+    case Op::validate:
+      if (in.number<std::uint32_t>() != magic && !in.starved()) throw BadRequest("a wrong validation number");
+      return;
+    case Op::ping:
+      request.number = in.number<std::uint32_t>();
+      return;
+    case Op::get:
+    case Op::delete_key:
+    case Op::queue_pop:
+    case Op::queue_length:
+      return read_entries(in, request, 1, 0);
+    case Op::set:
+    case Op::append:
+    case Op::queue_push:
+      return read_entries(in, request, 1, 1);
+    case Op::compare_set:
+      return read_entries(in, request, 1, 2);
+    case Op::add:
+    case Op::barrier:
+      read_entries(in, request, 1, 0);
+      request.number = in.number<std::int64_t>();
+      return;
+    case Op::check:
+    case Op::wait:
+    case Op::multi_get:
+      return read_entries(in, request, in.count(), 0);
+    case Op::multi_set:
+      return read_entries(in, request, in.count(), 1);
+    case Op::count_keys:
+    case Op::cancel_wait:
+    case Op::list_keys:
+      return;
+  }
+}
+
+}  // namespace
+
+void RequestParser::feed(std::string_view bytes) {
+  buffer_.erase(0, consumed_);
+  consumed_ = 0;
+  buffer_ += bytes;
+}
+
+std::optional<Request> RequestParser::next() {
+  const std::string_view bytes = std::string_view(buffer_).substr(consumed_);
+  if (bytes.size() < needed_) return std::nullopt;
+  if (dialect_ == Dialect::unknown) {
+    if (bytes.size() < validation.size() && validation.starts_with(bytes)) return std::nullopt;
+    dialect_ = bytes.starts_with(validation) ? Dialect::current : Dialect::torch_2_1;
+  }
+
+  // PyTorch 2.1 has no VALIDATE, so each of its opcodes is one lower.
+  Cursor in(bytes);
+  const int opcode = in.number<std::uint8_t>();
+  const int op = validated() ? opcode : opcode + 1;
+  if (op > static_cast<int>(validated() ? Op::barrier : Op::cancel_wait)) {
+    throw BadRequest("the unknown opcode " + std::to_string(opcode));
+  }
+  Request request{.op = static_cast<Op>(op)};
+  read_fields(in, request);
+  if (in.starved()) {
+    needed_ = in.position();
+    return std::nullopt;
+  }
+  needed_ = 1;
+  consumed_ += in.position();
+  if (consumed_ == buffer_.size()) {
+    // An idle connection keeps no buffer, however large its last request was.
+    std::string().swap(buffer_);
+    consumed_ = 0;
+  }
+  return request;
+}
+
+}  // namespace idistrun::services

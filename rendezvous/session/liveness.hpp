@@ -1,0 +1,45 @@
+// How long silence is borne.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <string>
+
+#include "rendezvous/protocol/timing.hpp"
+
+namespace idistrun::membership {
+
+inline constexpr std::chrono::seconds silence_reported_after{10};
+// After a second Ctrl-C.
+inline constexpr std::chrono::seconds hurried_patience{2};
+
+inline std::string silence_warning(const std::string& host) {
+  return host + " has been silent for " + std::to_string(silence_reported_after.count()) +
+         " s; it is given up at --node-timeout";
+}
+
+// How a peer was lost. The beats by which a lease outlasts the timeout would only puzzle the user.
+inline std::string silence_verdict(Duration silence, const Timing& timing) {
+  return "it was silent for " + std::to_string(std::min<long>(timing.seconds(), silence.count() / 1000)) + " s";
+}
+
+// For the line between a front and a launcher. Silence is counted in one's own beats and not by the clock, so that a
+// process that was itself suspended does not wake up and blame the other.
+class Liveness {
+ public:
+  enum class Finding { alive, lost };
+
+  explicit Liveness(Duration timeout)
+      : interval_(std::clamp<Duration>(timeout / 5, Duration(20), std::chrono::seconds(1))),
+        give_up_after_(timeout / interval_ + 1) {}
+
+  Duration interval() const { return interval_; }
+  // `beats` is how many we have counted since we last heard the peer.
+  Finding judge(long beats) const { return beats > give_up_after_ ? Finding::lost : Finding::alive; }
+
+ private:
+  Duration interval_;
+  long give_up_after_;
+};
+
+}  // namespace idistrun::membership

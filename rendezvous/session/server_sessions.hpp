@@ -1,0 +1,84 @@
+// The coordinator's sessions with its members: their lines, and which of them are lost.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "rendezvous/protocol/context.hpp"
+#include "rendezvous/session/backlog.hpp"
+#include "rendezvous/session/liveness.hpp"
+
+namespace idistrun::membership {
+
+// One session. Never reused, except by the member in the coordinator's own process.
+using PeerId = std::uint64_t;
+inline constexpr PeerId local_peer = 0;
+
+class Attendance {
+ public:
+  struct Loss {
+    PeerId peer;
+    std::string how;
+    Time vacated;  // when its workers are sure to be gone
+  };
+
+  explicit Attendance(Context& context) : context_(context) {}
+
+  PeerId open(LineId line, const Hello& hello, const Route& route);
+  void resume(LineId line, const Resume& message);
+  std::optional<PeerId> peer_on(LineId line) const;
+  std::optional<PeerId> peer_named(const NodeId& id) const;
+  bool is_probe(LineId line) const { return probes_.contains(line); }
+
+  // `age` is for the answer to a ping.
+  void hear(PeerId peer, const Message& message, Duration age);
+  // If not `patient`, the session ends with its line.
+  void on(const Closed& event, bool patient);
+  void on(const Answered& event);
+  void on(const Unanswered& event);
+  void note_gone(const NodeId& id);
+  void tick();
+  Time deadline() const;
+
+  void send(PeerId peer, const Message& message);
+  void broadcast(const Message& message);
+  void hurry() { hurry_end_ = std::min(hurry_end_, context_.now + hurried_patience); }
+  void dismiss(PeerId peer, const std::string& how, bool is_gone);
+  void end(const Goodbye& goodbye);
+
+  std::vector<Loss> take_losses() { return std::exchange(losses_, {}); }
+  bool is_empty() const { return sessions_.empty(); }
+
+ private:
+  struct Session {
+    Contact door;
+    std::optional<LineId> line;
+    std::optional<LineId> probe;
+    int attempt = 0;
+    Backlog backlog;
+    Time heard;
+    Time gone_at = never;
+    bool is_reported = false;
+    std::string broke = "its port refuses calls";
+  };
+
+  bool beats() const { return sessions_.size() > sessions_.count(local_peer); }
+  void welcome(PeerId peer, LineId line);
+  void probe(PeerId peer, Session& session);
+  void check(PeerId peer, Session& session);
+
+  Context& context_;
+  std::map<PeerId, Session> sessions_;
+  std::unordered_map<LineId, PeerId> lines_;
+  std::unordered_map<LineId, PeerId> probes_;
+  std::unordered_map<NodeId, PeerId> names_;
+  PeerId last_peer_ = local_peer;
+  Time next_beat_;
+  Time hurry_end_ = never;
+  std::vector<Loss> losses_;
+};
+
+}  // namespace idistrun::membership

@@ -1,0 +1,87 @@
+// The collectives of a whole group, on plain memory: through shared memory within each node, and between the nodes'
+// leaders through Gloo. Every one compares the members' calls before it writes anything. Serves one thread at a time.
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <optional>
+#include <stdexcept>
+
+#include "runtime/backends/call.hpp"
+#include "runtime/backends/cpu/internode/transport.hpp"
+#include "runtime/backends/cpu/shm/node.hpp"
+
+namespace idist::detail::shm {
+
+// Thrown on all members at the same call, after which they are still in step. Any other exception ends the team.
+class Disagreement : public std::runtime_error {
+ public:
+  Disagreement(std::vector<Call> calls, std::span<const int> ranks);
+
+  // One for each member.
+  const std::vector<Call>& calls() const { return calls_; }
+  // The lines that say who called what.
+  const char* details() const;
+
+  // Whether it is repeated at a later call.
+  bool is_earlier = false;
+
+ private:
+  std::vector<Call> calls_;
+};
+
+struct Contribution {
+  const void* input;
+  // `input`, other memory, or null for a member that does not want the result.
+  void* output;
+  // Of the output.
+  std::size_t bytes;
+  c10::ScalarType dtype;
+  Op op;
+};
+
+// Connects the leaders by a Gloo of their own, so that one can hang up on the others when its node fails.
+using ConnectLeaders = std::function<std::shared_ptr<c10d::Backend>(int rank, int size)>;
+
+class Team {
+ public:
+  // Collective. `gloo` connects the members, whose `ranks` are for messages. Throws as meet_neighbours() does.
+  Team(std::shared_ptr<c10d::Backend> gloo, std::vector<int> ranks, int own, const ConnectLeaders& connect,
+       std::chrono::milliseconds timeout);
+
+  bool spans_nodes() const { return node_->size() < std::ssize(ranks_); }
+  // Whether all_reduce and reduce_scatter have this reduction.
+  static bool reduces(c10::ScalarType dtype, Op op, bool across_nodes);
+  c10d::Backend& gloo() const { return everyone_.gloo(); }
+
+  void barrier(const Call& call);
+  void all_reduce(const Call& call, const Contribution& own);
+  void reduce_scatter(const Call& call, const Contribution& own);
+  void all_gather(const Call& call, const void* input, void* output, std::size_t bytes);
+  void broadcast(const Call& call, void* data, std::size_t bytes, int root);
+
+  // Fails the other members of this node. Safe from any thread.
+  void give_up(const std::string& reason) { node_->board().give_up(reason); }
+
+  Patience patience;
+
+ private:
+  template <class Within, class Across>
+  void perform(const Call& call, std::uint64_t terms, const Within& within, const Across& across);
+  bool agrees_across_nodes(const Errand& errand);
+  std::vector<Call> gather_calls(const Call& own);
+  void reduce_across_nodes(const Errand& errand, const Contribution& own);
+  void hear_leader(void* data, std::size_t bytes);
+  Arithmetic arithmetic(c10::ScalarType dtype, Op op) const;
+
+  Bridge everyone_;
+  std::optional<Bridge> leaders_;  // On a leader, if there are others.
+  std::vector<int> ranks_;
+  int own_;
+  std::vector<int> node_of_;
+  std::unique_ptr<Node> node_;
+  const KernelSet& kernels_ = kernel_sets().front();
+  std::exception_ptr failure_;
+};
+
+}  // namespace idist::detail::shm

@@ -1,0 +1,188 @@
+#include "runtime/backends/cpu/shm/neighbours.hpp"
+
+#include <poll.h>
+#include <sys/random.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <climits>
+#include <idist/error.hpp>
+#include <map>
+#include <system_error>
+
+namespace idist::detail::shm {
+namespace {
+
+using Token = std::array<std::uint64_t, 2>;
+
+std::string address_of(const Token& token) {
+  return "idist/shm/" + std::to_string(token[0]) + "-" + std::to_string(token[1]);
+}
+
+bool is_same_user(const Descriptor& line) {
+  const std::optional<ucred> peer = peer_of(line.get());
+  return peer && peer->uid == ::geteuid();
+}
+
+// Each descriptor travels with the number of the member that it belongs to.
+void pass(const Descriptor& line, const Descriptor& file, int member) {
+  if (!send_descriptor(line.get(), file.get(), {reinterpret_cast<const char*>(&member), sizeof member})) {
+    throw_errno("passing memory to another rank");
+  }
+}
+
+enum class Fault : std::uint8_t { None, OfAnother, Own };
+
+bool is_hang_up(const std::exception& error) {
+  const auto* failed = dynamic_cast<const std::system_error*>(&error);
+  return failed && (failed->code() == std::errc::connection_reset || failed->code() == std::errc::broken_pipe);
+}
+
+class Introduction {
+ public:
+  Introduction(const std::vector<int>& ranks, int own, const Gather& gather, std::chrono::milliseconds timeout)
+      : ranks_(ranks), own_(own), gather_(gather), timeout_(timeout) {}
+
+  Neighbourhood run() {
+    const std::vector<Token> tokens = together([&] { return listen(); });
+    std::vector<int> leaders = together([&] { return call_leader(tokens); });
+    for (int member = 0; member < std::ssize(leaders); ++member) {
+      // Its first choice was too busy to take the call.
+      if (leaders.at(leaders[member]) != leaders[member]) leaders[member] = member;
+    }
+    for (int member = 0; member < std::ssize(leaders); ++member) {
+      if (leaders[member] == leaders[own_]) members_.push_back(member);
+    }
+    std::unique_ptr<Node> node;
+    together([&] {
+      node = leaders[own_] == own_ ? lead() : follow();
+      return node->size();
+    });
+    node->board().choose_pace();
+    return {std::move(leaders), std::move(node)};
+  }
+
+ private:
+  // Returns every member's result of `stage`. If it failed anywhere, all say why, and none is left waiting.
+  template <class Stage, class Value = std::invoke_result_t<Stage>>
+  std::vector<Value> together(const Stage& stage) {
+    struct Outcome {
+      Value value{};
+      Fault fault = Fault::None;
+    } own;
+    std::array<char, 200> reason{};
+    try {
+      own.value = stage();
+    } catch (const std::exception& error) {
+      own.fault = is_hang_up(error) ? Fault::OfAnother : Fault::Own;
+      std::string_view(error.what()).copy(reason.data(), reason.size() - 1);
+      lines_.clear();
+      listener_ = Descriptor();
+    }
+    std::vector<Outcome> outcomes(ranks_.size());
+    gather_(&own, outcomes.data(), sizeof own);
+    if (const auto worst = std::ranges::max_element(outcomes, {}, &Outcome::fault); worst->fault != Fault::None) {
+      std::vector<decltype(reason)> reasons(ranks_.size());
+      gather_(&reason, reasons.data(), sizeof reason);
+      const auto member = worst - outcomes.begin();
+      throw Error("rank " + std::to_string(ranks_[member]) + " cannot share memory: " + reasons[member].data());
+    }
+    std::vector<Value> values(outcomes.size());
+    std::ranges::transform(outcomes, values.begin(), &Outcome::value);
+    return values;
+  }
+
+  Token listen() {
+    Token token{};
+    if (::getrandom(&token, sizeof token, 0) != sizeof token) throw_errno("getrandom");
+    listener_ = listen_locally(address_of(token));
+    if (!listener_) throw_errno("listening on a Unix socket");
+    return token;
+  }
+
+  int call_leader(const std::vector<Token>& tokens) {
+    for (int member = 0; member < own_; ++member) {
+      Descriptor line = call_locally(address_of(tokens[member]));
+      if (!line || !is_same_user(line)) continue;
+      lines_.push_back(std::move(line));
+      return member;
+    }
+    return own_;
+  }
+
+  std::pair<int, Descriptor> take(const Descriptor& line) const {
+    pollfd wanted{.fd = line.get(), .events = POLLIN};
+    const auto limit = static_cast<int>(std::min<std::int64_t>(timeout_.count(), INT_MAX));
+    while (::poll(&wanted, 1, limit) < 0 && errno == EINTR) continue;
+    int member = 0;
+    Descriptor file = receive_descriptor(line.get(), &member, sizeof member);
+    if (!file) throw_errno("taking memory from another rank");
+    return {member, std::move(file)};
+  }
+
+  // Every member has called by now.
+  std::unique_ptr<Node> lead() {
+    if (members_.size() > Board::max_members) {
+      throw Error("a node has more than " + std::to_string(Board::max_members) + " members of one group");
+    }
+    Descriptor board = Board::make_file(static_cast<int>(members_.size()));
+    std::map<int, Descriptor> heaps;
+    lines_.clear();
+    while (lines_.size() + 1 < members_.size()) {
+      Descriptor line(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+      if (!line) throw_errno("accepting another rank's call");
+      if (!is_same_user(line)) continue;
+      heaps.insert(take(line));
+      lines_.push_back(std::move(line));
+    }
+    for (const Descriptor& line : lines_) {
+      // Waiting for each answer keeps the socket's buffer from filling.
+      const auto hand = [&](const Descriptor& file, int member) {
+        pass(line, file, member);
+        take(line);
+      };
+      hand(board, own_);
+      hand(Heap::of_this_process().file(), own_);
+      for (const auto& [member, heap] : heaps) hand(heap, member);
+    }
+    return settle(std::move(board), std::move(heaps));
+  }
+
+  std::unique_ptr<Node> follow() {
+    const Descriptor& line = lines_.front();
+    const auto answer = [&] { pass(line, Heap::of_this_process().file(), own_); };
+    answer();
+    Descriptor board = take(line).second;
+    std::map<int, Descriptor> heaps;
+    for (answer(); heaps.size() < members_.size(); answer()) heaps.insert(take(line));
+    return settle(std::move(board), std::move(heaps));
+  }
+
+  std::unique_ptr<Node> settle(Descriptor board, std::map<int, Descriptor> heaps) const {
+    std::vector<int> ranks;
+    std::vector<std::shared_ptr<PeerHeap>> peers;
+    for (const int member : members_) {
+      ranks.push_back(ranks_[member]);
+      peers.push_back(member == own_ ? nullptr : PeerHeap::open(std::move(heaps.at(member))));
+    }
+    const auto position = static_cast<int>(std::ranges::find(members_, own_) - members_.begin());
+    return std::make_unique<Node>(Board(std::move(board), std::move(ranks), position), std::move(peers));
+  }
+
+  const std::vector<int>& ranks_;
+  int own_;
+  const Gather& gather_;
+  std::chrono::milliseconds timeout_;
+  Descriptor listener_;
+  std::vector<Descriptor> lines_;  // To the leader, or a leader's to the others.
+  std::vector<int> members_;       // Of this node.
+};
+
+}  // namespace
+
+Neighbourhood meet_neighbours(const std::vector<int>& ranks, int own, const Gather& gather,
+                              std::chrono::milliseconds timeout) {
+  return Introduction(ranks, own, gather, timeout).run();
+}
+
+}  // namespace idist::detail::shm

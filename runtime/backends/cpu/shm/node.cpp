@@ -1,0 +1,208 @@
+#include "runtime/backends/cpu/shm/node.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
+namespace idist::detail::shm {
+namespace {
+
+// Up to here, what all members read together costs less than a second step.
+constexpr std::size_t small_bytes = 8 << 10;
+// Several pieces let a reader start while the writer is still copying.
+constexpr std::size_t pieces_wanted = 4;
+constexpr std::size_t least_piece_bytes = 8 << 10;
+// Below this, a detour through main memory costs more within a die than it saves between dies.
+constexpr std::size_t least_bytes_past_cache = 32 << 10;
+
+// A part of `bytes`, cut short at its end.
+struct Extent {
+  Extent(std::size_t first, std::size_t length, std::size_t bytes)
+      : offset(std::min(first, bytes)), size(std::min(length, bytes - offset)) {}
+
+  std::size_t offset;
+  std::size_t size;
+};
+
+void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
+  if (bytes > 0 && to != from) std::memcpy(to, from, bytes);
+}
+
+// For memory that others have read and not written since. To write there, a core must take each line back from them,
+// which between the dies of an AMD processor takes 8 times as long as going past the caches. `to` starts a line.
+void copy_one_way(std::byte* to, const std::byte* from, std::size_t bytes) {
+  std::size_t done = 0;
+#if defined(__x86_64__)
+  if (__builtin_cpu_is("amd")) {
+    for (; done + sizeof(__m128i) <= bytes; done += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(from + done)));
+    }
+    _mm_sfence();  // The post's release order does not cover these stores.
+  }
+#endif
+  copy_bytes(to + done, from + done, bytes - done);
+}
+
+// The processor's own prefetching gets up to speed only after a message of this size has ended.
+void prefetch_if_small(const std::byte* message, std::size_t bytes) {
+  for (std::size_t offset = 0; bytes <= small_bytes && offset < bytes; offset += Board::line_bytes) {
+    __builtin_prefetch(message + offset);
+  }
+}
+
+std::size_t share_of(std::size_t bytes, std::size_t shares) {
+  return round_up((bytes + shares - 1) / shares, Board::line_bytes);
+}
+
+// If not, a member's result would overwrite input that the others are still reading.
+bool is_apart_or_in_place(const std::byte* whole, const std::byte* share, std::size_t bytes, int members, int own) {
+  const std::less_equal<> is_before;
+  return share == whole + own * bytes || is_before(share + bytes, whole) || is_before(whole + members * bytes, share);
+}
+
+}  // namespace
+
+Node::Node(Board board, std::vector<std::shared_ptr<PeerHeap>> heaps)
+    : board_(std::move(board)),
+      heap_(Heap::of_this_process()),
+      heaps_(std::move(heaps)),
+      shared_(heaps_.size()),
+      sources_(heaps_.size()) {}
+
+// Others reading a tensor where it lies cost a step at the end, which a small copy beats.
+Place Node::place_of(const std::byte* data, std::size_t bytes) const {
+  return data && bytes * size() > small_bytes ? heap_.place_of(data) : nowhere;
+}
+
+// Finds the tensors that the other members named in the last step, and returns how many did.
+int Node::locate_shared(std::size_t bytes) {
+  int found = 0;
+  for (int member = 0; member < size(); ++member) {
+    const Place place = member == own() ? nowhere : board_.place_told_by(member);
+    shared_[member] = place == nowhere ? nullptr : heaps_[member]->at(place, bytes);
+    found += place == nowhere ? 0 : 1;
+  }
+  return found;
+}
+
+// Calls `take` for each piece of this member's row, with sources_ at that piece of every member that has data.
+template <class Take>
+bool Node::stream(const Errand& errand, Rows rows, const Take& take) {
+  const Place place = rows.place;
+  const std::size_t piece = std::min({rows.bytes, rows.count == 1 ? Board::notice_bytes : board_.cell_bytes(),
+                                      std::max(least_piece_bytes, share_of(rows.bytes, pieces_wanted))});
+  const std::size_t row = rows.count == 1 ? 0 : own();
+  const auto copy = rows.is_one_way && rows.bytes >= least_bytes_past_cache ? copy_one_way : copy_bytes;
+  bool any_is_shared = place != nowhere;
+  std::size_t done = 0;
+  do {
+    const Extent part(done, piece, rows.bytes);
+    for (int other = 0; rows.data && place == nowhere && other < rows.count; ++other) {
+      if (rows.count > 1 && other == own()) continue;
+      std::byte* message = rows.count == 1 ? board_.own_notice(piece) : board_.cell_with(other);
+      copy(message, rows.data + other * rows.bytes + done, part.size);
+    }
+    if (!step(errand, place)) return false;
+    if (done == 0) any_is_shared |= locate_shared(rows.bytes * rows.count) > 0;
+    for (int member = 0; member < size(); ++member) {
+      const std::byte* whole = member == own() ? rows.data : shared_[member];
+      sources_[member] = whole             ? whole + row * rows.bytes + done
+                         : rows.count == 1 ? board_.notice_of(member, piece)
+                                           : board_.cell_with(member);
+    }
+    take(part);
+    done += piece;
+  } while (done < rows.bytes);
+  return !any_is_shared || step(errand);
+}
+
+bool Node::broadcast(const Errand& errand, std::byte* data, std::size_t bytes, int root) {
+  const std::byte* offered = own() == root ? data : nullptr;
+  return stream(errand, {offered, bytes, 1, place_of(offered, bytes), /*is_one_way=*/true}, [&](Extent part) {
+    if (own() == root) return;
+    prefetch_if_small(sources_[root], part.size);
+    copy_bytes(data + part.offset, sources_[root], part.size);
+  });
+}
+
+bool Node::all_gather(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes) {
+  const bool is_kept = is_apart_or_in_place(output, input, bytes, size(), own());
+  const Rows rows{input, bytes, 1, is_kept ? place_of(input, bytes) : nowhere, /*is_one_way=*/size() > 2};
+  return stream(errand, rows, [&](Extent part) {
+    for (int turn = 0; turn < size(); ++turn) {
+      const int member = (own() + turn) % size();
+      copy_bytes(output + member * bytes + part.offset, sources_[member], part.size);
+    }
+  });
+}
+
+bool Node::reduce_scatter(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes,
+                          Arithmetic how) {
+  const bool is_kept = is_apart_or_in_place(input, output, bytes, size(), own());
+  return stream(errand, {input, bytes, size(), is_kept ? place_of(input, bytes) : nowhere},
+                [&](Extent part) { how.kernel(sources_, std::array{output + part.offset}, part.size, how.divisor); });
+}
+
+bool Node::all_reduce(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes,
+                      Arithmetic how) {
+  if (bytes * size() <= small_bytes) return reduce_everywhere(errand, input, output, bytes, how);
+  return reduce_by_slices(errand, input, output, bytes, how, input == output ? place_of(input, bytes) : nowhere);
+}
+
+bool Node::reduce_everywhere(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes,
+                             Arithmetic how) {
+  copy_bytes(board_.own_notice(bytes), input, bytes);
+  if (!step(errand)) return false;
+  for (int member = 0; member < size(); ++member) {
+    sources_[member] = member == own() ? input : board_.notice_of(member, bytes);
+    if (member != own()) prefetch_if_small(sources_[member], bytes);
+  }
+  if (output) how.kernel(sources_, std::array{output}, bytes, how.divisor);
+  return true;
+}
+
+// The tensor is cut into chunks, and each chunk into a slice for each member, who gets the others' parts of it in one
+// step and returns the result in the next.
+bool Node::reduce_by_slices(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes,
+                            Arithmetic how, Place place) {
+  const std::size_t piece = std::min(board_.cell_bytes(), share_of(bytes, size()));
+  for (std::size_t start = 0; start < bytes; start += piece * size()) {
+    const auto slice = [&](int member) { return Extent(start + member * piece, piece, bytes); };
+    for (int member = 0; place == nowhere && member < size(); ++member) {
+      if (member != own()) copy_bytes(board_.cell_with(member), input + slice(member).offset, slice(member).size);
+    }
+    if (!step(errand, place)) return false;
+    const int shared = start == 0 ? locate_shared(bytes) + (place == nowhere ? 0 : 1) : 0;
+    if (shared == size()) return reduce_in_heaps(errand, output, bytes, how);
+    // Those that are shared have sent nothing, in the hope that all are.
+    if (shared > 0) return reduce_by_slices(errand, input, output, bytes, how, nowhere);
+
+    const Extent part = slice(own());
+    for (int member = 0; member < size(); ++member) sources_[member] = shared_[member] = board_.cell_with(member);
+    sources_[own()] = input + part.offset;
+    if (output) shared_[own()] = output + part.offset;
+    how.kernel(sources_, shared_, part.size, how.divisor);
+    step(errand);
+    for (int member = 0; output && member < size(); ++member) {
+      if (member != own()) copy_bytes(output + slice(member).offset, board_.cell_with(member), slice(member).size);
+    }
+  }
+  return true;
+}
+
+// With every tensor in a heap, nothing is copied: each member reduces its slice of them all, into them all.
+bool Node::reduce_in_heaps(const Errand& errand, std::byte* data, std::size_t bytes, Arithmetic how) {
+  const std::size_t share = share_of(bytes, size());
+  const Extent part(own() * share, share, bytes);
+  shared_[own()] = data;
+  for (int member = 0; member < size(); ++member) sources_[member] = shared_[member] += part.offset;
+  how.kernel(sources_, shared_, part.size, how.divisor);
+  return step(errand);
+}
+
+}  // namespace idist::detail::shm

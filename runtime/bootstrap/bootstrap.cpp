@@ -1,0 +1,217 @@
+#include "runtime/bootstrap/bootstrap.hpp"
+
+#include <fcntl.h>
+
+#include <cstring>
+#include <future>
+#include <idist/error.hpp>
+#include <iostream>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/HashStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "runtime/base/variables.hpp"
+#include "runtime/bootstrap/announcement.hpp"
+#include "runtime/supervision/call_history.hpp"
+
+namespace idist::detail {
+
+// A FileStore removes its file when the last rank destroys it, by when a quicker rank may be using the name again.
+class MeetingFile : public c10d::FileStore {
+ public:
+  using FileStore::FileStore;
+  ~MeetingFile() override {
+    if (is_removed_by_rank_0) path_.clear();
+  }
+
+  void stop_expecting_others() { numWorkers_ = 0; }
+
+  bool is_removed_by_rank_0 = false;
+};
+
+namespace {
+
+using namespace std::chrono_literals;
+
+// FileStore appends to whatever it is given, and reads lengths from it unchecked.
+void require_meeting_file(const std::string& path) {
+  const Descriptor file(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0644));
+  std::array<char, 13> start{};
+  const ssize_t length = file.get() < 0 ? -1 : ::read(file.get(), start.data(), start.size());
+  if (length < 0) throw Error("cannot open " + path + ", where the ranks meet: " + std::strerror(errno));
+  if (!std::string_view("\x09\0\0\0refcount/", start.size()).starts_with({start.data(), std::size_t(length)})) {
+    throw Error(path + " holds other data; file:// needs the name of a file that does not exist");
+  }
+}
+
+// torchrun keeps its store across restarts. Its restart count would tell them apart, but differs between nodes.
+std::string attempt_of(const Placement& placement) {
+  const auto restarts = environment_variable(variables::restart_count).value_or("0");
+  return restarts == "0" || !placement.is_one_node() || environment_variable(variables::generation) ? "" : restarts;
+}
+
+// Says once on standard error what is taking so long, unless it is destroyed first.
+class Reminder {
+ public:
+  explicit Reminder(const std::string& text)
+      : task_(std::async(std::launch::async, [text, cancelled = cancel_.get_future()] {
+          if (cancelled.wait_for(20s) == std::future_status::timeout) std::cerr << "idist: " + text + "\n";
+        })) {}
+  ~Reminder() { cancel_.set_value(); }
+
+ private:
+  std::promise<void> cancel_;
+  std::future<void> task_;
+};
+
+std::shared_ptr<c10d::Store> serve(Endpoint& endpoint, std::chrono::milliseconds timeout) {
+  Descriptor listener = listen_at(endpoint);
+  const c10d::TCPStoreOptions options{.port = static_cast<std::uint16_t>(endpoint.port),
+                                      .isServer = true,
+                                      .waitWorkers = false,
+                                      .timeout = timeout,
+                                      .masterListenFd = listener.release()};
+  return to_shared(
+      c10::make_intrusive<c10d::TCPStore>(names_loopback(endpoint.host) ? endpoint.host : "localhost", options));
+}
+
+}  // namespace
+
+Meeting::Meeting(const MeetingPoint& point, const Placement& placement, const std::string& backend,
+                 std::chrono::milliseconds timeout, Channels& world)
+    : rank_(placement.rank), timeout_(timeout) {
+  const auto* address = std::get_if<meet::AtAddress>(&point);
+  const auto* file = std::get_if<meet::InFile>(&point);
+  std::optional<Announcement> announcement;
+  if (std::holds_alternative<meet::AsAnnounced>(point)) announcement.emplace(placement, timeout);
+  const std::string where = address        ? " at " + address->endpoint.text()
+                            : file         ? " in " + file->path
+                            : announcement ? " through " + announcement->medium()
+                                           : "";
+  const std::string who = "rank " + std::to_string(rank_) + " of " + std::to_string(placement.size);
+  const Reminder reminder(who + " is still waiting for the other ranks" + where);
+  try {
+    if (announcement) {
+      Endpoint own{placement.is_one_node() ? "127.0.0.1" : outward_address()};
+      if (rank_ == 0) server_ = serve(own, timeout);
+      open_store(meet::AtAddress{announcement->share(own), /*launcher_serves=*/true}, placement);
+    } else {
+      open_store(point, placement);
+    }
+    take_seat(point, placement, backend);
+    world = connect_gloo(0, rank_, placement.size);
+    // Every rank of ours took its seat before it connected.
+    has_foreign_ranks_ = store_->add(session_ + "seated", 0) < placement.size;
+    if (file_) file_->is_removed_by_rank_0 = !has_foreign_ranks_;
+  } catch (const std::exception& error) {
+    if (file_) file_->stop_expecting_others();
+    if (dynamic_cast<const Error*>(&error)) throw;
+    const std::string missing = absentees(placement.size);
+    throw CommunicationError("initialize: " + who + " could not meet the others" + where + ": " +
+                             (missing.empty() ? gist_of(error) : missing + " did not join in time") +
+                             (file ? "; if that file is stale, left by an earlier job, remove it" : ""));
+  }
+}
+
+Meeting::Meeting(c10d::Store& store, int rank, bool is_one_node, std::chrono::milliseconds timeout)
+    : rank_(rank),
+      timeout_(timeout),
+      network_(choose_gloo_network(is_one_node, environment_variable(variables::master_addr))),
+      store_(to_shared(c10::intrusive_ptr<c10d::Store>::reclaim_copy(&store))),
+      prefix_("idist/sync/" + std::to_string(store.add("idist/syncs/" + std::to_string(rank), 1))) {}
+
+void Meeting::open_store(const MeetingPoint& point, const Placement& placement) {
+  const auto* address = std::get_if<meet::AtAddress>(&point);
+  network_ =
+      choose_gloo_network(placement.is_one_node(), address ? std::optional(address->endpoint.host) : std::nullopt);
+  if (address) {
+    Endpoint endpoint = address->endpoint;
+    if (rank_ == 0 && !address->launcher_serves) server_ = serve(endpoint, timeout_);
+    // A Python rank 0 counts its clients, which numWorkers has this one announce.
+    const c10d::TCPStoreOptions options{
+        .port = static_cast<std::uint16_t>(endpoint.port), .numWorkers = placement.size, .timeout = timeout_};
+    store_ = to_shared(c10::make_intrusive<c10d::TCPStore>(endpoint.host, options));
+  } else if (const auto* file = std::get_if<meet::InFile>(&point)) {
+    require_meeting_file(file->path);
+    const auto opened = c10::make_intrusive<MeetingFile>(std::filesystem::absolute(file->path), placement.size);
+    file_ = opened.get();
+    store_ = to_shared(opened);
+  } else {
+    store_ = to_shared(c10::make_intrusive<c10d::HashStore>());
+  }
+  store_->setTimeout(timeout_);
+}
+
+// A launcher's store outlives a context, so each new one takes the keys of a new session. The first rank to find its
+// seat taken moves everyone on to the next. Any other store starts empty, and there a taken seat is a mistake.
+void Meeting::take_seat(const MeetingPoint& point, const Placement& placement, const std::string& backend) {
+  const auto* address = std::get_if<meet::AtAddress>(&point);
+  const bool is_reused = address && address->launcher_serves;
+  const std::string attempt = is_reused ? attempt_of(placement) : "";
+  const std::string counter = "idist/" + attempt + ".session";
+  for (std::string session = store_->compareSet(counter, "", "0");;
+       session = store_->compareSet(counter, session, std::to_string(std::stoi(session) + 1))) {
+    session_ = c10::str("idist/", attempt, ".", session, "/");
+    prefix_ = session == "0" && attempt.empty() ? "default_pg" : session_;
+    if (store_->add(session_ + "seat/" + std::to_string(rank_), 1) == 1) break;
+    if (is_reused) continue;
+    const std::string twice = "two processes are rank " + std::to_string(rank_);
+    throw Error(file_ ? file_->getPath() + " is stale, left by an earlier job, or " + twice + "; remove the file"
+                      : twice + "; give each its own, and each job its own port");
+  }
+  store_->add(session_ + "seated", 1);
+
+  const std::string own = "backend " + backend + " and world size " + std::to_string(placement.size);
+  if (const std::string first = store_->compareSet(session_ + "terms", "", own); first != own) {
+    throw MismatchError("rank " + std::to_string(rank_) + " has " + own + ", but a rank before it had " + first +
+                        (file_ ? "; if " + file_->getPath() + " is stale, left by an earlier job, remove it" : ""));
+  }
+}
+
+std::string Meeting::absentees(int size) const try {
+  std::vector<int> missing;
+  for (int rank = 0; !session_.empty() && rank < size; ++rank) {
+    if (!store_->check({session_ + "seat/" + std::to_string(rank)})) missing.push_back(rank);
+  }
+  return missing.empty() ? "" : describe_ranks(missing);
+} catch (const std::exception&) {
+  return "";  // The store has gone too.
+}
+
+c10::intrusive_ptr<c10d::Store> Meeting::store_of(int group) const {
+  const auto job =
+      c10::make_intrusive<c10d::PrefixStore>(prefix_, c10::intrusive_ptr<c10d::Store>::reclaim_copy(store_.get()));
+  auto world = c10::make_intrusive<c10d::PrefixStore>("0/", job);
+  return group == 0 ? world : c10::make_intrusive<c10d::PrefixStore>(std::to_string(group) + "/", world);
+}
+
+std::shared_ptr<c10d::Store> Meeting::store_for(int group) const { return to_shared(store_of(group)); }
+
+Channels Meeting::connect_gloo(int group, int rank, int size) const {
+  const auto store = store_of(group);
+  return {
+      .host = Channel(make_gloo(c10::make_intrusive<c10d::PrefixStore>("cpu/", store), rank, size, network_, timeout_)),
+      .store = to_shared(store)};
+}
+
+shm::Connection Meeting::connect_shm(int group, const Channel& gloo, const std::vector<int>& ranks) const {
+  const auto connect_leaders = [&](int rank, int size) {
+    return make_gloo(c10::make_intrusive<c10d::PrefixStore>("leaders/", store_of(group)), rank, size, network_,
+                     timeout_);
+  };
+  return shm::connect(gloo.backend(), ranks, connect_leaders, timeout_);
+}
+
+Channel Meeting::connect_nccl(int group, const NcclGroup& members) const {
+  return Channel(make_nccl(c10::make_intrusive<c10d::PrefixStore>("cuda/", store_of(group)), members));
+}
+
+void Meeting::dissolve() {
+  server_.reset();
+  if (rank_ == 0 && file_ && file_->is_removed_by_rank_0) ::unlink(file_->getPath().c_str());
+  file_ = nullptr;
+}
+
+}  // namespace idist::detail

@@ -1,0 +1,173 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
+#include <future>
+#include <idist/context.hpp>
+#include <idist/error.hpp>
+#include <iostream>
+
+#include "runtime/backends/mpi/module.hpp"
+#include "runtime/bootstrap/job.hpp"
+#include "runtime/bootstrap/spawning.hpp"
+#include "runtime/supervision/failure.hpp"
+#include "runtime/supervision/stamps.hpp"
+#include "runtime/supervision/stop_request.hpp"
+
+namespace idist {
+namespace detail {
+namespace {
+
+struct Context {
+  std::unique_ptr<Job> job;
+  pid_t owner = 0;
+  std::optional<int> local_rank;
+  Job alone;
+};
+
+// Never destroyed: by the time of static destructors, a backend's libraries and the other ranks may be gone.
+Context& context() {
+  static Context& instance = *new Context;
+  return instance;
+}
+
+Job& job() { return context().job ? *context().job : context().alone; }
+
+// Each context registers this anew, so that it runs before the exit handlers of whatever that context has loaded.
+void finalize_on_exit(int status, void* /*argument*/) {
+  if (!context().job || context().owner != ::getpid()) return;
+  if (status != 0 && !exits_on_request(status)) {
+    if (job().backend().transport == Transport::Mpi) mpi_module().give_up();
+    return;
+  }
+  Job* leaving = context().job.release();
+  try {
+    // This thread's thread_local objects, LibTorch's among them, have been destroyed.
+    std::async(std::launch::async, [leaving] { leaving->leave(/*is_exiting=*/true); }).get();
+  } catch (...) {
+    record_failure(std::current_exception());
+    std::cout.flush();
+    std::cerr << "idist: at exit: " + describe_exception(std::current_exception()) + "\n";
+    std::fflush(nullptr);
+    std::_Exit(1);
+  }
+}
+
+void begin(const char* call, const std::function<std::unique_ptr<Job>(const Variables&)>& join) {
+  if (context().job) throw Error(std::string(call) + " was called while a context exists; call finalize() first");
+  record_uncaught_exceptions();
+  const Variables none = [](const char*) { return std::nullopt; };
+  stamp_new_context();
+  const StampedWait shown(nullptr, {{.verb = Verb::Initialize}});
+  context().job = join(is_before_its_spawn() ? none : environment_variable);
+  stamp_joined();
+  context().owner = ::getpid();
+  ::on_exit(finalize_on_exit, nullptr);
+}
+
+std::unique_ptr<Job> end() {
+  context().local_rank.reset();
+  return std::move(context().job);
+}
+
+bool is_mismatch(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const Error& thrown) {
+    return dynamic_cast<const MismatchError*>(&thrown) != nullptr;
+  }
+}
+
+}  // namespace
+
+void adopt(Adopted group) {
+  begin("sync", [&](const Variables& variables) {
+    return std::make_unique<Job>(std::move(group), variables, context().local_rank);
+  });
+}
+
+void abandon_job() {
+  if (const auto leaving = end()) leaving->abandon();
+}
+
+const std::shared_ptr<Communicator>& Access::communicator(const Group& group) {
+  return group.communicator_ ? group.communicator_ : job().world();
+}
+
+Group Access::group(std::shared_ptr<Communicator> communicator) {
+  Group group;
+  group.communicator_ = std::move(communicator);
+  return group;
+}
+
+}  // namespace detail
+
+using detail::context;
+using detail::job;
+
+void initialize(std::string_view backend, const InitOptions& options) {
+  detail::begin("initialize", [&](const detail::Variables& variables) {
+    return std::make_unique<detail::Job>(backend, options, variables, context().local_rank);
+  });
+}
+
+void finalize() {
+  const auto leaving = detail::end();
+  if (!leaving) return;
+  // The caller has heard of a lost peer already, and may be cleaning up after that.
+  if (const auto failure = leaving->world()->failure(); failure && !detail::is_mismatch(failure)) {
+    leaving->abandon();
+  } else {
+    leaving->leave(/*is_exiting=*/false);
+  }
+}
+
+bool is_initialized() { return context().job != nullptr; }
+
+const std::vector<int>& Group::ranks() const { return detail::Access::communicator(*this)->ranks(); }
+int Group::size() const { return detail::Access::communicator(*this)->size(); }
+int Group::rank() const { return detail::Access::communicator(*this)->rank(); }
+
+Group new_group(std::vector<int> ranks) { return detail::Access::group(job().new_group(std::move(ranks))); }
+
+int get_rank(const Group& group) { return group.rank(); }
+int get_world_size(const Group& group) { return group.size(); }
+int get_local_rank() { return context().local_rank.value_or(job().layout().local_rank); }
+int get_nproc_per_node() { return job().layout().local_size; }
+int get_node_rank() { return job().layout().node_rank; }
+int get_nnodes() { return job().layout().node_count; }
+
+void set_local_rank(int local_rank) {
+  if (local_rank < 0) throw Error("set_local_rank was given " + std::to_string(local_rank) + ", which is negative");
+  context().local_rank = local_rank;
+}
+
+std::string hostname() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  ::gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+c10::Device device() { return job().device(); }
+
+std::string backend() { return job().backend().name; }
+
+std::string model_name() {
+  if (job().backend().transport == detail::Transport::None) return "serial";
+  return backend() == "horovod" ? "horovod-dist" : "native-dist";
+}
+
+void show_config(std::ostream& out) {
+  const auto of = [](int index, int count) { return std::to_string(index) + " of " + std::to_string(count); };
+  out << "idist: backend " + backend() + " (" + model_name() + "), rank " + of(get_rank(), get_world_size()) +
+             ", local rank " + of(get_local_rank(), get_nproc_per_node()) + ", node " +
+             of(get_node_rank(), get_nnodes()) + " (" + hostname() + "), device " + device().str() + "\n"
+      << std::flush;
+}
+
+void show_config() { show_config(std::cerr); }
+
+}  // namespace idist

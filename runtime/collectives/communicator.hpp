@@ -1,0 +1,211 @@
+// A group as one rank sees it: its members, its channels, the ledger of its calls and the operations under way.
+// Every collective passes through enter(), agree() or run(), whether it comes from the API or from process_group().
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <idist/work.hpp>
+#include <list>
+#include <memory>
+#include <mutex>
+
+#include "runtime/backends/cpu/engine.hpp"
+#include "runtime/collectives/channel.hpp"
+#include "runtime/supervision/call_history.hpp"
+#include "runtime/supervision/stamps.hpp"
+
+namespace idist::detail {
+
+// The tags above max_tag that the library's own messages use.
+namespace tags {
+inline constexpr int comparison = 1 << 15;
+inline constexpr int route = comparison + 1;
+inline constexpr int first_payload = 1 << 16;
+inline constexpr int payloads = 1 << 16;
+}  // namespace tags
+
+class Communicator;
+
+// The state behind a Work.
+class Operation {
+ public:
+  // `finish` runs once, on a caller's thread, after all `transfers`, and makes the result.
+  Operation(std::shared_ptr<Communicator> owner, Stamp stamp, std::vector<Transfer> transfers,
+            std::function<at::Tensor()> finish);
+  explicit Operation(at::Tensor result) : result_(std::move(result)) {}
+
+  at::Tensor wait();
+  bool is_completed();
+  int source();
+  // One that the caller still holds is left for the caller to finish, on the CUDA stream of its choice.
+  bool can_be_forgotten(bool is_dropped);
+
+  bool is_message() const { return stamp_.call.verb == Verb::Send || stamp_.call.verb == Verb::Recv; }
+
+ private:
+  void complete();
+
+  std::mutex mutex_;
+  std::shared_ptr<Communicator> owner_;  // Null once complete.
+  Stamp stamp_;
+  std::vector<Transfer> transfers_;
+  std::function<at::Tensor()> finish_;
+  at::Tensor result_;
+  std::exception_ptr error_;
+  int source_ = -1;
+};
+
+class Communicator : public std::enable_shared_from_this<Communicator> {
+ public:
+  static constexpr std::size_t max_messages_under_way = 4096;
+
+  // `number` is 0 for the whole job. With no channels, calls stay within this process.
+  Communicator(int number, std::vector<int> ranks, int job_rank, Channels channels = {});
+
+  std::string name() const;
+  const std::vector<int>& ranks() const { return ranks_; }
+  int size() const { return static_cast<int>(ranks_.size()); }
+  int rank() const { return rank_; }
+  bool is_member() const { return rank_ >= 0; }
+  // Where a rank of the job is in ranks(). Throws Error, naming the argument, if it is not there.
+  int position_of(int job_rank, const char* argument) const;
+
+  // True in a serial context and for a process that is no member. Throws Error after finalize().
+  bool is_local() const;
+  const Channels& channels() const;
+  const Channel& host() const { return channels().host; }
+  // Null off the shm backend, and after finalize().
+  shm::Engine* engine() const { return channels_.engine.get(); }
+  void attach_shared_memory(Channel host, std::shared_ptr<shm::Engine> engine) {
+    channels_.host = std::move(host);
+    channels_.engine = std::move(engine);
+  }
+  void attach_gpu(Channel gpu, c10::Device device) {
+    channels_.gpu = std::move(gpu);
+    channels_.device = device;
+  }
+  // Whether `tensor` travels on the GPU's channel. Any other goes through host memory.
+  bool carries_on_gpu(const at::Tensor& tensor) const { return channels_.gpu && tensor.is_cuda(); }
+  const Channel& channel(bool on_gpu) const { return on_gpu ? channels().gpu : host(); }
+  c10::Device memory(bool on_gpu) const { return on_gpu ? channels_.device : c10::Device(c10::kCPU); }
+
+  // Some members run torch.distributed and not this library, so calls send what its calls would and nothing more.
+  bool has_foreign_ranks = false;
+  bool checks_each_call = false;
+  // The forwarding c10d::ProcessGroup, once it has been asked for.
+  std::shared_ptr<c10d::ProcessGroup> process_group;
+
+  // Records a collective. Throws the group's failure, if it has had one.
+  Stamp enter(const Call& call);
+  // Records a collective, waits for all members, and throws MismatchError if their calls differ.
+  // Also returns each member's `value`; foreign ranks are taken to have the same.
+  std::pair<Stamp, std::vector<std::int64_t>> agree(const Call& call, std::int64_t value = 0);
+  // Records a collective, and runs its `steps` on engine(). Returns its number.
+  template <class Steps>
+  std::uint64_t run(const Call& call, const Steps& steps) {
+    if (has_failed_.load(std::memory_order_relaxed)) std::rethrow_exception(failure());
+    LateStamp late(*this, call);
+    try {
+      engine()->run(&late, steps);
+    } catch (const std::exception&) {
+      fail(late.stamp(), std::current_exception());
+    }
+    return late.stamp().number;
+  }
+  // Returns every member's `row`. Runs on messages, so it works even when the ranks' collectives are out of step.
+  template <class Row>
+  std::vector<Row> share(const Stamp& stamp, const Row& row) {
+    static_assert(std::is_trivially_copyable_v<Row>);
+    std::vector<Row> rows(ranks_.size(), row);
+    share_bytes(stamp, rows.data(), sizeof row);
+    return rows;
+  }
+
+  // Records a message, and returns the tag for the payload of a send.
+  int enter_message(Verb verb, int peer);
+
+  int wait(const Stamp& stamp, const Transfer& transfer);
+  // Keeps the operation until it is complete, even if the caller drops it.
+  Work start(const Stamp& stamp, std::vector<Transfer> transfers, std::function<at::Tensor()> finish);
+  void barrier(const Call& call);
+
+  // These two fail the group for good, and throw its first failure. A backend's error becomes a CommunicationError.
+  [[noreturn]] void fail(const Stamp& stamp, const std::exception_ptr& cause);
+  [[noreturn]] void disagree(const std::string& details);
+  std::exception_ptr failure() const;
+
+  // For StallWatch, from its own thread. interrupt() fails the group as disagree() does, and wakes whoever waits.
+  std::optional<Stamp> last_unsettled_call() const;
+  std::optional<Call> call_numbered(std::uint64_t number) const;
+  void interrupt(const std::string& details);
+
+  // Checks that the ranks made the same calls and that every message was received, and waits for what is under way.
+  void conclude();
+  // Ends the group, and hands over what is left to destroy.
+  Channels close();
+
+ private:
+  // Records a call while its first post travels, and shows a wait only once it is long. Done beforehand, the two would
+  // take as long as a small collective.
+  class LateStamp final : public shm::Onlooker {
+   public:
+    LateStamp(Communicator& group, const Call& call) : group_(group), call_(call) {}
+
+    const Stamp& stamp() {
+      if (!stamp_) stamp_ = group_.note(call_);
+      return *stamp_;
+    }
+    void sees_post() override { stamp(); }
+    void sees_wait() override {
+      if (!shown_) shown_.emplace(&group_, stamp());
+    }
+
+   private:
+    Communicator& group_;
+    const Call& call_;
+    std::optional<Stamp> stamp_;
+    std::optional<StampedWait> shown_;
+  };
+
+  void share_bytes(const Stamp& stamp, void* rows, std::size_t row_bytes);
+  std::vector<std::int64_t> compare(const Stamp& stamp, std::int64_t value);
+  std::string find_disagreement(const Stamp& stamp, std::uint64_t low, std::uint64_t high);
+  // Both add a call to the ledger and the progress page. The first throws if the group has failed.
+  Stamp record(const Call& call);
+  Stamp note(const Call& call);
+  void reap();
+  void drain(bool messages_too);
+  void keep_first(const std::exception_ptr& error);
+  std::exception_ptr mismatch(const std::string& details) const;
+  [[noreturn]] void fail_with(const std::exception_ptr& error);
+
+  int number_;
+  std::vector<int> ranks_;
+  int rank_ = -1;
+  Channels channels_;
+  std::atomic<bool> is_closed_ = false;
+
+  // DDP enters calls from autograd's threads, and a backend reports failures on its own.
+  mutable std::mutex mutex_;
+  Ledger ledger_;
+  std::exception_ptr failure_;
+  std::atomic<bool> has_failed_ = false;  // Whether to take the mutex for failure_; it orders nothing.
+  std::list<const Transfer*> awaited_;
+
+  std::list<std::shared_ptr<Operation>> under_way_;
+  std::size_t reap_at_ = 0;
+  std::vector<int> sent_to_;
+  std::int64_t sends_less_recvs_ = 0;
+};
+
+// The library's way into the public handles.
+struct Access {
+  // Defined beside the context, which holds the group of all ranks.
+  static const std::shared_ptr<Communicator>& communicator(const Group& group);
+  static Group group(std::shared_ptr<Communicator> communicator);
+  static Work work(std::shared_ptr<Operation> operation);
+};
+
+inline Work completed(at::Tensor result) { return Access::work(std::make_shared<Operation>(std::move(result))); }
+
+}  // namespace idist::detail

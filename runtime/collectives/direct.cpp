@@ -1,0 +1,141 @@
+#include "runtime/collectives/direct.hpp"
+
+#include <algorithm>
+#include <future>
+
+#include "runtime/backends/plain.hpp"
+#include "runtime/collectives/buffers.hpp"
+
+namespace idist::detail {
+namespace {
+
+bool are_whole_and_share(const Communicator& group, const at::Tensor& whole, const at::Tensor& share) {
+  return group.engine() && is_plain_on_cpu(whole) && is_plain_on_cpu(share) && whole.dtype() == share.dtype() &&
+         whole.numel() == share.numel() * group.size();
+}
+
+// A broadcast takes one collective if every member knows the size, and else sends a header first.
+class DirectBroadcast {
+ public:
+  // `buffer` is plain, or undefined on a member that does not know the shape.
+  DirectBroadcast(const Communicator& group, ValueType type, const at::Tensor& buffer, int root)
+      : call_{.verb = Verb::Broadcast, .encoding = type.encoding, .root = group.ranks()[root]}, root_(root) {
+    if (has_known_length() && buffer.defined()) call_.of(buffer.scalar_type(), {buffer.numel()});
+  }
+
+  const Call& call() const { return call_; }
+
+  // Returns what it had to allocate, if anything.
+  at::Tensor operator()(shm::Team& team, const at::Tensor& buffer) const {
+    if (has_known_length()) {
+      try {
+        // One that lacks the shape is sure to differ from the root.
+        buffer.defined() ? team.broadcast(call_, buffer.data_ptr(), buffer.nbytes(), root_) : team.barrier(call_);
+        return {};
+      } catch (const shm::Disagreement& disagreement) {
+        if (!lack_only_shapes(disagreement.calls())) throw;
+      }
+    }
+    Call call{.verb = Verb::Broadcast, .encoding = call_.encoding, .root = call_.root};
+    Header header = buffer.defined() ? Header::of(call.encoding, buffer, false) : Header();
+    team.broadcast(call.encoding == Encoding::Tensor ? call : call.of(at::kByte, {}), &header, sizeof header, root_);
+    at::Tensor target =
+        buffer.defined() ? buffer : allocate(header.elements(), header.dtype, c10::kCPU).view(header.shape());
+    team.broadcast(call.of(target.scalar_type(), {target.numel()}), target.data_ptr(), target.nbytes(), root_);
+    return target;
+  }
+
+ private:
+  bool has_known_length() const { return call_.encoding == Encoding::Tensor || call_.encoding == Encoding::Number; }
+
+  bool lack_only_shapes(const std::vector<Call>& calls) const {
+    const auto is_alike = [&](const Call& call) {
+      return call.verb == Verb::Broadcast && call.encoding == Encoding::Tensor && call.root == call_.root;
+    };
+    return std::ranges::all_of(calls, is_alike) && std::ranges::count(calls, Call::none, &Call::dtype) > 0;
+  }
+
+  Call call_;
+  int root_;
+};
+
+at::Tensor buffer_for(const at::Tensor& tensor, bool is_root) {
+  if (!tensor.defined() || is_plain_on_cpu(tensor)) return tensor;
+  return (is_root ? flat(tensor, c10::kCPU) : flat_output(tensor, c10::kCPU)).view(tensor.sizes());
+}
+
+at::Tensor delivered(const at::Tensor& tensor, const at::Tensor& buffer, bool is_root) {
+  if (!tensor.defined()) return buffer;
+  return is_root || tensor.is_same(buffer) ? tensor : write_back(tensor, buffer);
+}
+
+}  // namespace
+
+bool all_reduce_directly(Communicator& group, const at::Tensor& tensor, Op op) {
+  if (!group.engine() || !is_plain_on_cpu(tensor) || !group.engine()->reduces(tensor.scalar_type(), op)) return false;
+  const at::ScalarType dtype = tensor.scalar_type();
+  void* data = tensor.data_ptr();
+  Call call{.verb = Verb::AllReduce};
+  call.with(op).of(dtype, {tensor.numel()});
+  group.run(call, [&](shm::Team& team) { team.all_reduce(call, {data, data, tensor.nbytes(), dtype, op}); });
+  return true;
+}
+
+bool reduce_scatter_directly(Communicator& group, const at::Tensor& output, const at::Tensor& tensor, Op op) {
+  if (!are_whole_and_share(group, tensor, output) || !group.engine()->reduces(tensor.scalar_type(), op) ||
+      output.is_alias_of(tensor)) {
+    return false;
+  }
+  const shm::Contribution own{tensor.const_data_ptr(), output.data_ptr(), output.nbytes(), tensor.scalar_type(), op};
+  Call call{.verb = Verb::ReduceScatter};
+  call.with(op).of(own.dtype, {tensor.numel()});
+  group.run(call, [&](shm::Team& team) { team.reduce_scatter(call, own); });
+  return true;
+}
+
+bool all_gather_directly(Communicator& group, const at::Tensor& output, const at::Tensor& tensor) {
+  if (!are_whole_and_share(group, output, tensor)) return false;
+  const void* input = tensor.const_data_ptr();
+  void* all = output.data_ptr();
+  Call call{.verb = Verb::AllGatherInto};
+  call.of(tensor.scalar_type(), {tensor.numel()});
+  group.run(call, [&](shm::Team& team) { team.all_gather(call, input, all, tensor.nbytes()); });
+  return true;
+}
+
+at::Tensor broadcast_directly(Communicator& group, ValueType type, const at::Tensor& tensor, int root) {
+  const auto send = [&](const at::Tensor& buffer) {
+    const DirectBroadcast broadcast(group, type, buffer, root);
+    at::Tensor allocated;
+    group.run(broadcast.call(), [&](shm::Team& team) { allocated = broadcast(team, buffer); });
+    return buffer.defined() ? buffer : allocated;
+  };
+  if (is_plain_on_cpu(tensor)) return send(tensor);
+  return delivered(tensor, send(buffer_for(tensor, group.rank() == root)), group.rank() == root);
+}
+
+Work start_direct_broadcast(Communicator& group, ValueType type, const at::Tensor& tensor, int root) {
+  const bool is_root = group.rank() == root;
+  const auto buffer = std::make_shared<at::Tensor>(buffer_for(tensor, is_root));
+  const DirectBroadcast broadcast(group, type, *buffer, root);
+  const Stamp stamp = group.enter(broadcast.call());
+  const auto ended = std::make_shared<std::promise<void>>();
+  const std::shared_future<void> outcome = ended->get_future();
+  const std::shared_ptr<shm::Engine> engine = group.channels().engine;
+  const std::uint64_t ticket = engine->post(
+      [broadcast, buffer](shm::Team& team) {
+        if (at::Tensor allocated = broadcast(team, *buffer); allocated.defined()) *buffer = std::move(allocated);
+      },
+      [ended](const std::exception_ptr& error) { error ? ended->set_exception(error) : ended->set_value(); });
+  const Transfer transfer{
+      .wait =
+          [=] {
+            engine->help(ticket);
+            outcome.get();
+            return 0;
+          },
+      .is_completed = [outcome] { return outcome.wait_for(std::chrono::seconds(0)) == std::future_status::ready; }};
+  return group.start(stamp, {transfer}, [=] { return delivered(tensor, *buffer, is_root); });
+}
+
+}  // namespace idist::detail

@@ -1,0 +1,138 @@
+// A message is a header under the caller's tag, then its payload under a tag that the header names. So a receiver
+// checks what is coming before it takes it, and payloads cannot be confused whichever thread asks for them first.
+#include <future>
+#include <idist/error.hpp>
+#include <idist/messages.hpp>
+#include <thread>
+
+#include "runtime/collectives/buffers.hpp"
+#include "runtime/collectives/communicator.hpp"
+
+namespace idist {
+namespace detail {
+namespace {
+
+// Gloo learns that a message is complete only by blocking, so one that the caller does not wait for gets a thread.
+Transfer run(std::function<int()> steps, bool blocks) {
+  if (blocks) return {std::move(steps), [] { return false; }};
+  std::packaged_task<int()> task(std::move(steps));
+  const std::shared_future<int> outcome = task.get_future();
+  std::thread(std::move(task)).detach();
+  return {[outcome] { return outcome.get(); },
+          [outcome] { return outcome.wait_for(std::chrono::seconds(0)) == std::future_status::ready; }};
+}
+
+int peer_of(const Communicator& group, int job_rank, int tag, const char* argument) {
+  if (tag < 0 || tag > max_tag) {
+    throw Error("tag is " + std::to_string(tag) + ", but must be from 0 to " + std::to_string(max_tag));
+  }
+  if (group.size() == 1) throw Error("a message needs two ranks, and this one is alone in its group");
+  if (job_rank == any_rank && std::string_view(argument) == "src") return any_rank;
+  const int peer = group.position_of(job_rank, argument);
+  if (peer == group.rank()) throw Error(std::string(argument) + " is this rank itself, " + std::to_string(job_rank));
+  return peer;
+}
+
+Stamp stamp_of(Verb verb, Encoding encoding, const at::Tensor& tensor, int peer) {
+  Call call{.verb = verb, .encoding = encoding, .root = peer};
+  return {tensor.defined() ? call.of(tensor.scalar_type(), tensor.sizes()) : call.of(at::kByte, {})};
+}
+
+// NCCL has no tags and matches messages in order, so a payload takes it only while both ranks are in a blocking call.
+// The sender offers that in the header, and the receiver answers with one byte.
+Work start_send(Encoding encoding, const at::Tensor& tensor, int dst, int tag, bool blocks, const Group& handle) {
+  Communicator& group = *Access::communicator(handle);
+  require_readable(tensor, "send");
+  if (!group.is_member()) return completed(tensor);
+  const int peer = peer_of(group, dst, tag, "dst");
+  require_known_shape(group.has_foreign_ranks, encoding, tensor, "send");
+
+  const Channel& host = group.host();
+  const Stamp stamp = stamp_of(Verb::Send, encoding, tensor, dst);
+  Header header = Header::of(encoding, tensor, blocks && group.carries_on_gpu(tensor));
+  const int payload_tag = group.enter_message(Verb::Send, peer);
+  header.note = payload_tag;
+  std::vector<Transfer> parts;
+  if (!group.has_foreign_ranks) parts.push_back(host.send(Header::pack({header}), peer, tag));
+  if (header.on_gpu) {
+    const at::Tensor answer = allocate(1, at::kByte, c10::kCPU);
+    group.wait(stamp, host.recv(answer, peer, tags::route));
+    header.on_gpu = answer.item<std::uint8_t>() != 0;
+  }
+  const at::Tensor payload = bytes_of(flat(tensor, group.memory(header.on_gpu)));
+  parts.push_back(group.channel(header.on_gpu).send(payload, peer, group.has_foreign_ranks ? tag : payload_tag));
+  const auto steps = [parts] {
+    for (const Transfer& part : parts) part.wait();
+    return 0;
+  };
+  return group.start(stamp, {run(steps, blocks)}, [tensor] { return tensor; });
+}
+
+// An undefined `tensor` takes bytes of any length.
+Work start_recv(Encoding encoding, const at::Tensor& tensor, int src, int tag, bool blocks, const Group& handle) {
+  const std::shared_ptr<Communicator>& group = Access::communicator(handle);
+  if (encoding == Encoding::Tensor) require_writable(tensor, "recv");
+  if (!group->is_member()) return completed(tensor);
+  const int peer = peer_of(*group, src, tag, "src");
+  require_known_shape(group->has_foreign_ranks, encoding, tensor, "recv");
+
+  const Channel& host = group->host();
+  const Channel gpu = blocks && tensor.defined() && group->carries_on_gpu(tensor) ? group->channel(true) : Channel();
+  group->enter_message(Verb::Recv, peer);
+  const auto payload = std::make_shared<at::Tensor>();
+  std::function<int()> steps;
+  if (group->has_foreign_ranks) {
+    *payload = flat_output(tensor, c10::kCPU);
+    steps = host.recv(bytes_of(*payload), peer, tag).wait;
+  } else {
+    const at::Tensor packed = Header::pack({Header()});
+    steps = [=, arrival = host.recv(packed, peer, tag)] {
+      const int sender = arrival.wait();
+      const Header header = Header::unpack(packed);
+      if (!header.fits(encoding, tensor)) {
+        group->disagree("on a message with tag " + std::to_string(tag) + ":\n  rank " +
+                        std::to_string(group->ranks()[sender]) + " sent " + header.text() + "\n  rank " +
+                        std::to_string(group->ranks()[group->rank()]) + " expected " +
+                        describe_expected(encoding, tensor, false));
+      }
+      const bool on_gpu = header.on_gpu && gpu;
+      if (header.on_gpu) host.send(copy_of(&on_gpu, 1, at::kByte), sender, tags::route).wait();
+      *payload = tensor.defined() ? flat_output(tensor, group->memory(on_gpu))
+                                  : allocate(header.elements(), header.dtype, c10::kCPU);
+      return (on_gpu ? gpu : host).recv(bytes_of(*payload), sender, static_cast<int>(header.note)).wait();
+    };
+  }
+  return group->start(stamp_of(Verb::Recv, encoding, tensor, src), {run(steps, blocks)},
+                      [tensor, payload] { return tensor.defined() ? write_back(tensor, *payload) : *payload; });
+}
+
+}  // namespace
+
+void send_value(ValueType type, const at::Tensor& value, int dst, int tag, const Group& group) {
+  start_send(type.encoding, value, dst, tag, true, group).wait();
+}
+
+std::pair<at::Tensor, int> recv_value(ValueType type, int src, int tag, const Group& group) {
+  const Work work = start_recv(type.encoding, room_for(type), src, tag, true, group);
+  return {work.wait(), work.source()};
+}
+
+}  // namespace detail
+
+void send(const at::Tensor& tensor, int dst, int tag, const Group& group) {
+  detail::start_send(detail::Encoding::Tensor, tensor, dst, tag, true, group).wait();
+}
+
+Work isend(const at::Tensor& tensor, int dst, int tag, const Group& group) {
+  return detail::start_send(detail::Encoding::Tensor, tensor, dst, tag, false, group);
+}
+
+int recv(const at::Tensor& tensor, int src, int tag, const Group& group) {
+  return detail::start_recv(detail::Encoding::Tensor, tensor, src, tag, true, group).source();
+}
+
+Work irecv(const at::Tensor& tensor, int src, int tag, const Group& group) {
+  return detail::start_recv(detail::Encoding::Tensor, tensor, src, tag, false, group);
+}
+
+}  // namespace idist

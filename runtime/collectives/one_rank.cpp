@@ -1,0 +1,63 @@
+#include <algorithm>
+#include <idist/context.hpp>
+#include <idist/error.hpp>
+#include <idist/one_rank.hpp>
+
+#include "runtime/collectives/communicator.hpp"
+#include "runtime/supervision/failure.hpp"
+
+namespace idist::detail {
+namespace {
+
+// Runs `fn` if this rank is chosen, then meets the others. If it threw on any rank, they all throw.
+void run_and_meet(const std::function<void()>& fn, bool is_chosen, const Call& call, const Group& handle) {
+  Communicator& group = *Access::communicator(handle);
+  std::exception_ptr own;
+  try {
+    if (is_chosen) fn();
+  } catch (...) {
+    if (group.is_local() || group.has_foreign_ranks) throw;
+    own = std::current_exception();
+  }
+  if (group.is_local()) return;
+  if (group.has_foreign_ranks) return group.barrier(call);
+
+  try {
+    const std::vector<std::int64_t> threw = group.agree(call, own ? 1 : 0).second;
+    const auto first = std::ranges::find(threw, 1);
+    if (first == threw.end()) return;
+    const int culprit = group.ranks()[first - threw.begin()];
+    const std::string text = own ? describe_exception(own) : "";
+    const at::Tensor told =
+        broadcast_value({Encoding::Text, at::kByte}, copy_of(text.data(), text.size(), at::kByte), culprit, handle);
+    throw CommunicationError("rank " + std::to_string(culprit) + " failed in " + describe({call.verb}) + ": " +
+                             std::string(static_cast<const char*>(told.const_data_ptr()), told.nbytes()));
+  } catch (const Error&) {
+    if (own) std::rethrow_exception(own);
+    throw;
+  }
+}
+
+}  // namespace
+
+void one_rank_only(const std::function<void()>& fn, int rank, bool with_barrier, const Group& group) {
+  const bool is_chosen = Access::communicator(group)->position_of(rank, "rank") == group.rank();
+  if (with_barrier) {
+    run_and_meet(fn, is_chosen, {.verb = Verb::OneRankOnly, .root = rank}, group);
+  } else if (is_chosen) {
+    fn();
+  }
+}
+
+void one_rank_first(const std::function<void()>& fn, int rank, bool local, const Group& group) {
+  if (local && (rank < 0 || rank >= get_nproc_per_node())) {
+    throw Error("local rank " + std::to_string(rank) + " cannot go first: " + hostname() + " has " +
+                std::to_string(get_nproc_per_node()) + " ranks");
+  }
+  const bool is_chosen =
+      local ? rank == get_local_rank() : Access::communicator(group)->position_of(rank, "rank") == group.rank();
+  run_and_meet(fn, is_chosen, {.verb = Verb::OneRankFirst, .root = rank}, group);
+  if (!is_chosen) fn();
+}
+
+}  // namespace idist::detail

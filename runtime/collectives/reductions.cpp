@@ -1,0 +1,266 @@
+// all_reduce, reduce and reduce_scatter, with the same results on every backend: what one lacks is made up here.
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/view_as_real.h>
+
+#include <idist/collectives.hpp>
+#include <idist/error.hpp>
+#include <limits>
+
+#include "runtime/backends/plain.hpp"
+#include "runtime/collectives/buffers.hpp"
+#include "runtime/collectives/direct.hpp"
+
+namespace idist {
+namespace detail {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+
+bool is_bitwise(Op op) { return op == Op::And || op == Op::Or || op == Op::Xor; }
+
+void require_meaning(Op op, at::ScalarType dtype, const char* call) {
+  const bool is_integer = c10::isIntegralType(dtype, /*includeBool=*/false);
+  const bool is_real = c10::isFloatingType(dtype);
+  const bool is_complex = c10::isComplexType(dtype);
+  const bool is_bool = dtype == at::kBool;
+  bool has_meaning = is_integer || is_real || is_complex || is_bool;
+  if (is_bitwise(op)) has_meaning = is_integer || is_bool;
+  if (op == Op::Min || op == Op::Max) has_meaning = has_meaning && !is_complex;
+  if (op == Op::Average) has_meaning = has_meaning && !is_bool;
+  if (op == Op::Adasum) has_meaning = is_real;
+  if (!has_meaning) {
+    throw Error(std::string(call) + ": " + std::string(Reduction(op).name()) + " is not defined for " +
+                dtype_name(dtype));
+  }
+}
+
+// A reduction in terms that every backend has.
+class Recipe {
+ public:
+  Recipe(Op asked, at::ScalarType dtype, bool on_nccl, bool is_list, bool is_native)
+      : op(asked), dtype_(dtype), wire_(dtype) {
+    if (is_native) return;
+    if (dtype == at::kBool) {
+      wire_ = at::kByte;
+      // A sum of bytes keeps its parity when it wraps around.
+      op = asked == Op::Xor ? Op::Sum : asked == Op::Sum || asked == Op::Or || asked == Op::Max ? Op::Max : Op::Min;
+    } else if (c10::isIntegralType(dtype, /*includeBool=*/false)) {
+      if (dtype == at::kShort || dtype == at::kUInt16) wire_ = at::kInt;
+      if (dtype == at::kUInt32 || dtype == at::kUInt64 || asked == Op::Average) wire_ = at::kLong;
+    } else if (dtype == at::kComplexHalf) {
+      wire_ = at::kComplexFloat;
+    } else if (c10::elementSize(dtype) == 1) {
+      wire_ = at::kFloat;
+    }
+    const bool backend_averages = on_nccl && !is_list && c10::isFloatingType(wire_);
+    if (asked == Op::Average && !backend_averages) {
+      divides_ = true;
+      op = Op::Sum;
+      if (wire_ == at::kHalf || wire_ == at::kBFloat16) wire_ = at::kFloat;
+    }
+    folds_locally = op == Op::Adasum || (op == Op::Product && c10::isComplexType(wire_)) || (on_nccl && is_bitwise(op));
+  }
+
+  at::Tensor encode(const at::Tensor& flat) const {
+    return is_unsigned_as_signed() ? keep_order(flat.view(at::kLong)) : flat.to(wire_);
+  }
+
+  at::Tensor decode(at::Tensor wire, std::int64_t participants) const {
+    if (divides_) wire = wire_ == at::kLong ? wire.div_(participants, "trunc") : wire.div_(participants);
+    if (dtype_ == at::kBool && wire_ != at::kBool) wire = wire.bitwise_and(1);
+    return is_unsigned_as_signed() ? keep_order(wire).view(at::kUInt64) : wire.to(dtype_);
+  }
+
+  // Combines neighbours, then neighbouring results, and so on. Adasum is defined by that order.
+  at::Tensor fold(Tensors parts) const {
+    for (std::size_t step = 1; step < parts.size(); step *= 2) {
+      for (std::size_t i = 0; i + step < parts.size(); i += 2 * step) parts[i] = combine(parts[i], parts[i + step]);
+    }
+    return parts.front();
+  }
+
+  Op op;
+  // No backend can do it, so every rank gathers all contributions.
+  bool folds_locally = false;
+
+ private:
+  bool is_unsigned_as_signed() const { return dtype_ == at::kUInt64 && wire_ == at::kLong; }
+
+  // Flipping the top bit maps the order of unsigned numbers onto that of signed ones, and back.
+  at::Tensor keep_order(const at::Tensor& bits) const {
+    return op == Op::Min || op == Op::Max ? bits.bitwise_xor(std::numeric_limits<std::int64_t>::min()) : bits;
+  }
+
+  at::Tensor combine(const at::Tensor& a, const at::Tensor& b) const {
+    if (op == Op::Sum) return a.add(b);
+    if (op == Op::Product) return a.mul(b);
+    if (op == Op::Min) return a.minimum(b);
+    if (op == Op::Max) return a.maximum(b);
+    if (op == Op::And) return a.bitwise_and(b);
+    if (op == Op::Or) return a.bitwise_or(b);
+    if (op == Op::Xor) return a.bitwise_xor(b);
+    const at::Tensor x = a.to(at::kDouble);
+    const at::Tensor y = b.to(at::kDouble);
+    const at::Tensor half_overlap = x.dot(y).div(2);
+    const auto kept = [&](const at::Tensor& v) {
+      return v.sub(v.mul(half_overlap.div(v.dot(v).clamp_min(std::numeric_limits<double>::min()))));
+    };
+    return kept(x).add(kept(y));
+  }
+
+  at::ScalarType dtype_;
+  at::ScalarType wire_;
+  bool divides_ = false;
+};
+
+at::Tensor as_real(const at::Tensor& wire) {
+  return wire.is_complex() ? at::view_as_real(wire).view({2 * wire.numel()}) : wire;
+}
+
+// Reduces the `tensors` of all members. `deliver` gets the flat result: nothing off the root of a reduce, and this
+// member's share for reduce_scatter.
+Work start_reduction(Communicator& group, Call call, const Tensors& tensors, Op op,
+                     const std::function<at::Tensor(const at::Tensor&)>& deliver) {
+  const at::Tensor& first = tensors.front();
+  const bool on_gpu = group.carries_on_gpu(first);
+  const std::int64_t count = std::ssize(tensors);
+  const std::int64_t elements = first.numel();
+  const bool is_native = group.engine() && count == 1 && group.engine()->reduces(first.scalar_type(), op);
+  const Recipe recipe(op, first.scalar_type(), on_gpu, count > 1, is_native);
+  const c10::Device memory = group.is_local() ? first.device() : group.memory(on_gpu);
+  Tensors parts;
+  for (const at::Tensor& tensor : tensors) parts.push_back(recipe.encode(flat(tensor, memory)));
+  if (group.is_local()) return completed(deliver(recipe.decode(recipe.fold(parts), count)));
+
+  const Channel& channel = group.channel(on_gpu);
+  const bool scatters = call.verb == Verb::ReduceScatter;
+  const bool gets_result = call.verb != Verb::Reduce || call.root == group.ranks()[group.rank()];
+  const std::int64_t share = scatters ? elements / group.size() : elements;
+  const std::int64_t participants = count * group.size();
+  call.with(op).of(first.scalar_type(), count > 1 ? std::vector{count, elements} : std::vector{elements}, on_gpu);
+  const Stamp stamp = group.enter(call);
+
+  at::Tensor buffer;
+  Transfer transfer;
+  const auto for_channel = [&](const at::Tensor& wire) { return is_native ? wire : as_real(wire); };
+  if (recipe.folds_locally) {
+    buffer = allocate(participants * elements, parts.front().scalar_type(), memory);
+    transfer = channel.all_gather(bytes_of(buffer), bytes_of(count > 1 ? at::cat(parts) : parts.front()));
+  } else if (scatters && (group.engine() || channel.name() == "nccl" || channel.name() == "mpi")) {
+    buffer = allocate(share, parts.front().scalar_type(), memory);
+    transfer = channel.reduce_scatter(for_channel(buffer), for_channel(parts.front()), recipe.op);
+  } else {
+    buffer = recipe.fold(parts);
+    // Gloo uses the tensor as scratch space on every rank.
+    if ((scatters || !gets_result) && !group.engine() && buffer.is_alias_of(first)) buffer = buffer.clone();
+    transfer = call.verb == Verb::Reduce
+                   ? channel.reduce(for_channel(buffer), group.position_of(call.root, "dst"), recipe.op)
+                   : channel.all_reduce(for_channel(buffer), recipe.op);
+  }
+  return group.start(stamp, {transfer}, [=, rank = group.rank()] {
+    if (!gets_result) return deliver({});
+    at::Tensor result = recipe.folds_locally ? recipe.fold(buffer.view({participants, elements}).unbind()) : buffer;
+    if (result.numel() > share) result = result.narrow(0, rank * share, share).clone();
+    return deliver(recipe.decode(result, participants));
+  });
+}
+
+// all_reduce, or reduce if there is a `dst`.
+Work reduce_in_place(const Tensors& tensors, std::optional<int> dst, Op op, const Group& group) {
+  const char* name = dst ? "reduce" : "all_reduce";
+  Communicator& members = *Access::communicator(group);
+  require_alike(tensors, name);
+  for (const at::Tensor& tensor : tensors) require_writable(tensor, name);
+  require_meaning(op, tensors.front().scalar_type(), name);
+  if (dst) members.position_of(*dst, "dst");
+  if (members.is_local() && (tensors.size() == 1 || !members.is_member())) return completed(tensors.front());
+
+  const Call call{.verb = dst ? Verb::Reduce : Verb::AllReduce, .root = dst.value_or(Call::none)};
+  return start_reduction(members, call, tensors, op, [tensors, dst](const at::Tensor& result) {
+    const std::size_t targets = !result.defined() ? 0 : dst ? 1 : tensors.size();
+    for (std::size_t i = 0; i < targets; ++i) write_back(tensors[i], result);
+    return tensors.front();
+  });
+}
+
+}  // namespace
+
+at::Tensor reduce_scatter_numbers(const Tensors& numbers, Reduction op, const Group& group) {
+  require_one_each(numbers.size(), group.size(), "reduce_scatter");
+  return reduce_scatter(at::cat(numbers), op, group);
+}
+
+}  // namespace detail
+
+Work all_reduce_async(const at::Tensor& tensor, Reduction op, const Group& group) {
+  return detail::reduce_in_place({tensor}, std::nullopt, op.op(), group);
+}
+
+Work reduce_async(const at::Tensor& tensor, int dst, Reduction op, const Group& group) {
+  return detail::reduce_in_place({tensor}, dst, op.op(), group);
+}
+
+Work reduce_scatter_async(const at::Tensor& tensor, Reduction op, const Group& group) {
+  detail::Communicator& members = *detail::Access::communicator(group);
+  detail::require_shares(tensor, members.is_member() ? members.size() : 1, "reduce_scatter");
+  detail::require_meaning(op.op(), tensor.scalar_type(), "reduce_scatter");
+  if (members.is_local()) return detail::completed(tensor.detach().clone());
+  std::vector<std::int64_t> shape = tensor.sizes().vec();
+  shape.front() /= members.size();
+  return detail::start_reduction(
+      members, {.verb = detail::Verb::ReduceScatter}, {tensor}, op.op(),
+      [shape, tensor](const at::Tensor& share) { return share.view(shape).to(tensor.device()); });
+}
+
+Work reduce_scatter_into_async(const at::Tensor& output, const at::Tensor& tensor, Reduction op, const Group& group) {
+  detail::Communicator& members = *detail::Access::communicator(group);
+  detail::require_readable(tensor, "reduce_scatter_into");
+  if (!members.is_member()) return detail::completed(tensor);
+  detail::require_writable(output, "reduce_scatter_into");
+  detail::require_meaning(op.op(), tensor.scalar_type(), "reduce_scatter_into");
+  if (output.scalar_type() != tensor.scalar_type() || output.numel() * members.size() != tensor.numel()) {
+    throw Error("reduce_scatter_into cannot cut " + detail::describe_expected(detail::Encoding::Tensor, tensor, false) +
+                " into " + std::to_string(members.size()) + " times " +
+                detail::describe_expected(detail::Encoding::Tensor, output, false));
+  }
+  if (members.is_local()) return detail::completed(detail::write_back(output, detail::flat(tensor, tensor.device())));
+  return detail::start_reduction(members, {.verb = detail::Verb::ReduceScatter}, {tensor}, op.op(),
+                                 [output](const at::Tensor& share) { return detail::write_back(output, share); });
+}
+
+at::Tensor reduce_scatter_into(const at::Tensor& output, const at::Tensor& tensor, Reduction op, const Group& group) {
+  if (detail::reduce_scatter_directly(*detail::Access::communicator(group), output, tensor, op.op())) return output;
+  return reduce_scatter_into_async(output, tensor, op, group).wait();
+}
+
+at::Tensor all_reduce(const at::Tensor& tensor, Reduction op, const Group& group) {
+  if (detail::all_reduce_directly(*detail::Access::communicator(group), tensor, op.op())) return tensor;
+  return all_reduce_async(tensor, op, group).wait();
+}
+
+at::Tensor reduce(const at::Tensor& tensor, int dst, Reduction op, const Group& group) {
+  return reduce_async(tensor, dst, op, group).wait();
+}
+
+at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction op, const Group& group) {
+  detail::Communicator& members = *detail::Access::communicator(group);
+  if (!members.engine() || !detail::is_plain_on_cpu(tensor)) return reduce_scatter_async(tensor, op, group).wait();
+  detail::require_shares(tensor, members.size(), "reduce_scatter");
+  detail::require_meaning(op.op(), tensor.scalar_type(), "reduce_scatter");
+  at::DimVector shape(tensor.sizes());
+  shape.front() /= members.size();
+  return reduce_scatter_into(at::detail::empty_cpu(shape, tensor.scalar_type()), tensor, op, group);
+}
+
+std::vector<at::Tensor> all_reduce(const std::vector<at::Tensor>& tensors, Reduction op, const Group& group) {
+  detail::reduce_in_place(tensors, std::nullopt, op.op(), group).wait();
+  return tensors;
+}
+
+std::vector<at::Tensor> reduce(const std::vector<at::Tensor>& tensors, int dst, Reduction op, const Group& group) {
+  detail::reduce_in_place(tensors, dst, op.op(), group).wait();
+  return tensors;
+}
+
+}  // namespace idist

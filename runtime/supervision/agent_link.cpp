@@ -1,0 +1,117 @@
+#include "runtime/supervision/agent_link.hpp"
+
+#include <execinfo.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <idist/supervision.hpp>
+#include <sstream>
+
+#include "runtime/backends/descriptor.hpp"
+#include "runtime/base/variables.hpp"
+
+namespace idist {
+namespace detail {
+namespace {
+
+progress::Page* shown_page = nullptr;
+bool is_forked_child = false;
+
+pid_t parent_of(pid_t pid) {
+  std::string stat;
+  std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), stat, '\0');
+  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
+  char state = 0;
+  pid_t parent = 0;
+  fields >> state >> parent;
+  return parent;
+}
+
+bool hand_over(int memory, pid_t agent) {
+  const Descriptor line = call_locally(progress::agent_address(agent));
+  const std::optional<ucred> peer = peer_of(line.get());
+  return peer && peer->pid == agent && send_descriptor(line.get(), memory, {&progress::page_greeting, 1});
+}
+
+// sleep(), pause() and poll() return early after any handler, SA_RESTART or not. So this steps back to the call, as
+// the kernel does for the others. On other processors the agent sends no signal to a thread in such a call.
+void resume_system_call([[maybe_unused]] const progress::StackRequest& request, [[maybe_unused]] ucontext_t& context) {
+#ifdef __x86_64__
+  constexpr int instruction_size = 2;
+  greg_t* registers = context.uc_mcontext.gregs;
+  if (request.system_call >= 0 && registers[REG_RAX] == -EINTR &&
+      registers[REG_RSP] == static_cast<greg_t>(request.stack_pointer) &&
+      registers[REG_RIP] == static_cast<greg_t>(request.program_counter)) {
+    registers[REG_RAX] = request.system_call;
+    registers[REG_RIP] -= instruction_size;
+  }
+#endif
+}
+
+void tell_stack(int /*signal*/, siginfo_t* /*info*/, void* context) {
+  constexpr int own_frames = 2;  // this one, and the kernel's
+  const int earlier_error = errno;
+  progress::StackRequest& request = shown_page->stack;
+  const std::uint32_t asked = request.asked.load(std::memory_order_acquire);
+  std::array<void*, progress::frame_limit + own_frames> frames{};
+  const int depth = ::backtrace(frames.data(), frames.size());
+  request.depth = 0;
+  for (int i = own_frames; i < depth; ++i) {
+    request.addresses[request.depth++] = reinterpret_cast<std::uintptr_t>(frames[i]);
+  }
+  resume_system_call(request, *static_cast<ucontext_t*>(context));
+  request.answered.store(asked, std::memory_order_release);
+  errno = earlier_error;
+}
+
+void serve_stacks() {
+  struct sigaction action{};
+  if (::sigaction(progress::stack_signal(), nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
+  // Its first call loads the unwinder, which a handler must not.
+  std::array<void*, 1> frame{};
+  ::backtrace(frame.data(), frame.size());
+  action.sa_sigaction = tell_stack;
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  ::sigaction(progress::stack_signal(), &action, nullptr);
+}
+
+bool link_to_agent() {
+  if (!std::getenv(variables::generation)) return false;
+  const Descriptor memory(::memfd_create("idist-progress", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (::ftruncate(memory.get(), sizeof(progress::Page)) != 0 ||
+      ::fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) {
+    return false;
+  }
+  void* mapping = ::mmap(nullptr, sizeof(progress::Page), PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
+  if (mapping == MAP_FAILED) return false;
+  for (pid_t ancestor = ::getppid(); ancestor > 0; ancestor = parent_of(ancestor)) {
+    if (!hand_over(memory.get(), ancestor)) continue;
+    shown_page = static_cast<progress::Page*>(mapping);
+    ::pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+    serve_stacks();
+    return true;
+  }
+  ::munmap(mapping, sizeof(progress::Page));
+  return false;
+}
+
+const bool is_linked = link_to_agent();
+
+}  // namespace
+
+progress::Page* progress_page() { return is_linked && !is_forked_child ? shown_page : nullptr; }
+
+}  // namespace detail
+
+// A forked child's work is its parent's progress too.
+void heartbeat() {
+  if (detail::shown_page) detail::shown_page->heartbeats.fetch_add(1, std::memory_order_relaxed);
+}
+
+}  // namespace idist

@@ -1,0 +1,86 @@
+#include "runtime/supervision/stop_request.hpp"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <exception>
+#include <idist/supervision.hpp>
+#include <idist/values.hpp>
+#include <mutex>
+
+#include "runtime/base/stop_request.hpp"
+#include "runtime/supervision/failure.hpp"
+
+namespace idist {
+namespace detail {
+namespace {
+
+// Signal numbers, or 0. The handler, on any thread, writes the first; stop_requested() reads it and writes the second.
+std::atomic<int> stop_signal_heard;
+std::atomic<int> stop_signal_agreed;
+static_assert(std::atomic<int>::is_always_lock_free);
+
+// All three are set before the handler is.
+pid_t stop_listener;
+struct sigaction earlier_term;
+struct sigaction earlier_usr1;
+
+struct sigaction& earlier_action(int signal) { return signal == SIGTERM ? earlier_term : earlier_usr1; }
+
+void hear_stop_signal(int signal, siginfo_t* info, void* machine) {
+  stop_signal_heard = signal;
+  const struct sigaction& earlier = earlier_action(signal);
+  if (earlier.sa_handler != SIG_DFL) {
+    (earlier.sa_flags & SA_SIGINFO) != 0 ? earlier.sa_sigaction(signal, info, machine) : earlier.sa_handler(signal);
+  } else if (::getpid() != stop_listener) {
+    // A forked child has inherited this handler, but asks nobody whether to stop.
+    ::sigaction(signal, &earlier, nullptr);
+    ::raise(signal);
+  }
+}
+
+void listen_for(int signal) {
+  struct sigaction& earlier = earlier_action(signal);
+  ::sigaction(signal, nullptr, &earlier);
+  if (earlier.sa_handler == SIG_IGN) return;
+  struct sigaction action = earlier;
+  // The program's own handler may count on interrupting its system calls.
+  const int kept = earlier.sa_handler == SIG_DFL ? SA_RESTART : earlier.sa_flags & (SA_RESTART | SA_ONSTACK);
+  action.sa_flags = SA_SIGINFO | kept;
+  action.sa_sigaction = hear_stop_signal;
+  ::sigaction(signal, &action, nullptr);
+}
+
+// Not earlier: if saving crashed, the record would pass for the reason.
+void record_stop_on_exit(int status, void* /*argument*/) {
+  if (!exits_on_request(status)) return;
+  record_failure(std::make_exception_ptr(stop_request::record(stop_signal_agreed)));
+}
+
+void listen_for_stop() {
+  stop_listener = ::getpid();
+  listen_for(SIGTERM);
+  listen_for(SIGUSR1);
+  ::on_exit(record_stop_on_exit, nullptr);
+}
+
+}  // namespace
+
+bool exits_on_request(int status) {
+  return status == stop_request::exit_code && stop_signal_agreed != 0 && ::getpid() == stop_listener;
+}
+
+}  // namespace detail
+
+bool stop_requested() {
+  static std::once_flag listening;
+  std::call_once(listening, detail::listen_for_stop);
+  // Also a rank that knows the answer takes part, since it may have learned it before it joined these others.
+  const int known = detail::stop_signal_agreed;
+  detail::stop_signal_agreed = all_reduce(known != 0 ? known : detail::stop_signal_heard.load(), Op::Max);
+  return detail::stop_signal_agreed != 0;
+}
+
+}  // namespace idist

@@ -1,0 +1,206 @@
+#include <ATen/ops/from_blob.h>
+
+#include <algorithm>
+#include <cmath>
+#include <idist/training/checkpoint.hpp>
+#include <idist/values.hpp>
+
+#include "runtime/training/checkpoint/checkpoint_files.hpp"
+#include "runtime/training/checkpoint/tracked.hpp"
+#include "runtime/training/data/random.hpp"
+#include "runtime/training/logging/warning.hpp"
+
+namespace idist {
+namespace {
+
+namespace fs = std::filesystem;
+using detail::CheckpointFile;
+
+constexpr const char* damaged = " is damaged, cut short or no checkpoint";
+
+// Runs `find` on the group's first rank. All ranks return its path, or throw its error.
+std::optional<fs::path> on_first_rank(const Group& group, const std::function<std::optional<fs::path>()>& find) {
+  std::string outcome;
+  try {
+    if (group.rank() == 0) outcome = "+" + find().value_or("").string();
+  } catch (const std::exception& error) {
+    outcome = std::string("-") + error.what();
+  }
+  outcome = broadcast(outcome, group.ranks().front(), group);
+  if (outcome.front() == '-') throw CheckpointError(outcome.substr(1));
+  return outcome.size() > 1 ? std::optional<fs::path>(outcome.substr(1)) : std::nullopt;
+}
+
+void set_aside(const fs::path& path, const char* suffix) {
+  std::error_code failure;
+  fs::rename(path, path.string() + suffix, failure);
+  if (failure) detail::warn("cannot rename " + path.string() + ": " + failure.message());
+}
+
+// Reads the last whole checkpoint into `bytes`.
+std::optional<fs::path> read_latest(const fs::path& directory, const std::string& prefix, bool tidy,
+                                    std::string& bytes) {
+  std::vector<fs::path> broken;
+  for (const CheckpointFile& file : detail::list_checkpoints(directory, prefix, /*scored=*/false)) {
+    auto content = detail::read_sealed(file.path);
+    if (!content) {
+      broken.push_back(file.path);
+      continue;
+    }
+    for (const fs::path& path : broken) {
+      detail::warn(path.string() + damaged + "; using " + file.path.string());
+      // Left in place, it would count among those that are kept.
+      if (tidy) set_aside(path, ".corrupt");
+    }
+    bytes = std::move(*content);
+    return file.path;
+  }
+  if (broken.empty()) return std::nullopt;
+  throw CheckpointError(broken.front().string() + damaged +
+                        ", and there is no whole one before it; to start over, remove the " + prefix +
+                        "_*.pt files there");
+}
+
+// Gives all ranks the first one's bytes, in pieces that every backend can send.
+at::Tensor share(std::string& bytes, const Group& group) {
+  constexpr std::int64_t piece = std::int64_t{1} << 28;
+  const int first = group.ranks().front();
+  const std::int64_t size = broadcast(static_cast<std::int64_t>(bytes.size()), first, group);
+  bytes.resize(size);
+  const at::Tensor all = at::from_blob(bytes.data(), {size}, at::kByte);
+  for (std::int64_t start = 0; start < size; start += piece)
+    broadcast(all.slice(0, start, start + piece), first, group);
+  return all;
+}
+
+std::int64_t apply(const fs::path& path, std::string bytes, const CheckpointOptions& options,
+                   const detail::TrackedObjects& objects) {
+  try {
+    const detail::Snapshot snapshot = detail::read_snapshot(share(bytes, options.group));
+    detail::restore(objects, snapshot);
+    // Ranks that the saving job did not have keep their own generators.
+    if (const auto rank = static_cast<std::size_t>(options.group.rank());
+        options.restore_rng && rank < snapshot.random_states.size()) {
+      detail::set_random_states(snapshot.random_states[rank]);
+    }
+    return snapshot.step;
+  } catch (const CheckpointError& error) {
+    throw CheckpointError("cannot load " + path.string() + ": " + error.what());
+  } catch (const c10::Error& error) {
+    throw CheckpointError("cannot load " + path.string() + ": " + error.what_without_backtrace());
+  }
+}
+
+// The only files that a save may take for an earlier run's. They are listed before the ranks give their state, which
+// shows that the job was still whole afterwards. A writer that is frozen from then on, and wakes when the job has gone
+// on without it, thus leaves its successor's files alone.
+struct Leftovers {
+  std::vector<fs::path> partial;
+  std::vector<CheckpointFile> whole;
+};
+
+Leftovers find_leftovers(const CheckpointOptions& options) {
+  Leftovers found;
+  on_first_rank(options.group, [&] {
+    found = {detail::list_partial_files(options.directory, options.prefix),
+             detail::list_checkpoints(options.directory, options.prefix, /*scored=*/false)};
+    return std::nullopt;
+  });
+  return found;
+}
+
+fs::path write(const detail::Snapshot& snapshot, const CheckpointOptions& options, const Leftovers& leftovers) {
+  const bool scored = snapshot.score.has_value();
+  const fs::path path = options.directory / detail::checkpoint_name(options.prefix, snapshot.step, snapshot.score);
+  std::error_code ignored;
+  for (const fs::path& partial : leftovers.partial) fs::remove(partial, ignored);
+  detail::write_sealed(path, [&](const detail::ByteSink& sink) { detail::write_snapshot(snapshot, sink); });
+
+  std::size_t kept = 0;
+  for (const CheckpointFile& file : detail::list_checkpoints(options.directory, options.prefix, scored)) {
+    if (!scored && file.step > snapshot.step) {
+      if (std::ranges::count(leftovers.whole, file.path, &CheckpointFile::path) == 0) continue;
+      detail::warn(c10::str(file.path.string(), " lies ahead of this run's step ", snapshot.step,
+                            "; renaming it to end in .superseded"));
+      set_aside(file.path, ".superseded");
+    } else if (++kept > options.keep && options.keep > 0) {
+      std::error_code failure;
+      fs::remove(file.path, failure);
+      if (failure) detail::warn("cannot remove " + file.path.string() + ": " + failure.message());
+    }
+  }
+  return path;
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(CheckpointOptions options) : options_(std::move(options)) {
+  if (options_.directory.empty()) options_.directory = ".";
+  if (options_.prefix.empty() || options_.prefix.find('/') != std::string::npos) {
+    throw Error("a checkpoint's prefix must be the start of a file's name, not '" + options_.prefix + "'");
+  }
+  if (!options_.group.is_member()) throw Error("this rank is no member of the checkpoint's group");
+}
+
+Checkpoint& Checkpoint::add(const std::string& name, detail::Tracked object) {
+  if (name == detail::header_key || !tracked_.emplace(name, std::move(object)).second) {
+    throw Error("the name '" + name + "' is taken in this checkpoint");
+  }
+  return *this;
+}
+
+fs::path Checkpoint::save(std::int64_t step) const {
+  const Leftovers leftovers = find_leftovers(options_);
+  detail::Snapshot snapshot = detail::capture(tracked_, options_.group);
+  snapshot.step = step;
+  return *on_first_rank(options_.group, [&] { return write(snapshot, options_, leftovers); });
+}
+
+std::optional<fs::path> Checkpoint::save_if_best(std::int64_t step, double score) const {
+  const Leftovers leftovers = find_leftovers(options_);
+  detail::Snapshot snapshot = detail::capture(tracked_, options_.group);
+  snapshot.step = step;
+  snapshot.score = score;
+  return on_first_rank(options_.group, [&]() -> std::optional<fs::path> {
+    const auto files = detail::list_checkpoints(options_.directory, options_.prefix, /*scored=*/true);
+    const auto ahead = std::ranges::count_if(files, [&](const CheckpointFile& file) {
+      return *file.score > score || (*file.score == score && file.step < step);
+    });
+    if (std::isnan(score) || (options_.keep > 0 && std::cmp_greater_equal(ahead, options_.keep))) return std::nullopt;
+    return write(snapshot, options_, leftovers);
+  });
+}
+
+std::optional<std::int64_t> Checkpoint::resume() const {
+  std::string bytes;
+  const auto path = on_first_rank(
+      options_.group, [&] { return read_latest(options_.directory, options_.prefix, /*tidy=*/true, bytes); });
+  if (!path) return std::nullopt;
+  return apply(*path, std::move(bytes), options_, tracked_);
+}
+
+std::int64_t Checkpoint::load(const fs::path& path) const {
+  std::string bytes;
+  const auto found = on_first_rank(options_.group, [&]() -> std::optional<fs::path> {
+    if (fs::is_directory(path)) return read_latest(path, options_.prefix, /*tidy=*/false, bytes);
+    auto content = detail::read_sealed(path);
+    if (!content) throw CheckpointError(path.string() + damaged);
+    bytes = std::move(*content);
+    return path;
+  });
+  if (!found) throw CheckpointError(path.string() + " holds no " + options_.prefix + "_STEP.pt");
+  return apply(*found, std::move(bytes), options_, tracked_);
+}
+
+std::optional<fs::path> Checkpoint::best() const {
+  return on_first_rank(options_.group, [&]() -> std::optional<fs::path> {
+    for (const CheckpointFile& file : detail::list_checkpoints(options_.directory, options_.prefix, /*scored=*/true)) {
+      if (detail::read_sealed(file.path)) return file.path;
+      detail::warn(file.path.string() + damaged + "; renaming it to end in .corrupt");
+      set_aside(file.path, ".corrupt");
+    }
+    return std::nullopt;
+  });
+}
+
+}  // namespace idist

@@ -1,0 +1,87 @@
+#include "runtime/training/data/random.hpp"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/randperm.h>
+
+#include <algorithm>
+#include <idist/context.hpp>
+#include <idist/training/random.hpp>
+#include <mutex>
+#include <numeric>
+#include <random>
+#include <utility>
+
+namespace idist {
+namespace {
+
+thread_local at::Generator current_batch_generator;
+
+std::vector<at::Generator> default_generators() {
+  std::vector<at::Generator> generators{at::detail::getDefaultCPUGenerator()};
+  if (!device().is_cpu()) generators.push_back(at::globalContext().defaultGenerator(device()));
+  return generators;
+}
+
+}  // namespace
+
+void manual_seed(std::uint64_t seed) { at::manual_seed(seed); }
+
+at::Generator batch_generator() {
+  return current_batch_generator.defined() ? current_batch_generator : at::detail::getDefaultCPUGenerator();
+}
+
+namespace detail {
+
+std::vector<std::size_t> permutation(std::size_t size, bool shuffle, std::uint64_t seed) {
+  std::vector<std::size_t> indices(size);
+  if (shuffle) {
+    const at::Tensor shuffled =
+        at::randperm(static_cast<std::int64_t>(size), at::detail::createCPUGenerator(seed), at::kLong);
+    std::copy_n(shuffled.const_data_ptr<std::int64_t>(), size, indices.begin());
+  } else {
+    std::iota(indices.begin(), indices.end(), 0);
+  }
+  return indices;
+}
+
+void cycle_to(std::vector<std::size_t>& indices, std::size_t size) {
+  const std::size_t given = indices.size();
+  if (given == 0) return;
+  indices.resize(size);
+  for (std::size_t position = given; position < size; ++position) indices[position] = indices[position - given];
+}
+
+BatchSeed::BatchSeed(std::initializer_list<std::uint64_t> keys) {
+  std::vector<std::uint32_t> words;
+  for (const std::uint64_t key : keys)
+    words.insert(words.end(), {static_cast<std::uint32_t>(key), static_cast<std::uint32_t>(key >> 32)});
+  // The CPU's generator uses 32 bits of its seed, and the standard fixes how seed_seq mixes.
+  std::uint32_t seed = 0;
+  std::seed_seq(words.begin(), words.end()).generate(&seed, &seed + 1);
+  outer_ = std::exchange(current_batch_generator, at::detail::createCPUGenerator(seed));
+}
+
+BatchSeed::~BatchSeed() { current_batch_generator = std::move(outer_); }
+
+std::vector<at::Tensor> random_states() {
+  std::vector<at::Tensor> states;
+  for (at::Generator& generator : default_generators()) {
+    const std::scoped_lock lock(generator.mutex());
+    states.push_back(generator.get_state());
+  }
+  return states;
+}
+
+void set_random_states(const std::vector<at::Tensor>& states) {
+  std::vector<at::Generator> generators = default_generators();
+  for (std::size_t index = 0; index < std::min(states.size(), generators.size()); ++index) {
+    const std::scoped_lock lock(generators[index].mutex());
+    // set_state reads from the start of the storage, and needs it aligned.
+    generators[index].set_state(states[index].clone());
+  }
+}
+
+}  // namespace detail
+}  // namespace idist

@@ -1,0 +1,43 @@
+// What a launcher reads from its front, what the front reads back, and what a worker says over PMI.
+#include "launcher/control/frames.hpp"
+#include "launcher/control/input.hpp"
+#include "launcher/control/reports.hpp"
+#include "rendezvous/services/pmi/pmi_protocol.hpp"
+#include "tests/fuzz/input.hpp"
+
+using namespace idistrun;
+
+namespace {
+
+std::pair<std::string, std::vector<control::Report>> sifted(std::string_view input, std::size_t piece_size) {
+  control::ReportSieve sieve("#m");
+  std::string plain;
+  std::vector<control::Report> reports;
+  for (std::size_t at = 0; at < input.size(); at += piece_size)
+    plain += sieve.sift(input.substr(at, piece_size), reports);
+  return {plain, reports};
+}
+
+}  // namespace
+
+void try_input(std::string_view input) {
+  require(sifted(input, 1) == sifted(input, input.size()));
+  const std::string reply = services::read_pmi(input.substr(0, input.find('\n')), {{2, 1}, "name"}).reply;
+  require(reply.empty() || reply.find('\n') == reply.size() - 1);
+  if (const auto intake = control::decode_intake(std::string(input))) {
+    require(control::decode_intake(control::encode(*intake)) == intake);
+  }
+  try {
+    std::string bytes(input);
+    while (const auto frame = control::take_frame(bytes)) {
+      if (frame->kind == control::Frame::Kind::input) {
+        require(frame->payload.ends_with(control::decode_input(frame->payload).bytes));
+        continue;
+      }
+      const std::string again = control::encode(control::decode_order(frame->payload));
+      require(control::encode(control::decode_order(again)) == again);
+    }
+  } catch (const control::BadFrame&) {
+    return;
+  }
+}
