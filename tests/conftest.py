@@ -14,7 +14,7 @@ def local(tmp_path):
 @pytest.fixture
 def cluster(tmp_path):
     """Nodes made of namespaces, cut off from the real network. Fails the test if it leaves a process behind."""
-    if reason := Cluster.obstacle():
+    if reason := Cluster.why_unavailable():
         pytest.skip(reason)
     with Cluster(tmp_path) as made:
         yield made

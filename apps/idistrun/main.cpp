@@ -48,18 +48,19 @@ int rehearse(const job::JobSpec& spec, const std::string& description) {
 int launch(const job::JobSpec& spec) {
   if (!spec.dry_run) return agent::supervise(spec);
   rehearse(spec, plan::describe_job(spec));
-  if (!spec.program.obstacle) return 0;
-  output::complain(spec.program.obstacle->text);
-  return spec.program.obstacle->exit_code;
+  if (!spec.program.start_error) return 0;
+  output::complain(spec.program.start_error->text);
+  return spec.program.start_error->exit_code;
 }
 
-int launch(const job::FrontSpec& spec) {
+int launch(const job::RemoteSpec& spec) {
   if (!spec.first.dry_run) return agent::supervise(spec, version);
-  return rehearse(spec.first, plan::describe_job(spec) + remote::describe_carriers(spec));
+  return rehearse(spec.first, plan::describe_job(spec) + remote::describe_commands(spec));
 }
 
 int run(const std::vector<std::string>& words) {
-  if (words.size() > 1 && words[1] == control::from_front) return agent::take_order(words.back() == control::is_copy);
+  if (words.size() > 1 && words[1] == control::serve_flag)
+    return agent::serve_request(words.back() == control::is_copy);
   const cli::CommandLine line = cli::parse_command_line(words);
   if (line.settings.is_on("help")) return print(cli::help_text());
   if (line.settings.is_on("print-manual")) return print(cli::manual_page(version));

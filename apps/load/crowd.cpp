@@ -22,30 +22,30 @@ class Crowd {
     for (int left = count.integer(1, spec_.rendezvous.max_nodes - 1 - staying_); left > 0; --left) {
       Node& node = nodes_.emplace_back();
       node.host = spec_.hostname = fmt::format("n{}", nodes_.size());
-      node.switchboard.emplace(
-          loop_.get_executor(), agent::switchboard_settings(spec_), nullptr,
-          net::Switchboard::Handlers{.duty = [this, &node](const membership::Duty& duty) { perform(node, duty); },
-                                     .store_client = [](net::Socket /*unwanted*/) {}});
-      node.switchboard->start();
+      node.driver.emplace(loop_.get_executor(), agent::driver_settings(spec_), nullptr,
+                          net::RendezvousDriver::Handlers{
+                              .duty = [this, &node](const membership::AgentAction& duty) { perform(node, duty); },
+                              .store_client = [](net::Socket /*unwanted*/) {}});
+      node.driver->start();
       ++staying_;
     }
     await_generation();
   }
 
-  // The oldest go, and with them the council.
+  // The oldest go, and with them the voter set.
   void leave(const cli::Setting& count) {
     for (int left = count.integer(1, staying_ - 1); left > 0; --left) {
       Node& node = nodes_.at(nodes_.size() - staying_--);
       node.may_exit = true;
       ++exiting_;
-      node.switchboard->handle(membership::Interrupt{.signal = SIGTERM});
+      node.driver->handle(membership::Interrupt{.signal = SIGTERM});
     }
     await_generation();
   }
 
   void fail() {
     if (nodes_.empty()) throw cli::UsageError("no agent has joined yet");
-    nodes_.back().switchboard->handle(membership::WorkerFailed{.certain = true});
+    nodes_.back().driver->handle(membership::WorkerFailed{.certain = true});
     end_workers(nodes_.back(), {.exit_code = 1});
     await_generation();
   }
@@ -62,8 +62,8 @@ class Crowd {
  private:
   struct Node {
     std::string host;
-    std::optional<net::Switchboard> switchboard;
-    std::optional<membership::Place> place;  // while it has workers
+    std::optional<net::RendezvousDriver> driver;
+    std::optional<membership::NodeAssignment> place;  // while it has workers
     bool may_exit = false;
   };
   struct Generation {
@@ -80,7 +80,7 @@ class Crowd {
     }
   }
 
-  void perform(Node& node, const membership::Duty& duty) {
+  void perform(Node& node, const membership::AgentAction& duty) {
     if (const auto* launch = std::get_if<membership::Launch>(&duty)) {
       start_workers(node, launch->start);
     } else if (const auto* stop = std::get_if<membership::StopWorkers>(&duty)) {
@@ -91,7 +91,7 @@ class Crowd {
         throw std::runtime_error(
             fmt::format("{} has ended with code {}: {}", node.host, exit->result.code, exit->result.verdict));
       }
-      node.switchboard->close([this] { --exiting_; });
+      node.driver->close([this] { --exiting_; });
     }
   }
 
@@ -112,7 +112,7 @@ class Crowd {
     for (end.rank = place->first_rank; end.rank < place->first_rank + place->workers; ++end.rank) {
       evidence.add(diagnosis::examine(end));
     }
-    node.switchboard->handle(membership::WorkersGone{diagnosis::encode(evidence)});
+    node.driver->handle(membership::WorkersGone{diagnosis::encode(evidence)});
   }
 
   job::JobSpec spec_;

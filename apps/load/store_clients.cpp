@@ -25,7 +25,7 @@ using services::Op;
 
 // More would overflow the listen queue, and the kernel's retries after a second would then be all that is measured.
 constexpr int unanswered_limit = 1024;
-constexpr int patience_ms = 60'000;
+constexpr int timeout_ms = 60'000;
 
 void check(bool succeeded, const char* call) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), call);
@@ -61,7 +61,7 @@ class Ranks {
     std::array<epoll_event, 256> events{};
     while (finished_ < count_) {
       while (std::ssize(clients_) < std::min(count_, answered_ + unanswered_limit)) connect_next();
-      const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), patience_ms);
+      const int ready = epoll_wait(epoll_.get(), events.data(), events.size(), timeout_ms);
       if (ready == 0) throw std::runtime_error(fmt::format("{} clients got no answer for 60 s", count_ - finished_));
       check(ready > 0 || errno == EINTR, "epoll_wait");
       for (const epoll_event& event : std::span(events).first(std::max(ready, 0)))

@@ -33,40 +33,41 @@ constexpr int descriptors_per_worker = 6;
 
 class Agent {
  public:
-  Agent(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, process::AgentLines lines, int events)
+  Agent(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, process::AgentPipes pipes, int events)
       : executor_(executor),
         spec_(spec),
-        outlets_(executor, warner()),
-        journal_(spec, outlets_, events),
-        fork_server_(executor, spec, outlets_, journal_),
+        sinks_(executor, warner()),
+        journal_(spec, sinks_, events),
+        fork_server_(executor, spec, sinks_, journal_),
         input_(executor, spec, journal_),
-        workers_({executor, spec, outlets_, journal_, open_files_, fork_server_, input_},
+        workers_({executor, spec, sinks_, journal_, open_files_, fork_server_, input_},
                  {.failed = [this](bool certain) { handle(membership::WorkerFailed{certain}); },
                   .gone = [this](const std::string& evidence,
                                  bool lingers) { handle(membership::WorkersGone{evidence, lingers}); },
                   .began_mpi = [this] { inspection_.watch_mpi_init(); }}),
         inspection_(executor, spec, journal_, workers_, [this](membership::Note note) { handle(std::move(note)); }),
         store_(executor, spec,
-               {.port = [this] { return switchboard_.store_port(); },
+               {.port = [this] { return driver_.store_port(); },
                 .send = [this](membership::Note note) { handle(std::move(note)); },
                 .warn = warner()}),
-        switchboard_(executor, switchboard_settings(spec), open_registry(executor, spec, registry_timing(spec)),
-                     {.duty = [this](const membership::Duty& duty) { perform_any(duty); },
-                      .store_client = [this](net::Socket socket) { store_.accept(std::move(socket)); }}),
-        signals_(executor, std::move(lines),
+        driver_(executor, driver_settings(spec), open_registry(executor, spec, registry_timing(spec)),
+                {.duty = [this](const membership::AgentAction& duty) { perform_any(duty); },
+                 .store_client = [this](net::Socket socket) { store_.accept(std::move(socket)); }}),
+        signals_(executor, std::move(pipes),
                  {.signal = [this](int signal, bool delivered) { on_signal(signal, delivered); },
                   .guardian_died = [this] { abandon(); }}) {}
 
   void start() {
     journal_.launched();
-    if (spec_.front) {
-      front_.emplace(executor_, spec_, input_,
-                     FrontLine::Handlers{.signal = [this](int signal) { signals_.hear_from_front(signal); },
-                                         .lost = [this] { abandon(); }});
+    if (spec_.control) {
+      control_.emplace(
+          executor_, spec_, input_,
+          ControlConnection::Handlers{.signal = [this](int signal) { signals_.hear_from_upstream(signal); },
+                                      .lost = [this] { abandon(); }});
     }
     for (const std::string& notice : spec_.notices) journal_.announce(notice);
     fork_server_.start(open_files_);
-    switchboard_.start();
+    driver_.start();
   }
 
   // For when supervision itself cannot go on.
@@ -81,9 +82,9 @@ class Agent {
     return [this](const std::string& text) { journal_.warn(text); };
   }
 
-  void handle(membership::Event event) { switchboard_.handle(std::move(event)); }
+  void handle(membership::Event event) { driver_.handle(std::move(event)); }
 
-  void perform_any(const membership::Duty& duty) {
+  void perform_any(const membership::AgentAction& duty) {
     if (!result_) std::visit([this](const auto& each) { perform(each); }, duty);
   }
   void perform(const membership::Joined& action) { journal_.joined(action.host, action.workers); }
@@ -114,23 +115,24 @@ class Agent {
     journal_.generation_started(action.start);
     if (action.start.repeats_pause_signal) workers_.repeat_pause_signal();
     inspection_.end();
-    const job::Seat place = seat(spec_, action);
+    const job::RankAssignment place = assignment(spec_, action);
     store_.begin(action, place, std::bind_front(&Agent::check_and_launch, this, action.route.own_address));
   }
 
-  void check_and_launch(const std::string& own_address, const job::Seat& place) {
-    if (!spec_.check || spec_.program.obstacle) return launch_workers(place, std::nullopt);
+  void check_and_launch(const std::string& own_address, const job::RankAssignment& place) {
+    if (!spec_.check || spec_.program.start_error) return launch_workers(place, std::nullopt);
     preflight_ = std::make_shared<workers::Preflight>(
-        executor_, spec_, place, journal_, [this, place](const auto& obstacle) { launch_workers(place, obstacle); });
+        executor_, spec_, place, journal_,
+        [this, place](const auto& start_error) { launch_workers(place, start_error); });
     preflight_->run(own_address);
   }
 
-  void launch_workers(const job::Seat& place, const std::optional<job::Obstacle>& obstacle) {
-    const auto launch = [this, place, obstacle] {
+  void launch_workers(const job::RankAssignment& place, const std::optional<job::StartError>& start_error) {
+    const auto launch = [this, place, start_error] {
       inspection_.begin(place);
-      workers_.launch(place, obstacle);
+      workers_.launch(place, start_error);
     };
-    obstacle ? launch() : fork_server_.prepare(launch);
+    start_error ? launch() : fork_server_.prepare(launch);
   }
 
   // Workers that wait for the store, for --check or for --preload's imports are launched, and so can be cut short.
@@ -147,7 +149,7 @@ class Agent {
     if (signal == SIGTSTP || signal == SIGCONT) return workers_.suspend(signal == SIGTSTP || is_holding_);
 
     const bool stops = spec_.stop_signals.contains(signal);
-    if (stops) outlets_.hear_stop_signal(signal);
+    if (stops) sinks_.hear_stop_signal(signal);
     if (stops && stay_behind_ && stay_behind_->has_begun()) stay_behind_->end();
     if (result_) return;
     journal_.signalled(signal);
@@ -163,9 +165,10 @@ class Agent {
   void finish(membership::Finish result) {
     if (result_) return;
     // With no peers to hear of it in time, a missing program is still the thing to fix.
-    if (const auto& obstacle = spec_.program.obstacle; obstacle && !launched_ && result.code == launcher_failure) {
-      result.code = obstacle->exit_code;
-      result.verdict = output::one_line(obstacle->text);
+    if (const auto& start_error = spec_.program.start_error;
+        start_error && !launched_ && result.code == launcher_failure) {
+      result.code = start_error->exit_code;
+      result.verdict = output::one_line(start_error->text);
     }
     result_ = result;
     store_.close();
@@ -173,15 +176,15 @@ class Agent {
     workers_.remove_scratch();
     pass_on_error_file();
     if (result.code == 0 && !workers_.is_idle())
-      stay_behind_.emplace(spec_, outlets_, journal_, workers_.release_leftovers());
+      stay_behind_.emplace(spec_, sinks_, journal_, workers_.release_leftovers());
     journal_.finished(result);
-    switchboard_.close([this] { journal_.close(result_->code, std::bind_front(&Agent::part, this)); });
+    driver_.close([this] { journal_.close(result_->code, std::bind_front(&Agent::part, this)); });
   }
 
-  // A minute after its last task has ended, srun drops the output that the front has not read, and returns 0.
+  // A minute after its last task has ended, srun drops the output that the remote launcher has not read, and returns 0.
   void part(int code) {
-    if (!front_ || !spec_.front->is_under_srun) return leave(code);
-    front_->when_released([this, code] { leave(code); });
+    if (!control_ || !spec_.control->is_under_srun) return leave(code);
+    control_->when_released([this, code] { leave(code); });
     journal_.parting();
   }
 
@@ -198,8 +201,8 @@ class Agent {
     const auto path = cli::variable_setting(spec_.environment, idist::variables::error_file);
     const std::string record = events::blame_in(*result_).error_file;
     if (!path || record.empty()) return;
-    outlets_.files().write(std::make_shared<output::Destination>(path->value, output::Destination::Mode::replace),
-                           record);
+    sinks_.files().write(std::make_shared<output::Destination>(path->value, output::Destination::Mode::replace),
+                         record);
   }
 
   void abandon() {
@@ -213,16 +216,16 @@ class Agent {
   const job::JobSpec& spec_;
   rlimit open_files_ = process::raise_open_file_limit(descriptors_per_worker * spec_.workers);  // before any thread
   std::vector<int> inherited_ = process::inherited_descriptors();
-  output::Outlets outlets_;
+  output::OutputSinks sinks_;
   events::Journal journal_;
   preload::ForkServer fork_server_;
   input::WorkerInput input_;
   workers::WorkerGroup workers_;
   inspect::Inspection inspection_;
   JobStore store_;
-  net::Switchboard switchboard_;
+  net::RendezvousDriver driver_;
   process::SignalWatch signals_;
-  std::optional<FrontLine> front_;
+  std::optional<ControlConnection> control_;
   std::shared_ptr<workers::Preflight> preflight_;
   std::optional<workers::StayBehind> stay_behind_;
   bool launched_ = false;
@@ -232,12 +235,12 @@ class Agent {
 
 }  // namespace
 
-void run_agent(const job::JobSpec& spec, process::AgentLines lines, int events) {
+void run_agent(const job::JobSpec& spec, process::AgentPipes pipes, int events) {
   std::optional<boost::asio::io_context> loop;
   std::optional<Agent> agent;
   try {
     loop.emplace(1);
-    agent.emplace(loop->get_executor(), spec, std::move(lines), events);
+    agent.emplace(loop->get_executor(), spec, std::move(pipes), events);
     try {
       agent->start();
       loop->run();

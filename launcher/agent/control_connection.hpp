@@ -1,4 +1,5 @@
-// A launcher's line to the front that started it: orders, signals and input come on stdin, and reports go to stderr.
+// A launcher's line to the remote launcher that started it: requests, signals and input come on stdin, and reports go
+// to stderr.
 #pragma once
 
 #include <boost/asio/posix/stream_descriptor.hpp>
@@ -13,15 +14,15 @@
 namespace idistrun::agent {
 
 // Must live as long as the event loop runs.
-class FrontLine {
+class ControlConnection {
  public:
   struct Handlers {
     std::function<void(int signal)> signal;
     std::function<void()> lost;
   };
 
-  FrontLine(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, input::WorkerInput& input,
-            Handlers handlers);
+  ControlConnection(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, input::WorkerInput& input,
+                    Handlers handlers);
 
   void when_released(std::function<void()> released) { released_ = std::move(released); }
 
@@ -33,7 +34,7 @@ class FrontLine {
   const job::JobSpec& spec_;
   input::WorkerInput& input_;
   Handlers handlers_;
-  boost::asio::posix::stream_descriptor from_front_;
+  boost::asio::posix::stream_descriptor from_upstream_;
   std::string received_;
   std::function<void()> released_;
   membership::Liveness liveness_;

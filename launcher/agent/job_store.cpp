@@ -21,12 +21,12 @@ JobStore::JobStore(const boost::asio::any_io_executor& executor, const job::JobS
              .warn = handlers_.warn}),
       alarm_(executor, [this] { ask(); }) {}
 
-void JobStore::begin(const membership::Launch& launch, job::Seat seat, Ready ready) {
+void JobStore::begin(const membership::Launch& launch, job::RankAssignment assignment, Ready ready) {
   const membership::Start& start = launch.start;
   launch_ = launch;
-  seat_ = std::move(seat);
-  seat_.master_addr = seat_.store_address = launch.route.address;
-  seat_.master_port = seat_.store_port = start.store_port;
+  assignment_ = std::move(assignment);
+  assignment_.master_addr = assignment_.store_address = launch.route.address;
+  assignment_.master_port = assignment_.store_port = start.store_port;
   ready_ = std::move(ready);
   has_card_ = false;
   // On every node, since a script's own tcp:// URL may name the endpoint where that is not node 0.
@@ -71,16 +71,16 @@ void JobStore::take(const Card& card) {
   const bool goes_by_route = is_at_coordinator && !is_masked;
   const bool takes_stated = !card.stated_address.empty() && !(is_static && is_at_coordinator && start.serves_store);
 
-  seat_.master_addr = seat_.store_address = goes_by_route ? route.address : card.address;
-  seat_.store_port = goes_by_route && !takes_stated && route.port != 0 ? route.port : card.port;
-  seat_.master_port = start.serves_store ? seat_.store_port : start.store_port;
-  if (takes_stated) seat_.master_addr = cli::lower_case(card.stated_address);
+  assignment_.master_addr = assignment_.store_address = goes_by_route ? route.address : card.address;
+  assignment_.store_port = goes_by_route && !takes_stated && route.port != 0 ? route.port : card.port;
+  assignment_.master_port = start.serves_store ? assignment_.store_port : start.store_port;
+  if (takes_stated) assignment_.master_addr = cli::lower_case(card.stated_address);
   if (goes_by_route && !route.is_near) {
-    gate_.note_forwarding({seat_.store_address, seat_.store_port}, {start.reached_address, card.port});
+    gate_.note_forwarding({assignment_.store_address, assignment_.store_port}, {start.reached_address, card.port});
   }
 
   const bool listens_everywhere = nodes.max_nodes > 1 || !net::names_loopback(nodes.host);
-  naming_ = std::make_shared<MasterName>(executor_, seat_.store_address, listens_everywhere);
+  naming_ = std::make_shared<MasterName>(executor_, assignment_.store_address, listens_everywhere);
   naming_->choose(takes_stated ? std::vector<std::string>() : names_for(card),
                   std::bind_front(&JobStore::take_name, this));
 }
@@ -88,23 +88,25 @@ void JobStore::take(const Card& card) {
 // Best first. PyTorch logs an error if the host in a script's own tcp:// URL is not spelled as MASTER_ADDR is.
 std::vector<std::string> JobStore::names_for(const Card& card) const {
   const std::string& stated = spec_.rendezvous.stated_host;
-  const bool is_all_local = net::is_loopback(seat_.store_address);
+  const bool is_all_local = net::is_loopback(assignment_.store_address);
   std::vector<std::string> names;
   // Rank 0 may hand MASTER_ADDR to other machines, and no URL can hold a bare IPv6 address.
   if (!stated.empty() && !config::is_ipv6(stated) && (is_all_local || !net::names_loopback(stated))) {
     names.push_back(cli::lower_case(stated));
   }
-  if (config::is_ipv6(seat_.store_address)) names.push_back(is_all_local ? "localhost" : cli::lower_case(card.host));
+  if (config::is_ipv6(assignment_.store_address))
+    names.push_back(is_all_local ? "localhost" : cli::lower_case(card.host));
   return names;
 }
 
 void JobStore::take_name(const std::optional<std::string>& name) {
-  seat_.master_addr = name.value_or(seat_.master_addr);
+  assignment_.master_addr = name.value_or(assignment_.master_addr);
   // A node that listens at an address which is not its own has it forwarded, also for its own workers' URLs.
   const membership::Start& start = launch_.start;
   const bool is_listener = start.place.node_rank == start.coordinator.node_rank && start.node_count > 1;
   if (is_listener && spec_.rendezvous.node_rank == 0 && !name && !naming_->first_address().empty()) {
-    gate_.note_forwarding({naming_->first_address(), spec_.rendezvous.port}, {seat_.store_address, seat_.store_port});
+    gate_.note_forwarding({naming_->first_address(), spec_.rendezvous.port},
+                          {assignment_.store_address, assignment_.store_port});
   }
   stop_waiting();
 }
@@ -112,7 +114,7 @@ void JobStore::take_name(const std::optional<std::string>& name) {
 bool JobStore::stop_waiting() {
   if (!ready_) return false;
   if (naming_) naming_->cancel();
-  std::exchange(ready_, nullptr)(seat_);
+  std::exchange(ready_, nullptr)(assignment_);
   return true;
 }
 

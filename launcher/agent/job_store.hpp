@@ -30,12 +30,12 @@ class JobStore {
     std::function<void(membership::Note)> send;
     std::function<void(const std::string&)> warn;
   };
-  using Ready = std::function<void(const job::Seat& seat)>;
+  using Ready = std::function<void(const job::RankAssignment& assignment)>;
 
   JobStore(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, Handlers handlers);
 
   // Calls `ready` once, perhaps at once, with the addresses filled in.
-  void begin(const membership::Launch& launch, job::Seat seat, Ready ready);
+  void begin(const membership::Launch& launch, job::RankAssignment assignment, Ready ready);
   // Calls `ready` now if it is still owed, with the best addresses known. Returns whether it was.
   bool stop_waiting();
 
@@ -66,7 +66,7 @@ class JobStore {
   net::StoreGate gate_;
   net::Alarm alarm_;
   membership::Launch launch_;
-  job::Seat seat_;
+  job::RankAssignment assignment_;
   Ready ready_;
   bool has_card_ = false;
   std::shared_ptr<MasterName> naming_;

@@ -9,13 +9,13 @@
 namespace idistrun::agent {
 
 MasterName::MasterName(const boost::asio::any_io_executor& executor, std::string address, bool listens_everywhere)
-    : address_(std::move(address)), listens_everywhere_(listens_everywhere), resolver_(executor), patience_(executor) {}
+    : address_(std::move(address)), listens_everywhere_(listens_everywhere), resolver_(executor), timeout_(executor) {}
 
 void MasterName::choose(std::vector<std::string> names, Done done) {
   names_ = std::move(names);
   done_ = std::move(done);
-  patience_.expires_after(std::chrono::seconds(3));
-  patience_.async_wait([self = shared_from_this()](boost::system::error_code /*error*/) { self->finish({}); });
+  timeout_.expires_after(std::chrono::seconds(3));
+  timeout_.async_wait([self = shared_from_this()](boost::system::error_code /*error*/) { self->finish({}); });
   try_next();
 }
 
@@ -53,7 +53,7 @@ void MasterName::finish(const std::optional<std::string>& name) {
 
 void MasterName::cancel() {
   done_ = nullptr;
-  patience_.cancel();
+  timeout_.cancel();
 }
 
 }  // namespace idistrun::agent

@@ -31,7 +31,7 @@ class MasterName : public std::enable_shared_from_this<MasterName> {
   std::string address_;
   bool listens_everywhere_;
   boost::asio::ip::tcp::resolver resolver_;
-  boost::asio::steady_timer patience_;
+  boost::asio::steady_timer timeout_;
   std::vector<std::string> names_;
   std::string first_address_;
   Done done_;

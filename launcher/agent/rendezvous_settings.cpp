@@ -15,7 +15,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using Backend = job::RendezvousSpec::Backend;
-using Hosting = net::Meeting::Hosting;
+using Hosting = net::SearchPlan::Hosting;
 
 // A node that cannot run the program joins all the same, so that every node gives its verdict, but does not wait long.
 constexpr auto doomed_join_timeout = 10s;
@@ -30,7 +30,7 @@ Hosting hosting(const job::RendezvousSpec& nodes) {
 cli::Duration join_timeout(const job::JobSpec& spec) {
   if (spec.rendezvous.max_nodes == 1) return 24h;  // nobody to wait for, so no timeout may cut in
   const cli::Duration timeout = spec.rendezvous.join_timeout;
-  return spec.program.obstacle ? std::min<cli::Duration>(timeout, doomed_join_timeout) : timeout;
+  return spec.program.start_error ? std::min<cli::Duration>(timeout, doomed_join_timeout) : timeout;
 }
 
 net::Secret own_key(const job::RendezvousSpec& nodes) {
@@ -63,7 +63,7 @@ net::Secret secret_of(const job::JobSpec& spec) {
 }
 
 std::string advice(const job::JobSpec& spec) {
-  if (spec.program.obstacle) return "the job will fail: " + spec.program.obstacle->text;
+  if (spec.program.start_error) return "the job will fail: " + spec.program.start_error->text;
   if (spec.rendezvous.registry) return "on the other nodes, run: " + spec.line_for_other_nodes;
   const std::string& host = spec.rendezvous.host;
   if (!spec.rendezvous.posted_job.empty()) {
@@ -75,7 +75,7 @@ std::string advice(const job::JobSpec& spec) {
          " leads only to this machine; on other machines, give its name, " + spec.hostname + ", in its place";
 }
 
-net::Meeting meeting(const job::JobSpec& spec) {
+net::SearchPlan meeting(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
   return {nodes.host,      nodes.port,       hosting(nodes),   spec.hostname,
           secret_of(spec), nodes.more_hosts, nodes.more_ports, nodes.more_endpoints};
@@ -96,7 +96,7 @@ membership::Hello hello(const job::JobSpec& spec) {
           .insists = nodes.backend == Backend::fixed,
           .scheduler_order = nodes.scheduler_order.value_or(membership::unstated),
           .advertised_address = nodes.max_nodes == 1 ? "" : nodes.local_address,
-          .can_run = !spec.program.obstacle};
+          .can_run = !spec.program.start_error};
 }
 
 std::vector<membership::Contact> endpoints(const job::RendezvousSpec& nodes) {
@@ -108,7 +108,7 @@ std::vector<membership::Contact> endpoints(const job::RendezvousSpec& nodes) {
 
 }  // namespace
 
-net::Switchboard::Settings switchboard_settings(const job::JobSpec& spec) {
+net::RendezvousDriver::Settings driver_settings(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
   const bool has_registry = nodes.registry.has_value();
   return {.meeting = meeting(spec),
@@ -127,7 +127,7 @@ net::Switchboard::Settings switchboard_settings(const job::JobSpec& spec) {
                          .time_of_day = std::chrono::floor<membership::Duration>(
                              std::chrono::system_clock::now().time_since_epoch())},
           // Otherwise the job's one port leads to the coordinator for as long as the job lasts.
-          .has_door = nodes.max_nodes > 1 && (nodes.is_elastic || has_registry || !nodes.launcher_serves_store),
+          .has_peer_port = nodes.max_nodes > 1 && (nodes.is_elastic || has_registry || !nodes.launcher_serves_store),
           .expects_node_0_here = nodes.expects_node_0_here};
 }
 
@@ -135,10 +135,10 @@ net::Switchboard::Settings switchboard_settings(const job::JobSpec& spec) {
 registry::Timing registry_timing(const job::JobSpec& spec) {
   const membership::Timing timing(spec.rendezvous.node_timeout);
   return {.lifetime = spec.rendezvous.join_timeout + 2 * timing.vacated(),
-          .patience = std::clamp<cli::Duration>(timing.lease() / 3, 500ms, membership::call_patience)};
+          .timeout = std::clamp<cli::Duration>(timing.lease() / 3, 500ms, membership::call_timeout)};
 }
 
-job::Seat seat(const job::JobSpec& spec, const membership::Launch& launch) {
+job::RankAssignment assignment(const job::JobSpec& spec, const membership::Launch& launch) {
   const auto& [start, route] = launch;
   auto interface = start.node_count > 1 ? net::interface_of(spec.rendezvous.local_address) : std::nullopt;
   if (!interface) interface = net::interface_of(route.own_address);

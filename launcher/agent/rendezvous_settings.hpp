@@ -7,9 +7,9 @@
 namespace idistrun::agent {
 
 // With a new identity at each call.
-net::Switchboard::Settings switchboard_settings(const job::JobSpec& spec);
+net::RendezvousDriver::Settings driver_settings(const job::JobSpec& spec);
 registry::Timing registry_timing(const job::JobSpec& spec);
-job::Seat seat(const job::JobSpec& spec, const membership::Launch& launch);
+job::RankAssignment assignment(const job::JobSpec& spec, const membership::Launch& launch);
 
 // Notices about this node's options that have no effect in the job that it has joined.
 std::vector<std::string> overruled_options(const job::JobSpec& spec, const membership::Start& start);

@@ -21,8 +21,8 @@
 namespace idistrun::agent {
 namespace {
 
-// The front sends heartbeats while it waits for other hosts.
-constexpr int silence_before_order_ms = 120'000;
+// The remote launcher sends heartbeats while it waits for other hosts.
+constexpr int silence_before_request_ms = 120'000;
 
 void remove_own_file() {
   std::error_code ignored;
@@ -32,17 +32,17 @@ void remove_own_file() {
   std::filesystem::remove(path.parent_path(), ignored);
 }
 
-// Nothing if the front has gone. Reads not a byte more, since the agent takes over from here.
-std::optional<job::Order> await_order() {
+// Nothing if the remote launcher has gone. Reads not a byte more, since the agent takes over from here.
+std::optional<job::LaunchRequest> await_request() {
   for (std::string bytes;;) {
-    if (const auto frame = control::take_frame(bytes); frame && frame->kind == control::Frame::Kind::order) {
-      return control::decode_order(frame->payload);
+    if (const auto frame = control::take_frame(bytes); frame && frame->kind == control::Frame::Kind::request) {
+      return control::decode_request(frame->payload);
     }
     const std::size_t have = bytes.size(), need = control::frame_size(bytes);
     bytes.resize(need);
     pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
     const ssize_t size =
-        poll(&input, 1, silence_before_order_ms) > 0 ? read(STDIN_FILENO, &bytes[have], need - have) : 0;
+        poll(&input, 1, silence_before_request_ms) > 0 ? read(STDIN_FILENO, &bytes[have], need - have) : 0;
     if (size <= 0) return std::nullopt;
     bytes.resize(have + size);
   }
@@ -57,7 +57,7 @@ void enter_folder(const std::string& folder) {
 
 }  // namespace
 
-int take_order(bool copy) {
+int serve_request(bool copy) {
   if (copy) remove_own_file();
   const job::Machine machine = machine::this_machine();
   const auto variable = [&](const char* name) {
@@ -69,21 +69,21 @@ int take_order(bool copy) {
     fmt::print("\n{} {} {}\n", control::is_ready, machine.hostname, variable("SSH_CONNECTION"));
     std::fflush(stdout);
   }
-  const auto order = await_order();
-  if (!order) return idist::exit_codes::launcher_failure;
+  const auto request = await_request();
+  if (!request) return idist::exit_codes::launcher_failure;
 
-  const int node =
-      order->posting ? order->posting->node_rank : cli::parse_integer(variable("SLURM_NODEID"), 0, INT_MAX).value_or(0);
+  const int node = request->preset ? request->preset->node_rank
+                                   : cli::parse_integer(variable("SLURM_NODEID"), 0, INT_MAX).value_or(0);
   const auto give_up = [&](int code, const std::exception& error) {
     const std::string text = fmt::format("on {}: {}", machine.hostname, process::explain(error));
-    std::fputs(control::encode({control::Report::Kind::gave_up, node, code, text}, order->mark).c_str(), stderr);
+    std::fputs(control::encode({control::Report::Kind::gave_up, node, code, text}, request->mark).c_str(), stderr);
     return code;
   };
   try {
-    enter_folder(order->folder);
-    if (order->umask) umask(*order->umask);
-    job::JobSpec spec = plan::plan_job(*order, machine);
-    spec.front = job::FrontAddress{order->mark, node, !order->posting};
+    enter_folder(request->folder);
+    if (request->umask) umask(*request->umask);
+    job::JobSpec spec = plan::plan_job(*request, machine);
+    spec.control = job::ControlAddress{request->mark, node, !request->preset};
     return supervise(spec);
   } catch (const cli::UsageError& error) {
     return give_up(idist::exit_codes::usage, error);

@@ -28,7 +28,7 @@ process::Descriptor open_events(const cli::Setting& path) {
   return {};
 }
 
-int guard(const job::JobSpec& spec, const std::function<void(process::AgentLines)>& agent) {
+int guard(const job::JobSpec& spec, const std::function<void(process::AgentPipes)>& agent) {
   const process::Exit exit =
       process::guard({.stop_signals = spec.stop_signals,
                       .other_signals = {SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGWINCH},
@@ -48,11 +48,12 @@ int supervise(const job::JobSpec& spec) {
   const process::Descriptor events =
       spec.output.events_file ? open_events(*spec.output.events_file) : process::Descriptor();
   const inspect::TimerFile timers(spec.watchdog);
-  return guard(spec, [&](process::AgentLines lines) { run_agent(spec, std::move(lines), events.get()); });
+  return guard(spec, [&](process::AgentPipes pipes) { run_agent(spec, std::move(pipes), events.get()); });
 }
 
-int supervise(const job::FrontSpec& spec, const std::string& version) {
-  return guard(spec.first, [&](process::AgentLines lines) { remote::run_front(spec, version, std::move(lines)); });
+int supervise(const job::RemoteSpec& spec, const std::string& version) {
+  return guard(spec.first,
+               [&](process::AgentPipes pipes) { remote::run_remote_launcher(spec, version, std::move(pipes)); });
 }
 
 }  // namespace idistrun::agent

@@ -1,4 +1,4 @@
-// The way in for a program: run this node's part of a job, or be the front of a whole one.
+// The way in for a program: run this node's part of a job, or be the remote launcher of a whole one.
 #pragma once
 
 #include <string>
@@ -9,6 +9,6 @@ namespace idistrun::agent {
 
 // Both return the job's exit code. They fork, so no thread may exist. They throw only before anything has started.
 int supervise(const job::JobSpec& spec);
-int supervise(const job::FrontSpec& spec, const std::string& version);
+int supervise(const job::RemoteSpec& spec, const std::string& version);
 
 }  // namespace idistrun::agent

@@ -19,18 +19,18 @@ constexpr int ssh_own_failure = 255;
 constexpr std::string_view script_form = R"sh(
 read -r path;
 for file in "$path" "$(command -v idistrun)"; do
-[ -x "$file" ] && [ "$(sha256sum 2>/dev/null <"$file")" = "{digest}  -" ] && exec "$file" {from_front};
+[ -x "$file" ] && [ "$(sha256sum 2>/dev/null <"$file")" = "{digest}  -" ] && exec "$file" {serve_flag};
 done;
 if [ "$(uname -sm)" = "{platform}" ]; then
 for parent in "${{TMPDIR:-/tmp}}" "$HOME" /dev/shm; do
 folder=$(mktemp -d "$parent/idistrun.XXXXXX" 2>/dev/null) || continue; file=$folder/idistrun;
 if touch "$file" && chmod 700 "$file" && [ -x "$file" ]; then
 echo; echo {wants_binary};
-head -c {size} >"$file" && [ $(wc -c <"$file") = {size} ] && "$file" --version >/dev/null && exec "$file" {from_front} {is_copy};
+head -c {size} >"$file" && [ $(wc -c <"$file") = {size} ] && "$file" --version >/dev/null && exec "$file" {serve_flag} {is_copy};
 rm -rf "$folder"; break;
 fi; rm -rf "$folder";
 done; fi;
-[ "$(idistrun --version 2>/dev/null)" = "{version}" ] && exec idistrun {from_front};
+[ "$(idistrun --version 2>/dev/null)" = "{version}" ] && exec idistrun {serve_flag};
 echo "this $(uname -sm) machine cannot store or run a copy of idistrun; install {version} on PATH there" >&2; exit 125
 )sh";
 
@@ -47,7 +47,7 @@ long whole_seconds(cli::Duration duration) {
   return std::max(1L, std::chrono::ceil<std::chrono::seconds>(duration).count());
 }
 
-std::vector<std::string> login_words(const job::FrontSpec& spec, const config::Host& host) {
+std::vector<std::string> login_words(const job::RemoteSpec& spec, const config::Host& host) {
   std::vector<std::string> words;
   if (!spec.ssh_port.empty()) words.insert(words.end(), {"-p", spec.ssh_port});
   if (!spec.ssh_identity.empty()) words.insert(words.end(), {"-i", spec.ssh_identity});
@@ -61,13 +61,13 @@ std::vector<std::string> login_words(const job::FrontSpec& spec, const config::H
 std::string bootstrap_script(const Binary& binary) {
   std::string script = fmt::format(script_form, fmt::arg("digest", sha256_of(binary.content)),
                                    fmt::arg("size", binary.content.size()), fmt::arg("platform", binary.platform),
-                                   fmt::arg("version", binary.version), fmt::arg("from_front", from_front),
+                                   fmt::arg("version", binary.version), fmt::arg("serve_flag", serve_flag),
                                    fmt::arg("is_copy", is_copy), fmt::arg("wants_binary", wants_binary));
   std::ranges::replace(script, '\n', ' ');
   return std::string(cli::trimmed(script));
 }
 
-std::vector<std::string> ssh_command(const job::FrontSpec& spec, const config::Host& host, const std::string& script) {
+std::vector<std::string> ssh_command(const job::RemoteSpec& spec, const config::Host& host, const std::string& script) {
   const job::RendezvousSpec& nodes = spec.first.rendezvous;
   const long interval = std::min(5L, whole_seconds(nodes.node_timeout / 5));
   std::vector<std::string> words{
@@ -83,7 +83,7 @@ std::vector<std::string> ssh_command(const job::FrontSpec& spec, const config::H
 }
 
 // A site's default could bind our one task, and so all its workers, to a single core.
-std::vector<std::string> srun_command(const job::FrontSpec& spec, const std::string& binary_path,
+std::vector<std::string> srun_command(const job::RemoteSpec& spec, const std::string& binary_path,
                                       const std::string& if_missing) {
   std::vector<std::string> words{"srun",
                                  fmt::format("--nodes={}", spec.node_count),
@@ -103,7 +103,7 @@ std::vector<std::string> srun_command(const job::FrontSpec& spec, const std::str
   if (spec.first.rendezvous.is_elastic) words.emplace_back("--no-kill");
   if (spec.is_inside_step) words.emplace_back("--overlap");
   const std::string script = fmt::format(
-      R"(unset SLURM_GPUS_PER_SOCKET; [ -x "$0" ] && exec "$0" {}; printf %s "$1" >&2; exit 125)", from_front);
+      R"(unset SLURM_GPUS_PER_SOCKET; [ -x "$0" ] && exec "$0" {}; printf %s "$1" >&2; exit 125)", serve_flag);
   words.insert(words.end(), {"/bin/sh", "-c", script, binary_path, if_missing});
   return words;
 }
@@ -111,11 +111,11 @@ std::vector<std::string> srun_command(const job::FrontSpec& spec, const std::str
 // A step that names no GPUs gets the job's request, which may be for each task, or for more nodes. One that names them
 // only by socket gets all that the job has on each node, since SLURM does not count a step's by socket. Newer versions
 // warn of that if it comes as an option.
-cli::Environment srun_variables(const job::FrontSpec& spec) {
+cli::Environment srun_variables(const job::RemoteSpec& spec) {
   return spec.has_gpus ? cli::Environment{{"SLURM_GPUS_PER_SOCKET", "1"}} : cli::Environment();
 }
 
-cli::Environment srun_environment(const job::FrontSpec& spec) {
+cli::Environment srun_environment(const job::RemoteSpec& spec) {
   cli::Environment inherited = spec.environment;
   constexpr std::array names{"SLURM_LABELIO",   "SLURM_UNBUFFEREDIO", "SLURM_STDOUTMODE", "SLURM_STDERRMODE",
                              "SLURM_EXACT",     "SLURM_DISTRIBUTION", "SLURM_PTY_PORT",   "SLURM_GPU_BIND",
@@ -131,7 +131,7 @@ cli::Environment srun_environment(const job::FrontSpec& spec) {
   return inherited;
 }
 
-std::string explain_ssh(const job::FrontSpec& spec, const config::Host& host, int code, std::string_view errors) {
+std::string explain_ssh(const job::RemoteSpec& spec, const config::Host& host, int code, std::string_view errors) {
   std::vector<std::string> lines = cli::split(errors, '\n');
   std::erase(lines, "");
   const std::string last = lines.empty() ? fmt::format("it exited with code {}", code) : lines.back();
@@ -165,16 +165,16 @@ std::string explain_ssh(const job::FrontSpec& spec, const config::Host& host, in
   return fmt::format("ssh to {} failed: {}\n    {}", host.name, last, remedy);
 }
 
-Whereabouts parse_whereabouts(std::string_view rest_of_line) {
+RemoteFacts parse_whereabouts(std::string_view rest_of_line) {
   std::vector<std::string> words = cli::split(cli::trimmed(rest_of_line), ' ');
   words.resize(4);
   return {words[0], words[1], words[3]};
 }
 
-std::vector<std::string> ways_to_node(const job::FrontSpec::Node& listed, const Whereabouts& to,
-                                      const Whereabouts& from) {
+std::vector<std::string> ways_to_node(const job::RemoteSpec::Node& listed, const RemoteFacts& to,
+                                      const RemoteFacts& from) {
   std::vector<std::string> ways;
-  const std::string& used = listed.is_local ? from.front_address : to.own_address;
+  const std::string& used = listed.is_local ? from.control_address : to.own_address;
   for (const std::string& way : {used, listed.host.name, to.hostname}) {
     if (config::is_host(way) && !config::is_loopback(way) && std::ranges::count(ways, way) == 0) ways.push_back(way);
   }

@@ -10,15 +10,15 @@
 
 namespace idistrun::control {
 
-// The first argument of a launcher that takes its order from stdin. With the second, it removes its own file.
-inline constexpr std::string_view from_front = "--from-front";
+// The first argument of a launcher that takes its request from stdin. With the second, it removes its own file.
+inline constexpr std::string_view serve_flag = "--serve-request";
 inline constexpr std::string_view is_copy = "copy";
 
-// Lines on stdout before the order, among whatever the host's login scripts print.
+// Lines on stdout before the request, among whatever the host's login scripts print.
 inline constexpr std::string_view wants_binary = "idistrun-wants-binary";
 inline constexpr std::string_view is_ready = "idistrun-is-ready";  // then the host's name, and SSH_CONNECTION
 
-// The front's own program.
+// The remote launcher's own program.
 struct Binary {
   std::string path;
   std::string content;
@@ -29,31 +29,31 @@ struct Binary {
 // A script that starts this very binary, and asks for it if the host lacks it. It first reads a line with the path.
 std::string bootstrap_script(const Binary& binary);
 
-std::vector<std::string> ssh_command(const job::FrontSpec& spec, const config::Host& host, const std::string& script);
+std::vector<std::string> ssh_command(const job::RemoteSpec& spec, const config::Host& host, const std::string& script);
 
 // A node that lacks the binary writes `if_missing` to stderr. srun would only let the others wait for it.
-std::vector<std::string> srun_command(const job::FrontSpec& spec, const std::string& binary_path,
+std::vector<std::string> srun_command(const job::RemoteSpec& spec, const std::string& binary_path,
                                       const std::string& if_missing);
 
 // The part of srun's request that is not on its command line.
-cli::Environment srun_variables(const job::FrontSpec& spec);
+cli::Environment srun_variables(const job::RemoteSpec& spec);
 
 // With those, and without the variables by which sbatch's shape of tasks, or a taste in output, would reach our srun.
-cli::Environment srun_environment(const job::FrontSpec& spec);
+cli::Environment srun_environment(const job::RemoteSpec& spec);
 
 // The cause and the remedy, from what ssh wrote to stderr before it exited with `code`.
-std::string explain_ssh(const job::FrontSpec& spec, const config::Host& host, int code, std::string_view errors);
+std::string explain_ssh(const job::RemoteSpec& spec, const config::Host& host, int code, std::string_view errors);
 
 // What a launcher says of its host in its `is_ready` line.
-struct Whereabouts {
+struct RemoteFacts {
   std::string hostname;
-  std::string front_address;  // both empty unless it was reached through ssh
+  std::string control_address;  // both empty unless it was reached through ssh
   std::string own_address;
 };
-Whereabouts parse_whereabouts(std::string_view rest_of_line);
+RemoteFacts parse_whereabouts(std::string_view rest_of_line);
 
 // The ways from the node at `from` to the one at `to`, best first: the address that ssh used, then the names.
-std::vector<std::string> ways_to_node(const job::FrontSpec::Node& listed, const Whereabouts& to,
-                                      const Whereabouts& from);
+std::vector<std::string> ways_to_node(const job::RemoteSpec::Node& listed, const RemoteFacts& to,
+                                      const RemoteFacts& from);
 
 }  // namespace idistrun::control

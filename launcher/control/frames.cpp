@@ -7,9 +7,9 @@
 namespace idistrun::control {
 namespace {
 
-constexpr std::string_view order_version = "idistrun-order-1";
+constexpr std::string_view request_version = "idistrun-order-1";
 
-// An order is a list of fields, each ended by a NUL, which no argument, variable or option can hold.
+// An request is a list of fields, each ended by a NUL, which no argument, variable or option can hold.
 class Fields {
  public:
   explicit Fields(std::string_view bytes) : rest_(bytes) {}
@@ -27,26 +27,26 @@ class Fields {
   std::string_view rest_;
 };
 
-void read_entry(const std::string& tag, Fields& fields, job::Order& order) {
+void read_entry(const std::string& tag, Fields& fields, job::LaunchRequest& request) {
   const std::string first = fields.next();
   if (tag == "program") {
-    order.line.program = first;
+    request.line.program = first;
   } else if (tag == "argument") {
-    order.line.arguments.push_back(first);
+    request.line.arguments.push_back(first);
   } else if (tag == "variable") {
-    order.environment[first] = fields.next();
+    request.environment[first] = fields.next();
   } else if (tag == "option" && cli::find_option(first)) {
-    order.line.settings.add(first, {fields.next(), fields.next()});
+    request.line.settings.add(first, {fields.next(), fields.next()});
   } else if (const auto rank = cli::parse_integer(first, 0, INT_MAX); tag == "posting" && rank) {
-    order.posting = job::Posting{fields.next(), *rank, {fields.next()}};
+    request.preset = job::PresetRank{fields.next(), *rank, {fields.next()}};
   } else if (const auto mask = cli::parse_integer(first, 0, 0777); tag == "umask" && mask) {
-    order.umask = mask;
-  } else if (tag == "listens" && order.posting) {
-    order.posting->listens = true;
-  } else if (tag == "contact" && order.posting) {
-    order.posting->contacts.push_back(first);
-  } else if (tag == "host" && order.posting) {
-    order.posting->hosts.push_back(first);
+    request.umask = mask;
+  } else if (tag == "listens" && request.preset) {
+    request.preset->listens = true;
+  } else if (tag == "contact" && request.preset) {
+    request.preset->contacts.push_back(first);
+  } else if (tag == "host" && request.preset) {
+    request.preset->hosts.push_back(first);
   } else {
     throw BadFrame();
   }
@@ -64,7 +64,8 @@ std::size_t frame_size(std::string_view bytes) {
   if (bytes.size() < frame_header_size) return frame_header_size;
   std::size_t size = 0;
   for (const char byte : bytes.substr(1, frame_header_size - 1)) size = size << 8 | static_cast<unsigned char>(byte);
-  if (size > front_frame_limit || std::string_view("HOSFIR").find(bytes[0]) == std::string_view::npos) throw BadFrame();
+  if (size > control_frame_limit || std::string_view("HOSFIR").find(bytes[0]) == std::string_view::npos)
+    throw BadFrame();
   return frame_header_size + size;
 }
 
@@ -76,40 +77,41 @@ std::optional<Frame> take_frame(std::string& bytes) {
   return frame;
 }
 
-std::string encode(const job::Order& order) {
+std::string encode(const job::LaunchRequest& request) {
   std::string bytes;
   const auto put = [&](std::initializer_list<std::string_view> fields) {
     for (const std::string_view field : fields) bytes.append(field) += '\0';
   };
-  put({order_version, order.line.launcher, order.folder, order.secret, order.mark, order.is_interactive ? "1" : ""});
-  if (order.umask) put({"umask", std::to_string(*order.umask)});
-  if (order.line.program) put({"program", *order.line.program});
-  for (const std::string& argument : order.line.arguments) put({"argument", argument});
-  for (const auto& [name, value] : order.environment) put({"variable", name, value});
+  put({request_version, request.line.launcher, request.folder, request.secret, request.mark,
+       request.is_interactive ? "1" : ""});
+  if (request.umask) put({"umask", std::to_string(*request.umask)});
+  if (request.line.program) put({"program", *request.line.program});
+  for (const std::string& argument : request.line.arguments) put({"argument", argument});
+  for (const auto& [name, value] : request.environment) put({"variable", name, value});
   for (const cli::Option& option : cli::all_options()) {
-    for (const cli::Setting& given : order.line.settings.all(option.name)) {
+    for (const cli::Setting& given : request.line.settings.all(option.name)) {
       put({"option", option.name, given.value, given.origin});
     }
   }
-  if (const auto& posting = order.posting) {
-    put({"posting", std::to_string(posting->node_rank), posting->job, posting->hosts.at(0)});
-    if (posting->listens) put({"listens", ""});
-    for (const std::string& host : posting->contacts) put({"contact", host});
-    for (std::size_t i = 1; i < posting->hosts.size(); ++i) put({"host", posting->hosts[i]});
+  if (const auto& preset = request.preset) {
+    put({"posting", std::to_string(preset->node_rank), preset->job, preset->hosts.at(0)});
+    if (preset->listens) put({"listens", ""});
+    for (const std::string& host : preset->contacts) put({"contact", host});
+    for (std::size_t i = 1; i < preset->hosts.size(); ++i) put({"host", preset->hosts[i]});
   }
   return bytes;
 }
 
-job::Order decode_order(std::string_view payload) {
+job::LaunchRequest decode_request(std::string_view payload) {
   Fields fields(payload);
-  if (fields.next() != order_version) throw BadFrame();
-  job::Order order{.line = {.launcher = fields.next()},
-                   .folder = fields.next(),
-                   .secret = fields.next(),
-                   .mark = fields.next(),
-                   .is_interactive = !fields.next().empty()};
-  while (!fields.empty()) read_entry(fields.next(), fields, order);
-  return order;
+  if (fields.next() != request_version) throw BadFrame();
+  job::LaunchRequest request{.line = {.launcher = fields.next()},
+                             .folder = fields.next(),
+                             .secret = fields.next(),
+                             .mark = fields.next(),
+                             .is_interactive = !fields.next().empty()};
+  while (!fields.empty()) read_entry(fields.next(), fields, request);
+  return request;
 }
 
 }  // namespace idistrun::control

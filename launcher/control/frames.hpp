@@ -1,5 +1,6 @@
-// What a front writes to the stdin of each launcher that it starts: a letter, a u32 length and that many bytes.
-// The first frame other than a heartbeat is the order. The end of the stream tells the launcher to kill its workers.
+// What a remote launcher writes to the stdin of each launcher that it starts: a letter, a u32 length and that many
+// bytes. The first frame other than a heartbeat is the request. The end of the stream tells the launcher to kill its
+// workers.
 #pragma once
 
 #include <cstddef>
@@ -13,12 +14,12 @@
 namespace idistrun::control {
 
 inline constexpr std::size_t frame_header_size = 5;
-inline constexpr std::size_t front_frame_limit = std::size_t{64} << 20;
+inline constexpr std::size_t control_frame_limit = std::size_t{64} << 20;
 
 struct Frame {
   enum class Kind : char {
     heartbeat = 'H',
-    order = 'O',
+    request = 'O',
     signal = 'S',        // its number, in one byte
     signal_first = 'F',  // the same for node 0 alone, which passes it on
     input = 'I',         // for the workers
@@ -30,7 +31,7 @@ struct Frame {
 };
 
 struct BadFrame : std::runtime_error {
-  BadFrame() : std::runtime_error("--from-front is for idistrun's own use, and stdin holds no order from one") {}
+  BadFrame() : std::runtime_error("--serve-request is for idistrun's own use, and stdin holds no request from one") {}
 };
 
 std::string encode(const Frame& frame);
@@ -42,7 +43,7 @@ std::size_t frame_size(std::string_view bytes);
 std::optional<Frame> take_frame(std::string& bytes);
 
 // Arguments and variables need not be UTF-8, so this is not JSON.
-std::string encode(const job::Order& order);
-job::Order decode_order(std::string_view payload);
+std::string encode(const job::LaunchRequest& request);
+job::LaunchRequest decode_request(std::string_view payload);
 
 }  // namespace idistrun::control

@@ -1,5 +1,5 @@
-// What a launcher tells its front. Reports travel on stderr among the workers' output, behind a mark that the front
-// made up, in lines so short that srun never cuts them when it merges its tasks' streams.
+// What a launcher tells its remote launcher. Reports travel on stderr among the workers' output, behind a mark that the
+// remote launcher made up, in lines so short that srun never cuts them when it merges its tasks' streams.
 #pragma once
 
 #include <map>

@@ -15,7 +15,7 @@ namespace idistrun::diagnosis {
 namespace {
 
 constexpr std::size_t suspects_shown = 4;
-constexpr std::size_t factions_shown = 4;
+constexpr std::size_t call_groups_shown = 4;
 
 const char* by_number(const std::vector<int>& ranks, const char* one, const char* several) {
   return ranks.size() == 1 ? one : several;
@@ -33,8 +33,8 @@ std::string with_host(const Snapshot& job, const std::vector<int>& ranks) {
                      first.host.empty() ? fmt::format("node {}", first.node) : first.host);
 }
 
-double shortest_wait(const Snapshot& job, const Faction& faction) {
-  return job.ranks[std::ranges::min(faction.ranks, {}, [&](int rank) { return job.ranks[rank].waited; })].waited;
+double shortest_wait(const Snapshot& job, const CallGroup& call_group) {
+  return job.ranks[std::ranges::min(call_group.ranks, {}, [&](int rank) { return job.ranks[rank].waited; })].waited;
 }
 
 std::string whereabouts(const RankState& state) {
@@ -66,7 +66,7 @@ std::string whereabouts(const RankState& state) {
 // Follows the rank's name.
 std::string what_is_missing(const Snapshot& job, const std::vector<int>& absent, const Wait& wait) {
   const char* have = by_number(absent, "has", "have");
-  const Testimony& first = job.ranks[absent.front()].said;
+  const SelfReport& first = job.ranks[absent.front()].said;
   if (wait.joining && first.joined) return fmt::format("{} not called {} again", have, wait.operation);
   if (wait.joining)
     return fmt::format("{} not initialised: {} not called {}", have, by_number(absent, "it has", "they have"),
@@ -93,32 +93,36 @@ std::string indented(const std::vector<std::string>& lines) {
   return text;
 }
 
-std::string describe(const Faction& faction) {
-  return fmt::format("{} {} in {}{}", rank_list(faction.ranks), by_number(faction.ranks, "waits", "wait"),
-                     describe(faction.wait), faction.awaited.empty() ? "" : " for " + rank_list(faction.awaited));
+std::string describe(const CallGroup& call_group) {
+  return fmt::format("{} {} in {}{}", rank_list(call_group.ranks), by_number(call_group.ranks, "waits", "wait"),
+                     describe(call_group.wait),
+                     call_group.awaited.empty() ? "" : " for " + rank_list(call_group.awaited));
 }
 
 class Inquiry {
  public:
   Inquiry(const Snapshot& job, double seconds)
-      : job_(job), seconds_(seconds), factions_(find_factions(job, seconds)), faction_of_(job.ranks.size(), none) {
-    for (std::size_t index = 0; index < factions_.size(); ++index) {
-      for (const int rank : factions_[index].ranks) faction_of_[rank] = index;
+      : job_(job),
+        seconds_(seconds),
+        call_groups_(find_call_groups(job, seconds)),
+        call_group_of_(job.ranks.size(), none) {
+    for (std::size_t index = 0; index < call_groups_.size(); ++index) {
+      for (const int rank : call_groups_[index].ranks) call_group_of_[rank] = index;
     }
   }
 
   std::optional<Hang> conclude() const {
     std::optional<Hang> harmless;
-    for (const Faction& faction : factions_) {
+    for (const CallGroup& call_group : call_groups_) {
       std::vector<int> absent;
-      std::ranges::copy_if(faction.awaited, std::back_inserter(absent), [this](int rank) { return is_stuck(rank); });
-      if (absent.empty() || (faction.needs_any && absent != faction.awaited)) continue;
-      Hang hang = absence(faction, absent);
+      std::ranges::copy_if(call_group.awaited, std::back_inserter(absent), [this](int rank) { return is_stuck(rank); });
+      if (absent.empty() || (call_group.needs_any && absent != call_group.awaited)) continue;
+      Hang hang = absence(call_group, absent);
       if (hang.failure) return hang;
       if (!harmless) harmless = std::move(hang);
     }
     if (harmless) return harmless;
-    const std::vector<Faction> circle = without_hope();
+    const std::vector<CallGroup> circle = without_hope();
     return circle.empty() ? std::nullopt : std::optional(deadlock(circle));
   }
 
@@ -128,7 +132,7 @@ class Inquiry {
   bool is_stuck(int rank) const {
     const RankState& state = job_.ranks[rank];
     if (state.condition == Condition::unreachable) return true;
-    return faction_of_[rank] == none && state.idle >= seconds_ && (!is_waiting(state) || state.said.wait.queued);
+    return call_group_of_[rank] == none && state.idle >= seconds_ && (!is_waiting(state) || state.said.wait.queued);
   }
 
   bool is_to_blame(int rank) const {
@@ -136,61 +140,61 @@ class Inquiry {
     return state.condition != Condition::unreachable && state.unblocked >= seconds_;
   }
 
-  Hang absence(const Faction& faction, const std::vector<int>& absent) const {
-    Hang hang{.waiter = faction.ranks.front(), .seconds = shortest_wait(job_, faction)};
-    const std::string waited = fmt::format("; {} {} waited {}", rank_list(faction.ranks),
-                                           by_number(faction.ranks, "has", "have"), time_text(hang.seconds));
+  Hang absence(const CallGroup& call_group, const std::vector<int>& absent) const {
+    Hang hang{.waiter = call_group.ranks.front(), .seconds = shortest_wait(job_, call_group)};
+    const std::string waited = fmt::format("; {} {} waited {}", rank_list(call_group.ranks),
+                                           by_number(call_group.ranks, "has", "have"), time_text(hang.seconds));
     std::vector<std::string> lines;
     for (const int rank : std::span(absent).first(std::min(absent.size(), suspects_shown))) {
       hang.suspects.push_back(rank);
       lines.push_back(whereabouts(job_.ranks[rank]));
     }
-    for (const Faction& other : std::span(factions_).first(std::min(factions_.size(), factions_shown))) {
-      if (&other != &faction) lines.push_back(describe(other));
+    for (const CallGroup& other : std::span(call_groups_).first(std::min(call_groups_.size(), call_groups_shown))) {
+      if (&other != &call_group) lines.push_back(describe(other));
     }
-    hang.text = fmt::format("hang: {} {}{}{}", with_host(job_, absent), what_is_missing(job_, absent, faction.wait),
+    hang.text = fmt::format("hang: {} {}{}{}", with_host(job_, absent), what_is_missing(job_, absent, call_group.wait),
                             waited, indented(lines));
     if (const auto culprit = std::ranges::find_if(absent, [this](int rank) { return is_to_blame(rank); });
         culprit != absent.end()) {
-      const std::string what = "hung past --hang-timeout: it " + what_is_missing(job_, {*culprit}, faction.wait);
+      const std::string what = "hung past --hang-timeout: it " + what_is_missing(job_, {*culprit}, call_group.wait);
       hang.failure = blame(job_.ranks[*culprit], what + waited, lines);
     }
     return hang;
   }
 
   // The factions from which no chain of waits leads to a rank that may yet come.
-  std::vector<Faction> without_hope() const {
-    std::vector<std::vector<std::size_t>> waiting_for(factions_.size());
+  std::vector<CallGroup> without_hope() const {
+    std::vector<std::vector<std::size_t>> waiting_for(call_groups_.size());
     std::vector<std::size_t> hopeful;
-    for (std::size_t index = 0; index < factions_.size(); ++index) {
-      for (const int rank : factions_[index].awaited) {
-        auto& list = faction_of_[rank] == none ? hopeful : waiting_for[faction_of_[rank]];
+    for (std::size_t index = 0; index < call_groups_.size(); ++index) {
+      for (const int rank : call_groups_[index].awaited) {
+        auto& list = call_group_of_[rank] == none ? hopeful : waiting_for[call_group_of_[rank]];
         if (list.empty() || list.back() != index) list.push_back(index);
       }
     }
-    std::vector<bool> has_hope(factions_.size());
+    std::vector<bool> has_hope(call_groups_.size());
     for (std::size_t i = 0; i < hopeful.size(); ++i) {
       const std::size_t index = hopeful[i];
       if (!has_hope[index]) hopeful.insert(hopeful.end(), waiting_for[index].begin(), waiting_for[index].end());
       has_hope[index] = true;
     }
-    std::vector<Faction> rest;
-    for (std::size_t index = 0; index < factions_.size(); ++index) {
-      if (!has_hope[index]) rest.push_back(factions_[index]);
+    std::vector<CallGroup> rest;
+    for (std::size_t index = 0; index < call_groups_.size(); ++index) {
+      if (!has_hope[index]) rest.push_back(call_groups_[index]);
     }
     return rest;
   }
 
   // The smallest faction is the likeliest to have strayed.
-  Hang deadlock(const std::vector<Faction>& circle) const {
-    const Faction &most = circle.front(), &fewest = circle.back();
+  Hang deadlock(const std::vector<CallGroup>& circle) const {
+    const CallGroup &most = circle.front(), &fewest = circle.back();
     Hang hang{.waiter = most.ranks.front(), .seconds = shortest_wait(job_, most)};
     std::vector<std::string> lines;
-    for (std::size_t i = 0; i < std::min(circle.size(), factions_shown); ++i) {
-      const Faction& faction = circle[circle.size() - 1 - i];
-      hang.suspects.push_back(faction.ranks.front());
-      if (circle.size() > 1) lines.push_back(describe(faction));
-      lines.push_back(whereabouts(job_.ranks[faction.ranks.front()]));
+    for (std::size_t i = 0; i < std::min(circle.size(), call_groups_shown); ++i) {
+      const CallGroup& call_group = circle[circle.size() - 1 - i];
+      hang.suspects.push_back(call_group.ranks.front());
+      if (circle.size() > 1) lines.push_back(describe(call_group));
+      lines.push_back(whereabouts(job_.ranks[call_group.ranks.front()]));
     }
     std::string what;
     if (circle.size() == 1) {
@@ -209,8 +213,8 @@ class Inquiry {
 
   const Snapshot& job_;
   double seconds_;
-  std::vector<Faction> factions_;
-  std::vector<std::size_t> faction_of_;  // by rank
+  std::vector<CallGroup> call_groups_;
+  std::vector<std::size_t> call_group_of_;  // by rank
 };
 
 }  // namespace

@@ -48,8 +48,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(StackFrame, function, file, line
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Wait, operation, data, group, number, peers, joining, queued)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(GroupProgress, name, first_rank, size, entered, arrivals)
 
-void to_json(nlohmann::json& json, const Testimony& testimony) { testimony_fields(testimony, writer_to(json)); }
-void from_json(const nlohmann::json& json, Testimony& testimony) { testimony_fields(testimony, reader_of(json)); }
+void to_json(nlohmann::json& json, const SelfReport& self_report) { testimony_fields(self_report, writer_to(json)); }
+void from_json(const nlohmann::json& json, SelfReport& self_report) { testimony_fields(self_report, reader_of(json)); }
 void to_json(nlohmann::json& json, const RankState& state) { state_fields(state, writer_to(json)); }
 void from_json(const nlohmann::json& json, RankState& state) { state_fields(state, reader_of(json)); }
 

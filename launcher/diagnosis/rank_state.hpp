@@ -42,7 +42,7 @@ struct GroupProgress {
 };
 
 // What a worker says of itself.
-struct Testimony {
+struct SelfReport {
   bool joined = false;
   std::int64_t collectives = 0;  // that are done
   Wait wait;
@@ -61,7 +61,7 @@ struct RankState {
   bool inspected = false;  // it runs idist, or Python with our hook
   bool answered = false;   // so `said` is of this moment, and not what was last heard
   bool has_current_stack = false;
-  Testimony said;
+  SelfReport said;
 
   // In seconds.
   double idle = 0;       // since its last call or heartbeat
@@ -78,8 +78,8 @@ struct Snapshot {
 };
 
 // Reading throws nlohmann::json::exception for a wrong type, and takes the default for a missing field.
-void to_json(nlohmann::json& json, const Testimony& testimony);
-void from_json(const nlohmann::json& json, Testimony& testimony);
+void to_json(nlohmann::json& json, const SelfReport& self_report);
+void from_json(const nlohmann::json& json, SelfReport& self_report);
 void to_json(nlohmann::json& json, const RankState& state);
 void from_json(const nlohmann::json& json, RankState& state);
 

@@ -46,14 +46,14 @@ const char* why_no_stack(const RankState& state) {
 struct Likeness {
   std::vector<int> ranks;
   std::vector<StackFrame> stack;
-  std::string obstacle;
+  std::string start_error;
 };
 
 std::vector<Likeness> group_stacks(const Snapshot& job) {
   std::map<std::pair<std::string, std::vector<StackFrame>>, std::vector<int>> alike;
   for (const RankState& state : job.ranks) {
-    const std::string obstacle = why_no_stack(state);
-    alike[{obstacle, obstacle.empty() ? state.said.stack : std::vector<StackFrame>()}].push_back(state.rank);
+    const std::string start_error = why_no_stack(state);
+    alike[{start_error, start_error.empty() ? state.said.stack : std::vector<StackFrame>()}].push_back(state.rank);
   }
   std::vector<Likeness> groups;
   groups.reserve(alike.size());
@@ -121,7 +121,7 @@ std::string stacks_text(const Snapshot& job) {
   std::string text;
   for (const Likeness& group : group_stacks(job)) {
     text += fmt::format("{}{}{}:\n", text.empty() ? "" : "\n", rank_list(group.ranks), hosts_of(job, group.ranks));
-    if (!group.obstacle.empty()) text += fmt::format("    no stack: {}\n", group.obstacle);
+    if (!group.start_error.empty()) text += fmt::format("    no stack: {}\n", group.start_error);
     for (const StackFrame& frame : group.stack) text += fmt::format("    {}\n", frame_text(frame, frame.file));
   }
   return text;
@@ -136,7 +136,7 @@ nlohmann::json stacks_json(const Snapshot& job) {
       frame.line > 0 ? frames.back()["line"] = frame.line : frames.back()["offset"] = frame.offset;
     }
     groups.push_back({{"ranks", group.ranks}, {"frames", frames}});
-    if (!group.obstacle.empty()) groups.back()["obstacle"] = group.obstacle;
+    if (!group.start_error.empty()) groups.back()["obstacle"] = group.start_error;
   }
   return groups;
 }

@@ -96,23 +96,24 @@ bool is_waiting(const RankState& state) {
   return state.answered && state.said.wait && state.condition != Condition::stopped;
 }
 
-std::vector<Faction> find_factions(const Snapshot& job, double seconds) {
+std::vector<CallGroup> find_call_groups(const Snapshot& job, double seconds) {
   std::map<Wait, std::vector<int>> by_call;
   for (const RankState& state : job.ranks) {
     if (is_waiting(state) && state.waited >= seconds) by_call[state.said.wait].push_back(state.rank);
   }
   const Memberships groups = memberships(job);
-  std::vector<Faction> factions;
+  std::vector<CallGroup> call_groups;
   for (auto& [wait, ranks] : by_call) {
-    Faction faction{wait, std::move(ranks), participants(job, groups, wait), is_message(wait) && wait.peers.empty()};
-    std::erase_if(faction.awaited, [&](int rank) {
-      return std::ranges::binary_search(faction.ranks, rank) || !holds_up(job.ranks[rank], faction.wait);
+    CallGroup call_group{wait, std::move(ranks), participants(job, groups, wait),
+                         is_message(wait) && wait.peers.empty()};
+    std::erase_if(call_group.awaited, [&](int rank) {
+      return std::ranges::binary_search(call_group.ranks, rank) || !holds_up(job.ranks[rank], call_group.wait);
     });
-    if (!wait.queued || !faction.awaited.empty()) factions.push_back(std::move(faction));
+    if (!wait.queued || !call_group.awaited.empty()) call_groups.push_back(std::move(call_group));
   }
-  std::ranges::sort(factions, {},
-                    [](const Faction& each) { return std::pair(-std::ssize(each.ranks), each.ranks[0]); });
-  return factions;
+  std::ranges::sort(call_groups, {},
+                    [](const CallGroup& each) { return std::pair(-std::ssize(each.ranks), each.ranks[0]); });
+  return call_groups;
 }
 
 std::vector<Lateness> measure_lateness(const Snapshot& job) {
@@ -121,11 +122,11 @@ std::vector<Lateness> measure_lateness(const Snapshot& job) {
   for (const auto& [_, members] : memberships(job)) {
     if (members.size() > 1) add_past_delays(members, ranks);
   }
-  for (const Faction& faction : find_factions(job, least_delay)) {
-    if (faction.needs_any) continue;
+  for (const CallGroup& call_group : find_call_groups(job, least_delay)) {
+    if (call_group.needs_any) continue;
     double waited = std::numeric_limits<double>::max();
-    for (const int rank : faction.ranks) waited = std::min(waited, job.ranks[rank].waited);
-    for (const int rank : faction.awaited) {
+    for (const int rank : call_group.ranks) waited = std::min(waited, job.ranks[rank].waited);
+    for (const int rank : call_group.awaited) {
       if (!is_waiting(job.ranks[rank])) present[rank] = std::max(present[rank], waited);
     }
   }

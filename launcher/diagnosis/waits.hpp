@@ -8,7 +8,7 @@
 namespace idistrun::diagnosis {
 
 // The ranks that wait in one call.
-struct Faction {
+struct CallGroup {
   Wait wait;
   std::vector<int> ranks;
   std::vector<int> awaited;  // empty if all who take part are in this very call
@@ -19,7 +19,7 @@ struct Faction {
 bool is_waiting(const RankState& state);
 
 // Of the ranks that have waited for `seconds`, the largest first.
-std::vector<Faction> find_factions(const Snapshot& job, double seconds);
+std::vector<CallGroup> find_call_groups(const Snapshot& job, double seconds);
 
 // How a rank has kept the others waiting, in the collectives that all members still remember.
 struct Lateness {

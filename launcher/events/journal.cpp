@@ -25,8 +25,8 @@ struct Journal::Fields {
   Json object;
 };
 
-Journal::Journal(const job::JobSpec& spec, output::Outlets& outlets, int events)
-    : spec_(spec), outlets_(outlets), record_alarm_(outlets.executor(), [this] { record_verdict(); }) {
+Journal::Journal(const job::JobSpec& spec, output::OutputSinks& sinks, int events)
+    : spec_(spec), sinks_(sinks), record_alarm_(sinks.executor(), [this] { record_verdict(); }) {
   if (events >= 0) events_ = std::make_shared<output::Destination>(events, spec.output.events_file->value);
 }
 
@@ -44,7 +44,7 @@ void Journal::warn(const std::string& text) {
 }
 
 void Journal::announce(const std::string& text) {
-  if (spec_.output.verbosity != Verbosity::quiet) spec_.front ? tell_front(Kind::of_job, text) : say(text);
+  if (spec_.output.verbosity != Verbosity::quiet) spec_.control ? report_upstream(Kind::of_job, text) : say(text);
   record("warning", {{"text", text}});
 }
 
@@ -58,20 +58,20 @@ void Journal::launched() {
 void Journal::joined(const std::string& host, int workers) {
   detail(fmt::format("{} joined with {}", host, diagnosis::counted(workers, "worker")));
   record("join", {{"node", host}, {"workers", workers}});
-  if (!spec_.front || !spec_.rendezvous.is_elastic) return;
+  if (!spec_.control || !spec_.rendezvous.is_elastic) return;
   // Only the coordinator hears of other nodes' joining.
   if (host == spec_.hostname) {
     joined_ = true;
     coordinates_ = false;
-    tell_front(Kind::joined, {}, spec_.workers);
+    report_upstream(Kind::joined, {}, spec_.workers);
   } else if (!std::exchange(coordinates_, true)) {
-    tell_front(Kind::coordinates);
+    report_upstream(Kind::coordinates);
   }
 }
 
 void Journal::generation_started(const membership::Start& start) {
   generation_ = start.generation;
-  if (!std::exchange(started_, true) && spec_.front) tell_front(Kind::started);
+  if (!std::exchange(started_, true) && spec_.control) report_upstream(Kind::started);
   if (start.is_regrouping) {
     announce(fmt::format("generation {} regroups with {}: {}", start.generation,
                          diagnosis::counted(start.node_count, "node"), start.reason));
@@ -112,18 +112,18 @@ void Journal::signalled(int signal) {
   record("signal", {{"signal", idist::signal_name(signal)}});
 }
 
-void Journal::took_input(const control::Intake& intake) { tell_front(Kind::intake, control::encode(intake)); }
+void Journal::took_input(const control::Intake& intake) { report_upstream(Kind::intake, control::encode(intake)); }
 
-void Journal::parting() { tell_front(Kind::parting); }
+void Journal::parting() { report_upstream(Kind::parting); }
 
 void Journal::finished(const membership::Finish& result) {
-  if (!spec_.front) {
+  if (!spec_.control) {
     if (!result.verdict.empty()) say(result.verdict, true);
   } else if (spec_.rendezvous.is_elastic ? joined_ && !result.node_only : started_) {
-    tell_front(Kind::verdict, result.verdict, result.code);
+    report_upstream(Kind::verdict, result.verdict, result.code);
   } else {
     const std::string text = result.verdict.empty() ? "its workers have ended" : result.verdict;
-    tell_front(started_ ? Kind::left : Kind::gave_up, fmt::format("on {}: {}", spec_.hostname, text), result.code);
+    report_upstream(started_ ? Kind::left : Kind::gave_up, fmt::format("on {}: {}", spec_.hostname, text), result.code);
   }
   if (result.code == 0) detail("every worker succeeded");
   unrecorded_ = result;
@@ -131,11 +131,11 @@ void Journal::finished(const membership::Finish& result) {
 }
 
 void Journal::close(int code, std::function<void(int)> done) {
-  outlets_.flush([this, code, done = std::move(done)] {
-    const std::optional<output::Loss> loss = outlets_.loss();
+  sinks_.flush([this, code, done = std::move(done)] {
+    const std::optional<output::Loss> loss = sinks_.loss();
     if (loss) tell_of_loss(*loss, code == 0);
     record_verdict();
-    outlets_.flush([done, code = loss && code == 0 ? loss->code : code] { done(code); });
+    sinks_.flush([done, code = loss && code == 0 ? loss->code : code] { done(code); });
   });
 }
 
@@ -144,11 +144,11 @@ void Journal::tell_of_loss(const output::Loss& loss, bool has_succeeded) {
     return "root cause: " + cause + "; the workers succeeded, but some of their output is lost";
   };
   // A job that this node has left can still succeed.
-  if (spec_.front) {
-    tell_front(Kind::lost_output, verdict(fmt::format("on {}: {}", spec_.hostname, loss.cause)), loss.code);
+  if (spec_.control) {
+    report_upstream(Kind::lost_output, verdict(fmt::format("on {}: {}", spec_.hostname, loss.cause)), loss.code);
   }
   if (!has_succeeded) return inform("some output is lost: " + loss.cause);
-  if (!spec_.front) say(verdict(loss.cause), true);
+  if (!spec_.control) say(verdict(loss.cause), true);
   if (!unrecorded_) return record("lost_output", {{"code", loss.code}, {"text", verdict(loss.cause)}});
   unrecorded_ = {.code = loss.code, .verdict = verdict(loss.cause)};
 }
@@ -164,17 +164,17 @@ void Journal::record_verdict() {
 }
 
 void Journal::say(const std::string& text, bool highlight) {
-  if (spec_.front) return tell_front(Kind::of_node, spec_.hostname + ": " + text);
+  if (spec_.control) return report_upstream(Kind::of_node, spec_.hostname + ": " + text);
   const auto terminal = cli::variable_setting(spec_.environment, "TERM");
-  const bool colour = highlight && outlets_.err().is_terminal() && terminal && terminal->value != "dumb" &&
+  const bool colour = highlight && sinks_.err().is_terminal() && terminal && terminal->value != "dumb" &&
                       !cli::variable_setting(spec_.environment, "NO_COLOR");
-  outlets_.err().interject(output::message_lines(text, colour));
+  sinks_.err().interject(output::message_lines(text, colour));
 }
 
-void Journal::tell_front(Kind kind, const std::string& text, int code) {
-  const std::string lines = control::encode({kind, spec_.front->node, code, text}, spec_.front->mark);
+void Journal::report_upstream(Kind kind, const std::string& text, int code) {
+  const std::string lines = control::encode({kind, spec_.control->node, code, text}, spec_.control->mark);
   // These are frequent, and would cut a worker's line each time. But srun keeps only short lines whole.
-  kind == Kind::intake && !spec_.front->is_under_srun ? outlets_.err().insert(lines) : outlets_.err().interject(lines);
+  kind == Kind::intake && !spec_.control->is_under_srun ? sinks_.err().insert(lines) : sinks_.err().interject(lines);
 }
 
 void Journal::record(const char* event, const Fields& fields) {
@@ -186,7 +186,7 @@ void Journal::record(const char* event, const Fields& fields) {
             {"host", spec_.hostname},
             {"run_id", spec_.rendezvous.run_id}};
   line.update(fields.object);
-  outlets_.events().write(events_, diagnosis::json_text(line) + "\n");
+  sinks_.events().write(events_, diagnosis::json_text(line) + "\n");
 }
 
 }  // namespace idistrun::events

@@ -1,5 +1,5 @@
 // What the launcher itself has to say: to people on stderr, and to programs in the event log (docs/output.md).
-// A launcher that has a front reports to that, in place of speaking to people.
+// A launcher that has a remote launcher reports to that, in place of speaking to people.
 #pragma once
 
 #include <functional>
@@ -22,7 +22,7 @@ inline constexpr int event_format_version = 1;
 class Journal {
  public:
   // `events` is an open descriptor, or -1.
-  Journal(const job::JobSpec& spec, output::Outlets& outlets, int events);
+  Journal(const job::JobSpec& spec, output::OutputSinks& sinks, int events);
 
   void detail(const std::string& text);
   void inform(const std::string& text);
@@ -47,13 +47,13 @@ class Journal {
  private:
   struct Fields;
 
-  void tell_front(control::Report::Kind kind, const std::string& text = {}, int code = 0);
+  void report_upstream(control::Report::Kind kind, const std::string& text = {}, int code = 0);
   void record_verdict();
   void tell_of_loss(const output::Loss& loss, bool has_succeeded);
   void record(const char* event, const Fields& fields);
 
   const job::JobSpec& spec_;
-  output::Outlets& outlets_;
+  output::OutputSinks& sinks_;
   std::shared_ptr<output::Destination> events_;
   std::optional<membership::Finish> unrecorded_;
   net::Alarm record_alarm_;

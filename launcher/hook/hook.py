@@ -67,8 +67,8 @@ class Tripwire:
     """Stands in for the finder of a sys.path entry that does not exist, and so hears of imports without an import
     hook that a script could see."""
 
-    def __init__(self, entry: str, line: Line, witness: "bytes | CodeType") -> None:
-        self.entry, self.line, self.witness = entry, line, witness
+    def __init__(self, entry: str, line: Line, inspector: "bytes | CodeType") -> None:
+        self.entry, self.line, self.inspector = entry, line, inspector
 
     def find_spec(self, name: str, target: object = None) -> None:
         is_time = "torch" in sys.modules and hasattr(sys.modules.get("json"), "loads")
@@ -96,7 +96,9 @@ class Tripwire:
     def serve(self) -> None:
         scope = dict(globals())
         try:
-            code = compile(self.witness, "<idistrun>", "exec") if isinstance(self.witness, bytes) else self.witness
+            code = (
+                compile(self.inspector, "<idistrun>", "exec") if isinstance(self.inspector, bytes) else self.inspector
+            )
             exec(code, scope)
             scope["serve"](self.line)
         except Exception:
@@ -104,7 +106,7 @@ class Tripwire:
             self.line.close()
 
 
-def attach(address: str, agent: int, witness: "bytes | CodeType") -> None:
+def attach(address: str, agent: int, inspector: "bytes | CodeType") -> None:
     modules, finders = set(sys.modules), set(sys.path_importer_cache)
     try:
         import faulthandler
@@ -123,7 +125,7 @@ def attach(address: str, agent: int, witness: "bytes | CodeType") -> None:
     # Every CPython has such an entry, for a zipped standard library.
     for entry in sys.path:
         if entry.endswith(".zip") and not os.path.exists(entry):
-            sys.path_importer_cache[entry] = tripwire = Tripwire(entry, line, witness)
+            sys.path_importer_cache[entry] = tripwire = Tripwire(entry, line, inspector)
             # If torch is preloaded, no import may follow.
             tripwire.find_spec("torch")
             break

@@ -89,7 +89,7 @@ PythonHook::PythonHook(const job::JobSpec& spec, Files fork_server)
   Files files = std::move(fork_server);
   files.insert({{"sitecustomize.py", python_sitecustomize},
                 {"hook.py", python_hook},
-                {"witness.py", python_witness},
+                {"inspector.py", python_inspector},
                 {"settings", settings}});
   const std::string bytes = zip_archive(files);
   const int number = memfd_create(archive_name, MFD_CLOEXEC);

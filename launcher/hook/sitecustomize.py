@@ -44,11 +44,11 @@ inspects = address and sys.hexversion >= 0x03080000
 if inspects:
     hook = dict(globals(), __name__="idistrun_hook")
     exec(compile(read(archive + "/hook.py"), "<idistrun>", "exec"), hook)
-    witness = read(archive + "/witness.py")
+    inspector = read(archive + "/inspector.py")
     if serves:
-        witness = compile(witness, "<idistrun>", "exec")
+        inspector = compile(inspector, "<idistrun>", "exec")
     else:
-        hook["attach"](address, agent, witness)
+        hook["attach"](address, agent, inspector)
 
 sys.path_importer_cache.pop(archive, None)
 getattr(sys.modules.get("zipimport"), "_zip_directory_cache", {}).pop(archive, None)
@@ -58,7 +58,7 @@ this_module = sys.modules.pop("sitecustomize")
 if serves:
     server.serve(preload, agent)
     if inspects:
-        hook["attach"](address, agent, witness)
+        hook["attach"](address, agent, inspector)
 try:
     __import__("sitecustomize")
 except BaseException:

@@ -9,7 +9,7 @@ namespace idistrun::input {
 InputSource::InputSource(const boost::asio::any_io_executor& executor, Send send)
     : send_(std::move(send)), bell_(executor), look_again_(executor, [this] { send_more(); }) {}
 
-void InputSource::hear(int node, int carrier, const control::Intake& intake) {
+void InputSource::hear(int node, int process, const control::Intake& intake) {
   if (intake.generation < generation_) return;
   if (!stdin_) bell_.assign(stdin_.emplace().open_bell().release());
   if (std::exchange(generation_, intake.generation) != intake.generation) {
@@ -17,7 +17,7 @@ void InputSource::hear(int node, int carrier, const control::Intake& intake) {
     sent_ = taken_ = 0;
     has_ended_ = false;
   }
-  readers_[node] = {carrier, intake};
+  readers_[node] = {process, intake};
   const std::uint64_t furthest = std::clamp(intake.furthest, taken_, sent_);
   stdin_->take(furthest - std::exchange(taken_, furthest));
   send_more();
@@ -42,11 +42,11 @@ void InputSource::send_more() {
   sent_ += bytes->size();
   has_ended_ = bytes->empty();
   const control::Input input{generation_, std::move(*bytes)};
-  std::set<int> carriers;
+  std::set<int> processes;
   for (const auto& [_, reader] : readers_) {
-    if (reader.intake.slowest) carriers.insert(reader.carrier);
+    if (reader.intake.slowest) processes.insert(reader.process);
   }
-  for (const int carrier : carriers) send_(carrier, input);
+  for (const int process : processes) send_(process, input);
 }
 
 void InputSource::wait() {

@@ -1,4 +1,4 @@
-// The end of launcher/control/input.hpp that has the stdin: a front, or an agent whose workers all read it.
+// The end of launcher/control/input.hpp that has the stdin: a remote launcher, or an agent whose workers all read it.
 #pragma once
 
 #include <boost/asio/posix/stream_descriptor.hpp>
@@ -15,17 +15,17 @@ namespace idistrun::input {
 // Must live as long as the event loop runs. It leaves stdin alone until a node asks for input.
 class InputSource {
  public:
-  // One carrier may lead to several nodes.
-  using Send = std::function<void(int carrier, const control::Input& input)>;
+  // One remote process may lead to several nodes.
+  using Send = std::function<void(int process, const control::Input& input)>;
 
   InputSource(const boost::asio::any_io_executor& executor, Send send);
 
-  void hear(int node, int carrier, const control::Intake& intake);
+  void hear(int node, int process, const control::Intake& intake);
   void stop() { has_ended_ = true; }
 
  private:
   struct Reader {
-    int carrier = 0;
+    int process = 0;
     control::Intake intake;
   };
 

@@ -23,11 +23,11 @@ WorkerInput::WorkerInput(const boost::asio::any_io_executor& executor, const job
     : executor_(executor),
       spec_(spec),
       journal_(journal),
-      own_stdin_(executor, [this](int /*carrier*/, const control::Input& input) { add(input); }),
+      own_stdin_(executor, [this](int /*remote process*/, const control::Input& input) { add(input); }),
       look_again_(executor, [this] { feed_all(); }) {}
 
 process::Descriptor WorkerInput::open() {
-  if (!spec_.front && spec_.output.stdin_rank != job::OutputSpec::all_ranks) return {};
+  if (!spec_.control && spec_.output.stdin_rank != job::OutputSpec::all_ranks) return {};
   process::Pipe pipe = process::open_pipe();
   fcntl(pipe.write_end.get(), F_SETPIPE_SZ, PIPE_BUF);
   process::set_non_blocking(pipe.write_end.get());
@@ -35,13 +35,13 @@ process::Descriptor WorkerInput::open() {
   return std::move(pipe.read_end);
 }
 
-void WorkerInput::start(const job::Seat& seat) {
+void WorkerInput::start(const job::RankAssignment& assignment) {
   if (readers_.empty()) return;
-  const bool spans_nodes = spec_.front && spec_.output.stdin_rank == job::OutputSpec::all_ranks;
+  const bool spans_nodes = spec_.control && spec_.output.stdin_rank == job::OutputSpec::all_ranks;
   bytes_.clear();
   first_ = 0;
   has_ended_ = false;
-  reported_ = {seat.generation, spans_nodes ? seat.node_count : 1};
+  reported_ = {assignment.generation, spans_nodes ? assignment.node_count : 1};
   report();
 }
 
@@ -106,7 +106,7 @@ void WorkerInput::report() {
     if (reader->pipe.is_open()) intake.slowest = std::min(intake.slowest.value_or(reader->read), reader->read);
   }
   if (std::exchange(*reported_, intake) == intake) return;
-  spec_.front ? journal_.took_input(intake) : own_stdin_.hear(0, 0, intake);
+  spec_.control ? journal_.took_input(intake) : own_stdin_.hear(0, 0, intake);
 }
 
 }  // namespace idistrun::input

@@ -24,7 +24,7 @@ class WorkerInput {
   // The stdin for a worker that is to read, or none if that is our own. Throws std::system_error.
   process::Descriptor open();
   // Once a generation's workers have been started, and once they have ended.
-  void start(const job::Seat& seat);
+  void start(const job::RankAssignment& assignment);
   void stop();
 
   void add(const control::Input& input);

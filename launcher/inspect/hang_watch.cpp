@@ -20,21 +20,21 @@ HangWatch::HangWatch(const job::HangSpec& spec, events::Journal& journal, worker
       survey_(survey),
       send_(std::move(send)) {}
 
-void HangWatch::begin(const job::Seat& seat) {
-  seat_ = seat;
+void HangWatch::begin(const job::RankAssignment& assignment) {
+  assignment_ = assignment;
   reported_.reset();
 }
 
 void HangWatch::ranks_waited(double seconds) {
   if (workers_.is_stopping() || !(is_past(own_.warn, seconds) || is_past(own_.timeout, seconds))) return;
-  if (seat_.node_rank == 0) return investigate(own_, seconds);
+  if (assignment_.node_rank == 0) return investigate(own_, seconds);
   send_(0, {{"kind", "stalled"}, {"warn", own_.warn}, {"timeout", own_.timeout}, {"waited", seconds}});
 }
 
 void HangWatch::hear(int from, const std::string& kind, const nlohmann::json& note) {
   if (kind == "stalled") {
     investigate({note.at("warn").get<double>(), note.at("timeout").get<double>()}, note.at("waited").get<double>());
-  } else if (kind == "hang" && from != seat_.node_rank) {
+  } else if (kind == "hang" && from != assignment_.node_rank) {
     journal_.announce(note.at("text").get<std::string>());
   } else if (kind == "blame") {
     for (diagnosis::Finding& finding : diagnosis::decode(note.at("evidence").get<std::string>()).suspects) {
@@ -87,7 +87,7 @@ void HangWatch::act_on(const diagnosis::Hang& hang, const diagnosis::Snapshot& j
   if (is_news(hang)) {
     reported_ = {Time::clock::now(), hang.seconds, hang.suspects};
     journal_.announce(hang.text);
-    if (seat_.node_count > 1) send_(membership::Note::everyone, {{"kind", "hang"}, {"text", hang.text}});
+    if (assignment_.node_count > 1) send_(membership::Note::everyone, {{"kind", "hang"}, {"text", hang.text}});
   }
   if (!hang.failure) return;
   // Not the culprit's node, which has handed in its evidence already if all its workers have exited.

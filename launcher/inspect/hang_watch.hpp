@@ -12,7 +12,7 @@ class HangWatch {
   HangWatch(const job::HangSpec& spec, events::Journal& journal, workers::WorkerGroup& workers, Survey& survey,
             SendNote send);
 
-  void begin(const job::Seat& seat);
+  void begin(const job::RankAssignment& assignment);
   void ranks_waited(double seconds);
 
   // Throws nlohmann::json::exception for a malformed note.
@@ -42,7 +42,7 @@ class HangWatch {
   workers::WorkerGroup& workers_;
   Survey& survey_;
   SendNote send_;
-  job::Seat seat_;
+  job::RankAssignment assignment_;
   bool is_investigating_ = false;
   Time investigated_;
   std::optional<Reported> reported_;

@@ -41,16 +41,16 @@ Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::
   }
 }
 
-void Inspection::begin(const job::Seat& seat) {
-  seat_ = seat;
-  ranks_.begin(seat);
-  survey_.begin(seat);
-  hangs_.begin(seat);
+void Inspection::begin(const job::RankAssignment& assignment) {
+  assignment_ = assignment;
+  ranks_.begin(assignment);
+  survey_.begin(assignment);
+  hangs_.begin(assignment);
   watchdog_.begin();
 }
 
 void Inspection::hear(const membership::Note& note) {
-  if (!seat_) return;
+  if (!assignment_) return;
   try {
     const auto body = nlohmann::json::parse(note.text);
     const auto kind = body.at("kind").get<std::string>();
@@ -102,17 +102,17 @@ void Inspection::greet(const std::shared_ptr<LocalSocket>& caller, pid_t pid) {
 }
 
 void Inspection::answer(const std::shared_ptr<LocalSocket>& caller, const diagnosis::Snapshot& job) const {
-  job::Seat seat = seat_.value_or(job::Seat());
-  if (!takes_part()) seat.node_count = seat.world_size = 0;
+  job::RankAssignment assignment = assignment_.value_or(job::RankAssignment());
+  if (!takes_part()) assignment.node_count = assignment.world_size = 0;
   const auto slurm_job = cli::variable_setting(spec_.environment, "SLURM_JOB_ID");
   const nlohmann::json about{{"program", spec_.program.name},
                              {"run_id", spec_.rendezvous.run_id},
                              {"pid", getppid()},
                              {"slurm_job", slurm_job ? nlohmann::json(slurm_job->value) : nlohmann::json()},
-                             {"nodes", seat.node_count},
-                             {"world_size", seat.world_size},
-                             {"generation", seat.generation},
-                             {"restarts", seat.restarts},
+                             {"nodes", assignment.node_count},
+                             {"world_size", assignment.world_size},
+                             {"generation", assignment.generation},
+                             {"restarts", assignment.restarts},
                              {"seconds", (net::Alarm::Time::clock::now() - began_) / std::chrono::seconds(1)}};
   const job::RendezvousSpec& nodes = spec_.rendezvous;
   // Several nodes of one job may be on this machine.

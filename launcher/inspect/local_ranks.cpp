@@ -18,7 +18,7 @@ constexpr std::size_t probes_per_rank = 8;
 constexpr std::size_t askers_limit = 64;
 constexpr auto look_interval = 20ms;
 constexpr auto usage_window = 300ms;
-constexpr auto naming_patience = 1500ms;
+constexpr auto naming_timeout = 1500ms;
 
 double seconds_since(Probe::Time time) {
   return std::chrono::duration<double>(Probe::Time::clock::now() - time).count();
@@ -58,8 +58,8 @@ LocalRanks::LocalRanks(const boost::asio::any_io_executor& executor, const job::
       pulse_alarm_(executor, [this] { take_pulse(); }),
       look_alarm_(executor, [this] { continue_look(); }) {}
 
-void LocalRanks::begin(const job::Seat& seat) {
-  seat_ = seat;
+void LocalRanks::begin(const job::RankAssignment& assignment) {
+  assignment_ = assignment;
   ranks_.assign(spec_.workers, {.progressed = Time::clock::now()});
   look_.reset();
   next_look_.reset();
@@ -161,7 +161,7 @@ void LocalRanks::ask_probes() {
       (*look_->cpu_percents)[local_rank] = std::max(0.0, 100 * spent / seconds_since(look_->began));
     }
     refresh(local_rank);
-    const bool for_stack = question.all_stacks || question.stacks.contains(seat_.first_rank + local_rank);
+    const bool for_stack = question.all_stacks || question.stacks.contains(assignment_.first_rank + local_rank);
     for (const auto& probe : ranks_[local_rank].probes) probe->ask(for_stack);
   }
 }
@@ -207,7 +207,7 @@ void LocalRanks::read_answers() {
   names_ = task.get_future();
   try {
     std::thread(std::move(task)).detach();
-    give_up_names_at_ = Time::clock::now() + naming_patience;
+    give_up_names_at_ = Time::clock::now() + naming_timeout;
   } catch (const std::system_error&) {
     names_ = {};
   }
@@ -235,8 +235,8 @@ std::vector<LocalRanks::Usage> LocalRanks::measure_usage() const {
 diagnosis::RankState LocalRanks::state_of(int local_rank, const Usage& usage, std::vector<std::uint64_t>& addresses) {
   refresh(local_rank);
   const Rank& rank = ranks_[local_rank];
-  diagnosis::RankState state{.rank = seat_.first_rank + local_rank,
-                             .node = seat_.node_rank,
+  diagnosis::RankState state{.rank = assignment_.first_rank + local_rank,
+                             .node = assignment_.node_rank,
                              .host = spec_.hostname,
                              .condition = Condition::exited,
                              .idle = seconds_since(rank.progressed),

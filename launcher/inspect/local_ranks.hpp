@@ -28,7 +28,7 @@ class LocalRanks {
              const workers::WorkerGroup& workers, std::function<void(double seconds)> waited);
 
   // Looks that are under way end without an answer.
-  void begin(const job::Seat& seat);
+  void begin(const job::RankAssignment& assignment);
 
   // Both ignore a process that belongs to no worker.
   void add_page(pid_t pid, int memory);
@@ -80,7 +80,7 @@ class LocalRanks {
   net::Alarm pulse_alarm_;
   net::Alarm look_alarm_;
 
-  job::Seat seat_;
+  job::RankAssignment assignment_;
   std::vector<Rank> ranks_;
   std::optional<Time> next_pulse_;
   std::optional<Look> look_, next_look_;

@@ -17,7 +17,7 @@ constexpr auto warning_delay = 15s;
 constexpr const char* remedy = "every rank must call it, or add --no-pmi to let each be an MPI job of its own";
 
 // A survey goes to all nodes, so a large job's nodes must not all make one at once.
-Clock::duration stagger(const job::Seat& seat) { return seat.node_rank * 100ms; }
+Clock::duration stagger(const job::RankAssignment& assignment) { return assignment.node_rank * 100ms; }
 
 }  // namespace
 
@@ -25,17 +25,17 @@ MpiWatch::MpiWatch(const boost::asio::any_io_executor& executor, events::Journal
                    workers::WorkerGroup& workers, Survey& survey)
     : journal_(journal), workers_(workers), survey_(survey), alarm_(executor, [this] { look(); }) {}
 
-void MpiWatch::watch(const job::Seat& seat) {
-  seat_ = seat;
+void MpiWatch::watch(const job::RankAssignment& assignment) {
+  assignment_ = assignment;
   began_ = Clock::now();
   has_warned_ = false;
-  alarm_.set(began_ + (seat.launcher_serves_store ? 1s + stagger(seat) : 0s));
+  alarm_.set(began_ + (assignment.launcher_serves_store ? 1s + stagger(assignment) : 0s));
 }
 
 void MpiWatch::look() {
   const auto waiter = workers_.rank_in_mpi_init();
   if (!waiter || workers_.is_stopping()) return;
-  if (!seat_.launcher_serves_store) {
+  if (!assignment_.launcher_serves_store) {
     return fail(*waiter,
                 "called MPI_Init, which needs the launcher's store; give --store launcher, or --no-pmi to let each "
                 "rank be an MPI job of its own");
@@ -60,7 +60,7 @@ void MpiWatch::judge(const diagnosis::Snapshot& job) {
   if (waited >= warning_delay && !std::exchange(has_warned_, true)) {
     journal_.warn(fmt::format("rank {} has waited {} s in MPI_Init; {}", *waiter, waited / 1s, remedy));
   }
-  alarm_.set(Clock::now() + std::clamp<Clock::duration>(waited / 4, 1s, 60s) + stagger(seat_));
+  alarm_.set(Clock::now() + std::clamp<Clock::duration>(waited / 4, 1s, 60s) + stagger(assignment_));
 }
 
 void MpiWatch::fail(int rank, const std::string& what) {

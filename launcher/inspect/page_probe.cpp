@@ -38,8 +38,8 @@ diagnosis::Wait read_wait(const progress::Wait& wait, const std::vector<diagnosi
   return read;
 }
 
-diagnosis::Testimony read_calls(const progress::Calls& calls) {
-  diagnosis::Testimony said{.joined = calls.joined != 0};
+diagnosis::SelfReport read_calls(const progress::Calls& calls) {
+  diagnosis::SelfReport said{.joined = calls.joined != 0};
   const auto count = std::min<std::size_t>(calls.group_count, progress::group_limit);
   std::ranges::transform(std::span(calls.groups).first(count), std::back_inserter(said.groups), read_group);
   std::set<std::pair<int, std::uint64_t>> unfinished;
@@ -92,7 +92,7 @@ class PageProbe final : public Probe {
     request.asked.store(++requests_, std::memory_order_release);
     process::signal_main_thread(pid(), progress::stack_signal());
     awaits_stack_ = true;
-    give_up_at_ = Time::clock::now() + patience;
+    give_up_at_ = Time::clock::now() + timeout;
   }
 
   bool is_ready() override {
@@ -120,7 +120,7 @@ class PageProbe final : public Probe {
   }
 
  private:
-  static constexpr std::chrono::milliseconds patience{1500};
+  static constexpr std::chrono::milliseconds timeout{1500};
 
   progress::Page* page_;
   std::uint32_t requests_ = 0;

@@ -19,7 +19,7 @@ class Probe {
   using Time = std::chrono::steady_clock::time_point;
 
   struct Answer {
-    diagnosis::Testimony said;
+    diagnosis::SelfReport said;
     bool is_current = false;
     bool has_current_stack = false;
     std::vector<std::uint64_t> addresses;  // a native stack, which has yet to be named

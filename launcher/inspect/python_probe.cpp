@@ -1,4 +1,4 @@
-// Talks to the hook in a Python worker. Two kinds of line come back: the answers of hook/witness.py, which start
+// Talks to the hook in a Python worker. Two kinds of line come back: the answers of hook/inspector.py, which start
 // with a digit, and the stack that faulthandler writes after a signal.
 #include <sys/socket.h>
 
@@ -28,24 +28,24 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
   }
 
   bool ends_at_exec() const override { return true; }
-  bool has_pulse() const override { return has_witness_; }
+  bool has_pulse() const override { return has_sampled_node_; }
 
   void pulse() override {
-    if (has_witness_ && answered_ == asked_) send('p');
+    if (has_sampled_node_ && answered_ == asked_) send('p');
   }
 
   void ask(bool for_stack) override {
     wants_stack_ = for_stack;
     signalled_at_.reset();
     dumped_.clear();
-    if (has_witness_) send('d');
+    if (has_sampled_node_) send('d');
     detail_ = asked_;
   }
 
   bool is_ready() override {
     const Time now = Time::clock::now();
-    if ((has_witness_ && answered_ >= detail_) || !can_run()) return true;
-    if (has_witness_ && now < owed_since_ + answer_patience) return false;
+    if ((has_sampled_node_ && answered_ >= detail_) || !can_run()) return true;
+    if (has_sampled_node_ && now < owed_since_ + answer_timeout) return false;
     if (!wants_stack_) return true;
     if (!signalled_at_) {
       if (!process::would_catch(pid(), idist::progress::stack_signal()) || process::would_wake(pid())) return true;
@@ -53,23 +53,23 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
       signalled_at_ = now;
     }
     // Nothing marks the end of a dump.
-    return now > *signalled_at_ + dump_patience || (!dumped_.empty() && now > dumped_at_ + dump_gap);
+    return now > *signalled_at_ + dump_timeout || (!dumped_.empty() && now > dumped_at_ + dump_gap);
   }
 
   Answer answer() const override {
     Answer answer{.is_current = answered_ >= detail_};
     try {
-      if (has_witness_) nlohmann::json::parse(testimony_).get_to(answer.said);
+      if (has_sampled_node_) nlohmann::json::parse(testimony_).get_to(answer.said);
     } catch (const nlohmann::json::exception&) {
       answer = {};
     }
-    answer.has_current_stack = (has_witness_ && answer.is_current) || !dumped_.empty();
+    answer.has_current_stack = (has_sampled_node_ && answer.is_current) || !dumped_.empty();
     if (!dumped_.empty()) answer.said.stack = dumped_;
     return answer;
   }
 
  private:
-  static constexpr std::chrono::milliseconds answer_patience{2000}, dump_patience{1000}, dump_gap{60};
+  static constexpr std::chrono::milliseconds answer_timeout{2000}, dump_timeout{1000}, dump_gap{60};
   static constexpr std::size_t line_limit = std::size_t{1} << 20;
 
   void send(char question) {
@@ -104,14 +104,14 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
     owed_since_ = Time::clock::now();
     testimony_ = line.substr(brace);
     observe(calls, 0, waits);
-    if (!std::exchange(has_witness_, true)) woke_();
+    if (!std::exchange(has_sampled_node_, true)) woke_();
   }
 
   LocalSocket line_;
   std::function<void()> woke_;
   std::string received_;
 
-  bool has_witness_ = false;
+  bool has_sampled_node_ = false;
   // Counts of questions.
   std::uint64_t asked_ = 0, answered_ = 0, detail_ = 0;
   Time owed_since_;

@@ -24,7 +24,7 @@ namespace {
 
 using diagnosis::counted;
 
-constexpr std::chrono::milliseconds listing_patience{5000}, status_patience{30000}, watch_interval{2000};
+constexpr std::chrono::milliseconds listing_timeout{5000}, status_timeout{30000}, watch_interval{2000};
 constexpr std::size_t answer_limit = std::size_t{1} << 30;
 
 struct SilentAgent : std::runtime_error {
@@ -36,12 +36,12 @@ std::optional<nlohmann::json> ask_agent(const std::string& address, StatusReques
   const process::Descriptor line = process::call_locally(address);
   const auto pid = line ? process::own_peer(line.get()) : std::nullopt;
   if (!pid || send(line.get(), &request, 1, MSG_NOSIGNAL) != 1) return std::nullopt;
-  const auto patience = request == StatusRequest::about ? listing_patience : status_patience;
+  const auto timeout = request == StatusRequest::about ? listing_timeout : status_timeout;
   std::string text;
   std::array<char, 65536> buffer;
   for (ssize_t size = 1; size > 0 && text.size() < answer_limit;) {
     pollfd readable{line.get(), POLLIN};
-    if (poll(&readable, 1, static_cast<int>(patience.count())) <= 0) {
+    if (poll(&readable, 1, static_cast<int>(timeout.count())) <= 0) {
       throw SilentAgent(fmt::format("the launcher's agent with pid {} does not answer; it may be stopped", *pid));
     }
     size = read(line.get(), buffer.data(), buffer.size());

@@ -9,7 +9,7 @@ namespace idistrun::inspect {
 namespace {
 
 constexpr std::size_t rounds_limit = 16;
-constexpr std::chrono::seconds survey_patience{5};
+constexpr std::chrono::seconds survey_timeout{5};
 
 std::int64_t wall_microseconds() {
   return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
@@ -34,23 +34,24 @@ void correct_clock(LocalRanks::States& states, std::int64_t sent_at) {
 Survey::Survey(const boost::asio::any_io_executor& executor, LocalRanks& local, SendNote send)
     : local_(local), send_(std::move(send)), alarm_(executor, [this] { on_alarm(); }) {}
 
-void Survey::begin(const job::Seat& seat) {
-  seat_ = seat;
+void Survey::begin(const job::RankAssignment& assignment) {
+  assignment_ = assignment;
   for (const auto& [_, round] : std::exchange(rounds_, {})) round.done({});
 }
 
 void Survey::ask(const Question& question, Done done) {
   if (rounds_.size() == rounds_limit) return done({});
   const int number = next_round_++;
-  Round& round = rounds_[number] = {std::move(done), net::Alarm::Time::clock::now() + survey_patience};
-  for (int node = 0; node < std::ssize(seat_.node_sizes); ++node) {
-    for (int i = 0; i < seat_.node_sizes[node]; ++i) round.job.ranks.push_back({.rank = round.missing++, .node = node});
+  Round& round = rounds_[number] = {std::move(done), net::Alarm::Time::clock::now() + survey_timeout};
+  for (int node = 0; node < std::ssize(assignment_.node_sizes); ++node) {
+    for (int i = 0; i < assignment_.node_sizes[node]; ++i)
+      round.job.ranks.push_back({.rank = round.missing++, .node = node});
   }
   alarm_.set(rounds_.begin()->second.deadline);
   // Not through the coordinator, which may be the node that is silent.
   local_.look(question,
-              [this, number](LocalRanks::States states) { take(number, seat_.node_rank, std::move(states)); });
-  if (seat_.node_count == 1) return;
+              [this, number](LocalRanks::States states) { take(number, assignment_.node_rank, std::move(states)); });
+  if (assignment_.node_count == 1) return;
   send_(membership::Note::everyone, {{"kind", "question"},
                                      {"round", number},
                                      {"usage", question.usage},
@@ -59,7 +60,7 @@ void Survey::ask(const Question& question, Done done) {
 }
 
 void Survey::hear(int from, const std::string& kind, const nlohmann::json& note) {
-  if (kind == "question" && from != seat_.node_rank) {
+  if (kind == "question" && from != assignment_.node_rank) {
     const int round = note.at("round").get<int>();
     local_.look(
         {note.at("usage").get<bool>(), note.at("all_stacks").get<bool>(), note.at("stacks").get<std::set<int>>()},

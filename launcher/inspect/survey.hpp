@@ -19,7 +19,7 @@ class Survey {
 
   Survey(const boost::asio::any_io_executor& executor, LocalRanks& local, SendNote send);
 
-  void begin(const job::Seat& seat);
+  void begin(const job::RankAssignment& assignment);
   void ask(const Question& question, Done done);
 
   // Throws nlohmann::json::exception for a malformed note.
@@ -41,7 +41,7 @@ class Survey {
   LocalRanks& local_;
   SendNote send_;
   net::Alarm alarm_;
-  job::Seat seat_;
+  job::RankAssignment assignment_;
   std::map<int, Round> rounds_;
   int next_round_ = 0;
 };

@@ -52,17 +52,18 @@ std::vector<int> home_nodes(std::size_t workers, const Cpus& cpus, const std::ve
 
 std::vector<CpuSet> bind_workers(Binding binding, int workers, const Cpus& cpus, const std::vector<Device>& devices) {
   if (cpus.empty()) return {};
-  Cpus ordered = cpus;
-  std::ranges::sort(ordered, {}, [](const Cpu& cpu) { return std::tuple(cpu.numa_node, cpu.cache, cpu.core, cpu.id); });
-  const auto homes = home_nodes(workers, ordered, devices);
+  Cpus instructed = cpus;
+  std::ranges::sort(instructed, {},
+                    [](const Cpu& cpu) { return std::tuple(cpu.numa_node, cpu.cache, cpu.core, cpu.id); });
+  const auto homes = home_nodes(workers, instructed, devices);
 
   std::vector<CpuSet> sets;
   std::map<int, std::size_t> placed;
   for (const int home : homes) {
     const std::size_t neighbour = placed[home]++;
-    Cpus chosen = having(ordered, &Cpu::numa_node, home);
-    if (binding == Binding::core) chosen = share(ordered, sets.size(), homes.size());
-    if (binding == Binding::socket) chosen = having(ordered, &Cpu::socket, chosen.front().socket);
+    Cpus chosen = having(instructed, &Cpu::numa_node, home);
+    if (binding == Binding::core) chosen = share(instructed, sets.size(), homes.size());
+    if (binding == Binding::socket) chosen = having(instructed, &Cpu::socket, chosen.front().socket);
     if (binding == Binding::exclusive) chosen = share(chosen, neighbour, std::ranges::count(homes, home));
     if (binding == Binding::core_complex) {
       const auto caches = grouped(chosen, &Cpu::cache);

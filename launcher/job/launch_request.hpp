@@ -1,4 +1,4 @@
-// What a front, the launcher that starts the others through ssh or srun, tells each of them to do.
+// What a remote launcher, the launcher that starts the others through ssh or srun, tells each of them to do.
 #pragma once
 
 #include <optional>
@@ -9,8 +9,8 @@
 
 namespace idistrun::job {
 
-// A node's place in a job that somebody else has laid out: SLURM, or a front.
-struct Posting {
+// A node's place in a job that somebody else has laid out: SLURM, or a remote launcher.
+struct PresetRank {
   std::string job;  // a name that no other job has
   int node_rank = 0;
   std::vector<std::string> hosts;  // the ways to reach the node that listens, best first
@@ -18,16 +18,16 @@ struct Posting {
   std::vector<std::string> contacts;  // for a late node: others that may have become the coordinator when it calls
 };
 
-// Complete in itself: the front has read every file that an option names, and every PET_* variable.
-struct Order {
+// Complete in itself: the remote launcher has read every file that an option names, and every PET_* variable.
+struct LaunchRequest {
   cli::CommandLine line;
   std::string folder;
   cli::Environment environment;  // on top of the node's own
   std::string secret;
-  std::string mark;  // what sets the node's messages to the front apart from the workers' output
+  std::string mark;  // what sets the node's messages to the remote launcher apart from the workers' output
   bool is_interactive = false;
   std::optional<int> umask;
-  std::optional<Posting> posting;  // not set under srun, where the step has it
+  std::optional<PresetRank> preset;  // not set under srun, where the step has it
 };
 
 }  // namespace idistrun::job

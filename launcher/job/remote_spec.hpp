@@ -1,4 +1,4 @@
-// What a front is to do: start a launcher on each of the job's nodes, and stand for them all.
+// What a remote launcher is to do: start a launcher on each of the job's nodes, and stand for them all.
 #pragma once
 
 #include <functional>
@@ -11,7 +11,7 @@
 
 namespace idistrun::job {
 
-struct FrontSpec {
+struct RemoteSpec {
   struct Node {
     config::Host host;  // with the node's workers as its slots
     bool is_local = false;
@@ -25,11 +25,11 @@ struct FrontSpec {
   bool uses_srun() const { return nodes.empty() && !discovery; }
 
   std::string id;
-  cli::Environment environment;        // the front's own, for ssh or srun
+  cli::Environment environment;        // the remote launcher's own, for ssh or srun
   std::vector<Node> nodes;             // to reach through ssh
   std::optional<Discovery> discovery;  // which lists those instead
   int node_count = 0;
-  std::string carrier;  // the path of ssh or srun
+  std::string process;  // the path of ssh or srun
   std::string ssh_port;
   std::string ssh_identity;
   bool is_inside_step = false;               // as the shell of `srun --pty` is
@@ -40,8 +40,8 @@ struct FrontSpec {
   cli::Duration least_cooldown = std::chrono::seconds(10);
   cli::Duration most_cooldown = std::chrono::minutes(5);
 
-  Order order;    // what all nodes have in common
-  JobSpec first;  // node 0 as it would be here, for the options that the front heeds too
+  LaunchRequest request;  // what all nodes have in common
+  JobSpec first;          // node 0 as it would be here, for the options that the remote launcher heeds too
 };
 
 }  // namespace idistrun::job

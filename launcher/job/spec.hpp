@@ -44,7 +44,8 @@ struct RendezvousSpec {
   bool expects_node_0_here = false;  // the address is loopback, and this node cannot be node 0
   int port = 0;                      // 0 for any free one
   std::vector<std::pair<std::string, int>> more_endpoints;  // the rest of --rdzv-endpoint's list
-  // Where SLURM or a front has laid out the job: more names of the listening node, and ports in case one is taken.
+  // Where SLURM or a remote launcher has laid out the job: more names of the listening node, and ports in case one is
+  // taken.
   std::vector<std::string> more_hosts;
   std::vector<int> more_ports;
   std::string posted_job;
@@ -66,7 +67,7 @@ struct RendezvousSpec {
 };
 
 // Why the program cannot start.
-struct Obstacle {
+struct StartError {
   int exit_code = 0;
   std::string text;
 };
@@ -77,7 +78,7 @@ struct ProgramSpec {
   std::vector<std::string> command;  // the words before the user's arguments
   std::vector<std::string> arguments;
   bool pass_local_rank = false;
-  std::optional<Obstacle> obstacle;
+  std::optional<StartError> start_error;
 };
 
 // A Python that imports modules, and from which the workers are forked.
@@ -90,7 +91,7 @@ struct PreloadSpec {
 
 enum class Stream { out = 1, err = 2 };
 
-struct Route {
+struct Redirection {
   bool to_file = false;
   bool to_console = true;
   bool teed = false;
@@ -102,8 +103,8 @@ struct OutputSpec {
 
   std::string log_dir;  // empty for a temporary one
   bool keeps_files = true;
-  std::vector<Route> out_routes;  // by local rank
-  std::vector<Route> err_routes;
+  std::vector<Redirection> out_routes;  // by local rank
+  std::vector<Redirection> err_routes;
   std::string prefix_template;  // for tee'd streams
   std::string plain_out_template;
   std::string plain_err_template;
@@ -116,7 +117,7 @@ struct OutputSpec {
   std::optional<cli::Setting> events_file;
   Verbosity verbosity = Verbosity::normal;
 
-  const Route& route(int local_rank, Stream stream) const {
+  const Redirection& route(int local_rank, Stream stream) const {
     return (stream == Stream::out ? out_routes : err_routes).at(local_rank);
   }
 };
@@ -137,8 +138,8 @@ struct WatchdogSpec {
   std::optional<cli::Duration> kernel_wait_limit;
 };
 
-// How a launcher that a front has started marks its reports.
-struct FrontAddress {
+// How a launcher that a remote launcher has started marks its reports.
+struct ControlAddress {
   std::string mark;
   int node = 0;
   bool is_under_srun = false;
@@ -174,7 +175,7 @@ struct JobSpec {
   std::vector<std::string> visible_devices;  // by local rank, for --virtual-local-rank
   bool masks_hip = false;                    // HIP_VISIBLE_DEVICES then names the device too
 
-  std::optional<FrontAddress> front;
+  std::optional<ControlAddress> control;
   bool dry_run = false;
   std::string line_for_other_nodes;
   std::vector<std::string> notices;

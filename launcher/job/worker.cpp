@@ -11,25 +11,25 @@ using std::to_string;
 
 namespace {
 
-void add_horovod(const JobSpec& spec, const Seat& seat, int local_rank, cli::Environment& variables) {
+void add_horovod(const JobSpec& spec, const RankAssignment& assignment, int local_rank, cli::Environment& variables) {
   // Horovod crosses only the nodes that have this local rank.
   const auto having_it = [&](int nodes) {
-    return std::count_if(seat.node_sizes.begin(), seat.node_sizes.begin() + nodes,
+    return std::count_if(assignment.node_sizes.begin(), assignment.node_sizes.begin() + nodes,
                          [&](int n) { return n > local_rank; });
   };
   // It becomes part of a URL, and must differ even between nodes on one machine.
   std::string name = spec.hostname;
   std::erase_if(name, [](char c) { return !std::isalnum(static_cast<unsigned char>(c)) && c != '-' && c != '.'; });
-  const std::string interfaces = spec.rendezvous.interfaces.empty() ? seat.interface : spec.rendezvous.interfaces;
-  variables.insert({{"HOROVOD_RANK", to_string(seat.first_rank + local_rank)},
-                    {"HOROVOD_SIZE", to_string(seat.world_size)},
+  const std::string interfaces = spec.rendezvous.interfaces.empty() ? assignment.interface : spec.rendezvous.interfaces;
+  variables.insert({{"HOROVOD_RANK", to_string(assignment.first_rank + local_rank)},
+                    {"HOROVOD_SIZE", to_string(assignment.world_size)},
                     {"HOROVOD_LOCAL_RANK", to_string(local_rank)},
                     {"HOROVOD_LOCAL_SIZE", to_string(spec.workers)},
-                    {"HOROVOD_CROSS_RANK", to_string(having_it(seat.node_rank))},
-                    {"HOROVOD_CROSS_SIZE", to_string(having_it(seat.node_count))},
-                    {"HOROVOD_HOSTNAME", name + "-" + to_string(seat.node_rank)},
-                    {"HOROVOD_GLOO_RENDEZVOUS_ADDR", seat.store_address},
-                    {"HOROVOD_GLOO_RENDEZVOUS_PORT", to_string(seat.store_port)}});
+                    {"HOROVOD_CROSS_RANK", to_string(having_it(assignment.node_rank))},
+                    {"HOROVOD_CROSS_SIZE", to_string(having_it(assignment.node_count))},
+                    {"HOROVOD_HOSTNAME", name + "-" + to_string(assignment.node_rank)},
+                    {"HOROVOD_GLOO_RENDEZVOUS_ADDR", assignment.store_address},
+                    {"HOROVOD_GLOO_RENDEZVOUS_PORT", to_string(assignment.store_port)}});
   // Left to itself, Horovod takes MPI if it was built with that, and else Gloo.
   if (spec.serves_horovod) {
     variables.insert({{"HOROVOD_CONTROLLER", "gloo"}, {"HOROVOD_CPU_OPERATIONS", "gloo"}, {"PYTHONUNBUFFERED", "1"}});
@@ -37,19 +37,19 @@ void add_horovod(const JobSpec& spec, const Seat& seat, int local_rank, cli::Env
   if (!interfaces.empty()) variables.emplace("HOROVOD_GLOO_IFACE", interfaces.substr(0, interfaces.find(',')));
 }
 
-void add_pmi(const JobSpec& spec, const Seat& seat, int local_rank, cli::Environment& variables) {
-  const std::string rank = to_string(seat.first_rank + local_rank);
+void add_pmi(const JobSpec& spec, const RankAssignment& assignment, int local_rank, cli::Environment& variables) {
+  const std::string rank = to_string(assignment.first_rank + local_rank);
   if (spec.serves_pmi) {
     variables.insert({{"PMI_FD", to_string(pmi_descriptor)},
                       {"PMI_RANK", rank},
-                      {"PMI_SIZE", to_string(seat.world_size)},
+                      {"PMI_SIZE", to_string(assignment.world_size)},
                       {"MPI_LOCALRANKID", to_string(local_rank)},
                       {"MPI_LOCALNRANKS", to_string(spec.workers)}});
   } else {
     // Frameworks take each of those for a sign of mpiexec, but neither of these.
-    variables.insert({{"PMI_PORT", "127.0.0.1:" + to_string(seat.pmi_port)}, {"PMI_ID", rank}});
+    variables.insert({{"PMI_PORT", "127.0.0.1:" + to_string(assignment.pmi_port)}, {"PMI_ID", rank}});
   }
-  if (seat.world_size == 1) return;
+  if (assignment.world_size == 1) return;
   // Without the second, Open MPI 4 starts a daemon, and its complaint can get lost on the way through that.
   variables.insert({{"OMPI_MCA_bml", idist::variables::open_mpi_refusal}, {"OMPI_MCA_ess_singleton_isolated", "1"}});
 }
@@ -65,27 +65,27 @@ std::vector<std::string> worker_command(const JobSpec& spec, int local_rank) {
   return words;
 }
 
-cli::Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_rank,
+cli::Environment worker_variables(const JobSpec& spec, const RankAssignment& assignment, int local_rank,
                                   const std::string& error_file) {
   namespace names = idist::variables;
   cli::Environment variables{
-      {names::rank, to_string(seat.first_rank + local_rank)},
-      {names::world_size, to_string(seat.world_size)},
+      {names::rank, to_string(assignment.first_rank + local_rank)},
+      {names::world_size, to_string(assignment.world_size)},
       {names::local_rank, to_string(local_rank)},
       {names::local_world_size, to_string(spec.workers)},
-      {names::node_rank, to_string(seat.node_rank)},
-      {names::node_count, to_string(seat.node_count)},
-      {names::master_addr, seat.master_addr},
-      {names::master_port, to_string(seat.master_port)},
+      {names::node_rank, to_string(assignment.node_rank)},
+      {names::node_count, to_string(assignment.node_count)},
+      {names::master_addr, assignment.master_addr},
+      {names::master_port, to_string(assignment.master_port)},
       {names::run_id, spec.rendezvous.run_id},
-      {names::restart_count, to_string(seat.restarts)},
-      {names::generation, to_string(seat.generation)},
-      {names::use_agent_store, seat.launcher_serves_store ? "True" : "False"},
+      {names::restart_count, to_string(assignment.restarts)},
+      {names::generation, to_string(assignment.generation)},
+      {names::use_agent_store, assignment.launcher_serves_store ? "True" : "False"},
       {names::error_file, error_file},
       {"ROLE_NAME", spec.role},
-      {"ROLE_RANK", to_string(seat.role_first_rank + local_rank)},
-      {"ROLE_WORLD_SIZE", to_string(seat.role_size)},
-      {"TORCHELASTIC_MAX_RESTARTS", to_string(seat.max_restarts)},
+      {"ROLE_RANK", to_string(assignment.role_first_rank + local_rank)},
+      {"ROLE_WORLD_SIZE", to_string(assignment.role_size)},
+      {"TORCHELASTIC_MAX_RESTARTS", to_string(assignment.max_restarts)},
       {"TORCHELASTIC_SIGNALS_TO_HANDLE", spec.stop_signals_text},
   };
   const auto unless_inherited = [&](const std::string& name, const std::string& value) {
@@ -95,8 +95,8 @@ cli::Environment worker_variables(const JobSpec& spec, const Seat& seat, int loc
   if (spec.workers > 1) unless_inherited("OMP_NUM_THREADS", "1");
   if (const std::string& chosen = spec.rendezvous.interfaces; !chosen.empty()) {
     variables[names::gloo_interface] = variables["NCCL_SOCKET_IFNAME"] = chosen;
-  } else if (!seat.interface.empty()) {
-    unless_inherited(names::gloo_interface, seat.interface);
+  } else if (!assignment.interface.empty()) {
+    unless_inherited(names::gloo_interface, assignment.interface);
   }
   // TensorPipe would else go by the host name, which often resolves to loopback. It takes one interface.
   const cli::Environment& source = variables.contains(names::gloo_interface) ? variables : spec.environment;
@@ -105,8 +105,8 @@ cli::Environment worker_variables(const JobSpec& spec, const Seat& seat, int loc
     if (!spec.rendezvous.interfaces.empty()) variables["TP_SOCKET_IFNAME"] = first;
     unless_inherited("TP_SOCKET_IFNAME", first);
   }
-  if (spec.serves_horovod || spec.offers_horovod) add_horovod(spec, seat, local_rank, variables);
-  if (spec.serves_pmi || has_pmi_port(spec, seat)) add_pmi(spec, seat, local_rank, variables);
+  if (spec.serves_horovod || spec.offers_horovod) add_horovod(spec, assignment, local_rank, variables);
+  if (spec.serves_pmi || has_pmi_port(spec, assignment)) add_pmi(spec, assignment, local_rank, variables);
   if (!spec.visible_devices.empty()) {
     variables["CUDA_VISIBLE_DEVICES"] = spec.visible_devices.at(local_rank);
     if (spec.masks_hip) variables["HIP_VISIBLE_DEVICES"] = spec.visible_devices.at(local_rank);
@@ -117,13 +117,13 @@ cli::Environment worker_variables(const JobSpec& spec, const Seat& seat, int loc
   return variables;
 }
 
-std::string line_prefix(const JobSpec& spec, const Seat& seat, int local_rank, Stream stream) {
+std::string line_prefix(const JobSpec& spec, const RankAssignment& assignment, int local_rank, Stream stream) {
   const OutputSpec& output = spec.output;
   const std::string& plain = stream == Stream::out ? output.plain_out_template : output.plain_err_template;
   return cli::substitute(output.route(local_rank, stream).teed ? output.prefix_template : plain,
                          {{"role_name", spec.role},
                           {"local_rank", to_string(local_rank)},
-                          {"rank", to_string(seat.first_rank + local_rank)},
+                          {"rank", to_string(assignment.first_rank + local_rank)},
                           {"hostname", spec.hostname}});
 }
 

@@ -11,7 +11,7 @@ namespace idistrun::job {
 inline constexpr int pmi_descriptor = 3;
 
 // What the rendezvous settled for this node, for one generation.
-struct Seat {
+struct RankAssignment {
   int generation = 0;
   int restarts = 0;
   int max_restarts = 0;
@@ -31,13 +31,16 @@ struct Seat {
   std::string interface;  // the one that reaches the other nodes; empty if unknown
 };
 
-inline bool has_pmi_port(const JobSpec& spec, const Seat& seat) { return spec.offers_pmi && seat.world_size > 1; }
+inline bool has_pmi_port(const JobSpec& spec, const RankAssignment& assignment) {
+  return spec.offers_pmi && assignment.world_size > 1;
+}
 
 std::vector<std::string> worker_command(const JobSpec& spec, int local_rank);
 
 // What is set on top of spec.environment.
-cli::Environment worker_variables(const JobSpec& spec, const Seat& seat, int local_rank, const std::string& error_file);
+cli::Environment worker_variables(const JobSpec& spec, const RankAssignment& assignment, int local_rank,
+                                  const std::string& error_file);
 
-std::string line_prefix(const JobSpec& spec, const Seat& seat, int local_rank, Stream stream);
+std::string line_prefix(const JobSpec& spec, const RankAssignment& assignment, int local_rank, Stream stream);
 
 }  // namespace idistrun::job

@@ -9,8 +9,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto prompt_quiet = 50ms;
-constexpr auto terminal_patience = 500ms;
-constexpr auto file_patience = 5s;
+constexpr auto terminal_timeout = 500ms;
+constexpr auto file_timeout = 5s;
 constexpr std::size_t bar_limit = 4096;
 constexpr auto npos = std::string_view::npos;
 
@@ -79,7 +79,7 @@ bool LineMerger::advance(Source source, Time now, std::string& out) {
     // A second unfinished line is no reason to cut the first, unless someone has to answer it.
     if (stream.ready == 0 && !stream.closed && !stream.prompts) return false;
     if (!contested_since_) contested_since_ = now;
-    const Time end = *contested_since_ + (terminal_ ? terminal_patience : file_patience);
+    const Time end = *contested_since_ + (terminal_ ? terminal_timeout : file_timeout);
     if (now < end) {
       wake_at(end);
       return false;

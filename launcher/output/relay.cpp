@@ -21,15 +21,15 @@ std::string time_stamp() {
 
 }  // namespace
 
-Relay::Relay(const boost::asio::any_io_executor& executor, Outlets& outlets, process::Descriptor pipe, Plan plan)
-    : outlets_(outlets),
+Relay::Relay(const boost::asio::any_io_executor& executor, OutputSinks& sinks, process::Descriptor pipe, Plan plan)
+    : sinks_(sinks),
       pipe_(executor, pipe.release()),
       plan_(std::move(plan)),
       prefixer_(plan_.prefix),
       filter_(plan_.filters, plan_.prefix) {
   process::set_non_blocking(pipe_.native_handle());
-  if (plan_.file) outlets_.files().write(plan_.file, {});
-  if (plan_.copy) outlets_.files().write(plan_.copy, {});
+  if (plan_.file) sinks_.files().write(plan_.file, {});
+  if (plan_.copy) sinks_.files().write(plan_.copy, {});
   if (plan_.console) source_ = plan_.console->open(plan_.prompts);
 }
 
@@ -41,7 +41,7 @@ void Relay::start() {
                      if (!self->pipe_.is_open() || self->is_held_) return;
                      if (!self->has_room()) {
                        self->waits_for_room_ = true;
-                       self->outlets_.wait_for_room([weak = self->weak_from_this()] {
+                       self->sinks_.wait_for_room([weak = self->weak_from_this()] {
                          if (const auto relay = weak.lock(); relay && relay->waits_for_room_) relay->start();
                        });
                        return;
@@ -52,8 +52,8 @@ void Relay::start() {
 }
 
 bool Relay::has_room() {
-  return !(plan_.console && outlets_.is_full(plan_.console->writer(), is_ending_)) &&
-         !((plan_.file || plan_.copy) && outlets_.is_full(outlets_.files(), is_ending_));
+  return !(plan_.console && sinks_.is_full(plan_.console->writer(), is_ending_)) &&
+         !((plan_.file || plan_.copy) && sinks_.is_full(sinks_.files(), is_ending_));
 }
 
 void Relay::drain() {
@@ -71,7 +71,7 @@ void Relay::close() {
   if (source_) plan_.console->close(*source_);
   if (plan_.filtered_file) write_filtered(filter_.finish());
   for (auto* file : {&plan_.file, &plan_.copy, &plan_.filtered_file}) {
-    if (*file) outlets_.files().write(std::exchange(*file, nullptr), {});
+    if (*file) sinks_.files().write(std::exchange(*file, nullptr), {});
   }
   if (closed_) closed_();
 }
@@ -117,17 +117,17 @@ void Relay::pass_on(std::string_view bytes) {
   if (bytes.empty()) return;
   tail_.add(bytes);
   last_output_ = std::chrono::steady_clock::now();
-  if (plan_.file) outlets_.files().write(plan_.file, bytes);
+  if (plan_.file) sinks_.files().write(plan_.file, bytes);
   if (plan_.filtered_file) write_filtered(filter_.add(bytes));
   if (plan_.stamps_time) prefixer_.change(time_stamp() + plan_.prefix);
   std::string scratch;
   const std::string_view shown = prefixer_.apply(bytes, scratch);
-  if (plan_.copy) outlets_.files().write(plan_.copy, shown);
+  if (plan_.copy) sinks_.files().write(plan_.copy, shown);
   if (source_) plan_.console->add(*source_, shown);
 }
 
 void Relay::write_filtered(const std::string& lines) {
-  if (!lines.empty()) outlets_.files().write(plan_.filtered_file, lines);
+  if (!lines.empty()) sinks_.files().write(plan_.filtered_file, lines);
 }
 
 }  // namespace idistrun::output

@@ -27,7 +27,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
     std::function<std::string(std::string_view bytes)> sift;  // sees all first, and returns what to pass on
   };
 
-  Relay(const boost::asio::any_io_executor& executor, Outlets& outlets, process::Descriptor pipe, Plan plan);
+  Relay(const boost::asio::any_io_executor& executor, OutputSinks& sinks, process::Descriptor pipe, Plan plan);
 
   // Reads whenever there is room for more. With no room, the pipe fills and the worker waits.
   void start();
@@ -56,7 +56,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
   void pass_on(std::string_view bytes);
   void write_filtered(const std::string& lines);
 
-  Outlets& outlets_;
+  OutputSinks& sinks_;
   boost::asio::posix::stream_descriptor pipe_;
   Plan plan_;
   std::optional<Console::Source> source_;

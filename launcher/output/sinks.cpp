@@ -19,7 +19,7 @@ namespace {
 namespace codes = idist::exit_codes;
 using Clock = std::chrono::steady_clock;
 
-constexpr std::chrono::seconds stall_patience{5};
+constexpr std::chrono::seconds stall_timeout{5};
 
 bool are_one_file(int first, int second) {
   struct stat a{}, b{};
@@ -67,7 +67,7 @@ void Console::write_due(std::size_t limit) {
   alarm_.set(merger_.deadline());
 }
 
-Outlets::Outlets(const boost::asio::any_io_executor& executor, std::function<void(const std::string&)> warn)
+OutputSinks::OutputSinks(const boost::asio::any_io_executor& executor, std::function<void(const std::string&)> warn)
     : executor_(executor), warn_(std::move(warn)), stall_alarm_(executor, [this] { check_progress(); }) {
   out_ = std::make_shared<Console>(executor, STDOUT_FILENO, start(stdout_));
   err_ = are_one_file(STDOUT_FILENO, STDERR_FILENO)
@@ -75,7 +75,7 @@ Outlets::Outlets(const boost::asio::any_io_executor& executor, std::function<voi
              : std::make_shared<Console>(executor, STDERR_FILENO, start(stderr_));
 }
 
-Writer& Outlets::start(Slot& slot) {
+Writer& OutputSinks::start(Slot& slot) {
   if (slot) return *slot;
   auto writer = std::make_unique<Writer>(Writer::Handlers{
       .emptied = [this] { boost::asio::post(executor_, [this] { on_emptied(); }); },
@@ -88,17 +88,17 @@ Writer& Outlets::start(Slot& slot) {
   return *slot;
 }
 
-std::vector<Writer*> Outlets::writers() const {
+std::vector<Writer*> OutputSinks::writers() const {
   std::vector started{stdout_.get(), stderr_.get(), files_.get(), events_.get()};
   std::erase_if(started, [this](const Writer* writer) { return !writer || given_up_.contains(writer); });
   return started;
 }
 
-bool Outlets::is_full(Writer& writer, bool is_ending) {
+bool OutputSinks::is_full(Writer& writer, bool is_ending) {
   return writer.is_full(is_ending || stop_signal_ != 0 ? ending_pause_size : queue_pause_size);
 }
 
-void Outlets::flush(std::function<void()> done) {
+void OutputSinks::flush(std::function<void()> done) {
   flushed_ = std::move(done);
   out_->check_file();
   err_->check_file();
@@ -107,27 +107,27 @@ void Outlets::flush(std::function<void()> done) {
   boost::asio::post(executor_, [this] { on_emptied(); });
 }
 
-void Outlets::hear_stop_signal(int signal) {
+void OutputSinks::hear_stop_signal(int signal) {
   const bool is_first = std::exchange(stop_signal_, signal) == 0;
   resume_waiting();
   if (flushed_) is_first ? check_progress() : give_up();
 }
 
-bool Outlets::holds_output(const Writer* writer) const {
+bool OutputSinks::holds_output(const Writer* writer) const {
   const auto feeds_it = [&](Console& console) { return &console.writer() == writer && console.has_output(); };
   return writer == files_.get() || feeds_it(*out_) || feeds_it(*err_);
 }
 
-std::optional<Loss> Outlets::loss() const {
+std::optional<Loss> OutputSinks::loss() const {
   const auto first = std::ranges::find_if(failures_, [this](const auto& each) { return holds_output(each.first); });
   return first == failures_.end() ? std::nullopt : std::optional(first->second);
 }
 
-void Outlets::resume_waiting() {
+void OutputSinks::resume_waiting() {
   for (const auto& resume : std::exchange(waiting_, {})) resume();
 }
 
-void Outlets::on_emptied() {
+void OutputSinks::on_emptied() {
   resume_waiting();
   if (!flushed_ || !std::ranges::all_of(writers(), &Writer::is_empty)) return;
   // A writer reports a failure before it turns empty, so any such report is queued ahead of this second look.
@@ -136,7 +136,7 @@ void Outlets::on_emptied() {
   });
 }
 
-void Outlets::on_failed(const Writer* writer, const std::string& name, int error) {
+void OutputSinks::on_failed(const Writer* writer, const std::string& name, int error) {
   const std::string reason = error == EPIPE     ? "its reader has gone"
                              : error == ENOBUFS ? "it is too slow, and 64 MiB are waiting"
                              : error == EMFILE  ? "too many open files (ulimit -n)"
@@ -147,15 +147,15 @@ void Outlets::on_failed(const Writer* writer, const std::string& name, int error
   warn_(cause + "; the job goes on, and what cannot be written is dropped");
 }
 
-void Outlets::check_progress() {
+void OutputSinks::check_progress() {
   if (!flushed_) return;
   std::uint64_t written = 0;
   for (Writer* writer : writers()) written += writer->bytes_written();
   if (std::exchange(written_at_last_check_, written) == written) return give_up();
-  stall_alarm_.set(Clock::now() + stall_patience);
+  stall_alarm_.set(Clock::now() + stall_timeout);
 }
 
-void Outlets::give_up() {
+void OutputSinks::give_up() {
   for (Writer* writer : writers()) {
     if (writer->is_empty()) continue;
     given_up_.insert(writer);

@@ -58,9 +58,9 @@ struct Loss {
 };
 
 // Lives until the process exits, as its writers do.
-class Outlets {
+class OutputSinks {
  public:
-  Outlets(const boost::asio::any_io_executor& executor, std::function<void(const std::string&)> warn);
+  OutputSinks(const boost::asio::any_io_executor& executor, std::function<void(const std::string&)> warn);
 
   const boost::asio::any_io_executor& executor() const { return executor_; }
   Console& out() { return *out_; }

@@ -17,7 +17,7 @@ namespace {
 // A million ranks would take gigabytes. One node with the most workers fits.
 constexpr std::size_t detail_limit = std::size_t{4} << 20;
 
-job::Seat likely_seat(const job::JobSpec& spec) {
+job::RankAssignment likely_assignment(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
   const int node_rank = nodes.node_rank.value_or(0);
   return {.max_restarts = spec.max_restarts,
@@ -36,7 +36,7 @@ job::Seat likely_seat(const job::JobSpec& spec) {
           .interface = nodes.max_nodes == 1 ? "lo" : ""};
 }
 
-std::string describe_nodes(const job::JobSpec& spec, const job::Seat& seat) {
+std::string describe_nodes(const job::JobSpec& spec, const job::RankAssignment& assignment) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
   const std::string port = nodes.port == 0 ? "a free port" : fmt::format("port {}", nodes.port);
   if (nodes.max_nodes == 1)
@@ -49,24 +49,25 @@ std::string describe_nodes(const job::JobSpec& spec, const job::Seat& seat) {
   return fmt::format(
       "nodes: {}{}, which meet {}\nthis node: {}, {}node rank {}; the figures below assume {} "
       "workers on every node\n",
-      least, nodes.max_nodes, place, spec.hostname, nodes.node_rank ? "" : "shown as ", seat.node_rank, spec.workers);
+      least, nodes.max_nodes, place, spec.hostname, nodes.node_rank ? "" : "shown as ", assignment.node_rank,
+      spec.workers);
 }
 
 // Goes on from `text`.
-std::string with_workers(std::string text, const job::JobSpec& spec, const job::Seat& seat) {
+std::string with_workers(std::string text, const job::JobSpec& spec, const job::RankAssignment& assignment) {
   if (spec.preload && text.size() <= detail_limit)
     text += fmt::format("preload: {}\n", fmt::join(spec.preload->modules, ", "));
   for (int local_rank = 0; local_rank < spec.workers; ++local_rank) {
     if (text.size() > detail_limit) {
-      text +=
-          fmt::format("ranks {} to {}: not shown\n", seat.first_rank + local_rank, seat.first_rank + spec.workers - 1);
+      text += fmt::format("ranks {} to {}: not shown\n", assignment.first_rank + local_rank,
+                          assignment.first_rank + spec.workers - 1);
       break;
     }
-    text += fmt::format("rank {}: {}\n", seat.first_rank + local_rank,
+    text += fmt::format("rank {}: {}\n", assignment.first_rank + local_rank,
                         cli::shell_line(job::worker_command(spec, local_rank)));
     if (!spec.cpu_sets.empty()) text += fmt::format("    on CPUs {}\n", fmt::join(spec.cpu_sets[local_rank], ","));
-    for (const auto& [name, value] : job::worker_variables(spec, seat, local_rank, "")) {
-      const bool open = (name == idist::variables::master_port && seat.store_port == 0) || name == "PMI_PORT" ||
+    for (const auto& [name, value] : job::worker_variables(spec, assignment, local_rank, "")) {
+      const bool open = (name == idist::variables::master_port && assignment.store_port == 0) || name == "PMI_PORT" ||
                         (name == idist::variables::error_file && spec.output.keeps_files);
       text += fmt::format("    {}={}\n", name, open ? "(chosen at the start)" : cli::shell_line({value}));
     }
@@ -77,42 +78,44 @@ std::string with_workers(std::string text, const job::JobSpec& spec, const job::
 }  // namespace
 
 std::string describe_job(const job::JobSpec& spec) {
-  const job::Seat seat = likely_seat(spec);
-  return with_workers(describe_nodes(spec, seat), spec, seat);
+  const job::RankAssignment assignment = likely_assignment(spec);
+  return with_workers(describe_nodes(spec, assignment), spec, assignment);
 }
 
-std::string describe_job(const job::FrontSpec& spec) {
+std::string describe_job(const job::RemoteSpec& spec) {
   job::JobSpec node = spec.first;
   if (spec.discovery) {
     node.rendezvous.max_nodes = 1;
     return with_workers(fmt::format("nodes: those that {} prints, which is not run now\nnode 0, if it is alone:\n",
                                     spec.discovery->command),
-                        node, likely_seat(node));
+                        node, likely_assignment(node));
   }
-  job::Seat seat = likely_seat(node);
+  job::RankAssignment assignment = likely_assignment(node);
   if (spec.nodes.empty() || !spec.nodes[0].host.slots) {
     std::string text = fmt::format("nodes: {}", spec.node_count);
-    for (const job::FrontSpec::Node& each : spec.nodes) text += " " + each.host.name;
-    return with_workers(text + fmt::format("\nnode 0, if every node has {} workers:\n", node.workers), node, seat);
+    for (const job::RemoteSpec::Node& each : spec.nodes) text += " " + each.host.name;
+    return with_workers(text + fmt::format("\nnode 0, if every node has {} workers:\n", node.workers), node,
+                        assignment);
   }
 
-  seat.node_sizes.clear();
+  assignment.node_sizes.clear();
   for (int room = node.rendezvous.max_workers.value_or(config::job_worker_limit);
-       room > 0 && std::ssize(seat.node_sizes) < seat.node_count; room -= seat.node_sizes.back()) {
-    seat.node_sizes.push_back(std::min(room, *spec.nodes[seat.node_sizes.size()].host.slots));
+       room > 0 && std::ssize(assignment.node_sizes) < assignment.node_count; room -= assignment.node_sizes.back()) {
+    assignment.node_sizes.push_back(std::min(room, *spec.nodes[assignment.node_sizes.size()].host.slots));
   }
-  seat.node_count = static_cast<int>(seat.node_sizes.size());
-  seat.world_size = seat.role_size = std::accumulate(seat.node_sizes.begin(), seat.node_sizes.end(), 0);
+  assignment.node_count = static_cast<int>(assignment.node_sizes.size());
+  assignment.world_size = assignment.role_size =
+      std::accumulate(assignment.node_sizes.begin(), assignment.node_sizes.end(), 0);
   node.cpu_sets.clear();
   std::string text = fmt::format("nodes: {}\n", spec.node_count);
-  for (int spare = seat.node_count; spare < spec.node_count; ++spare)
+  for (int spare = assignment.node_count; spare < spec.node_count; ++spare)
     text += "spare: " + spec.nodes[spare].host.name + "\n";
-  for (; seat.node_rank < seat.node_count; ++seat.node_rank) {
-    node.hostname = spec.nodes[seat.node_rank].host.name;
-    node.workers = seat.node_sizes[seat.node_rank];
-    text += fmt::format("node {}: {}\n", seat.node_rank, node.hostname);
-    text = with_workers(std::move(text), node, seat);
-    seat.role_first_rank = seat.first_rank += node.workers;
+  for (; assignment.node_rank < assignment.node_count; ++assignment.node_rank) {
+    node.hostname = spec.nodes[assignment.node_rank].host.name;
+    node.workers = assignment.node_sizes[assignment.node_rank];
+    text += fmt::format("node {}: {}\n", assignment.node_rank, node.hostname);
+    text = with_workers(std::move(text), node, assignment);
+    assignment.role_first_rank = assignment.first_rank += node.workers;
   }
   return text;
 }

@@ -9,7 +9,7 @@ namespace idistrun::plan {
 // What --dry-run prints: this node's workers, as they would start if every node were like it.
 std::string describe_job(const job::JobSpec& spec);
 
-// The same for every node, as far as the front knows them.
-std::string describe_job(const job::FrontSpec& spec);
+// The same for every node, as far as the remote launcher knows them.
+std::string describe_job(const job::RemoteSpec& spec);
 
 }  // namespace idistrun::plan

@@ -51,7 +51,7 @@ std::optional<cli::Duration> elastic_timeout(const PlanInput& input) {
   return elastic_option(input.settings) ? std::optional<cli::Duration>(600s) : std::nullopt;
 }
 
-void plan_cooldown(const cli::Settings& settings, job::FrontSpec& spec) {
+void plan_cooldown(const cli::Settings& settings, job::RemoteSpec& spec) {
   const auto range = settings.find("blacklist-cooldown-range");
   if (!range) return;
   const std::vector<std::string> ends =

@@ -50,10 +50,10 @@ void plan_routes(const cli::Settings& settings, int workers, job::OutputSpec& sp
   const auto teed = streams_by_rank(settings.find("tee"), workers);
   const auto shown = shown_ranks(settings.find("local-ranks-filter"), workers);
   const auto route = [&](int rank, job::Stream stream) {
-    if (!spec.keeps_files) return job::Route{};
+    if (!spec.keeps_files) return job::Redirection{};
     const bool tee = (teed[rank] & static_cast<int>(stream)) != 0;
     const bool file = tee || (redirected[rank] & static_cast<int>(stream)) != 0;
-    return job::Route{.to_file = file, .to_console = shown[rank] && (tee || !file), .teed = tee && shown[rank]};
+    return job::Redirection{.to_file = file, .to_console = shown[rank] && (tee || !file), .teed = tee && shown[rank]};
   };
   for (int rank = 0; rank < workers; ++rank) {
     spec.out_routes.push_back(route(rank, job::Stream::out));

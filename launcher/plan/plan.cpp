@@ -174,7 +174,7 @@ job::JobSpec plan_node(const PlanInput& given) {
   job::Machine machine = given.machine;
   for (auto& [name, value] : config::horovod_tuning(given.settings)) machine.environment[name] = std::move(value);
   for (auto& [name, value] : added_variables(given)) machine.environment[name] = std::move(value);
-  const PlanInput input{given.line, machine, given.settings, given.persona, given.order};
+  const PlanInput input{given.line, machine, given.settings, given.persona, given.request};
 
   job::JobSpec spec{
       .hostname = machine.hostname, .role = input.settings.text("role", "default"), .environment = machine.environment};
@@ -242,7 +242,7 @@ cli::Environment added_variables(const PlanInput& input) {
   return added;
 }
 
-std::variant<job::JobSpec, job::FrontSpec> plan_launch(cli::CommandLine line, job::Machine machine) {
+std::variant<job::JobSpec, job::RemoteSpec> plan_launch(cli::CommandLine line, job::Machine machine) {
   forget_submitting_worker(machine.environment);
   take_assignments(line, machine);
   PlanInput input{line, machine, line.settings, persona_of(line.launcher)};
@@ -258,17 +258,18 @@ std::variant<job::JobSpec, job::FrontSpec> plan_launch(cli::CommandLine line, jo
   drop_what_torchrun_ignores(settings);
 
   check_stated_size(settings);
-  auto front = plan_front(input);
-  if (!front) return plan_node(input);
-  if (front->node_count > 1 || front->nodes.empty() || !front->nodes[0].is_local) return std::move(*front);
-  const job::Order order = order_for(*front, front->nodes[0].host, {});
-  return plan_node({order.line, machine, order.line.settings, input.persona});
+  auto remote = plan_remote(input);
+  if (!remote) return plan_node(input);
+  if (remote->node_count > 1 || remote->nodes.empty() || !remote->nodes[0].is_local) return std::move(*remote);
+  const job::LaunchRequest request = request_for(*remote, remote->nodes[0].host, {});
+  return plan_node({request.line, machine, request.line.settings, input.persona});
 }
 
-job::JobSpec plan_job(const job::Order& order, job::Machine machine) {
-  for (const auto& [name, value] : order.environment) machine.environment[name] = value;
-  job::JobSpec spec = plan_node({order.line, machine, order.line.settings, persona_of(order.line.launcher), &order});
-  spec.output.may_prompt = order.is_interactive;
+job::JobSpec plan_job(const job::LaunchRequest& request, job::Machine machine) {
+  for (const auto& [name, value] : request.environment) machine.environment[name] = value;
+  job::JobSpec spec =
+      plan_node({request.line, machine, request.line.settings, persona_of(request.line.launcher), &request});
+  spec.output.may_prompt = request.is_interactive;
   return spec;
 }
 

@@ -11,10 +11,10 @@
 namespace idistrun::plan {
 
 // The command line wins over PET_* variables, and those over the config file.
-std::variant<job::JobSpec, job::FrontSpec> plan_launch(cli::CommandLine line, job::Machine machine);
+std::variant<job::JobSpec, job::RemoteSpec> plan_launch(cli::CommandLine line, job::Machine machine);
 
-// For a launcher that a front has started.
-job::JobSpec plan_job(const job::Order& order, job::Machine machine);
+// For a launcher that a remote launcher has started.
+job::JobSpec plan_job(const job::LaunchRequest& request, job::Machine machine);
 
 // The tool whose defaults apply, by the name of the link that started us.
 enum class Persona { idistrun, torchrun, horovodrun };
@@ -24,20 +24,20 @@ struct PlanInput {
   const job::Machine& machine;
   cli::Settings settings;
   Persona persona;
-  const job::Order* order = nullptr;
+  const job::LaunchRequest* request = nullptr;
 
   // The content of the file that `path` names.
   std::string read(const cli::Setting& path, std::size_t limit) const;
 };
 
 // The parts of those two.
-std::optional<job::FrontSpec> plan_front(const PlanInput& input);
+std::optional<job::RemoteSpec> plan_remote(const PlanInput& input);
 job::RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>& notices);
 job::ProgramSpec plan_program(const PlanInput& input);
 job::OutputSpec plan_output(const PlanInput& input, int workers);
 void plan_services(const PlanInput& input, job::JobSpec& spec);
 void plan_torchrun(const PlanInput& input, job::JobSpec& spec);
-void plan_srun(const job::Machine& machine, job::FrontSpec& spec);
+void plan_srun(const job::Machine& machine, job::RemoteSpec& spec);
 void plan_preload(const PlanInput& input, job::JobSpec& spec);
 
 // Whether the options name etcd or a shared file. A job of one node gets no registry all the same.
@@ -50,10 +50,10 @@ std::optional<cli::Setting> elastic_option(const cli::Settings& settings);
 void plan_elastic(const PlanInput& input, job::RendezvousSpec& spec);
 void plan_worker_bounds(const cli::Settings& settings, job::RendezvousSpec& spec);
 std::optional<cli::Duration> elastic_timeout(const PlanInput& input);
-void plan_cooldown(const cli::Settings& settings, job::FrontSpec& spec);
+void plan_cooldown(const cli::Settings& settings, job::RemoteSpec& spec);
 
 // This node's place, if the tasks of the srun step that it is in are the job's nodes. May set their number in `spec`.
-std::optional<job::Posting> plan_step(const PlanInput& input, job::RendezvousSpec& spec);
+std::optional<job::PresetRank> plan_step(const PlanInput& input, job::RendezvousSpec& spec);
 void note_idle_nodes(const PlanInput& input, job::JobSpec& spec);
 std::optional<idist::slurm::Step> slurm_step(const job::Machine& machine);
 
@@ -84,6 +84,6 @@ std::pair<int, int> node_bounds(const cli::Setting& nnodes);
 std::optional<std::string> locate(const std::string& name, const job::Machine& machine);
 
 // For ssh only.
-job::Order order_for(const job::FrontSpec& spec, const config::Host& host, job::Posting posting);
+job::LaunchRequest request_for(const job::RemoteSpec& spec, const config::Host& host, job::PresetRank preset);
 
 }  // namespace idistrun::plan

@@ -110,7 +110,7 @@ void check_forkable(const job::JobSpec& spec, const std::string& interpreter, co
 
 void plan_preload(const PlanInput& input, job::JobSpec& spec) {
   std::vector<std::string> modules = listed_modules(input.settings);
-  if (modules.empty() || spec.program.obstacle) return;
+  if (modules.empty() || spec.program.start_error) return;
   try {
     job::PreloadSpec preload = find_interpreter(spec, input.machine);
     check_forkable(spec, preload.interpreter, input.machine);

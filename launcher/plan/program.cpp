@@ -27,7 +27,7 @@ bool looks_like_python(const std::string& name, const job::Machine& machine) {
   return names_python && !locate(name, machine);
 }
 
-job::Obstacle cannot_run(int code, const std::string& name, std::string_view reason) {
+job::StartError cannot_run(int code, const std::string& name, std::string_view reason) {
   // What follows may be arguments, which go into no log.
   if (const auto space = name.find(' '); space != std::string::npos && code == codes::not_found) {
     return {code, fmt::format("cannot run '{} ...': {}; if that is a command with arguments, leave out its quotes",
@@ -36,7 +36,7 @@ job::Obstacle cannot_run(int code, const std::string& name, std::string_view rea
   return {code, fmt::format("cannot run '{}': {}", name, reason)};
 }
 
-job::Obstacle no_such_file(const std::string& name) {
+job::StartError no_such_file(const std::string& name) {
   return cannot_run(codes::not_found, name,
                     name.starts_with('/') ? "no such file" : "no such file in the working directory");
 }
@@ -46,16 +46,16 @@ void find_executable(const std::string& name, const job::Machine& machine, job::
   spec.executable = path.value_or(name);
   const job::FileFacts facts = machine.inspect(spec.executable);
   if (!path && is_path(name)) {
-    spec.obstacle = no_such_file(name);
+    spec.start_error = no_such_file(name);
   } else if (!path) {
     std::string hint;
     if (machine.inspect(name + ".py").kind == Kind::file) hint = fmt::format("; did you mean {}.py?", name);
     if (facts.kind == Kind::file) hint = fmt::format("; for the file here, write ./{}", name);
-    spec.obstacle = cannot_run(codes::not_found, name, "not found on PATH" + hint);
+    spec.start_error = cannot_run(codes::not_found, name, "not found on PATH" + hint);
   } else if (facts.kind == Kind::folder) {
-    spec.obstacle = cannot_run(codes::cannot_run, name, "it is a folder");
+    spec.start_error = cannot_run(codes::cannot_run, name, "it is a folder");
   } else if (!facts.executable) {
-    spec.obstacle =
+    spec.start_error =
         cannot_run(codes::cannot_run, name, "it is not executable; try: " + cli::shell_line({"chmod", "+x", *path}));
   }
 }
@@ -91,8 +91,8 @@ std::string find_python(const job::Machine& machine, job::ProgramSpec& spec) {
   const std::string name =
       chosen ? chosen->value : own_python(machine).value_or(locate("python3", machine) ? "python3" : "python");
   find_executable(name, machine, spec);
-  if (spec.obstacle) {
-    spec.obstacle->text +=
+  if (spec.start_error) {
+    spec.start_error->text +=
         chosen ? " (it comes from PYTHON_EXEC)" : ", nor is python3; set PYTHON_EXEC to your interpreter";
   }
   // The full path, since Python finds its environment from its first argument.
@@ -147,7 +147,7 @@ job::ProgramSpec plan_program(const PlanInput& input) {
   spec.command = {find_python(input.machine, spec), "-u"};
   if (module) spec.command.emplace_back("-m");
   spec.command.push_back(program);
-  if (!module && input.machine.inspect(program).kind == Kind::missing) spec.obstacle = no_such_file(program);
+  if (!module && input.machine.inspect(program).kind == Kind::missing) spec.start_error = no_such_file(program);
   return spec;
 }
 

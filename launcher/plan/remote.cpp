@@ -36,14 +36,14 @@ bool is_elastic(const cli::Settings& settings) {
   return elastic_option(settings) || settings.text("nnodes").find(':') != std::string::npos;
 }
 
-std::vector<job::FrontSpec::Node> as_nodes(const std::vector<config::Host>& hosts, const job::Machine& machine) {
-  std::vector<job::FrontSpec::Node> nodes;
+std::vector<job::RemoteSpec::Node> as_nodes(const std::vector<config::Host>& hosts, const job::Machine& machine) {
+  std::vector<job::RemoteSpec::Node> nodes;
   nodes.reserve(hosts.size());
   for (const config::Host& host : hosts) nodes.push_back({host, is_this_machine(host, machine)});
   return nodes;
 }
 
-job::FrontSpec::Discovery plan_discovery(const PlanInput& input, const cli::Setting& script) {
+job::RemoteSpec::Discovery plan_discovery(const PlanInput& input, const cli::Setting& script) {
   const job::FileFacts file = input.machine.inspect(script.value);
   const bool is_file = file.kind == job::FileFacts::Kind::file;
   if (is_file && !file.executable) script.reject("it is not executable; run chmod +x on it");
@@ -57,7 +57,7 @@ job::FrontSpec::Discovery plan_discovery(const PlanInput& input, const cli::Sett
 }
 
 // As --nnodes, for the launchers. Its top is no more than can come, so that a job which has them all starts at once.
-std::string node_count_text(const PlanInput& input, const job::FrontSpec& spec) {
+std::string node_count_text(const PlanInput& input, const job::RemoteSpec& spec) {
   const cli::Settings& settings = input.settings;
   if (!is_elastic(settings)) return std::to_string(spec.node_count);
   const auto stated = settings.find("nnodes");
@@ -69,7 +69,7 @@ std::string node_count_text(const PlanInput& input, const job::FrontSpec& spec) 
   job::RendezvousSpec bounds;
   plan_worker_bounds(settings, bounds);
   int offered = 0;
-  for (const job::FrontSpec::Node& node : spec.nodes)
+  for (const job::RemoteSpec::Node& node : spec.nodes)
     offered += node.host.slots.value_or(config::workers_per_node_limit);
   if (!spec.nodes.empty() && offered < bounds.first_workers) {
     throw cli::UsageError(
@@ -80,7 +80,7 @@ std::string node_count_text(const PlanInput& input, const job::FrontSpec& spec) 
   return fmt::format("{}:{}", least, std::min(most, spec.node_count));
 }
 
-std::vector<job::FrontSpec::Node> plan_nodes(const PlanInput& input, const cli::Setting& option) {
+std::vector<job::RemoteSpec::Node> plan_nodes(const PlanInput& input, const cli::Setting& option) {
   const cli::Settings& settings = input.settings;
   if (input.line.program && option.value.ends_with(',') && input.line.program->find(':') != std::string::npos) {
     option.reject("the list ends here; write it with no blanks, as in n1:4,n2:4");
@@ -92,7 +92,7 @@ std::vector<job::FrontSpec::Node> plan_nodes(const PlanInput& input, const cli::
   return as_nodes(hosts, input.machine);
 }
 
-void plan_ssh(const PlanInput& input, const cli::Setting& option, job::FrontSpec& spec) {
+void plan_ssh(const PlanInput& input, const cli::Setting& option, job::RemoteSpec& spec) {
   const cli::Settings& settings = input.settings;
   if (const auto rank = settings.find("node-rank")) rank->reject("the order of the hosts sets the ranks; leave it out");
   if (const auto timeout = settings.find("start-timeout")) spec.login_timeout = timeout->duration();
@@ -103,16 +103,16 @@ void plan_ssh(const PlanInput& input, const cli::Setting& option, job::FrontSpec
       identity->reject("there is no such file");
     spec.ssh_identity = identity->value;
   }
-  if (spec.discovery || !std::ranges::all_of(spec.nodes, &job::FrontSpec::Node::is_local)) {
-    spec.carrier = locate("ssh", input.machine).value_or("");
-    if (spec.carrier.empty()) option.reject("ssh is not on PATH; install OpenSSH's client");
+  if (spec.discovery || !std::ranges::all_of(spec.nodes, &job::RemoteSpec::Node::is_local)) {
+    spec.process = locate("ssh", input.machine).value_or("");
+    if (spec.process.empty()) option.reject("ssh is not on PATH; install OpenSSH's client");
   }
 
   for (const auto& [name, value] : input.machine.environment) {
     const auto starts = [&name = name](const char* prefix) { return name.starts_with(prefix); };
     const bool bound = std::ranges::any_of(bound_prefixes, starts) || std::ranges::count(bound_names, name) > 0 ||
                        (input.persona == Persona::horovodrun && name.ends_with("CUDA_VISIBLE_DEVICES"));
-    if (!bound && name != "IDIST_SECRET") spec.order.environment.emplace(name, value);
+    if (!bound && name != "IDIST_SECRET") spec.request.environment.emplace(name, value);
   }
 }
 
@@ -150,8 +150,8 @@ int nodes_in_allocation(const PlanInput& input) {
 }
 
 // With nothing to regroup, horovodrun's bounds only limit the slots.
-void keep_to_one_node(job::FrontSpec& spec) {
-  cli::Settings& settings = spec.order.line.settings;
+void keep_to_one_node(job::RemoteSpec& spec) {
+  cli::Settings& settings = spec.request.line.settings;
   if (const auto most = settings.find("max-np"); most && !spec.nodes.empty() && spec.nodes[0].host.slots) {
     spec.nodes[0].host.slots = std::min(*spec.nodes[0].host.slots, most->integer(1, INT_MAX));
   }
@@ -161,22 +161,22 @@ void keep_to_one_node(job::FrontSpec& spec) {
 }
 
 // Options are checked here, before any node is called. What only a node can know is taken on trust.
-job::JobSpec rehearse(job::Order order, job::Machine machine) {
+job::JobSpec rehearse(job::LaunchRequest request, job::Machine machine) {
   machine.has_interface = [](const std::string& /*name*/) { return true; };
   machine.gpus = machine.xpus = [](const cli::Environment& /*workers*/) { return std::vector<job::Device>(1); };
-  if (!order.posting) order.posting = job::Posting{"slurm", 0, {machine.hostname}, true};
-  order.line.settings.remove("numa-binding");
-  order.line.settings.remove("virtual-local-rank");
-  return plan_job(order, machine);
+  if (!request.preset) request.preset = job::PresetRank{"slurm", 0, {machine.hostname}, true};
+  request.line.settings.remove("numa-binding");
+  request.line.settings.remove("virtual-local-rank");
+  return plan_job(request, machine);
 }
 
 }  // namespace
 
-std::optional<job::FrontSpec> plan_front(const PlanInput& input) {
+std::optional<job::RemoteSpec> plan_remote(const PlanInput& input) {
   const job::Machine& machine = input.machine;
-  job::FrontSpec spec{.id = machine.fresh_id,
-                      .environment = machine.environment,
-                      .order = {.line = input.line, .folder = machine.folder, .secret = machine.fresh_secret}};
+  job::RemoteSpec spec{.id = machine.fresh_id,
+                       .environment = machine.environment,
+                       .request = {.line = input.line, .folder = machine.folder, .secret = machine.fresh_secret}};
   if (const auto hosts = host_option(input.settings)) {
     if (input.settings.find("host-discovery-script")) {
       spec.discovery = plan_discovery(input, *hosts);
@@ -193,7 +193,7 @@ std::optional<job::FrontSpec> plan_front(const PlanInput& input) {
 
   if (machine.folder.empty())
     throw cli::UsageError("the working folder has been removed; change to one that all nodes have");
-  cli::Settings& settings = spec.order.line.settings = input.settings;
+  cli::Settings& settings = spec.request.line.settings = input.settings;
   for (const auto& [name, value] : added_variables(input)) {
     settings.add("env", {fmt::format("{}={}", name, value), "-x"});
   }
@@ -207,19 +207,20 @@ std::optional<job::FrontSpec> plan_front(const PlanInput& input) {
                              : spec.uses_srun() ? config::Host()
                                                 : spec.nodes[0].host;
   spec.first =
-      rehearse(spec.uses_srun() ? spec.order : order_for(spec, first, {spec.id, 0, {first.name}, true}), machine);
+      rehearse(spec.uses_srun() ? spec.request : request_for(spec, first, {spec.id, 0, {first.name}, true}), machine);
   return spec;
 }
 
-job::Order order_for(const job::FrontSpec& spec, const config::Host& host, job::Posting posting) {
-  job::Order order = spec.order;
-  order.posting = std::move(posting);
-  if (!elastic_option(order.line.settings)) order.line.settings.remove("num-proc");
-  if (host.slots) order.line.settings.add("nproc-per-node", {std::to_string(*host.slots), "the slots of " + host.name});
+job::LaunchRequest request_for(const job::RemoteSpec& spec, const config::Host& host, job::PresetRank preset) {
+  job::LaunchRequest request = spec.request;
+  request.preset = std::move(preset);
+  if (!elastic_option(request.line.settings)) request.line.settings.remove("num-proc");
+  if (host.slots)
+    request.line.settings.add("nproc-per-node", {std::to_string(*host.slots), "the slots of " + host.name});
   if (!host.user.empty()) {
-    for (const char* name : account_names) order.environment.erase(name);
+    for (const char* name : account_names) request.environment.erase(name);
   }
-  return order;
+  return request;
 }
 
 }  // namespace idistrun::plan

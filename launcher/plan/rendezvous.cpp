@@ -40,25 +40,25 @@ void plan_backend(const cli::Settings& settings, job::RendezvousSpec& spec) {
 int default_port(const job::RendezvousSpec& spec) { return spec.backend == Backend::c10d ? 29400 : 29500; }
 
 // In an elastic job, ranks close up as nodes go.
-void take_place(const job::Posting& posting, job::RendezvousSpec& spec) {
-  (spec.is_elastic ? spec.scheduler_order : spec.node_rank) = posting.node_rank;
+void take_place(const job::PresetRank& preset, job::RendezvousSpec& spec) {
+  (spec.is_elastic ? spec.scheduler_order : spec.node_rank) = preset.node_rank;
 }
 
 // Fills in what the user has left open of where the nodes meet.
-void take_up(const job::Posting& posting, bool has_port, job::RendezvousSpec& spec) {
+void take_up(const job::PresetRank& preset, bool has_port, job::RendezvousSpec& spec) {
   if (spec.host.empty()) {
-    spec.host = posting.hosts.front();
-    spec.more_hosts.assign(posting.hosts.begin() + 1, posting.hosts.end());
-    take_place(posting, spec);
-    spec.is_host = posting.listens;
+    spec.host = preset.hosts.front();
+    spec.more_hosts.assign(preset.hosts.begin() + 1, preset.hosts.end());
+    take_place(preset, spec);
+    spec.is_host = preset.listens;
   }
   if (has_port) return;
-  const std::vector<int> ports = idist::slurm::ports_for(posting.job);
+  const std::vector<int> ports = idist::slurm::ports_for(preset.job);
   spec.port = ports.front();
   spec.more_ports.assign(ports.begin() + 1, ports.end());
 }
 
-void plan_endpoint(const PlanInput& input, const std::optional<job::Posting>& posting, job::RendezvousSpec& spec) {
+void plan_endpoint(const PlanInput& input, const std::optional<job::PresetRank>& preset, job::RendezvousSpec& spec) {
   const cli::Settings& settings = input.settings;
   auto address = settings.find("master-addr");
   auto port = settings.find("master-port");
@@ -69,11 +69,11 @@ void plan_endpoint(const PlanInput& input, const std::optional<job::Posting>& po
     spec.host = endpoints[0].host;
     if (endpoints[0].port) port = endpoints[0].port;
   }
-  // Over ssh, those variables are the front's, and left from some other job.
-  if (spec.max_nodes > 1 && input.persona != Persona::torchrun && !(input.order && input.order->posting)) {
+  // Over ssh, those variables are the remote launcher's, and left from some other job.
+  if (spec.max_nodes > 1 && input.persona != Persona::torchrun && !(input.request && input.request->preset)) {
     const auto exported = cli::variable_setting(input.machine.environment, "MASTER_ADDR");
     // Loopback cannot serve a step's nodes. It is left from a job on one node.
-    if (!address && exported && !(posting && config::is_loopback(exported->value))) address = exported;
+    if (!address && exported && !(preset && config::is_loopback(exported->value))) address = exported;
     // With c10d, scripts often export a MASTER_PORT that torchrun never uses, and give the endpoint no port.
     if (!port && (spec.host.empty() || spec.backend == Backend::fixed)) {
       port = cli::variable_setting(input.machine.environment, "MASTER_PORT");
@@ -85,9 +85,9 @@ void plan_endpoint(const PlanInput& input, const std::optional<job::Posting>& po
   // Nodes from outside the step could not guess its port.
   const bool is_open = !spec.host.empty() && (spec.is_elastic || input.persona == Persona::torchrun);
   if (!settings.is_on("standalone")) spec.stated_host = spec.host;
-  if (posting && spec.max_nodes > 1) {
+  if (preset && spec.max_nodes > 1) {
     if (config::means_localhost(spec.host) && endpoints.size() <= 1) spec.host.clear();
-    take_up(*posting, port || is_open, spec);
+    take_up(*preset, port || is_open, spec);
   }
   if (spec.max_nodes == 1) spec.host = spec.stated_host;
   if (spec.host.empty()) spec.host = "127.0.0.1";
@@ -100,20 +100,20 @@ void plan_endpoint(const PlanInput& input, const std::optional<job::Posting>& po
     const int fallback = endpoints[0].port ? default_port(spec) : spec.port;
     spec.more_endpoints.emplace_back(endpoints[i].host, own ? own->integer(1, config::highest_port) : fallback);
   }
-  if (!posting || posting->contacts.empty()) return;
+  if (!preset || preset->contacts.empty()) return;
   // The job is under way, so this node must not gather another, even if the address is its own.
   spec.is_host = false;
-  for (const std::string& host : posting->contacts) spec.more_endpoints.emplace_back(host, spec.port);
+  for (const std::string& host : preset->contacts) spec.more_endpoints.emplace_back(host, spec.port);
 }
 
 // With a registry, the endpoint is the registry's.
-void plan_own_port(const cli::Settings& settings, const std::optional<job::Posting>& posting,
+void plan_own_port(const cli::Settings& settings, const std::optional<job::PresetRank>& preset,
                    job::RendezvousSpec& spec) {
   spec.host = "127.0.0.1";
   if (!spec.registry) return;
   const auto port = settings.find("master-port");
   spec.port = port ? port->integer(1, config::highest_port) : default_port(spec);
-  if (posting) take_place(*posting, spec);
+  if (preset) take_place(*preset, spec);
 }
 
 void plan_conf(const PlanInput& input, job::RendezvousSpec& spec, std::vector<std::string>& notices) {
@@ -123,8 +123,8 @@ void plan_conf(const PlanInput& input, job::RendezvousSpec& spec, std::vector<st
   spec.join_timeout = input.persona == Persona::horovodrun ? 30s : spec.backend == Backend::c10d ? 600s : 900s;
   if (timeout) spec.join_timeout = timeout->duration();
   if (spec.is_elastic) spec.join_timeout = elastic_timeout(input).value_or(spec.join_timeout);
-  // An ssh front has itself waited for the slow hosts.
-  spec.last_call = input.order && input.order->posting ? 2s : 30s;
+  // An ssh remote launcher has itself waited for the slow hosts.
+  spec.last_call = input.request && input.request->preset ? 2s : 30s;
   const config::Conf conf = config::parse_conf(settings);
   for (const auto& [key, value] : conf) {
     if (key == "join_timeout" ||
@@ -141,7 +141,7 @@ void plan_conf(const PlanInput& input, job::RendezvousSpec& spec, std::vector<st
   }
 }
 
-void plan_identity(const PlanInput& input, const std::optional<job::Posting>& posting, job::RendezvousSpec& spec) {
+void plan_identity(const PlanInput& input, const std::optional<job::PresetRank>& preset, job::RendezvousSpec& spec) {
   const cli::Settings& settings = input.settings;
   // torchrun ignores the node rank under c10d, which one node with no port gets too. Scripts get away with any there.
   const bool is_portless = spec.max_nodes == 1 && !settings.find("master-port") && !settings.find("rdzv-endpoint");
@@ -154,15 +154,15 @@ void plan_identity(const PlanInput& input, const std::optional<job::Posting>& po
     }
   }
   for (const char* name : scheduler_variables) {
-    const auto order = cli::variable_setting(input.machine.environment, name);
-    if (order && !spec.scheduler_order) spec.scheduler_order = cli::parse_integer(order->value, 0, INT_MAX);
+    const auto request = cli::variable_setting(input.machine.environment, name);
+    if (request && !spec.scheduler_order) spec.scheduler_order = cli::parse_integer(request->value, 0, INT_MAX);
   }
-  if (input.order && input.order->posting) take_place(*posting, spec);
+  if (input.request && input.request->preset) take_place(*preset, spec);
 
   spec.run_id = settings.text("rdzv-id", "none");
   // Other steps may be meant to join a job that is not full yet.
-  if (posting && spec.run_id == "none" && (!spec.is_elastic || !spec.more_ports.empty() || input.order)) {
-    spec.run_id = posting->job;
+  if (preset && spec.run_id == "none" && (!spec.is_elastic || !spec.more_ports.empty() || input.request)) {
+    spec.run_id = preset->job;
   }
   if (spec.run_id.size() > job::name_limit) {
     settings.find("rdzv-id")->reject(fmt::format("the limit is {} bytes", job::name_limit));
@@ -185,7 +185,7 @@ bool expects_node_0_here(const PlanInput& input, const job::RendezvousSpec& spec
 }
 
 std::string plan_secret(const PlanInput& input) {
-  if (input.order) return input.order->secret;
+  if (input.request) return input.request->secret;
   const auto given = input.settings.all("secret-file");
   const auto file = input.settings.find("secret-file");
   if (!given.empty() && !file) given.back().reject("expected a file");
@@ -249,20 +249,20 @@ job::RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::str
   job::RendezvousSpec spec;
   plan_node_count(input.settings, spec);
   plan_elastic(input, spec);
-  const auto posting = input.order && input.order->posting ? input.order->posting : plan_step(input, spec);
-  if (posting) spec.posted_job = posting->job;
+  const auto preset = input.request && input.request->preset ? input.request->preset : plan_step(input, spec);
+  if (preset) spec.posted_job = preset->job;
   plan_backend(input.settings, spec);
   if (plan_registry(input, spec, notices)) {
-    plan_own_port(input.settings, posting, spec);
+    plan_own_port(input.settings, preset, spec);
   } else {
-    plan_endpoint(input, posting, spec);
+    plan_endpoint(input, preset, spec);
   }
   plan_conf(input, spec, notices);
-  plan_identity(input, posting, spec);
+  plan_identity(input, preset, spec);
   plan_network(input, spec);
   spec.secret = plan_secret(input);
-  spec.is_closed = input.order || !spec.more_ports.empty();
-  spec.expects_node_0_here = !posting && expects_node_0_here(input, spec);
+  spec.is_closed = input.request || !spec.more_ports.empty();
+  spec.expects_node_0_here = !preset && expects_node_0_here(input, spec);
   return spec;
 }
 

@@ -36,8 +36,8 @@ std::optional<std::string> script_of(const job::ProgramSpec& program) {
 
 job::CheckSpec plan_check(job::ProgramSpec& program, const job::Machine& machine) {
   const auto script = program.name.ends_with(".py") ? script_of(program) : std::nullopt;
-  if (script && !program.obstacle && machine.inspect(*script).kind == job::FileFacts::Kind::missing) {
-    program.obstacle = {idist::exit_codes::not_found, fmt::format("cannot run '{}': no such file", *script)};
+  if (script && !program.start_error && machine.inspect(*script).kind == job::FileFacts::Kind::missing) {
+    program.start_error = {idist::exit_codes::not_found, fmt::format("cannot run '{}': no such file", *script)};
   }
   return {static_cast<int>(machine.gpus(machine.environment).size()), script.value_or(program.executable)};
 }
@@ -82,10 +82,10 @@ void plan_services(const PlanInput& input, job::JobSpec& spec) {
   spec.offers_horovod = !spec.serves_pmi && script_imports_horovod(spec.program, input.machine);
   if (settings.find("pmi") && !spec.serves_pmi) return;
 
-  const Mpi mpi = spec.program.obstacle ? Mpi::none : mpi_of(spec.program.executable, input.machine);
+  const Mpi mpi = spec.program.start_error ? Mpi::none : mpi_of(spec.program.executable, input.machine);
   if (mpi == Mpi::mpich && spec.rendezvous.launcher_serves_store) spec.serves_pmi = true;
   if (mpi == Mpi::open_mpi) {
-    spec.program.obstacle = {
+    spec.program.start_error = {
         idist::exit_codes::cannot_run,
         fmt::format("cannot run '{}': it is built with Open MPI, so each worker would be a job of one; start it with "
                     "mpirun or srun, or build it with MPICH",

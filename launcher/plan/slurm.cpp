@@ -57,7 +57,7 @@ std::optional<idist::slurm::Step> slurm_step(const job::Machine& machine) {
 void note_idle_nodes(const PlanInput& input, job::JobSpec& spec) {
   const cli::Settings& settings = input.settings;
   const auto allocated = cli::variable_setting(input.machine.environment, "SLURM_JOB_NUM_NODES");
-  if (!allocated || allocated->value == "1" || input.order || settings.is_on("standalone")) return;
+  if (!allocated || allocated->value == "1" || input.request || settings.is_on("standalone")) return;
   if (is_worker(input.machine.environment) || slurm_step(input.machine)) return;
   if (!settings.find("nnodes")) {
     spec.notices.push_back(fmt::format(
@@ -67,7 +67,7 @@ void note_idle_nodes(const PlanInput& input, job::JobSpec& spec) {
   }
 }
 
-std::optional<job::Posting> plan_step(const PlanInput& input, job::RendezvousSpec& spec) {
+std::optional<job::PresetRank> plan_step(const PlanInput& input, job::RendezvousSpec& spec) {
   const cli::Settings& settings = input.settings;
   const cli::Environment& environment = input.machine.environment;
   const auto step = meets_on_free_port(settings) || is_worker(environment) ? std::nullopt : slurm_step(input.machine);
@@ -83,7 +83,7 @@ std::optional<job::Posting> plan_step(const PlanInput& input, job::RendezvousSpe
   if (spec.max_nodes == 1) return std::nullopt;
   if (step->task_count >= spec.min_nodes && (step->task_count <= spec.max_nodes || spec.is_elastic)) {
     const int place = crowded ? step->task : step->node;
-    return job::Posting{step->name, place, {step->hosts.front()}, place == 0};
+    return job::PresetRank{step->name, place, {step->hosts.front()}, place == 0};
   }
   // A job may be made of several steps, if the user says where they meet.
   if (!settings.find("master-addr") && !settings.find("rdzv-endpoint") && !environment.contains("MASTER_ADDR")) {

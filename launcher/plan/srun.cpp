@@ -1,4 +1,4 @@
-// What a front asks of srun, so that one task on each node gets all that SLURM's job has there.
+// What a remote launcher asks of srun, so that one task on each node gets all that SLURM's job has there.
 #include <algorithm>
 #include <array>
 
@@ -44,7 +44,7 @@ std::vector<std::string> resources_in(const std::vector<std::string>& record, st
 }
 
 // No variable shows the GPUs of salloc's --gres or --exclusive, and some may be left from the job that submitted this.
-void plan_resources(const job::Machine& machine, job::FrontSpec& spec) {
+void plan_resources(const job::Machine& machine, job::RemoteSpec& spec) {
   const std::vector<std::string> record = job_record(machine);
   if (record.empty()) {
     const auto is_set = [&](const char* name) { return cli::variable_setting(machine.environment, name).has_value(); };
@@ -60,17 +60,17 @@ void plan_resources(const job::Machine& machine, job::FrontSpec& spec) {
 
 }  // namespace
 
-void plan_srun(const job::Machine& machine, job::FrontSpec& spec) {
-  spec.carrier = locate("srun", machine).value_or("");
-  if (spec.carrier.empty()) throw cli::UsageError("srun is not on PATH, and is needed to start on SLURM's other nodes");
+void plan_srun(const job::Machine& machine, job::RemoteSpec& spec) {
+  spec.process = locate("srun", machine).value_or("");
+  if (spec.process.empty()) throw cli::UsageError("srun is not on PATH, and is needed to start on SLURM's other nodes");
   spec.is_inside_step = machine.environment.contains("SLURM_STEP_NODELIST") &&
                         !idist::slurm::is_step_inherited(cli::variables_of(machine.environment), machine.lineage);
   plan_resources(machine, spec);
   // The tasks start in a shell, which may drop such as bash's exported functions.
   for (const auto& entry : machine.environment) {
-    if (!config::is_variable_name(entry.first)) spec.order.environment.insert(entry);
+    if (!config::is_variable_name(entry.first)) spec.request.environment.insert(entry);
   }
-  for (const char* name : job_requests) spec.order.environment.insert(spec.environment.extract(name));
+  for (const char* name : job_requests) spec.request.environment.insert(spec.environment.extract(name));
 }
 
 }  // namespace idistrun::plan

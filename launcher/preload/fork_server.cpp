@@ -18,7 +18,7 @@
 namespace idistrun::preload {
 namespace {
 
-constexpr std::chrono::seconds fork_patience{10};
+constexpr std::chrono::seconds fork_timeout{10};
 constexpr std::chrono::seconds import_mentioned_after{60};
 // Until then, the workers that have just started have better use for the CPUs.
 constexpr std::chrono::milliseconds standby_after{100};
@@ -37,16 +37,16 @@ process::Spare outside_session(pid_t session) {
 
 }  // namespace
 
-ForkServer::ForkServer(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, output::Outlets& outlets,
-                       events::Journal& journal)
-    : spec_(spec), outlets_(outlets), journal_(journal), line_(executor), alarm_(executor, [this] { on_alarm(); }) {}
+ForkServer::ForkServer(const boost::asio::any_io_executor& executor, const job::JobSpec& spec,
+                       output::OutputSinks& sinks, events::Journal& journal)
+    : spec_(spec), sinks_(sinks), journal_(journal), line_(executor), alarm_(executor, [this] { on_alarm(); }) {}
 
 void ForkServer::start(const rlimit& open_files) {
   if (!spec_.preload) return;
   try {
     process::Command command = server_command();
     if (archive_->path().empty()) return give_up("this PID namespace has no /proc of its own");
-    process::Pipe line = open_fork_line();
+    process::Pipe line = open_fork_socket();
     const process::Descriptor null = process::open_null(), out = capture(job::Stream::out),
                               err = capture(job::Stream::err);
     command.input = null.get();
@@ -105,8 +105,8 @@ process::Command ForkServer::server_command() {
 
 process::Descriptor ForkServer::capture(job::Stream stream) {
   const bool is_out = stream == job::Stream::out;
-  const output::Console& console = is_out ? outlets_.out() : outlets_.err();
-  const job::Route& route = spec_.output.route(0, stream);
+  const output::Console& console = is_out ? sinks_.out() : sinks_.err();
+  const job::Redirection& route = spec_.output.route(0, stream);
   // A module may choose its colours when it is imported.
   const bool terminal = console.is_terminal() && route.to_console && !route.to_file && spec_.output.rank_folder.empty();
   process::Pipe pipe = terminal ? process::open_terminal_pipe(console.descriptor()) : process::open_pipe();
@@ -115,7 +115,7 @@ process::Descriptor ForkServer::capture(job::Stream stream) {
     if (state_ == State::importing && printed.text.size() <= printed_limit) printed.text += bytes;
     return std::string();
   };
-  printed.relay = std::make_shared<output::Relay>(line_.get_executor(), outlets_, std::move(pipe.read_end),
+  printed.relay = std::make_shared<output::Relay>(line_.get_executor(), sinks_, std::move(pipe.read_end),
                                                   output::Relay::Plan{.sift = keep});
   printed.relay->start();
   return std::move(pipe.write_end);
@@ -139,7 +139,7 @@ void ForkServer::read_messages() {
     }
     // Its exit will tell more.
     line_.close();
-    alarm_.set(net::Alarm::Time::clock::now() + fork_patience);
+    alarm_.set(net::Alarm::Time::clock::now() + fork_timeout);
   }
 }
 
@@ -150,7 +150,7 @@ void ForkServer::hear(process::Parcel message) {
     on_imported();
   } else if (letter == forked && state_ == State::forking && pid && message.attached) {
     blanks_.push_back({*pid, std::move(message.attached)});
-    alarm_.set(net::Alarm::Time::clock::now() + fork_patience);
+    alarm_.set(net::Alarm::Time::clock::now() + fork_timeout);
   } else if (letter == all_forked && state_ == State::forking) {
     state_ = State::ready;
     alarm_.set(std::nullopt);
@@ -195,7 +195,7 @@ void ForkServer::order_blanks() {
   const auto wanted = spec_.workers - std::ssize(blanks_);
   if (state_ != State::ready || wanted == 0) return;
   state_ = State::forking;
-  alarm_.set(net::Alarm::Time::clock::now() + fork_patience);
+  alarm_.set(net::Alarm::Time::clock::now() + fork_timeout);
   // If this fails, the server's exit or the alarm follows.
   if (line_.is_open()) send_message(line_.native_handle(), std::to_string(wanted));
 }
@@ -219,7 +219,7 @@ bool ForkServer::stop_waiting() {
 
 std::optional<pid_t> ForkServer::fork_worker(const process::Command& command) {
   if (state_ == State::ready && !blanks_.empty()) {
-    const Blank blank = std::move(blanks_.front());
+    const IdleFork blank = std::move(blanks_.front());
     blanks_.pop_front();
     process::Command own = command;
     own.arguments.erase(own.arguments.begin(),
@@ -227,9 +227,9 @@ std::optional<pid_t> ForkServer::fork_worker(const process::Command& command) {
     std::erase_if(own.environment,
                   [this](const std::string& entry) { return !varying_.contains(entry.substr(0, entry.find('='))); });
     // This holds up the agent, and so its heartbeats.
-    const auto patience = std::min<std::chrono::milliseconds>(
-        fork_patience, std::chrono::duration_cast<std::chrono::milliseconds>(spec_.rendezvous.node_timeout / 2));
-    const auto trouble = make_worker(blank, own, printed_[0].text, printed_[1].text, patience);
+    const auto timeout = std::min<std::chrono::milliseconds>(
+        fork_timeout, std::chrono::duration_cast<std::chrono::milliseconds>(spec_.rendezvous.node_timeout / 2));
+    const auto trouble = make_worker(blank, own, printed_[0].text, printed_[1].text, timeout);
     if (!trouble) return blank.pid;
     give_up(*trouble);
   }
@@ -242,7 +242,7 @@ void ForkServer::note(const process::Exit& exit) {
   if (pid_ == 0) return;
   // What a process has said comes before its exit.
   read_messages();
-  std::erase_if(blanks_, [&](const Blank& blank) { return blank.pid == exit.pid; });
+  std::erase_if(blanks_, [&](const IdleFork& blank) { return blank.pid == exit.pid; });
   if (exit.pid == pid_ && is_running()) {
     give_up(fmt::format("the fork server on {} (pid {}) {}", spec_.hostname, pid_,
                         exit.signal != 0 ? "was killed by " + std::string(idist::signal_name(exit.signal))
@@ -273,7 +273,7 @@ void ForkServer::give_up(const std::string& reason) {
 void ForkServer::close() {
   launch_ = nullptr;
   if (is_running()) give_up({});
-  if (pid_ != 0) process::kill_descendants(process::kill_patience, outside_session(pid_));
+  if (pid_ != 0) process::kill_descendants(process::kill_timeout, outside_session(pid_));
 }
 
 }  // namespace idistrun::preload

@@ -24,7 +24,7 @@ namespace idistrun::preload {
 
 class ForkServer {
  public:
-  ForkServer(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, output::Outlets& outlets,
+  ForkServer(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, output::OutputSinks& sinks,
              events::Journal& journal);
 
   // Does nothing without --preload.
@@ -67,7 +67,7 @@ class ForkServer {
   void give_up(const std::string& reason);
 
   const job::JobSpec& spec_;
-  output::Outlets& outlets_;
+  output::OutputSinks& sinks_;
   events::Journal& journal_;
   boost::asio::posix::stream_descriptor line_;
   net::Alarm alarm_;
@@ -77,7 +77,7 @@ class ForkServer {
   std::optional<hook::PythonHook> archive_;
   std::set<std::string> varying_;
   std::array<Capture, 2> printed_;  // by the imports, for each worker to print again
-  std::deque<Blank> blanks_;
+  std::deque<IdleFork> blanks_;
   std::function<void()> launch_;
   std::string unsaid_;  // why it is absent
 };

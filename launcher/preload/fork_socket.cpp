@@ -38,7 +38,7 @@ process::Descriptor write_order(const process::Command& command, const std::stri
 
 }  // namespace
 
-process::Pipe open_fork_line() {
+process::Pipe open_fork_socket() {
   std::array<int, 2> ends{-1, -1};
   socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data());
   return {{ends[0], "socketpair"}, {ends[1], "socketpair"}};
@@ -61,14 +61,14 @@ bool send_message(int line, const std::string& text, const std::vector<int>& att
   return sendmsg(line, &header, MSG_NOSIGNAL | MSG_DONTWAIT) == std::ssize(text);
 }
 
-std::optional<std::string> make_worker(const Blank& blank, const process::Command& command, const std::string& out,
-                                       const std::string& err, std::chrono::milliseconds patience) {
+std::optional<std::string> make_worker(const IdleFork& blank, const process::Command& command, const std::string& out,
+                                       const std::string& err, std::chrono::milliseconds timeout) {
   const process::Descriptor order = write_order(command, out, err);
   std::vector attached{order.get(), command.input, command.output, command.error};
   if (command.fourth >= 0) attached.push_back(command.fourth);
   if (!send_message(blank.line.get(), "O", attached)) return "a forked process has died";
   pollfd answer{.fd = blank.line.get(), .events = POLLIN};
-  while (poll(&answer, 1, static_cast<int>(patience.count())) < 0 && errno == EINTR) {
+  while (poll(&answer, 1, static_cast<int>(timeout.count())) < 0 && errno == EINTR) {
   }
   const auto message = receive_message(blank.line.get());
   if (!message) {

@@ -14,21 +14,21 @@
 namespace idistrun::preload {
 
 // Both of its ends read and write, and messages keep their bounds.
-process::Pipe open_fork_line();
+process::Pipe open_fork_socket();
 
 // Neither waits.
 std::optional<process::Parcel> receive_message(int line);
 bool send_message(int line, const std::string& text, const std::vector<int>& attached = {});
 
 // A child of ours that the server has forked, and that waits to be told which worker it is. It exits if `line` closes.
-struct Blank {
+struct IdleFork {
   pid_t pid = 0;
   process::Descriptor line;
 };
 
 // Does to the blank what spawn() does to a new process, and has it print `out` and `err` first. `command.arguments`
 // are the script's own, and `command.environment` is set on top of the server's. Returns what went wrong, or nothing.
-std::optional<std::string> make_worker(const Blank& blank, const process::Command& command, const std::string& out,
-                                       const std::string& err, std::chrono::milliseconds patience);
+std::optional<std::string> make_worker(const IdleFork& blank, const process::Command& command, const std::string& out,
+                                       const std::string& err, std::chrono::milliseconds timeout);
 
 }  // namespace idistrun::preload

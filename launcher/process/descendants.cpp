@@ -85,8 +85,8 @@ std::optional<Exit> reap_one() {
               .peak_memory_bytes = usage.ru_maxrss * 1024};
 }
 
-std::vector<Descendant> kill_descendants(std::chrono::seconds patience, const Spare& spare) {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
+std::vector<Descendant> kill_descendants(std::chrono::seconds timeout, const Spare& spare) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
   sigset_t child_ended;
   sigemptyset(&child_ended);
   sigaddset(&child_ended, SIGCHLD);

@@ -42,8 +42,8 @@ bool has_children();
 // A child that has ended, without waiting for one.
 std::optional<Exit> reap_one();
 
-// Kills and reaps until none is left. Returns those that outlast `patience`, stuck in the kernel or not ours to kill.
-std::vector<Descendant> kill_descendants(std::chrono::seconds patience, const Spare& spare = nullptr);
+// Kills and reaps until none is left. Returns those that outlast `timeout`, stuck in the kernel or not ours to kill.
+std::vector<Descendant> kill_descendants(std::chrono::seconds timeout, const Spare& spare = nullptr);
 
 // Whether the process catches the signal, or waits for it.
 bool handles_signal(pid_t pid, int signal);

@@ -160,7 +160,7 @@ void dismiss_guardian(int code) {
   if (getppid() == guardian_pid) sigqueue(guardian_pid, dismissal_signal(), {.sival_int = code});
 }
 
-Exit guard(const GuardPolicy& policy, const std::function<void(AgentLines)>& agent) {
+Exit guard(const GuardPolicy& policy, const std::function<void(AgentPipes)>& agent) {
   std::set<int> signals = policy.stop_signals;
   signals.insert(policy.other_signals.begin(), policy.other_signals.end());
   sigset_t watched = block(signals);
@@ -189,7 +189,7 @@ Exit guard(const GuardPolicy& policy, const std::function<void(AgentLines)>& age
   const Exit exit = forward_until_exit(pid, watched, lifeline.write_end.get(), policy);
   const bool is_dismissed = exit.pid == 0;
   if (!is_dismissed && (exit.code != 0 || exit.signal != 0)) {
-    kill_descendants(kill_patience, [&](const Descendant& child) {
+    kill_descendants(kill_timeout, [&](const Descendant& child) {
       return child.session == getsid(0) || std::ranges::count(inherited, child.session, &Descendant::session) > 0;
     });
   }

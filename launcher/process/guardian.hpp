@@ -19,7 +19,7 @@
 namespace idistrun::process {
 
 // How long a process may take to die of SIGKILL. A GPU driver can need many seconds to let one go.
-inline constexpr std::chrono::seconds kill_patience{30};
+inline constexpr std::chrono::seconds kill_timeout{30};
 
 // One signal that the guardian received, as it is written to the lifeline.
 struct Forwarded {
@@ -27,7 +27,7 @@ struct Forwarded {
   pid_t sender;
 };
 
-struct AgentLines {
+struct AgentPipes {
   Descriptor lifeline;
   Descriptor signals;  // a signalfd for what is sent to the agent itself, and for SIGCHLD
 };
@@ -46,7 +46,7 @@ void defer_user_signals();
 // Runs `agent`, which must exit and not return, in a child. Forwards the policy's signals, apart from those that we
 // were started with ignored. Returns how the agent ended; unless that was with 0, nothing that it started is left. No
 // thread may exist yet.
-Exit guard(const GuardPolicy& policy, const std::function<void(AgentLines)>& agent);
+Exit guard(const GuardPolicy& policy, const std::function<void(AgentPipes)>& agent);
 
 // For an agent that stays behind after a success: its guardian returns `code`, and kills nothing.
 void dismiss_guardian(int code);

@@ -18,9 +18,9 @@ bool is_scheduler(pid_t sender) { return sender > 0 && process_name(sender) == "
 
 }  // namespace
 
-SignalWatch::SignalWatch(const boost::asio::any_io_executor& executor, AgentLines lines, Handlers handlers)
-    : own_signals_(executor, lines.signals.release()),
-      lifeline_(executor, lines.lifeline.release()),
+SignalWatch::SignalWatch(const boost::asio::any_io_executor& executor, AgentPipes pipes, Handlers handlers)
+    : own_signals_(executor, pipes.signals.release()),
+      lifeline_(executor, pipes.lifeline.release()),
       handlers_(std::move(handlers)) {
   watch_own_signals();
   watch_lifeline();

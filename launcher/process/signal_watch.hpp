@@ -18,13 +18,13 @@ class SignalWatch {
     std::function<void()> guardian_died;
   };
 
-  SignalWatch(const boost::asio::any_io_executor& executor, AgentLines lines, Handlers handlers);
+  SignalWatch(const boost::asio::any_io_executor& executor, AgentPipes pipes, Handlers handlers);
 
-  void hear_from_front(int signal) { hear(signal, from_front, false); }
+  void hear_from_upstream(int signal) { hear(signal, serve_flag, false); }
 
  private:
   // The terminal is apart, since a wrapper may forward a Ctrl-C that the terminal has sent us too.
-  enum Path : std::uint64_t { direct, through_guardian, from_terminal, from_front };
+  enum Path : std::uint64_t { direct, through_guardian, from_terminal, serve_flag };
 
   void watch_own_signals();
   void watch_lifeline();

@@ -33,7 +33,7 @@ void Spawner::run() {
 }
 
 void Batch::run() {
-  for (Order& order : std::exchange(orders_, {})) {
+  for (SpawnRequest& order : std::exchange(orders_, {})) {
     std::unique_lock lock(mutex_);
     if (is_cancelled_ || failure_) return;
     under_way_since_ = Clock::now();

@@ -33,12 +33,12 @@ class Spawner {
 // Commands that the spawner's thread starts in order, until one fails.
 class Batch {
  public:
-  struct Order {
+  struct SpawnRequest {
     Command command;
     std::vector<Descriptor> descriptors;  // that it names, to be closed once it has started
   };
 
-  explicit Batch(std::vector<Order> orders) : orders_(std::move(orders)) {}
+  explicit Batch(std::vector<SpawnRequest> orders) : orders_(std::move(orders)) {}
 
   // On the spawner's thread.
   void run();
@@ -53,7 +53,7 @@ class Batch {
  private:
   using Clock = std::chrono::steady_clock;
 
-  std::vector<Order> orders_;
+  std::vector<SpawnRequest> orders_;
   std::exception_ptr failure_;
   std::mutex mutex_;
   std::condition_variable progress_;

@@ -22,22 +22,22 @@ constexpr std::size_t contacts_given = 5;
 
 }  // namespace
 
-Fleet::Fleet(const job::FrontSpec& spec, Time now)
+Fleet::Fleet(const job::RemoteSpec& spec, Time now)
     : spec_(spec), bounds_(spec.first.rendezvous), began_(now), next_reminder_(now + 3s), listed_(spec.nodes) {}
 
-void Fleet::ready(int carrier, const control::Whereabouts& whereabouts) {
-  if (!launchers_.contains(carrier)) return;
-  launchers_.at(carrier).stage = Stage::ready;
-  launchers_.at(carrier).whereabouts = whereabouts;
+void Fleet::ready(int process, const control::RemoteFacts& whereabouts) {
+  if (!launchers_.contains(process)) return;
+  launchers_.at(process).stage = Stage::ready;
+  launchers_.at(process).whereabouts = whereabouts;
 }
 
-void Fleet::hear(int carrier, const control::Report& report, Time now) {
-  if (!launchers_.contains(carrier)) return;
-  Launcher& launcher = launchers_.at(carrier);
+void Fleet::hear(int process, const control::Report& report, Time now) {
+  if (!launchers_.contains(process)) return;
+  Launcher& launcher = launchers_.at(process);
   if (report.kind == control::Report::Kind::started) launcher.has_run = has_started_ = true;
   if (report.kind == control::Report::Kind::left || report.kind == control::Report::Kind::gave_up)
     launcher.complaint = report.text;
-  if (report.kind == control::Report::Kind::coordinates) coordinator_ = carrier;
+  if (report.kind == control::Report::Kind::coordinates) coordinator_ = process;
   if (report.kind == control::Report::Kind::verdict) close();
   if (report.kind == control::Report::Kind::joined) {
     launcher.stage = Stage::joined;
@@ -46,30 +46,34 @@ void Fleet::hear(int carrier, const control::Report& report, Time now) {
   }
 }
 
-void Fleet::ended(int carrier, int code, std::string_view errors, Time now) {
-  const Launcher launcher = std::move(launchers_.extract(carrier).mapped());
+void Fleet::ended(int process, int code, std::string_view errors, Time now) {
+  const Launcher launcher = std::move(launchers_.extract(process).mapped());
   const config::Host& host = launcher.node.host;
-  const bool had_order = launcher.stage >= Stage::ordered;
+  const bool had_request = launcher.stage >= Stage::instructed;
   if (!bounds_.is_elastic) {
     close();
-    if (!had_order && !launcher.is_leaving)
+    if (!had_request && !launcher.is_leaving)
       actions_.emplace_back(Fail{control::explain_ssh(spec_, host, code, errors)});
     return;
   }
-  // The last node's words are the front's verdict.
+  // The last node's words are the remote launcher's verdict.
   if (is_closed_ || is_spent()) return;
   if (!launcher.is_leaving) {
     const std::string loss = fmt::format("the connection to {} ended with code {}", host.name, code);
     const std::string& said = launcher.complaint;
-    penalize(launcher, !had_order ? control::explain_ssh(spec_, host, code, errors) : said.empty() ? loss : said, now);
+    penalize(launcher,
+             !had_request   ? control::explain_ssh(spec_, host, code, errors)
+             : said.empty() ? loss
+                            : said,
+             now);
   }
-  if (founder_ != carrier || has_started_) return;
+  if (founder_ != process || has_started_) return;
   // The others wait for a listener that is gone. They are called again, and one of them takes its place.
   founder_.reset();
   coordinator_.reset();
   sufficed_.reset();
   for (const auto& [other, each] : launchers_) {
-    if (each.stage >= Stage::ordered) drop(other);
+    if (each.stage >= Stage::instructed) drop(other);
   }
 }
 
@@ -82,13 +86,13 @@ void Fleet::penalize(const Launcher& launcher, const std::string& reason, Time n
                                          std::chrono::ceil<std::chrono::seconds>(wait).count())});
 }
 
-void Fleet::drop(int carrier) {
-  if (!std::exchange(launchers_.at(carrier).is_leaving, true)) actions_.emplace_back(Drop{carrier});
+void Fleet::drop(int process) {
+  if (!std::exchange(launchers_.at(process).is_leaving, true)) actions_.emplace_back(Drop{process});
 }
 
 void Fleet::drop_idle() {
-  for (const auto& [carrier, launcher] : launchers_) {
-    if (!launcher.has_run) drop(carrier);
+  for (const auto& [process, launcher] : launchers_) {
+    if (!launcher.has_run) drop(process);
   }
 }
 
@@ -103,12 +107,12 @@ bool Fleet::is_spent() const {
   return has_started_ && bounds_.is_elastic && std::ranges::none_of(launchers_, has_joined);
 }
 
-// As the coordinator counts: by age, and whole nodes only. A node that has no order yet may be cut to fit.
+// As the coordinator counts: by age, and whole nodes only. A node that has no request yet may be cut to fit.
 bool Fleet::suffices(const std::vector<const Launcher*>& launchers, int least_workers) const {
   int nodes = 0, room = bounds_.max_workers.value_or(INT_MAX), workers = 0;
   for (const Launcher* each : launchers) {
     const int offered = each->workers > 0 ? each->workers : config::workers_per_node_limit;
-    const int taken = each->stage < Stage::ordered ? std::min(offered, room) : offered;
+    const int taken = each->stage < Stage::instructed ? std::min(offered, room) : offered;
     if (nodes == bounds_.max_nodes || taken == 0 || taken > room) continue;
     ++nodes;
     workers += taken;
@@ -125,26 +129,26 @@ std::vector<Fleet::Action> Fleet::advance(Time now) {
   if (!is_closed_) {
     const bool has_called_all = call_hosts(now);
     if (!founder_) found_job(has_called_all, now);
-    for (const auto& [carrier, launcher] : launchers_) {
-      if (founder_ && launcher.stage == Stage::ready && !launcher.is_leaving && !is_spent()) instruct(carrier, now);
+    for (const auto& [process, launcher] : launchers_) {
+      if (founder_ && launcher.stage == Stage::ready && !launcher.is_leaving && !is_spent()) instruct(process, now);
     }
   }
-  for (const auto& [carrier, launcher] : launchers_) {
-    if (is_closed_ && founder_ && launcher.stage < Stage::ordered) drop(carrier);
+  for (const auto& [process, launcher] : launchers_) {
+    if (is_closed_ && founder_ && launcher.stage < Stage::instructed) drop(process);
   }
   if (!founder_ && (!is_closed_ || (!bounds_.is_elastic && is_logging_in()))) wait_for_hosts(now);
   return std::exchange(actions_, {});
 }
 
 void Fleet::drop_overdue(Time now) {
-  for (const auto& [carrier, launcher] : launchers_) {
-    const bool is_due = launcher.stage == Stage::logging_in || launcher.stage == Stage::ordered;
+  for (const auto& [process, launcher] : launchers_) {
+    const bool is_due = launcher.stage == Stage::logging_in || launcher.stage == Stage::instructed;
     if (!is_due || launcher.is_leaving || now < launcher.since + spec_.login_timeout) continue;
     penalize(launcher,
              fmt::format("{} did not {} in time; --start-timeout gives it longer", launcher.node.host.name,
-                         launcher.stage == Stage::ordered ? "reach the other nodes" : "answer ssh"),
+                         launcher.stage == Stage::instructed ? "reach the other nodes" : "answer ssh"),
              now);
-    drop(carrier);
+    drop(process);
   }
 }
 
@@ -154,25 +158,25 @@ void Fleet::release_unlisted(Time now) {
   for (const Node& node : listed_) listed[node.host.name] = &node.host;
   std::erase_if(penalties_, [&](const auto& each) { return !listed.contains(each.first) && each.second.until < now; });
   // The youngest go first.
-  for (auto& [carrier, launcher] : std::views::reverse(launchers_)) {
+  for (auto& [process, launcher] : std::views::reverse(launchers_)) {
     const config::Host& host = launcher.node.host;
     const bool is_listed = listed.contains(host.name) && *listed[host.name] == host;
     if (is_listed) launcher.is_kept = false;
-    if (is_listed || launcher.is_leaving || launcher.stage == Stage::ordered) continue;
+    if (is_listed || launcher.is_leaving || launcher.stage == Stage::instructed) continue;
     if (launcher.stage != Stage::joined) {
-      drop(carrier);
+      drop(process);
       continue;
     }
     std::vector<const Launcher*> others;
     for (const auto& [other, each] : launchers_) {
       const bool is_settled = each.stage == Stage::joined && now >= each.since + settling_time;
-      if (other != carrier && is_settled && !each.is_leaving) others.push_back(&each);
+      if (other != process && is_settled && !each.is_leaving) others.push_back(&each);
     }
     const char* change = listed.contains(host.name) ? "is listed with other slots" : "is no longer listed";
     if (has_started_ && suffices(others, bounds_.min_workers)) {
       launcher.is_leaving = true;
       actions_.emplace_back(Warn{fmt::format("{} {}, and leaves the job", host.name, change)});
-      actions_.emplace_back(Dismiss{carrier});
+      actions_.emplace_back(Dismiss{process});
     } else if (has_started_ && !std::exchange(launcher.is_kept, true)) {
       actions_.emplace_back(Warn{fmt::format("{} {}, but stays until the job can do without it", host.name, change)});
     }
@@ -188,9 +192,9 @@ bool Fleet::call_hosts(Time now) {
     const auto penalty = penalties_.find(node.host.name);
     if (taken.contains(node.host.name) || (penalty != penalties_.end() && now < penalty->second.until)) continue;
     ++logins;
-    if (logins > logins_at_once || orders_ + logins > config::node_limit) return false;
-    launchers_[carriers_] = {.node = node, .since = now, .workers = node.host.slots.value_or(0)};
-    actions_.emplace_back(Call{carriers_++, node});
+    if (logins > logins_at_once || requests_ + logins > config::node_limit) return false;
+    launchers_[processes_] = {.node = node, .since = now, .workers = node.host.slots.value_or(0)};
+    actions_.emplace_back(Connect{processes_++, node});
   }
   return true;
 }
@@ -199,11 +203,11 @@ void Fleet::found_job(bool has_called_all, Time now) {
   std::vector<const Launcher*> ready;
   std::optional<int> first;
   bool is_settled = has_called_all;
-  for (const auto& [carrier, launcher] : launchers_) {
+  for (const auto& [process, launcher] : launchers_) {
     is_settled = is_settled && launcher.stage == Stage::ready && !launcher.is_leaving;
     if (launcher.stage != Stage::ready || launcher.is_leaving) continue;
     ready.push_back(&launcher);
-    if (!first) first = carrier;
+    if (!first) first = process;
   }
   if (!bounds_.is_elastic) {
     if (is_settled) founder_ = first;
@@ -246,21 +250,21 @@ void Fleet::wait_for_hosts(Time now) {
   drop_idle();
 }
 
-void Fleet::instruct(int carrier, Time now) {
-  Launcher& launcher = launchers_.at(carrier);
+void Fleet::instruct(int process, Time now) {
+  Launcher& launcher = launchers_.at(process);
   config::Host host = launcher.node.host;
   std::vector<const Launcher*> contacts;
   int room = bounds_.max_workers.value_or(INT_MAX);
   if (bounds_.is_elastic) {
     for (const auto& [_, each] : launchers_) {
-      if (each.stage >= Stage::ordered && !each.is_leaving) room = std::max(0, room - each.workers);
+      if (each.stage >= Stage::instructed && !each.is_leaving) room = std::max(0, room - each.workers);
       if (has_started_ && each.stage == Stage::joined && contacts.size() < contacts_given) contacts.push_back(&each);
     }
   }
   // A spare keeps its slots, since it may have to stand in for a whole node.
   if (host.slots && bounds_.max_workers) host.slots = std::min(*host.slots, room > 0 ? room : *bounds_.max_workers);
   launcher.workers = host.slots.value_or(0);
-  launcher.stage = Stage::ordered;
+  launcher.stage = Stage::instructed;
   launcher.since = now;
 
   const auto ways_to = [&](const Launcher& other) {
@@ -270,9 +274,9 @@ void Fleet::instruct(int carrier, Time now) {
   const Launcher& first = !has_started_                ? launchers_.at(*founder_)
                           : launchers_.contains(known) ? launchers_.at(known)
                                                        : *contacts.front();
-  job::Posting posting{spec_.id, orders_++, ways_to(first), carrier == founder_};
-  for (const Launcher* each : contacts) posting.contacts.push_back(ways_to(*each).front());
-  actions_.emplace_back(Instruct{carrier, plan::order_for(spec_, host, std::move(posting))});
+  job::PresetRank preset{spec_.id, requests_++, ways_to(first), process == founder_};
+  for (const Launcher* each : contacts) preset.contacts.push_back(ways_to(*each).front());
+  actions_.emplace_back(Instruct{process, plan::request_for(spec_, host, std::move(preset))});
 }
 
 }  // namespace idistrun::remote

@@ -1,9 +1,9 @@
-// Which hosts an ssh front calls, and when each launcher gets its order or is sent away. Pure: the front tells it what
-// has happened, and performs what advance() returns.
+// Which hosts an ssh remote launcher calls, and when each launcher gets its request or is sent away. Pure: the remote
+// launcher tells it what has happened, and performs what advance() returns.
 //
-// A job of fixed size needs every host, so no launcher gets its order until all are ready. An elastic one starts with
-// those that are. Only its first launcher may gather a job. All later ones call launchers that are in it, so a front
-// never has two jobs.
+// A job of fixed size needs every host, so no launcher gets its request until all are ready. An elastic one starts with
+// those that are. Only its first launcher may gather a job. All later ones call launchers that are in it, so a remote
+// launcher never has two jobs.
 #pragma once
 
 #include <chrono>
@@ -23,23 +23,23 @@ inline constexpr int logins_at_once = 10;
 class Fleet {
  public:
   using Time = std::chrono::steady_clock::time_point;
-  using Node = job::FrontSpec::Node;
+  using Node = job::RemoteSpec::Node;
 
-  struct Call {
-    int carrier = 0;
+  struct Connect {
+    int process = 0;
     Node node;
   };
   struct Instruct {
-    int carrier = 0;
-    job::Order order;
+    int process = 0;
+    job::LaunchRequest request;
   };
   // The launcher gets TERM, and leaves the job.
   struct Dismiss {
-    int carrier = 0;
+    int process = 0;
   };
-  // The launcher has no workers, and its carrier is killed.
+  // The launcher has no workers, and its remote process is killed.
   struct Drop {
-    int carrier = 0;
+    int process = 0;
   };
   struct Warn {
     std::string text;
@@ -48,17 +48,17 @@ class Fleet {
   struct Fail {
     std::string text;
   };
-  using Action = std::variant<Call, Instruct, Dismiss, Drop, Warn, Fail>;
+  using Action = std::variant<Connect, Instruct, Dismiss, Drop, Warn, Fail>;
 
-  Fleet(const job::FrontSpec& spec, Time now);
+  Fleet(const job::RemoteSpec& spec, Time now);
 
   void list(std::vector<Node> hosts) { listed_ = std::move(hosts); }
-  void ready(int carrier, const control::Whereabouts& whereabouts);
-  void hear(int carrier, const control::Report& report, Time now);
-  // `errors` is what the carrier wrote before it had an order.
-  void ended(int carrier, int code, std::string_view errors, Time now);
+  void ready(int process, const control::RemoteFacts& whereabouts);
+  void hear(int process, const control::Report& report, Time now);
+  // `errors` is what the remote process wrote before it had a request.
+  void ended(int process, int code, std::string_view errors, Time now);
 
-  // No more hosts are called, and no more orders given.
+  // No more hosts are called, and no more requests given.
   void close() { is_closed_ = true; }
   // For when the job has its verdict: those that never had workers may wait for it in vain.
   void drop_idle();
@@ -70,13 +70,13 @@ class Fleet {
   bool is_spent() const;
 
  private:
-  enum class Stage { logging_in, ready, ordered, joined };
+  enum class Stage { logging_in, ready, instructed, joined };
 
   struct Launcher {
     Node node;
     Stage stage = Stage::logging_in;
     Time since;
-    control::Whereabouts whereabouts;
+    control::RemoteFacts whereabouts;
     int workers = 0;  // 0 while it is for the node to count them
     bool has_run = false;
     bool is_leaving = false;  // at our wish
@@ -91,28 +91,28 @@ class Fleet {
   int count(Stage stage) const;
   bool suffices(const std::vector<const Launcher*>& launchers, int least_workers) const;
   void penalize(const Launcher& launcher, const std::string& reason, Time now);
-  void drop(int carrier);
+  void drop(int process);
   void drop_overdue(Time now);
   void release_unlisted(Time now);
   bool call_hosts(Time now);
   void found_job(bool has_called_all, Time now);
   void wait_for_hosts(Time now);
-  void instruct(int carrier, Time now);
+  void instruct(int process, Time now);
   std::string who_is_logging_in() const;
 
-  const job::FrontSpec& spec_;
+  const job::RemoteSpec& spec_;
   const job::RendezvousSpec& bounds_;
   Time began_;
   Time next_reminder_;
   std::vector<Node> listed_;
-  std::map<int, Launcher> launchers_;         // by carrier, while that runs
+  std::map<int, Launcher> launchers_;         // by remote process, while that runs
   std::map<std::string, Penalty> penalties_;  // by host
-  std::optional<int> founder_;                // the carrier of the launcher that gathers the first generation
+  std::optional<int> founder_;                // the remote process of the launcher that gathers the first generation
   std::optional<int> coordinator_;
   std::optional<Time> sufficed_;
   std::vector<Action> actions_;
-  int carriers_ = 0;
-  int orders_ = 0;
+  int processes_ = 0;
+  int requests_ = 0;
   bool has_started_ = false;
   bool is_closed_ = false;
 };

@@ -15,10 +15,10 @@ constexpr std::chrono::seconds discovery_interval{1};
 
 }  // namespace
 
-HostDiscovery::HostDiscovery(const boost::asio::any_io_executor& executor, output::Outlets& outlets,
-                             const job::FrontSpec& spec, rlimit open_files, Handlers handlers)
+HostDiscovery::HostDiscovery(const boost::asio::any_io_executor& executor, output::OutputSinks& sinks,
+                             const job::RemoteSpec& spec, rlimit open_files, Handlers handlers)
     : executor_(executor),
-      outlets_(outlets),
+      sinks_(sinks),
       spec_(spec),
       open_files_(open_files),
       handlers_(std::move(handlers)),
@@ -64,9 +64,9 @@ void HostDiscovery::run() {
     }
     return std::string();
   };
-  out_ = std::make_shared<output::Relay>(executor_, outlets_, std::move(out.read_end),
-                                         output::Relay::Plan{.sift = collect});
-  err_ = std::make_shared<output::Relay>(executor_, outlets_, std::move(err.read_end), output::Relay::Plan{});
+  out_ =
+      std::make_shared<output::Relay>(executor_, sinks_, std::move(out.read_end), output::Relay::Plan{.sift = collect});
+  err_ = std::make_shared<output::Relay>(executor_, sinks_, std::move(err.read_end), output::Relay::Plan{});
   out_->start();
   err_->start();
 }

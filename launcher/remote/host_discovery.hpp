@@ -17,12 +17,12 @@ namespace idistrun::remote {
 class HostDiscovery {
  public:
   struct Handlers {
-    std::function<void(std::vector<job::FrontSpec::Node> hosts)> listed;
+    std::function<void(std::vector<job::RemoteSpec::Node> hosts)> listed;
     // Not for a failure that only repeats the last one.
     std::function<void(const std::string& reason, bool is_first_run, int exit_code)> failed;
   };
 
-  HostDiscovery(const boost::asio::any_io_executor& executor, output::Outlets& outlets, const job::FrontSpec& spec,
+  HostDiscovery(const boost::asio::any_io_executor& executor, output::OutputSinks& sinks, const job::RemoteSpec& spec,
                 rlimit open_files, Handlers handlers);
 
   // Whether the process was the script.
@@ -35,8 +35,8 @@ class HostDiscovery {
   void fail(const std::string& what, int exit_code = idist::exit_codes::launcher_failure);
 
   boost::asio::any_io_executor executor_;
-  output::Outlets& outlets_;
-  const job::FrontSpec& spec_;
+  output::OutputSinks& sinks_;
+  const job::RemoteSpec& spec_;
   rlimit open_files_;
   Handlers handlers_;
   net::Alarm alarm_;

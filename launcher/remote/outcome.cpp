@@ -18,7 +18,7 @@ std::string as_verdict(const std::string& text) {
 
 }  // namespace
 
-std::optional<std::string> Outcome::hear(const control::Report& report, int carrier) {
+std::optional<std::string> Outcome::hear(const control::Report& report, int process) {
   switch (report.kind) {
     case control::Report::Kind::of_node:
       return report.text;
@@ -30,14 +30,15 @@ std::optional<std::string> Outcome::hear(const control::Report& report, int carr
       break;
     case control::Report::Kind::verdict:
       verdicts_[report.node] = {report.code, report.text};
-      if (started_.contains(report.node)) finishers_.insert(carrier);
+      if (started_.contains(report.node)) finishers_.insert(process);
       break;
     case control::Report::Kind::lost_output:
       if (!lost_output_) lost_output_ = {report.code, report.text};
       break;
     case control::Report::Kind::gave_up:
     case control::Report::Kind::left:
-      // An ssh front can find other hosts. Under srun, a node that fails this early may be the one that listens.
+      // An ssh remote launcher can find other hosts. Under srun, a node that fails this early may be the one that
+      // listens.
       if (!spec_.first.rendezvous.is_elastic || (spec_.uses_srun() && !has_started())) {
         fail(report.text, report.code);
         break;
@@ -53,7 +54,7 @@ std::optional<std::string> Outcome::hear(const control::Report& report, int carr
   return std::nullopt;
 }
 
-std::optional<std::string> Outcome::carrier_ended(int index, int code) {
+std::optional<std::string> Outcome::process_ended(int index, int code) {
   const bool is_srun = spec_.uses_srun();
   const bool is_elastic = spec_.first.rendezvous.is_elastic;
   const std::string loss = is_srun ? fmt::format("srun ended with code {}", code)
@@ -85,7 +86,7 @@ void Outcome::interrupt(int signal) {
 
 void Outcome::give_up() {
   if (first_loss_.empty()) first_loss_ = "the job did not stop when it was told to";
-  doubt_output("the front stopped waiting for its nodes");
+  doubt_output("the remote launcher stopped waiting for its nodes");
 }
 
 Outcome::Result Outcome::result() const {

@@ -1,4 +1,5 @@
-// What a front makes of its nodes' reports: which messages to show, whether the job can still start, and how it ended.
+// What a remote launcher makes of its nodes' reports: which messages to show, whether the job can still start, and how
+// it ended.
 #pragma once
 
 #include <map>
@@ -20,11 +21,11 @@ class Outcome {
     std::string text;
   };
 
-  explicit Outcome(const job::FrontSpec& spec) : spec_(spec) {}
+  explicit Outcome(const job::RemoteSpec& spec) : spec_(spec) {}
 
   // Both may return something to tell the user now.
-  std::optional<std::string> hear(const control::Report& report, int carrier = 0);
-  std::optional<std::string> carrier_ended(int index, int code);
+  std::optional<std::string> hear(const control::Report& report, int process = 0);
+  std::optional<std::string> process_ended(int index, int code);
 
   // These two are for before the job has started.
   void fail(const std::string& reason, int code = idist::exit_codes::launcher_failure);
@@ -32,7 +33,7 @@ class Outcome {
   // SIGUSR1 has come. Unless the job starts after all, that is the result.
   void pause() { is_pausing_ = true; }
 
-  // The front has stopped waiting for the nodes that are left.
+  // The remote launcher has stopped waiting for the nodes that are left.
   void give_up();
 
   bool has_failed() const { return !verdicts_.empty() && verdicts_.begin()->second.code != 0; }
@@ -45,12 +46,12 @@ class Outcome {
   void doubt_output(const std::string& cause);
   Result jobs_result() const;
 
-  const job::FrontSpec& spec_;
+  const job::RemoteSpec& spec_;
   std::set<int> started_;
   std::map<int, Result> verdicts_;     // by node
   std::optional<Result> last_leaver_;  // of an elastic job; it counts only if no node brings the job's verdict
   std::optional<Result> lost_output_;  // takes the place of a success
-  std::set<int> finishers_;            // the carriers of nodes that have run workers, and brought the verdict
+  std::set<int> finishers_;            // the remote processes of nodes that have run workers, and brought the verdict
   std::vector<Result> failures_;
   std::set<std::string> shown_;
   std::string first_loss_;

@@ -32,94 +32,94 @@ int own_umask() {
 
 std::string own_path() { return std::filesystem::read_symlink("/proc/self/exe"); }
 
-CarrierPool::CarrierPool(const boost::asio::any_io_executor& executor, output::Outlets& outlets,
-                         const job::FrontSpec& spec, const std::string& version, rlimit open_files, Handlers handlers)
+ProcessPool::ProcessPool(const boost::asio::any_io_executor& executor, output::OutputSinks& sinks,
+                         const job::RemoteSpec& spec, const std::string& version, rlimit open_files, Handlers handlers)
     : spec_(spec),
       open_files_(open_files),
       handlers_(std::move(handlers)),
       binary_(own_binary(version)),
       script_(control::bootstrap_script(binary_)),
       site_{
-          executor,        outlets,         binary_, control::make_mark(spec.id), process::is_interactive(STDIN_FILENO),
+          executor,        sinks,           binary_, control::make_mark(spec.id), process::is_interactive(STDIN_FILENO),
           handlers_.ready, handlers_.report} {}
 
-void CarrierPool::carry(int carrier, std::vector<std::string> words, const std::string& executable,
+void ProcessPool::carry(int process, std::vector<std::string> words, const std::string& executable,
                         const cli::Environment& environment) {
   process::Command command{.executable = executable, .arguments = std::move(words), .open_files = open_files_};
   for (const auto& [name, value] : environment) command.environment.push_back(fmt::format("{}={}", name, value));
-  auto made = std::make_unique<Carrier>(site_, carrier, std::move(command));
-  unreaped_[made->pid()] = carrier;
-  alive_[carrier] = std::move(made);
+  auto made = std::make_unique<RemoteProcess>(site_, process, std::move(command));
+  unreaped_[made->pid()] = process;
+  alive_[process] = std::move(made);
 }
 
-void CarrierPool::start_srun() {
+void ProcessPool::start_srun() {
   const control::Report missing{
       control::Report::Kind::gave_up, 0, idist::exit_codes::launcher_failure,
       "a node lacks " + binary_.path + "; put idistrun on a file system that all nodes share"};
-  carry(0, control::srun_command(spec_, binary_.path, encode(missing, site_.mark)), spec_.carrier,
+  carry(0, control::srun_command(spec_, binary_.path, encode(missing, site_.mark)), spec_.process,
         control::srun_environment(spec_));
 }
 
-void CarrierPool::call(int carrier, const job::FrontSpec::Node& node) {
+void ProcessPool::call(int process, const job::RemoteSpec::Node& node) {
   if (node.is_local) {
     cli::Environment environment = spec_.environment;
     environment.erase("SSH_CONNECTION");
-    return carry(carrier, {"idistrun", std::string(control::from_front)}, binary_.path, environment);
+    return carry(process, {"idistrun", std::string(control::serve_flag)}, binary_.path, environment);
   }
-  carry(carrier, control::ssh_command(spec_, node.host, script_), spec_.carrier, spec_.environment);
-  alive_.at(carrier)->send_bytes(binary_.path.substr(0, binary_.path.find('\n')) + "\n");
+  carry(process, control::ssh_command(spec_, node.host, script_), spec_.process, spec_.environment);
+  alive_.at(process)->send_bytes(binary_.path.substr(0, binary_.path.find('\n')) + "\n");
 }
 
-void CarrierPool::send_order(int carrier, job::Order order) {
-  order.mark = site_.mark;
-  order.umask = own_umask();
-  order.is_interactive = site_.prompts;
-  alive_.at(carrier)->send_order(order);
+void ProcessPool::send_request(int process, job::LaunchRequest request) {
+  request.mark = site_.mark;
+  request.umask = own_umask();
+  request.is_interactive = site_.prompts;
+  alive_.at(process)->send_request(request);
 }
 
-void CarrierPool::send(int carrier, const control::Frame& frame) {
-  if (alive_.contains(carrier)) alive_.at(carrier)->send(frame);
+void ProcessPool::send(int process, const control::Frame& frame) {
+  if (alive_.contains(process)) alive_.at(process)->send(frame);
 }
 
-void CarrierPool::send_to_ordered(const control::Frame& frame) {
-  for (const auto& [_, carrier] : alive_) {
-    if (carrier->is_ordered()) carrier->send(frame);
+void ProcessPool::send_to_instructed(const control::Frame& frame) {
+  for (const auto& [_, process] : alive_) {
+    if (process->is_ordered()) process->send(frame);
   }
 }
 
-void CarrierPool::beat() {
+void ProcessPool::beat() {
   long_ended_ = std::exchange(just_ended_, {});
-  for (const auto& [_, carrier] : alive_) {
-    if (carrier->is_logged_in()) carrier->send({control::Frame::Kind::heartbeat});
+  for (const auto& [_, process] : alive_) {
+    if (process->is_logged_in()) process->send({control::Frame::Kind::heartbeat});
   }
 }
 
-void CarrierPool::expect_end() {
-  for (const auto& [_, carrier] : alive_) carrier->expect_end();
+void ProcessPool::expect_end() {
+  for (const auto& [_, process] : alive_) process->expect_end();
 }
 
-void CarrierPool::kill(int carrier) {
-  if (const pid_t pid = alive_.at(carrier)->pid(); unreaped_.contains(pid)) ::kill(-pid, SIGKILL);
+void ProcessPool::kill(int process) {
+  if (const pid_t pid = alive_.at(process)->pid(); unreaped_.contains(pid)) ::kill(-pid, SIGKILL);
 }
 
-void CarrierPool::drop(int carrier) {
-  if (!alive_.contains(carrier)) return;
-  alive_.at(carrier)->hang_up();
-  kill(carrier);
+void ProcessPool::drop(int process) {
+  if (!alive_.contains(process)) return;
+  alive_.at(process)->hang_up();
+  kill(process);
 }
 
-void CarrierPool::kill_all() {
+void ProcessPool::kill_all() {
   for (const auto& [number, _] : alive_) kill(number);
 }
 
-void CarrierPool::hang_up() {
-  for (const auto& [number, carrier] : alive_) {
-    if (!carrier->is_logged_in()) kill(number);
-    carrier->hang_up();
+void ProcessPool::hang_up() {
+  for (const auto& [number, process] : alive_) {
+    if (!process->is_logged_in()) kill(number);
+    process->hang_up();
   }
 }
 
-void CarrierPool::take(const process::Exit& exit) {
+void ProcessPool::take(const process::Exit& exit) {
   if (!unreaped_.contains(exit.pid)) return;
   const int number = unreaped_.extract(exit.pid).mapped();
   alive_.at(number)->finish();

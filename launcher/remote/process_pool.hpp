@@ -1,4 +1,4 @@
-// A front's carriers, by the numbers that its Fleet gives them. srun is number 0.
+// A remote launcher's remote processes, by the numbers that its Fleet gives them. srun is number 0.
 #pragma once
 
 #include <map>
@@ -9,29 +9,29 @@
 namespace idistrun::remote {
 
 // Must live as long as the event loop runs.
-class CarrierPool {
+class ProcessPool {
  public:
   struct Handlers {
-    std::function<void(int carrier, const control::Whereabouts& whereabouts)> ready;
-    std::function<void(int carrier, const control::Report& report)> report;
-    // After all its reports. `errors` is what it wrote before it had an order.
-    std::function<void(int carrier, int code, const std::string& errors)> ended;
+    std::function<void(int process, const control::RemoteFacts& whereabouts)> ready;
+    std::function<void(int process, const control::Report& report)> report;
+    // After all its reports. `errors` is what it wrote before it had a request.
+    std::function<void(int process, int code, const std::string& errors)> ended;
   };
 
-  CarrierPool(const boost::asio::any_io_executor& executor, output::Outlets& outlets, const job::FrontSpec& spec,
+  ProcessPool(const boost::asio::any_io_executor& executor, output::OutputSinks& sinks, const job::RemoteSpec& spec,
               const std::string& version, rlimit open_files, Handlers handlers);
 
   // Both throw std::system_error.
   void start_srun();
-  void call(int carrier, const job::FrontSpec::Node& node);
+  void call(int process, const job::RemoteSpec::Node& node);
 
-  void send_order(int carrier, job::Order order);
-  void send(int carrier, const control::Frame& frame);
-  void send_to_ordered(const control::Frame& frame);
+  void send_request(int process, job::LaunchRequest request);
+  void send(int process, const control::Frame& frame);
+  void send_to_instructed(const control::Frame& frame);
   void beat();
   void expect_end();
 
-  void drop(int carrier);
+  void drop(int process);
   void kill_all();
   // Kills the logins, and lets the others end by themselves.
   void hang_up();
@@ -40,20 +40,20 @@ class CarrierPool {
   bool is_empty() const { return alive_.empty(); }
 
  private:
-  void kill(int carrier);
-  void carry(int carrier, std::vector<std::string> words, const std::string& executable,
+  void kill(int process);
+  void carry(int process, std::vector<std::string> words, const std::string& executable,
              const cli::Environment& environment);
 
-  const job::FrontSpec& spec_;
+  const job::RemoteSpec& spec_;
   rlimit open_files_;
   Handlers handlers_;
   control::Binary binary_;
   std::string script_;
-  Carrier::Site site_;
-  std::map<int, std::unique_ptr<Carrier>> alive_;
+  RemoteProcess::Context site_;
+  std::map<int, std::unique_ptr<RemoteProcess>> alive_;
   std::map<pid_t, int> unreaped_;
   // Their last handlers may still be queued, so each lives until the second beat after its end.
-  std::vector<std::unique_ptr<Carrier>> just_ended_, long_ended_;
+  std::vector<std::unique_ptr<RemoteProcess>> just_ended_, long_ended_;
 };
 
 std::string own_path();

@@ -26,39 +26,39 @@ using Clock = std::chrono::steady_clock;
 using control::Frame;
 using control::Report;
 
-constexpr auto hang_up_patience = 3s;
+constexpr auto hang_up_timeout = 3s;
 
-class Front {
+class RemoteLauncher {
  public:
-  Front(const boost::asio::any_io_executor& executor, const job::FrontSpec& spec, const std::string& version,
-        process::AgentLines lines)
+  RemoteLauncher(const boost::asio::any_io_executor& executor, const job::RemoteSpec& spec, const std::string& version,
+                 process::AgentPipes pipes)
       : executor_(executor),
         spec_(spec),
-        outlets_(executor, [this](const std::string& text) { journal_.warn(text); }),
-        journal_(spec.first, outlets_, -1),
-        carriers_(executor, outlets_, spec, version, open_files_,
-                  {.ready = std::bind_front(&Front::on_ready, this),
-                   .report = std::bind_front(&Front::hear, this),
-                   .ended = std::bind_front(&Front::conclude, this)}),
+        sinks_(executor, [this](const std::string& text) { journal_.warn(text); }),
+        journal_(spec.first, sinks_, -1),
+        processes_(executor, sinks_, spec, version, open_files_,
+                   {.ready = std::bind_front(&RemoteLauncher::on_ready, this),
+                    .report = std::bind_front(&RemoteLauncher::hear, this),
+                    .ended = std::bind_front(&RemoteLauncher::conclude, this)}),
         outcome_(spec),
-        input_(executor,
-               [this](int carrier, const control::Input& input) { carriers_.send(carrier, control::as_frame(input)); }),
+        input_(executor, [this](int process,
+                                const control::Input& input) { processes_.send(process, control::as_frame(input)); }),
         alarm_(executor, [this] { beat(); }),
-        signals_(executor, std::move(lines),
+        signals_(executor, std::move(pipes),
                  {.signal = [this](int signal, bool /*delivered*/) { on_signal(signal); },
                   .guardian_died = [this] { abandon(); }}) {}
 
   void start() {
     if (spec_.uses_srun()) {
-      carriers_.start_srun();
-      perform(Fleet::Instruct{0, spec_.order});
+      processes_.start_srun();
+      perform(Fleet::Instruct{0, spec_.request});
     } else {
       fleet_.emplace(spec_, Clock::now());
     }
     if (spec_.discovery) {
-      discovery_.emplace(executor_, outlets_, spec_, open_files_,
-                         HostDiscovery::Handlers{.listed = std::bind_front(&Front::on_list, this),
-                                                 .failed = std::bind_front(&Front::on_bad_list, this)});
+      discovery_.emplace(executor_, sinks_, spec_, open_files_,
+                         HostDiscovery::Handlers{.listed = std::bind_front(&RemoteLauncher::on_list, this),
+                                                 .failed = std::bind_front(&RemoteLauncher::on_bad_list, this)});
     }
     beat();
   }
@@ -73,31 +73,33 @@ class Front {
         std::visit([this](const auto& each) { perform(each); }, action);
       }
     }
-    const bool is_spent = fleet_ ? fleet_->is_spent() : carriers_.is_empty();
+    const bool is_spent = fleet_ ? fleet_->is_spent() : processes_.is_empty();
     if (is_spent || (outcome_.is_doomed() && !(fleet_ && fleet_->is_logging_in()))) hang_up();
   }
 
-  void perform(const Fleet::Call& action) {
+  void perform(const Fleet::Connect& action) {
     if (!action.node.is_local) journal_.detail("starting on " + action.node.host.name + " through ssh");
     try {
-      carriers_.call(action.carrier, action.node);
+      processes_.call(action.process, action.node);
     } catch (const std::system_error& error) {
       // That must not end a job which runs on other hosts.
-      boost::asio::post(executor_, [this, carrier = action.carrier, reason = process::explain(error)] {
-        conclude(carrier, idist::exit_codes::launcher_failure, reason);
+      boost::asio::post(executor_, [this, process = action.process, reason = process::explain(error)] {
+        conclude(process, idist::exit_codes::launcher_failure, reason);
       });
     }
   }
   void perform(const Fleet::Instruct& action) {
-    carriers_.send_order(action.carrier, action.order);
-    has_sent_orders_ = true;
+    processes_.send_request(action.process, action.request);
+    has_sent_requests_ = true;
   }
-  void perform(const Fleet::Dismiss& action) { carriers_.send(action.carrier, {Frame::Kind::signal, {char{SIGTERM}}}); }
-  void perform(const Fleet::Drop& action) { carriers_.drop(action.carrier); }
+  void perform(const Fleet::Dismiss& action) {
+    processes_.send(action.process, {Frame::Kind::signal, {char{SIGTERM}}});
+  }
+  void perform(const Fleet::Drop& action) { processes_.drop(action.process); }
   void perform(const Fleet::Warn& action) { journal_.warn(action.text); }
   void perform(const Fleet::Fail& action) { outcome_.fail(action.text); }
 
-  void on_list(std::vector<job::FrontSpec::Node> hosts) {
+  void on_list(std::vector<job::RemoteSpec::Node> hosts) {
     fleet_->list(std::move(hosts));
     advance();
   }
@@ -107,14 +109,14 @@ class Front {
     advance();
   }
 
-  void on_ready(int carrier, const control::Whereabouts& whereabouts) {
-    if (fleet_) fleet_->ready(carrier, whereabouts);
+  void on_ready(int process, const control::RemoteFacts& whereabouts) {
+    if (fleet_) fleet_->ready(process, whereabouts);
     advance();
   }
 
-  void hear(int carrier, const Report& report) {
+  void hear(int process, const Report& report) {
     if (report.kind == Report::Kind::intake) {
-      if (const auto intake = control::decode_intake(report.text)) input_.hear(report.node, carrier, *intake);
+      if (const auto intake = control::decode_intake(report.text)) input_.hear(report.node, process, *intake);
       return;
     }
     if (report.kind == Report::Kind::parting) {
@@ -123,27 +125,27 @@ class Front {
       parting_ += fmt::format(" {} ", report.node);
       return;
     }
-    if (fleet_) fleet_->hear(carrier, report, Clock::now());
-    if (const auto message = outcome_.hear(report, carrier); message && !ending_) journal_.say(*message);
+    if (fleet_) fleet_->hear(process, report, Clock::now());
+    if (const auto message = outcome_.hear(report, process); message && !ending_) journal_.say(*message);
     if (outcome_.is_doomed()) advance();
   }
 
   // Their report may have overtaken the last of their stdout, so there must be room for that.
   void release() {
-    const bool is_full = outlets_.out().writer().is_full() || outlets_.err().writer().is_full();
+    const bool is_full = sinks_.out().writer().is_full() || sinks_.err().writer().is_full();
     if (parting_.empty() || (is_full && !interrupted_)) return;
-    carriers_.expect_end();
-    carriers_.send_to_ordered({Frame::Kind::release, std::exchange(parting_, {})});
+    processes_.expect_end();
+    processes_.send_to_instructed({Frame::Kind::release, std::exchange(parting_, {})});
   }
 
   void on_signal(int signal) {
     if (signal == SIGCHLD) return reap();
     const bool stops = spec_.first.stop_signals.contains(signal);
     if (stops) {
-      outlets_.hear_stop_signal(signal);
+      sinks_.hear_stop_signal(signal);
       const bool kills = std::exchange(interrupted_, true) && signal == SIGINT;
-      const auto patience = kills ? cli::Duration(2 * hang_up_patience) : spec_.first.grace + node_timeout();
-      give_up_at_ = std::min(give_up_at_, Clock::now() + patience);
+      const auto timeout = kills ? cli::Duration(2 * hang_up_timeout) : spec_.first.grace + node_timeout();
+      give_up_at_ = std::min(give_up_at_, Clock::now() + timeout);
     }
     if (stops && finished_) return;
     if (stops && !outcome_.has_started()) {
@@ -152,30 +154,31 @@ class Front {
     }
     if (signal == SIGUSR1 && !outcome_.has_started()) {
       outcome_.pause();
-      if (!has_sent_orders_) return hang_up();
+      if (!has_sent_requests_) return hang_up();
       // Workers may be running whose node's report is still on its way.
-      pause_by_ = std::min(pause_by_, Clock::now() + hang_up_patience);
+      pause_by_ = std::min(pause_by_, Clock::now() + hang_up_timeout);
       if (fleet_) fleet_->close();
     }
     if (stops && fleet_) fleet_->close();
-    if (!has_sent_orders_ || signal == SIGWINCH) return;
+    if (!has_sent_requests_ || signal == SIGWINCH) return;
     // The job passes those on by itself, and would take a copy that a slow link brings for a second signal.
     // But in an elastic job, no one node is sure to be there.
     const bool once = !stops && signal != SIGTSTP && signal != SIGCONT && !spec_.first.rendezvous.is_elastic;
-    carriers_.send_to_ordered({once ? Frame::Kind::signal_first : Frame::Kind::signal, {static_cast<char>(signal)}});
+    processes_.send_to_instructed(
+        {once ? Frame::Kind::signal_first : Frame::Kind::signal, {static_cast<char>(signal)}});
   }
 
   void reap() {
     while (const auto exit = process::reap_one()) {
-      if (!discovery_ || !discovery_->take(*exit)) carriers_.take(*exit);
+      if (!discovery_ || !discovery_->take(*exit)) processes_.take(*exit);
     }
   }
 
-  void conclude(int carrier, int code, const std::string& errors) {
-    if (ending_) return carriers_.is_empty() && !finished_ ? finish() : void();
-    if (fleet_) fleet_->ended(carrier, code, errors, Clock::now());
-    if (has_sent_orders_) {
-      if (const auto warning = outcome_.carrier_ended(carrier, code)) journal_.warn(*warning);
+  void conclude(int process, int code, const std::string& errors) {
+    if (ending_) return processes_.is_empty() && !finished_ ? finish() : void();
+    if (fleet_) fleet_->ended(process, code, errors, Clock::now());
+    if (has_sent_requests_) {
+      if (const auto warning = outcome_.process_ended(process, code)) journal_.warn(*warning);
     }
     advance();
   }
@@ -185,28 +188,29 @@ class Front {
   void beat() {
     const auto now = Clock::now();
     alarm_.set(now + membership::Liveness(node_timeout()).interval());
-    if (ending_) return now < *ending_ ? void() : carriers_.kill_all();
+    if (ending_) return now < *ending_ ? void() : processes_.kill_all();
     if (now > pause_by_ && !outcome_.has_started()) return hang_up();
     release();
-    // A node that is stuck may keep its carrier alive. But while our reader is behind, any node may be waiting for it.
-    const bool is_behind = outlets_.is_holding_back() || !parting_.empty();
+    // A node that is stuck may keep its remote process alive. But while our reader is behind, any node may be waiting
+    // for it.
+    const bool is_behind = sinks_.is_holding_back() || !parting_.empty();
     if (!outcome_.has_failed() || is_behind) failed_since_ = now;
     if (!outcome_.has_verdict() || is_behind) over_since_ = now;
-    if (fleet_ && spec_.first.rendezvous.is_elastic && now > over_since_ + hang_up_patience) fleet_->drop_idle();
+    if (fleet_ && spec_.first.rendezvous.is_elastic && now > over_since_ + hang_up_timeout) fleet_->drop_idle();
     if (now > give_up_at_ || now > failed_since_ + node_timeout()) {
       outcome_.give_up();
       return hang_up();
     }
-    carriers_.beat();
+    processes_.beat();
     advance();
   }
 
   void hang_up() {
     if (ending_) return;
-    ending_ = Clock::now() + hang_up_patience;
+    ending_ = Clock::now() + hang_up_timeout;
     if (discovery_) discovery_->stop();
-    carriers_.hang_up();
-    if (carriers_.is_empty()) finish();
+    processes_.hang_up();
+    if (processes_.is_empty()) finish();
   }
 
   // Killing srun at once would leave its tasks to notice the silence, a minute later.
@@ -219,7 +223,7 @@ class Front {
   void finish() {
     input_.stop();
     if (abandoned_) {
-      process::kill_descendants(process::kill_patience);
+      process::kill_descendants(process::kill_timeout);
       std::exit(idist::exit_codes::launcher_failure);
     }
     finished_ = outcome_.result();
@@ -229,11 +233,11 @@ class Front {
   }
 
   boost::asio::any_io_executor executor_;
-  const job::FrontSpec& spec_;
+  const job::RemoteSpec& spec_;
   rlimit open_files_ = process::raise_open_file_limit();
-  output::Outlets outlets_;
+  output::OutputSinks sinks_;
   events::Journal journal_;
-  CarrierPool carriers_;
+  ProcessPool processes_;
   Outcome outcome_;
   std::optional<Fleet> fleet_;  // for ssh
   std::optional<HostDiscovery> discovery_;
@@ -241,26 +245,26 @@ class Front {
   net::Alarm alarm_;
   process::SignalWatch signals_;
   std::string parting_;  // the payload of the next release
-  bool has_sent_orders_ = false;
+  bool has_sent_requests_ = false;
   bool interrupted_ = false;
   bool abandoned_ = false;
   Clock::time_point failed_since_ = Clock::now();
   Clock::time_point over_since_ = Clock::now();
   Clock::time_point give_up_at_ = Clock::time_point::max();
   Clock::time_point pause_by_ = Clock::time_point::max();
-  std::optional<Clock::time_point> ending_;  // when carriers that are still there get killed
+  std::optional<Clock::time_point> ending_;  // when remote processes that are still there get killed
   std::optional<Outcome::Result> finished_;
 };
 
 }  // namespace
 
-void run_front(const job::FrontSpec& spec, const std::string& version, process::AgentLines lines) {
+void run_remote_launcher(const job::RemoteSpec& spec, const std::string& version, process::AgentPipes pipes) {
   std::optional<boost::asio::io_context> loop;
-  std::optional<Front> front;
+  std::optional<RemoteLauncher> launcher;
   try {
     loop.emplace(1);
-    front.emplace(loop->get_executor(), spec, version, std::move(lines));
-    front->start();
+    launcher.emplace(loop->get_executor(), spec, version, std::move(pipes));
+    launcher->start();
     loop->run();
   } catch (const std::exception& error) {
     output::complain(process::explain(error));
@@ -268,13 +272,13 @@ void run_front(const job::FrontSpec& spec, const std::string& version, process::
   std::exit(idist::exit_codes::launcher_failure);
 }
 
-std::string describe_carriers(const job::FrontSpec& spec) {
+std::string describe_commands(const job::RemoteSpec& spec) {
   std::string text;
   if (spec.uses_srun()) {
     for (const auto& [name, value] : control::srun_variables(spec)) text += fmt::format("{}={} ", name, value);
     return "started by: " + text + cli::shell_line(control::srun_command(spec, own_path(), "...")) + "\n";
   }
-  for (const job::FrontSpec::Node& node : spec.nodes) {
+  for (const job::RemoteSpec::Node& node : spec.nodes) {
     const std::string command = cli::shell_line(control::ssh_command(spec, node.host, "..."));
     text += fmt::format("{} is started {}\n", node.host.name, node.is_local ? "here" : "by: " + command);
   }

@@ -10,9 +10,10 @@
 namespace idistrun::remote {
 
 // Exits with the job's code, and never unwinds, for the same reason as run_agent.
-[[noreturn]] void run_front(const job::FrontSpec& spec, const std::string& version, process::AgentLines lines);
+[[noreturn]] void run_remote_launcher(const job::RemoteSpec& spec, const std::string& version,
+                                      process::AgentPipes pipes);
 
 // The commands that it would run, for --dry-run.
-std::string describe_carriers(const job::FrontSpec& spec);
+std::string describe_commands(const job::RemoteSpec& spec);
 
 }  // namespace idistrun::remote

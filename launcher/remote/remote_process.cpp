@@ -6,7 +6,7 @@
 
 namespace idistrun::remote {
 
-Carrier::Carrier(const Site& site, int number, process::Command command)
+RemoteProcess::RemoteProcess(const Context& site, int number, process::Command command)
     : site_(site), number_(number), input_(site.executor), sieve_(site.mark) {
   process::Pipe in = process::open_pipe(), out = process::open_pipe(), err = process::open_pipe();
   command.input = in.read_end.get();
@@ -16,42 +16,42 @@ Carrier::Carrier(const Site& site, int number, process::Command command)
   input_.assign(in.write_end.release());
   const auto relay = [&](process::Descriptor pipe, output::Console& console, auto sift) {
     auto made = std::make_shared<output::Relay>(
-        site.executor, site.outlets, std::move(pipe),
+        site.executor, site.sinks, std::move(pipe),
         output::Relay::Plan{.console = &console, .prompts = site.prompts, .sift = std::bind_front(sift, this)});
     made->start();
     return made;
   };
-  out_ = relay(std::move(out.read_end), site.outlets.out(), &Carrier::sift_output);
-  err_ = relay(std::move(err.read_end), site.outlets.err(), &Carrier::sift_errors);
+  out_ = relay(std::move(out.read_end), site.sinks.out(), &RemoteProcess::sift_output);
+  err_ = relay(std::move(err.read_end), site.sinks.err(), &RemoteProcess::sift_errors);
 }
 
-void Carrier::send_bytes(std::string bytes) {
+void RemoteProcess::send_bytes(std::string bytes) {
   if (!input_.is_open()) return;
   outbox_.push_back(std::move(bytes));
   if (outbox_.size() == 1) write();
 }
 
-void Carrier::send(const control::Frame& frame) {
+void RemoteProcess::send(const control::Frame& frame) {
   // Any bytes will do for a heartbeat, so they need not pile up behind a link that is down.
   if (frame.kind != control::Frame::Kind::heartbeat || outbox_.empty()) send_bytes(encode(frame));
 }
 
-void Carrier::send_order(const job::Order& order) {
-  ordered_ = true;
-  send({control::Frame::Kind::order, control::encode(order)});
+void RemoteProcess::send_request(const job::LaunchRequest& request) {
+  instructed_ = true;
+  send({control::Frame::Kind::request, control::encode(request)});
 }
 
-void Carrier::hang_up() {
+void RemoteProcess::hang_up() {
   boost::system::error_code ignored;
   input_.close(ignored);
 }
 
-void Carrier::expect_end() {
+void RemoteProcess::expect_end() {
   out_->drain();
   err_->drain();
 }
 
-void Carrier::finish() {
+void RemoteProcess::finish() {
   hang_up();
   for (const auto& relay : {out_, err_}) {
     relay->drain();
@@ -59,8 +59,8 @@ void Carrier::finish() {
   }
 }
 
-std::string Carrier::sift_output(std::string_view bytes) {
-  if (ordered_) return std::string(bytes);
+std::string RemoteProcess::sift_output(std::string_view bytes) {
+  if (instructed_) return std::string(bytes);
   constexpr std::size_t longest_early_line = 1024;
   for (const char c : bytes) {
     if (c != '\n') {
@@ -77,8 +77,8 @@ std::string Carrier::sift_output(std::string_view bytes) {
   return {};
 }
 
-std::string Carrier::sift_errors(std::string_view bytes) {
-  if (!ordered_) {
+std::string RemoteProcess::sift_errors(std::string_view bytes) {
+  if (!instructed_) {
     early_errors_.add(bytes);
     return {};
   }
@@ -91,7 +91,7 @@ std::string Carrier::sift_errors(std::string_view bytes) {
   return plain;
 }
 
-void Carrier::write() {
+void RemoteProcess::write() {
   boost::asio::async_write(input_, boost::asio::buffer(outbox_.front()),
                            [this](boost::system::error_code error, std::size_t /*size*/) {
                              if (error) return hang_up();

@@ -1,4 +1,5 @@
-// One process that carries launchers to nodes for a front: an ssh, an srun, or for this machine the launcher itself.
+// One process that carries launchers to nodes for a remote launcher: an ssh, an srun, or for this machine the launcher
+// itself.
 #pragma once
 
 #include <deque>
@@ -13,30 +14,30 @@
 
 namespace idistrun::remote {
 
-// Must live as long as the event loop runs. Until its order is sent, it keeps what it reads off the console.
-class Carrier {
+// Must live as long as the event loop runs. Until its request is sent, it keeps what it reads off the console.
+class RemoteProcess {
  public:
-  struct Site {
+  struct Context {
     boost::asio::any_io_executor executor;
-    output::Outlets& outlets;
+    output::OutputSinks& sinks;
     const control::Binary& binary;
     std::string mark;
     bool prompts = false;
-    std::function<void(int carrier, const control::Whereabouts& whereabouts)> ready;
-    std::function<void(int carrier, const control::Report& report)> report;
+    std::function<void(int process, const control::RemoteFacts& whereabouts)> ready;
+    std::function<void(int process, const control::Report& report)> report;
   };
 
   // Fills in the command's descriptors. Throws std::system_error.
-  Carrier(const Site& site, int number, process::Command command);
+  RemoteProcess(const Context& site, int number, process::Command command);
 
   pid_t pid() const { return pid_; }
-  bool is_logged_in() const { return ready_ || ordered_; }
+  bool is_logged_in() const { return ready_ || instructed_; }
   std::string early_errors() const { return early_errors_.text(); }
-  bool is_ordered() const { return ordered_; }
+  bool is_ordered() const { return instructed_; }
 
   void send_bytes(std::string bytes);
   void send(const control::Frame& frame);
-  void send_order(const job::Order& order);
+  void send_request(const job::LaunchRequest& request);
 
   // The launchers at the other end then kill their workers, and exit.
   void hang_up();
@@ -52,14 +53,14 @@ class Carrier {
   std::string sift_errors(std::string_view bytes);
   void write();
 
-  const Site& site_;
+  const Context& site_;
   int number_;
   boost::asio::posix::stream_descriptor input_;
   std::deque<std::string> outbox_;  // the first is being written
   std::shared_ptr<output::Relay> out_, err_;
   pid_t pid_ = 0;
   bool ready_ = false;
-  bool ordered_ = false;
+  bool instructed_ = false;
   bool sent_binary_ = false;
   std::string early_line_;
   output::Tail early_errors_;

@@ -27,7 +27,7 @@ Launcher* newest_that(const std::vector<Launcher*>& live, Test test) {
   return found == live.rend() ? nullptr : *found;
 }
 
-bool is_idle(const Launcher& launcher) { return launcher.stints.empty() || launcher.stints.back().running <= 0; }
+bool is_idle(const Launcher& launcher) { return launcher.attempts.empty() || launcher.attempts.back().running <= 0; }
 
 // The warning that comes with each later generation. Logs from before `reason` have only that.
 std::optional<std::string_view> reason_in(std::string_view warning) {
@@ -184,55 +184,57 @@ void EventLog::take_loss(const Event& event) {
 
 void EventLog::take_generation(const Event& event, Candidates& live) {
   const Seconds now = event.time();
-  Stint stint{.generation = event.count("generation"),
-              .restarts = event.count("restarts"),
-              .nodes = event.count("nodes"),
-              .world_size = event.count("world_size"),
-              .node_rank = event.count("node_rank"),
-              .first_rank = event.count("first_rank"),
-              .workers = event.count("workers"),
-              .reason = keep(event.text("reason")),
-              .began = now,
-              .last_start = now,
-              .last_exit = now};
+  NodeAttempt attempt{.generation = event.count("generation"),
+                      .restarts = event.count("restarts"),
+                      .nodes = event.count("nodes"),
+                      .world_size = event.count("world_size"),
+                      .node_rank = event.count("node_rank"),
+                      .first_rank = event.count("first_rank"),
+                      .workers = event.count("workers"),
+                      .reason = keep(event.text("reason")),
+                      .began = now,
+                      .last_start = now,
+                      .last_exit = now};
   const auto could_be = [&](const Launcher& each) {
-    return each.stints.empty() || each.stints.back().generation < stint.generation;
+    return each.attempts.empty() || each.attempts.back().generation < attempt.generation;
   };
   Launcher* launcher = newest_that(live, [&](const Launcher& each) {
-    return is_idle(each) && !each.stints.empty() && each.stints.back().generation == stint.generation - 1 &&
-           each.stints.back().node_rank == stint.node_rank;
+    return is_idle(each) && !each.attempts.empty() && each.attempts.back().generation == attempt.generation - 1 &&
+           each.attempts.back().node_rank == attempt.node_rank;
   });
   if (!launcher) launcher = newest_that(live, [&](const Launcher& each) { return could_be(each) && is_idle(each); });
   if (!launcher) launcher = newest_that(live, could_be);
   if (!launcher) launcher = &launch(event, live);
-  if (stint.reason.empty() && stint.generation > 0) stint.reason = launcher->next_reason;
-  launcher->stints.push_back(stint);
+  if (attempt.reason.empty() && attempt.generation > 0) attempt.reason = launcher->next_reason;
+  launcher->attempts.push_back(attempt);
   launcher->last_event = std::max(launcher->last_event, now);
 }
 
 void EventLog::take_worker(const Event& event, const Candidates& live) {
   const int generation = event.count("generation"), rank = event.count("rank");
   Launcher* launcher = newest_that(live, [&](const Launcher& each) {
-    return !each.stints.empty() && each.stints.back().generation == generation && each.stints.back().has_rank(rank);
+    return !each.attempts.empty() && each.attempts.back().generation == generation &&
+           each.attempts.back().has_rank(rank);
   });
   if (!launcher) {
     ++file_.orphans;
     return;
   }
   const Seconds now = event.time();
-  Stint& stint = launcher->stints.back();
+  NodeAttempt& attempt = launcher->attempts.back();
   launcher->last_event = std::max(launcher->last_event, now);
   if (event.kind() == "start") {
-    ++stint.running;
-    stint.last_start = now;
+    ++attempt.running;
+    attempt.last_start = now;
     return;
   }
   // A worker that could not start has an exit and no start.
-  stint.running = std::max<std::int64_t>(stint.running - 1, 0);
-  stint.last_exit = now;
-  stint.cpu_time += Seconds(event.number("cpu_seconds"));
-  stint.peak_memory_bytes = std::max(stint.peak_memory_bytes, event.number("peak_memory_bytes"));
-  if (!stint.first_failure && (event.count("code") != 0 || !event.text("signal").empty())) stint.first_failure = now;
+  attempt.running = std::max<std::int64_t>(attempt.running - 1, 0);
+  attempt.last_exit = now;
+  attempt.cpu_time += Seconds(event.number("cpu_seconds"));
+  attempt.peak_memory_bytes = std::max(attempt.peak_memory_bytes, event.number("peak_memory_bytes"));
+  if (!attempt.first_failure && (event.count("code") != 0 || !event.text("signal").empty()))
+    attempt.first_failure = now;
 }
 
 Launcher& EventLog::launch(const Event& event, Candidates& live) {

@@ -21,7 +21,7 @@ inline constexpr int readable_version = 1;
 using Seconds = std::chrono::duration<double>;
 
 // One node's part in one generation.
-struct Stint {
+struct NodeAttempt {
   int generation = 0;
   int restarts = 0;
   int nodes = 0;
@@ -57,7 +57,7 @@ struct Launcher {
   std::string_view program;
   Seconds began{};
   Seconds last_event{};
-  std::vector<Stint> stints;  // by rising generation
+  std::vector<NodeAttempt> attempts;  // by rising generation
   std::vector<Remark> remarks;
   std::set<std::string_view> peers;  // that joined it
   std::optional<Verdict> verdict;

@@ -19,22 +19,22 @@ bool is_whole(const Generation& generation) { return generation.logged_nodes >= 
 
 // Leaves `stopped` at the first failure, or else at the last exit.
 std::vector<Generation> gather_generations(const Launchers& launchers) {
-  std::map<int, std::vector<const Stint*>> by_number;
+  std::map<int, std::vector<const NodeAttempt*>> by_number;
   for (const Launcher* launcher : launchers) {
-    for (const Stint& stint : launcher->stints) by_number[stint.generation].push_back(&stint);
+    for (const NodeAttempt& attempt : launcher->attempts) by_number[attempt.generation].push_back(&attempt);
   }
   std::vector<Generation> generations;
-  for (const auto& [_, stints] : by_number) {
+  for (const auto& [_, attempts] : by_number) {
     Generation generation{
-        .first = *stints[0], .logged_nodes = static_cast<int>(stints.size()), .began = stints[0]->began};
+        .first = *attempts[0], .logged_nodes = static_cast<int>(attempts.size()), .began = attempts[0]->began};
     Seconds first_failure = Seconds::max(), last_exit{};
-    for (const Stint* stint : stints) {
-      generation.began = std::min(generation.began, stint->began);
-      generation.ready = std::max(generation.ready, stint->last_start);
-      generation.is_running = generation.is_running || stint->running > 0;
-      if (generation.first.reason.empty()) generation.first.reason = stint->reason;
-      first_failure = std::min(first_failure, stint->first_failure.value_or(first_failure));
-      if (stint->running == 0) last_exit = std::max(last_exit, stint->last_exit);
+    for (const NodeAttempt* attempt : attempts) {
+      generation.began = std::min(generation.began, attempt->began);
+      generation.ready = std::max(generation.ready, attempt->last_start);
+      generation.is_running = generation.is_running || attempt->running > 0;
+      if (generation.first.reason.empty()) generation.first.reason = attempt->reason;
+      first_failure = std::min(first_failure, attempt->first_failure.value_or(first_failure));
+      if (attempt->running == 0) last_exit = std::max(last_exit, attempt->last_exit);
     }
     generation.stopped = first_failure != Seconds::max() || last_exit == Seconds() ? first_failure : last_exit;
     generations.push_back(generation);
@@ -45,11 +45,13 @@ std::vector<Generation> gather_generations(const Launchers& launchers) {
 // A node that leaves, is refused or is cut off has a verdict of its own. The job's is that of its last generation.
 std::optional<Verdict> verdict_of(const Launchers& launchers, const std::vector<Generation>& generations) {
   const Launcher* best = nullptr;
-  const auto node_rank = [](const Launcher* each) { return each->stints.empty() ? 0 : each->stints.back().node_rank; };
+  const auto node_rank = [](const Launcher* each) {
+    return each->attempts.empty() ? 0 : each->attempts.back().node_rank;
+  };
   for (const Launcher* launcher : launchers) {
     if (!launcher->verdict) continue;
     if (!generations.empty() &&
-        (launcher->stints.empty() || launcher->stints.back().generation != generations.back().first.generation ||
+        (launcher->attempts.empty() || launcher->attempts.back().generation != generations.back().first.generation ||
          launcher->verdict->text.starts_with("this node has left the job"))) {
       continue;
     }
@@ -122,17 +124,17 @@ void link_generations(History& job) {
   }
 }
 
-const Stint* stint_in(const Launcher& launcher, int generation) {
-  const auto found = std::ranges::lower_bound(launcher.stints, generation, {}, &Stint::generation);
-  return found != launcher.stints.end() && found->generation == generation ? &*found : nullptr;
+const NodeAttempt* attempt_in(const Launcher& launcher, int generation) {
+  const auto found = std::ranges::lower_bound(launcher.attempts, generation, {}, &NodeAttempt::generation);
+  return found != launcher.attempts.end() && found->generation == generation ? &*found : nullptr;
 }
 
 class NodeList {
  public:
   NodeList(std::vector<Node>& nodes, Launchers launchers) : nodes_(nodes) {
     std::ranges::stable_sort(launchers, {}, [](const Launcher* each) {
-      const Stint first = each->stints.empty() ? Stint() : each->stints.front();
-      return std::tuple(each->stints.empty(), first.generation, first.node_rank);
+      const NodeAttempt first = each->attempts.empty() ? NodeAttempt() : each->attempts.front();
+      return std::tuple(each->attempts.empty(), first.generation, first.node_rank);
     });
     for (const Launcher* launcher : launchers) {
       std::vector<std::size_t>& twins = by_host_[launcher->host];
@@ -157,8 +159,8 @@ class NodeList {
     if (twins.size() < 2) return twins.empty() ? add(cause.host) : twins[0];
     for (const std::size_t index : twins) {
       for (const Launcher* launcher : nodes_[index].launchers) {
-        const Stint* stint = stint_in(*launcher, generation);
-        if (stint && (cause.rank ? stint->has_rank(*cause.rank) : stint->running > 0)) return index;
+        const NodeAttempt* attempt = attempt_in(*launcher, generation);
+        if (attempt && (cause.rank ? attempt->has_rank(*cause.rank) : attempt->running > 0)) return index;
       }
     }
     return std::nullopt;
@@ -208,11 +210,11 @@ void find_gaps(History& job, const Launchers& launchers) {
                     job.generations.size(), all));
   }
   for (const Launcher* launcher : launchers) {
-    if (launcher->stints.empty()) continue;
+    if (launcher->attempts.empty()) continue;
     // The least, since a node that was paused may have heard of one generation late.
     Seconds lead = Seconds::max();
-    for (const Stint& stint : launcher->stints)
-      lead = std::min(lead, stint.began - job.generation(stint.generation).began);
+    for (const NodeAttempt& attempt : launcher->attempts)
+      lead = std::min(lead, attempt.began - job.generation(attempt.generation).began);
     if (lead <= at_one_time) continue;
     job.gaps.push_back(
         fmt::format("The clock of {} seems to be {} ahead of another node's. Times may be off by as much.",

@@ -13,7 +13,7 @@ namespace idistrun::report {
 struct Generation {
   enum class Sequel { none, restart, regrouping, not_logged };
 
-  Stint first;  // for what all of its nodes share
+  NodeAttempt first;  // for what all of its nodes share
   int logged_nodes = 0;
   Seconds began{};
   Seconds ready{};    // its last worker had started

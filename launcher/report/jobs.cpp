@@ -21,14 +21,15 @@ class Draft {
   std::optional<Seconds> distance(const Launcher& launcher) const {
     const Seconds apart = std::max({launcher.began - last_event_, began_ - launcher.last_event, Seconds()});
     const auto if_at_once = apart == Seconds() ? std::optional(apart) : std::nullopt;
-    if (launcher.stints.empty()) return if_at_once;
-    const Stint& first = launcher.stints.front();
+    if (launcher.attempts.empty()) return if_at_once;
+    const NodeAttempt& first = launcher.attempts.front();
     if (const auto same = generations_.find(first.generation); same != generations_.end()) {
       const Seconds offset = std::chrono::abs(first.began - same->second->began);
       const auto earlier = last_on_host_.find(launcher.host);
       const bool is_rerun = earlier != last_on_host_.end() && earlier->second->last_event < launcher.began &&
-                            earlier->second->stints.back().generation >= first.generation;
-      const bool fits = first.nodes == same->second->nodes && !seats_.contains({first.generation, first.node_rank});
+                            earlier->second->attempts.back().generation >= first.generation;
+      const bool fits =
+          first.nodes == same->second->nodes && !assignments_.contains({first.generation, first.node_rank});
       return fits && !is_rerun && offset <= clock_tolerance ? std::optional(offset) : std::nullopt;
     }
     const bool goes_on = !generations_.empty() && first.generation > generations_.rbegin()->first;
@@ -39,11 +40,11 @@ class Draft {
     launchers.push_back(&launcher);
     began_ = std::min(began_, launcher.began);
     last_event_ = std::max(last_event_, launcher.last_event);
-    if (launcher.stints.empty()) return;
+    if (launcher.attempts.empty()) return;
     last_on_host_[launcher.host] = &launcher;
-    for (const Stint& stint : launcher.stints) {
-      generations_.emplace(stint.generation, &stint);
-      seats_.emplace(stint.generation, stint.node_rank);
+    for (const NodeAttempt& attempt : launcher.attempts) {
+      generations_.emplace(attempt.generation, &attempt);
+      assignments_.emplace(attempt.generation, attempt.node_rank);
     }
     // Only a success is sure to have ended the job for every node.
     is_over_ = is_over_ || (launcher.verdict && launcher.verdict->text.empty());
@@ -56,8 +57,8 @@ class Draft {
  private:
   Seconds began_, last_event_;
   bool is_over_ = false;
-  std::map<int, const Stint*> generations_;
-  std::set<std::pair<int, int>> seats_;
+  std::map<int, const NodeAttempt*> generations_;
+  std::set<std::pair<int, int>> assignments_;
   std::map<std::string_view, const Launcher*> last_on_host_;
 };
 
@@ -72,7 +73,7 @@ Launchers in_order_of_work(const std::deque<Launcher>& launchers) {
   order.reserve(distinct.size());
   for (const auto& [_, launcher] : distinct) order.push_back(launcher);
   std::ranges::stable_sort(order, {}, [](const Launcher* each) {
-    return std::pair(each->stints.empty(), each->stints.empty() ? each->began : each->stints.front().began);
+    return std::pair(each->attempts.empty(), each->attempts.empty() ? each->began : each->attempts.front().began);
   });
   return order;
 }

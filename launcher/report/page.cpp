@@ -55,7 +55,7 @@ Markup figures(const History& job) {
   const auto figure = [](std::string_view name, const std::string& value, const std::string& detail = {}) {
     return markup("<div><dt>{}<dd>{} <small>{}</small></div>", name, value, detail);
   };
-  const auto range = [&](int Stint::* field) {
+  const auto range = [&](int NodeAttempt::* field) {
     const auto [low, high] =
         std::ranges::minmax_element(job.generations, {}, [&](const Generation& each) { return each.first.*field; });
     const int least = low->first.*field, most = high->first.*field;
@@ -70,8 +70,8 @@ Markup figures(const History& job) {
   all += figure("Restarts", std::to_string(job.count(Generation::Sequel::restart)));
   if (regroupings > 0) all += figure("Regroupings", std::to_string(regroupings));
   if (!job.generations.empty()) {
-    all += figure("Nodes", range(&Stint::nodes));
-    all += figure("Ranks", range(&Stint::world_size));
+    all += figure("Nodes", range(&NodeAttempt::nodes));
+    all += figure("Ranks", range(&NodeAttempt::world_size));
   }
   return markup(R"(<dl class="figures">{}</dl>)", all);
 }

@@ -107,10 +107,10 @@ Markup node_table(const History& job) {
     Seconds cpu_time{};
     double memory = 0;
     for (const Launcher* launcher : node.launchers) {
-      generations += launcher->stints.size();
-      for (const Stint& stint : launcher->stints) {
-        cpu_time += stint.cpu_time;
-        memory = std::max(memory, stint.peak_memory_bytes);
+      generations += launcher->attempts.size();
+      for (const NodeAttempt& attempt : launcher->attempts) {
+        cpu_time += attempt.cpu_time;
+        memory = std::max(memory, attempt.peak_memory_bytes);
       }
     }
     // Only a worker's exit tells these.

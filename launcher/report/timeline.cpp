@@ -195,9 +195,9 @@ class Timeline {
     Markup bars;
     for (const Launcher* launcher : node.launchers) {
       bars += markup(R"(<i class="idle" style="{}"></i>)", extent(launcher->began, launcher->last_event));
-      for (auto first = launcher->stints.begin(); first != launcher->stints.end();) {
+      for (auto first = launcher->attempts.begin(); first != launcher->attempts.end();) {
         auto last = first;
-        while (last + 1 != launcher->stints.end() && last[1].began - end_of(*last) < least_gap_) ++last;
+        while (last + 1 != launcher->attempts.end() && last[1].began - end_of(*last) < least_gap_) ++last;
         const std::string title =
             first == last ? fmt::format("Generation {}: node {}, with {} from rank {}", first->generation,
                                         first->node_rank, counted(first->workers, "worker"), first->first_rank)
@@ -212,8 +212,8 @@ class Timeline {
   }
 
   // A node that dies logs no exits.
-  Seconds end_of(const Stint& stint) const {
-    return stint.running > 0 ? job_.generation(stint.generation).stopped : stint.last_exit;
+  Seconds end_of(const NodeAttempt& attempt) const {
+    return attempt.running > 0 ? job_.generation(attempt.generation).stopped : attempt.last_exit;
   }
 
   Markup legend() const {

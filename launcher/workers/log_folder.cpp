@@ -92,8 +92,8 @@ fs::path LogFolder::make_temporary_root() const {
 }
 
 bool LogFolder::wants_logs() const {
-  return std::ranges::any_of(spec_.output.out_routes, &job::Route::to_file) ||
-         std::ranges::any_of(spec_.output.err_routes, &job::Route::to_file);
+  return std::ranges::any_of(spec_.output.out_routes, &job::Redirection::to_file) ||
+         std::ranges::any_of(spec_.output.err_routes, &job::Redirection::to_file);
 }
 
 }  // namespace idistrun::workers

@@ -16,18 +16,18 @@ using boost::system::error_code;
 
 // All others in a small job, and a cost that stays linear in a large one.
 constexpr int nodes_called = 8;
-constexpr std::chrono::seconds call_patience{10};
+constexpr std::chrono::seconds call_timeout{10};
 constexpr std::uint64_t scarce_shared_mebibytes = 256;
 
-job::Obstacle failed_check(const std::string& reason) {
+job::StartError failed_check(const std::string& reason) {
   return {idist::exit_codes::launcher_failure, "--check failed: " + reason};
 }
 
 }  // namespace
 
-Preflight::Preflight(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, job::Seat seat,
-                     events::Journal& journal, Done done)
-    : spec_(spec), seat_(std::move(seat)), journal_(journal), done_(std::move(done)), port_(executor) {}
+Preflight::Preflight(const boost::asio::any_io_executor& executor, const job::JobSpec& spec,
+                     job::RankAssignment assignment, events::Journal& journal, Done done)
+    : spec_(spec), assignment_(std::move(assignment)), journal_(journal), done_(std::move(done)), port_(executor) {}
 
 // The store's handlers need no owner of their own, since finish() closes it.
 void Preflight::run(const std::string& own_address) {
@@ -36,24 +36,24 @@ void Preflight::run(const std::string& own_address) {
   port_.open(endpoint.protocol());
   port_.bind(endpoint);
   port_.listen();
-  store_ = services::Client::connect(port_.get_executor(), seat_.store_address, seat_.store_port,
+  store_ = services::Client::connect(port_.get_executor(), assignment_.store_address, assignment_.store_port,
                                      [this](const std::string& reason) { finish(failed_check(reason)); });
-  store_->set(fmt::format("check/{}", seat_.node_rank),
+  store_->set(fmt::format("check/{}", assignment_.node_rank),
               fmt::format("{} {} {}", own_address, port_.local_endpoint().port(), spec_.hostname));
-  store_->barrier("check/listening", seat_.node_count, [this] {
-    const int count = unanswered_ = std::min(nodes_called, seat_.node_count - 1);
+  store_->barrier("check/listening", assignment_.node_count, [this] {
+    const int count = unanswered_ = std::min(nodes_called, assignment_.node_count - 1);
     if (count == 0) pass();
     for (int step = 1; step <= count; ++step) {
-      store_->get(fmt::format("check/{}", (seat_.node_rank + step) % seat_.node_count),
+      store_->get(fmt::format("check/{}", (assignment_.node_rank + step) % assignment_.node_count),
                   [this](const std::string& card) { call(card); });
     }
   });
 }
 
-void Preflight::finish(const std::optional<job::Obstacle>& obstacle) {
+void Preflight::finish(const std::optional<job::StartError>& start_error) {
   if (!done_) return;
   store_->close();
-  std::exchange(done_, nullptr)(obstacle);
+  std::exchange(done_, nullptr)(start_error);
 }
 
 void Preflight::report_resources() {
@@ -79,9 +79,9 @@ void Preflight::call(const std::string& card) {
   if (error) return finish(failed_check("another node's address is malformed"));
 
   const auto socket = std::make_shared<tcp::socket>(port_.get_executor());
-  const auto patience = std::make_shared<boost::asio::steady_timer>(port_.get_executor(), call_patience);
-  patience->async_wait([socket](error_code ignored) { socket->close(ignored); });
-  socket->async_connect(endpoint, [this, self = shared_from_this(), patience, words](error_code failure) {
+  const auto timeout = std::make_shared<boost::asio::steady_timer>(port_.get_executor(), call_timeout);
+  timeout->async_wait([socket](error_code ignored) { socket->close(ignored); });
+  socket->async_connect(endpoint, [this, self = shared_from_this(), timeout, words](error_code failure) {
     if (!done_) return;
     if (failure) {
       const std::string reason = failure == boost::asio::error::operation_aborted ? "no answer" : failure.message();
@@ -95,8 +95,8 @@ void Preflight::call(const std::string& card) {
 }
 
 void Preflight::pass() {
-  if (!reached_.empty()) journal_.inform(fmt::format("check: {} reaches {}", seat_.interface, reached_));
-  store_->barrier("check/passed", seat_.node_count, [this] { finish(std::nullopt); });
+  if (!reached_.empty()) journal_.inform(fmt::format("check: {} reaches {}", assignment_.interface, reached_));
+  store_->barrier("check/passed", assignment_.node_count, [this] { finish(std::nullopt); });
 }
 
 }  // namespace idistrun::workers

@@ -15,16 +15,16 @@ namespace idistrun::workers {
 // Gloo and NCCL connect nodes directly, on ports of their own. So each node opens such a port, and calls some others'.
 class Preflight : public std::enable_shared_from_this<Preflight> {
  public:
-  using Done = std::function<void(const std::optional<job::Obstacle>& obstacle)>;
+  using Done = std::function<void(const std::optional<job::StartError>& start_error)>;
 
   // `done` is called once, and not from inside run().
-  Preflight(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, job::Seat seat,
+  Preflight(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, job::RankAssignment assignment,
             events::Journal& journal, Done done);
 
   void run(const std::string& own_address);
 
   // Ends the check now, if it is still going on. The port stays open for slower nodes until this is destroyed.
-  void finish(const std::optional<job::Obstacle>& obstacle);
+  void finish(const std::optional<job::StartError>& start_error);
 
  private:
   void report_resources();
@@ -32,7 +32,7 @@ class Preflight : public std::enable_shared_from_this<Preflight> {
   void pass();
 
   const job::JobSpec& spec_;
-  job::Seat seat_;
+  job::RankAssignment assignment_;
   events::Journal& journal_;
   Done done_;
   boost::asio::ip::tcp::acceptor port_;

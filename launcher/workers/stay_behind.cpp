@@ -15,13 +15,13 @@
 
 namespace idistrun::workers {
 
-StayBehind::StayBehind(const job::JobSpec& spec, output::Outlets& outlets, events::Journal& journal,
+StayBehind::StayBehind(const job::JobSpec& spec, output::OutputSinks& sinks, events::Journal& journal,
                        std::vector<std::shared_ptr<output::Relay>> relays)
-    : spec_(spec), outlets_(outlets), relays_(std::move(relays)) {
+    : spec_(spec), sinks_(sinks), relays_(std::move(relays)) {
   for (const auto& relay : relays_) relay->hold();
   const std::string names = process::name_processes(process::descendants());
   if (names.empty()) return;
-  if (spec_.front && std::ranges::any_of(relays_, &output::Relay::is_open)) open_sequel();
+  if (spec_.control && std::ranges::any_of(relays_, &output::Relay::is_open)) open_sequel();
   journal.warn(fmt::format("left running: {}; {}--no-keep-descendants ends such processes with the job",
                            output::one_line(names), sequel_ ? "any more output goes to " + sequel_path_ + "; " : ""));
 }
@@ -38,12 +38,12 @@ void StayBehind::begin(int code) {
   has_begun_ = true;
   dup2(null_.get(), STDIN_FILENO);
   let_go();
-  for (const auto& relay : relays_) relay->resume([this] { outlets_.flush([this] { let_go(); }); });
+  for (const auto& relay : relays_) relay->resume([this] { sinks_.flush([this] { let_go(); }); });
   process::dismiss_guardian(code_);
 }
 
 void StayBehind::end() {
-  outlets_.flush([this] { std::exit(code_); });
+  sinks_.flush([this] { std::exit(code_); });
 }
 
 // Whoever reads our stdout or stderr waits for its end, so each is kept only while something can still write to it.
@@ -54,9 +54,9 @@ void StayBehind::let_go() {
     std::exit(code_);
   }
   for (const auto& [descriptor, console] :
-       {std::pair(STDOUT_FILENO, &outlets_.out()), std::pair(STDERR_FILENO, &outlets_.err())}) {
+       {std::pair(STDOUT_FILENO, &sinks_.out()), std::pair(STDERR_FILENO, &sinks_.err())}) {
     const auto writes_there = [&target = *console](const auto& relay) { return relay->writes_to(target); };
-    if (spec_.front || std::ranges::none_of(relays_, writes_there)) {
+    if (spec_.control || std::ranges::none_of(relays_, writes_there)) {
       dup2(sequel_ ? sequel_.get() : null_.get(), descriptor);
     }
   }

@@ -15,7 +15,7 @@ namespace idistrun::workers {
 class StayBehind {
  public:
   // Names what is left, and holds its streams, so that the job's own output can be flushed.
-  StayBehind(const job::JobSpec& spec, output::Outlets& outlets, events::Journal& journal,
+  StayBehind(const job::JobSpec& spec, output::OutputSinks& sinks, events::Journal& journal,
              std::vector<std::shared_ptr<output::Relay>> relays);
 
   // Once that is done. The guardian returns `code`, which tells of any lost output. Exits when the last of the streams
@@ -30,10 +30,10 @@ class StayBehind {
   void let_go();
 
   const job::JobSpec& spec_;
-  output::Outlets& outlets_;
+  output::OutputSinks& sinks_;
   std::vector<std::shared_ptr<output::Relay>> relays_;
   process::Descriptor null_ = process::open_null();
-  // ssh and srun return only when their streams end, so under a front this file takes the place of those.
+  // ssh and srun return only when their streams end, so under a remote launcher this file takes the place of those.
   process::Descriptor sequel_;
   std::string sequel_path_;
   bool has_begun_ = false;

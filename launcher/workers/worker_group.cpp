@@ -22,14 +22,14 @@ constexpr auto handler_period = 500ms;
 
 }  // namespace
 
-WorkerGroup::WorkerGroup(Site site, Handlers handlers)
+WorkerGroup::WorkerGroup(WorkerContext site, Handlers handlers)
     : site_(std::move(site)),
       handlers_(std::move(handlers)),
       logs_(site_.executor, site_.spec, site_.journal),
       alarm_(site_.executor, [this] { on_alarm(); }),
       handler_alarm_(site_.executor, [this] { pay_pause_signal(); }) {}
 
-void WorkerGroup::launch(const job::Seat& seat, const std::optional<job::Obstacle>& obstacle) {
+void WorkerGroup::launch(const job::RankAssignment& assignment, const std::optional<job::StartError>& start_error) {
   phase_ = Phase::running;
   evidence_ = {.host = site_.spec.hostname};
   stop_signal_ = 0;
@@ -39,11 +39,11 @@ void WorkerGroup::launch(const job::Seat& seat, const std::optional<job::Obstacl
   sent_pause_signal_ = is_suspended_ = false;
   oom_.emplace();
 
-  first_rank_ = seat.first_rank;
+  first_rank_ = assignment.first_rank;
   started_.clear();
-  if (obstacle) return end_startup({.obstacle = obstacle});
+  if (start_error) return end_startup({.start_error = start_error});
   const auto startup = startup_ = std::make_shared<Startup>(
-      site_, spawner_, seat,
+      site_, spawner_, assignment,
       Startup::Handlers{std::bind_front(&WorkerGroup::adopt, this), std::bind_front(&WorkerGroup::end_startup, this)});
   startup->begin(logs_);
 }
@@ -70,11 +70,11 @@ void WorkerGroup::end_startup(Startup::Result result) {
     };
     pmi_->start({.began = handlers_.began_mpi, .aborted = abort});
   }
-  if (result.obstacle) {
+  if (result.start_error) {
     report(
         diagnosis::examine({.rank = first_rank_ + std::min(static_cast<int>(started_.size()), site_.spec.workers - 1),
-                            .exit_code = result.obstacle->exit_code,
-                            .start_error = output::one_line(result.obstacle->text)}));
+                            .exit_code = result.start_error->exit_code,
+                            .start_error = output::one_line(result.start_error->text)}));
   }
   if (owes_pause_signal_) handler_alarm_.set(Clock::now() + handler_period);
   boost::asio::post(site_.executor, [this] { reap(); });
@@ -158,7 +158,7 @@ void WorkerGroup::suspend(bool is_suspended) {
 void WorkerGroup::abort() {
   is_stopping_ = true;
   cut_startup(SIGKILL);
-  process::kill_descendants(process::kill_patience);
+  process::kill_descendants(process::kill_timeout);
 }
 
 void WorkerGroup::signal_groups(int signal) const {

@@ -35,10 +35,10 @@ class WorkerGroup {
     std::function<void()> began_mpi;
   };
 
-  WorkerGroup(Site site, Handlers handlers);
+  WorkerGroup(WorkerContext site, Handlers handlers);
 
-  // With an `obstacle`, it fails at once for that reason.
-  void launch(const job::Seat& seat, const std::optional<job::Obstacle>& obstacle = std::nullopt);
+  // With an `start_error`, it fails at once for that reason.
+  void launch(const job::RankAssignment& assignment, const std::optional<job::StartError>& start_error = std::nullopt);
   // Each worker of the next generation gets SIGUSR1 once it has a handler.
   void repeat_pause_signal() { owes_pause_signal_ = true; }
   void stop(int signal, bool delivered);
@@ -101,7 +101,7 @@ class WorkerGroup {
   void close_services();
   void finish();
 
-  Site site_;
+  WorkerContext site_;
   Handlers handlers_;
   LogFolder logs_;
   process::Spawner spawner_;

@@ -168,7 +168,7 @@ void WorkerGroup::kill_all(bool after_grace) {
     if (after_grace) worker.seen.grace_missed = site_.spec.grace;
     kill(-pid, SIGKILL);
   }
-  alarm_.set(Clock::now() + process::kill_patience);
+  alarm_.set(Clock::now() + process::kill_timeout);
   advance();
 }
 

@@ -24,9 +24,9 @@ using process::explain_shortage;
 constexpr std::size_t batch_size = 16;
 constexpr std::chrono::milliseconds longest_turn{20};
 
-job::Obstacle explain_exec(const job::ProgramSpec& program, const std::error_code& error) {
+job::StartError explain_exec(const job::ProgramSpec& program, const std::error_code& error) {
   const auto cannot_run = [&](int code, const std::string& reason) {
-    return job::Obstacle{code, fmt::format("cannot run '{}': {}", program.executable, reason)};
+    return job::StartError{code, fmt::format("cannot run '{}': {}", program.executable, reason)};
   };
   if (error.value() == ENOEXEC) {
     return cannot_run(codes::cannot_run,
@@ -44,20 +44,20 @@ job::Obstacle explain_exec(const job::ProgramSpec& program, const std::error_cod
                                            : "the interpreter in its first line is missing: " + line);
 }
 
-std::filesystem::path rank_folder(const job::JobSpec& spec, const job::Seat& seat, int rank) {
-  const auto width = std::to_string(seat.world_size - 1).size();
+std::filesystem::path rank_folder(const job::JobSpec& spec, const job::RankAssignment& assignment, int rank) {
+  const auto width = std::to_string(assignment.world_size - 1).size();
   return std::filesystem::path(spec.output.rank_folder) / fmt::format("rank.{:0{}}", rank, width);
 }
 
-std::shared_ptr<services::PmiServer> make_pmi_server(const Site& site, const job::Seat& seat) {
-  services::PmiServer::Settings settings{.node_sizes = seat.node_sizes,
-                                         .node_rank = seat.node_rank,
+std::shared_ptr<services::PmiServer> make_pmi_server(const WorkerContext& site, const job::RankAssignment& assignment) {
+  services::PmiServer::Settings settings{.node_sizes = assignment.node_sizes,
+                                         .node_rank = assignment.node_rank,
                                          .random_name = machine::random_digits(16),
                                          .admits = [](auto& caller) { return net::is_owners(caller); }};
-  if (seat.launcher_serves_store) {
-    settings.connect = [&site, seat] {
+  if (assignment.launcher_serves_store) {
+    settings.connect = [&site, assignment] {
       const auto warn = [&journal = site.journal](const std::string& reason) { journal.warn("PMI " + reason); };
-      return services::Client::connect(site.executor, seat.store_address, seat.store_port, warn);
+      return services::Client::connect(site.executor, assignment.store_address, assignment.store_port, warn);
     };
   }
   return std::make_shared<services::PmiServer>(site.executor, std::move(settings));
@@ -68,14 +68,15 @@ std::shared_ptr<services::PmiServer> make_pmi_server(const Site& site, const job
 // Gives a worker all that it needs but its process.
 class Starter {
  public:
-  Starter(const Site& site, const job::Seat& seat, const std::optional<LogFolder::Attempt>& attempt)
-      : site_(site), spec_(site.spec), seat_(seat), attempt_(attempt) {
+  Starter(const WorkerContext& site, const job::RankAssignment& assignment,
+          const std::optional<LogFolder::Attempt>& attempt)
+      : site_(site), spec_(site.spec), assignment_(assignment), attempt_(attempt) {
     filtered_out_ = open_filtered("filtered_stdout.log", spec_.output.out_filters);
     filtered_err_ = open_filtered("filtered_stderr.log", spec_.output.err_filters);
   }
 
-  std::pair<StartedWorker, process::Batch::Order> prepare(int local_rank, services::PmiServer* pmi) {
-    StartedWorker worker{.rank = seat_.first_rank + local_rank};
+  std::pair<StartedWorker, process::Batch::SpawnRequest> prepare(int local_rank, services::PmiServer* pmi) {
+    StartedWorker worker{.rank = assignment_.first_rank + local_rank};
     if (attempt_) worker.error_file = file_of(local_rank, "error.json");
     output::Relay::Plan out_plan = plan(local_rank, Stream::out), err_plan = plan(local_rank, Stream::err);
     if (err_plan.file) worker.log = err_plan.file->name();
@@ -95,12 +96,12 @@ class Starter {
     if (spec_.serves_pmi) pmi->add(worker.rank, pmi_line.read_end.release());
     // Before the process, so that no failure can leave one running that nobody knows of.
     worker.out =
-        std::make_shared<output::Relay>(site_.executor, site_.outlets, std::move(out.read_end), std::move(out_plan));
+        std::make_shared<output::Relay>(site_.executor, site_.sinks, std::move(out.read_end), std::move(out_plan));
     worker.err =
-        std::make_shared<output::Relay>(site_.executor, site_.outlets, std::move(err.read_end), std::move(err_plan));
+        std::make_shared<output::Relay>(site_.executor, site_.sinks, std::move(err.read_end), std::move(err_plan));
     worker.out->start();
     worker.err->start();
-    process::Batch::Order order{std::move(command)};
+    process::Batch::SpawnRequest order{std::move(command)};
     for (process::Descriptor* end : {&in, &out.write_end, &err.write_end, &pmi_line.write_end}) {
       order.descriptors.push_back(std::move(*end));
     }
@@ -110,7 +111,7 @@ class Starter {
  private:
   bool takes_logs() const { return attempt_ && attempt_->takes_logs; }
   bool reads_stdin(int local_rank) const {
-    return spec_.output.stdin_rank == seat_.first_rank + local_rank ||
+    return spec_.output.stdin_rank == assignment_.first_rank + local_rank ||
            spec_.output.stdin_rank == job::OutputSpec::all_ranks;
   }
   std::string file_of(int local_rank, const char* name) const {
@@ -120,27 +121,28 @@ class Starter {
   std::shared_ptr<output::Destination> open_filtered(const char* name, const std::vector<std::string>& filters) const {
     if (filters.empty() || !takes_logs()) return nullptr;
     auto file = std::make_shared<output::Destination>(attempt_->path / name);
-    site_.outlets.files().write(file, {});
+    site_.sinks.files().write(file, {});
     return file;
   }
 
   std::shared_ptr<output::Destination> open_copy(int rank, const char* name) const {
     if (spec_.output.rank_folder.empty()) return nullptr;
-    const auto folder = rank_folder(spec_, seat_, rank);
+    const auto folder = rank_folder(spec_, assignment_, rank);
     using Mode = output::Destination::Mode;
-    return std::make_shared<output::Destination>(folder / name, seat_.generation == 0 ? Mode::replace : Mode::append);
+    return std::make_shared<output::Destination>(folder / name,
+                                                 assignment_.generation == 0 ? Mode::replace : Mode::append);
   }
 
   output::Relay::Plan plan(int local_rank, Stream stream) const {
     const bool out = stream == Stream::out;
-    const job::Route& route = spec_.output.route(local_rank, stream);
+    const job::Redirection& route = spec_.output.route(local_rank, stream);
     output::Relay::Plan plan{
         .prompts = reads_stdin(local_rank) && spec_.output.may_prompt && process::is_interactive(STDIN_FILENO),
-        .prefix = job::line_prefix(spec_, seat_, local_rank, stream),
-        .copy = open_copy(seat_.first_rank + local_rank, out ? "stdout" : "stderr"),
+        .prefix = job::line_prefix(spec_, assignment_, local_rank, stream),
+        .copy = open_copy(assignment_.first_rank + local_rank, out ? "stdout" : "stderr"),
         .stamps_time = spec_.output.stamps_time};
     if (route.to_console || (route.to_file && !takes_logs())) {
-      plan.console = out ? &site_.outlets.out() : &site_.outlets.err();
+      plan.console = out ? &site_.sinks.out() : &site_.sinks.err();
     }
     if (route.to_file && takes_logs()) {
       plan.file = std::make_shared<output::Destination>(file_of(local_rank, out ? "stdout.log" : "stderr.log"));
@@ -159,7 +161,7 @@ class Starter {
   }
 
   std::vector<std::string> environment(int local_rank, const std::string& error_file) const {
-    cli::Environment variables = job::worker_variables(spec_, seat_, local_rank, error_file);
+    cli::Environment variables = job::worker_variables(spec_, assignment_, local_rank, error_file);
     variables.insert(spec_.environment.begin(), spec_.environment.end());
     site_.python_hook.add_to(variables);
     std::vector<std::string> entries;
@@ -167,42 +169,43 @@ class Starter {
     return entries;
   }
 
-  const Site& site_;
+  const WorkerContext& site_;
   const job::JobSpec& spec_;
-  const job::Seat& seat_;
+  const job::RankAssignment& assignment_;
   const std::optional<LogFolder::Attempt>& attempt_;
   std::shared_ptr<output::Destination> filtered_out_;
   std::shared_ptr<output::Destination> filtered_err_;
 };
 
-Startup::Startup(const Site& site, process::Spawner& spawner, job::Seat seat, Handlers handlers)
-    : site_(site), spawner_(spawner), seat_(std::move(seat)), handlers_(std::move(handlers)) {}
+Startup::Startup(const WorkerContext& site, process::Spawner& spawner, job::RankAssignment assignment,
+                 Handlers handlers)
+    : site_(site), spawner_(spawner), assignment_(std::move(assignment)), handlers_(std::move(handlers)) {}
 
 Startup::~Startup() = default;
 
 void Startup::begin(LogFolder& logs) {
   const job::JobSpec& spec = site_.spec;
-  if (spec.serves_horovod && config::is_ipv6(seat_.store_address)) {
+  if (spec.serves_horovod && config::is_ipv6(assignment_.store_address)) {
     return end({{codes::launcher_failure, "Horovod needs IPv4; give node 0's IPv4 address in --master-addr"}});
   }
   const auto folder = std::make_shared<std::optional<LogFolder::Attempt>>();
-  const auto make_folders = [&logs, &spec, seat = seat_, folder] {
-    *folder = logs.open_attempt(seat.restarts);
+  const auto make_folders = [&logs, &spec, assignment = assignment_, folder] {
+    *folder = logs.open_attempt(assignment.restarts);
     for (int local_rank = 0; local_rank < spec.workers && !spec.output.rank_folder.empty(); ++local_rank) {
       std::error_code reported_by_the_writer;
-      std::filesystem::create_directories(rank_folder(spec, seat, seat.first_rank + local_rank),
+      std::filesystem::create_directories(rank_folder(spec, assignment, assignment.first_rank + local_rank),
                                           reported_by_the_writer);
     }
   };
   const auto start = [this, folder] {
-    const bool has_port = job::has_pmi_port(site_.spec, seat_);
-    if (has_port || site_.spec.serves_pmi) result_.pmi = make_pmi_server(site_, seat_);
-    if (has_port) seat_.pmi_port = result_.pmi->listen();
+    const bool has_port = job::has_pmi_port(site_.spec, assignment_);
+    if (has_port || site_.spec.serves_pmi) result_.pmi = make_pmi_server(site_, assignment_);
+    if (has_port) assignment_.pmi_port = result_.pmi->listen();
     folder_ = *folder;
-    starter_ = std::make_unique<Starter>(site_, seat_, folder_);
+    starter_ = std::make_unique<Starter>(site_, assignment_, folder_);
     start_batch();
   };
-  if (spec.program.obstacle) return end(spec.program.obstacle);
+  if (spec.program.start_error) return end(spec.program.start_error);
   attempt([&] { offload(make_folders, start); });
 }
 
@@ -227,10 +230,10 @@ void Startup::attempt(const std::function<void()>& step) {
 
 void Startup::start_batch() {
   if (prepared_ == site_.spec.workers) {
-    site_.input.start(seat_);
+    site_.input.start(assignment_);
     return end(std::nullopt);
   }
-  std::vector<process::Batch::Order> orders;
+  std::vector<process::Batch::SpawnRequest> orders;
   const auto turn_end = std::chrono::steady_clock::now() + longest_turn;
   do {
     auto [worker, order] = starter_->prepare(prepared_++, result_.pmi.get());
@@ -267,14 +270,14 @@ void Startup::cut_short() {
   is_complete ? attempt([this] { start_batch(); }) : end(std::nullopt);
 }
 
-void Startup::end(std::optional<job::Obstacle> obstacle) {
+void Startup::end(std::optional<job::StartError> start_error) {
   const auto alive = shared_from_this();
   has_ended_ = true;
   for (const StartedWorker& worker : awaited_) {
     worker.out->close();
     worker.err->close();
   }
-  result_.obstacle = std::move(obstacle);
+  result_.start_error = std::move(start_error);
   handlers_.ended(std::move(result_));
 }
 

@@ -20,10 +20,10 @@
 namespace idistrun::workers {
 
 // What stays the same from one generation to the next.
-struct Site {
+struct WorkerContext {
   boost::asio::any_io_executor executor;
   const job::JobSpec& spec;
-  output::Outlets& outlets;
+  output::OutputSinks& sinks;
   events::Journal& journal;
   rlimit open_files;  // as we inherited it
   preload::ForkServer& fork_server;
@@ -47,7 +47,7 @@ class Startup : public std::enable_shared_from_this<Startup> {
  public:
   struct Result {
     std::shared_ptr<services::PmiServer> pmi;
-    std::optional<job::Obstacle> obstacle;  // that stopped the next worker, and so all after it
+    std::optional<job::StartError> start_error;  // that stopped the next worker, and so all after it
   };
   // Either may be called from inside a call to it.
   struct Handlers {
@@ -55,7 +55,7 @@ class Startup : public std::enable_shared_from_this<Startup> {
     std::function<void(Result)> ended;                  // once, and last
   };
 
-  Startup(const Site& site, process::Spawner& spawner, job::Seat seat, Handlers handlers);
+  Startup(const WorkerContext& site, process::Spawner& spawner, job::RankAssignment assignment, Handlers handlers);
   ~Startup();
 
   void begin(LogFolder& logs);
@@ -71,11 +71,11 @@ class Startup : public std::enable_shared_from_this<Startup> {
   void attempt(const std::function<void()>& step);
   void start_batch();
   void adopt(bool is_last);
-  void end(std::optional<job::Obstacle> obstacle);
+  void end(std::optional<job::StartError> start_error);
 
-  const Site& site_;
+  const WorkerContext& site_;
   process::Spawner& spawner_;
-  job::Seat seat_;
+  job::RankAssignment assignment_;
   Handlers handlers_;
   std::optional<LogFolder::Attempt> folder_;
   std::unique_ptr<Starter> starter_;

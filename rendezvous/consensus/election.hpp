@@ -22,14 +22,14 @@ class Election {
   virtual void tick() = 0;
   virtual Time deadline() const = 0;
   virtual void end() {}
-  virtual std::optional<Ballot> vote(const Canvass& /*canvass*/) { return std::nullopt; }
+  virtual std::optional<VoteResponse> vote(const VoteRequest& /*vote request*/) { return std::nullopt; }
 
   // The port of an agent that it has led to refuses calls.
   virtual void note_refusal(const NodeId& /*id*/) {}
 
   // What it has come to. It goes on after a lead, which may be stale.
   std::optional<Contact> lead;
-  std::optional<Accession> won;
+  std::optional<ElectionResult> won;
   std::optional<std::string> dead_end;
   std::string status;
 
@@ -37,10 +37,10 @@ class Election {
   Context& context_;
 };
 
-// For an agent that has a charter.
-std::unique_ptr<Election> elect_by_council(Context& context);
+// For an agent that has a cluster state.
+std::unique_ptr<Election> elect_by_raft(Context& context);
 
-// `standing` is what the agent knows of a job that it has been part of.
-std::unique_ptr<Election> elect_by_registry(Context& context, std::optional<Standing> standing);
+// `job_state` is what the agent knows of a job that it has been part of.
+std::unique_ptr<Election> elect_by_registry(Context& context, std::optional<JobState> job_state);
 
 }  // namespace idistrun::membership

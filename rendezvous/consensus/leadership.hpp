@@ -1,7 +1,8 @@
-// A coordinator's right to decide, and the record that it leaves for a successor. The council or a registry keeps both.
+// A coordinator's right to decide, and the record that it leaves for a successor. The voter set or a registry keeps
+// both.
 //
-// With a council this is Raft's leader, for a log whose every entry is the whole charter: one change at a time, each
-// acknowledged by a majority, and a change of council through a charter that names both.
+// With a voter set this is Raft's leader, for a log whose every entry is the whole cluster state: one change at a time,
+// each acknowledged by a majority, and a change of voter set through a cluster state that names both.
 #pragma once
 
 #include <map>
@@ -16,34 +17,34 @@
 namespace idistrun::membership {
 
 // How an agent came to be coordinator.
-struct Accession {
-  Charter charter;  // its predecessor's last; with no council if there was none
+struct ElectionResult {
+  ClusterState cluster_state;  // its predecessor's last; with no voter set if there was none
   Time confirmed;
   Time vacated;              // when the workers that its predecessors allowed are sure to be gone
   std::int64_t version = 0;  // of the registry's entry, which is now its own
   std::string own_addresses;
-  bool is_newcomer = false;  // it has not been part of the job that the charter tells of
+  bool is_newcomer = false;  // it has not been part of the job that the cluster state tells of
 };
 
 inline std::string loss_of(const Contact& holder) { return holder.host + ", the coordinator, was lost"; }
 
-class Mandate {
+class Leadership {
  public:
-  Mandate(Context& context, const Accession& accession);
+  Leadership(Context& context, const ElectionResult& victory);
 
-  // `candidates` come best first. The council is the largest odd number of them, since a fourth adds no safety to
-  // three. With a registry the council has no vote, and only keeps watch.
-  void propose(const Standing& standing, std::vector<Contact> candidates);
+  // `candidates` come best first. The voter set is the largest odd number of them, since a fourth adds no safety to
+  // three. With a registry the voter set has no vote, and only keeps watch.
+  void propose(const JobState& job_state, std::vector<Contact> candidates);
   // Whether the last proposal will outlive this coordinator.
   bool is_settled() const;
-  // Who has yet to be sent the charter. Members without a vote use it only to find the council, and sending them each
-  // one would cost the square of their number when many come or go.
-  enum class Audience { nobody, council, everyone };
+  // Who has yet to be sent the cluster state. Members without a vote use it only to find the voter set, and sending
+  // them each one would cost the square of their number when many come or go.
+  enum class Audience { nobody, voters, everyone };
   Audience take_audience() { return std::exchange(audience_, Audience::nobody); }
-  const Charter& charter() const { return *context_.charter; }
+  const ClusterState& cluster_state() const { return *context_.cluster_state; }
 
   void acknowledge(const NodeId& id, int index);
-  void echo(const NodeId& id, Stamp stamp);
+  void echo(const NodeId& id, ClockReading stamp);
   void attend(const NodeId& id) { departed_.erase(id); }
   void depart(const NodeId& id);
   void on(const Exchanged& event);
@@ -60,11 +61,11 @@ class Mandate {
   Time confirmed() const;
   Time end() const;
   void advance();
-  void issue(const Standing& standing, std::vector<Contact> council, std::vector<Contact> former);
+  void issue(const JobState& job_state, std::vector<Contact> voters, std::vector<Contact> former);
 
   Context& context_;
-  Standing standing_;
-  std::vector<Contact> council_;
+  JobState job_state_;
+  std::vector<Contact> voters_;
   Audience audience_ = Audience::nobody;
   Time confirmed_;
   Time probation_end_;  // for a winner whose voters have gone over to a later one

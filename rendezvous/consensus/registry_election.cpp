@@ -15,8 +15,8 @@ constexpr Duration shortest_poll_gap{50};
 
 class RegistryElection : public Election {
  public:
-  RegistryElection(Context& context, std::optional<Standing> standing)
-      : Election(context), standing_(std::move(standing)), next_poll_(context.now) {
+  RegistryElection(Context& context, std::optional<JobState> job_state)
+      : Election(context), job_state_(std::move(job_state)), next_poll_(context.now) {
     status = "asking the registry for the coordinator";
   }
 
@@ -38,35 +38,36 @@ class RegistryElection : public Election {
   void note_refusal(const NodeId& id) override { refused_by_ = id; }
 
  private:
-  bool is_vacant() const { return !seen_->charter || seen_->charter->standing.is_over; }
+  bool is_vacant() const { return !seen_->cluster_state || seen_->cluster_state->job_state.is_over; }
 
   bool is_open() const {
     if (!seen_ || dead_end) return false;
     if (is_vacant()) return true;
-    const Charter& entry = *seen_->charter;
+    const ClusterState& entry = *seen_->cluster_state;
     const NodeId& holder = entry.holder.id;
-    if (holder == context_.id() || read_ >= context_.patience_end(changed_)) return true;
+    if (holder == context_.id() || read_ >= context_.lease_end(changed_)) return true;
     const bool is_gone = context_.is_gone(holder);
     if (!context_.is_elastic()) return is_gone || refused_by_ == holder;
-    // The council goes first, since it has watched every node, and so knows which others are gone too.
-    if (is_gone && (entry.standing.node_count == 0 || sits_on(entry.council, context_.id()))) return true;
+    // The voter set goes first, since it has watched every node, and so knows which others are gone too.
+    if (is_gone && (entry.job_state.node_count == 0 || sits_on(entry.voters, context_.id()))) return true;
     // A newcomer has watched nobody. But a holder that only seems to refuse, through a firewall, goes on writing.
-    return (is_gone || (!standing_ && refused_by_ == holder)) && read_ >= changed_ + context_.timing.doubt();
+    return (is_gone || (!job_state_ && refused_by_ == holder)) && read_ >= changed_ + context_.timing.doubt();
   }
 
-  Charter claim() const {
+  ClusterState claim() const {
     const Hello& own = context_.config.hello;
-    Charter charter{.job = standing_ && context_.charter ? context_.charter->job : own.id};
+    ClusterState cluster_state{.job = job_state_ && context_.cluster_state ? context_.cluster_state->job : own.id};
     if (!is_vacant()) {
-      charter = *seen_->charter;
-    } else if (standing_) {
-      charter.standing = *standing_;
+      cluster_state = *seen_->cluster_state;
+    } else if (job_state_) {
+      cluster_state.job_state = *job_state_;
     }
     // So that a successor's announcement names the coordinator that was lost.
-    if (!is_vacant() && charter.standing.node_count > 0) charter.standing.reason = loss_of(charter.holder);
-    charter.epoch = std::max(charter.epoch, context_.epoch) + 1;
-    charter.holder = {own.id, own.host, seen_->own_addresses, own.door};
-    return charter;
+    if (!is_vacant() && cluster_state.job_state.node_count > 0)
+      cluster_state.job_state.reason = loss_of(cluster_state.holder);
+    cluster_state.term = std::max(cluster_state.term, context_.term) + 1;
+    cluster_state.holder = {own.id, own.host, seen_->own_addresses, own.peer_port};
+    return cluster_state;
   }
 
   void on(const Exchanged& event) {
@@ -79,36 +80,38 @@ class RegistryElection : public Election {
       return;
     }
     if (event.replaced && claim_) {
-      context_.epoch = claim_->epoch;
-      won = {*claim_, asked, changed_ + context_.timing.vacated(), event.version, seen_->own_addresses, !standing_};
+      context_.term = claim_->term;
+      won = {*claim_, asked, changed_ + context_.timing.vacated(), event.version, seen_->own_addresses, !job_state_};
       return;
     }
     if (!seen_ || seen_->version != event.version) changed_ = context_.now;
     read_ = asked;
     seen_ = event;
-    const auto& charter = event.charter;
+    const auto& cluster_state = event.cluster_state;
     // After so long, the entry may have said that the job is over, and expired.
     const bool is_long_ago =
         context_.now > context_.lease_start + context_.config.join_timeout + context_.timing.vacated();
-    if (standing_ && (charter ? charter->standing.is_over || (context_.charter && charter->job != context_.charter->job)
-                              : is_long_ago)) {
+    if (job_state_ && (cluster_state ? cluster_state->job_state.is_over ||
+                                           (context_.cluster_state && cluster_state->job != context_.cluster_state->job)
+                                     : is_long_ago)) {
       dead_end = "the job has ended without this node";
-      if (charter && charter->standing.has_succeeded && context_.charter && charter->job == context_.charter->job) {
-        context_.succeeded = charter->standing.generation;
+      if (cluster_state && cluster_state->job_state.has_succeeded && context_.cluster_state &&
+          cluster_state->job == context_.cluster_state->job) {
+        context_.succeeded = cluster_state->job_state.generation;
       }
     } else if (is_open()) {
       next_poll_ = context_.now;
     } else {
-      lead = charter->holder;
+      lead = cluster_state->holder;
       status = fmt::format("the registry names {} as the coordinator, which does not answer at {}, port {}", lead->host,
                            lead->address.empty() ? "localhost" : lead->address, lead->port);
-      if (!standing_) context_.charter = charter;
+      if (!job_state_) context_.cluster_state = cluster_state;
     }
   }
 
-  std::optional<Standing> standing_;
+  std::optional<JobState> job_state_;
   std::optional<Exchanged> seen_;
-  std::optional<Charter> claim_;
+  std::optional<ClusterState> claim_;
   std::optional<Time> asked_;
   std::optional<NodeId> refused_by_;
   Time changed_;
@@ -119,8 +122,8 @@ class RegistryElection : public Election {
 
 }  // namespace
 
-std::unique_ptr<Election> elect_by_registry(Context& context, std::optional<Standing> standing) {
-  return std::make_unique<RegistryElection>(context, std::move(standing));
+std::unique_ptr<Election> elect_by_registry(Context& context, std::optional<JobState> job_state) {
+  return std::make_unique<RegistryElection>(context, std::move(job_state));
 }
 
 }  // namespace idistrun::membership

@@ -24,60 +24,62 @@ constexpr Duration longest_growth_wait = 5s;
 
 }  // namespace
 
-Coordinator::Coordinator(Context& context, const std::optional<Accession>& accession)
+Coordinator::Coordinator(Context& context, const std::optional<ElectionResult>& victory)
     : context_(context),
-      attendance_(context),
+      sessions_(context),
       roster_(context.config.hello),
-      standing_{.max_restarts = context.config.max_restarts, .serves_store = context.config.serves_store},
-      leftovers_(context),
+      job_state_{.max_restarts = context.config.max_restarts, .serves_store = context.config.serves_store},
+      stale_workers_(context),
       join_deadline_(context.began + context.config.join_timeout),
       earliest_start_(context.now + (context.is_elastic() && !context.config.has_registry ? founder_wait : 0ms)),
       next_status_(context.now + context.timing.beat()) {
-  if (!accession) return;
-  mandate_.emplace(context, *accession);
+  if (!victory) return;
+  leadership_.emplace(context, *victory);
   has_changed_ = true;
-  const Charter& last = accession->charter;
-  if (!context.is_elastic() || (context.config.has_registry && last.standing.generation == unstated)) return;
-  standing_ = last.standing;
-  for (const Witness& witness : last.standing.witnesses) {
-    if (witness.has_finished) note_finished({standing_.generation, witness.node_rank, standing_.node_count});
+  const ClusterState& last = victory->cluster_state;
+  if (!context.is_elastic() || (context.config.has_registry && last.job_state.generation == unstated)) return;
+  job_state_ = last.job_state;
+  for (const SampledNode& sampled_node : last.job_state.sampled_nodes) {
+    if (sampled_node.has_finished)
+      note_finished({job_state_.generation, sampled_node.node_rank, job_state_.node_count});
   }
   earliest_start_ = context.now + successor_wait;
-  if (!context.config.has_registry) electors_ = last.council;
-  electors_awaited_until_ = earliest_start_ + call_patience;
+  if (!context.config.has_registry) electors_ = last.voters;
+  electors_awaited_until_ = earliest_start_ + call_timeout;
   // A registry's entry may be all that is left of its job. That shows when a node of it turns up.
-  if (!accession->is_newcomer) begin();
-  for (int node_rank = 0; node_rank < standing_.node_count; ++node_rank) leftovers_.add(node_rank, accession->vacated);
+  if (!victory->is_newcomer) begin();
+  for (int node_rank = 0; node_rank < job_state_.node_count; ++node_rank)
+    stale_workers_.add(node_rank, victory->vacated);
 }
 
-void Coordinator::admit(LineId line, const Hello& hello, const Route& route) {
+void Coordinator::admit(ConnectionId connection, const Hello& hello, const Route& route) {
   // A node that has gone straight on to its next job searches again, and finds the port free.
-  if (phase_ == Phase::finished) return context_.hang_up(line);
+  if (phase_ == Phase::finished) return context_.hang_up(connection);
   if (!hello.job.empty() && !context_.config.has_registry) {
-    if (!mandate_ || hello.job != mandate_->charter().job) return context_.hang_up(line);
-    if (hello.epoch > context_.epoch) {
-      mandate_->lapse("an election has been called");
-      return context_.hang_up(line);
+    if (!leadership_ || hello.job != leadership_->cluster_state().job) return context_.hang_up(connection);
+    if (hello.term > context_.term) {
+      leadership_->lapse("an election has been called");
+      return context_.hang_up(connection);
     }
   }
-  if (const auto earlier = attendance_.peer_named(hello.id)) {
-    attendance_.dismiss(*earlier, "it had given the coordinator up", false);
+  if (const auto earlier = sessions_.peer_named(hello.id)) {
+    sessions_.dismiss(*earlier, "it had given the coordinator up", false);
     take_losses();
   }
   if (const auto objection = roster_.objection(hello, has_begun_); objection && hello.id != context_.id()) {
-    return refuse(line, *objection);
+    return refuse(connection, *objection);
   }
-  const PeerId peer = attendance_.open(line, hello, route);
+  const PeerId peer = sessions_.open(connection, hello, route);
   roster_.add(peer, hello, route);
   context_.assign(Joined{hello.host, hello.workers});
   has_changed_ = has_status_ = true;
-  if (mandate_) mandate_->attend(hello.id);
-  if (!has_begun_ && hello.tenure.generation != unstated) begin();
-  if (shares_charter()) attendance_.send(peer, charter_for(hello.id, mandate_->charter()));
-  if (has_begun_ && std::ssize(roster_.nodes()) >= standing_.other_nodes)
+  if (leadership_) leadership_->attend(hello.id);
+  if (!has_begun_ && hello.last_generation.generation != unstated) begin();
+  if (shares_cluster_state()) sessions_.send(peer, cluster_state_for(hello.id, leadership_->cluster_state()));
+  if (has_begun_ && std::ssize(roster_.nodes()) >= job_state_.other_nodes)
     earliest_start_ = std::min(earliest_start_, context_.now);
   if (hello.is_leaving) let_leave(peer);
-  if (hello.has_finished) note_finished(hello.tenure);
+  if (hello.has_finished) note_finished(hello.last_generation);
   if (!hello.is_working) note_ready(peer);
   had_pause_signal_ = had_pause_signal_ || hello.had_pause_signal;
   if (hello.wants_pause) on(peer, Notify{pause_signal});
@@ -89,60 +91,63 @@ void Coordinator::hold_back(const std::string& host) {
   held_until_ = context_.now + 3 * founder_wait;
 }
 
-void Coordinator::refuse(LineId line, const std::string& reason) {
-  context_.reply(line, Finish{.code = rendezvous_failure_code, .verdict = "refused: " + reason, .node_only = true});
+void Coordinator::refuse(ConnectionId connection, const std::string& reason) {
+  context_.reply(connection,
+                 Finish{.code = rendezvous_failure_code, .verdict = "refused: " + reason, .node_only = true});
   if (++refusals_ <= refusals_shown) context_.warn("refused a node: " + reason);
 }
 
-void Coordinator::note_finished(const Tenure& tenure) {
-  if (tenure.generation != standing_.generation) return;
-  finished_.insert(tenure.node_rank);
-  last_node_count_ = std::max(last_node_count_, tenure.node_count);
-  for (Witness& witness : standing_.witnesses) {
-    if (witness.node_rank == tenure.node_rank) witness.has_finished = has_changed_ = true;
+void Coordinator::note_finished(const LastGeneration& last_generation) {
+  if (last_generation.generation != job_state_.generation) return;
+  finished_.insert(last_generation.node_rank);
+  last_node_count_ = std::max(last_node_count_, last_generation.node_count);
+  for (SampledNode& sampled_node : job_state_.sampled_nodes) {
+    if (sampled_node.node_rank == last_generation.node_rank) sampled_node.has_finished = has_changed_ = true;
   }
 }
 
 void Coordinator::note_ready(PeerId peer) {
   if (roster_.nodes().at(peer).state == State::busy) roster_.set(peer, State::ready);
   const Roster::Node& node = roster_.nodes().at(peer);
-  if (node.tenure.generation == standing_.generation) leftovers_.clear(node.tenure.node_rank);
+  if (node.last_generation.generation == job_state_.generation) stale_workers_.clear(node.last_generation.node_rank);
   // It may never have heard of its place.
-  for (const Witness& witness : standing_.witnesses) {
-    if (witness.contact.id == node.hello.id) leftovers_.clear(witness.node_rank);
+  for (const SampledNode& sampled_node : job_state_.sampled_nodes) {
+    if (sampled_node.contact.id == node.hello.id) stale_workers_.clear(sampled_node.node_rank);
   }
   has_changed_ = has_status_ = true;
   if (phase_ == Phase::gathering || node.state == State::leaving) return;
-  attendance_.send(peer, news_for_spares());
+  sessions_.send(peer, news_for_spares());
   const Duration wait = roster_.is_full() ? 0s : std::min(context_.config.last_call, longest_growth_wait);
   growth_at_ = std::min(growth_at_, context_.now + wait);
 }
 
 bool Coordinator::take(const Event& event) {
   if (const auto* received = std::get_if<Received>(&event)) {
-    const auto peer = attendance_.peer_on(received->line);
+    const auto peer = sessions_.peer_on(received->connection);
     if (peer) hear(*peer, received->message);
     return peer.has_value();
   }
-  if (const auto* closed = std::get_if<Closed>(&event); closed && attendance_.peer_on(closed->line)) {
-    attendance_.on(*closed, has_begun_);
-  } else if (const auto* answered = std::get_if<Answered>(&event); answered && attendance_.is_probe(answered->line)) {
-    attendance_.on(*answered);
-  } else if (const auto* failed = std::get_if<Unanswered>(&event); failed && attendance_.is_probe(failed->line)) {
-    attendance_.on(*failed);
-  } else if (const auto* exchanged = std::get_if<Exchanged>(&event); exchanged && mandate_) {
-    mandate_->on(*exchanged);
+  if (const auto* closed = std::get_if<Closed>(&event); closed && sessions_.peer_on(closed->connection)) {
+    sessions_.on(*closed, has_begun_);
+  } else if (const auto* answered = std::get_if<Answered>(&event);
+             answered && sessions_.is_probe(answered->connection)) {
+    sessions_.on(*answered);
+  } else if (const auto* failed = std::get_if<Unanswered>(&event); failed && sessions_.is_probe(failed->connection)) {
+    sessions_.on(*failed);
+  } else if (const auto* exchanged = std::get_if<Exchanged>(&event); exchanged && leadership_) {
+    leadership_->on(*exchanged);
   } else {
-    return leftovers_.take(event);
+    return stale_workers_.take(event);
   }
   return true;
 }
 
 void Coordinator::hear(PeerId peer, const Message& message) {
   const NodeId& id = roster_.nodes().at(peer).hello.id;
-  if (const auto* ping = std::get_if<Ping>(&message); ping && mandate_) mandate_->echo(id, ping->echo);
-  if (const auto* seen = std::get_if<Acknowledge>(&message); seen && mandate_) mandate_->acknowledge(id, seen->index);
-  attendance_.hear(peer, message, mandate_ && context_.is_elastic() ? mandate_->age() : 0s);
+  if (const auto* ping = std::get_if<Ping>(&message); ping && leadership_) leadership_->echo(id, ping->echo);
+  if (const auto* seen = std::get_if<Acknowledge>(&message); seen && leadership_)
+    leadership_->acknowledge(id, seen->index);
+  sessions_.hear(peer, message, leadership_ && context_.is_elastic() ? leadership_->age() : 0s);
   if (phase_ == Phase::finished) return;
   std::visit(
       [&](const auto& each) {
@@ -152,7 +157,7 @@ void Coordinator::hear(PeerId peer, const Message& message) {
 }
 
 void Coordinator::on(PeerId peer, const Failed& message) {
-  if (message.generation != standing_.generation || phase_ == Phase::recording || !generation_.is_busy(peer)) return;
+  if (message.generation != job_state_.generation || phase_ == Phase::recording || !generation_.is_busy(peer)) return;
   generation_.note_failure(peer);
   if (phase_ != Phase::running) return;
   if (message.certain) {
@@ -164,11 +169,11 @@ void Coordinator::on(PeerId peer, const Failed& message) {
 }
 
 void Coordinator::on(PeerId peer, const Done& message) {
-  const Tenure& tenure = roster_.nodes().at(peer).tenure;
-  if (message.has_finished && message.generation == tenure.generation) note_finished(tenure);
+  const LastGeneration& last_generation = roster_.nodes().at(peer).last_generation;
+  if (message.has_finished && message.generation == last_generation.generation) note_finished(last_generation);
   if (!generation_.has(peer)) return message.lingers ? void() : note_ready(peer);
-  if (message.generation == standing_.generation) generation_.end_lingering(peer);
-  if (message.generation == standing_.generation && phase_ != Phase::recording && generation_.is_busy(peer)) {
+  if (message.generation == job_state_.generation) generation_.end_lingering(peer);
+  if (message.generation == job_state_.generation && phase_ != Phase::recording && generation_.is_busy(peer)) {
     generation_.note_end(peer, message.evidence);
     if (message.lingers) generation_.note_lingering(peer);
   }
@@ -190,7 +195,7 @@ void Coordinator::on(PeerId peer, const Interrupt& message) {
   const bool insists =
       message.signal == SIGKILL || (message.signal == SIGINT && context_.now - interrupted_at_ > SignalMerger::window);
   if (insists && !std::exchange(has_killed_, true)) {
-    attendance_.hurry();
+    sessions_.hurry();
     stop(SIGKILL, message.delivered);
   } else if (first) {
     stop(message.signal, message.delivered);
@@ -223,28 +228,29 @@ void Coordinator::on(PeerId peer, const Notify& message) {
     if (!std::exchange(had_pause_signal_, true)) saving_end_ = context_.now + saving_time;
     is_pausing_ = is_pausing_ || phase_ != Phase::running || generation_.has_failures();
   }
-  if (!message.delivered && signals_.is_new(message.signal, peer, context_.now)) attendance_.broadcast(message);
+  if (!message.delivered && signals_.is_new(message.signal, peer, context_.now)) sessions_.broadcast(message);
 }
 
 void Coordinator::on(PeerId peer, const Note& message) {
-  if (message.generation != standing_.generation || !generation_.has(peer)) return;
+  if (message.generation != job_state_.generation || !generation_.has(peer)) return;
   const auto& nodes = generation_.by_node_rank();
   const auto [first, last] =
       message.to == Note::everyone ? std::pair(nodes.begin(), nodes.end()) : nodes.equal_range(message.to);
-  for (auto node = first; node != last; ++node) attendance_.send(node->second, message);
+  for (auto node = first; node != last; ++node) sessions_.send(node->second, message);
 }
 
 void Coordinator::take_losses() {
-  for (const Attendance::Loss& loss : attendance_.take_losses()) lose(loss);
+  for (const ServerSessions::Loss& loss : sessions_.take_losses()) lose(loss);
 }
 
-void Coordinator::lose(const Attendance::Loss& loss) {
+void Coordinator::lose(const ServerSessions::Loss& loss) {
   const auto& [peer, how, vacated] = loss;
   const std::string host = roster_.host(peer);
-  if (mandate_ && phase_ != Phase::finished) mandate_->depart(roster_.nodes().at(peer).hello.id);
+  if (leadership_ && phase_ != Phase::finished) leadership_->depart(roster_.nodes().at(peer).hello.id);
   // An agent that was given up may be back with its workers still stopping, and then be gone for certain.
-  const Tenure tenure = roster_.nodes().at(peer).tenure;
-  if (tenure.generation == standing_.generation && vacated <= context_.now) leftovers_.clear(tenure.node_rank);
+  const LastGeneration last_generation = roster_.nodes().at(peer).last_generation;
+  if (last_generation.generation == job_state_.generation && vacated <= context_.now)
+    stale_workers_.clear(last_generation.node_rank);
   const bool was_leaving = roster_.nodes().at(peer).state == State::leaving;
   roster_.remove(peer);
   leavers_.erase(peer);
@@ -255,7 +261,7 @@ void Coordinator::lose(const Attendance::Loss& loss) {
     generation_ = {};
   }
   if (generation_.end_lingering(peer) && context_.is_elastic()) {
-    leftovers_.add(generation_.seats().at(peer).start.place.node_rank, vacated);
+    stale_workers_.add(generation_.participations().at(peer).start.place.node_rank, vacated);
   }
   if (!generation_.is_busy(peer)) {
     // If its workers have finished, the others may finish too.
@@ -263,9 +269,9 @@ void Coordinator::lose(const Attendance::Loss& loss) {
     return context_.warn(has_begun_ ? fmt::format("{}, which had no workers, was lost: {}", host, how)
                                     : fmt::format("{} left before the job started: {}", host, how));
   }
-  const Place& place = generation_.seats().at(peer).start.place;
+  const NodeAssignment& place = generation_.participations().at(peer).start.place;
   ending_.lost.push_back({place, how});
-  if (context_.is_elastic()) leftovers_.add(place.node_rank, vacated);
+  if (context_.is_elastic()) stale_workers_.add(place.node_rank, vacated);
   generation_.note_end(peer, std::nullopt);
   if (phase_ == Phase::running) stop(SIGTERM, false);
 }
@@ -281,31 +287,32 @@ void Coordinator::tell_of_wait() {
   has_status_ = false;
   next_status_ = context_.now + context_.timing.beat();
   std::string status = roster_.status();
-  if (!leftovers_.is_empty()) {
+  if (!stale_workers_.is_empty()) {
     status += fmt::format("; node {} of the last generation is out of touch, and its workers get time to stop",
-                          leftovers_.first());
+                          stale_workers_.first());
   }
   if (context_.now < held_until_)
     status += fmt::format("; {} has this job running, and looks for its coordinator", held_by_);
   const auto left = std::chrono::ceil<Duration>(std::max(join_deadline_, context_.now) - context_.now);
-  attendance_.broadcast(
+  sessions_.broadcast(
       Waiting{status, has_begun_ ? Waiting::For::next_generation : Waiting::For::first_generation, left});
 }
 
 std::optional<std::string> Coordinator::lapse() const {
   // A job that keeps its size needs the registry only to meet.
-  if (!mandate_ || phase_ == Phase::finished || (has_begun_ && !context_.is_elastic())) return std::nullopt;
-  return mandate_->lapse();
+  if (!leadership_ || phase_ == Phase::finished || (has_begun_ && !context_.is_elastic())) return std::nullopt;
+  return leadership_->lapse();
 }
 
 bool Coordinator::is_done() const {
-  if (phase_ != Phase::finished || !attendance_.is_empty()) return false;
-  return !context_.config.has_registry || mandate_->is_settled() || mandate_->lapse() || context_.now >= farewell_end_;
+  if (phase_ != Phase::finished || !sessions_.is_empty()) return false;
+  return !context_.config.has_registry || leadership_->is_settled() || leadership_->lapse() ||
+         context_.now >= farewell_end_;
 }
 
 void Coordinator::end(const Goodbye& goodbye) {
-  attendance_.end(goodbye);
-  leftovers_.end();
+  sessions_.end(goodbye);
+  stale_workers_.end();
 }
 
 }  // namespace idistrun::membership

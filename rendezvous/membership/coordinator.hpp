@@ -33,10 +33,10 @@ inline constexpr int failures_until_swapped = 2;
 class Coordinator {
  public:
   // Without an accession it founds a job.
-  Coordinator(Context& context, const std::optional<Accession>& accession);
+  Coordinator(Context& context, const std::optional<ElectionResult>& victory);
 
-  void admit(LineId line, const Hello& hello, const Route& route);
-  void resume(LineId line, const Resume& message) { attendance_.resume(line, message); }
+  void admit(ConnectionId connection, const Hello& hello, const Route& route);
+  void resume(ConnectionId connection, const Resume& message) { sessions_.resume(connection, message); }
   // A node on `host` says that this job has started elsewhere, and has no coordinator for now.
   void hold_back(const std::string& host);
   // Returns whether the event was its own.
@@ -45,7 +45,7 @@ class Coordinator {
   void advance();
   Time deadline() const;
   // As the last word before end().
-  void announce(const Merge& merge) { attendance_.broadcast(merge); }
+  void announce(const Merge& merge) { sessions_.broadcast(merge); }
   void end(const Goodbye& goodbye);
 
   bool has_begun() const { return has_begun_; }
@@ -66,12 +66,12 @@ class Coordinator {
   void on(PeerId peer, const Interrupt& message);
   void on(PeerId peer, const Notify& message);
   void on(PeerId peer, const Note& message);
-  void refuse(LineId line, const std::string& reason);
+  void refuse(ConnectionId connection, const std::string& reason);
   void note_ready(PeerId peer);
-  void note_finished(const Tenure& tenure);
+  void note_finished(const LastGeneration& last_generation);
   bool let_leave(PeerId peer);
   void take_losses();
-  void lose(const Attendance::Loss& loss);
+  void lose(const ServerSessions::Loss& loss);
   void tell_of_wait();
   Waiting news_for_spares() const;
 
@@ -79,10 +79,10 @@ class Coordinator {
   void gather();
   void pause();
   Time gathering_end() const;
-  Standing next_standing() const;
+  JobState next_job_state() const;
   void record();
-  bool shares_charter() const;
-  void publish_charter();
+  bool shares_cluster_state() const;
+  void publish_cluster_state();
   bool awaits_voter() const;
   void release_leavers();
   void start_generation();
@@ -96,9 +96,9 @@ class Coordinator {
   bool may_regroup() const;
 
   Context& context_;
-  Attendance attendance_;
+  ServerSessions sessions_;
   Roster roster_;
-  std::optional<Mandate> mandate_;
+  std::optional<Leadership> leadership_;
   SignalMerger signals_;
   Phase phase_ = Phase::gathering;
   bool has_begun_ = false;
@@ -107,15 +107,15 @@ class Coordinator {
   int refusals_ = 0;
   std::string held_by_;
 
-  Standing standing_;
+  JobState job_state_;
   bool is_regrouping_ = false;
   bool had_pause_signal_ = false;
   bool is_pausing_ = false;  // no generation may follow
-  Leftovers leftovers_;
+  StaleWorkers stale_workers_;
   // The node ranks whose workers have succeeded in the last generation, and how many it had.
   std::set<int> finished_;
   int last_node_count_ = 0;
-  std::vector<Contact> electors_;   // the council that it has inherited
+  std::vector<Contact> electors_;   // the voter set that it has inherited
   std::set<PeerId> leavers_;        // that have not been released
   bool holds_all_leavers_ = false;  // until the generation has stopped
 

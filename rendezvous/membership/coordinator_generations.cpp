@@ -12,10 +12,10 @@ namespace idistrun::membership {
 using State = Roster::State;
 
 void Coordinator::advance() {
-  for (const NodeId& id : std::exchange(context_.deaths, {})) attendance_.note_gone(id);
-  attendance_.tick();
+  for (const NodeId& id : std::exchange(context_.deaths, {})) sessions_.note_gone(id);
+  sessions_.tick();
   take_losses();
-  if (mandate_) mandate_->tick();
+  if (leadership_) leadership_->tick();
   if (lapse()) return;
   if (context_.now >= culprit_deadline_) stop(SIGTERM, false);
   if (phase_ == Phase::running && context_.now >= growth_at_) consider_growth();
@@ -23,21 +23,21 @@ void Coordinator::advance() {
   if (is_pausing_) pause();
   if (phase_ == Phase::gathering && !is_pausing_) gather();
   if (phase_ == Phase::finished && context_.config.has_registry) close_entry();
-  if (mandate_) record();
+  if (leadership_) record();
 
-  const bool is_settled = !context_.is_elastic() || !mandate_ || mandate_->is_settled();
+  const bool is_settled = !context_.is_elastic() || !leadership_ || leadership_->is_settled();
   if (phase_ == Phase::recording && is_settled) start_generation();
-  // Not before the council can do without them.
+  // Not before the voter set can do without them.
   if (phase_ != Phase::finished && is_settled && !has_changed_ && !awaits_voter()) release_leavers();
-  if (mandate_) mandate_->tick();
+  if (leadership_) leadership_->tick();
 }
 
-// One that won an earlier round takes a while to give up its office. It then asks the old council for the way here.
+// One that won an earlier round takes a while to give up its office. It then asks the old voter set for the way here.
 bool Coordinator::awaits_voter() const {
   return context_.now < electors_awaited_until_ &&
          std::ranges::any_of(
              electors_,
-             [&](const Contact& each) { return !attendance_.peer_named(each.id) && !context_.is_gone(each.id); });
+             [&](const Contact& each) { return !sessions_.peer_named(each.id) && !context_.is_gone(each.id); });
 }
 
 // While the job stops they stay, since the TERM may be on its way to all nodes, and they are owed the verdict then.
@@ -48,13 +48,13 @@ void Coordinator::release_leavers() {
     const bool is_held =
         peer == local_peer || generation_.is_busy(peer) || (phase_ == Phase::stopping && generation_.has(peer));
     if (is_held && phase_ != Phase::gathering) return false;
-    attendance_.send(peer, Released{});
+    sessions_.send(peer, Released{});
     return true;
   });
 }
 
 Time Coordinator::deadline() const {
-  Time earliest = std::min({attendance_.deadline(), culprit_deadline_, mandate_ ? mandate_->deadline() : never});
+  Time earliest = std::min({sessions_.deadline(), culprit_deadline_, leadership_ ? leadership_->deadline() : never});
   if (phase_ == Phase::finished && farewell_end_ > context_.now) earliest = std::min(earliest, farewell_end_);
   if (phase_ == Phase::running) earliest = std::min(earliest, growth_at_);
   if (phase_ != Phase::gathering) return earliest;
@@ -62,7 +62,7 @@ Time Coordinator::deadline() const {
   if (has_status_) earliest = std::min(earliest, next_status_);
   if (earliest_start_ > context_.now) earliest = std::min(earliest, earliest_start_);
   // These are looked at with each beat, however many nodes they concern.
-  if (!leftovers_.is_empty() || context_.now < held_until_)
+  if (!stale_workers_.is_empty() || context_.now < held_until_)
     return std::min(earliest, context_.now + context_.timing.beat());
   const Time end = gathering_end();
   if (end > context_.now) return std::min(earliest, end);
@@ -72,9 +72,9 @@ Time Coordinator::deadline() const {
 void Coordinator::begin() {
   has_begun_ = is_regrouping_ = true;
   join_deadline_ = context_.now + context_.config.join_timeout;
-  if (mandate_ || !context_.is_elastic()) return;
-  context_.epoch = 1;
-  mandate_.emplace(context_, Accession{.charter = {.standing = standing_}, .confirmed = context_.now});
+  if (leadership_ || !context_.is_elastic()) return;
+  context_.term = 1;
+  leadership_.emplace(context_, ElectionResult{.cluster_state = {.job_state = job_state_}, .confirmed = context_.now});
 }
 
 Time Coordinator::gathering_end() const {
@@ -85,11 +85,11 @@ void Coordinator::gather() {
   const Time now = context_.now;
   // A node was lost, or the coordinator, but only after its workers were done.
   if (has_begun_ && last_node_count_ > 0 && std::ssize(finished_) == last_node_count_) {
-    return finish(context_.config.judge({.restarts = standing_.restarts}).finish);
+    return finish(context_.config.judge({.restarts = job_state_.restarts}).finish);
   }
-  leftovers_.look(standing_.witnesses);
-  if (!has_begun_ && !leftovers_.is_empty()) leftovers_.look_for_survivors(standing_.witnesses);
-  if (leftovers_.is_empty() && std::exchange(standing_.node_count, 0) > 0) has_changed_ = has_status_ = true;
+  stale_workers_.look(job_state_.sampled_nodes);
+  if (!has_begun_ && !stale_workers_.is_empty()) stale_workers_.look_for_survivors(job_state_.sampled_nodes);
+  if (stale_workers_.is_empty() && std::exchange(job_state_.node_count, 0) > 0) has_changed_ = has_status_ = true;
   const auto own = roster_.nodes().find(local_peer);
   if (own == roster_.nodes().end() || own->second.state == State::leaving) return tell_of_wait();
 
@@ -99,19 +99,20 @@ void Coordinator::gather() {
   if (suffices) last_call_end_ = std::min(last_call_end_, now + (has_begun_ ? Duration() : context_.config.last_call));
   const bool is_due =
       now >= gathering_end() || (suffices && roster_.is_full() && (has_begun_ || now >= earliest_start_));
-  if (!is_due || !leftovers_.is_empty() || now < held_until_) return tell_of_wait();
+  if (!is_due || !stale_workers_.is_empty() || now < held_until_) return tell_of_wait();
 
   const std::vector<PeerId> chosen = roster_.choose();
   if (suffices && roster_.suffices(roster_.size_of(chosen))) {
     if (!has_begun_) {
-      standing_ = {.max_restarts = context_.config.max_restarts, .serves_store = context_.config.serves_store};
+      job_state_ = {.max_restarts = context_.config.max_restarts, .serves_store = context_.config.serves_store};
       finished_.clear();
       begin();
       is_regrouping_ = false;
     }
     for (const PeerId peer : chosen) {
       const Roster::Node& node = roster_.nodes().at(peer);
-      standing_.generation = std::max({standing_.generation, node.tenure.generation, node.hello.twin_generation});
+      job_state_.generation =
+          std::max({job_state_.generation, node.last_generation.generation, node.hello.twin_generation});
     }
     generation_ = Generation(roster_.assign(chosen));
     phase_ = Phase::recording;
@@ -120,7 +121,7 @@ void Coordinator::gather() {
     tell_of_wait();
   } else if (has_begun_) {
     finish({rendezvous_failure_code, fmt::format("root cause: {}\ntoo few nodes were left, and no more came: {}",
-                                                 standing_.reason, roster_.status())});
+                                                 job_state_.reason, roster_.status())});
   } else {
     finish({rendezvous_failure_code, "rendezvous timed out: " + roster_.status()});
   }
@@ -130,104 +131,105 @@ void Coordinator::pause() {
   // A successor first lets the other nodes find it, so that they hear the result.
   const bool has_gathered = phase_ == Phase::gathering && (!has_begun_ || context_.now >= earliest_start_);
   if (!has_gathered && phase_ != Phase::recording) return;
-  if (standing_.generation == unstated) return finish(pause_result("before the job started", roster_.status()));
+  if (job_state_.generation == unstated) return finish(pause_result("before the job started", roster_.status()));
   finish(pause_result(is_regrouping_ ? "before a regrouping" : "before a restart",
                       ending_.evidence.empty() && ending_.lost.empty() ? "the job had lost its coordinator"
-                                                                       : "before that, " + standing_.reason));
+                                                                       : "before that, " + job_state_.reason));
 }
 
-Standing Coordinator::next_standing() const {
-  constexpr std::size_t witness_limit = 32;
-  Standing next = standing_;
+JobState Coordinator::next_job_state() const {
+  constexpr std::size_t sampled_node_limit = 32;
+  JobState next = job_state_;
   ++next.generation;
-  next.node_count = static_cast<int>(generation_.seats().size());
+  next.node_count = static_cast<int>(generation_.participations().size());
   next.regroupings += is_regrouping_ ? 1 : 0;
-  next.witnesses.clear();
-  for (const auto& [peer, seat] : generation_.seats()) {
-    if (next.witnesses.size() == witness_limit) break;
-    next.witnesses.push_back({roster_.contact(peer), seat.start.place.node_rank});
+  next.sampled_nodes.clear();
+  for (const auto& [peer, participation] : generation_.participations()) {
+    if (next.sampled_nodes.size() == sampled_node_limit) break;
+    next.sampled_nodes.push_back({roster_.contact(peer), participation.start.place.node_rank});
   }
   return next;
 }
 
 void Coordinator::record() {
   const auto own = roster_.nodes().find(local_peer);
-  // Until then its inherited council is all that stands for the nodes that have yet to find it.
+  // Until then its inherited voter set is all that stands for the nodes that have yet to find it.
   const bool has_gathered =
       own != roster_.nodes().end() && (phase_ != Phase::gathering || context_.now >= earliest_start_);
   if ((has_gathered || phase_ == Phase::finished) && std::exchange(has_changed_, false)) {
-    Standing standing = phase_ == Phase::recording ? next_standing() : standing_;
+    JobState job_state = phase_ == Phase::recording ? next_job_state() : job_state_;
     const int others =
         static_cast<int>(roster_.nodes().size() - leavers_.size()) - (leavers_.contains(local_peer) ? 0 : 1);
-    standing.other_nodes = std::clamp(others, 0, context_.config.hello.bounds.max_nodes);
+    job_state.other_nodes = std::clamp(others, 0, context_.config.hello.bounds.max_nodes);
     // This machine may have had no known address when the generation started.
-    for (Witness& witness : standing.witnesses) {
-      Contact& contact = witness.contact;
+    for (SampledNode& sampled_node : job_state.sampled_nodes) {
+      Contact& contact = sampled_node.contact;
       if (!contact.address.empty() || contact.host != context_.config.hello.host) continue;
       if (own != roster_.nodes().end()) contact.address = roster_.contact(local_peer).address;
-      if (contact.address.empty()) contact.address = mandate_->charter().holder.address;
+      if (contact.address.empty()) contact.address = leadership_->cluster_state().holder.address;
     }
-    // By age, so that the council changes only when it loses a member or has room.
+    // By age, so that the voter set changes only when it loses a member or has room.
     std::vector<Contact> candidates;
     for (const auto& [peer, node] : roster_.nodes()) {
-      if (candidates.size() == council_limit || !shares_charter()) break;
+      if (candidates.size() == voter_limit || !shares_cluster_state()) break;
       if (node.state != State::leaving) candidates.push_back(roster_.contact(peer));
     }
-    mandate_->propose(standing, std::move(candidates));
+    leadership_->propose(job_state, std::move(candidates));
   }
-  publish_charter();
+  publish_cluster_state();
 }
 
-// A member takes a charter to mean that the job has begun.
-bool Coordinator::shares_charter() const { return mandate_ && has_begun_ && context_.is_elastic(); }
+// A member takes a cluster state to mean that the job has begun.
+bool Coordinator::shares_cluster_state() const { return leadership_ && has_begun_ && context_.is_elastic(); }
 
-void Coordinator::publish_charter() {
-  if (!shares_charter()) return;
-  const Mandate::Audience audience = mandate_->take_audience();
-  const Charter& charter = mandate_->charter();
-  if (audience == Mandate::Audience::everyone) {
-    for (const auto& [peer, node] : roster_.nodes()) attendance_.send(peer, charter_for(node.hello.id, charter));
-  } else if (audience == Mandate::Audience::council) {
-    for (const Contact& voter : charter.council) {
-      if (const auto peer = attendance_.peer_named(voter.id)) attendance_.send(*peer, charter);
+void Coordinator::publish_cluster_state() {
+  if (!shares_cluster_state()) return;
+  const Leadership::Audience audience = leadership_->take_audience();
+  const ClusterState& cluster_state = leadership_->cluster_state();
+  if (audience == Leadership::Audience::everyone) {
+    for (const auto& [peer, node] : roster_.nodes())
+      sessions_.send(peer, cluster_state_for(node.hello.id, cluster_state));
+  } else if (audience == Leadership::Audience::voters) {
+    for (const Contact& voter : cluster_state.voters) {
+      if (const auto peer = sessions_.peer_named(voter.id)) sessions_.send(*peer, cluster_state);
     }
   }
 }
 
 void Coordinator::start_generation() {
   phase_ = Phase::running;
-  standing_ = next_standing();
-  leftovers_.end();
+  job_state_ = next_job_state();
+  stale_workers_.end();
   finished_.clear();
   last_node_count_ = 0;
-  ending_ = {.restarts = standing_.restarts};
+  ending_ = {.restarts = job_state_.restarts};
   has_certain_failure_ = has_killed_ = holds_all_leavers_ = false;
   regroup_reason_.reset();
 
   const int store_port = context_.job_port != 0 ? context_.job_port : context_.config.endpoints.front().port;
-  if (!standing_.serves_store) context_.actions.emplace_back(LeavePortToRank0{});
+  if (!job_state_.serves_store) context_.actions.emplace_back(LeavePortToRank0{});
   for (const auto& [peer, node] : roster_.nodes()) {
     if (!generation_.has(peer)) {
-      if (node.state != State::leaving) attendance_.send(peer, news_for_spares());
+      if (node.state != State::leaving) sessions_.send(peer, news_for_spares());
       continue;
     }
-    Start start = generation_.seats().at(peer).start;
-    start.generation = standing_.generation;
-    start.restarts = standing_.restarts;
-    start.max_restarts = standing_.max_restarts;
-    start.serves_store = standing_.serves_store;
+    Start start = generation_.participations().at(peer).start;
+    start.generation = job_state_.generation;
+    start.restarts = job_state_.restarts;
+    start.max_restarts = job_state_.max_restarts;
+    start.serves_store = job_state_.serves_store;
     start.store_port = store_port;
-    start.reason = standing_.reason;
+    start.reason = job_state_.reason;
     start.is_regrouping = is_regrouping_;
     start.repeats_pause_signal = had_pause_signal_;
-    roster_.seat(peer, {start.generation, start.place.node_rank, start.node_count});
-    attendance_.send(peer, start);
+    roster_.participation(peer, {start.generation, start.place.node_rank, start.node_count});
+    sessions_.send(peer, start);
   }
 }
 
 bool Coordinator::may_regroup() const {
   const auto& limit = context_.config.max_regroupings;
-  return context_.is_elastic() && (!limit || standing_.regroupings < *limit);
+  return context_.is_elastic() && (!limit || job_state_.regroupings < *limit);
 }
 
 void Coordinator::consider_growth() {
@@ -237,7 +239,8 @@ void Coordinator::consider_growth() {
   if (!may_regroup() || generation_.is_ending()) return;
   // Nor may each spare of a full job go through all nodes.
   const Bounds& bounds = context_.config.hello.bounds;
-  if (std::ssize(generation_.seats()) == bounds.max_nodes || generation_.world_size() == bounds.max_workers) return;
+  if (std::ssize(generation_.participations()) == bounds.max_nodes || generation_.world_size() == bounds.max_workers)
+    return;
   std::vector<PeerId> chosen = roster_.choose();
   if (roster_.size_of(chosen).workers <= generation_.world_size()) return;
   std::erase_if(chosen, [&](PeerId peer) { return generation_.has(peer); });
@@ -253,7 +256,7 @@ void Coordinator::regroup(const std::string& reason) {
 void Coordinator::stop(int signal, bool delivered) {
   phase_ = Phase::stopping;
   culprit_deadline_ = never;
-  attendance_.broadcast(Stop{standing_.generation, signal, delivered, ending_.interruption.has_value()});
+  sessions_.broadcast(Stop{job_state_.generation, signal, delivered, ending_.interruption.has_value()});
 }
 
 void Coordinator::conclude() {
@@ -266,22 +269,23 @@ void Coordinator::conclude() {
   const bool is_lost = !ending_.lost.empty();
   const bool is_cut_short =
       is_lost || (regroup_reason_ && !has_certain_failure_ && ruling.finished_workers < generation_.world_size());
-  const bool is_whole =
-      std::ranges::all_of(generation_.seats(), [&](const auto& seat) { return roster_.nodes().contains(seat.first); });
+  const bool is_whole = std::ranges::all_of(generation_.participations(), [&](const auto& participation) {
+    return roster_.nodes().contains(participation.first);
+  });
 
   if (ending_.interruption) return finish(ruling.finish);
   is_regrouping_ = true;
   if (is_cut_short && may_regroup()) {
-    standing_.reason =
+    job_state_.reason =
         is_lost ? fmt::format("{} was lost: {}", ending_.lost[0].place.host, ending_.lost[0].how) : *regroup_reason_;
-  } else if (ruling.could_not_start && standing_.generation > 0 && may_regroup() && swap_out(ruling)) {
-    standing_.reason = roster_.host(*generation_.node_of(*ruling.blamed_rank)) + " could not start its workers";
-  } else if (ruling.restart_reason && standing_.restarts < standing_.max_restarts &&
+  } else if (ruling.could_not_start && job_state_.generation > 0 && may_regroup() && swap_out(ruling)) {
+    job_state_.reason = roster_.host(*generation_.node_of(*ruling.blamed_rank)) + " could not start its workers";
+  } else if (ruling.restart_reason && job_state_.restarts < job_state_.max_restarts &&
              (is_whole || context_.is_elastic())) {
     is_regrouping_ = false;
-    ++standing_.restarts;
-    standing_.reason = *ruling.restart_reason;
-    if (swap_out(ruling)) standing_.reason += "\nthat node has failed before, so a spare takes its place";
+    ++job_state_.restarts;
+    job_state_.reason = *ruling.restart_reason;
+    if (swap_out(ruling)) job_state_.reason += "\nthat node has failed before, so a spare takes its place";
   } else {
     return finish(ruling.finish);
   }
@@ -314,15 +318,15 @@ bool Coordinator::swap_out(const Ruling& ruling) {
 void Coordinator::finish(const Finish& result) {
   phase_ = Phase::finished;
   culprit_deadline_ = never;
-  attendance_.broadcast(result);
-  standing_.has_succeeded = result.code == 0;
+  sessions_.broadcast(result);
+  job_state_.has_succeeded = result.code == 0;
 }
 
 // The next job with this id may start once the entry says so. Workers that are still saving must be gone by then.
 void Coordinator::close_entry() {
-  if (standing_.is_over || !(standing_.has_succeeded || leftovers_.is_empty() || attendance_.is_empty())) return;
-  standing_.is_over = has_changed_ = true;
-  farewell_end_ = context_.now + call_patience;
+  if (job_state_.is_over || !(job_state_.has_succeeded || stale_workers_.is_empty() || sessions_.is_empty())) return;
+  job_state_.is_over = has_changed_ = true;
+  farewell_end_ = context_.now + call_timeout;
 }
 
 }  // namespace idistrun::membership

@@ -16,44 +16,44 @@ void DeathWatch::watch(const Contact& contact) {
   const bool has_address = !contact.address.empty() || contact.host == context_.config.hello.host;
   if (!has_address || contact.id == context_.id() || context_.is_gone(contact.id)) return;
   Watched& watched = watched_[contact.id];
-  if (watched.line || context_.now < watched.next_call) return;
+  if (watched.connection || context_.now < watched.next_call) return;
   watched = {context_.call(contact), context_.now + context_.timing.doubt()};
-  lines_[*watched.line] = {contact};
+  connections_[*watched.connection] = {contact};
 }
 
 Watch DeathWatch::introduction(const NodeId& to) const {
   const Hello& own = context_.config.hello;
-  return {{own.id, own.host, "", own.door}, to};
+  return {{own.id, own.host, "", own.peer_port}, to};
 }
 
-void DeathWatch::accept(LineId line, const Watch& request, const Route& route) {
-  if (request.to != context_.id()) return context_.hang_up(line);
-  Line& accepted = lines_[line] = {request.from, Use::watching};
+void DeathWatch::accept(ConnectionId connection, const Watch& request, const Route& route) {
+  if (request.to != context_.id()) return context_.hang_up(connection);
+  Connection& accepted = connections_[connection] = {request.from, Use::watching};
   accepted.peer.address = route.address;
-  context_.send(line, introduction(request.from.id));
+  context_.send(connection, introduction(request.from.id));
 }
 
-DeathWatch::Line DeathWatch::drop(LineId line) {
-  Line dropped = std::move(lines_.extract(line).mapped());
+DeathWatch::Connection DeathWatch::drop(ConnectionId connection) {
+  Connection dropped = std::move(connections_.extract(connection).mapped());
   const auto watched = watched_.find(dropped.peer.id);
-  if (watched != watched_.end() && watched->second.line == line) watched->second.line.reset();
-  context_.hang_up(line);
+  if (watched != watched_.end() && watched->second.connection == connection) watched->second.connection.reset();
+  context_.hang_up(connection);
   return dropped;
 }
 
 void DeathWatch::on(const Answered& event) {
-  Line& line = lines_.at(event.line);
-  if (line.use == Use::probing) {
-    suspects_.erase(drop(event.line).peer.id);
+  Connection& connection = connections_.at(event.connection);
+  if (connection.use == Use::probing) {
+    suspects_.erase(drop(event.connection).peer.id);
     return;
   }
-  line.use = Use::offered;
-  line.peer.address = event.route.address;
-  context_.send(event.line, introduction(line.peer.id));
+  connection.use = Use::offered;
+  connection.peer.address = event.route.address;
+  context_.send(event.connection, introduction(connection.peer.id));
 }
 
 void DeathWatch::on(const Unanswered& event) {
-  const auto [peer, use] = drop(event.line);
+  const auto [peer, use] = drop(event.connection);
   if (use != Use::probing) return;
   if (event.refused) context_.note_gone(peer.id);
   Suspect& suspect = suspects_.at(peer.id);
@@ -62,16 +62,16 @@ void DeathWatch::on(const Unanswered& event) {
 }
 
 void DeathWatch::on(const Closed& event) {
-  const auto [peer, use] = drop(event.line);
+  const auto [peer, use] = drop(event.connection);
   if (use == Use::watching && event.kind == Closed::Kind::by_peer) context_.suspects.push_back(peer);
 }
 
 void DeathWatch::on(const Received& event) {
-  if (std::holds_alternative<Watch>(event.message)) lines_.at(event.line).use = Use::watching;
+  if (std::holds_alternative<Watch>(event.message)) connections_.at(event.connection).use = Use::watching;
   const auto* goodbye = std::get_if<Goodbye>(&event.message);
   if (!goodbye) return;
-  context_.note_gone(drop(event.line).peer.id);
-  if (context_.charter && goodbye->job == context_.charter->job) {
+  context_.note_gone(drop(event.connection).peer.id);
+  if (context_.cluster_state && goodbye->job == context_.cluster_state->job) {
     context_.succeeded = std::max(context_.succeeded, goodbye->succeeded);
   }
 }
@@ -79,15 +79,14 @@ void DeathWatch::on(const Received& event) {
 void DeathWatch::tick() {
   const Time now = context_.now;
   for (const Contact& contact : std::exchange(context_.suspects, {})) {
-    if (!context_.is_gone(contact.id))
-      suspects_.try_emplace(contact.id, Suspect{contact, now + 2 * call_patience, now});
+    if (!context_.is_gone(contact.id)) suspects_.try_emplace(contact.id, Suspect{contact, now + 2 * call_timeout, now});
   }
   for (auto& [_, suspect] : suspects_) {
     if (now < suspect.next_probe) continue;
     suspect.next_probe = never;
-    lines_[context_.call(suspect.contact)] = {suspect.contact, Use::probing};
+    connections_[context_.call(suspect.contact)] = {suspect.contact, Use::probing};
   }
-  std::erase_if(watched_, [&](const auto& each) { return !each.second.line && now >= each.second.next_call; });
+  std::erase_if(watched_, [&](const auto& each) { return !each.second.connection && now >= each.second.next_call; });
 }
 
 Time DeathWatch::deadline() const {
@@ -97,8 +96,8 @@ Time DeathWatch::deadline() const {
 }
 
 void DeathWatch::end(const Goodbye& goodbye) {
-  for (const auto& [id, line] : std::exchange(lines_, {})) {
-    if (line.use == Use::offered || line.use == Use::watching) context_.send(id, goodbye);
+  for (const auto& [id, connection] : std::exchange(connections_, {})) {
+    if (connection.use == Use::offered || connection.use == Use::watching) context_.send(id, goodbye);
     context_.hang_up(id);
   }
 }

@@ -1,9 +1,10 @@
 // Finds out which agents of an elastic job are gone for good, without waiting for their leases.
 //
 // A refused call proves nothing, since a firewall refuses too. But a firewall resets a connection, whereas the kernel
-// of an agent that has died closes it in order, provided that no bytes lie unread. So each node keeps an idle line to
-// the coordinator and to each member of the council, on which both ends watch the other. An agent is gone once it has
-// said goodbye, or once such a line was closed in order and its port then refuses: a proxy may close a line too.
+// of an agent that has died closes it in order, provided that no bytes lie unread. So each node keeps an idle
+// connection to the coordinator and to each member of the voter set, on which both ends watch the other. An agent is
+// gone once it has said goodbye, or once such a connection was closed in order and its port then refuses: a proxy may
+// close a connection too.
 #pragma once
 
 #include <map>
@@ -17,11 +18,12 @@ class DeathWatch {
  public:
   explicit DeathWatch(Context& context) : context_(context) {}
 
-  // Owed again and again while `contact` matters, which replaces a line that has broken. A line that holds is kept.
+  // Owed again and again while `contact` matters, which replaces a connection that has broken. A connection that holds
+  // is kept.
   void watch(const Contact& contact);
-  void accept(LineId line, const Watch& request, const Route& route);
+  void accept(ConnectionId connection, const Watch& request, const Route& route);
 
-  bool owns(LineId line) const { return lines_.contains(line); }
+  bool owns(ConnectionId connection) const { return connections_.contains(connection); }
   void on(const Answered& event);
   void on(const Unanswered& event);
   void on(const Closed& event);
@@ -32,12 +34,12 @@ class DeathWatch {
 
  private:
   enum class Use { calling, offered, watching, probing };
-  struct Line {
+  struct Connection {
     Contact peer;
     Use use = Use::calling;
   };
   struct Watched {
-    std::optional<LineId> line;
+    std::optional<ConnectionId> connection;
     Time next_call;
   };
   struct Suspect {
@@ -47,10 +49,10 @@ class DeathWatch {
   };
 
   Watch introduction(const NodeId& to) const;
-  Line drop(LineId line);
+  Connection drop(ConnectionId connection);
 
   Context& context_;
-  std::map<LineId, Line> lines_;
+  std::map<ConnectionId, Connection> connections_;
   std::map<NodeId, Watched> watched_;  // those that this agent calls
   std::map<NodeId, Suspect> suspects_;
 };

@@ -20,36 +20,36 @@ class Generation {
   explicit Generation(std::map<PeerId, Start> starts) : busy_(starts.size()) {
     for (auto& [peer, start] : starts) {
       by_node_rank_[start.place.node_rank] = peer;
-      seats_[peer] = {std::move(start)};
+      participations_[peer] = {std::move(start)};
     }
   }
 
-  struct Seat {
+  struct Participation {
     Start start;
     bool is_over = false;
     std::optional<std::string> evidence;
     int failure_order = INT_MAX;
   };
 
-  const std::map<PeerId, Seat>& seats() const { return seats_; }
+  const std::map<PeerId, Participation>& participations() const { return participations_; }
   const std::map<int, PeerId>& by_node_rank() const { return by_node_rank_; }
-  bool has(PeerId peer) const { return seats_.contains(peer); }
-  bool is_busy(PeerId peer) const { return has(peer) && !seats_.at(peer).is_over; }
+  bool has(PeerId peer) const { return participations_.contains(peer); }
+  bool is_busy(PeerId peer) const { return has(peer) && !participations_.at(peer).is_over; }
   bool has_store(PeerId peer) const {
-    return has(peer) && seats_.at(peer).start.place.node_rank == seats_.at(peer).start.store_node;
+    return has(peer) && participations_.at(peer).start.place.node_rank == participations_.at(peer).start.store_node;
   }
   bool is_over() const { return busy_ == 0; }
-  bool is_ending() const { return busy_ < seats_.size() || has_failures(); }
+  bool is_ending() const { return busy_ < participations_.size() || has_failures(); }
   bool has_failures() const { return failures_ > 0; }
-  int world_size() const { return seats_.begin()->second.start.world_size; }
+  int world_size() const { return participations_.begin()->second.start.world_size; }
 
   void note_failure(PeerId peer) {
-    if (int& order = seats_.at(peer).failure_order; order == INT_MAX) order = failures_++;
+    if (int& order = participations_.at(peer).failure_order; order == INT_MAX) order = failures_++;
   }
   // Without evidence if the node is lost.
   void note_end(PeerId peer, std::optional<std::string> evidence) {
-    seats_.at(peer).is_over = true;
-    seats_.at(peer).evidence = std::move(evidence);
+    participations_.at(peer).is_over = true;
+    participations_.at(peer).evidence = std::move(evidence);
     --busy_;
   }
 
@@ -61,8 +61,8 @@ class Generation {
   // Nodes that reported a failure come first, in the order in which they did.
   std::vector<std::string> evidence() const {
     std::multimap<int, std::string> ordered;
-    for (const auto& [_, seat] : seats_) {
-      if (seat.evidence) ordered.emplace(seat.failure_order, *seat.evidence);
+    for (const auto& [_, participation] : participations_) {
+      if (participation.evidence) ordered.emplace(participation.failure_order, *participation.evidence);
     }
     std::vector<std::string> texts;
     texts.reserve(ordered.size());
@@ -71,15 +71,15 @@ class Generation {
   }
 
   std::optional<PeerId> node_of(int rank) const {
-    for (const auto& [peer, seat] : seats_) {
-      const Place& place = seat.start.place;
+    for (const auto& [peer, participation] : participations_) {
+      const NodeAssignment& place = participation.start.place;
       if (rank >= place.first_rank && rank < place.first_rank + place.workers) return peer;
     }
     return std::nullopt;
   }
 
  private:
-  std::map<PeerId, Seat> seats_;
+  std::map<PeerId, Participation> participations_;
   std::map<int, PeerId> by_node_rank_;
   std::set<PeerId> lingering_;
   std::size_t busy_ = 0;

@@ -24,9 +24,9 @@ int code_of(const Interrupt& request) { return request.time_limit ? time_limit_c
 
 }  // namespace
 
-Member::Member(Context& context, std::optional<Link>& link)
+Member::Member(Context& context, std::optional<ClientSession>& session)
     : context_(context),
-      link_(link),
+      session_(session),
       status_("looking for the other nodes"),
       time_limit_(context.config.time_limit ? context.now + *context.config.time_limit : never),
       waiting_since_(context.now),
@@ -35,10 +35,11 @@ Member::Member(Context& context, std::optional<Link>& link)
 
 Hello Member::hello() const {
   Hello hello = context_.config.hello;
-  if (context_.charter) hello.job = context_.charter->job;
-  hello.epoch = context_.epoch;
+  if (context_.cluster_state) hello.job = context_.cluster_state->job;
+  hello.term = context_.term;
   if (start_ && is_forsaken_) hello.twin_generation = start_->generation;
-  if (start_ && !is_forsaken_) hello.tenure = {start_->generation, start_->place.node_rank, start_->node_count};
+  if (start_ && !is_forsaken_)
+    hello.last_generation = {start_->generation, start_->place.node_rank, start_->node_count};
   hello.has_finished = has_finished_;
   hello.is_leaving = is_leaving();
   hello.is_working = phase_ == Phase::working;
@@ -48,17 +49,17 @@ Hello Member::hello() const {
 }
 
 Goodbye Member::goodbye() const {
-  if (!has_succeeded_ || !context_.charter) return {};
+  if (!has_succeeded_ || !context_.cluster_state) return {};
   const int own = start_ && !is_forsaken_ ? start_->generation : unstated;
-  return {.job = context_.charter->job,
-          .succeeded = std::max({own, context_.charter->standing.generation, context_.succeeded})};
+  return {.job = context_.cluster_state->job,
+          .succeeded = std::max({own, context_.cluster_state->job_state.generation, context_.succeeded})};
 }
 
-std::optional<Standing> Member::standing() const {
+std::optional<JobState> Member::job_state() const {
   if (!has_begun_) return std::nullopt;
   const Config& config = context_.config;
-  if (!start_) return Standing{.max_restarts = config.max_restarts, .serves_store = config.serves_store};
-  return Standing{.generation = start_->generation,
+  if (!start_) return JobState{.max_restarts = config.max_restarts, .serves_store = config.serves_store};
+  return JobState{.generation = start_->generation,
                   .node_count = start_->node_count,
                   .restarts = start_->restarts,
                   .max_restarts = start_->max_restarts,
@@ -77,7 +78,7 @@ void Member::hear(const Message& message) {
   if (const auto* start = std::get_if<Start>(&message)) hear(*start);
   if (const auto* stop = std::get_if<Stop>(&message)) hear(*stop);
   if (const auto* finish = std::get_if<Finish>(&message)) end_with(*finish);
-  if (std::holds_alternative<Charter>(message)) has_begun_ = true;
+  if (std::holds_alternative<ClusterState>(message)) has_begun_ = true;
   if (std::holds_alternative<Released>(message) && interrupt_) end_with(own_result());
   if (const auto* notify = std::get_if<Notify>(&message)) hear(*notify);
   if (const auto* note = std::get_if<Note>(&message);
@@ -91,7 +92,7 @@ void Member::hear(const Waiting& message) {
   if (message.what == Waiting::For::first_generation) return;
   has_begun_ = true;
   const bool was_spare = std::exchange(is_spare_, message.what == Waiting::For::vacancy);
-  is_seated_ = is_seated_ && !is_spare_;
+  is_assigned_ = is_assigned_ && !is_spare_;
   if (is_spare_ && !was_spare) context_.warn(status_);
   wait_until(is_spare_ ? never : context_.now + message.left);
 }
@@ -106,7 +107,7 @@ void Member::wait_until(Time end) {
 void Member::hear(const Start& message) {
   if (phase_ == Phase::working) return end_with({rendezvous_failure_code, "the coordinator broke the protocol"});
   phase_ = Phase::working;
-  has_begun_ = is_seated_ = true;
+  has_begun_ = is_assigned_ = true;
   is_spare_ = is_forsaken_ = has_finished_ = false;
   wait_end_ = never;
   start_ = message;
@@ -119,7 +120,7 @@ void Member::hear(const Start& message) {
   if (inherits_store && context_.is_elastic() && !context_.config.has_registry && context_.job_port == 0) {
     context_.actions.emplace_back(TakePort{});
   }
-  context_.assign(Launch{message, link_->route_for(message)});
+  context_.assign(Launch{message, session_->route_for(message)});
   // Our request crossed this start on the wire. These workers are new, so no scheduler has signalled them.
   if (interrupt_) stop_workers(interrupt_->signal, false);
   if (wants_pause_) context_.assign(SignalWorkers{pause_signal});
@@ -165,20 +166,20 @@ void Member::on(const Interrupt& event) {
   }
   Interrupt request = event;
   if (!interrupt_) {
-    request.leaves = context_.is_elastic() && (!is_seated_ || (event.signal == SIGTERM && !event.time_limit));
+    request.leaves = context_.is_elastic() && (!is_assigned_ || (event.signal == SIGTERM && !event.time_limit));
     interrupt_ = request;
     ending_.interruption = {request, context_.config.hello.host};
   } else if (event.signal == SIGINT) {
     request = {.signal = SIGKILL, .leaves = interrupt_->leaves};
     is_hurried_ = true;
-    if (link_) link_->hurry();
+    if (session_) session_->hurry();
   } else {
     return;
   }
   send(request);
   // Without waiting for the coordinator's word, which a broken network could hold up.
   stop_workers(request.signal, request.delivered);
-  if (!link_ || !link_->is_welcome()) go_on_alone();
+  if (!session_ || !session_->is_welcome()) go_on_alone();
 }
 
 void Member::on(const Notify& event) {
@@ -189,19 +190,19 @@ void Member::on(const Notify& event) {
   // The coordinator passes on only the first of the copies that several nodes get together.
   const bool is_answered = pause_signal_at_ && context_.now <= *pause_signal_at_ + SignalMerger::window;
   wants_pause_ = wants_pause_ || !is_answered || is_between_generations;
-  if (!has_begun_ && !(link_ && link_->is_welcome())) return pause_alone();
+  if (!has_begun_ && !(session_ && session_->is_welcome())) return pause_alone();
   send(Notify{event.signal, delivered});
 }
 
 // The other nodes should hear of it too, but the scheduler will not wait for long.
 void Member::await_pause() {
-  if (!wants_pause_ || (has_begun_ && link_ && link_->is_welcome())) {
+  if (!wants_pause_ || (has_begun_ && session_ && session_->is_welcome())) {
     pause_by_ = never;
   } else if (context_.now >= pause_by_) {
     pause_alone();
   } else {
     const bool awaits_claim = has_begun_ && context_.config.has_registry;
-    pause_by_ = std::min(pause_by_, context_.now + 2 * call_patience + (awaits_claim ? context_.timing.lease() : 0s));
+    pause_by_ = std::min(pause_by_, context_.now + 2 * call_timeout + (awaits_claim ? context_.timing.lease() : 0s));
   }
 }
 
@@ -221,8 +222,8 @@ void Member::lose_coordinator(const std::string& host, const std::string& how, T
   if (phase_ == Phase::finished) return;
   context_.lease_start = lease_start;
   if (!has_begun_) return set_status("the listening node left: " + how);
-  const bool is_seated = start_ && start_->coordinator.host == host;
-  ending_.lost = {{is_seated ? start_->coordinator : Place{host, unstated}, how}};
+  const bool is_assigned = start_ && start_->coordinator.host == host;
+  ending_.lost = {{is_assigned ? start_->coordinator : NodeAssignment{host, unstated}, how}};
   fence_workers(lease_start);
   if (has_last_stop_) is_hurried_ = true;
   if (!context_.is_elastic() || interrupt_ || has_last_stop_) return go_on_alone();
@@ -243,7 +244,7 @@ void Member::fence_workers(Time lease_start) {
 void Member::mind_lease() {
   if (phase_ != Phase::working || !context_.is_elastic()) return;
   if (context_.now >= fence_) return stop_workers(SIGKILL, false);
-  const bool holds = fence_ == never && link_ && link_->is_lease_over();
+  const bool holds = fence_ == never && session_ && session_->is_lease_over();
   if (std::exchange(is_held_, holds) == holds) return;
   context_.assign(HoldWorkers{holds});
   for (const StopWorkers& stop : std::exchange(held_stops_, {})) context_.assign(stop);
@@ -259,14 +260,14 @@ void Member::forsake_job(const std::string& host, Time lease_start) {
     return go_on_alone();
   }
   is_forsaken_ = true;
-  has_begun_ = is_seated_ = is_spare_ = has_finished_ = false;
+  has_begun_ = is_assigned_ = is_spare_ = has_finished_ = false;
   wait_until(context_.now + context_.config.join_timeout);
 }
 
 // For a node whose coordinator was lost while it sent out the verdict.
 void Member::take_over_success() {
   if (context_.succeeded == unstated || ending_.lost.empty()) return;
-  if (!is_seated_ || start_->generation == context_.succeeded) {
+  if (!is_assigned_ || start_->generation == context_.succeeded) {
     end_with(context_.config.judge({.restarts = ending_.restarts}).finish);
   } else if (start_->generation < context_.succeeded) {
     give_up("the job has ended without this node");
@@ -293,19 +294,19 @@ Finish Member::own_result() const {
     return result;
   }
   Finish result{.code = code_of(*interrupt_), .verdict = "this node has left the job", .node_only = true};
-  if (!is_seated_) return result;
+  if (!is_assigned_) return result;
   const Finish own = context_.config.judge({.evidence = ending_.evidence, .interruption = ending_.interruption}).finish;
   result.code = own.code;
   if (own.code == 128 + SIGKILL) result.verdict += ", but its workers had to be killed before they were done";
   return result;
 }
 
-// A council that loses a vote while it has no coordinator may never elect one, so a leaver stays for the election.
+// A voter set that loses a vote while it has no coordinator may never elect one, so a leaver stays for the election.
 void Member::go_on_alone() {
   const bool has_vote =
-      context_.charter && !context_.config.has_registry && has_a_vote(*context_.charter, context_.id());
+      context_.cluster_state && !context_.config.has_registry && has_a_vote(*context_.cluster_state, context_.id());
   if (is_leaving() && has_vote && !is_hurried_ && context_.now < leave_by_) {
-    leave_by_ = std::min(leave_by_, context_.now + 2 * call_patience);
+    leave_by_ = std::min(leave_by_, context_.now + 2 * call_timeout);
     return;
   }
   is_last_ = true;
@@ -328,7 +329,7 @@ void Member::end_with(Finish result) {
 }
 
 Time Member::wait_end() const {
-  if (wait_end_ == never || !link_ || !link_->is_welcome()) return wait_end_;
+  if (wait_end_ == never || !session_ || !session_->is_welcome()) return wait_end_;
   // In a job that has begun, or is about to, it is for the coordinator to end the wait.
   return has_begun_ ? never : wait_end_ + courtesy;
 }
@@ -376,7 +377,7 @@ void Member::stop_workers(int signal, bool delivered) {
 }
 
 void Member::send(const Message& message) {
-  if (link_) link_->send(message);
+  if (session_) session_->send(message);
 }
 
 }  // namespace idistrun::membership

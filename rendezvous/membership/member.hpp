@@ -17,8 +17,8 @@ namespace idistrun::membership {
 
 class Member {
  public:
-  // `link` is the session with the coordinator, whenever there is one.
-  Member(Context& context, std::optional<Link>& link);
+  // `session` is the session with the coordinator, whenever there is one.
+  Member(Context& context, std::optional<ClientSession>& session);
 
   Hello hello() const;
   void hear(const Message& message);
@@ -48,7 +48,7 @@ class Member {
   bool is_finished() const { return phase_ == Phase::finished; }
   Goodbye goodbye() const;
   // What it knows of the job by itself, once that has begun.
-  std::optional<Standing> standing() const;
+  std::optional<JobState> job_state() const;
 
  private:
   enum class Phase { waiting, working, idle, finished };
@@ -71,11 +71,11 @@ class Member {
   void pause_alone();
 
   Context& context_;
-  std::optional<Link>& link_;
+  std::optional<ClientSession>& session_;
   Phase phase_ = Phase::waiting;
   bool has_begun_ = false;
-  bool is_seated_ = false;  // in the last generation that it knows of
-  bool is_spare_ = false;   // in one that is running
+  bool is_assigned_ = false;  // in the last generation that it knows of
+  bool is_spare_ = false;     // in one that is running
   bool is_hurried_ = false;
   bool is_last_ = false;  // it has lost its coordinator, and is to look for no other
   std::string status_;

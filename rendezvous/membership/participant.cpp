@@ -10,12 +10,12 @@
 namespace idistrun::membership {
 namespace {
 
-// Calls `take` if the event is about a line, and `owner` has that line.
+// Calls `take` if the event is about a connection, and `owner` has that connection.
 bool take_own(const Event& event, const auto& owner, const auto& take) {
   return std::visit(
       [&](const auto& each) {
-        if constexpr (requires { each.line; } && !std::is_same_v<decltype(each), const Found&>) {
-          if (!owner || !owner->owns(each.line)) return false;
+        if constexpr (requires { each.connection; } && !std::is_same_v<decltype(each), const Found&>) {
+          if (!owner || !owner->owns(each.connection)) return false;
           take(each);
           return true;
         }
@@ -27,7 +27,7 @@ bool take_own(const Event& event, const auto& owner, const auto& take) {
 }  // namespace
 
 Participant::Participant(Config config, Time now)
-    : context_(std::move(config), now), member_(context_, link_), watch_(context_), deadline_(now) {}
+    : context_(std::move(config), now), member_(context_, session_), watch_(context_), deadline_(now) {}
 
 std::optional<Time> Participant::deadline() const {
   return deadline_ == never ? std::nullopt : std::optional(deadline_);
@@ -41,13 +41,13 @@ std::vector<Action> Participant::step(const Event& event, Time now) {
   if (!std::holds_alternative<WorkersGone>(event)) member_.mind_lease();
   route(event);
   advance_coordinator();
-  advance_link();
+  advance_session();
   member_.tick();
   advance_search();
   advance_recruiter();
   advance_watch();
 
-  if (member_.is_finished()) drop_link({.gone = true});
+  if (member_.is_finished()) drop_session({.gone = true});
   if (coordinator_ && member_.is_finished() && (!coordinator_->is_finished() || coordinator_->is_done())) {
     step_down({.gone = true});
   }
@@ -56,7 +56,7 @@ std::vector<Action> Participant::step(const Event& event, Time now) {
     watch_.end(member_.goodbye());
     context_.actions.emplace_back(Retire{});
   }
-  deadline_ = std::min({member_.deadline(), watch_.deadline(), link_ ? link_->deadline() : never,
+  deadline_ = std::min({member_.deadline(), watch_.deadline(), session_ ? session_->deadline() : never,
                         election_ ? election_->deadline() : never, coordinator_ ? coordinator_->deadline() : never,
                         recruiter_ ? recruiter_->deadline() : never});
   return std::exchange(context_.actions, {});
@@ -66,11 +66,11 @@ void Participant::route(const Event& event) {
   if (std::holds_alternative<Exchanged>(event)) context_.is_exchanging = false;
   const auto* received = std::get_if<Received>(&event);
   if (const auto* order = received ? std::get_if<Merge>(&received->message) : nullptr;
-      order && context_.charter && order->job == context_.charter->job) {
+      order && context_.cluster_state && order->job == context_.cluster_state->job) {
     return merge(*order);
   }
   if (take_own(event, &watch_, [this](const auto& each) { watch_.on(each); })) return;
-  if (take_for_link(event) || take_for_recruiter(event)) return;
+  if (take_for_session(event) || take_for_recruiter(event)) return;
   if ((coordinator_ && coordinator_->take(event)) || (election_ && election_->take(event))) return;
   if (const auto* searching = std::get_if<StillSearching>(&event); searching && is_searching_) {
     member_.set_status(searching->status);
@@ -86,24 +86,24 @@ void Participant::route(const Event& event) {
       event);
 }
 
-bool Participant::take_for_link(const Event& event) {
+bool Participant::take_for_session(const Event& event) {
   const auto* received = std::get_if<Received>(&event);
   const auto* redirect = received ? std::get_if<Redirect>(&received->message) : nullptr;
-  if (redirect && link_ && link_->owns(received->line) && !link_->is_welcome()) {
+  if (redirect && session_ && session_->owns(received->connection) && !session_->is_welcome()) {
     Contact contact = redirect->coordinator;
     if (contact.address.empty()) contact.address = received->route.address;
     follow(contact);
     return true;
   }
-  return take_own(event, link_, [this](const auto& each) { link_->on(each); });
+  return take_own(event, session_, [this](const auto& each) { session_->on(each); });
 }
 
 bool Participant::take_for_recruiter(const Event& event) {
   return take_own(event, recruiter_, [this]<class Kind>(const Kind& each) {
     if constexpr (std::is_same_v<Kind, Answered>) {
-      if (const auto own = own_invite()) context_.send(each.line, *own);
+      if (const auto own = own_invite()) context_.send(each.connection, *own);
     } else {
-      recruiter_->finish(each.line);
+      recruiter_->finish(each.connection);
       if constexpr (std::is_same_v<Kind, Received>) {
         if (const auto* invite = std::get_if<Invite>(&each.message)) weigh(*invite, each.route);
       } else if constexpr (std::is_same_v<Kind, Closed>) {
@@ -133,35 +133,38 @@ void Participant::on(const Found& event) {
   is_searching_ = false;
   // Its first guess at the port may have been wrong.
   if (context_.config.endpoints.size() == 1) context_.config.endpoints[0].port = event.route.port;
-  link_.emplace(context_, event, [this] { return member_.hello(); });
+  session_.emplace(context_, event, [this] { return member_.hello(); });
 }
 
-// The first message on a line that another agent has opened.
+// The first message on a connection that another agent has opened.
 void Participant::on(const Received& event) {
   const Message& message = event.message;
-  if (const auto* watch = std::get_if<Watch>(&message)) return watch_.accept(event.line, *watch, event.route);
+  if (const auto* watch = std::get_if<Watch>(&message)) return watch_.accept(event.connection, *watch, event.route);
   if (const auto* hello = std::get_if<Hello>(&message)) {
-    if (coordinator_) return coordinator_->admit(event.line, *hello, event.route);
-    if (is_welcome_ && hello->job.empty()) context_.send(event.line, Redirect{link_->coordinator_for_others()});
+    if (coordinator_) return coordinator_->admit(event.connection, *hello, event.route);
+    if (is_welcome_ && hello->job.empty())
+      context_.send(event.connection, Redirect{session_->coordinator_for_others()});
   } else if (const auto* resume = std::get_if<Resume>(&message)) {
-    if (coordinator_) return coordinator_->resume(event.line, *resume);
-    context_.send(event.line, Dismissed{});
-  } else if (const auto* canvass = std::get_if<Canvass>(&message)) {
-    answer(event, *canvass);
+    if (coordinator_) return coordinator_->resume(event.connection, *resume);
+    context_.send(event.connection, Dismissed{});
+  } else if (const auto* vote_request = std::get_if<VoteRequest>(&message)) {
+    answer(event, *vote_request);
   } else if (const auto* invite = std::get_if<Invite>(&message)) {
-    if (const auto own = own_invite()) context_.send(event.line, *own);
+    if (const auto own = own_invite()) context_.send(event.connection, *own);
     weigh(*invite, event.route);
   }
-  context_.hang_up(event.line);
+  context_.hang_up(event.connection);
 }
 
-void Participant::answer(const Received& event, const Canvass& canvass) {
-  if (merged_.contains(canvass.job)) return context_.send(event.line, merged_.at(canvass.job));
-  if (!context_.charter || canvass.job != context_.charter->job || context_.config.has_registry) return;
+void Participant::answer(const Received& event, const VoteRequest& vote_request) {
+  if (merged_.contains(vote_request.job)) return context_.send(event.connection, merged_.at(vote_request.job));
+  if (!context_.cluster_state || vote_request.job != context_.cluster_state->job || context_.config.has_registry)
+    return;
   if (coordinator_ || is_welcome_) {
-    context_.send(event.line, Redirect{coordinator_ ? own_invite()->coordinator : link_->coordinator_for_others()});
-  } else if (const auto ballot = election_ ? election_->vote(canvass) : std::nullopt) {
-    context_.send(event.line, *ballot);
+    context_.send(event.connection,
+                  Redirect{coordinator_ ? own_invite()->coordinator : session_->coordinator_for_others()});
+  } else if (const auto vote_response = election_ ? election_->vote(vote_request) : std::nullopt) {
+    context_.send(event.connection, *vote_response);
   }
 }
 
@@ -170,39 +173,39 @@ void Participant::advance_coordinator() {
   coordinator_->advance();
   if (const auto lapse = coordinator_->lapse()) {
     const bool was_welcome = is_welcome_;
-    const Time lease_start = link_ ? link_->lease_start() : context_.now;
+    const Time lease_start = session_ ? session_->lease_start() : context_.now;
     step_down({.gone = false});
-    drop_link({.gone = false});
+    drop_session({.gone = false});
     if (was_welcome) member_.lose_coordinator(context_.config.hello.host, *lapse, lease_start);
   }
 }
 
-void Participant::advance_link() {
-  if (!link_) return;
-  link_->tick();
-  if (link_->is_welcome() && !std::exchange(is_welcome_, true)) {
+void Participant::advance_session() {
+  if (!session_) return;
+  session_->tick();
+  if (session_->is_welcome() && !std::exchange(is_welcome_, true)) {
     end_election();
     member_.note_welcome();
-    if (!link_->is_local()) context_.assign(Joined{context_.config.hello.host, context_.config.hello.workers});
+    if (!session_->is_local()) context_.assign(Joined{context_.config.hello.host, context_.config.hello.workers});
   }
-  for (const Message& message : link_->take_messages()) {
+  for (const Message& message : session_->take_messages()) {
     // The coordinator keeps its own.
-    if (const auto* charter = std::get_if<Charter>(&message); charter && !link_->is_local()) {
-      context_.charter = *charter;
-      context_.back_charter();
-      context_.epoch = std::max(context_.epoch, charter->epoch);
-      if (has_a_vote(*charter, context_.id())) link_->send(Acknowledge{charter->index});
+    if (const auto* cluster_state = std::get_if<ClusterState>(&message); cluster_state && !session_->is_local()) {
+      context_.cluster_state = *cluster_state;
+      context_.back_cluster_state();
+      context_.term = std::max(context_.term, cluster_state->term);
+      if (has_a_vote(*cluster_state, context_.id())) session_->send(Acknowledge{cluster_state->index});
     }
     member_.hear(message);
   }
-  if (!link_->loss()) return;
+  if (!session_->loss()) return;
 
-  const Link::Loss loss = *link_->loss();
-  const Contact coordinator = link_->coordinator();
-  const Time lease_start = link_->lease_start();
+  const ClientSession::Loss loss = *session_->loss();
+  const Contact coordinator = session_->coordinator();
+  const Time lease_start = session_->lease_start();
   const bool was_welcome = is_welcome_;
   if (coordinator_ && !coordinator_->is_finished()) step_down({.gone = false});
-  drop_link({.gone = false});
+  drop_session({.gone = false});
   if (loss.is_refusal && election_) election_->note_refusal(coordinator.id);
   if (was_welcome) {
     member_.lose_coordinator(coordinator.host, loss.how, lease_start);
@@ -217,46 +220,46 @@ void Participant::advance_watch() {
   if (!context_.is_elastic()) return;
   watch_.tick();
   if (!is_welcome_) return;
-  watch_.watch(link_->coordinator());
-  if (!context_.charter || !member_.has_begun()) return;
-  for (const Contact& each : context_.charter->council) watch_.watch(each);
+  watch_.watch(session_->coordinator());
+  if (!context_.cluster_state || !member_.has_begun()) return;
+  for (const Contact& each : context_.cluster_state->voters) watch_.watch(each);
 }
 
 void Participant::advance_search() {
   if (!member_.wants_coordinator()) return end_election();
   if (coordinator_ || is_welcome_) return;
-  if (!election_ && context_.config.has_registry) election_ = elect_by_registry(context_, member_.standing());
-  if (!election_ && context_.charter) election_ = elect_by_council(context_);
+  if (!election_ && context_.config.has_registry) election_ = elect_by_registry(context_, member_.job_state());
+  if (!election_ && context_.cluster_state) election_ = elect_by_raft(context_);
   if (!election_) {
-    if (!link_ && !std::exchange(is_searching_, true)) context_.actions.emplace_back(Search{});
+    if (!session_ && !std::exchange(is_searching_, true)) context_.actions.emplace_back(Search{});
     return;
   }
   election_->tick();
   member_.set_status(election_->status);
-  if (const auto accession = election_->won) return take_office(accession);
+  if (const auto victory = election_->won) return take_office(victory);
   if (const auto lead = std::exchange(election_->lead, std::nullopt);
-      lead && (!link_ || link_->coordinator().id != lead->id)) {
+      lead && (!session_ || session_->coordinator().id != lead->id)) {
     follow(*lead);
   }
   if (const auto dead_end = election_->dead_end) {
     end_election();
-    drop_link({.gone = false});
+    drop_session({.gone = false});
     member_.give_up(*dead_end);
   }
 }
 
 void Participant::follow(const Contact& coordinator) {
-  drop_link({.gone = false});
-  link_.emplace(context_, coordinator, [this] { return member_.hello(); });
+  drop_session({.gone = false});
+  session_.emplace(context_, coordinator, [this] { return member_.hello(); });
 }
 
-void Participant::take_office(const std::optional<Accession>& accession) {
+void Participant::take_office(const std::optional<ElectionResult>& victory) {
   end_election();
-  if (accession && !context_.config.has_registry && accession->charter.standing.serves_store &&
+  if (victory && !context_.config.has_registry && victory->cluster_state.job_state.serves_store &&
       context_.job_port == 0) {
     context_.actions.emplace_back(TakePort{});
   }
-  coordinator_.emplace(context_, accession);
+  coordinator_.emplace(context_, victory);
   follow({context_.id(), context_.config.hello.host});
   advance_coordinator();
 }
@@ -268,9 +271,9 @@ void Participant::step_down(const Goodbye& goodbye) {
   context_.heard = context_.now;
 }
 
-void Participant::drop_link(const Goodbye& goodbye) {
-  if (link_) link_->end(goodbye);
-  link_.reset();
+void Participant::drop_session(const Goodbye& goodbye) {
+  if (session_) session_->end(goodbye);
+  session_.reset();
   is_welcome_ = false;
 }
 

@@ -1,8 +1,8 @@
 // One agent's whole part in membership, as a pure state machine: events and the time go in, actions come out.
 //
-// It always has a Member. That has a Link to a coordinator, or else the agent searches for one or takes part in an
-// Election. The coordinator's own member calls it like any other. The caller starts with a Tick, performs actions in
-// order, and sends Tick at deadline(). participant_recruiting.cpp deals with other gatherings of the same job.
+// It always has a Member. That has a ClientSession to a coordinator, or else the agent searches for one or takes part
+// in an Election. The coordinator's own member calls it like any other. The caller starts with a Tick, performs actions
+// in order, and sends Tick at deadline(). participant_recruiting.cpp deals with other gatherings of the same job.
 #pragma once
 
 #include <map>
@@ -29,12 +29,12 @@ class Participant {
 
  private:
   void route(const Event& event);
-  bool take_for_link(const Event& event);
+  bool take_for_session(const Event& event);
   bool take_for_recruiter(const Event& event);
   void on(const Listening& event);
   void on(const Found& event);
   void on(const Received& event);
-  void answer(const Received& event, const Canvass& canvass);
+  void answer(const Received& event, const VoteRequest& vote_request);
 
   std::optional<Invite> own_invite() const;
   void note_mismatch(const std::string& how);
@@ -45,18 +45,18 @@ class Participant {
   bool is_adrift() const;
 
   void advance_coordinator();
-  void advance_link();
+  void advance_session();
   void advance_watch();
   void advance_search();
   void follow(const Contact& coordinator);
-  void take_office(const std::optional<Accession>& accession);
+  void take_office(const std::optional<ElectionResult>& victory);
   void step_down(const Goodbye& goodbye);
-  void drop_link(const Goodbye& goodbye);
+  void drop_session(const Goodbye& goodbye);
   void end_recruiter();
   void end_election();
 
   Context context_;
-  std::optional<Link> link_;
+  std::optional<ClientSession> session_;
   Member member_;
   std::optional<Coordinator> coordinator_;
   std::optional<Recruiter> recruiter_;

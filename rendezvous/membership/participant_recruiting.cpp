@@ -8,16 +8,16 @@ namespace idistrun::membership {
 std::optional<Invite> Participant::own_invite() const {
   Hello own = context_.config.hello;
   // There is no merging into a job that is over.
-  if (context_.charter && !(coordinator_ && coordinator_->is_finished())) own.job = context_.charter->job;
+  if (context_.cluster_state && !(coordinator_ && coordinator_->is_finished())) own.job = context_.cluster_state->job;
   if (coordinator_) {
-    return Invite{{own.id, own.host, "", own.door != 0 ? own.door : context_.job_port},
+    return Invite{{own.id, own.host, "", own.peer_port != 0 ? own.peer_port : context_.job_port},
                   coordinator_->has_begun() ? Invite::started : own_endpoint_.value_or(0),
                   own};
   }
   if (is_adrift()) return Invite{.terms = own};
   if (!is_welcome_) return std::nullopt;
   // A coordinator that has not started speaks for itself.
-  return Invite{link_->coordinator_for_others(), member_.has_begun() ? Invite::started : Invite::lowest, own};
+  return Invite{session_->coordinator_for_others(), member_.has_begun() ? Invite::started : Invite::lowest, own};
 }
 
 void Participant::weigh(Invite invite, const Route& route) {
@@ -28,7 +28,7 @@ void Participant::weigh(Invite invite, const Route& route) {
   if (invite.coordinator.id == context_.id() || other.run_id != own.terms.run_id) return;
   if (invite.coordinator.address.empty()) invite.coordinator.address = route.address;
   if (coordinator_->has_begun()) {
-    if (!contradiction && context_.charter) meet_twin(invite);
+    if (!contradiction && context_.cluster_state) meet_twin(invite);
     return;
   }
   if (std::tie(invite.precedence, invite.coordinator.id) >= std::tie(own.precedence, own.coordinator.id)) return;
@@ -46,31 +46,32 @@ void Participant::weigh(Invite invite, const Route& route) {
 // Two jobs of one id have started apart. All agree on which is the older, and that one goes on.
 void Participant::meet_twin(const Invite& invite) {
   const NodeId& job = invite.terms.job;
-  if (job.empty() || invite.coordinator.id.empty() || job == context_.charter->job) return;
-  if (job < context_.charter->job) return merge({context_.charter->job, invite.coordinator});
+  if (job.empty() || invite.coordinator.id.empty() || job == context_.cluster_state->job) return;
+  if (job < context_.cluster_state->job) return merge({context_.cluster_state->job, invite.coordinator});
   if (recruiter_) recruiter_->call(invite.coordinator);
 }
 
 void Participant::merge(const Merge& order) {
   merged_[order.job] = order;
   for (auto& [_, earlier] : merged_) earlier.coordinator = order.coordinator;
-  const Time lease_start = is_welcome_ ? link_->lease_start() : context_.lease_start;
+  const Time lease_start = is_welcome_ ? session_->lease_start() : context_.lease_start;
   if (coordinator_) {
     coordinator_->announce(order);
     step_down({.gone = false});
   }
-  drop_link({.gone = false});
+  drop_session({.gone = false});
   end_election();
   member_.forsake_job(order.coordinator.host, lease_start);
-  context_.charter.reset();
-  context_.epoch = 0;
+  context_.cluster_state.reset();
+  context_.term = 0;
   context_.backed = {};
   context_.succeeded = unstated;
   if (member_.wants_coordinator()) follow(order.coordinator);
 }
 
 bool Participant::is_adrift() const {
-  return !coordinator_ && context_.charter && member_.wants_coordinator() && (!is_welcome_ || link_->is_in_doubt());
+  return !coordinator_ && context_.cluster_state && member_.wants_coordinator() &&
+         (!is_welcome_ || session_->is_in_doubt());
 }
 
 void Participant::advance_recruiter() {
@@ -78,8 +79,8 @@ void Participant::advance_recruiter() {
   bool recruits = false;
   if (coordinator_ && !coordinator_->has_begun()) {
     recruits = config.endpoints.size() > 1;
-  } else if (context_.charter && context_.charter->standing.serves_store) {
-    recruits = coordinator_ || (is_adrift() && has_a_vote(*context_.charter, context_.id()));
+  } else if (context_.cluster_state && context_.cluster_state->job_state.serves_store) {
+    recruits = coordinator_ || (is_adrift() && has_a_vote(*context_.cluster_state, context_.id()));
   }
   if (!recruits || config.has_registry || (coordinator_ && coordinator_->is_finished())) return end_recruiter();
   if (!recruiter_) recruiter_.emplace(context_, own_endpoint_);

@@ -1,6 +1,6 @@
 // Keeps one job from being gathered twice. Whoever owns an endpoint listens there and starts to gather, be it one of a
 // list or a restarted first node. So a coordinator calls the other endpoints again and again, and the lesser one
-// yields. While a job has no coordinator, its council calls in its place.
+// yields. While a job has no coordinator, its voter set calls in its place.
 #pragma once
 
 #include <map>
@@ -19,26 +19,27 @@ class Recruiter {
     }
   }
 
-  bool owns(LineId line) const { return lines_.contains(line); }
+  bool owns(ConnectionId connection) const { return connections_.contains(connection); }
 
-  void finish(LineId line) {
-    lines_.erase(line);
-    context_.hang_up(line);
+  void finish(ConnectionId connection) {
+    connections_.erase(connection);
+    context_.hang_up(connection);
   }
 
   // For a twin's coordinator, which may be at none of the endpoints.
   void call(const Contact& contact) {
     if (context_.now < next_extra_call_) return;
     next_extra_call_ = context_.now + interval;
-    lines_[context_.call(contact)] = context_.now;
+    connections_[context_.call(contact)] = context_.now;
   }
 
   // Calls overlap, since a name may move from a silent machine to a new one.
   void tick() {
-    while (!lines_.empty() && context_.now > lines_.begin()->second + 2 * call_patience) finish(lines_.begin()->first);
+    while (!connections_.empty() && context_.now > connections_.begin()->second + 2 * call_timeout)
+      finish(connections_.begin()->first);
     for (auto& [index, time] : next_calls_) {
       if (context_.now < time) continue;
-      lines_[context_.call(context_.config.endpoints[index])] = context_.now;
+      connections_[context_.call(context_.config.endpoints[index])] = context_.now;
       time = context_.now + interval;
     }
   }
@@ -50,13 +51,13 @@ class Recruiter {
   }
 
   void end() {
-    while (!lines_.empty()) finish(lines_.begin()->first);
+    while (!connections_.empty()) finish(connections_.begin()->first);
   }
 
  private:
   Context& context_;
-  std::map<int, Time> next_calls_;  // by endpoint
-  std::map<LineId, Time> lines_;    // and when they were called
+  std::map<int, Time> next_calls_;            // by endpoint
+  std::map<ConnectionId, Time> connections_;  // and when they were called
   Time next_extra_call_;
 };
 

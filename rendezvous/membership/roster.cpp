@@ -31,7 +31,9 @@ std::string node_count(const Bounds& bounds) {
 }
 
 // Lowest for the nodes of the latest generation, in their order. Newcomers are last.
-auto seniority(const Tenure& tenure) { return std::pair(-tenure.generation, tenure.node_rank); }
+auto seniority(const LastGeneration& last_generation) {
+  return std::pair(-last_generation.generation, last_generation.node_rank);
+}
 
 std::string run_id(const Hello& hello) {
   return hello.run_id.empty() ? "no --rdzv-id" : fmt::format("--rdzv-id '{}'", hello.run_id);
@@ -126,7 +128,7 @@ std::optional<std::string> Roster::objection(const Hello& hello, bool has_begun)
 Roster::Roster(Hello own) : terms_(std::move(own)) { roles_[terms_.role] = {terms_.program, terms_.host, 1}; }
 
 void Roster::add(PeerId peer, const Hello& hello, const Route& route) {
-  nodes_[peer] = {hello, route, hello.tenure};
+  nodes_[peer] = {hello, route, hello.last_generation};
   if (claims_rank(hello)) claims_.emplace(hello.node_rank, peer);
   ++roles_.try_emplace(hello.role, Role{hello.program, hello.host}).first->second.nodes;
   workers_ += hello.workers;
@@ -183,7 +185,7 @@ std::vector<PeerId> Roster::choose(std::optional<PeerId> without) const {
   }
   std::ranges::stable_sort(peers, {}, [&](PeerId peer) {
     const Node& node = nodes_.at(peer);
-    return std::pair(node.state == State::benched, seniority(node.tenure));
+    return std::pair(node.state == State::benched, seniority(node.last_generation));
   });
   std::vector<PeerId> chosen;
   Size size;
@@ -199,7 +201,8 @@ std::vector<PeerId> Roster::choose(std::optional<PeerId> without) const {
 
 Contact Roster::contact(PeerId peer) const {
   const auto& node = nodes_.at(peer);
-  return {node.hello.id, node.hello.host, node.route.is_near ? public_address_ : node.route.address, node.hello.door};
+  return {node.hello.id, node.hello.host, node.route.is_near ? public_address_ : node.route.address,
+          node.hello.peer_port};
 }
 
 std::string Roster::status() const {
@@ -236,12 +239,12 @@ std::vector<PeerId> Roster::in_rank_order(const std::vector<PeerId>& peers) cons
   for (const PeerId peer : peers) {
     const Node& node = nodes_.at(peer);
     if (!claims_rank(node.hello) || !slots.emplace(node.hello.node_rank, peer).second) rest.push_back(peer);
-    is_first = is_first && node.tenure.generation == unstated;
+    is_first = is_first && node.last_generation.generation == unstated;
   }
   const auto key = [&](PeerId peer) {
     const Node& node = nodes_.at(peer);
     const int order = node.hello.scheduler_order;
-    return std::tuple(seniority(node.tenure), peer != local_peer, order == unstated, order);
+    return std::tuple(seniority(node.last_generation), peer != local_peer, order == unstated, order);
   };
   std::ranges::stable_sort(rest, [&](PeerId left, PeerId right) {
     return key(left) != key(right) ? key(left) < key(right) : natural_less(host(left), host(right));
@@ -274,7 +277,7 @@ std::map<PeerId, Start> Roster::assign(const std::vector<PeerId>& peers) const {
   for (const PeerId peer : in_rank_order(peers)) {
     const Hello& hello = nodes_.at(peer).hello;
     const Route& route = nodes_.at(peer).route;
-    const Place place{hello.host, static_cast<int>(starts.size()), shared.world_size, hello.workers};
+    const NodeAssignment place{hello.host, static_cast<int>(starts.size()), shared.world_size, hello.workers};
     starts[peer] = {.role_first_rank = role_sizes[hello.role], .place = place};
     role_sizes[hello.role] += hello.workers;
     shared.world_size += hello.workers;

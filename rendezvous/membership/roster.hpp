@@ -25,7 +25,7 @@ class Roster {
   struct Node {
     Hello hello;
     Route route;
-    Tenure tenure;
+    LastGeneration last_generation;
     State state = State::busy;
     int failures = 0;
   };
@@ -43,7 +43,7 @@ class Roster {
   void add(PeerId peer, const Hello& hello, const Route& route);
   void remove(PeerId peer);
   void set(PeerId peer, State state);
-  void seat(PeerId peer, Tenure tenure) { nodes_.at(peer).tenure = tenure; }
+  void participation(PeerId peer, LastGeneration last_generation) { nodes_.at(peer).last_generation = last_generation; }
   // Returns how often the node has now been to blame.
   int blame(PeerId peer) { return ++nodes_.at(peer).failures; }
 

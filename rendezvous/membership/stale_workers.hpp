@@ -11,9 +11,9 @@
 
 namespace idistrun::membership {
 
-class Leftovers {
+class StaleWorkers {
  public:
-  explicit Leftovers(Context& context) : context_(context) {}
+  explicit StaleWorkers(Context& context) : context_(context) {}
 
   // Its workers are sure to be gone at `vacated`.
   void add(int node_rank, Time vacated) { vacated_[node_rank] = vacated; }
@@ -25,7 +25,9 @@ class Leftovers {
   bool take(const Event& event) {
     const auto* answered = std::get_if<Answered>(&event);
     const auto* failed = std::get_if<Unanswered>(&event);
-    const auto probe = answered ? probes_.find(answered->line) : failed ? probes_.find(failed->line) : probes_.end();
+    const auto probe = answered ? probes_.find(answered->connection)
+                       : failed ? probes_.find(failed->connection)
+                                : probes_.end();
     if (probe == probes_.end()) return false;
     refusing_.erase(probe->second);
     if (failed && failed->refused) refusing_.insert(probe->second);
@@ -35,39 +37,40 @@ class Leftovers {
   }
 
   // Owed at each beat. The workers of a witness that is gone have gone with it.
-  void look(const std::vector<Witness>& witnesses) {
+  void look(const std::vector<SampledNode>& sampled_nodes) {
     while (!is_empty() && vacated_.begin()->second <= context_.now) vacated_.erase(vacated_.begin());
     if (is_empty()) return;
-    for (const Witness& witness : witnesses) {
-      if (context_.is_gone(witness.contact.id)) clear(witness.node_rank);
+    for (const SampledNode& sampled_node : sampled_nodes) {
+      if (context_.is_gone(sampled_node.contact.id)) clear(sampled_node.node_rank);
     }
   }
 
   // Owed at each beat by a newcomer that has found a job in a registry, and has met none of its nodes. It has watched
   // none of them, so it takes the job for dead if every witness refuses calls.
-  void look_for_survivors(const std::vector<Witness>& witnesses) {
-    if (std::ranges::all_of(witnesses, [&](const Witness& each) { return refusing_.contains(each.node_rank); })) {
-      for (const Witness& witness : witnesses) clear(witness.node_rank);
+  void look_for_survivors(const std::vector<SampledNode>& sampled_nodes) {
+    if (std::ranges::all_of(sampled_nodes,
+                            [&](const SampledNode& each) { return refusing_.contains(each.node_rank); })) {
+      for (const SampledNode& sampled_node : sampled_nodes) clear(sampled_node.node_rank);
     }
     if (is_empty() || context_.now < next_probe_) return;
     next_probe_ = context_.now + context_.timing.beat();
-    for (const Witness& witness : witnesses) {
-      const Contact& contact = witness.contact;
+    for (const SampledNode& sampled_node : sampled_nodes) {
+      const Contact& contact = sampled_node.contact;
       // Without an address it is on the machine that wrote it down, and this one would refuse in its place.
       if (contact.address.empty() && contact.host != context_.config.hello.host) continue;
-      const auto is_its = [&](const auto& probe) { return probe.second == witness.node_rank; };
-      if (std::ranges::none_of(probes_, is_its)) probes_[context_.call(contact)] = witness.node_rank;
+      const auto is_its = [&](const auto& probe) { return probe.second == sampled_node.node_rank; };
+      if (std::ranges::none_of(probes_, is_its)) probes_[context_.call(contact)] = sampled_node.node_rank;
     }
   }
 
   void end() {
-    for (const auto& [line, _] : std::exchange(probes_, {})) context_.hang_up(line);
+    for (const auto& [connection, _] : std::exchange(probes_, {})) context_.hang_up(connection);
   }
 
  private:
   Context& context_;
   std::map<int, Time> vacated_;
-  std::map<LineId, int> probes_;
+  std::map<ConnectionId, int> probes_;
   std::set<int> refusing_;
   Time next_probe_;
 };

@@ -8,7 +8,7 @@
 namespace idistrun::net {
 namespace {
 
-using membership::Charter;
+using membership::ClusterState;
 using membership::Duration;
 using membership::Message;
 using nlohmann::json;
@@ -17,7 +17,7 @@ using nlohmann::json;
 constexpr int entry_version = 2;
 constexpr int depth_limit = 6;
 constexpr std::int64_t amount_limit = std::int64_t{1} << 41;  // in milliseconds, 69 years
-constexpr std::size_t council_size_limit = 64;
+constexpr std::size_t voter_count_limit = 64;
 
 struct Writer {
   json& object;
@@ -119,9 +119,9 @@ void check(const Message& message) {
     }
     if (start->place.node_rank == membership::unstated) throw ProtocolError("it sent an impossible node_rank");
   }
-  const auto* charter = std::get_if<Charter>(&message);
-  if (charter && std::max({charter->council.size(), charter->former.size(), charter->standing.witnesses.size()}) >
-                     council_size_limit) {
+  const auto* cluster_state = std::get_if<ClusterState>(&message);
+  if (cluster_state && std::max({cluster_state->voters.size(), cluster_state->former.size(),
+                                 cluster_state->job_state.sampled_nodes.size()}) > voter_count_limit) {
     throw ProtocolError("it sent an impossible council");
   }
 }
@@ -137,8 +137,8 @@ Message read(std::string_view payload, bool is_entry) {
     Message message = read_alternative(object, is_entry);
     check(message);
     // Only a registry does without one.
-    if (const auto* charter = std::get_if<Charter>(&message);
-        charter ? !is_entry && charter->council.empty() : is_entry) {
+    if (const auto* cluster_state = std::get_if<ClusterState>(&message);
+        cluster_state ? !is_entry && cluster_state->voters.empty() : is_entry) {
       throw ProtocolError("it sent an impossible charter");
     }
     return message;
@@ -152,12 +152,12 @@ Message read(std::string_view payload, bool is_entry) {
 std::string encode(const Message& message) { return dump(write(message)); }
 Message decode(std::string_view payload) { return read(payload, false); }
 
-std::string encode_entry(const Charter& charter) {
-  json object = write(charter);
+std::string encode_entry(const ClusterState& cluster_state) {
+  json object = write(cluster_state);
   object["protocol"] = entry_version;
   return dump(object);
 }
 
-Charter decode_entry(std::string_view text) { return std::get<Charter>(read(text, true)); }
+ClusterState decode_entry(std::string_view text) { return std::get<ClusterState>(read(text, true)); }
 
 }  // namespace idistrun::net

@@ -11,8 +11,8 @@ namespace idistrun::net {
 std::string encode(const membership::Message& message);
 membership::Message decode(std::string_view payload);
 
-// A charter as a registry keeps it, with a version of its own.
-std::string encode_entry(const membership::Charter& charter);
-membership::Charter decode_entry(std::string_view text);
+// A cluster state as a registry keeps it, with a version of its own.
+std::string encode_entry(const membership::ClusterState& cluster_state);
+membership::ClusterState decode_entry(std::string_view text);
 
 }  // namespace idistrun::net

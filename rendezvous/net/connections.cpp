@@ -10,7 +10,7 @@
 namespace idistrun::net {
 namespace {
 
-constexpr std::chrono::seconds farewell_patience{1};
+constexpr std::chrono::seconds farewell_timeout{1};
 
 }  // namespace
 
@@ -21,52 +21,54 @@ membership::Route route_of(const Socket& socket) {
   return route;
 }
 
-Lines::Lines(boost::asio::any_io_executor executor, Secret secret, std::function<void(membership::Event)> deliver)
+Connections::Connections(boost::asio::any_io_executor executor, Secret secret,
+                         std::function<void(membership::Event)> deliver)
     : executor_(std::move(executor)), secret_(std::move(secret)), deliver_(std::move(deliver)) {}
 
-Lines::LineId Lines::adopt(Greeted greeted) {
+Connections::ConnectionId Connections::adopt(Greeted greeted) {
   open(last_adopted_ += 2, std::move(greeted));
   return last_adopted_;
 }
 
-void Lines::open(LineId line, Greeted greeted) {
+void Connections::open(ConnectionId connection, Greeted greeted) {
   const membership::Route route = route_of(greeted.socket);
-  const auto frame = [this, line, route](const std::string& payload) {
-    deliver_(membership::Received{line, decode(payload), route});
+  const auto frame = [this, connection, route](const std::string& payload) {
+    deliver_(membership::Received{connection, decode(payload), route});
   };
-  const auto closed = [this, line](const std::string& how, membership::Closed::Kind kind) {
-    lines_.erase(line) > 0 ? deliver_(membership::Closed{line, how, kind}) : forget(line);
+  const auto closed = [this, connection](const std::string& how, membership::Closed::Kind kind) {
+    connections_.erase(connection) > 0 ? deliver_(membership::Closed{connection, how, kind}) : forget(connection);
   };
-  lines_[line] = {.channel = Channel::open(std::move(greeted), {frame, closed}), .route = route};
+  connections_[connection] = {.channel = FramedSocket::open(std::move(greeted), {frame, closed}), .route = route};
 }
 
-void Lines::call(LineId line, const std::string& hosts, int port) {
-  lines_[line].dialling = Dialling::start(executor_, hosts, port, secret_, [this, line](Dialled dialled) {
-    using Result = Dialled::Result;
-    if (dialled.line) {
-      open(line, std::move(*dialled.line));
-      return deliver_(membership::Answered{line, lines_.at(line).route});
-    }
-    lines_.erase(line);
-    deliver_(membership::Unanswered{line, dialled.result == Result::refused,
-                                    dialled.result >= Result::other_job  ? dialled.detail
-                                    : dialled.result == Result::stranger ? "another program has its port"
-                                                                         : "",
-                                    dialled.result >= Result::other_job});
-  });
+void Connections::call(ConnectionId connection, const std::string& hosts, int port) {
+  connections_[connection].dialling =
+      Dialling::start(executor_, hosts, port, secret_, [this, connection](Dialled dialled) {
+        using Result = Dialled::Result;
+        if (dialled.connection) {
+          open(connection, std::move(*dialled.connection));
+          return deliver_(membership::Answered{connection, connections_.at(connection).route});
+        }
+        connections_.erase(connection);
+        deliver_(membership::Unanswered{connection, dialled.result == Result::refused,
+                                        dialled.result >= Result::other_job  ? dialled.detail
+                                        : dialled.result == Result::stranger ? "another program has its port"
+                                                                             : "",
+                                        dialled.result >= Result::other_job});
+      });
 }
 
-void Lines::call_self(LineId line, const membership::Route& route) {
-  const LineId other = last_adopted_ += 2;
-  lines_[line] = {.other_end = other, .route = route};
-  lines_[other] = {.other_end = line, .route = route};
-  post(line, membership::Answered{line, route});
+void Connections::call_self(ConnectionId connection, const membership::Route& route) {
+  const ConnectionId other = last_adopted_ += 2;
+  connections_[connection] = {.other_end = other, .route = route};
+  connections_[other] = {.other_end = connection, .route = route};
+  post(connection, membership::Answered{connection, route});
 }
 
-void Lines::send(LineId line, const membership::Message& message) {
-  const auto found = lines_.find(line);
-  if (found == lines_.end()) return;  // its end is yet to be heard of
-  const Line& entry = found->second;
+void Connections::send(ConnectionId connection, const membership::Message& message) {
+  const auto found = connections_.find(connection);
+  if (found == connections_.end()) return;  // its end is yet to be heard of
+  const Connection& entry = found->second;
   if (entry.channel) entry.channel->send(encode(message));
   if (entry.channel && std::holds_alternative<membership::Watch>(message)) entry.channel->keep_alive();
   // Through the codec, so that text which is not UTF-8 changes in the same way as the other nodes' does.
@@ -74,33 +76,33 @@ void Lines::send(LineId line, const membership::Message& message) {
     post(*entry.other_end, membership::Received{*entry.other_end, decode(encode(message)), entry.route});
 }
 
-void Lines::post(LineId line, membership::Event event) {
-  boost::asio::post(executor_, [this, line, event = std::move(event)] {
-    if (!lines_.contains(line)) return;
-    if (std::holds_alternative<membership::Closed>(event)) lines_.erase(line);
+void Connections::post(ConnectionId connection, membership::Event event) {
+  boost::asio::post(executor_, [this, connection, event = std::move(event)] {
+    if (!connections_.contains(connection)) return;
+    if (std::holds_alternative<membership::Closed>(event)) connections_.erase(connection);
     deliver_(event);
   });
 }
 
-void Lines::hang_up(LineId line) {
-  const auto node = lines_.extract(line);
+void Connections::hang_up(ConnectionId connection) {
+  const auto node = connections_.extract(connection);
   if (!node) return;
-  const Line& entry = node.mapped();
+  const Connection& entry = node.mapped();
   if (entry.dialling) entry.dialling->cancel();
   if (entry.other_end) post(*entry.other_end, membership::Closed{*entry.other_end, "it has ended"});
   if (!entry.channel) return;
   entry.channel->finish();
-  closing_[line] = entry.channel;
-  auto timer = std::make_shared<boost::asio::steady_timer>(executor_, farewell_patience);
-  timer->async_wait([this, timer, line](boost::system::error_code /*error*/) { forget(line); });
+  closing_[connection] = entry.channel;
+  auto timer = std::make_shared<boost::asio::steady_timer>(executor_, farewell_timeout);
+  timer->async_wait([this, timer, connection](boost::system::error_code /*error*/) { forget(connection); });
 }
 
-void Lines::forget(LineId line) {
-  if (const auto node = closing_.extract(line)) node.mapped()->abort();
+void Connections::forget(ConnectionId connection) {
+  if (const auto node = closing_.extract(connection)) node.mapped()->abort();
   if (closing_.empty() && drained_) std::exchange(drained_, nullptr)();
 }
 
-void Lines::drain(std::function<void()> done) {
+void Connections::drain(std::function<void()> done) {
   if (closing_.empty()) return done();
   drained_ = std::move(done);
 }

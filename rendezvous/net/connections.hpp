@@ -13,40 +13,40 @@ namespace idistrun::net {
 
 membership::Route route_of(const Socket& socket);
 
-// Must live as long as the event loop runs. A line that has been hung up causes no more events.
-class Lines {
+// Must live as long as the event loop runs. A connection that has been hung up causes no more events.
+class Connections {
  public:
-  using LineId = membership::LineId;
+  using ConnectionId = membership::ConnectionId;
 
-  Lines(boost::asio::any_io_executor executor, Secret secret, std::function<void(membership::Event)> deliver);
+  Connections(boost::asio::any_io_executor executor, Secret secret, std::function<void(membership::Event)> deliver);
 
-  // Gives the line a number, without an event.
-  LineId adopt(Greeted greeted);
-  void call(LineId line, const std::string& hosts, int port);
-  void call_self(LineId line, const membership::Route& route);
-  void send(LineId line, const membership::Message& message);
-  void hang_up(LineId line);
+  // Gives the connection a number, without an event.
+  ConnectionId adopt(Greeted greeted);
+  void call(ConnectionId connection, const std::string& hosts, int port);
+  void call_self(ConnectionId connection, const membership::Route& route);
+  void send(ConnectionId connection, const membership::Message& message);
+  void hang_up(ConnectionId connection);
   // Calls `done` once those that were hung up on have done the same, or have had long enough to.
   void drain(std::function<void()> done);
 
  private:
-  struct Line {
+  struct Connection {
     std::shared_ptr<Dialling> dialling;
-    std::shared_ptr<Channel> channel;
-    std::optional<LineId> other_end;  // in this process
+    std::shared_ptr<FramedSocket> channel;
+    std::optional<ConnectionId> other_end;  // in this process
     membership::Route route;
   };
 
-  void open(LineId line, Greeted greeted);
-  void post(LineId line, membership::Event event);
-  void forget(LineId line);
+  void open(ConnectionId connection, Greeted greeted);
+  void post(ConnectionId connection, membership::Event event);
+  void forget(ConnectionId connection);
 
   boost::asio::any_io_executor executor_;
   Secret secret_;
   std::function<void(membership::Event)> deliver_;
-  std::map<LineId, Line> lines_;
-  std::map<LineId, std::shared_ptr<Channel>> closing_;
-  LineId last_adopted_ = 1;
+  std::map<ConnectionId, Connection> connections_;
+  std::map<ConnectionId, std::shared_ptr<FramedSocket>> closing_;
+  ConnectionId last_adopted_ = 1;
   std::function<void()> drained_;
 };
 

@@ -30,8 +30,8 @@ asio::awaitable<std::vector<std::string>> resolve(std::string host) {
 
 asio::awaitable<Dialled> dial(std::shared_ptr<Socket> socket, std::string address, int port, Secret secret,
                               std::function<bool()> hold_back) {
-  asio::steady_timer patience(socket->get_executor(), membership::call_patience);
-  patience.async_wait([socket](error_code cancelled) {
+  asio::steady_timer timeout(socket->get_executor(), membership::call_timeout);
+  timeout.async_wait([socket](error_code cancelled) {
     if (!cancelled) socket->close(cancelled);
   });
 
@@ -51,26 +51,26 @@ asio::awaitable<Dialled> dial(std::shared_ptr<Socket> socket, std::string addres
   dialled.result = Result::mute;
   if (hold_back && hold_back()) co_return dialled;
 
-  Session session(Session::Side::member, std::move(secret));
-  socket->send(asio::buffer(session.greeting()), 0, error);
+  Framing framing(Framing::Side::member, std::move(secret));
+  socket->send(asio::buffer(framing.greeting()), 0, error);
   std::array<char, 64> buffer;
   try {
-    while (!error && !session.greeted()) {
+    while (!error && !framing.greeted()) {
       const std::size_t size = co_await socket->async_read_some(asio::buffer(buffer), into(error));
-      session.feed({buffer.data(), size});
+      framing.feed({buffer.data(), size});
     }
-    if (!error && session.goes_without_secret() && !is_owners(*socket)) {
+    if (!error && framing.goes_without_secret() && !is_owners(*socket)) {
       throw Mismatch("it is another user's; give each job its own port");
     }
   } catch (const Mismatch& mismatch) {
-    dialled.result = session.is_of_this_job() ? Result::mismatch : Result::other_job;
+    dialled.result = framing.is_of_this_job() ? Result::mismatch : Result::other_job;
     dialled.detail = mismatch.what();
   } catch (const ProtocolError&) {
     dialled.result = Result::stranger;
   }
   if (dialled.result == Result::mute && !error && socket->is_open()) {
     dialled.result = Result::greeted;
-    dialled.line.emplace(Greeted{std::move(*socket), std::move(session)});
+    dialled.connection.emplace(Greeted{std::move(*socket), std::move(framing)});
   }
   co_return dialled;
 }
@@ -121,8 +121,8 @@ asio::awaitable<void> Dialling::try_address(std::shared_ptr<Dialling> self, std:
 
 void Dialling::conclude(std::optional<Dialled> dialled) {
   const bool says_more = dialled && dialled->result != Result::refused && best_.result != Result::mismatch;
-  if (says_more || (dialled && dialled->line)) best_ = std::move(*dialled);
-  if (!done_ || (--pending_ > 0 && !best_.line)) return;
+  if (says_more || (dialled && dialled->connection)) best_ = std::move(*dialled);
+  if (!done_ || (--pending_ > 0 && !best_.connection)) return;
   const Done done = std::move(done_);
   cancel();
   done(std::move(best_));

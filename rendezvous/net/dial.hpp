@@ -17,7 +17,7 @@ struct Dialled {
 
   Result result = Result::silent;
   std::string detail;  // for unreachable and the last two
-  std::optional<Greeted> line;
+  std::optional<Greeted> connection;
 };
 
 // Empty if it does not resolve.

@@ -12,22 +12,22 @@ namespace idistrun::net {
 
 using namespace std::chrono_literals;
 
-Switchboard::Switchboard(const boost::asio::any_io_executor& executor, Settings settings,
-                         std::unique_ptr<registry::Registry> registry, Handlers handlers)
+RendezvousDriver::RendezvousDriver(const boost::asio::any_io_executor& executor, Settings settings,
+                                   std::unique_ptr<registry::Registry> registry, Handlers handlers)
     : executor_(executor),
       settings_(std::move(settings)),
       registry_(std::move(registry)),
       handlers_(std::move(handlers)),
-      lines_(executor, settings_.meeting.secret, std::bind_front(&Switchboard::on_line, this)),
+      connections_(executor, settings_.meeting.secret, std::bind_front(&RendezvousDriver::on_connection, this)),
       alarm_(executor, [this] { handle(membership::Tick{}); }),
       loneliness_(executor, [this] { give_up_on_node_0(); }) {}
 
-void Switchboard::start() {
+void RendezvousDriver::start() {
   // A node that cannot have its secret says so before anybody waits for it.
   if (const Secret& secret = settings_.meeting.secret; secret.use == Secret::Use::always) secret.read();
-  if (settings_.has_door) {
-    open_door();
-    settings_.membership.hello.door = door_->number();
+  if (settings_.has_peer_port) {
+    open_peer_port();
+    settings_.membership.hello.peer_port = peer_port_->number();
   }
   // Long enough for launchers that one script starts together.
   if (settings_.expects_node_0_here) loneliness_.set(std::chrono::steady_clock::now() + 5s);
@@ -35,7 +35,7 @@ void Switchboard::start() {
   handle(membership::Tick{});
 }
 
-void Switchboard::handle(membership::Event event) {
+void RendezvousDriver::handle(membership::Event event) {
   if (!machine_ || is_retired_) return;
   events_.push_back(std::move(event));
   if (events_.size() > 1) return;
@@ -48,30 +48,30 @@ void Switchboard::handle(membership::Event event) {
   alarm_.set(is_retired_ ? std::nullopt : machine_->deadline());
 }
 
-void Switchboard::close(std::function<void()> done) {
+void RendezvousDriver::close(std::function<void()> done) {
   closed_ = std::move(done);
   if (!has_exited_ || is_retired_) perform(membership::Retire{});
 }
 
-void Switchboard::perform(const membership::Retire& /*action*/) {
+void RendezvousDriver::perform(const membership::Retire& /*action*/) {
   is_retired_ = true;
-  for (const auto* port : {&door_, &job_port_}) {
+  for (const auto* port : {&peer_port_, &job_port_}) {
     if (*port) (*port)->release(false);
   }
-  if (closed_) lines_.drain(std::exchange(closed_, nullptr));
+  if (closed_) connections_.drain(std::exchange(closed_, nullptr));
 }
 
-void Switchboard::perform(const membership::Duty& duty) {
+void RendezvousDriver::perform(const membership::AgentAction& duty) {
   has_exited_ = has_exited_ || std::holds_alternative<membership::Exit>(duty);
   handlers_.duty(duty);
 }
 
-void Switchboard::fail(const std::string& reason) {
+void RendezvousDriver::fail(const std::string& reason) {
   if (has_exited_ || std::exchange(is_retired_, true)) return;
   perform(membership::Exit{{.code = membership::rendezvous_failure_code, .verdict = reason, .node_only = true}});
 }
 
-void Switchboard::perform(const membership::Search& /*action*/) {
+void RendezvousDriver::perform(const membership::Search& /*action*/) {
   // With one endpoint left to try, and that another job's, this would else call it without a pause.
   const auto pause = std::make_shared<boost::asio::steady_timer>(executor_, searches_ == 0 ? 0ms : 100ms);
   pause->async_wait([this, pause, turn = searches_++](boost::system::error_code /*error*/) {
@@ -79,50 +79,53 @@ void Switchboard::perform(const membership::Search& /*action*/) {
     const auto connected = [this](Greeted greeted) {
       const membership::Route route = route_of(greeted.socket);
       loneliness_.set(std::nullopt);
-      found_ = {lines_.adopt(std::move(greeted)), route};
+      found_ = {connections_.adopt(std::move(greeted)), route};
       handle(*found_);
     };
     search(executor_, settings_.meeting, turn,
            {.progress = [this](const std::string& status) { handle(membership::StillSearching{status}); },
-            .listening = std::bind_front(&Switchboard::take_job_port, this),
+            .listening = std::bind_front(&RendezvousDriver::take_job_port, this),
             .connected = connected,
-            .failed = std::bind_front(&Switchboard::fail, this)});
+            .failed = std::bind_front(&RendezvousDriver::fail, this)});
   });
 }
 
-void Switchboard::give_up_on_node_0() {
+void RendezvousDriver::give_up_on_node_0() {
   fail(fmt::format(
       "this is not node 0, and {} leads only to this machine, where no node 0 has turned up\n    give every node the "
       "name of node 0 in --master-addr; if all run here, start node 0 first, or wait with --rdzv-conf timeout=900",
       join_host_port(settings_.meeting.host, settings_.meeting.port)));
 }
 
-void Switchboard::on_line(membership::Event event) {
+void RendezvousDriver::on_connection(membership::Event event) {
   const auto* closed = std::get_if<membership::Closed>(&event);
-  if (closed && closed->kind == membership::Closed::Kind::mismatch && found_ && closed->line == found_->line) {
-    const Meeting& meeting = settings_.meeting;
+  if (closed && closed->kind == membership::Closed::Kind::mismatch && found_ &&
+      closed->connection == found_->connection) {
+    const SearchPlan& meeting = settings_.meeting;
     const std::string& host = meeting.more_endpoints.empty() ? meeting.host : found_->route.address;
     return fail(fmt::format("refused by {}: {}", join_host_port(host, found_->route.port), closed->how));
   }
   handle(std::move(event));
 }
 
-std::string Switchboard::loopback() const {
+std::string RendezvousDriver::loopback() const {
   return is_loopback(settings_.meeting.host) ? settings_.meeting.host : loopback_address;
 }
 
-void Switchboard::perform(const membership::Call& action) {
+void RendezvousDriver::perform(const membership::Dial& action) {
   const membership::Contact& contact = action.contact;
-  if (contact.id == settings_.membership.hello.id) return lines_.call_self(action.line, {loopback(), 0, loopback()});
-  lines_.call(action.line, contact.address.empty() ? loopback() : without_localhost(contact.address), contact.port);
+  if (contact.id == settings_.membership.hello.id)
+    return connections_.call_self(action.connection, {loopback(), 0, loopback()});
+  connections_.call(action.connection, contact.address.empty() ? loopback() : without_localhost(contact.address),
+                    contact.port);
 }
 
-std::unique_ptr<Port> Switchboard::open_port(Listener listener) {
+std::unique_ptr<Port> RendezvousDriver::open_port(Listener listener) {
   const auto launcher = [this](Greeted greeted, const std::string& payload) {
     loneliness_.set(std::nullopt);
     membership::Message first = decode(payload);
     const membership::Route route = route_of(greeted.socket);
-    handle(membership::Received{lines_.adopt(std::move(greeted)), std::move(first), route});
+    handle(membership::Received{connections_.adopt(std::move(greeted)), std::move(first), route});
   };
   return std::make_unique<Port>(
       std::move(listener), settings_.meeting.secret,
@@ -131,24 +134,24 @@ std::unique_ptr<Port> Switchboard::open_port(Listener listener) {
                      .warn = [this](const std::string& text) { perform(membership::Warn{text}); }});
 }
 
-void Switchboard::take_job_port(Listener listener, int endpoint) {
+void RendezvousDriver::take_job_port(Listener listener, int endpoint) {
   if (is_retired_) return;
   listening_ = {listener.acceptor.local_endpoint().port(), endpoint};
   job_port_ = open_port(std::move(listener));
   handle(*listening_);
 }
 
-void Switchboard::open_door() {
-  door_ = open_port(std::move(*try_listen(executor_, settings_.meeting.own_address(), 0)));
+void RendezvousDriver::open_peer_port() {
+  peer_port_ = open_port(std::move(*try_listen(executor_, settings_.meeting.own_address(), 0)));
 }
 
-int Switchboard::store_port() {
+int RendezvousDriver::store_port() {
   if (job_port_ && job_port_->number() != 0) return job_port_->number();
-  if (!door_) open_door();
-  return door_->number();
+  if (!peer_port_) open_peer_port();
+  return peer_port_->number();
 }
 
-void Switchboard::perform(const membership::TakePort& /*action*/) {
+void RendezvousDriver::perform(const membership::TakePort& /*action*/) {
   const int port = found_ && settings_.meeting.more_endpoints.empty() ? found_->route.port : settings_.meeting.port;
   const bool is_the_endpoint = names_loopback(settings_.meeting.host) && !settings_.meeting.is_guess() &&
                                settings_.meeting.more_endpoints.empty();
@@ -156,26 +159,26 @@ void Switchboard::perform(const membership::TakePort& /*action*/) {
     auto listener = try_listen(executor_, "", port);
     if (listener) take_job_port(std::move(*listener), is_the_endpoint ? 0 : membership::unstated);
   } catch (const RendezvousError&) {
-    return;  // The door serves as well.
+    return;  // The peer port serves as well.
   }
 }
 
 // The connections that have been accepted on it stay open, and other launchers must still keep off it.
-void Switchboard::perform(const membership::LeavePortToRank0& /*action*/) {
+void RendezvousDriver::perform(const membership::LeavePortToRank0& /*action*/) {
   if (job_port_) job_port_->release(true);
 }
 
-void Switchboard::perform(const membership::Exchange& action) {
+void RendezvousDriver::perform(const membership::Exchange& action) {
   std::optional<registry::Entry> proposal;
   if (action.proposal) proposal = {action.version, encode_entry(*action.proposal)};
-  registry_->exchange(std::move(proposal), std::bind_front(&Switchboard::on_exchanged, this));
+  registry_->exchange(std::move(proposal), std::bind_front(&RendezvousDriver::on_exchanged, this));
 }
 
-void Switchboard::on_exchanged(const registry::Outcome& outcome) {
+void RendezvousDriver::on_exchanged(const registry::Outcome& outcome) {
   membership::Exchanged event{.version = outcome.entry.version, .replaced = outcome.replaced, .error = outcome.error};
   bool is_hopeless = outcome.is_hopeless;
   try {
-    if (event.error.empty() && event.version != 0) event.charter = decode_entry(outcome.entry.text);
+    if (event.error.empty() && event.version != 0) event.cluster_state = decode_entry(outcome.entry.text);
   } catch (const ProtocolError&) {
     event.error =
         "the registry's entry for this job is from another version of idistrun; give this job another --rdzv-id";

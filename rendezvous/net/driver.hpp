@@ -1,4 +1,4 @@
-// Runs an agent's membership state machine on real ports, lines and a registry.
+// Runs an agent's membership state machine on real ports, connections and a registry.
 #pragma once
 
 #include <deque>
@@ -17,23 +17,23 @@
 namespace idistrun::net {
 
 // Must live as long as the event loop runs.
-class Switchboard {
+class RendezvousDriver {
  public:
   struct Settings {
-    Meeting meeting;
-    membership::Config membership;     // without the door, which is opened here
-    bool has_door = false;             // a port of the kernel's choosing, at which the other agents can always call
+    SearchPlan meeting;
+    membership::Config membership;     // without the peer port, which is opened here
+    bool has_peer_port = false;        // a port of the kernel's choosing, at which the other agents can always call
     bool expects_node_0_here = false;  // so that if no launcher turns up soon, the address must be wrong
   };
   // An event that a handler causes waits its turn, so the machine's actions are performed in its order.
   struct Handlers {
-    std::function<void(const membership::Duty& duty)> duty;
+    std::function<void(const membership::AgentAction& duty)> duty;
     std::function<void(Socket socket)> store_client;
   };
 
   // `registry` may be null.
-  Switchboard(const boost::asio::any_io_executor& executor, Settings settings,
-              std::unique_ptr<registry::Registry> registry, Handlers handlers);
+  RendezvousDriver(const boost::asio::any_io_executor& executor, Settings settings,
+                   std::unique_ptr<registry::Registry> registry, Handlers handlers);
 
   void start();
   void handle(membership::Event event);
@@ -44,21 +44,21 @@ class Switchboard {
 
  private:
   void perform(const membership::Search& action);
-  void perform(const membership::Call& action);
-  void perform(const membership::Send& action) { lines_.send(action.line, action.message); }
-  void perform(const membership::HangUp& action) { lines_.hang_up(action.line); }
+  void perform(const membership::Dial& action);
+  void perform(const membership::Send& action) { connections_.send(action.connection, action.message); }
+  void perform(const membership::HangUp& action) { connections_.hang_up(action.connection); }
   void perform(const membership::Exchange& action);
   void perform(const membership::TakePort& action);
   void perform(const membership::LeavePortToRank0& action);
   void perform(const membership::Retire& action);
-  void perform(const membership::Duty& duty);
+  void perform(const membership::AgentAction& duty);
 
   std::string loopback() const;
   std::unique_ptr<Port> open_port(Listener listener);
-  void open_door();
+  void open_peer_port();
   void take_job_port(Listener listener, int endpoint);
   void give_up_on_node_0();
-  void on_line(membership::Event event);
+  void on_connection(membership::Event event);
   void on_exchanged(const registry::Outcome& outcome);
   void fail(const std::string& reason);
 
@@ -66,13 +66,13 @@ class Switchboard {
   Settings settings_;
   std::unique_ptr<registry::Registry> registry_;
   Handlers handlers_;
-  Lines lines_;
+  Connections connections_;
   Alarm alarm_;
   Alarm loneliness_;
   std::optional<membership::Participant> machine_;
   std::deque<membership::Event> events_;
 
-  std::unique_ptr<Port> door_;
+  std::unique_ptr<Port> peer_port_;
   std::unique_ptr<Port> job_port_;
   std::optional<membership::Listening> listening_;
   std::optional<membership::Found> found_;

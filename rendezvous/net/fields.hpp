@@ -37,7 +37,7 @@ void fields(Bounds& m, auto& field) {
   field("min_workers", m.min_workers, 1, most);
   field("max_workers", m.max_workers, 1, most);
 }
-void fields(Tenure& m, auto& field) {
+void fields(LastGeneration& m, auto& field) {
   field("generation", m.generation, unstated, count_limit);
   field("node_rank", m.node_rank, unstated, most);
   field("node_count", m.node_count, 0, most);
@@ -55,11 +55,11 @@ void fields(Hello& m, auto& field) {
   field("insists", m.insists);
   field("scheduler_order", m.scheduler_order, unstated, INT_MAX);
   field("advertised_address", m.advertised_address);
-  field("door", m.door, 0, port_limit);
+  field("door", m.peer_port, 0, port_limit);
   field("can_run", m.can_run);
   field("job", m.job);
-  field("epoch", m.epoch, 0, count_limit);
-  field("tenure", m.tenure);
+  field("epoch", m.term, 0, count_limit);
+  field("tenure", m.last_generation);
   field("is_leaving", m.is_leaving);
   field("is_working", m.is_working);
   field("had_pause_signal", m.had_pause_signal);
@@ -73,10 +73,10 @@ void fields(Resume& m, auto& field) {
   field("received", m.received);
 }
 void fields(Welcome& m, auto& field) {
-  field("door", m.door, 0, port_limit);
+  field("door", m.peer_port, 0, port_limit);
   field("id", m.id);
   field("host", m.host);
-  field("epoch", m.epoch, 0, count_limit);
+  field("epoch", m.term, 0, count_limit);
   field("received", m.received);
   field("sent", m.sent);
 }
@@ -107,17 +107,17 @@ void fields(Note& m, auto& field) {
   field("topic", m.topic, Note::Topic::inspection, Note::Topic::store);
   field("generation", m.generation, 0, count_limit);
 }
-void fields(Canvass& m, auto& field) {
+void fields(VoteRequest& m, auto& field) {
   field("candidate", m.candidate);
   field("job", m.job);
-  field("epoch", m.epoch, 0, count_limit);
-  field("charter_epoch", m.charter_epoch, 0, count_limit);
-  field("charter_index", m.charter_index, 0, count_limit);
+  field("epoch", m.term, 0, count_limit);
+  field("charter_epoch", m.state_term, 0, count_limit);
+  field("charter_index", m.state_index, 0, count_limit);
   field("binding", m.binding);
 }
-void fields(Ballot& m, auto& field) {
+void fields(VoteResponse& m, auto& field) {
   field("voter", m.voter);
-  field("epoch", m.epoch, 0, count_limit);
+  field("epoch", m.term, 0, count_limit);
   field("granted", m.granted);
   field("quiet", m.quiet);
 }
@@ -157,13 +157,13 @@ void fields(Waiting& m, auto& field) {
   field("what", m.what, Waiting::For::first_generation, Waiting::For::vacancy);
   field("left", m.left);
 }
-void fields(Witness& m, auto& field) {
+void fields(SampledNode& m, auto& field) {
   field("contact", m.contact);
   field("node_rank", m.node_rank, 0, most);
   field("has_finished", m.has_finished);
 }
-void fields(Standing& m, auto& field) {
-  field("witnesses", m.witnesses);
+void fields(JobState& m, auto& field) {
+  field("witnesses", m.sampled_nodes);
   field("generation", m.generation, unstated, count_limit);
   field("node_count", m.node_count, 0, most);
   field("restarts", m.restarts, 0, count_limit);
@@ -175,16 +175,16 @@ void fields(Standing& m, auto& field) {
   field("has_succeeded", m.has_succeeded);
   field("reason", m.reason);
 }
-void fields(Charter& m, auto& field) {
+void fields(ClusterState& m, auto& field) {
   field("job", m.job);
-  field("epoch", m.epoch, 0, count_limit);
+  field("epoch", m.term, 0, count_limit);
   field("index", m.index, 0, count_limit);
   field("holder", m.holder);
-  field("standing", m.standing);
-  field("council", m.council);
+  field("standing", m.job_state);
+  field("council", m.voters);
   field("former", m.former);
 }
-void fields(Place& m, auto& field) {
+void fields(NodeAssignment& m, auto& field) {
   field("host", m.host);
   field("node_rank", m.node_rank, unstated, most);
   field("first_rank", m.first_rank, 0, most);

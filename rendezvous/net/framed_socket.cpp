@@ -36,31 +36,31 @@ std::string remote_address(const Socket& socket) {
   return error ? "" : literal(endpoint.address());
 }
 
-std::shared_ptr<Channel> Channel::open(Greeted greeted, Handlers handlers) {
-  auto channel = std::make_shared<Channel>(std::move(greeted), std::move(handlers));
+std::shared_ptr<FramedSocket> FramedSocket::open(Greeted greeted, Handlers handlers) {
+  auto channel = std::make_shared<FramedSocket>(std::move(greeted), std::move(handlers));
   // The session may hold whole frames already.
   asio::post(channel->socket_.get_executor(), [channel] { channel->read(); });
   return channel;
 }
 
-Channel::Channel(Greeted greeted, Handlers handlers)
-    : socket_(std::move(greeted.socket)), session_(std::move(greeted.session)), handlers_(std::move(handlers)) {
+FramedSocket::FramedSocket(Greeted greeted, Handlers handlers)
+    : socket_(std::move(greeted.socket)), framing_(std::move(greeted.framing)), handlers_(std::move(handlers)) {
   error_code ignored;
   socket_.set_option(asio::ip::tcp::no_delay(true), ignored);
   socket_.non_blocking(true, ignored);
 }
 
-void Channel::send(const std::string& payload) {
+void FramedSocket::send(const std::string& payload) {
   if (outbox_.size() > outbox_limit) {
     asio::post(socket_.get_executor(), [self = shared_from_this()] { self->fail("it stopped reading"); });
     return;
   }
   const bool idle = outbox_.empty();
-  outbox_ += session_.seal(payload);
+  outbox_ += framing_.seal(payload);
   if (idle) write();
 }
 
-void Channel::keep_alive() {
+void FramedSocket::keep_alive() {
   constexpr int seconds = 15;
   error_code ignored;
   socket_.set_option(asio::socket_base::keep_alive(true), ignored);
@@ -69,29 +69,29 @@ void Channel::keep_alive() {
   }
 }
 
-void Channel::finish() {
+void FramedSocket::finish() {
   finishing_ = true;
   if (outbox_.empty()) write();
 }
 
-void Channel::abort() {
+void FramedSocket::abort() {
   error_code ignored;
   socket_.close(ignored);
 }
 
-void Channel::await_bytes() {
+void FramedSocket::await_bytes() {
   socket_.async_wait(Socket::wait_read, [self = shared_from_this()](error_code /*error*/) { self->read(); });
 }
 
-void Channel::read() {
+void FramedSocket::read() {
   if (!socket_.is_open()) return;
   std::array<char, 16384> buffer;
   error_code error;
   const std::size_t size = socket_.read_some(asio::buffer(buffer), error);
   try {
-    if (!finishing_) session_.feed({buffer.data(), size});
+    if (!finishing_) framing_.feed({buffer.data(), size});
     while (!finishing_ && socket_.is_open()) {
-      const auto payload = session_.next();
+      const auto payload = framing_.next();
       if (!payload) break;
       handlers_.frame(*payload);
     }
@@ -108,7 +108,7 @@ void Channel::read() {
   fail("its launcher closed the connection", is_reset ? Kind::reset : Kind::by_peer);
 }
 
-void Channel::write() {
+void FramedSocket::write() {
   error_code error;
   while (!error && !outbox_.empty()) outbox_.erase(0, socket_.write_some(asio::buffer(outbox_), error));
   if (error == asio::error::would_block) {
@@ -121,7 +121,7 @@ void Channel::write() {
   if (finishing_) socket_.shutdown(Socket::shutdown_send, error);
 }
 
-void Channel::fail(const std::string& how, Kind kind) {
+void FramedSocket::fail(const std::string& how, Kind kind) {
   if (!socket_.is_open()) return;
   abort();
   handlers_.closed(how, kind);

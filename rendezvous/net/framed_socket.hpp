@@ -19,10 +19,10 @@ std::string remote_address(const Socket& socket);
 
 struct Greeted {
   Socket socket;
-  Session session;
+  Framing framing;
 };
 
-class Channel : public std::enable_shared_from_this<Channel> {
+class FramedSocket : public std::enable_shared_from_this<FramedSocket> {
  public:
   struct Handlers {
     std::function<void(const std::string& payload)> frame;  // may throw ProtocolError
@@ -30,13 +30,14 @@ class Channel : public std::enable_shared_from_this<Channel> {
   };
 
   // Handlers are called from the event loop only, never from inside a call to the channel.
-  static std::shared_ptr<Channel> open(Greeted greeted, Handlers handlers);
+  static std::shared_ptr<FramedSocket> open(Greeted greeted, Handlers handlers);
 
-  Channel(Greeted greeted, Handlers handlers);
+  FramedSocket(Greeted greeted, Handlers handlers);
 
   void send(const std::string& payload);
 
-  // For a line that stays idle: keeps it in the tables of routers, and finds out when the other end has forgotten it.
+  // For a connection that stays idle: keeps it in the tables of routers, and finds out when the other end has forgotten
+  // it.
   void keep_alive();
 
   // Delivers no more frames, and closes our side once all has been sent. `closed` follows when the peer does the same.
@@ -53,7 +54,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   void fail(const std::string& how, membership::Closed::Kind kind = membership::Closed::Kind::broken);
 
   Socket socket_;
-  Session session_;
+  Framing framing_;
   Handlers handlers_;
   std::string outbox_;
   boost::system::error_code write_error_;

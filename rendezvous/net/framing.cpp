@@ -59,15 +59,15 @@ Secret Secret::of(std::string text) {
   return {Use::always, [text = std::move(text)] { return text; }};
 }
 
-Session::Session(Side side, Secret secret, std::string nonce, std::uint32_t version)
+Framing::Framing(Side side, Secret secret, std::string nonce, std::uint32_t version)
     : side_(side), secret_(std::move(secret)), nonce_(std::move(nonce)), version_(version) {}
 
-std::string Session::greeting() const {
+std::string Framing::greeting() const {
   return std::string(magic) + big_endian(version_, version_size) + static_cast<char>(secret_.use) +
          tag_of(secret_.job) + nonce_;
 }
 
-bool Session::greeted() {
+bool Framing::greeted() {
   if (greeted_) return true;
   const std::string_view bytes = buffer_;
   if (!magic.starts_with(bytes.substr(0, magic.size()))) throw ProtocolError("it is not idistrun");
@@ -90,7 +90,7 @@ bool Session::greeted() {
   return true;
 }
 
-void Session::agree_on_key(Secret::Use theirs, const std::string& their_nonce) {
+void Framing::agree_on_key(Secret::Use theirs, const std::string& their_nonce) {
   using Use = Secret::Use;
   if (const bool has_secret = theirs != Use::never; has_secret != (secret_.use != Use::never)) {
     throw Mismatch(fmt::format("{}; give all nodes the same secret, or all --trust-network",
@@ -105,9 +105,9 @@ void Session::agree_on_key(Secret::Use theirs, const std::string& their_nonce) {
   }
 }
 
-void Session::throw_wrong_secret() const { throw Mismatch("the two nodes have different secrets" + secret_.remedy); }
+void Framing::throw_wrong_secret() const { throw Mismatch("the two nodes have different secrets" + secret_.remedy); }
 
-std::optional<std::string> Session::next() {
+std::optional<std::string> Framing::next() {
   if (!greeted() || buffer_.size() < length_size) return std::nullopt;
   const std::size_t size = number_in(std::string_view(buffer_).substr(0, length_size));
   if (size == 0 && received_ == 0 && !key_.empty()) throw_wrong_secret();
@@ -131,14 +131,14 @@ std::optional<std::string> Session::next() {
   return payload;
 }
 
-std::string Session::seal(std::string_view payload) {
+std::string Framing::seal(std::string_view payload) {
   std::string frame = big_endian(payload.size(), length_size).append(payload);
   if (!key_.empty()) frame += mac(side_, sent_, payload);
   ++sent_;
   return frame;
 }
 
-std::string Session::mac(Side sender, std::uint64_t number, std::string_view payload) const {
+std::string Framing::mac(Side sender, std::uint64_t number, std::string_view payload) const {
   return hmac(key_, (sender == Side::member ? "M" : "C") + big_endian(number, sizeof number).append(payload));
 }
 

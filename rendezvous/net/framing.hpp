@@ -53,11 +53,11 @@ struct Secret {
 
 std::string random_bytes(std::size_t count);
 
-class Session {
+class Framing {
  public:
   enum class Side { member, coordinator };
 
-  Session(Side side, Secret secret, std::string nonce = random_bytes(nonce_size),
+  Framing(Side side, Secret secret, std::string nonce = random_bytes(nonce_size),
           std::uint32_t version = protocol_version);
 
   std::string greeting() const;

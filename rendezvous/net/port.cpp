@@ -61,7 +61,7 @@ asio::awaitable<void> Port::accept() {
     }
     starved = 0;
     if (strangers_.size() >= capacity_) evict_oldest();
-    strangers_.push_back({std::move(socket), std::chrono::steady_clock::now() + stranger_patience});
+    strangers_.push_back({std::move(socket), std::chrono::steady_clock::now() + stranger_timeout});
     spawn(executor, identify(std::prev(strangers_.end())));
     if (!std::exchange(expiring_, true)) spawn(executor, expire());
   }
@@ -83,18 +83,18 @@ asio::awaitable<void> Port::identify(Entry entry) {
 asio::awaitable<void> Port::greet(Socket& socket) {
   Secret secret = secret_;
   if (secret.use == Secret::Use::between_machines && !is_owners(socket)) secret.use = Secret::Use::always;
-  Session session(Session::Side::coordinator, std::move(secret));
+  Framing framing(Framing::Side::coordinator, std::move(secret));
   const std::string address = remote_address(socket);
   error_code error;
   // So few bytes always fit the buffer of a new socket.
-  socket.send(asio::buffer(session.greeting()), 0, error);
+  socket.send(asio::buffer(framing.greeting()), 0, error);
   std::array<char, 1024> buffer;
   try {
     while (!error) {
       const std::size_t size = co_await socket.async_read_some(asio::buffer(buffer), into(error));
-      session.feed({buffer.data(), size});
-      if (const auto payload = session.next(); payload && socket.is_open()) {
-        handlers_.launcher({std::move(socket), std::move(session)}, *payload);
+      framing.feed({buffer.data(), size});
+      if (const auto payload = framing.next(); payload && socket.is_open()) {
+        handlers_.launcher({std::move(socket), std::move(framing)}, *payload);
         break;
       }
     }

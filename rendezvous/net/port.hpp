@@ -14,7 +14,7 @@
 namespace idistrun::net {
 
 inline constexpr std::size_t stranger_limit = 4096;
-inline constexpr std::chrono::seconds stranger_patience{30};
+inline constexpr std::chrono::seconds stranger_timeout{30};
 
 // Must live as long as the event loop runs.
 class Port {

@@ -16,14 +16,14 @@ namespace idistrun::net {
 namespace {
 
 using namespace std::chrono_literals;
-using Hosting = Meeting::Hosting;
+using Hosting = SearchPlan::Hosting;
 
 constexpr auto first_retry = 10ms;
 constexpr auto longest_retry = 500ms;
 // The other ports are seldom ours, and whoever has them should seldom be bothered.
 constexpr auto first_port_only = 1s;
 
-bool is_own_name(const Meeting& meeting) {
+bool is_own_name(const SearchPlan& meeting) {
   const std::string& own = meeting.own_hostname;
   return strcasecmp(meeting.host.c_str(), own.c_str()) == 0 ||
          strcasecmp(meeting.host.c_str(), own.substr(0, own.find('.')).c_str()) == 0;
@@ -36,7 +36,7 @@ bool has_caller(Listener& listener) {
 
 class Search {
  public:
-  Search(asio::any_io_executor executor, Meeting meeting, int turn, SearchHandlers handlers)
+  Search(asio::any_io_executor executor, SearchPlan meeting, int turn, SearchHandlers handlers)
       : executor_(std::move(executor)), meeting_(std::move(meeting)), turn_(turn), handlers_(std::move(handlers)) {
     endpoints_.emplace_back(meeting_.host, meeting_.port);
     endpoints_.insert(endpoints_.end(), meeting_.more_endpoints.begin(), meeting_.more_endpoints.end());
@@ -182,9 +182,9 @@ class Search {
     const auto socket = std::make_shared<Socket>(executor_);
     Dialled dialled = co_await dial(socket, address, port, meeting_.secret, is_called);
     const Result result = dialled.result;
-    if (dialled.line) {
+    if (dialled.connection) {
       offer_.reset();
-      handlers_.connected(std::move(*dialled.line));
+      handlers_.connected(std::move(*dialled.connection));
     } else if (result == Result::mismatch || (result == Result::other_job && !meeting_.is_guess())) {
       throw RendezvousError(fmt::format("refused by {}: {}", name(), dialled.detail));
     } else if (result == Result::stranger && !meeting_.is_guess()) {
@@ -207,7 +207,7 @@ class Search {
   void report(const std::string& state) const { handlers_.progress(name() + " " + state); }
 
   asio::any_io_executor executor_;
-  Meeting meeting_;  // with the endpoint whose turn it is
+  SearchPlan meeting_;  // with the endpoint whose turn it is
   std::vector<std::pair<std::string, int>> endpoints_;
   std::size_t turn_;
   SearchHandlers handlers_;
@@ -219,12 +219,12 @@ class Search {
 
 }  // namespace
 
-std::string Meeting::own_address() const {
+std::string SearchPlan::own_address() const {
   const bool is_alone = hosting == Hosting::alone || hosting == Hosting::alone_any_port;
   return is_alone && names_loopback(host) ? without_localhost(host) : "";
 }
 
-void search(const asio::any_io_executor& executor, Meeting meeting, int turn, SearchHandlers handlers) {
+void search(const asio::any_io_executor& executor, SearchPlan meeting, int turn, SearchHandlers handlers) {
   spawn(executor, Search::run(std::make_unique<Search>(executor, std::move(meeting), turn, std::move(handlers))));
 }
 

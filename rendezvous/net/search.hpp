@@ -12,7 +12,7 @@
 
 namespace idistrun::net {
 
-struct Meeting {
+struct SearchPlan {
   enum class Hosting {
     alone,           // a job of one node, on loopback unless `host` says otherwise
     alone_any_port,  // the same, but moves to a free port if another launcher has this one
@@ -48,6 +48,6 @@ struct SearchHandlers {
 };
 
 // Calls exactly one of the last three handlers, from the event loop. Each `turn` calls another endpoint first.
-void search(const boost::asio::any_io_executor& executor, Meeting meeting, int turn, SearchHandlers handlers);
+void search(const boost::asio::any_io_executor& executor, SearchPlan meeting, int turn, SearchHandlers handlers);
 
 }  // namespace idistrun::net

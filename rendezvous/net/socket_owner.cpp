@@ -83,11 +83,11 @@ class SocketDiagnosis {
       inet_diag_req_v2 body;
     } request{{sizeof request, SOCK_DIAG_BY_FAMILY, static_cast<std::uint16_t>(NLM_F_REQUEST | flags)}, body};
     Reply reply{};
-    if (send(line_, &request, sizeof request, 0) > 0) recv(line_, &reply, sizeof reply, MSG_DONTWAIT);
+    if (send(netlink_, &request, sizeof request, 0) > 0) recv(netlink_, &reply, sizeof reply, MSG_DONTWAIT);
     return reply;
   }
 
-  int line_ = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);  // for the life of the process
+  int netlink_ = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);  // for the life of the process
 };
 
 std::string as_listed(const ip::tcp::endpoint& endpoint, bool in_ipv6_table) {

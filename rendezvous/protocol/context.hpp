@@ -50,30 +50,30 @@ struct Context {
   const NodeId& id() const { return config.hello.id; }
   bool is_elastic() const { return config.hello.bounds.is_elastic; }
 
-  Stamp stamp() const { return std::chrono::floor<Stamp>(now - began); }
-  Time time_of(Stamp own) const { return began + std::min(own, stamp()); }
+  ClockReading stamp() const { return std::chrono::floor<ClockReading>(now - began); }
+  Time time_of(ClockReading own) const { return began + std::min(own, stamp()); }
   Duration since(Time time) const { return std::chrono::ceil<Duration>(now - time); }
   // An agent that was itself suspended must not wake up and blame everyone else.
-  Time patience_end(Time last) const { return std::max(last, woke) + timing.lease(); }
+  Time lease_end(Time last) const { return std::max(last, woke) + timing.lease(); }
   Duration jitter(Duration most) { return Duration(random_() % (most.count() + 1)); }
 
-  LineId call(Contact contact) {
-    last_line_ += 2;
-    actions.emplace_back(Call{last_line_, std::move(contact)});
-    return last_line_;
+  ConnectionId call(Contact contact) {
+    last_connection_ += 2;
+    actions.emplace_back(Dial{last_connection_, std::move(contact)});
+    return last_connection_;
   }
-  void send(LineId line, Message message) { actions.emplace_back(Send{line, std::move(message)}); }
-  void hang_up(LineId line) { actions.emplace_back(HangUp{line}); }
-  void reply(LineId line, Message message) {
-    send(line, std::move(message));
-    hang_up(line);
+  void send(ConnectionId connection, Message message) { actions.emplace_back(Send{connection, std::move(message)}); }
+  void hang_up(ConnectionId connection) { actions.emplace_back(HangUp{connection}); }
+  void reply(ConnectionId connection, Message message) {
+    send(connection, std::move(message));
+    hang_up(connection);
   }
   // One at a time, also between parts that come and go.
-  void exchange(std::int64_t version, std::optional<Charter> proposal) {
+  void exchange(std::int64_t version, std::optional<ClusterState> proposal) {
     is_exchanging = true;
     actions.emplace_back(Exchange{version, std::move(proposal)});
   }
-  void assign(Duty duty) { actions.emplace_back(std::move(duty)); }
+  void assign(AgentAction duty) { actions.emplace_back(std::move(duty)); }
   void warn(std::string text) { assign(Warn{std::move(text)}); }
 
   void note_gone(const NodeId& id) {
@@ -88,9 +88,9 @@ struct Context {
   bool is_gone(const NodeId& id) const { return gone_.contains(id); }
   Time gone_since(const NodeId& id) const { return gone_.at(id); }
 
-  // Owed after each change of `charter`.
-  void back_charter() {
-    if (has_a_vote(*charter, id())) backed = {charter->epoch, charter->index};
+  // Owed after each change of `cluster_state`.
+  void back_cluster_state() {
+    if (has_a_vote(*cluster_state, id())) backed = {cluster_state->term, cluster_state->index};
   }
 
   Config config;
@@ -101,10 +101,10 @@ struct Context {
   int job_port = 0;  // while this agent has it
   bool is_exchanging = false;
 
-  int epoch = 0;  // it follows no coordinator of an earlier one, and votes only in later ones
-  std::optional<Charter> charter;
-  // The epoch and index of the last charter in which it had a vote, by which it judges candidates. By a later one it
-  // could turn down all who still need its vote, and yet not stand itself (Raft thesis, 4.2.2).
+  int term = 0;  // it follows no coordinator of an earlier one, and votes only in later ones
+  std::optional<ClusterState> cluster_state;
+  // The term and index of the last cluster state in which it had a vote, by which it judges candidates. By a later one
+  // it could turn down all who still need its vote, and yet not stand itself (Raft thesis, 4.2.2).
   std::pair<int, int> backed;
   Time heard;  // any coordinator, or gave a vote. No lease that this agent has backed counts from a later time
 
@@ -112,14 +112,14 @@ struct Context {
 
   int succeeded = unstated;  // the generation with which the job has, by another node's Goodbye or the registry
 
-  std::vector<Contact> suspects;  // that have closed a line in order, for the DeathWatch to take
+  std::vector<Contact> suspects;  // that have closed a connection in order, for the DeathWatch to take
   std::vector<NodeId> deaths;     // for the coordinator to take
   std::vector<Action> actions;
 
  private:
   std::map<NodeId, Time> gone_;
   std::deque<NodeId> gone_order_;
-  LineId last_line_ = 0;
+  ConnectionId last_connection_ = 0;
   std::minstd_rand random_;
 };
 

@@ -12,7 +12,7 @@
 namespace idistrun::membership {
 
 // One connection. Never reused: the machine numbers its calls with even numbers, and its caller the rest with odd ones.
-using LineId = std::uint64_t;
+using ConnectionId = std::uint64_t;
 
 struct Route {
   std::string address;  // of the other end
@@ -29,21 +29,21 @@ struct Listening {  // on the job's port
   int endpoint = 0;  // its place in the list; unstated if that is not this machine's
 };
 struct Found {  // by the search
-  LineId line;
+  ConnectionId connection;
   Route route;
 };
 struct Answered {
-  LineId line;
+  ConnectionId connection;
   Route route;
 };
 struct Unanswered {
-  LineId line;
+  ConnectionId connection;
   bool refused = false;      // nothing has the port, or a firewall says so
   std::string objection;     // set if it has another version or secret, or is another program
   bool is_mismatch = false;  // the former
 };
 struct Received {
-  LineId line;
+  ConnectionId connection;
   Message message;
   Route route;
 };
@@ -55,13 +55,13 @@ struct Closed {
     mismatch,
   };
 
-  LineId line;
+  ConnectionId connection;
   std::string how;
   Kind kind = Kind::broken;
 };
 struct Exchanged {
   std::int64_t version = 0;
-  std::optional<Charter> charter;
+  std::optional<ClusterState> cluster_state;
   bool replaced = false;
   std::string own_addresses;  // at which to be called
   std::string error;          // if set, the rest says nothing
@@ -79,20 +79,20 @@ using Event = std::variant<StillSearching, Listening, Found, Answered, Unanswere
                            WorkerFailed, WorkersGone, Interrupt, Notify, Note, Tick>;
 
 struct Search {};  // ends in Listening or Found
-struct Call {      // ends in Answered or Unanswered, unless hung up. The agent may call itself
-  LineId line;
+struct Dial {      // ends in Answered or Unanswered, unless hung up. The agent may call itself
+  ConnectionId connection;
   Contact contact;
 };
 struct Send {
-  LineId line;
+  ConnectionId connection;
   Message message;
 };
 struct HangUp {  // once what was sent has left
-  LineId line;
+  ConnectionId connection;
 };
 struct Exchange {  // with the registry; ends in Exchanged
   std::int64_t version = 0;
-  std::optional<Charter> proposal;
+  std::optional<ClusterState> proposal;
 };
 struct TakePort {};  // if it is free
 struct LeavePortToRank0 {};
@@ -123,7 +123,7 @@ struct Exit {
   Finish result;
 };
 
-using Duty = std::variant<Joined, Warn, Launch, StopWorkers, SignalWorkers, HoldWorkers, Note, Exit>;
-using Action = std::variant<Search, Call, Send, HangUp, Exchange, TakePort, LeavePortToRank0, Retire, Duty>;
+using AgentAction = std::variant<Joined, Warn, Launch, StopWorkers, SignalWorkers, HoldWorkers, Note, Exit>;
+using Action = std::variant<Search, Dial, Send, HangUp, Exchange, TakePort, LeavePortToRank0, Retire, AgentAction>;
 
 }  // namespace idistrun::membership

@@ -15,7 +15,7 @@ inline constexpr int time_limit_code = 124;
 inline constexpr int rendezvous_failure_code = 125;
 
 struct LostNode {
-  Place place;
+  NodeAssignment place;
   std::string how;
 };
 

@@ -15,7 +15,7 @@ using Time = std::chrono::steady_clock::time_point;
 using Duration = std::chrono::milliseconds;
 
 // A reading of one agent's clock. Others only hand it back.
-using Stamp = Duration;
+using ClockReading = Duration;
 
 // Random, and new each time an agent starts. So an agent that has forgotten its promises is somebody else.
 using NodeId = std::string;
@@ -46,7 +46,7 @@ struct Bounds {
 };
 
 // The last generation that a node took part in.
-struct Tenure {
+struct LastGeneration {
   int generation = unstated;
   int node_rank = unstated;
   int node_count = 0;
@@ -65,13 +65,13 @@ struct Hello {
   bool insists = true;  // if not, node_rank is a wish that yields to an earlier claim
   int scheduler_order = unstated;
   std::string advertised_address;
-  int door = 0;  // a port of its own, if it has one
+  int peer_port = 0;  // a port of its own, if it has one
   bool can_run = true;
 
   // Of a node that has lost an earlier coordinator.
   NodeId job;
-  int epoch = 0;
-  Tenure tenure;
+  int term = 0;
+  LastGeneration last_generation;
   bool is_leaving = false;
   bool is_working = false;  // Done follows
   bool had_pause_signal = false;
@@ -80,7 +80,7 @@ struct Hello {
   int twin_generation = unstated;  // its last in a job that has merged into this one
 };
 
-// Takes up a session on a new line.
+// Takes up a session on a new connection.
 struct Resume {
   NodeId id;
   int attempt = 0;
@@ -89,12 +89,12 @@ struct Resume {
 
 // Answers Hello and Resume.
 struct Welcome {
-  int door = 0;
+  int peer_port = 0;
   NodeId id;
   std::string host;
-  int epoch = 0;
+  int term = 0;
   std::int64_t received = 0;
-  Stamp sent{};
+  ClockReading sent{};
 };
 
 // The coordinator does not know the session, or not any more.
@@ -107,21 +107,21 @@ struct Goodbye {
   int succeeded = unstated;  // the generation with which that job has, for nodes that may have missed the verdict
 };
 
-// Each end's only message on a line that then stays idle, until its Goodbye.
+// Each end's only message on a connection that then stays idle, until its Goodbye.
 struct Watch {
   Contact from;
   NodeId to;
 };
 
 struct Ping {
-  Stamp sent{};
-  Stamp echo{};  // of the coordinator's last stamp
+  ClockReading sent{};
+  ClockReading echo{};  // of the coordinator's last stamp
   std::int64_t received = 0;
 };
 
 struct Pong {
-  Stamp sent{};
-  Stamp echo{};
+  ClockReading sent{};
+  ClockReading echo{};
   std::int64_t received = 0;
   Duration age{};  // since the coordinator's right to decide was last confirmed
 };
@@ -154,7 +154,7 @@ struct Notify {
   bool delivered = false;  // the scheduler has signalled every worker itself
 };
 
-// Text from one agent of a generation to another, which membership does not read. A broken line may lose it.
+// Text from one agent of a generation to another, which membership does not read. A broken connection may lose it.
 struct Note {
   enum class Topic { inspection, store };
   static constexpr int everyone = -1;
@@ -176,7 +176,7 @@ struct Waiting {
 };
 
 // A node's part of a generation.
-struct Place {
+struct NodeAssignment {
   std::string host;
   int node_rank = 0;
   int first_rank = 0;
@@ -198,9 +198,9 @@ struct Start {
   int role_first_rank = 0;
   int role_size = 1;
   std::vector<Run> layout;
-  Place place;
-  Place coordinator;         // with an unstated node rank if it is a spare
-  bool serves_store = true;  // otherwise rank 0 does, at `store_port`
+  NodeAssignment place;
+  NodeAssignment coordinator;  // with an unstated node rank if it is a spare
+  bool serves_store = true;    // otherwise rank 0 does, at `store_port`
   int store_port = 0;
   int store_node = 0;                 // node 0, or the coordinator if that shares its machine
   std::string coordinator_address;    // where other machines reached it; empty if all nodes share one machine
@@ -229,20 +229,20 @@ struct Finish {
   bool node_only = false;  // the job may go on elsewhere
 };
 
-struct Witness {
+struct SampledNode {
   Contact contact;
   int node_rank = 0;
   bool has_finished = false;
 
-  bool operator==(const Witness&) const = default;
+  bool operator==(const SampledNode&) const = default;
 };
 
 // What a coordinator's successor has to know.
-struct Standing {
-  int generation = unstated;       // the last that may have started
-  int node_count = 0;              // of that one; 0 once its workers are known to be gone
-  std::vector<Witness> witnesses;  // some of its nodes, whose end can show that sooner than their leases
-  int other_nodes = 0;             // than the coordinator, as far as there are places for them
+struct JobState {
+  int generation = unstated;               // the last that may have started
+  int node_count = 0;                      // of that one; 0 once its workers are known to be gone
+  std::vector<SampledNode> sampled_nodes;  // some of its nodes, whose end can show that sooner than their leases
+  int other_nodes = 0;                     // than the coordinator, as far as there are places for them
   int restarts = 0;
   int regroupings = 0;
   int max_restarts = 0;
@@ -251,37 +251,37 @@ struct Standing {
   std::string reason;
   bool has_succeeded = false;
 
-  bool operator==(const Standing&) const = default;
+  bool operator==(const JobState&) const = default;
 };
 
-// The job's whole replicated state. A later epoch, or else a later index, replaces an earlier one.
-struct Charter {
-  NodeId job;  // its founder; with a council, after the time of day at which it began
-  int epoch = 0;
+// The job's whole replicated state. A later term, or else a later index, replaces an earlier one.
+struct ClusterState {
+  NodeId job;  // its founder; with a voter set, after the time of day at which it began
+  int term = 0;
   int index = 0;
   Contact holder;
-  Standing standing;
-  std::vector<Contact> council;
-  std::vector<Contact> former;  // while the council changes, a decision needs a majority of both
+  JobState job_state;
+  std::vector<Contact> voters;
+  std::vector<Contact> former;  // while the voter set changes, a decision needs a majority of both
 };
 
 struct Acknowledge {
   int index = 0;
 };
 
-// Asks for a vote, or for the way to the coordinator. A canvass that is not `binding` changes nothing.
-struct Canvass {
+// Asks for a vote, or for the way to the coordinator. A vote request that is not `binding` changes nothing.
+struct VoteRequest {
   NodeId job;
   NodeId candidate;
-  int epoch = 0;
-  int charter_epoch = 0;
-  int charter_index = 0;
+  int term = 0;
+  int state_term = 0;
+  int state_index = 0;
   bool binding = false;
 };
 
-struct Ballot {
+struct VoteResponse {
   NodeId voter;
-  int epoch = 0;  // the highest that it knows
+  int term = 0;  // the highest that it knows
   bool granted = false;
   Duration quiet{};  // since it last heard any coordinator
 };
@@ -307,11 +307,11 @@ struct Merge {
   Contact coordinator;
 };
 
-using Message =
-    std::variant<Hello, Resume, Welcome, Dismissed, Goodbye, Watch, Ping, Pong, Note, Canvass, Ballot, Redirect, Invite,
-                 Merge, Failed, Done, Interrupt, Notify, Acknowledge, Waiting, Charter, Start, Stop, Released, Finish>;
+using Message = std::variant<Hello, Resume, Welcome, Dismissed, Goodbye, Watch, Ping, Pong, Note, VoteRequest,
+                             VoteResponse, Redirect, Invite, Merge, Failed, Done, Interrupt, Notify, Acknowledge,
+                             Waiting, ClusterState, Start, Stop, Released, Finish>;
 
-// These arrive once and in order, however often a session's line breaks.
+// These arrive once and in order, however often a session's connection breaks.
 inline bool is_counted(const Message& message) { return message.index() >= Message(Failed{}).index(); }
 
 }  // namespace idistrun::membership

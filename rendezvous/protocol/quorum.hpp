@@ -1,4 +1,4 @@
-// Majorities of a charter's council, and of its former one.
+// Majorities of a cluster state's voter set, and of its former one.
 #pragma once
 
 #include <algorithm>
@@ -9,35 +9,41 @@
 
 namespace idistrun::membership {
 
-inline constexpr std::size_t council_limit = 5;
+inline constexpr std::size_t voter_limit = 5;
 
-// The highest value that a majority of each council has reached. For truth values: whether both majorities agree.
+// The highest value that a majority of each voter set has reached. For truth values: whether both majorities agree.
 template <class Of>
-auto by_majority(const Charter& charter, Of value_of) {
-  const auto in = [&](const std::vector<Contact>& council) {
+auto by_majority(const ClusterState& cluster_state, Of value_of) {
+  const auto in = [&](const std::vector<Contact>& voters) {
     std::vector<decltype(value_of(NodeId()))> values;
-    values.reserve(council.size());
-    for (const Contact& each : council) values.push_back(value_of(each.id));
+    values.reserve(voters.size());
+    for (const Contact& each : voters) values.push_back(value_of(each.id));
     std::sort(values.begin(), values.end(), std::greater());
     return static_cast<typename decltype(values)::value_type>(values.at(values.size() / 2));
   };
-  return charter.former.empty() ? in(charter.council) : std::min(in(charter.council), in(charter.former));
+  return cluster_state.former.empty() ? in(cluster_state.voters)
+                                      : std::min(in(cluster_state.voters), in(cluster_state.former));
 }
 
-inline bool sits_on(const std::vector<Contact>& council, const NodeId& id) {
-  return std::ranges::any_of(council, [&](const Contact& each) { return each.id == id; });
+inline bool sits_on(const std::vector<Contact>& voters, const NodeId& id) {
+  return std::ranges::any_of(voters, [&](const Contact& each) { return each.id == id; });
 }
 
-inline bool has_a_vote(const Charter& charter, const NodeId& id) {
-  return sits_on(charter.council, id) || sits_on(charter.former, id);
+inline bool has_a_vote(const ClusterState& cluster_state, const NodeId& id) {
+  return sits_on(cluster_state.voters, id) || sits_on(cluster_state.former, id);
 }
 
-// A node without a vote never becomes coordinator on this charter, so it is spared the witnesses, which are most of it.
-inline Charter charter_for(const NodeId& id, const Charter& charter) {
-  if (has_a_vote(charter, id)) return charter;
-  return {
-      charter.job,     charter.epoch, charter.index, charter.holder, {.serves_store = charter.standing.serves_store},
-      charter.council, charter.former};
+// A node without a vote never becomes coordinator on this cluster state, so it is spared the sampled nodes, which are
+// most of it.
+inline ClusterState cluster_state_for(const NodeId& id, const ClusterState& cluster_state) {
+  if (has_a_vote(cluster_state, id)) return cluster_state;
+  return {cluster_state.job,
+          cluster_state.term,
+          cluster_state.index,
+          cluster_state.holder,
+          {.serves_store = cluster_state.job_state.serves_store},
+          cluster_state.voters,
+          cluster_state.former};
 }
 
 }  // namespace idistrun::membership

@@ -11,14 +11,14 @@
 
 namespace idistrun::membership {
 
-inline constexpr std::chrono::seconds call_patience{5};
+inline constexpr std::chrono::seconds call_timeout{5};
 
 class Timing {
  public:
   explicit Timing(Duration node_timeout) : timeout_(node_timeout) {}
 
   Duration beat() const { return std::clamp<Duration>(timeout_ / 20, Duration(20), std::chrono::seconds(1)); }
-  // After this much silence, the line itself is in doubt.
+  // After this much silence, the connection itself is in doubt.
   Duration doubt() const {
     return std::min(std::max<Duration>(4 * beat(), std::chrono::seconds(1)), timeout_ / 2 + beat());
   }

@@ -20,6 +20,6 @@ using BlockingExchange = std::function<Outcome(const std::optional<Entry>& propo
 
 // `name` is the subject of the error for an exchange that overstays.
 std::unique_ptr<Registry> run_on_thread(const boost::asio::any_io_executor& executor, BlockingExchange exchange,
-                                        std::string name, std::chrono::milliseconds patience);
+                                        std::string name, std::chrono::milliseconds timeout);
 
 }  // namespace idistrun::registry

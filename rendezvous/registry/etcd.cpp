@@ -154,7 +154,7 @@ std::unique_ptr<Registry> open_etcd(const boost::asio::any_io_executor& executor
                                                                         Clock::time_point deadline) {
     return etcd->exchange(proposal, deadline);
   };
-  return run_on_thread(executor, exchange, "etcd", timing.patience);
+  return run_on_thread(executor, exchange, "etcd", timing.timeout);
 }
 
 }  // namespace idistrun::registry

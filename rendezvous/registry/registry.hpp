@@ -32,13 +32,13 @@ class Registry {
   virtual ~Registry() = default;
 
   // Reads the entry. With a `proposal`, first replaces it if it still has the proposal's version.
-  // One at a time. `done` is called from the event loop, within `patience` even if the server or file system hangs.
+  // One at a time. `done` is called from the event loop, within `timeout` even if the server or file system hangs.
   virtual void exchange(std::optional<Entry> proposal, std::function<void(const Outcome&)> done) = 0;
 };
 
 struct Timing {
   std::chrono::milliseconds lifetime;  // an entry vanishes once it has not been written for at least this long
-  std::chrono::milliseconds patience;
+  std::chrono::milliseconds timeout;
 };
 
 }  // namespace idistrun::registry

@@ -244,7 +244,7 @@ class SharedFile {
     for (const std::string& name : names_in(file_ + "+lock")) {
       if (!is_draft_name(name)) continue;
       if (std::exchange(holder_, name) != name) holder_since_ = Clock::now();
-      if (Clock::now() - holder_since_ < std::min<Clock::duration>(longest_hold, timing_.patience / 2)) continue;
+      if (Clock::now() - holder_since_ < std::min<Clock::duration>(longest_hold, timing_.timeout / 2)) continue;
       unlink(fmt::format("{}+lock/{}", file_, name).c_str());
     }
   }
@@ -266,7 +266,7 @@ class SharedFile {
 
 std::unique_ptr<Registry> open_shared_file(const boost::asio::any_io_executor& executor, const std::string& path,
                                            const std::string& job, Timing timing) {
-  return run_on_thread(executor, SharedFile(path, job, timing), "the file system of " + path, timing.patience);
+  return run_on_thread(executor, SharedFile(path, job, timing), "the file system of " + path, timing.timeout);
 }
 
 }  // namespace idistrun::registry

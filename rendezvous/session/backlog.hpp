@@ -1,4 +1,5 @@
-// Carries one end of a session across broken lines. Both ends count the messages that they take, so none has a number.
+// Carries one end of a session across broken connections. Both ends count the messages that they take, so none has a
+// number.
 #pragma once
 
 #include <cstdint>

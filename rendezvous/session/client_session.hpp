@@ -1,4 +1,5 @@
-// A member's session with one coordinator. It outlives any one line, and holds the lease on which the workers run.
+// A member's session with one coordinator. It outlives any one connection, and holds the lease on which the workers
+// run.
 #pragma once
 
 #include <functional>
@@ -12,7 +13,7 @@
 
 namespace idistrun::membership {
 
-class Link {
+class ClientSession {
  public:
   struct Loss {
     std::string how;
@@ -20,11 +21,11 @@ class Link {
     bool is_mismatch = false;
   };
 
-  // `hello` is asked for when the line is up.
-  Link(Context& context, Contact coordinator, std::function<Hello()> hello);
-  Link(Context& context, const Found& found, std::function<Hello()> hello);
+  // `hello` is asked for when the connection is up.
+  ClientSession(Context& context, Contact coordinator, std::function<Hello()> hello);
+  ClientSession(Context& context, const Found& found, std::function<Hello()> hello);
 
-  bool owns(LineId line) const { return line == line_ || calls_.contains(line); }
+  bool owns(ConnectionId connection) const { return connection == connection_ || calls_.contains(connection); }
   void on(const Answered& event);
   void on(const Unanswered& event);
   void on(const Closed& event);
@@ -67,12 +68,12 @@ class Link {
   Route route_;
   int found_port_ = 0;  // which may be forwarded to the coordinator's
 
-  std::optional<LineId> line_;
-  std::set<LineId> calls_;
-  std::vector<LineId> old_lines_;  // open until the new one is welcome, lest their end be taken for ours
+  std::optional<ConnectionId> connection_;
+  std::set<ConnectionId> calls_;
+  std::vector<ConnectionId> old_connections_;  // open until the new one is welcome, lest their end be taken for ours
   bool has_spoken_ = false;
   bool is_welcome_ = false;
-  bool is_line_welcome_ = false;
+  bool is_connection_welcome_ = false;
   int attempt_ = 0;
   Backlog backlog_;
   std::vector<Message> messages_;
@@ -82,7 +83,7 @@ class Link {
   Time heard_;
   Time next_beat_;
   Time hurry_end_ = never;
-  Stamp echo_{};
+  ClockReading echo_{};
   bool is_reported_ = false;
   std::string broke_ = "its port refuses calls";
   std::optional<Loss> loss_;

@@ -11,7 +11,7 @@ namespace idistrun::membership {
 
 inline constexpr std::chrono::seconds silence_reported_after{10};
 // After a second Ctrl-C.
-inline constexpr std::chrono::seconds hurried_patience{2};
+inline constexpr std::chrono::seconds hurried_timeout{2};
 
 inline std::string silence_warning(const std::string& host) {
   return host + " has been silent for " + std::to_string(silence_reported_after.count()) +
@@ -23,8 +23,8 @@ inline std::string silence_verdict(Duration silence, const Timing& timing) {
   return "it was silent for " + std::to_string(std::min<long>(timing.seconds(), silence.count() / 1000)) + " s";
 }
 
-// For the line between a front and a launcher. Silence is counted in one's own beats and not by the clock, so that a
-// process that was itself suspended does not wake up and blame the other.
+// For the connection between a remote launcher and a launcher. Silence is counted in one's own beats and not by the
+// clock, so that a process that was itself suspended does not wake up and blame the other.
 class Liveness {
  public:
   enum class Finding { alive, lost };

@@ -5,8 +5,8 @@
 namespace idistrun::membership {
 namespace {
 
-// A node without a door cannot be asked whether it is alive. If its end closed the line and it is, it notices within a
-// beat, and calls again within this time.
+// A node without a peer port cannot be asked whether it is alive. If its end closed the connection and it is, it
+// notices within a beat, and calls again within this time.
 constexpr Duration call_back_time{500};
 
 std::optional<PeerId> look_up(const auto& peers, const auto& key) {
@@ -16,100 +16,103 @@ std::optional<PeerId> look_up(const auto& peers, const auto& key) {
 
 }  // namespace
 
-std::optional<PeerId> Attendance::peer_on(LineId line) const { return look_up(lines_, line); }
-std::optional<PeerId> Attendance::peer_named(const NodeId& id) const { return look_up(names_, id); }
+std::optional<PeerId> ServerSessions::peer_on(ConnectionId connection) const {
+  return look_up(connections_, connection);
+}
+std::optional<PeerId> ServerSessions::peer_named(const NodeId& id) const { return look_up(names_, id); }
 
-PeerId Attendance::open(LineId line, const Hello& hello, const Route& route) {
+PeerId ServerSessions::open(ConnectionId connection, const Hello& hello, const Route& route) {
   const PeerId peer = hello.id == context_.id() ? local_peer : ++last_peer_;
-  sessions_[peer] = {.door = {hello.id, hello.host, route.address, hello.door}};
+  sessions_[peer] = {.peer_port = {hello.id, hello.host, route.address, hello.peer_port}};
   names_[hello.id] = peer;
-  welcome(peer, line);
+  welcome(peer, connection);
   return peer;
 }
 
-void Attendance::resume(LineId line, const Resume& message) {
+void ServerSessions::resume(ConnectionId connection, const Resume& message) {
   const auto peer = peer_named(message.id);
-  if (!peer || *peer == local_peer) return context_.reply(line, Dismissed{});
+  if (!peer || *peer == local_peer) return context_.reply(connection, Dismissed{});
   Session& session = sessions_.at(*peer);
-  if (message.attempt <= session.attempt) return context_.hang_up(line);
+  if (message.attempt <= session.attempt) return context_.hang_up(connection);
   session.attempt = message.attempt;
   session.backlog.confirm(message.received);
-  if (session.line) {
-    lines_.erase(*session.line);
-    context_.hang_up(*session.line);
+  if (session.connection) {
+    connections_.erase(*session.connection);
+    context_.hang_up(*session.connection);
   }
-  welcome(*peer, line);
-  for (const Message& each : session.backlog.unconfirmed()) context_.send(line, each);
+  welcome(*peer, connection);
+  for (const Message& each : session.backlog.unconfirmed()) context_.send(connection, each);
 }
 
-void Attendance::welcome(PeerId peer, LineId line) {
+void ServerSessions::welcome(PeerId peer, ConnectionId connection) {
   Session& session = sessions_.at(peer);
-  session.line = line;
+  session.connection = connection;
   session.heard = context_.now;
   session.gone_at = never;
-  lines_[line] = peer;
+  connections_[connection] = peer;
   const Hello& own = context_.config.hello;
-  context_.send(line,
-                Welcome{own.door, own.id, own.host, context_.epoch, session.backlog.received(), context_.stamp()});
+  context_.send(connection,
+                Welcome{own.peer_port, own.id, own.host, context_.term, session.backlog.received(), context_.stamp()});
 }
 
-void Attendance::hear(PeerId peer, const Message& message, Duration age) {
+void ServerSessions::hear(PeerId peer, const Message& message, Duration age) {
   Session& session = sessions_.at(peer);
   if (const auto* goodbye = std::get_if<Goodbye>(&message)) {
     return dismiss(peer, goodbye->gone ? "its launcher has ended" : "it had given the coordinator up", goodbye->gone);
   }
   session.heard = context_.now;
   session.backlog.count(message);
-  if (std::exchange(session.is_reported, false)) context_.warn(session.door.host + " answers again");
+  if (std::exchange(session.is_reported, false)) context_.warn(session.peer_port.host + " answers again");
   if (const auto* ping = std::get_if<Ping>(&message)) {
     session.backlog.confirm(ping->received);
-    context_.send(*session.line, Pong{context_.stamp(), ping->sent, session.backlog.received(), age});
+    context_.send(*session.connection, Pong{context_.stamp(), ping->sent, session.backlog.received(), age});
   }
 }
 
-void Attendance::on(const Closed& event, bool patient) {
-  const PeerId peer = lines_.extract(event.line).mapped();
+void ServerSessions::on(const Closed& event, bool patient) {
+  const PeerId peer = connections_.extract(event.connection).mapped();
   Session& session = sessions_.at(peer);
-  session.line.reset();
+  session.connection.reset();
   session.broke = event.how;
-  if (!patient || context_.is_gone(session.door.id)) return dismiss(peer, event.how, true);
+  if (!patient || context_.is_gone(session.peer_port.id)) return dismiss(peer, event.how, true);
   const bool is_orderly = event.kind == Closed::Kind::by_peer;
-  if (session.door.port == 0 && (is_orderly || event.kind == Closed::Kind::reset)) {
+  if (session.peer_port.port == 0 && (is_orderly || event.kind == Closed::Kind::reset)) {
     session.gone_at = context_.now + context_.timing.beat() + call_back_time;
   }
-  if (session.door.port != 0 && context_.is_elastic() && is_orderly) context_.suspects.push_back(session.door);
+  if (session.peer_port.port != 0 && context_.is_elastic() && is_orderly)
+    context_.suspects.push_back(session.peer_port);
   probe(peer, session);
 }
 
-void Attendance::note_gone(const NodeId& id) {
+void ServerSessions::note_gone(const NodeId& id) {
   const auto peer = peer_named(id);
   if (!peer) return;
   Session& session = sessions_.at(*peer);
-  if (!session.line) return dismiss(*peer, std::string(session.broke), true);
-  // Its last words may still be on the session's line.
+  if (!session.connection) return dismiss(*peer, std::string(session.broke), true);
+  // Its last words may still be on the session's connection.
   session.gone_at = context_.now + context_.timing.beat();
 }
 
 // A refusal may be a firewall's. That is no harm to a job that ends when it loses a node.
-void Attendance::probe(PeerId peer, Session& session) {
-  if (session.door.port == 0 || session.probe || context_.is_elastic()) return;
-  session.probe = context_.call(session.door);
+void ServerSessions::probe(PeerId peer, Session& session) {
+  if (session.peer_port.port == 0 || session.probe || context_.is_elastic()) return;
+  session.probe = context_.call(session.peer_port);
   probes_[*session.probe] = peer;
 }
 
-void Attendance::on(const Answered& event) {
-  context_.hang_up(event.line);
-  on(Unanswered{event.line});
+void ServerSessions::on(const Answered& event) {
+  context_.hang_up(event.connection);
+  on(Unanswered{event.connection});
 }
 
-void Attendance::on(const Unanswered& event) {
-  const PeerId peer = probes_.extract(event.line).mapped();
+void ServerSessions::on(const Unanswered& event) {
+  const PeerId peer = probes_.extract(event.connection).mapped();
   Session& session = sessions_.at(peer);
   session.probe.reset();
   if (event.refused) dismiss(peer, std::string(session.broke), true);
 }
 
-void Attendance::tick() {
+void ServerSessions::tick() {
   if (!beats() || context_.now < next_beat_) return;
   next_beat_ = context_.now + context_.timing.beat();
   for (auto next = sessions_.upper_bound(local_peer); next != sessions_.end();) {
@@ -118,40 +121,40 @@ void Attendance::tick() {
   }
 }
 
-void Attendance::check(PeerId peer, Session& session) {
+void ServerSessions::check(PeerId peer, Session& session) {
   const Time now = context_.now;
   if (now >= session.gone_at) return dismiss(peer, std::string(session.broke), true);
   next_beat_ = std::min(next_beat_, session.gone_at);
   const auto silence = now - std::max(session.heard, context_.woke);
-  if (now >= context_.patience_end(session.heard) || (now >= hurry_end_ && silence >= hurried_patience)) {
+  if (now >= context_.lease_end(session.heard) || (now >= hurry_end_ && silence >= hurried_timeout)) {
     return dismiss(peer, silence_verdict(context_.since(session.heard), context_.timing), false);
   }
-  if (!session.line || silence >= context_.timing.doubt()) probe(peer, session);
+  if (!session.connection || silence >= context_.timing.doubt()) probe(peer, session);
   if (silence >= silence_reported_after && !std::exchange(session.is_reported, true)) {
-    context_.warn(silence_warning(session.door.host));
+    context_.warn(silence_warning(session.peer_port.host));
   }
 }
 
-Time Attendance::deadline() const { return beats() ? next_beat_ : never; }
+Time ServerSessions::deadline() const { return beats() ? next_beat_ : never; }
 
-void Attendance::send(PeerId peer, const Message& message) {
+void ServerSessions::send(PeerId peer, const Message& message) {
   const auto found = sessions_.find(peer);
   if (found == sessions_.end()) return;  // its loss is yet to be taken
   Session& session = found->second;
   if (peer != local_peer && !session.backlog.keep(message)) return;
-  if (session.line) context_.send(*session.line, message);
+  if (session.connection) context_.send(*session.connection, message);
 }
 
-void Attendance::broadcast(const Message& message) {
+void ServerSessions::broadcast(const Message& message) {
   for (const auto& [peer, _] : sessions_) send(peer, message);
 }
 
-void Attendance::dismiss(PeerId peer, const std::string& how, bool is_gone) {
+void ServerSessions::dismiss(PeerId peer, const std::string& how, bool is_gone) {
   const Session session = std::move(sessions_.extract(peer).mapped());
-  names_.erase(session.door.id);
-  if (session.line) {
-    lines_.erase(*session.line);
-    context_.reply(*session.line, Dismissed{});
+  names_.erase(session.peer_port.id);
+  if (session.connection) {
+    connections_.erase(*session.connection);
+    context_.reply(*session.connection, Dismissed{});
   }
   if (session.probe) {
     probes_.erase(*session.probe);
@@ -160,9 +163,9 @@ void Attendance::dismiss(PeerId peer, const std::string& how, bool is_gone) {
   losses_.push_back({peer, how, is_gone ? context_.now : session.heard + context_.timing.vacated()});
 }
 
-void Attendance::end(const Goodbye& goodbye) {
-  for (const auto& [line, _] : std::exchange(lines_, {})) context_.reply(line, goodbye);
-  for (const auto& [line, _] : std::exchange(probes_, {})) context_.hang_up(line);
+void ServerSessions::end(const Goodbye& goodbye) {
+  for (const auto& [connection, _] : std::exchange(connections_, {})) context_.reply(connection, goodbye);
+  for (const auto& [connection, _] : std::exchange(probes_, {})) context_.hang_up(connection);
   sessions_.clear();
 }
 

@@ -1,4 +1,4 @@
-// The coordinator's sessions with its members: their lines, and which of them are lost.
+// The coordinator's sessions with its members: their connections, and which of them are lost.
 #pragma once
 
 #include <map>
@@ -17,7 +17,7 @@ namespace idistrun::membership {
 using PeerId = std::uint64_t;
 inline constexpr PeerId local_peer = 0;
 
-class Attendance {
+class ServerSessions {
  public:
   struct Loss {
     PeerId peer;
@@ -25,17 +25,17 @@ class Attendance {
     Time vacated;  // when its workers are sure to be gone
   };
 
-  explicit Attendance(Context& context) : context_(context) {}
+  explicit ServerSessions(Context& context) : context_(context) {}
 
-  PeerId open(LineId line, const Hello& hello, const Route& route);
-  void resume(LineId line, const Resume& message);
-  std::optional<PeerId> peer_on(LineId line) const;
+  PeerId open(ConnectionId connection, const Hello& hello, const Route& route);
+  void resume(ConnectionId connection, const Resume& message);
+  std::optional<PeerId> peer_on(ConnectionId connection) const;
   std::optional<PeerId> peer_named(const NodeId& id) const;
-  bool is_probe(LineId line) const { return probes_.contains(line); }
+  bool is_probe(ConnectionId connection) const { return probes_.contains(connection); }
 
   // `age` is for the answer to a ping.
   void hear(PeerId peer, const Message& message, Duration age);
-  // If not `patient`, the session ends with its line.
+  // If not `patient`, the session ends with its connection.
   void on(const Closed& event, bool patient);
   void on(const Answered& event);
   void on(const Unanswered& event);
@@ -45,7 +45,7 @@ class Attendance {
 
   void send(PeerId peer, const Message& message);
   void broadcast(const Message& message);
-  void hurry() { hurry_end_ = std::min(hurry_end_, context_.now + hurried_patience); }
+  void hurry() { hurry_end_ = std::min(hurry_end_, context_.now + hurried_timeout); }
   void dismiss(PeerId peer, const std::string& how, bool is_gone);
   void end(const Goodbye& goodbye);
 
@@ -54,9 +54,9 @@ class Attendance {
 
  private:
   struct Session {
-    Contact door;
-    std::optional<LineId> line;
-    std::optional<LineId> probe;
+    Contact peer_port;
+    std::optional<ConnectionId> connection;
+    std::optional<ConnectionId> probe;
     int attempt = 0;
     Backlog backlog;
     Time heard;
@@ -66,14 +66,14 @@ class Attendance {
   };
 
   bool beats() const { return sessions_.size() > sessions_.count(local_peer); }
-  void welcome(PeerId peer, LineId line);
+  void welcome(PeerId peer, ConnectionId connection);
   void probe(PeerId peer, Session& session);
   void check(PeerId peer, Session& session);
 
   Context& context_;
   std::map<PeerId, Session> sessions_;
-  std::unordered_map<LineId, PeerId> lines_;
-  std::unordered_map<LineId, PeerId> probes_;
+  std::unordered_map<ConnectionId, PeerId> connections_;
+  std::unordered_map<ConnectionId, PeerId> probes_;
   std::unordered_map<NodeId, PeerId> names_;
   PeerId last_peer_ = local_peer;
   Time next_beat_;

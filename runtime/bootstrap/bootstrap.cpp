@@ -19,10 +19,10 @@
 namespace idist::detail {
 
 // A FileStore removes its file when the last rank destroys it, by when a quicker rank may be using the name again.
-class MeetingFile : public c10d::FileStore {
+class StoreFile : public c10d::FileStore {
  public:
   using FileStore::FileStore;
-  ~MeetingFile() override {
+  ~StoreFile() override {
     if (is_removed_by_rank_0) path_.clear();
   }
 
@@ -36,7 +36,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // FileStore appends to whatever it is given, and reads lengths from it unchecked.
-void require_meeting_file(const std::string& path) {
+void require_store_file(const std::string& path) {
   const Descriptor file(::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0644));
   std::array<char, 13> start{};
   const ssize_t length = file.get() < 0 ? -1 : ::read(file.get(), start.data(), start.size());
@@ -79,13 +79,13 @@ std::shared_ptr<c10d::Store> serve(Endpoint& endpoint, std::chrono::milliseconds
 
 }  // namespace
 
-Meeting::Meeting(const MeetingPoint& point, const Placement& placement, const std::string& backend,
-                 std::chrono::milliseconds timeout, Channels& world)
+Bootstrap::Bootstrap(const BootstrapMethod& point, const Placement& placement, const std::string& backend,
+                     std::chrono::milliseconds timeout, Channels& world)
     : rank_(placement.rank), timeout_(timeout) {
-  const auto* address = std::get_if<meet::AtAddress>(&point);
-  const auto* file = std::get_if<meet::InFile>(&point);
+  const auto* address = std::get_if<via::AtAddress>(&point);
+  const auto* file = std::get_if<via::InFile>(&point);
   std::optional<Announcement> announcement;
-  if (std::holds_alternative<meet::AsAnnounced>(point)) announcement.emplace(placement, timeout);
+  if (std::holds_alternative<via::AsAnnounced>(point)) announcement.emplace(placement, timeout);
   const std::string where = address        ? " at " + address->endpoint.text()
                             : file         ? " in " + file->path
                             : announcement ? " through " + announcement->medium()
@@ -96,7 +96,7 @@ Meeting::Meeting(const MeetingPoint& point, const Placement& placement, const st
     if (announcement) {
       Endpoint own{placement.is_one_node() ? "127.0.0.1" : outward_address()};
       if (rank_ == 0) server_ = serve(own, timeout);
-      open_store(meet::AtAddress{announcement->share(own), /*launcher_serves=*/true}, placement);
+      open_store(via::AtAddress{announcement->share(own), /*launcher_serves=*/true}, placement);
     } else {
       open_store(point, placement);
     }
@@ -115,15 +115,15 @@ Meeting::Meeting(const MeetingPoint& point, const Placement& placement, const st
   }
 }
 
-Meeting::Meeting(c10d::Store& store, int rank, bool is_one_node, std::chrono::milliseconds timeout)
+Bootstrap::Bootstrap(c10d::Store& store, int rank, bool is_one_node, std::chrono::milliseconds timeout)
     : rank_(rank),
       timeout_(timeout),
       network_(choose_gloo_network(is_one_node, environment_variable(variables::master_addr))),
       store_(to_shared(c10::intrusive_ptr<c10d::Store>::reclaim_copy(&store))),
       prefix_("idist/sync/" + std::to_string(store.add("idist/syncs/" + std::to_string(rank), 1))) {}
 
-void Meeting::open_store(const MeetingPoint& point, const Placement& placement) {
-  const auto* address = std::get_if<meet::AtAddress>(&point);
+void Bootstrap::open_store(const BootstrapMethod& point, const Placement& placement) {
+  const auto* address = std::get_if<via::AtAddress>(&point);
   network_ =
       choose_gloo_network(placement.is_one_node(), address ? std::optional(address->endpoint.host) : std::nullopt);
   if (address) {
@@ -133,9 +133,9 @@ void Meeting::open_store(const MeetingPoint& point, const Placement& placement) 
     const c10d::TCPStoreOptions options{
         .port = static_cast<std::uint16_t>(endpoint.port), .numWorkers = placement.size, .timeout = timeout_};
     store_ = to_shared(c10::make_intrusive<c10d::TCPStore>(endpoint.host, options));
-  } else if (const auto* file = std::get_if<meet::InFile>(&point)) {
-    require_meeting_file(file->path);
-    const auto opened = c10::make_intrusive<MeetingFile>(std::filesystem::absolute(file->path), placement.size);
+  } else if (const auto* file = std::get_if<via::InFile>(&point)) {
+    require_store_file(file->path);
+    const auto opened = c10::make_intrusive<StoreFile>(std::filesystem::absolute(file->path), placement.size);
     file_ = opened.get();
     store_ = to_shared(opened);
   } else {
@@ -146,8 +146,8 @@ void Meeting::open_store(const MeetingPoint& point, const Placement& placement) 
 
 // A launcher's store outlives a context, so each new one takes the keys of a new session. The first rank to find its
 // seat taken moves everyone on to the next. Any other store starts empty, and there a taken seat is a mistake.
-void Meeting::take_seat(const MeetingPoint& point, const Placement& placement, const std::string& backend) {
-  const auto* address = std::get_if<meet::AtAddress>(&point);
+void Bootstrap::take_seat(const BootstrapMethod& point, const Placement& placement, const std::string& backend) {
+  const auto* address = std::get_if<via::AtAddress>(&point);
   const bool is_reused = address && address->launcher_serves;
   const std::string attempt = is_reused ? attempt_of(placement) : "";
   const std::string counter = "idist/" + attempt + ".session";
@@ -170,7 +170,7 @@ void Meeting::take_seat(const MeetingPoint& point, const Placement& placement, c
   }
 }
 
-std::string Meeting::absentees(int size) const try {
+std::string Bootstrap::absentees(int size) const try {
   std::vector<int> missing;
   for (int rank = 0; !session_.empty() && rank < size; ++rank) {
     if (!store_->check({session_ + "seat/" + std::to_string(rank)})) missing.push_back(rank);
@@ -180,23 +180,23 @@ std::string Meeting::absentees(int size) const try {
   return "";  // The store has gone too.
 }
 
-c10::intrusive_ptr<c10d::Store> Meeting::store_of(int group) const {
+c10::intrusive_ptr<c10d::Store> Bootstrap::store_of(int group) const {
   const auto job =
       c10::make_intrusive<c10d::PrefixStore>(prefix_, c10::intrusive_ptr<c10d::Store>::reclaim_copy(store_.get()));
   auto world = c10::make_intrusive<c10d::PrefixStore>("0/", job);
   return group == 0 ? world : c10::make_intrusive<c10d::PrefixStore>(std::to_string(group) + "/", world);
 }
 
-std::shared_ptr<c10d::Store> Meeting::store_for(int group) const { return to_shared(store_of(group)); }
+std::shared_ptr<c10d::Store> Bootstrap::store_for(int group) const { return to_shared(store_of(group)); }
 
-Channels Meeting::connect_gloo(int group, int rank, int size) const {
+Channels Bootstrap::connect_gloo(int group, int rank, int size) const {
   const auto store = store_of(group);
   return {
       .host = Channel(make_gloo(c10::make_intrusive<c10d::PrefixStore>("cpu/", store), rank, size, network_, timeout_)),
       .store = to_shared(store)};
 }
 
-shm::Connection Meeting::connect_shm(int group, const Channel& gloo, const std::vector<int>& ranks) const {
+shm::Connection Bootstrap::connect_shm(int group, const Channel& gloo, const std::vector<int>& ranks) const {
   const auto connect_leaders = [&](int rank, int size) {
     return make_gloo(c10::make_intrusive<c10d::PrefixStore>("leaders/", store_of(group)), rank, size, network_,
                      timeout_);
@@ -204,11 +204,11 @@ shm::Connection Meeting::connect_shm(int group, const Channel& gloo, const std::
   return shm::connect(gloo.backend(), ranks, connect_leaders, timeout_);
 }
 
-Channel Meeting::connect_nccl(int group, const NcclGroup& members) const {
+Channel Bootstrap::connect_nccl(int group, const NcclGroup& members) const {
   return Channel(make_nccl(c10::make_intrusive<c10d::PrefixStore>("cuda/", store_of(group)), members));
 }
 
-void Meeting::dissolve() {
+void Bootstrap::dissolve() {
   server_.reset();
   if (rank_ == 0 && file_ && file_->is_removed_by_rank_0) ::unlink(file_->getPath().c_str());
   file_ = nullptr;

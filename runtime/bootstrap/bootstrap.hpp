@@ -14,15 +14,15 @@
 
 namespace idist::detail {
 
-class MeetingFile;
+class StoreFile;
 
-class Meeting {
+class Bootstrap {
  public:
   // Connects all ranks by Gloo, into `world`. They must agree on `backend`.
-  Meeting(const MeetingPoint& point, const Placement& placement, const std::string& backend,
-          std::chrono::milliseconds timeout, Channels& world);
+  Bootstrap(const BootstrapMethod& point, const Placement& placement, const std::string& backend,
+            std::chrono::milliseconds timeout, Channels& world);
   // For the members of a process group that the caller made, in a corner of its store.
-  Meeting(c10d::Store& store, int rank, bool is_one_node, std::chrono::milliseconds timeout);
+  Bootstrap(c10d::Store& store, int rank, bool is_one_node, std::chrono::milliseconds timeout);
 
   // Whether some ranks joined through torch.distributed.
   bool has_foreign_ranks() const { return has_foreign_ranks_; }
@@ -37,8 +37,8 @@ class Meeting {
   void dissolve();
 
  private:
-  void open_store(const MeetingPoint& point, const Placement& placement);
-  void take_seat(const MeetingPoint& point, const Placement& placement, const std::string& backend);
+  void open_store(const BootstrapMethod& point, const Placement& placement);
+  void take_seat(const BootstrapMethod& point, const Placement& placement, const std::string& backend);
   std::string absentees(int size) const;
   c10::intrusive_ptr<c10d::Store> store_of(int group) const;
 
@@ -47,7 +47,7 @@ class Meeting {
   GlooNetwork network_;
   std::shared_ptr<c10d::Store> server_;
   std::shared_ptr<c10d::Store> store_;
-  MeetingFile* file_ = nullptr;  // store_, if it is one.
+  StoreFile* file_ = nullptr;  // store_, if it is one.
   std::string session_;
   std::string prefix_;
   bool has_foreign_ranks_ = false;

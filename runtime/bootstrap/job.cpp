@@ -72,18 +72,18 @@ Job::Job(std::string_view backend, const InitOptions& options, const Variables& 
     placement.size = mpi.size;
     channels.host = connecting("initialize", [&] { return mpi_channel(all_ranks(mpi.size), timeout_); });
   } else {
-    const MeetingPoint point = choose_meeting_point(options.init_method, placement, variables);
+    const BootstrapMethod point = choose_bootstrap_method(options.init_method, placement, variables);
     if (!placement.is_stated && variables(variables::master_addr)) {
       std::cerr << "idist: MASTER_ADDR is set but RANK and WORLD_SIZE are not, so this process runs alone\n";
     }
     if (backend_.transport != Transport::None) {
       // shm starts out as gloo, which it may have to remain.
       const std::string first_name = backend_.name == "shm" ? "gloo" : backend_.name;
-      meeting_ = std::make_shared<Meeting>(point, placement, first_name, timeout_, channels);
+      bootstrap_ = std::make_shared<Bootstrap>(point, placement, first_name, timeout_, channels);
     }
   }
   groups_ = {std::make_shared<Communicator>(0, all_ranks(placement.size), placement.rank, std::move(channels))};
-  world()->has_foreign_ranks = meeting_ && meeting_->has_foreign_ranks();
+  world()->has_foreign_ranks = bootstrap_ && bootstrap_->has_foreign_ranks();
   introduce(placement, local_rank);
 }
 
@@ -92,11 +92,11 @@ Job::Job(Adopted group, const Variables& variables, std::optional<int> local_ran
   Channels& channels = group.channels;
   backend_ = {(channels.gpu ? channels.gpu : channels.host).name(), channels.gpu ? Transport::Nccl : Transport::Gloo};
   if (channels.store)
-    meeting_ = std::make_shared<Meeting>(*channels.store, group.rank, placement.is_one_node(), timeout_);
-  if (meeting_) channels.store = meeting_->store_for(0);
+    bootstrap_ = std::make_shared<Bootstrap>(*channels.store, group.rank, placement.is_one_node(), timeout_);
+  if (bootstrap_) channels.store = bootstrap_->store_for(0);
   if (!channels.host) {
-    if (!meeting_) throw Error("sync needs a process group that has a backend for the CPU, or a store");
-    channels.host = connecting("sync", [&] { return meeting_->connect_gloo(0, group.rank, group.size).host; });
+    if (!bootstrap_) throw Error("sync needs a process group that has a backend for the CPU, or a store");
+    channels.host = connecting("sync", [&] { return bootstrap_->connect_gloo(0, group.rank, group.size).host; });
   }
   groups_ = {std::make_shared<Communicator>(0, all_ranks(group.size), group.rank, std::move(channels))};
   introduce(placement, local_rank);
@@ -153,7 +153,8 @@ void Job::settle_on_shared_memory(std::optional<int> refusing, std::optional<int
 
 // Returns false, on all members alike, if the group stays on Gloo.
 bool Job::share_memory(int number, Communicator& group) const try {
-  shm::Connection made = connecting("shm", [&] { return meeting_->connect_shm(number, group.host(), group.ranks()); });
+  shm::Connection made =
+      connecting("shm", [&] { return bootstrap_->connect_shm(number, group.host(), group.ranks()); });
   group.attach_shared_memory(Channel(std::move(made.backend)), std::move(made.engine));
   return true;
 } catch (const CommunicationError&) {
@@ -168,7 +169,7 @@ Channel Job::connect_gpu(int number, const std::vector<int>& ranks) const {
   if (!make_nccl) throw Error("idist was built without NCCL, so it cannot make groups of GPUs");
   const auto rank = static_cast<int>(std::ranges::find(ranks, world()->rank()) - ranks.begin());
   const NcclGroup members{std::to_string(number), ranks, rank, device_, timeout_};
-  return connecting("NCCL", [&] { return meeting_->connect_nccl(number, members); });
+  return connecting("NCCL", [&] { return bootstrap_->connect_nccl(number, members); });
 }
 
 std::shared_ptr<Communicator> Job::new_group(std::vector<int> ranks) {
@@ -181,7 +182,7 @@ std::shared_ptr<Communicator> Job::new_group(std::vector<int> ranks) {
   std::uint64_t hash = 0;
   for (const int rank : ranks) hash = mix(hash, all.position_of(rank, "a rank given to new_group"));
   if (all.is_local()) return world();
-  if (!meeting_ && backend_.transport != Transport::Mpi) throw Error("new_group needs a process group with a store");
+  if (!bootstrap_ && backend_.transport != Transport::Mpi) throw Error("new_group needs a process group with a store");
   all.agree({.verb = Verb::NewGroup, .shape = {std::ssize(ranks), static_cast<std::uint32_t>(hash)}});
 
   const int number = static_cast<int>(groups_.size());
@@ -189,8 +190,8 @@ std::shared_ptr<Communicator> Job::new_group(std::vector<int> ranks) {
   Channels channels;
   if (own != ranks.end()) {
     channels = connecting("new_group", [&] {
-      if (!meeting_) return Channels{.host = mpi_channel(ranks, timeout_)};
-      return meeting_->connect_gloo(number, static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()));
+      if (!bootstrap_) return Channels{.host = mpi_channel(ranks, timeout_)};
+      return bootstrap_->connect_gloo(number, static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()));
     });
   }
   auto group = std::make_shared<Communicator>(number, ranks, all.rank(), std::move(channels));
@@ -215,7 +216,7 @@ void Job::leave(bool is_exiting) {
     const bool can_wait = !all.is_local() && !all.has_foreign_ranks;
     // No rank loses the store while it needs it, and none comes back for a new context while the old store is there.
     if (can_wait) all.share({{.verb = Verb::Finalize}}, 0);
-    if (meeting_) meeting_->dissolve();
+    if (bootstrap_) bootstrap_->dissolve();
     if (can_wait) part(all);
   } catch (...) {
     if (!is_exiting) abandon();
@@ -229,7 +230,7 @@ void Job::leave(bool is_exiting) {
 void Job::abandon() {
   if (backend_.transport == Transport::Mpi) mpi_module().give_up();
   stall_watch_.stop();
-  if (meeting_) meeting_->dissolve();
+  if (bootstrap_) bootstrap_->dissolve();
   std::vector<Channels> remains;
   remains.reserve(groups_.size());
   for (const auto& group : groups_) remains.push_back(group->close());

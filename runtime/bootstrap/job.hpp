@@ -48,7 +48,7 @@ class Job {
   std::chrono::milliseconds timeout_ = default_timeout;
   Layout layout_;
   c10::Device device_ = c10::kCPU;
-  std::shared_ptr<Meeting> meeting_;
+  std::shared_ptr<Bootstrap> bootstrap_;
   std::vector<std::shared_ptr<Communicator>> groups_;
   StallWatch stall_watch_;
 };

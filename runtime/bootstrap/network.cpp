@@ -137,9 +137,9 @@ std::string converse(const Endpoint& endpoint, const std::string& request, std::
   int problem = EHOSTUNREACH;
   for (Address& address : resolve(endpoint.host, endpoint.port)) {
     const Descriptor connection(::socket(address.family(), SOCK_STREAM | SOCK_CLOEXEC, 0));
-    const timeval patience{.tv_sec = timeout.count()};
-    ::setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
-    ::setsockopt(connection.get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    const timeval wait{.tv_sec = timeout.count()};
+    ::setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &wait, sizeof wait);
+    ::setsockopt(connection.get(), SOL_SOCKET, SO_RCVTIMEO, &wait, sizeof wait);
     if (::connect(connection.get(), address.get(), address.length) == 0 &&
         ::send(connection.get(), request.data(), request.size(), MSG_NOSIGNAL) == std::ssize(request)) {
       std::string reply(limit, '\0');

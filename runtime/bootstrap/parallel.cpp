@@ -82,7 +82,7 @@ std::vector<std::string> launcher_options(int nproc_per_node, SpawnOptions optio
   if (const auto point = parse_init_method(options.init_method)) {
     if (options.master_addr || options.master_port)
       throw Error("give init_method, or master_addr and master_port, not both");
-    const auto* address = std::get_if<meet::AtAddress>(&*point);
+    const auto* address = std::get_if<via::AtAddress>(&*point);
     if (!address && options.nnodes > 1 && !options.node_rank)
       throw Error("nodes that meet in a file need a node_rank each");
     // Each node is then a job of its own to the launcher, in an srun step too.

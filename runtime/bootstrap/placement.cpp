@@ -159,7 +159,7 @@ std::optional<Endpoint> parse_endpoint(const std::string& text) {
   return Endpoint{host, *port};
 }
 
-std::optional<MeetingPoint> parse_init_method(const std::string& init_method) {
+std::optional<BootstrapMethod> parse_init_method(const std::string& init_method) {
   constexpr std::string_view tcp = "tcp://";
   constexpr std::string_view file = "file://";
   if (init_method == "env://") return std::nullopt;
@@ -167,39 +167,39 @@ std::optional<MeetingPoint> parse_init_method(const std::string& init_method) {
     throw Error("init_method '" + init_method + "' has a query; give rank and world_size as options instead");
   }
   if (init_method.starts_with(file) && init_method.size() > file.size()) {
-    return meet::InFile{init_method.substr(file.size())};
+    return via::InFile{init_method.substr(file.size())};
   }
   if (init_method.starts_with(tcp)) {
-    if (const auto endpoint = parse_endpoint(init_method.substr(tcp.size()))) return meet::AtAddress{*endpoint, false};
+    if (const auto endpoint = parse_endpoint(init_method.substr(tcp.size()))) return via::AtAddress{*endpoint, false};
   }
   throw Error("init_method is '" + init_method + "', but must be env://, tcp://HOST:PORT or file://PATH");
 }
 
-MeetingPoint choose_meeting_point(const std::string& init_method, const Placement& placement,
-                                  const Variables& variables) {
+BootstrapMethod choose_bootstrap_method(const std::string& init_method, const Placement& placement,
+                                        const Variables& variables) {
   auto point = parse_init_method(init_method);
   if (point && !placement.is_stated) {
     throw Error(init_method + " does not say which rank this is; give rank and world_size, or set RANK and WORLD_SIZE");
   }
-  if (placement.size == 1) return meet::Alone{};
+  if (placement.size == 1) return via::Alone{};
 
   const auto host = variables(variables::master_addr);
   const auto port = variables(variables::master_port);
   if (!point) {
     const bool can_announce = placement.launcher == Launcher::Horovod || placement.launcher == Launcher::OpenMpi ||
                               placement.launcher == Launcher::Pmi || placement.step;
-    if (!host && !port && can_announce) return meet::AsAnnounced{};
+    if (!host && !port && can_announce) return via::AsAnnounced{};
     if (!host || !port) {
       const std::string missing = host ? "MASTER_PORT is" : port ? "MASTER_ADDR is" : "MASTER_ADDR and MASTER_PORT are";
       throw Error("this is rank " + std::to_string(placement.rank) + " of " + std::to_string(placement.size) + " but " +
                   missing + " not set; say where the ranks meet, or start the job with idistrun");
     }
     const bool has_brackets = host->starts_with('[') && host->ends_with(']');
-    point = meet::AtAddress{
+    point = via::AtAddress{
         {has_brackets ? host->substr(1, host->size() - 2) : *host, checked(variables::master_port, *port, 1, max_port)},
         false};
   }
-  if (auto* address = std::get_if<meet::AtAddress>(&*point)) {
+  if (auto* address = std::get_if<via::AtAddress>(&*point)) {
     // The launcher holds that port under every name of its host.
     address->launcher_serves =
         variables(variables::use_agent_store) == "True" && port == std::to_string(address->endpoint.port);

@@ -55,7 +55,7 @@ struct Endpoint {
 // Takes HOST:PORT or [V6]:PORT.
 std::optional<Endpoint> parse_endpoint(const std::string& text);
 
-namespace meet {
+namespace via {
 struct Alone {};
 struct AtAddress {
   Endpoint endpoint;
@@ -66,12 +66,12 @@ struct InFile {
 };
 // Rank 0 serves on a free port, and tells the others through whatever their launcher offers.
 struct AsAnnounced {};
-}  // namespace meet
-using MeetingPoint = std::variant<meet::Alone, meet::AtAddress, meet::InFile, meet::AsAnnounced>;
+}  // namespace via
+using BootstrapMethod = std::variant<via::Alone, via::AtAddress, via::InFile, via::AsAnnounced>;
 
 // Nothing for env://. Throws Error if it is malformed.
-std::optional<MeetingPoint> parse_init_method(const std::string& init_method);
-MeetingPoint choose_meeting_point(const std::string& init_method, const Placement& placement,
-                                  const Variables& variables);
+std::optional<BootstrapMethod> parse_init_method(const std::string& init_method);
+BootstrapMethod choose_bootstrap_method(const std::string& init_method, const Placement& placement,
+                                        const Variables& variables);
 
 }  // namespace idist::detail

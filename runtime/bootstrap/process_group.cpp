@@ -19,7 +19,7 @@ using c10::ivalue::Future;
 
 class StampedWork final : public c10d::Work {
  public:
-  StampedWork(std::shared_ptr<Communicator> group, const Stamp& stamp, WorkPointer inner)
+  StampedWork(std::shared_ptr<Communicator> group, const CallRecord& stamp, WorkPointer inner)
       : Work(-1, inner->retrieveOpType()), group_(std::move(group)), stamp_(stamp), inner_(std::move(inner)) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
@@ -54,7 +54,7 @@ class StampedWork final : public c10d::Work {
 
  private:
   std::shared_ptr<Communicator> group_;
-  Stamp stamp_;
+  CallRecord stamp_;
   WorkPointer inner_;
 };
 
@@ -151,7 +151,8 @@ class StampingBackend final : public c10d::Backend {
   template <class Method, class... Arguments>
   WorkPointer forward(const Call& call, Method method, Arguments&... arguments) {
     c10d::Backend& backend = inner();
-    const Stamp stamp = call.verb == Verb::Send || call.verb == Verb::Recv ? Stamp{call} : group_->enter(call);
+    const CallRecord stamp =
+        call.verb == Verb::Send || call.verb == Verb::Recv ? CallRecord{call} : group_->enter(call);
     WorkPointer work = (backend.*method)(arguments...);
     // NCCL returns none for a call that ran on the caller's own stream.
     if (!work) return work;

@@ -35,38 +35,40 @@ const Channels& Communicator::channels() const {
 
 bool Communicator::is_local() const { return !host(); }
 
-Stamp Communicator::record(const Call& call) {
+CallRecord Communicator::record(const Call& call) {
   if (const auto error = failure()) std::rethrow_exception(error);
   return note(call);
 }
 
-Stamp Communicator::note(const Call& call) {
+CallRecord Communicator::note(const Call& call) {
   const std::lock_guard lock(mutex_);
-  const Stamp stamp = engine() ? ledger_.count_only(call) : ledger_.append(call);
+  const CallRecord stamp = engine() ? history_.count_only(call) : history_.append(call);
   stamp_entry(this, stamp);
   return stamp;
 }
 
-Stamp Communicator::enter(const Call& call) {
+CallRecord Communicator::enter(const Call& call) {
   if (!engine()) return checks_each_call ? agree(call).first : record(call);
   engine()->announced = call;
   return record(call);
 }
 
-std::pair<Stamp, std::vector<std::int64_t>> Communicator::agree(const Call& call, std::int64_t value) {
+std::pair<CallRecord, std::vector<std::int64_t>> Communicator::agree(const Call& call, std::int64_t value) {
   if (engine()) {
     engine()->announced = call;
     std::vector<std::int64_t> values(ranks_.size());
-    const auto share_values = [&](shm::Team& team) { team.all_gather(call, &value, values.data(), sizeof value); };
-    const Stamp stamp{call, run(call, share_values)};
+    const auto share_values = [&](shm::HierarchicalCollectives& hierarchy) {
+      hierarchy.all_gather(call, &value, values.data(), sizeof value);
+    };
+    const CallRecord stamp{call, run(call, share_values)};
     return {stamp, std::move(values)};
   }
-  const Stamp stamp = record(call);
+  const CallRecord stamp = record(call);
   return {stamp, has_foreign_ranks ? std::vector(ranks_.size(), value) : compare(stamp, value)};
 }
 
 // Bruck's all-gather: in each round a rank doubles the rows it has, which start with its own and go round the group.
-void Communicator::share_bytes(const Stamp& stamp, void* rows, std::size_t row_bytes) {
+void Communicator::share_bytes(const CallRecord& stamp, void* rows, std::size_t row_bytes) {
   const std::int64_t members = size();
   const at::Tensor result = at::from_blob(rows, {members, static_cast<std::int64_t>(row_bytes)}, at::kByte);
   // A copy, since a transfer that fails may outlive the caller's memory.
@@ -84,12 +86,12 @@ void Communicator::share_bytes(const Stamp& stamp, void* rows, std::size_t row_b
   result.narrow(0, 0, rank_).copy_(known.narrow(0, members - rank_, rank_));
 }
 
-std::vector<std::int64_t> Communicator::compare(const Stamp& stamp, std::int64_t value) {
+std::vector<std::int64_t> Communicator::compare(const CallRecord& stamp, std::int64_t value) {
   struct Row {
     std::uint64_t oldest, count, fingerprint;
     std::int64_t value;
   };
-  const Row own{ledger_.oldest(), ledger_.count(), ledger_.fingerprint(), value};
+  const Row own{history_.oldest(), history_.count(), history_.fingerprint(), value};
   std::vector<std::int64_t> values;
   Row common = own;
   bool all_agree = true;
@@ -101,26 +103,26 @@ std::vector<std::int64_t> Communicator::compare(const Stamp& stamp, std::int64_t
   }
   if (!all_agree) disagree(find_disagreement(stamp, common.oldest, common.count));
   const std::lock_guard lock(mutex_);
-  ledger_.settle();
+  history_.settle();
   return values;
 }
 
 // Bisects the calls from `low` to `high`, which every rank still knows, for the first that differs.
-std::string Communicator::find_disagreement(const Stamp& stamp, std::uint64_t low, std::uint64_t high) {
+std::string Communicator::find_disagreement(const CallRecord& stamp, std::uint64_t low, std::uint64_t high) {
   const auto all_equal = [](const auto& rows) { return std::ranges::count(rows, rows.front()) == std::ssize(rows); };
   while (low < high) {
     const std::uint64_t middle = std::midpoint(low, high);
-    if (all_equal(share(stamp, ledger_.fingerprint_at(middle)))) {
+    if (all_equal(share(stamp, history_.fingerprint_at(middle)))) {
       low = middle + 1;
     } else {
       high = middle;
     }
   }
   if (low == high) {
-    const std::vector<Call> calls = share(stamp, ledger_.call_at(low));
+    const std::vector<Call> calls = share(stamp, history_.call_at(low));
     if (!all_equal(calls)) return "on call #" + std::to_string(low) + ":" + describe_calls(calls, ranks_);
   }
-  return "on a call before the last " + std::to_string(Ledger::capacity) + "; run with IDIST_CHECK=1 to find it";
+  return "on a call before the last " + std::to_string(CallHistory::capacity) + "; run with IDIST_CHECK=1 to find it";
 }
 
 int Communicator::enter_message(Verb verb, int peer) {
@@ -139,7 +141,7 @@ int Communicator::enter_message(Verb verb, int peer) {
   return tags::first_payload + serial;
 }
 
-int Communicator::wait(const Stamp& stamp, const Transfer& transfer) {
+int Communicator::wait(const CallRecord& stamp, const Transfer& transfer) {
   std::unique_lock lock(mutex_);
   if (failure_ && transfer.interrupt) transfer.interrupt();
   const auto entry = awaited_.insert(awaited_.end(), &transfer);
@@ -159,7 +161,7 @@ int Communicator::wait(const Stamp& stamp, const Transfer& transfer) {
   return sender;
 }
 
-Work Communicator::start(const Stamp& stamp, std::vector<Transfer> transfers, std::function<at::Tensor()> finish) {
+Work Communicator::start(const CallRecord& stamp, std::vector<Transfer> transfers, std::function<at::Tensor()> finish) {
   if (under_way_.size() >= reap_at_) reap();
   return Access::work(under_way_.emplace_back(
       std::make_shared<Operation>(shared_from_this(), stamp, std::move(transfers), std::move(finish))));
@@ -179,11 +181,11 @@ void Communicator::drain(bool messages_too) {
 
 void Communicator::barrier(const Call& call) {
   if (engine()) {
-    run(call, [&](shm::Team& team) { team.barrier(call); });
+    run(call, [&](shm::HierarchicalCollectives& hierarchy) { hierarchy.barrier(call); });
     if (!under_way_.empty()) drain(false);
     return;
   }
-  const Stamp stamp = agree(call).first;
+  const CallRecord stamp = agree(call).first;
   drain(false);
   // The backend's own barrier also covers work that came through process_group().
   wait(stamp, host().barrier(c10::kCPU));
@@ -202,7 +204,7 @@ void Communicator::fail_with(const std::exception_ptr& error) {
   std::rethrow_exception(failure_);
 }
 
-void Communicator::fail(const Stamp& stamp, const std::exception_ptr& cause) {
+void Communicator::fail(const CallRecord& stamp, const std::exception_ptr& cause) {
   try {
     std::rethrow_exception(cause);
   } catch (const Error&) {
@@ -233,16 +235,16 @@ void Communicator::interrupt(const std::string& details) {
   }
 }
 
-std::optional<Stamp> Communicator::last_unsettled_call() const {
+std::optional<CallRecord> Communicator::last_unsettled_call() const {
   const std::lock_guard lock(mutex_);
-  if (ledger_.oldest() > ledger_.count()) return std::nullopt;
-  return Stamp{ledger_.call_at(ledger_.count()), ledger_.count()};
+  if (history_.oldest() > history_.count()) return std::nullopt;
+  return CallRecord{history_.call_at(history_.count()), history_.count()};
 }
 
 std::optional<Call> Communicator::call_numbered(std::uint64_t number) const {
   const std::lock_guard lock(mutex_);
-  if (number < ledger_.oldest() || number > ledger_.count()) return std::nullopt;
-  return ledger_.call_at(number);
+  if (number < history_.oldest() || number > history_.count()) return std::nullopt;
+  return history_.call_at(number);
 }
 
 std::exception_ptr Communicator::failure() const {

@@ -1,4 +1,4 @@
-// A group as one rank sees it: its members, its channels, the ledger of its calls and the operations under way.
+// A group as one rank sees it: its members, its channels, the call history of its calls and the operations under way.
 // Every collective passes through enter(), agree() or run(), whether it comes from the API or from process_group().
 #pragma once
 
@@ -30,7 +30,7 @@ class Communicator;
 class Operation {
  public:
   // `finish` runs once, on a caller's thread, after all `transfers`, and makes the result.
-  Operation(std::shared_ptr<Communicator> owner, Stamp stamp, std::vector<Transfer> transfers,
+  Operation(std::shared_ptr<Communicator> owner, CallRecord stamp, std::vector<Transfer> transfers,
             std::function<at::Tensor()> finish);
   explicit Operation(at::Tensor result) : result_(std::move(result)) {}
 
@@ -47,7 +47,7 @@ class Operation {
 
   std::mutex mutex_;
   std::shared_ptr<Communicator> owner_;  // Null once complete.
-  Stamp stamp_;
+  CallRecord stamp_;
   std::vector<Transfer> transfers_;
   std::function<at::Tensor()> finish_;
   at::Tensor result_;
@@ -96,10 +96,10 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::shared_ptr<c10d::ProcessGroup> process_group;
 
   // Records a collective. Throws the group's failure, if it has had one.
-  Stamp enter(const Call& call);
+  CallRecord enter(const Call& call);
   // Records a collective, waits for all members, and throws MismatchError if their calls differ.
   // Also returns each member's `value`; foreign ranks are taken to have the same.
-  std::pair<Stamp, std::vector<std::int64_t>> agree(const Call& call, std::int64_t value = 0);
+  std::pair<CallRecord, std::vector<std::int64_t>> agree(const Call& call, std::int64_t value = 0);
   // Records a collective, and runs its `steps` on engine(). Returns its number.
   template <class Steps>
   std::uint64_t run(const Call& call, const Steps& steps) {
@@ -114,7 +114,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   }
   // Returns every member's `row`. Runs on messages, so it works even when the ranks' collectives are out of step.
   template <class Row>
-  std::vector<Row> share(const Stamp& stamp, const Row& row) {
+  std::vector<Row> share(const CallRecord& stamp, const Row& row) {
     static_assert(std::is_trivially_copyable_v<Row>);
     std::vector<Row> rows(ranks_.size(), row);
     share_bytes(stamp, rows.data(), sizeof row);
@@ -124,18 +124,18 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // Records a message, and returns the tag for the payload of a send.
   int enter_message(Verb verb, int peer);
 
-  int wait(const Stamp& stamp, const Transfer& transfer);
+  int wait(const CallRecord& stamp, const Transfer& transfer);
   // Keeps the operation until it is complete, even if the caller drops it.
-  Work start(const Stamp& stamp, std::vector<Transfer> transfers, std::function<at::Tensor()> finish);
+  Work start(const CallRecord& stamp, std::vector<Transfer> transfers, std::function<at::Tensor()> finish);
   void barrier(const Call& call);
 
   // These two fail the group for good, and throw its first failure. A backend's error becomes a CommunicationError.
-  [[noreturn]] void fail(const Stamp& stamp, const std::exception_ptr& cause);
+  [[noreturn]] void fail(const CallRecord& stamp, const std::exception_ptr& cause);
   [[noreturn]] void disagree(const std::string& details);
   std::exception_ptr failure() const;
 
   // For StallWatch, from its own thread. interrupt() fails the group as disagree() does, and wakes whoever waits.
-  std::optional<Stamp> last_unsettled_call() const;
+  std::optional<CallRecord> last_unsettled_call() const;
   std::optional<Call> call_numbered(std::uint64_t number) const;
   void interrupt(const std::string& details);
 
@@ -147,11 +147,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
  private:
   // Records a call while its first post travels, and shows a wait only once it is long. Done beforehand, the two would
   // take as long as a small collective.
-  class LateStamp final : public shm::Onlooker {
+  class LateStamp final : public shm::WaitObserver {
    public:
     LateStamp(Communicator& group, const Call& call) : group_(group), call_(call) {}
 
-    const Stamp& stamp() {
+    const CallRecord& stamp() {
       if (!stamp_) stamp_ = group_.note(call_);
       return *stamp_;
     }
@@ -163,16 +163,16 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
    private:
     Communicator& group_;
     const Call& call_;
-    std::optional<Stamp> stamp_;
+    std::optional<CallRecord> stamp_;
     std::optional<StampedWait> shown_;
   };
 
-  void share_bytes(const Stamp& stamp, void* rows, std::size_t row_bytes);
-  std::vector<std::int64_t> compare(const Stamp& stamp, std::int64_t value);
-  std::string find_disagreement(const Stamp& stamp, std::uint64_t low, std::uint64_t high);
-  // Both add a call to the ledger and the progress page. The first throws if the group has failed.
-  Stamp record(const Call& call);
-  Stamp note(const Call& call);
+  void share_bytes(const CallRecord& stamp, void* rows, std::size_t row_bytes);
+  std::vector<std::int64_t> compare(const CallRecord& stamp, std::int64_t value);
+  std::string find_disagreement(const CallRecord& stamp, std::uint64_t low, std::uint64_t high);
+  // Both add a call to the call history and the progress page. The first throws if the group has failed.
+  CallRecord record(const Call& call);
+  CallRecord note(const Call& call);
   void reap();
   void drain(bool messages_too);
   void keep_first(const std::exception_ptr& error);
@@ -187,7 +187,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   // DDP enters calls from autograd's threads, and a backend reports failures on its own.
   mutable std::mutex mutex_;
-  Ledger ledger_;
+  CallHistory history_;
   std::exception_ptr failure_;
   std::atomic<bool> has_failed_ = false;  // Whether to take the mutex for failure_; it orders nothing.
   std::list<const Transfer*> awaited_;

@@ -26,11 +26,12 @@ class DirectBroadcast {
   const Call& call() const { return call_; }
 
   // Returns what it had to allocate, if anything.
-  at::Tensor operator()(shm::Team& team, const at::Tensor& buffer) const {
+  at::Tensor operator()(shm::HierarchicalCollectives& hierarchy, const at::Tensor& buffer) const {
     if (has_known_length()) {
       try {
         // One that lacks the shape is sure to differ from the root.
-        buffer.defined() ? team.broadcast(call_, buffer.data_ptr(), buffer.nbytes(), root_) : team.barrier(call_);
+        buffer.defined() ? hierarchy.broadcast(call_, buffer.data_ptr(), buffer.nbytes(), root_)
+                         : hierarchy.barrier(call_);
         return {};
       } catch (const shm::Disagreement& disagreement) {
         if (!lack_only_shapes(disagreement.calls())) throw;
@@ -38,10 +39,11 @@ class DirectBroadcast {
     }
     Call call{.verb = Verb::Broadcast, .encoding = call_.encoding, .root = call_.root};
     Header header = buffer.defined() ? Header::of(call.encoding, buffer, false) : Header();
-    team.broadcast(call.encoding == Encoding::Tensor ? call : call.of(at::kByte, {}), &header, sizeof header, root_);
+    hierarchy.broadcast(call.encoding == Encoding::Tensor ? call : call.of(at::kByte, {}), &header, sizeof header,
+                        root_);
     at::Tensor target =
         buffer.defined() ? buffer : allocate(header.elements(), header.dtype, c10::kCPU).view(header.shape());
-    team.broadcast(call.of(target.scalar_type(), {target.numel()}), target.data_ptr(), target.nbytes(), root_);
+    hierarchy.broadcast(call.of(target.scalar_type(), {target.numel()}), target.data_ptr(), target.nbytes(), root_);
     return target;
   }
 
@@ -77,7 +79,9 @@ bool all_reduce_directly(Communicator& group, const at::Tensor& tensor, Op op) {
   void* data = tensor.data_ptr();
   Call call{.verb = Verb::AllReduce};
   call.with(op).of(dtype, {tensor.numel()});
-  group.run(call, [&](shm::Team& team) { team.all_reduce(call, {data, data, tensor.nbytes(), dtype, op}); });
+  group.run(call, [&](shm::HierarchicalCollectives& hierarchy) {
+    hierarchy.all_reduce(call, {data, data, tensor.nbytes(), dtype, op});
+  });
   return true;
 }
 
@@ -89,7 +93,7 @@ bool reduce_scatter_directly(Communicator& group, const at::Tensor& output, cons
   const shm::Contribution own{tensor.const_data_ptr(), output.data_ptr(), output.nbytes(), tensor.scalar_type(), op};
   Call call{.verb = Verb::ReduceScatter};
   call.with(op).of(own.dtype, {tensor.numel()});
-  group.run(call, [&](shm::Team& team) { team.reduce_scatter(call, own); });
+  group.run(call, [&](shm::HierarchicalCollectives& hierarchy) { hierarchy.reduce_scatter(call, own); });
   return true;
 }
 
@@ -99,7 +103,8 @@ bool all_gather_directly(Communicator& group, const at::Tensor& output, const at
   void* all = output.data_ptr();
   Call call{.verb = Verb::AllGatherInto};
   call.of(tensor.scalar_type(), {tensor.numel()});
-  group.run(call, [&](shm::Team& team) { team.all_gather(call, input, all, tensor.nbytes()); });
+  group.run(call,
+            [&](shm::HierarchicalCollectives& hierarchy) { hierarchy.all_gather(call, input, all, tensor.nbytes()); });
   return true;
 }
 
@@ -107,7 +112,8 @@ at::Tensor broadcast_directly(Communicator& group, ValueType type, const at::Ten
   const auto send = [&](const at::Tensor& buffer) {
     const DirectBroadcast broadcast(group, type, buffer, root);
     at::Tensor allocated;
-    group.run(broadcast.call(), [&](shm::Team& team) { allocated = broadcast(team, buffer); });
+    group.run(broadcast.call(),
+              [&](shm::HierarchicalCollectives& hierarchy) { allocated = broadcast(hierarchy, buffer); });
     return buffer.defined() ? buffer : allocated;
   };
   if (is_plain_on_cpu(tensor)) return send(tensor);
@@ -118,13 +124,13 @@ Work start_direct_broadcast(Communicator& group, ValueType type, const at::Tenso
   const bool is_root = group.rank() == root;
   const auto buffer = std::make_shared<at::Tensor>(buffer_for(tensor, is_root));
   const DirectBroadcast broadcast(group, type, *buffer, root);
-  const Stamp stamp = group.enter(broadcast.call());
+  const CallRecord stamp = group.enter(broadcast.call());
   const auto ended = std::make_shared<std::promise<void>>();
   const std::shared_future<void> outcome = ended->get_future();
   const std::shared_ptr<shm::Engine> engine = group.channels().engine;
   const std::uint64_t ticket = engine->post(
-      [broadcast, buffer](shm::Team& team) {
-        if (at::Tensor allocated = broadcast(team, *buffer); allocated.defined()) *buffer = std::move(allocated);
+      [broadcast, buffer](shm::HierarchicalCollectives& hierarchy) {
+        if (at::Tensor allocated = broadcast(hierarchy, *buffer); allocated.defined()) *buffer = std::move(allocated);
       },
       [ended](const std::exception_ptr& error) { error ? ended->set_exception(error) : ended->set_value(); });
   const Transfer transfer{

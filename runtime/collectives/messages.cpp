@@ -33,7 +33,7 @@ int peer_of(const Communicator& group, int job_rank, int tag, const char* argume
   return peer;
 }
 
-Stamp stamp_of(Verb verb, Encoding encoding, const at::Tensor& tensor, int peer) {
+CallRecord stamp_of(Verb verb, Encoding encoding, const at::Tensor& tensor, int peer) {
   Call call{.verb = verb, .encoding = encoding, .root = peer};
   return {tensor.defined() ? call.of(tensor.scalar_type(), tensor.sizes()) : call.of(at::kByte, {})};
 }
@@ -48,7 +48,7 @@ Work start_send(Encoding encoding, const at::Tensor& tensor, int dst, int tag, b
   require_known_shape(group.has_foreign_ranks, encoding, tensor, "send");
 
   const Channel& host = group.host();
-  const Stamp stamp = stamp_of(Verb::Send, encoding, tensor, dst);
+  const CallRecord stamp = stamp_of(Verb::Send, encoding, tensor, dst);
   Header header = Header::of(encoding, tensor, blocks && group.carries_on_gpu(tensor));
   const int payload_tag = group.enter_message(Verb::Send, peer);
   header.note = payload_tag;

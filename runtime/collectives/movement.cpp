@@ -35,8 +35,8 @@ Call headed(Verb verb, ValueType type, int root = Call::none) {
 
 constexpr ValueType any_tensor{Encoding::Tensor, at::kByte};
 
-void require_agreement(Communicator& group, const Stamp& stamp, int sender, const Header& header, Encoding encoding,
-                       const at::Tensor& expected) {
+void require_agreement(Communicator& group, const CallRecord& stamp, int sender, const Header& header,
+                       Encoding encoding, const at::Tensor& expected) {
   const bool on_gpu = expected.defined() && group.carries_on_gpu(expected);
   if (header.fits(encoding, expected) && (!expected.defined() || header.on_gpu == on_gpu)) return;
   group.disagree("on call #" + std::to_string(stamp.number) + ", " + describe({stamp.call.verb}) + ":\n  rank " +
@@ -66,7 +66,7 @@ Work start_broadcast(ValueType type, const at::Tensor& tensor, int src, bool blo
 
   Header header = tensor.defined() ? Header::of(type.encoding, tensor, group.carries_on_gpu(tensor)) : Header();
   const at::Tensor packed = Header::pack({header});
-  const Stamp stamp = group.enter(headed(Verb::Broadcast, type, src));
+  const CallRecord stamp = group.enter(headed(Verb::Broadcast, type, src));
   std::vector<Transfer> transfers;
   if (!group.has_foreign_ranks) transfers.push_back(group.host().broadcast(packed, root));
   if (!group.has_foreign_ranks && !is_root && (blocks || !tensor.defined())) {
@@ -160,7 +160,7 @@ Work start_scatter(ValueType type, const Tensors& pieces, int src, Communicator&
       headers.push_back(Header::of(type.encoding, piece, group.carries_on_gpu(own), slot));
     }
   }
-  const Stamp stamp = group.enter(headed(Verb::Scatter, type, src));
+  const CallRecord stamp = group.enter(headed(Verb::Scatter, type, src));
   Header header = group.has_foreign_ranks ? Header::of(type.encoding, own, false, slot) : Header();
   if (!group.has_foreign_ranks) {
     const at::Tensor packed = Header::pack({header});
@@ -200,7 +200,7 @@ Tensors exchange_pieces(Encoding encoding, const Tensors& pieces, Communicator& 
     input_counts.push_back(byte_count(piece));
   }
   Call call{.verb = Verb::AllToAll, .encoding = encoding};
-  const Stamp stamp = group.agree(call.of(first.scalar_type(), {Call::any_length}, on_gpu)).first;
+  const CallRecord stamp = group.agree(call.of(first.scalar_type(), {Call::any_length}, on_gpu)).first;
   const at::Tensor incoming = Header::pack(headers);
   if (!group.has_foreign_ranks) group.wait(stamp, group.host().all_to_all(incoming, incoming.clone()));
 

@@ -139,7 +139,7 @@ Work start_reduction(Communicator& group, Call call, const Tensors& tensors, Op 
   const std::int64_t share = scatters ? elements / group.size() : elements;
   const std::int64_t participants = count * group.size();
   call.with(op).of(first.scalar_type(), count > 1 ? std::vector{count, elements} : std::vector{elements}, on_gpu);
-  const Stamp stamp = group.enter(call);
+  const CallRecord stamp = group.enter(call);
 
   at::Tensor buffer;
   Transfer transfer;

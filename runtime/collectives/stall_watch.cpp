@@ -17,7 +17,7 @@ constexpr const char* post_key = "idist/stalled";
 constexpr const char* verdict_key = "idist/disagreement";
 
 struct Post {
-  Stamp stamp;
+  CallRecord stamp;
   int job_rank;
 };
 
@@ -48,7 +48,7 @@ struct Watched {
   unsigned quiet_ticks = 0;
 
   void look() {
-    const std::optional<Stamp> last = group->last_unsettled_call();
+    const std::optional<CallRecord> last = group->last_unsettled_call();
     if (!last || group->failure()) return;
     quiet_ticks = std::exchange(last_number, last->number) == last->number ? quiet_ticks + 1 : 0;
     // Ever more rarely, since most long silences are just computation.

@@ -7,7 +7,7 @@
 namespace idist {
 namespace detail {
 
-Operation::Operation(std::shared_ptr<Communicator> owner, Stamp stamp, std::vector<Transfer> transfers,
+Operation::Operation(std::shared_ptr<Communicator> owner, CallRecord stamp, std::vector<Transfer> transfers,
                      std::function<at::Tensor()> finish)
     : owner_(std::move(owner)), stamp_(stamp), transfers_(std::move(transfers)), finish_(std::move(finish)) {}
 

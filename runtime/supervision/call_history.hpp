@@ -9,23 +9,23 @@
 namespace idist::detail {
 
 // A call with its position among the group's collectives, from 1. Messages have none.
-struct Stamp {
+struct CallRecord {
   Call call;
   std::uint64_t number = 0;
 };
 
-class Ledger {
+class CallHistory {
  public:
   static constexpr std::size_t capacity = 65536;
 
-  Stamp append(const Call& call) {
+  CallRecord append(const Call& call) {
     fingerprint_ = mix(fingerprint_, call.digest());
     if (entries_.size() == capacity) entries_.pop_front();
     entries_.push_back({call, fingerprint_});
     return {call, ++count_};
   }
   // For a group whose backend compares every call itself.
-  Stamp count_only(const Call& call) { return {call, ++count_}; }
+  CallRecord count_only(const Call& call) { return {call, ++count_}; }
   // Drops the calls so far, on which the ranks have agreed.
   void settle() { entries_.clear(); }
 

@@ -36,7 +36,7 @@ int index_of(const progress::Calls& calls, const Communicator* group) {
 }
 
 // Returns the slot, or -1 if all are taken. The earliest waits then stay, and they are the ones that matter.
-int add_wait(progress::Calls& calls, Wait::Kind kind, int group, const Stamp& stamp, std::uint64_t order) {
+int add_wait(progress::Calls& calls, Wait::Kind kind, int group, const CallRecord& stamp, std::uint64_t order) {
   const auto slot = std::ranges::find(calls.waits, Wait::unused, &Wait::kind) - calls.waits.begin();
   if (slot == std::ssize(calls.waits)) return -1;
   Wait& wait = calls.waits[slot];
@@ -80,7 +80,7 @@ void stamp_group(const Communicator* group, int number, std::span<const int> ran
   });
 }
 
-void stamp_entry(const Communicator* group, const Stamp& stamp) {
+void stamp_entry(const Communicator* group, const CallRecord& stamp) {
   change_page([&](progress::Calls& calls, std::uint64_t order) {
     ++calls.entered;
     const int index = index_of(calls, group);
@@ -94,7 +94,7 @@ void stamp_entry(const Communicator* group, const Stamp& stamp) {
   });
 }
 
-StampedWait::StampedWait(const Communicator* group, const Stamp& stamp) {
+StampedWait::StampedWait(const Communicator* group, const CallRecord& stamp) {
   change_page([&](progress::Calls& calls, std::uint64_t order) {
     const int index = index_of(calls, group);
     if (!group || index >= 0) slot_ = add_wait(calls, group ? Wait::blocked : Wait::joining, index, stamp, order);

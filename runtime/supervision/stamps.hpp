@@ -14,12 +14,12 @@ class Communicator;
 void stamp_new_context();
 void stamp_joined();
 void stamp_group(const Communicator* group, int number, std::span<const int> ranks);
-void stamp_entry(const Communicator* group, const Stamp& stamp);
+void stamp_entry(const Communicator* group, const CallRecord& stamp);
 
 // Shows the rank as waiting for as long as it lives. With no group, for the other ranks to initialize.
 class StampedWait {
  public:
-  StampedWait(const Communicator* group, const Stamp& stamp);
+  StampedWait(const Communicator* group, const CallRecord& stamp);
   StampedWait(const StampedWait&) = delete;
   StampedWait& operator=(const StampedWait&) = delete;
   ~StampedWait() { end(); }

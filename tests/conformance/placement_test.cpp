@@ -19,8 +19,8 @@ Variables of(const Environment& environment) {
 
 Placement place(const Environment& environment) { return read_placement(of(environment), {}, {}); }
 
-MeetingPoint point(const Environment& environment, const std::string& init_method = "env://") {
-  return choose_meeting_point(init_method, place(environment), of(environment));
+BootstrapMethod point(const Environment& environment, const std::string& init_method = "env://") {
+  return choose_bootstrap_method(init_method, place(environment), of(environment));
 }
 
 Environment second_of_two(Environment more = {}) {
@@ -51,12 +51,12 @@ TEST_CASE("a half-set or absurd environment is refused with the variable's name"
 }
 
 TEST_CASE("a process is alone with no launcher, also in a batch script") {
-  CHECK(std::holds_alternative<meet::Alone>(point({})));
-  CHECK(std::holds_alternative<meet::Alone>(point({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "4"}})));
+  CHECK(std::holds_alternative<via::Alone>(point({})));
+  CHECK(std::holds_alternative<via::Alone>(point({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "4"}})));
   const Environment submitted_from_a_step{
       {"ENVIRONMENT", "BATCH"}, {"SLURM_JOB_ID", "2"}, {"SLURM_STEP_ID", "0"}, {"SLURM_STEP_NUM_TASKS", "4"},
       {"SLURM_PROCID", "0"},    {"PMI_JOBID", "1.0"},  {"PMI_RANK", "0"},      {"PMI_SIZE", "4"}};
-  CHECK(std::holds_alternative<meet::Alone>(point(submitted_from_a_step)));
+  CHECK(std::holds_alternative<via::Alone>(point(submitted_from_a_step)));
   CHECK_THROWS_WITH(point({}, "tcp://a:1"), ContainsSubstring("does not say which rank"));
 }
 
@@ -72,8 +72,8 @@ TEST_CASE("the innermost launcher wins, and the caller's numbers win over it") {
 TEST_CASE("the launcher serves only the port that it named") {
   const Environment launched =
       second_of_two({{"MASTER_ADDR", "a"}, {"MASTER_PORT", "7"}, {"TORCHELASTIC_USE_AGENT_STORE", "True"}});
-  CHECK(std::get<meet::AtAddress>(point(launched)).launcher_serves);
-  const auto other = std::get<meet::AtAddress>(point(launched, "tcp://[fd00::1]:8"));
+  CHECK(std::get<via::AtAddress>(point(launched)).launcher_serves);
+  const auto other = std::get<via::AtAddress>(point(launched, "tcp://[fd00::1]:8"));
   CHECK((!other.launcher_serves && other.endpoint.host == "fd00::1" && other.endpoint.text() == "[fd00::1]:8"));
 }
 

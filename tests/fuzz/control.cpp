@@ -1,4 +1,4 @@
-// What a launcher reads from its front, what the front reads back, and what a worker says over PMI.
+// What a launcher reads from its remote launcher, what the remote launcher reads back, and what a worker says over PMI.
 #include "launcher/control/frames.hpp"
 #include "launcher/control/input.hpp"
 #include "launcher/control/reports.hpp"
@@ -34,8 +34,8 @@ void try_input(std::string_view input) {
         require(frame->payload.ends_with(control::decode_input(frame->payload).bytes));
         continue;
       }
-      const std::string again = control::encode(control::decode_order(frame->payload));
-      require(control::encode(control::decode_order(again)) == again);
+      const std::string again = control::encode(control::decode_request(frame->payload));
+      require(control::encode(control::decode_request(again)) == again);
     }
   } catch (const control::BadFrame&) {
     return;

@@ -1,4 +1,5 @@
-// The input is tried as raw bytes on a connection, and line by line as messages to a running coordinator and member.
+// The input is tried as raw bytes on a connection, and connection by connection as messages to a running coordinator
+// and member.
 #include <deque>
 
 #include "rendezvous/membership/participant.hpp"
@@ -14,8 +15,8 @@ namespace {
 
 void try_bytes(std::string_view input, const net::Secret& secret) {
   const std::string nonce(net::nonce_size, 'n');
-  net::Session session(net::Session::Side::coordinator, secret, nonce);
-  if (!input.starts_with(net::magic)) session.feed(net::Session(net::Session::Side::member, secret, nonce).greeting());
+  net::Framing session(net::Framing::Side::coordinator, secret, nonce);
+  if (!input.starts_with(net::magic)) session.feed(net::Framing(net::Framing::Side::member, secret, nonce).greeting());
   session.feed(input);
   try {
     while (session.next()) require(secret.use == net::Secret::Use::never);
@@ -24,10 +25,10 @@ void try_bytes(std::string_view input, const net::Secret& secret) {
   }
 }
 
-std::optional<Message> try_decoding(std::string_view line) {
+std::optional<Message> try_decoding(std::string_view connection) {
   std::optional<Message> message;
   try {
-    message = net::decode(line);
+    message = net::decode(connection);
   } catch (const net::ProtocolError&) {
     return std::nullopt;
   }
@@ -35,7 +36,7 @@ std::optional<Message> try_decoding(std::string_view line) {
   return message;
 }
 
-// An agent whose line to itself works, whose workers end when told to, and whose calls to others get no answer.
+// An agent whose connection to itself works, whose workers end when told to, and whose calls to others get no answer.
 class Subject {
  public:
   Subject(bool is_elastic, const Event& first)
@@ -52,13 +53,13 @@ class Subject {
   void step(const Event& first, Time now) {
     for (std::deque<Event> events{first}; !events.empty(); events.pop_front()) {
       for (const Action& action : machine_.step(events.front(), now)) {
-        const auto* call = std::get_if<Call>(&action);
+        const auto* call = std::get_if<Dial>(&action);
         const auto* send = std::get_if<Send>(&action);
-        const auto* duty = std::get_if<Duty>(&action);
+        const auto* duty = std::get_if<AgentAction>(&action);
         if (call && call->contact.id == "own" && call->contact.port == 0)
-          events.emplace_back(Answered{own_line_ = call->line});
-        if (send && send->line == own_line_) events.emplace_back(Received{far_end(), send->message});
-        if (send && send->line == far_end()) events.emplace_back(Received{own_line_, send->message});
+          events.emplace_back(Answered{own_connection_ = call->connection});
+        if (send && send->connection == own_connection_) events.emplace_back(Received{far_end(), send->message});
+        if (send && send->connection == far_end()) events.emplace_back(Received{own_connection_, send->message});
         if (duty && std::holds_alternative<Launch>(*duty)) is_working_ = true;
         if (duty && std::holds_alternative<StopWorkers>(*duty) && std::exchange(is_working_, false)) {
           events.emplace_back(WorkersGone{});
@@ -68,10 +69,10 @@ class Subject {
   }
 
  private:
-  LineId far_end() const { return own_line_ + (LineId{1} << 32) + 1; }
+  ConnectionId far_end() const { return own_connection_ + (ConnectionId{1} << 32) + 1; }
 
   Participant machine_;
-  LineId own_line_ = 0;
+  ConnectionId own_connection_ = 0;
   bool is_working_ = false;
 };
 
@@ -83,14 +84,14 @@ void try_input(std::string_view input) {
 
   Time now;
   Subject fixed(false, Listening{}), elastic(true, Listening{}), member(true, Found{1});
-  // An empty line of input moves on to a new connection.
-  for (LineId line = 1; !input.empty(); now += 300ms) {
+  // An empty connection of input moves on to a new connection.
+  for (ConnectionId connection = 1; !input.empty(); now += 300ms) {
     const std::string_view text = input.substr(0, input.find('\n'));
     input.remove_prefix(std::min(text.size() + 1, input.size()));
-    line += text.empty() ? 2 : 0;
+    connection += text.empty() ? 2 : 0;
     const auto message = try_decoding(text);
     for (Subject* subject : {&fixed, &elastic, &member}) {
-      message ? subject->step(Received{line, *message}, now) : subject->step(Tick{}, now);
+      message ? subject->step(Received{connection, *message}, now) : subject->step(Tick{}, now);
     }
   }
 }

@@ -24,12 +24,12 @@ void try_input(std::string_view input) {
   }
   try {
     const auto plan = plan_launch(parse_command_line(words), machine);
-    const auto* front = std::get_if<FrontSpec>(&plan);
-    const JobSpec& spec = front ? front->first : std::get<JobSpec>(plan);
-    for (std::size_t i = 0; front && i < front->nodes.size(); ++i) require(is_host(front->nodes[i].host.name));
+    const auto* remote = std::get_if<RemoteSpec>(&plan);
+    const JobSpec& spec = remote ? remote->first : std::get<JobSpec>(plan);
+    for (std::size_t i = 0; remote && i < remote->nodes.size(); ++i) require(is_host(remote->nodes[i].host.name));
     require(spec.workers >= 1 && spec.workers <= workers_per_node_limit);
     if (spec.workers <= 16) require(!describe_job(spec).empty());
-    if (front && front->node_count <= 4 && spec.workers <= 16) require(!describe_job(*front).empty());
+    if (remote && remote->node_count <= 4 && spec.workers <= 16) require(!describe_job(*remote).empty());
   } catch (const UsageError&) {
     return;
   }

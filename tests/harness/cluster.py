@@ -99,7 +99,7 @@ class Node:
 class Cluster(Sandbox):
     @staticmethod
     @functools.cache
-    def obstacle():
+    def why_unavailable():
         """Why this machine cannot make nodes, or None."""
         for program in ["unshare", "nsenter", "ip", "hostname", "mount"]:
             if not shutil.which(program, path=SYSTEM_PATH):

@@ -8,7 +8,7 @@ from .cluster import SYSTEM_PATH
 
 class Etcd:
     @staticmethod
-    def obstacle():
+    def why_unavailable():
         """Why this machine cannot run etcd, or None."""
         return None if shutil.which("etcd", path=SYSTEM_PATH) else "needs etcd (Debian: etcd-server)"
 

@@ -9,12 +9,12 @@ import time
 from pathlib import Path
 
 # Only a broken test waits this long, so it can be generous enough for a loaded machine.
-PATIENCE = float(os.environ.get("IDIST_TEST_PATIENCE", 240))
+TIMEOUT = float(os.environ.get("IDIST_TEST_TIMEOUT", 240))
 
 
 def wait_until(condition, what):
     """For states that announce themselves to nobody, such as a process being gone."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.01)
@@ -82,18 +82,18 @@ class Process:
             return re.findall(pattern, self.out + "\n" + self.err, re.MULTILINE)
 
         with self._changed:
-            self._changed.wait_for(lambda: len(matches()) >= count or not self._open_pipes, PATIENCE)
+            self._changed.wait_for(lambda: len(matches()) >= count or not self._open_pipes, TIMEOUT)
             assert len(matches()) >= count, f"expected {count} of {pattern!r} from {self}"
             return matches()
 
     def wait(self, code=0):
         """Waits for the exit and the end of output. Checks the exit code unless `code` is None."""
         try:
-            self.popen.wait(PATIENCE)
+            self.popen.wait(TIMEOUT)
         except subprocess.TimeoutExpired:
             raise AssertionError(f"still running: {self}") from None
         with self._changed:
-            assert self._changed.wait_for(lambda: not self._open_pipes, PATIENCE), f"output still open: {self}"
+            assert self._changed.wait_for(lambda: not self._open_pipes, TIMEOUT), f"output still open: {self}"
         assert "Sanitizer" not in self.err and "runtime error:" not in self.err, self
         assert code is None or self.code == code, f"expected exit code {code} from {self}"
         return self

@@ -25,7 +25,7 @@ class Hardware:
 
 class Slurm:
     @staticmethod
-    def obstacle():
+    def why_unavailable():
         """Why this machine cannot run SLURM, or None."""
         for program in ["munged", "slurmctld", "slurmd", "srun"]:
             if not shutil.which(program, path=SYSTEM_PATH):

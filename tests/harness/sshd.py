@@ -9,7 +9,7 @@ from .process import wait_until
 
 class Sshd:
     @staticmethod
-    def obstacle():
+    def why_unavailable():
         """Why this machine cannot run sshd, or None."""
         for program in ["ssh", "sshd", "ssh-keygen"]:
             if not shutil.which(program, path=SYSTEM_PATH):

@@ -8,7 +8,7 @@ import struct
 import termios
 import threading
 
-from .process import PATIENCE
+from .process import TIMEOUT
 
 
 class Terminal:
@@ -47,7 +47,7 @@ class Terminal:
 
     def wait_for(self, pattern, count=1):
         with self._changed:
-            self._changed.wait_for(lambda: len(re.findall(pattern, self.raw)) >= count or self._closed, PATIENCE)
+            self._changed.wait_for(lambda: len(re.findall(pattern, self.raw)) >= count or self._closed, TIMEOUT)
             found = re.findall(pattern, self.raw)
         assert len(found) >= count, f"expected {count} of {pattern!r} in {self.raw!r}"
         return found
@@ -55,6 +55,6 @@ class Terminal:
     def wait(self, code=0):
         self.process.wait(None)
         with self._changed:
-            assert self._changed.wait_for(lambda: self._closed, PATIENCE), self.raw
+            assert self._changed.wait_for(lambda: self._closed, TIMEOUT), self.raw
         assert self.process.code == code and "Sanitizer" not in self.raw, (self.process.code, self.raw)
         return self

@@ -63,7 +63,7 @@ TEST_CASE("a signal that is sent while the lines are reset arrives once") {
   simulator.cut_off(1, 20s, 50s);
   simulator.tell(1, 21s, Notify{SIGUSR1});
   simulator.tell(0, 30s, Notify{SIGUSR2});
-  simulator.reset_lines(1, 40s);
+  simulator.reset_connections(1, 40s);
   for (const Node& node : simulator.run()) {
     CHECK(std::ranges::is_permutation(node.signals, std::vector{SIGUSR1, SIGUSR2}));
     CHECK((node.result->code == 0 && node.launches.size() == 1));

@@ -61,21 +61,22 @@ bool Network::is_passable(int one, int other) const {
 
 Route Network::route(int from, int to, int port) const { return {address_of(to), port, address_of(from), from == to}; }
 
-void Network::call(int agent, LineId line, const Contact& contact, const std::function<Event(const Route&)>& answered) {
+void Network::call(int agent, ConnectionId id, const Contact& contact,
+                   const std::function<Event(const Route&)>& answered) {
   Agent& caller = agents_.at(agent);
-  caller.ends[line] = {};
+  caller.ends[id] = {};
   const bool is_self = contact.port == 0;
   const int host = contact.address.empty() ? caller.host : std::stoi(contact.address.substr(1));
   agenda_.after(is_self ? 0ms : agenda_.below(3 * latency_),
                 [=, this, port = is_self ? first_door + agent : contact.port] {
-                  try_call(agent, line, host, port, agenda_.now() + call_patience, answered);
+                  try_call(agent, id, host, port, agenda_.now() + call_timeout, answered);
                 });
 }
 
-void Network::try_call(int agent, LineId line, int host, int port, Time end,
+void Network::try_call(int agent, ConnectionId id, int host, int port, Time end,
                        const std::function<Event(const Route&)>& answered) {
   Agent& caller = agents_.at(agent);
-  if (!caller.ends.contains(line)) return;
+  if (!caller.ends.contains(id)) return;
   const auto listener = listeners_.find({host, port});
   const bool is_asleep = listener != listeners_.end() && listener->second != agent &&
                          agents_.at(listener->second).asleep_until > agenda_.now();
@@ -83,17 +84,18 @@ void Network::try_call(int agent, LineId line, int host, int port, Time end,
   const bool is_rejected = cut && cut->rejects;
   const bool is_silent = !is_rejected && (!is_passable(caller.host, host) || is_asleep);
   if (is_silent && agenda_.now() < end) {
-    return agenda_.after(1s, [=, this] { try_call(agent, line, host, port, end, answered); });
+    return agenda_.after(1s, [=, this] { try_call(agent, id, host, port, end, answered); });
   }
   if (is_silent || is_rejected || listener == listeners_.end()) {
     return deliver_(agent, [=, &caller]() -> std::optional<Event> {
-      if (caller.ends.erase(line) == 0) return std::nullopt;
-      return Unanswered{line, !is_silent};
+      if (caller.ends.erase(id) == 0) return std::nullopt;
+      return Unanswered{id, !is_silent};
     });
   }
-  const auto connection = std::make_shared<Connection>(Connection{{agent, listener->second}, {line, number_line()}});
-  caller.ends[line] = {connection, 0};
-  agents_.at(listener->second).ends[connection->lines[1]] = {connection, 1};
+  const auto connection =
+      std::make_shared<Connection>(Connection{{agent, listener->second}, {id, number_connection()}});
+  caller.ends[id] = {connection, 0};
+  agents_.at(listener->second).ends[connection->ids[1]] = {connection, 1};
   deliver_(agent, [=, event = answered(route(caller.host, host, port))]() -> std::optional<Event> {
     return connection->is_open[0] ? std::optional(event) : std::nullopt;
   });
@@ -120,9 +122,9 @@ void Network::transmit(const End& from, Arrival arrival) {
              [this, receiver, arrival = std::move(arrival)]() mutable { deliver_(receiver, std::move(arrival)); });
 }
 
-void Network::send(int agent, LineId line, Message message) {
+void Network::send(int agent, ConnectionId id, Message message) {
   const auto& ends = agents_.at(agent).ends;
-  const auto found = ends.find(line);
+  const auto found = ends.find(id);
   if (found == ends.end()) return;
   require(found->second.connection != nullptr, "nothing is sent on a call that has not been answered");
   ++messages_;
@@ -132,15 +134,15 @@ void Network::send(int agent, LineId line, Message message) {
            [this, connection, far = 1 - side, message = std::move(message)]() mutable -> std::optional<Event> {
              if (!connection->is_open.at(far) || connection->is_broken) return std::nullopt;
              const auto host = [&](int end) { return agents_.at(connection->agents.at(end)).host; };
-             return Received{connection->lines.at(far), std::move(message), route(host(far), host(1 - far), 0)};
+             return Received{connection->ids.at(far), std::move(message), route(host(far), host(1 - far), 0)};
            });
 }
 
 Network::Arrival Network::closing(const End& end) {
   return [this, connection = end.connection, side = end.side]() -> std::optional<Event> {
     if (!std::exchange(connection->is_open.at(side), false)) return std::nullopt;
-    agents_.at(connection->agents.at(side)).ends.erase(connection->lines.at(side));
-    return Closed{connection->lines.at(side), "closed",
+    agents_.at(connection->agents.at(side)).ends.erase(connection->ids.at(side));
+    return Closed{connection->ids.at(side), "closed",
                   connection->ends_in_reset ? Closed::Kind::reset
                   : connection->is_broken   ? Closed::Kind::broken
                                             : Closed::Kind::by_peer};
@@ -149,14 +151,14 @@ Network::Arrival Network::closing(const End& end) {
 
 void Network::close_far_end(const End& from) { transmit(from, closing({from.connection, 1 - from.side})); }
 
-void Network::hang_up(int agent, LineId line) {
-  const auto node = agents_.at(agent).ends.extract(line);
+void Network::hang_up(int agent, ConnectionId id) {
+  const auto node = agents_.at(agent).ends.extract(id);
   if (!node || !node.mapped().connection) return;
   node.mapped().connection->is_open.at(node.mapped().side) = false;
   close_far_end(node.mapped());
 }
 
-void Network::reset_lines(int agent) {
+void Network::reset_connections(int agent) {
   if (!agents_.contains(agent)) return;
   for (const auto& [_, end] : agents_.at(agent).ends) {
     if (!end.connection || end.connection->agents[0] == end.connection->agents[1]) continue;
@@ -178,7 +180,7 @@ void Network::exchange(int agent, Exchange request) {
         written_ = agenda_.now();
         ++version_;
       }
-      answer.charter = entry_;
+      answer.cluster_state = entry_;
       answer.version = entry_ ? version_ : 0;
     }
     if (!is_passable(host, registry)) answer = {.error = "the registry does not answer"};

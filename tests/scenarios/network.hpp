@@ -23,13 +23,13 @@ class Network {
   using Arrival = std::function<std::optional<Event>()>;
   Network(Agenda& agenda, Duration latency, Duration entry_lifetime, std::function<void(int agent, Arrival)> deliver);
 
-  // Returns its door.
+  // Returns its peer_port.
   int attach(int agent, int host);
   bool take_job_port(int agent);
   void leave_job_port(int agent);
-  // Its ports refuse calls from now on, and its lines are closed.
+  // Its ports refuse calls from now on, and its connections are closed.
   void detach(int agent);
-  // The same, but a line on which bytes may lie unread is reset.
+  // The same, but a connection on which bytes may lie unread is reset.
   void kill(int agent);
   // It answers no calls until then.
   void suspend(int agent, Time until) { agents_.at(agent).asleep_until = until; }
@@ -38,12 +38,12 @@ class Network {
   void cut(int from, int to, Time begin, Time end) { cuts_.push_back({from, to, begin, end}); }
   // A firewall, which answers each packet from one host to another with a reset.
   void reject(int from, int to, Time begin, Time end) { cuts_.push_back({from, to, begin, end, true}); }
-  void reset_lines(int agent);
+  void reset_connections(int agent);
 
-  void call(int agent, LineId line, const Contact& contact, const std::function<Event(const Route&)>& answered);
-  LineId number_line() { return last_line_ += 2; }
-  void send(int agent, LineId line, Message message);
-  void hang_up(int agent, LineId line);
+  void call(int agent, ConnectionId id, const Contact& contact, const std::function<Event(const Route&)>& answered);
+  ConnectionId number_connection() { return last_connection_ += 2; }
+  void send(int agent, ConnectionId id, Message message);
+  void hang_up(int agent, ConnectionId id);
   void exchange(int agent, Exchange request);
   void erase_entry() { entry_.reset(); }
 
@@ -52,7 +52,7 @@ class Network {
  private:
   struct Connection {
     std::array<int, 2> agents{};
-    std::array<LineId, 2> lines{};
+    std::array<ConnectionId, 2> ids{};
     std::array<bool, 2> is_open{true, true};
     std::array<Time, 2> last_arrival{};
     bool is_broken = false;
@@ -67,7 +67,7 @@ class Network {
     int host = 0;
     bool is_up = false;
     Time asleep_until;
-    std::map<LineId, End> ends;
+    std::map<ConnectionId, End> ends;
   };
   struct Cut {
     int from;
@@ -80,7 +80,7 @@ class Network {
   const Cut* cut_between(int from, int to, Time time) const;
   bool is_passable(int one, int other) const;
   Route route(int from, int to, int port) const;
-  void try_call(int agent, LineId line, int host, int port, Time end,
+  void try_call(int agent, ConnectionId id, int host, int port, Time end,
                 const std::function<Event(const Route&)>& answered);
   void transmit(const End& from, Arrival arrival);
   void close_far_end(const End& from);
@@ -93,10 +93,10 @@ class Network {
   std::map<int, Agent> agents_;
   std::map<std::pair<int, int>, int> listeners_;  // by host and port
   std::vector<Cut> cuts_;
-  LineId last_line_ = 1;
+  ConnectionId last_connection_ = 1;
   long messages_ = 0;
 
-  std::optional<Charter> entry_;
+  std::optional<ClusterState> entry_;
   std::int64_t version_ = 0;
   Time written_;
 };

@@ -10,7 +10,7 @@ using namespace simulation;
 
 namespace {
 
-// They join in the order of their numbers, so the council is the first of them.
+// They join in the order of their numbers, so the voter set is the first of them.
 std::vector<Node> nodes_in_order(int count, int min_nodes) {
   std::vector<Node> nodes = elastic_nodes(count, min_nodes, count);
   for (Node& node : nodes) node.starts_at = node.host * 1s;
@@ -22,12 +22,12 @@ std::vector<Node> nodes_in_order(int count, int min_nodes) {
 TEST_CASE("a node that has just lost its vote does not block the election") {
   Simulator simulator(nodes_in_order(5, 3), {.work_end = 5min});
   simulator.crash(4, 60s);
-  // Of the charter that ends the change from five voters to three, only the fourth node hears.
+  // Of the cluster state that ends the change from five voters to three, only the fourth node hears.
   int acknowledgements = 0;
   int joint_index = unstated;
   simulator.observe([&](int node, const Message& message) {
-    const auto* charter = std::get_if<Charter>(&message);
-    if (charter && node == 0 && charter->former.size() == 5) joint_index = charter->index;
+    const auto* cluster_state = std::get_if<ClusterState>(&message);
+    if (cluster_state && node == 0 && cluster_state->former.size() == 5) joint_index = cluster_state->index;
     const auto* acknowledge = std::get_if<Acknowledge>(&message);
     if (!acknowledge || acknowledge->index != joint_index || ++acknowledgements != 2) return;
     for (const int host : {1, 2}) simulator.cut(0, host, simulator.now(), 24h);
@@ -53,7 +53,7 @@ TEST_CASE("a node behind a firewall is not taken for dead") {
     for (const int host : {0, 2}) {
       Simulator simulator(nodes_in_order(3, 2), {.work_end = 10min, .has_registry = has_registry});
       simulator.wall_off(host, 60s, 24h);
-      simulator.reset_lines(host, 61s);
+      simulator.reset_connections(host, 61s);
       const Node& other = simulator.run()[1];
       CHECK((other.launched_at.at(1) > 60s + Timing(60s).fence() && other.result->code == 0));
     }

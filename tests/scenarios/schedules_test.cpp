@@ -113,7 +113,7 @@ class Schedule {
     require_finished_without(simulator.run(), leavers);
   }
 
-  // The smaller side has a minority of the council, or else no way to the registry.
+  // The smaller side has a minority of the voter set, or else no way to the registry.
   void partition_for_good() {
     const int hosts = 3 + dice_.below(5);
     const int most_cut_off = settings_.has_registry ? hosts - 1 : hosts < 5 ? 1 : 2;
@@ -182,7 +182,7 @@ class Schedule {
         if (sides[one] != sides[other]) part(simulator, one, other, 0s, healed, rejects);
       }
     }
-    if (dice_.below(2) == 0) simulator.reset_lines(dice_.below(hosts), healed + dice_.below(1s));
+    if (dice_.below(2) == 0) simulator.reset_connections(dice_.below(hosts), healed + dice_.below(1s));
     for (const Node& node : simulator.run()) {
       require(node.launched_at.front() < healed, "each side has started");
       require(node.result->code == 0 && node.launches.back().node_count == hosts, "twins end as one job");
@@ -317,7 +317,7 @@ class Schedule {
       case 3:
         return simulator.pause(node, when, length);
       case 4:
-        simulator.reset_lines(node, when + dice_.below(length));
+        simulator.reset_connections(node, when + dice_.below(length));
         return simulator.cut_off(host, when, dice_.below(2) == 0 ? length : 0s);
       case 5:
         return split(simulator, when, length);
@@ -328,7 +328,7 @@ class Schedule {
       case 8:
         return simulator.reject(host, other, when, length);
       default:
-        simulator.reset_lines(node, when + dice_.below(length));
+        simulator.reset_connections(node, when + dice_.below(length));
         return simulator.wall_off(host, when, length);
     }
   }

@@ -93,8 +93,8 @@ void Simulator::wall_off(int host, Duration at, Duration length) {
   reject(Network::anywhere, host, at, length);
 }
 
-void Simulator::reset_lines(int node, Duration at) {
-  agenda_.at(origin + at, [this, node] { network_.reset_lines(node); });
+void Simulator::reset_connections(int node, Duration at) {
+  agenda_.at(origin + at, [this, node] { network_.reset_connections(node); });
 }
 
 void Simulator::pause(int node, Duration at, Duration length) {
@@ -138,8 +138,8 @@ void Simulator::start(int node) {
     config.endpoints.push_back({.address = fmt::format("n{}", host), .port = job_port});
   config.hello.id = fmt::format("{}-{}", agenda_.below(1000000), node);
   config.hello.node_timeout = settings_.node_timeout;
-  const int door = network_.attach(node, nodes_[node].host);
-  if (config.hello.bounds.is_elastic || settings_.has_registry) config.hello.door = door;
+  const int peer_port = network_.attach(node, nodes_[node].host);
+  if (config.hello.bounds.is_elastic || settings_.has_registry) config.hello.peer_port = peer_port;
   agents_[node].machine = std::make_unique<Participant>(std::move(config), agenda_.now());
   step(node, Tick{});
 }
@@ -157,13 +157,13 @@ void Simulator::when_awake(int node, Network::Arrival arrival) {
 
 void Simulator::step(int node, const Event& event) {
   Agent& agent = agents_[node];
-  if (const auto* failed = std::get_if<Unanswered>(&event); failed && failed->line == agent.search_line) {
+  if (const auto* failed = std::get_if<Unanswered>(&event); failed && failed->connection == agent.search_connection) {
     agenda_.after(500ms, [this, node] { search(node); });
     return step(node, StillSearching{"nobody listens"});
   }
   const auto* received = std::get_if<Received>(&event);
-  const auto* charter = received ? std::get_if<Charter>(&received->message) : nullptr;
-  if (charter) agent.chartered_job = charter->job;
+  const auto* cluster_state = received ? std::get_if<ClusterState>(&received->message) : nullptr;
+  if (cluster_state) agent.recorded_job = cluster_state->job;
   if (received && observer_) observer_(node, received->message);
 
   for (Action& action : agent.machine->step(event, agenda_.now())) perform(node, std::move(action));
@@ -186,21 +186,21 @@ void Simulator::search(int node) {
   if (const int host = nodes_[node].host; host < settings_.endpoints && network_.take_job_port(node)) {
     return when_awake(node, [host] { return Listening{job_port, host}; });
   }
-  const LineId line = network_.number_line();
-  agents_[node].search_line = line;
+  const ConnectionId connection = network_.number_connection();
+  agents_[node].search_connection = connection;
   const Contact endpoint{.address = fmt::format("n{}", agents_[node].searches++ % settings_.endpoints),
                          .port = job_port};
-  network_.call(node, line, endpoint, [line](const Route& route) { return Found{line, route}; });
+  network_.call(node, connection, endpoint, [connection](const Route& route) { return Found{connection, route}; });
 }
 
 void Simulator::perform(int node, Action action) {
   if (auto* send = std::get_if<Send>(&action)) {
-    network_.send(node, send->line, std::move(send->message));
-  } else if (const auto* call = std::get_if<Call>(&action)) {
-    network_.call(node, call->line, call->contact,
-                  [line = call->line](const Route& route) { return Answered{line, route}; });
+    network_.send(node, send->connection, std::move(send->message));
+  } else if (const auto* call = std::get_if<Dial>(&action)) {
+    network_.call(node, call->connection, call->contact,
+                  [connection = call->connection](const Route& route) { return Answered{connection, route}; });
   } else if (const auto* hang_up = std::get_if<HangUp>(&action)) {
-    network_.hang_up(node, hang_up->line);
+    network_.hang_up(node, hang_up->connection);
   } else if (auto* exchange = std::get_if<Exchange>(&action)) {
     network_.exchange(node, std::move(*exchange));
   } else if (std::holds_alternative<Search>(action)) {
@@ -210,12 +210,12 @@ void Simulator::perform(int node, Action action) {
   } else if (std::holds_alternative<Retire>(action)) {
     agents_[node].is_retired = true;
     network_.detach(node);
-  } else if (const auto* duty = std::get_if<Duty>(&action)) {
+  } else if (const auto* duty = std::get_if<AgentAction>(&action)) {
     perform_duty(node, *duty);
   }
 }
 
-void Simulator::perform_duty(int node, const Duty& duty) {
+void Simulator::perform_duty(int node, const AgentAction& duty) {
   Node& state = nodes_[node];
   if (const auto* launching = std::get_if<Launch>(&duty)) {
     launch(node, launching->start);
@@ -250,7 +250,7 @@ void Simulator::launch(int node, const Start& start) {
                           start.node_count, start.coordinator.host, start.reason));
   require(!state.working && (state.launches.empty() || start.generation > state.launches.back().generation),
           "generations follow one another");
-  agents_[node].job = agents_[node].chartered_job;
+  agents_[node].job = agents_[node].recorded_job;
   check_chain(node, start);
   state.launches.push_back(start);
   state.launched_at.push_back(agenda_.elapsed());

@@ -76,7 +76,7 @@ class Simulator {
   }
   // Rejects what goes to the host and what comes from it.
   void wall_off(int host, Duration at, Duration length);
-  void reset_lines(int node, Duration at);
+  void reset_connections(int node, Duration at);
   // Its agent and its workers.
   void pause(int node, Duration at, Duration length);
   void erase_entry(Duration at);
@@ -95,13 +95,13 @@ class Simulator {
     std::optional<Time> alarm;
     bool is_retired = false;
     int searches = 0;
-    std::optional<LineId> search_line;
+    std::optional<ConnectionId> search_connection;
     Time asleep_until;
     bool is_holding = false;
     bool is_killing = false;
-    NodeId job;            // that its workers belong to
-    NodeId chartered_job;  // that it has last been welcome in
-    int pending_end = 0;   // names the one scheduled end of its workers that still counts
+    NodeId job;           // that its workers belong to
+    NodeId recorded_job;  // that it has last been welcome in
+    int pending_end = 0;  // names the one scheduled end of its workers that still counts
   };
 
   bool is_up(int node) const { return agents_[node].machine && !nodes_[node].crashed && !agents_[node].is_retired; }
@@ -109,7 +109,7 @@ class Simulator {
   void when_awake(int node, Network::Arrival arrival);
   void step(int node, const Event& event);
   void perform(int node, Action action);
-  void perform_duty(int node, const Duty& duty);
+  void perform_duty(int node, const AgentAction& duty);
   void search(int node);
   void launch(int node, const Start& start);
   void check_overlap(int node) const;

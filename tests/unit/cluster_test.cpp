@@ -72,7 +72,7 @@ TEST_CASE("a step places the node, and a batch script or a terminal's step does 
   CHECK_THAT(planned("--nnodes 2 --master-addr n1 a.py", script).notices.at(0), ContainsSubstring("put srun in front"));
   CHECK(planned("--nnodes 1 a.py", script).notices.empty());
   CHECK(planned("--nnodes 2 --node-rank 1 a.py", script).rendezvous.node_rank == 1);
-  CHECK(planned<FrontSpec>("--nnodes 3 a.py", script).node_count == 3);
+  CHECK(planned<RemoteSpec>("--nnodes 3 a.py", script).node_count == 3);
 }
 
 TEST_CASE("a step's variables count only for its tasks") {
@@ -142,10 +142,10 @@ TEST_CASE("a job past a limit is refused, and a dry run within them is cut short
   for (const char* line : {"-H n[1-65536]:4096", "-H n[1-65537]", "-H n1:4097", "-H n1:4096,n1", "-H n1,n2 -np 1048577",
                            "-H n[1-257] --nproc-per-node 4096", "--nnodes 257 --nproc-per-node 4096 --master-addr n1",
                            "--nnodes 2:300 -H n[1-300]:4096"}) {
-    CHECK_THROWS_AS(planned<FrontSpec>(std::string(line) + " a.py"), UsageError);
+    CHECK_THROWS_AS(planned<RemoteSpec>(std::string(line) + " a.py"), UsageError);
   }
-  CHECK(planned<FrontSpec>("-np 8192 -H n[1-300]:4096 a.py").node_count == 2);
-  CHECK_THAT(describe_job(planned<FrontSpec>("-H n[1-256]:4096 a.py")),
+  CHECK(planned<RemoteSpec>("-np 8192 -H n[1-300]:4096 a.py").node_count == 2);
+  CHECK_THAT(describe_job(planned<RemoteSpec>("-H n[1-256]:4096 a.py")),
              EndsWith("node 255: n256\nranks 1044480 to 1048575: not shown\n"));
 }
 
@@ -207,7 +207,7 @@ TEST_CASE("config files mean the same however they are saved") {
 TEST_CASE("-np fills the slots in order, or spreads over hosts that state none") {
   const auto shares = [](const std::string& options) {
     std::string text;
-    for (const auto& node : planned<FrontSpec>(options + " a.py").nodes) {
+    for (const auto& node : planned<RemoteSpec>(options + " a.py").nodes) {
       text += node.host.name + std::to_string(node.host.slots.value_or(0));
     }
     return text;

@@ -1,4 +1,4 @@
-// What passes between a front and its launchers.
+// What passes between a remote launcher and its launchers.
 #include <catch2/catch_test_macros.hpp>
 #include <random>
 
@@ -11,20 +11,21 @@ using namespace idistrun;
 using control::Report;
 
 TEST_CASE("an order arrives whole, and a cut one is never taken for it") {
-  const auto front = planned<job::FrontSpec>("-H a:2,b:3 -x K=\xff --tee 3 a.py x", {{"V", "1\n2"}, {"SSH_TTY", "t"}});
+  const auto remote =
+      planned<job::RemoteSpec>("-H a:2,b:3 -x K=\xff --tee 3 a.py x", {{"V", "1\n2"}, {"SSH_TTY", "t"}});
   const std::string payload =
-      control::encode(plan::order_for(front, front.nodes[1].host, {front.id, 1, {"10.0.0.7", "a"}}));
+      control::encode(plan::request_for(remote, remote.nodes[1].host, {remote.id, 1, {"10.0.0.7", "a"}}));
   std::string stream;
   std::optional<control::Frame> frame;
-  for (const char byte : encode(control::Frame{control::Frame::Kind::order, payload})) {
+  for (const char byte : encode(control::Frame{control::Frame::Kind::request, payload})) {
     REQUIRE_FALSE(frame);
     frame = control::take_frame(stream += byte);
   }
-  const auto spec = plan::plan_job(control::decode_order(frame.value().payload), imagined_machine());
+  const auto spec = plan::plan_job(control::decode_request(frame.value().payload), imagined_machine());
   CHECK(std::tuple(spec.workers, spec.rendezvous.node_rank, spec.rendezvous.secret) == std::tuple(3, 1, "secret"));
   CHECK(spec.rendezvous.more_hosts == Words{"a"});
   CHECK(spec.environment == cli::Environment{{"K", "\xff"}, {"PATH", "/bin"}, {"V", "1\n2"}});
-  CHECK_THROWS_AS(control::decode_order(payload.substr(0, payload.size() - 1)), control::BadFrame);
+  CHECK_THROWS_AS(control::decode_request(payload.substr(0, payload.size() - 1)), control::BadFrame);
   CHECK_THROWS_AS(control::frame_size("O\xff\xff\xff\xff"), control::BadFrame);
 }
 
@@ -47,34 +48,34 @@ TEST_CASE("reports come out of the workers' output wherever it is cut") {
   }
 }
 
-TEST_CASE("a front says the job's messages once, and prefers a verdict to a lost connection") {
-  const auto front = planned<job::FrontSpec>("-H a,b a.py");
-  remote::Outcome outcome(front);
+TEST_CASE("a remote launcher says the job's messages once, and prefers a verdict to a lost connection") {
+  const auto remote = planned<job::RemoteSpec>("-H a,b a.py");
+  remote::Outcome outcome(remote);
   CHECK(outcome.hear({Report::Kind::of_job, 0, 0, "restarting"}) == "restarting");
   CHECK_FALSE(outcome.hear({Report::Kind::of_job, 1, 0, "restarting"}));
   outcome.hear({Report::Kind::started, 0});
-  CHECK(outcome.carrier_ended(1, 255));
+  CHECK(outcome.process_ended(1, 255));
   CHECK(outcome.result().code == 125);
   outcome.hear({Report::Kind::verdict, 0, 7, "why"});
-  CHECK_FALSE(outcome.carrier_ended(0, 7));
+  CHECK_FALSE(outcome.process_ended(0, 7));
   CHECK(std::pair(outcome.result().code, outcome.result().text) == std::pair<int, std::string>(7, "why"));
 }
 
 TEST_CASE("a success counts only if every node's output has come") {
-  const auto front = planned<job::FrontSpec>("-H a,b a.py");
-  remote::Outcome outcome(front);
+  const auto remote = planned<job::RemoteSpec>("-H a,b a.py");
+  remote::Outcome outcome(remote);
   for (const int node : {0, 1}) {
     outcome.hear({Report::Kind::started, node}, node);
     outcome.hear({Report::Kind::verdict, node}, node);
   }
-  outcome.carrier_ended(0, 0);
+  outcome.process_ended(0, 0);
   CHECK(outcome.result().code == 0);
   SECTION("a node says what it lost") {
     outcome.hear({Report::Kind::lost_output, 1, 125, "a full disk"}, 1);
-    outcome.carrier_ended(1, 125);
+    outcome.process_ended(1, 125);
     CHECK(outcome.result().text == "a full disk");
   }
-  SECTION("a connection breaks after its verdict") { outcome.carrier_ended(1, 255); }
+  SECTION("a connection breaks after its verdict") { outcome.process_ended(1, 255); }
   CHECK(outcome.result().code == 125);
 }
 

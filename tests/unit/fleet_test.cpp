@@ -13,26 +13,26 @@ using Catch::Matchers::ContainsSubstring;
 using idistrun::control::Report;
 using idistrun::remote::Fleet;
 
-// Plays the front, with hosts that do as the test says.
+// Plays the remote launcher, with hosts that do as the test says.
 struct FleetRun {
-  explicit FleetRun(const std::string& options) : spec(planned<idistrun::job::FrontSpec>(options + " a.py")) {}
+  explicit FleetRun(const std::string& options) : spec(planned<idistrun::job::RemoteSpec>(options + " a.py")) {}
 
   // What the fleet does, in words.
   std::string after(std::chrono::seconds time = 0s) {
     std::string text;
     for (const Fleet::Action& action : fleet.advance(now += time)) {
-      if (const auto* call = std::get_if<Fleet::Call>(&action)) {
-        names[call->carrier] = call->node.host.name;
-        carriers[call->node.host.name] = call->carrier;
+      if (const auto* call = std::get_if<Fleet::Connect>(&action)) {
+        names[call->process] = call->node.host.name;
+        processes[call->node.host.name] = call->process;
         text += " call:" + call->node.host.name;
-      } else if (const auto* order = std::get_if<Fleet::Instruct>(&action)) {
-        const std::string& name = names[order->carrier];
-        nodes[name] = idistrun::plan::plan_job(order->order, imagined_machine());
+      } else if (const auto* request = std::get_if<Fleet::Instruct>(&action)) {
+        const std::string& name = names[request->process];
+        nodes[name] = idistrun::plan::plan_job(request->request, imagined_machine());
         text += " order:" + name;
       } else if (const auto* dismiss = std::get_if<Fleet::Dismiss>(&action)) {
-        text += " dismiss:" + names[dismiss->carrier];
+        text += " dismiss:" + names[dismiss->process];
       } else if (const auto* drop = std::get_if<Fleet::Drop>(&action)) {
-        text += " drop:" + names[drop->carrier];
+        text += " drop:" + names[drop->process];
       } else if (std::holds_alternative<Fleet::Fail>(action)) {
         text += " fail";
       }
@@ -42,21 +42,21 @@ struct FleetRun {
 
   void list(const std::string& output) { fleet.list(spec.discovery->read(output)); }
   void ready(const Words& hosts) {
-    for (const std::string& host : hosts) fleet.ready(carriers.at(host), {host});
+    for (const std::string& host : hosts) fleet.ready(processes.at(host), {host});
   }
   void run(const Words& hosts) {
     for (const std::string& host : hosts) {
-      fleet.hear(carriers.at(host), {Report::Kind::joined, 0, nodes.at(host).workers}, now);
-      fleet.hear(carriers.at(host), {Report::Kind::started}, now);
+      fleet.hear(processes.at(host), {Report::Kind::joined, 0, nodes.at(host).workers}, now);
+      fleet.hear(processes.at(host), {Report::Kind::started}, now);
     }
   }
-  void lose(const std::string& host) { fleet.ended(carriers.at(host), 255, "", now); }
+  void lose(const std::string& host) { fleet.ended(processes.at(host), 255, "", now); }
 
-  idistrun::job::FrontSpec spec;
+  idistrun::job::RemoteSpec spec;
   Fleet::Time now;
   Fleet fleet{spec, now};
   std::map<int, std::string> names;
-  std::map<std::string, int> carriers;
+  std::map<std::string, int> processes;
   std::map<std::string, idistrun::job::JobSpec> nodes;
 };
 
@@ -76,7 +76,7 @@ TEST_CASE("an elastic job starts without a slow host, and calls a lost one at gr
     CHECK(job.after(pause - 1s).empty());
     CHECK(job.after(1s) == "call:a");
   }
-  job.fleet.hear(job.carriers["c"], {Report::Kind::coordinates}, job.now);
+  job.fleet.hear(job.processes["c"], {Report::Kind::coordinates}, job.now);
   job.ready({"a"});
   CHECK(job.after() == "order:a");
   const auto& late = job.nodes["a"].rendezvous;
@@ -130,13 +130,13 @@ TEST_CASE("a host that leaves the list goes as soon as the job can spare it") {
   CHECK(job.after() == "call:c");
   job.ready({"c"});
   CHECK(job.after() == "order:c");
-  job.fleet.hear(job.carriers["c"], {Report::Kind::joined, 0, 2}, job.now);
+  job.fleet.hear(job.processes["c"], {Report::Kind::joined, 0, 2}, job.now);
   CHECK(job.after(2s) == "dismiss:a");
 }
 
-TEST_CASE("a front returns the job's verdict, and a leaver's only for want of that") {
-  const auto front = planned<idistrun::job::FrontSpec>("--nnodes 1:2 -H a,b a.py");
-  idistrun::remote::Outcome outcome(front);
+TEST_CASE("a remote launcher returns the job's verdict, and a leaver's only for want of that") {
+  const auto remote = planned<idistrun::job::RemoteSpec>("--nnodes 1:2 -H a,b a.py");
+  idistrun::remote::Outcome outcome(remote);
   outcome.hear({Report::Kind::started, 0});
   outcome.hear({Report::Kind::left, 0, 143, "left"});
   CHECK((outcome.result().code == 143 && !outcome.has_failed()));
@@ -153,7 +153,7 @@ TEST_CASE("bounds that cannot be met are refused") {
            {"-H a --host-discovery-script list", "both name the hosts"},
            {"--host-discovery-script list.py", "chmod +x"},
            {"--min-np 1 -H a,b --blacklist-cooldown-range 9 3", "expected MIN MAX"}}) {
-    CHECK_THROWS_WITH(planned<idistrun::job::FrontSpec>(options + " a.py"), ContainsSubstring(error));
+    CHECK_THROWS_WITH(planned<idistrun::job::RemoteSpec>(options + " a.py"), ContainsSubstring(error));
   }
   CHECK(planned("-np 2 --min-np 1 --max-np 3 -H localhost:4 a.py").workers == 3);
 }

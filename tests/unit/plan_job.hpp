@@ -8,7 +8,8 @@ using Words = std::vector<std::string>;
 
 // `file` is the content of any file that the line names.
 template <typename Spec = idistrun::job::JobSpec>
-Spec planned(const std::string& line, const idistrun::cli::Environment& environment = {}, const std::string& file = "") {
+Spec planned(const std::string& line, const idistrun::cli::Environment& environment = {},
+             const std::string& file = "") {
   using namespace idistrun::cli;
   using namespace idistrun::config;
   using namespace idistrun::job;

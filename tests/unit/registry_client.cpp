@@ -1,5 +1,5 @@
 // Lets tests/e2e/cluster/test_registry_entry.py use the registry that a command line names.
-// Usage: registry_client LIFETIME_MS PATIENCE_MS OPTION... PROGRAM
+// Usage: registry_client LIFETIME_MS TIMEOUT_MS OPTION... PROGRAM
 // Each line of input is empty to read, or "VERSION TEXT" to propose. Each gets its outcome as a line of JSON.
 #include <boost/asio/io_context.hpp>
 #include <iostream>

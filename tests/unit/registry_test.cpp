@@ -40,7 +40,7 @@ TEST_CASE("a hung file system delays neither the answer nor the end") {
 TEST_CASE("options name a registry") {
   const auto etcd =
       planned("--nnodes 2 --rdzv-backend etcd --rdzv-endpoint a,[fd00::1]:7 --rdzv-conf etcd_prefix=/p/ true",
-           {{"MASTER_ADDR", "m"}, {"MASTER_PORT", "5"}});
+              {{"MASTER_ADDR", "m"}, {"MASTER_PORT", "5"}});
   CHECK(etcd.rendezvous.registry->endpoints == Endpoints{{"a", 2379}, {"fd00::1", 7}});
   CHECK(etcd.rendezvous.registry->prefix == "/p");
   CHECK(etcd.rendezvous.host == "127.0.0.1");

@@ -6,7 +6,7 @@
 #include "rendezvous/services/tcpstore/key_store.hpp"
 
 using namespace idistrun;
-using net::Session;
+using net::Framing;
 using services::Op;
 
 namespace {
@@ -17,8 +17,8 @@ struct Pair {
     coordinator.feed(member.greeting());
     REQUIRE((member.greeted() && coordinator.greeted()));
   }
-  Session member{Session::Side::member, net::Secret::of("sesame")};
-  Session coordinator{Session::Side::coordinator, net::Secret::of("sesame")};
+  Framing member{Framing::Side::member, net::Secret::of("sesame")};
+  Framing coordinator{Framing::Side::coordinator, net::Secret::of("sesame")};
 };
 
 std::vector<services::ClientId> woken_by(services::KeyStore& keys, services::ClientId client,
@@ -49,7 +49,7 @@ TEST_CASE("frames arrive whole, however they are cut") {
 TEST_CASE("with a secret, a frame is good once, unaltered, in its direction and its connection") {
   Pair pair;
   std::string frame = pair.member.seal("stop");
-  Session* receiver = &pair.coordinator;
+  Framing* receiver = &pair.coordinator;
   Pair other;
   SECTION("replayed") {
     receiver->feed(frame);

@@ -18,7 +18,7 @@ namespace asio = boost::asio;
 namespace http = boost::beast::http;
 using boost::system::error_code;
 
-constexpr std::chrono::seconds exchange_patience{60};
+constexpr std::chrono::seconds exchange_timeout{60};
 
 // Horovod's client needs Content-Length, in just this case.
 std::string response(const char* status, const std::string& body = {}) {
@@ -57,12 +57,12 @@ struct HttpStore::Values {
 
 struct HttpStore::Exchange {
   explicit Exchange(asio::ip::tcp::socket accepted)
-      : socket(std::move(accepted)), patience(socket.get_executor(), exchange_patience) {
+      : socket(std::move(accepted)), timeout(socket.get_executor(), exchange_timeout) {
     parser.body_limit(value_limit);
   }
 
   asio::ip::tcp::socket socket;
-  asio::steady_timer patience;
+  asio::steady_timer timeout;
   boost::beast::flat_buffer buffer{value_limit};
   http::request_parser<http::string_body> parser;
   std::string reply;
@@ -72,7 +72,7 @@ HttpStore::HttpStore() : values_(std::make_shared<Values>()) {}
 
 void HttpStore::serve(asio::ip::tcp::socket socket) {
   const auto exchange = std::make_shared<Exchange>(std::move(socket));
-  exchange->patience.async_wait([weak = std::weak_ptr(exchange)](error_code ignored) {
+  exchange->timeout.async_wait([weak = std::weak_ptr(exchange)](error_code ignored) {
     if (const auto late = weak.lock()) late->socket.close(ignored);
   });
   const auto reply = [exchange, weak = std::weak_ptr(values_)](error_code error, std::size_t /*size*/) {

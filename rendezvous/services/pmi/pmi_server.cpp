@@ -31,7 +31,7 @@ PmiServer::PmiServer(const asio::any_io_executor& executor, Settings settings)
 }
 
 void PmiServer::add(int rank, int descriptor) {
-  lines_.push_back(std::make_shared<Line>(Line{{port_.get_executor(), {AF_UNIX, 0}, descriptor}}));
+  lines_.push_back(std::make_shared<Connection>(Connection{{port_.get_executor(), {AF_UNIX, 0}, descriptor}}));
   lines_.back()->socket.non_blocking(true);
   join(lines_.back(), rank);
 }
@@ -49,7 +49,7 @@ int PmiServer::listen() {
 
 void PmiServer::start(Handlers handlers) {
   handlers_ = std::move(handlers);
-  for (const LinePointer& line : std::list(lines_)) serve(line);
+  for (const ConnectionPointer& line : std::list(lines_)) serve(line);
   accept();
 }
 
@@ -66,13 +66,13 @@ void PmiServer::accept() {
     if (number < 0) return;
     tcp::socket caller(port_.get_executor(), tcp::v4(), number);
     if (lines_.size() >= pmi_lines_per_worker * ranks_.size() || !settings_.admits(caller)) return;
-    const auto line = lines_.emplace_back(std::make_shared<Line>(Line{std::move(caller)}));
+    const auto line = lines_.emplace_back(std::make_shared<Connection>(Connection{std::move(caller)}));
     line->socket.non_blocking(true);
     serve(line);
   });
 }
 
-void PmiServer::join(const LinePointer& line, int rank) {
+void PmiServer::join(const ConnectionPointer& line, int rank) {
   line->rank = rank;
   line->world = ranks_.at(rank).worlds++;
   line->is_helper = ranks_.at(rank).fate.under_way;
@@ -91,7 +91,7 @@ void PmiServer::begin(int number) {
                          [this, &world, number] {
                            world.store->get(key_in(number, "name"), [this, &world](const std::string& name) {
                              world.facts.name = name;
-                             for (const LinePointer& line : std::vector(world.lines)) {
+                             for (const ConnectionPointer& line : std::vector(world.lines)) {
                                if (line->has_spoken) serve(line);
                              }
                            });
@@ -103,7 +103,7 @@ void PmiServer::begin(int number) {
 std::optional<int> PmiServer::waiting_rank() const {
   for (const auto& [_, world] : worlds_) {
     if (world.barriers > 0 || (!world.facts.name.empty() && world.at_barrier == 0)) continue;
-    for (const LinePointer& line : world.lines) {
+    for (const ConnectionPointer& line : world.lines) {
       if (line->has_spoken && line->socket.is_open()) return line->rank;
     }
   }
@@ -111,13 +111,13 @@ std::optional<int> PmiServer::waiting_rank() const {
 }
 
 PmiServer::Fate PmiServer::fate_of(int rank) {
-  for (const LinePointer& line : lines_) {
+  for (const ConnectionPointer& line : lines_) {
     if (line->rank == rank && receive(*line)) take_request(*line);
   }
   return ranks_.at(rank).fate;
 }
 
-void PmiServer::hang_up(const LinePointer& line) {
+void PmiServer::hang_up(const ConnectionPointer& line) {
   error_code ignored;
   line->socket.close(ignored);
   if (lines_.remove(line) == 0 || line->rank < 0) return;
@@ -136,11 +136,11 @@ void PmiServer::end(World& world) const {
 void PmiServer::close() {
   error_code ignored;
   port_.close(ignored);
-  for (const LinePointer& line : std::exchange(lines_, {})) line->socket.close(ignored);
+  for (const ConnectionPointer& line : std::exchange(lines_, {})) line->socket.close(ignored);
   for (auto& [_, world] : std::exchange(worlds_, {})) end(world);
 }
 
-void PmiServer::serve(const LinePointer& line) {
+void PmiServer::serve(const ConnectionPointer& line) {
   if (!receive(*line)) {
     if (!line->socket.is_open()) return hang_up(line);
     return line->socket.async_wait(asio::socket_base::wait_read,
@@ -154,7 +154,7 @@ void PmiServer::serve(const LinePointer& line) {
 }
 
 // Whether a whole request is there. Closes the socket at its end.
-bool PmiServer::receive(Line& line) {
+bool PmiServer::receive(Connection& line) {
   while (line.socket.is_open() && line.input.find('\n') == std::string::npos) {
     std::array<char, 2048> buffer;
     error_code error;
@@ -165,7 +165,7 @@ bool PmiServer::receive(Line& line) {
   return line.socket.is_open();
 }
 
-PmiRequest PmiServer::take_request(Line& line) {
+PmiRequest PmiServer::take_request(Connection& line) {
   const std::size_t end = line.input.find('\n');
   const std::string text = line.input.substr(0, end);
   line.input.erase(0, end + 1);
@@ -182,7 +182,7 @@ PmiRequest PmiServer::take_request(Line& line) {
   return request;
 }
 
-void PmiServer::answer(const LinePointer& line, PmiRequest request) {
+void PmiServer::answer(const ConnectionPointer& line, PmiRequest request) {
   const std::string key = key_in(line->world, "key/" + request.key);
   switch (request.kind) {
     case Kind::junk:
@@ -210,7 +210,7 @@ void PmiServer::answer(const LinePointer& line, PmiRequest request) {
   reply(line, std::move(request.reply));
 }
 
-void PmiServer::reply(const LinePointer& line, std::string text) {
+void PmiServer::reply(const ConnectionPointer& line, std::string text) {
   line->output = std::move(text);
   asio::async_write(line->socket, asio::buffer(line->output),
                     [self = shared_from_this(), line](error_code error, std::size_t /*size*/) {
@@ -226,7 +226,7 @@ void PmiServer::enter_barrier(int number) {
   world.store->barrier(key, static_cast<int>(settings_.node_sizes.size()), [this, &world] {
     world.at_barrier = 0;
     ++world.barriers;
-    for (const LinePointer& line : world.lines) reply(line, std::string(pmi_barrier_reply));
+    for (const ConnectionPointer& line : world.lines) reply(line, std::string(pmi_barrier_reply));
   });
 }
 

@@ -59,7 +59,7 @@ class PmiServer : public std::enable_shared_from_this<PmiServer> {
   void close();
 
  private:
-  struct Line {
+  struct Connection {
     boost::asio::generic::stream_protocol::socket socket;
     int rank = -1;  // until its greeting
     int world = 0;
@@ -68,11 +68,11 @@ class PmiServer : public std::enable_shared_from_this<PmiServer> {
     std::string input;
     std::string output;
   };
-  using LinePointer = std::shared_ptr<Line>;
+  using ConnectionPointer = std::shared_ptr<Connection>;
   struct World {
     PmiWorld facts;                 // with no name until every node has begun
     std::shared_ptr<Client> store;  // its own, since a barrier holds up the connection
-    std::vector<LinePointer> lines;
+    std::vector<ConnectionPointer> lines;
     bool has_begun = false;
     int hung_up = 0;
     int at_barrier = 0;
@@ -85,24 +85,24 @@ class PmiServer : public std::enable_shared_from_this<PmiServer> {
 
   int node_size() const { return settings_.node_sizes.at(settings_.node_rank); }
   void accept();
-  void join(const LinePointer& line, int rank);
+  void join(const ConnectionPointer& line, int rank);
   void begin(int number);
-  void hang_up(const LinePointer& line);
+  void hang_up(const ConnectionPointer& line);
   void end(World& world) const;
 
   // A line's next request is taken only once its last one has been answered.
-  void serve(const LinePointer& line);
-  static bool receive(Line& line);
-  PmiRequest take_request(Line& line);
-  void answer(const LinePointer& line, PmiRequest request);
-  void reply(const LinePointer& line, std::string text);
+  void serve(const ConnectionPointer& line);
+  static bool receive(Connection& line);
+  PmiRequest take_request(Connection& line);
+  void answer(const ConnectionPointer& line, PmiRequest request);
+  void reply(const ConnectionPointer& line, std::string text);
   void enter_barrier(int number);
 
   Settings settings_;
   Handlers handlers_;
   boost::asio::ip::tcp::acceptor port_;
   boost::asio::steady_timer accept_again_;
-  std::list<LinePointer> lines_;
+  std::list<ConnectionPointer> lines_;
   std::map<int, Rank> ranks_;
   std::map<int, World> worlds_;
 };

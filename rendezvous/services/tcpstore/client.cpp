@@ -46,7 +46,7 @@ void Client::close() {
   socket_.close(ignored);
 }
 
-void Client::enqueue(Call call) {
+void Client::enqueue(PendingRequest call) {
   calls_.push_back(std::move(call));
   if (calls_.size() == 1) send();
 }
@@ -62,7 +62,7 @@ void Client::receive() {
   reply_.resize(calls_.front().reply_size);
   asio::async_read(socket_, asio::buffer(reply_), [this, self = shared_from_this()](error_code error, std::size_t) {
     if (error || !socket_.is_open()) return;
-    if (Call& call = calls_.front(); std::exchange(call.reply_is_length, false)) {
+    if (PendingRequest& call = calls_.front(); std::exchange(call.reply_is_length, false)) {
       std::uint64_t length = 0;
       reply_.copy(reinterpret_cast<char*>(&length), sizeof length);
       call.reply_size = length;

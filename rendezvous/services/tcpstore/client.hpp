@@ -26,19 +26,19 @@ class Client : public std::enable_shared_from_this<Client> {
   void close();
 
  private:
-  struct Call {
+  struct PendingRequest {
     std::string request;
     std::size_t reply_size = 0;
     bool reply_is_length = false;  // of what follows it
     std::function<void(const std::string&)> done;
   };
 
-  void enqueue(Call call);
+  void enqueue(PendingRequest call);
   void send();
   void receive();
 
   boost::asio::ip::tcp::socket socket_;
-  std::deque<Call> calls_;  // the first is under way
+  std::deque<PendingRequest> calls_;  // the first is under way
   std::string reply_;
 };
 

@@ -125,9 +125,9 @@ class ShmBackend final : public c10d::Backend {
       return hand_over(OpType::BROADCAST, call, tensors, &Backend::broadcast, options, tensors);
     }
     const auto steps = [tensor = tensors.front(), root = static_cast<int>(options.rootRank), rank = rank_](
-                           Team& team, const Call& named) {
+                           HierarchicalCollectives& hierarchy, const Call& named) {
       const at::Tensor buffer = plain(tensor);
-      team.broadcast(named, buffer.data_ptr(), buffer.nbytes(), root);
+      hierarchy.broadcast(named, buffer.data_ptr(), buffer.nbytes(), root);
       if (rank != root) put_back(tensor, buffer);
     };
     return start(OpType::BROADCAST, call, tensors, options, steps);
@@ -139,9 +139,10 @@ class ShmBackend final : public c10d::Backend {
     if (outputs.size() != 1 || !are_shares(inputs, outputs.front())) {
       return hand_over(OpType::ALLGATHER, call, outputs.front(), &Backend::allgather, options, outputs, inputs);
     }
-    const auto steps = [parts = outputs.front(), input = inputs.front()](Team& team, const Call& named) {
+    const auto steps = [parts = outputs.front(), input = inputs.front()](HierarchicalCollectives& hierarchy,
+                                                                         const Call& named) {
       const at::Tensor all = input.new_empty({std::ssize(parts), input.numel()});
-      team.all_gather(named, plain(input).const_data_ptr(), all.data_ptr(), input.nbytes());
+      hierarchy.all_gather(named, plain(input).const_data_ptr(), all.data_ptr(), input.nbytes());
       for (std::int64_t member = 0; member < std::ssize(parts); ++member) {
         parts[member].copy_(all[member].view(parts[member].sizes()));
       }
@@ -158,10 +159,10 @@ class ShmBackend final : public c10d::Backend {
   WorkPointer allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                               const c10d::AllgatherOptions& options) override {
     require_wholes(outputs, inputs, "all_gather");
-    const auto steps = [outputs, inputs](Team& team, const Call& named) {
+    const auto steps = [outputs, inputs](HierarchicalCollectives& hierarchy, const Call& named) {
       for (std::size_t i = 0; i < inputs.size(); ++i) {
         const at::Tensor buffer = plain(outputs[i]);
-        team.all_gather(named, plain(inputs[i]).const_data_ptr(), buffer.data_ptr(), inputs[i].nbytes());
+        hierarchy.all_gather(named, plain(inputs[i]).const_data_ptr(), buffer.data_ptr(), inputs[i].nbytes());
         put_back(outputs[i], buffer);
       }
     };
@@ -200,12 +201,12 @@ class ShmBackend final : public c10d::Backend {
       }
       forms.push_back(*form);
     }
-    const auto steps = [outputs, inputs, forms](Team& team, const Call& named) {
+    const auto steps = [outputs, inputs, forms](HierarchicalCollectives& hierarchy, const Call& named) {
       for (std::size_t i = 0; i < inputs.size(); ++i) {
         const auto [dtype, op] = forms[i];
         const at::Tensor buffer = plain(outputs[i], dtype);
-        team.reduce_scatter(named,
-                            {plain(inputs[i], dtype).const_data_ptr(), buffer.data_ptr(), buffer.nbytes(), dtype, op});
+        hierarchy.reduce_scatter(
+            named, {plain(inputs[i], dtype).const_data_ptr(), buffer.data_ptr(), buffer.nbytes(), dtype, op});
         put_back(outputs[i], buffer);
       }
     };
@@ -214,7 +215,7 @@ class ShmBackend final : public c10d::Backend {
 
   WorkPointer barrier(const c10d::BarrierOptions& options) override {
     return start(OpType::BARRIER, {.verb = Verb::Barrier}, {}, options,
-                 [](Team& team, const Call& named) { team.barrier(named); });
+                 [](HierarchicalCollectives& hierarchy, const Call& named) { hierarchy.barrier(named); });
   }
 
   WorkPointer allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
@@ -251,14 +252,16 @@ class ShmBackend final : public c10d::Backend {
 
   // Gloo numbers its collectives, so this one too must wait its turn.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool waits_for_all) override {
-    engine_->run(nullptr, [&](Team& team) { team.gloo().monitoredBarrier(options, waits_for_all); });
+    engine_->run(nullptr, [&](HierarchicalCollectives& hierarchy) {
+      hierarchy.gloo().monitoredBarrier(options, waits_for_all);
+    });
   }
   WorkPointer send(Tensors& tensors, int peer, int tag) override { return gloo_->send(tensors, peer, tag); }
   WorkPointer recv(Tensors& tensors, int peer, int tag) override { return gloo_->recv(tensors, peer, tag); }
   WorkPointer recvAnysource(Tensors& tensors, int tag) override { return gloo_->recvAnysource(tensors, tag); }
 
  private:
-  using Steps = std::function<void(Team&, const Call&)>;
+  using Steps = std::function<void(HierarchicalCollectives&, const Call&)>;
 
   // In which dtype a reduction is done.
   struct Form {
@@ -277,10 +280,10 @@ class ShmBackend final : public c10d::Backend {
   }
 
   static Steps reduction(const at::Tensor& tensor, Form form, bool gets_result) {
-    return [=](Team& team, const Call& named) {
+    return [=](HierarchicalCollectives& hierarchy, const Call& named) {
       const at::Tensor buffer = plain(tensor, form.dtype);
-      team.all_reduce(named, {buffer.const_data_ptr(), gets_result ? buffer.data_ptr() : nullptr, buffer.nbytes(),
-                              form.dtype, form.op});
+      hierarchy.all_reduce(named, {buffer.const_data_ptr(), gets_result ? buffer.data_ptr() : nullptr, buffer.nbytes(),
+                                   form.dtype, form.op});
       if (gets_result) put_back(tensor, buffer);
     };
   }
@@ -317,11 +320,11 @@ class ShmBackend final : public c10d::Backend {
     ++started_;
     auto work = c10::make_intrusive<QueuedWork>(type, outputs, engine_);
     auto task = [steps = std::move(steps), named = engine_->announced.value_or(call),
-                 timeout = options.timeout](Team& team) {
+                 timeout = options.timeout](HierarchicalCollectives& hierarchy) {
       // Autograd does not follow collectives, and this thread may lack the caller's inference mode.
       const at::AutoDispatchBelowADInplaceOrView unseen;
-      if (timeout != c10d::kUnsetTimeout) team.patience.timeout = timeout;
-      steps(team, named);
+      if (timeout != c10d::kUnsetTimeout) hierarchy.wait_policy.timeout = timeout;
+      steps(hierarchy, named);
     };
     if (options.asyncOp) {
       work->ticket = engine_->post(std::move(task), [work](const std::exception_ptr& error) { work->complete(error); });
@@ -342,10 +345,11 @@ class ShmBackend final : public c10d::Backend {
   template <class Method, class Settings, class... Arguments>
   WorkPointer hand_over(OpType type, const Call& call, const Tensors& outputs, Method method, const Settings& options,
                         const Arguments&... arguments) {
-    return start(type, call, outputs, options, [=, ... copies = arguments](Team& team, const Call& named) mutable {
-      team.barrier(named);
-      (team.gloo().*method)(copies..., options)->wait();
-    });
+    return start(type, call, outputs, options,
+                 [=, ... copies = arguments](HierarchicalCollectives& hierarchy, const Call& named) mutable {
+                   hierarchy.barrier(named);
+                   (hierarchy.gloo().*method)(copies..., options)->wait();
+                 });
   }
 
   std::shared_ptr<Backend> gloo_;
@@ -360,7 +364,8 @@ Connection connect(const std::shared_ptr<c10d::Backend>& gloo, const std::vector
                    const ConnectGloo& connect_leaders, std::chrono::milliseconds timeout) {
   remove_mark_of_openmp();
   const auto as_shared = [&](int rank, int size) { return to_shared(connect_leaders(rank, size)); };
-  auto engine = std::make_shared<Engine>(std::make_unique<Team>(gloo, ranks, gloo->getRank(), as_shared, timeout));
+  auto engine = std::make_shared<Engine>(
+      std::make_unique<HierarchicalCollectives>(gloo, ranks, gloo->getRank(), as_shared, timeout));
   return {to_shared(c10::make_intrusive<ShmBackend>(gloo, ranks, engine)), engine};
 }
 

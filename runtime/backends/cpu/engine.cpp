@@ -14,18 +14,19 @@ constexpr int threads = 2;
 
 }  // namespace
 
-std::uint64_t Engine::post(std::function<void(Team&)> steps, std::function<void(const std::exception_ptr&)> then) {
+std::uint64_t Engine::post(std::function<void(HierarchicalCollectives&)> steps,
+                           std::function<void(const std::exception_ptr&)> then) {
   while (queued_ >= max_queued) run_oldest(UINT64_MAX, std::unique_lock(turn_));
   std::unique_lock lock(mutex_);
   // Detached, since the last owner of a backend may be one of its callbacks, or hold a lock that they need.
-  if (team_ && !has_threads_) {
+  if (hierarchy_ && !has_threads_) {
     for (int count = 0; count < threads; ++count) std::thread([self = shared_from_this()] { self->serve(); }).detach();
     has_threads_ = true;
   }
   const std::uint64_t ticket = ++tickets_;
   queue_.push_back({ticket, std::move(steps), std::move(then)});
   queued_ = queue_.size();
-  const bool is_closed = !team_;
+  const bool is_closed = !hierarchy_;
   lock.unlock();
   if (is_in_callback || is_closed) {
     drain(ticket);
@@ -69,7 +70,7 @@ void Engine::serve() {
   while (true) {
     {
       std::unique_lock lock(mutex_);
-      has_news_.wait(lock, [this] { return !queue_.empty() || !team_; });
+      has_news_.wait(lock, [this] { return !queue_.empty() || !hierarchy_; });
       if (queue_.empty()) return;
     }
     run_oldest(UINT64_MAX, std::unique_lock(turn_));
@@ -78,15 +79,15 @@ void Engine::serve() {
 
 void Engine::abort() {
   const std::lock_guard lock(mutex_);
-  if (team_) team_->give_up("it has left the group");
+  if (hierarchy_) hierarchy_->give_up("it has left the group");
 }
 
 void Engine::close() {
   drain(UINT64_MAX);
-  std::unique_ptr<Team> team;
+  std::unique_ptr<HierarchicalCollectives> hierarchy;
   {
     const std::scoped_lock both(turn_, mutex_);
-    team = std::move(team_);
+    hierarchy = std::move(hierarchy_);
   }
   has_news_.notify_all();
 }

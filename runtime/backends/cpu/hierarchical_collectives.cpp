@@ -36,10 +36,11 @@ Disagreement::Disagreement(std::vector<Call> calls, std::span<const int> ranks)
 
 const char* Disagreement::details() const { return what() + disagreement_heading.size(); }
 
-Team::Team(std::shared_ptr<c10d::Backend> gloo, std::vector<int> ranks, int own, const ConnectLeaders& connect,
-           std::chrono::milliseconds timeout)
-    : patience{timeout}, everyone_(std::move(gloo), timeout), ranks_(std::move(ranks)), own_(own) {
-  Neighbourhood found = meet_neighbours(ranks_, own_, std::bind_front(&Bridge::all_gather, &everyone_), timeout);
+HierarchicalCollectives::HierarchicalCollectives(std::shared_ptr<c10d::Backend> gloo, std::vector<int> ranks, int own,
+                                                 const ConnectLeaders& connect, std::chrono::milliseconds timeout)
+    : wait_policy{timeout}, everyone_(std::move(gloo), timeout), ranks_(std::move(ranks)), own_(own) {
+  Neighbourhood found =
+      meet_neighbours(ranks_, own_, std::bind_front(&InterNodeTransport::all_gather, &everyone_), timeout);
   node_ = std::move(found.node);
   int nodes = 0;
   for (const int leader : found.leaders)
@@ -47,27 +48,29 @@ Team::Team(std::shared_ptr<c10d::Backend> gloo, std::vector<int> ranks, int own,
   if (nodes > 1 && node_->own() == 0) leaders_.emplace(connect(node_of_[own_], nodes), timeout);
 }
 
-bool Team::reduces(c10::ScalarType dtype, Op op, bool across_nodes) {
+bool HierarchicalCollectives::reduces(c10::ScalarType dtype, Op op, bool across_nodes) {
   if (!kernel_sets().front().find(dtype, op)) return false;
   // Sums of 16-bit floats could overflow on their way to an average.
-  return !across_nodes || Bridge::reduces(dtype, op == Op::Average && c10::elementSize(dtype) > 2 ? Op::Sum : op);
+  return !across_nodes ||
+         InterNodeTransport::reduces(dtype, op == Op::Average && c10::elementSize(dtype) > 2 ? Op::Sum : op);
 }
 
-Arithmetic Team::arithmetic(c10::ScalarType dtype, Op op) const {
+Arithmetic HierarchicalCollectives::arithmetic(c10::ScalarType dtype, Op op) const {
   return {kernels_.find(dtype, op), static_cast<int>(ranks_.size())};
 }
 
 // On one node, `within` compares the calls in its first step. Across nodes that takes steps of its own.
 template <class Within, class Across>
-void Team::perform(const Call& call, std::uint64_t terms, const Within& within, const Across& across) {
+void HierarchicalCollectives::perform(const Call& call, std::uint64_t terms, const Within& within,
+                                      const Across& across) {
   if (failure_) std::rethrow_exception(failure_);
   std::vector<Call> calls;
   try {
-    const Errand errand{mix(call.digest(), terms), patience};
+    const OpContext context{mix(call.digest(), terms), wait_policy};
     if (!spans_nodes()) {
-      if (within(errand)) return;
-    } else if (agrees_across_nodes(errand)) {
-      return across(errand);
+      if (within(context)) return;
+    } else if (agrees_across_nodes(context)) {
+      return across(context);
     }
     calls = gather_calls(call);
   } catch (const std::exception& error) {
@@ -79,43 +82,43 @@ void Team::perform(const Call& call, std::uint64_t terms, const Within& within, 
   throw Disagreement(std::move(calls), ranks_);
 }
 
-bool Team::agrees_across_nodes(const Errand& errand) {
-  if (patience.onlooker) patience.onlooker->sees_wait();
-  bool agreed = node_->barrier(errand);
-  everyone_.timeout = patience.timeout;
-  if (leaders_) leaders_->timeout = patience.timeout;
-  if (leaders_) agreed = leaders_->agrees(errand.signature, agreed);
+bool HierarchicalCollectives::agrees_across_nodes(const OpContext& context) {
+  if (wait_policy.observer) wait_policy.observer->sees_wait();
+  bool agreed = node_->barrier(context);
+  everyone_.timeout = wait_policy.timeout;
+  if (leaders_) leaders_->timeout = wait_policy.timeout;
+  if (leaders_) agreed = leaders_->agrees(context.signature, agreed);
   hear_leader(&agreed, sizeof agreed);
   return agreed;
 }
 
-void Team::hear_leader(void* data, std::size_t bytes) {
+void HierarchicalCollectives::hear_leader(void* data, std::size_t bytes) {
   // A leader that waits in vain knows for whom, so it is left to time out first.
   constexpr std::chrono::seconds head_start(1);
-  const Patience longer{std::min(patience.timeout, std::chrono::milliseconds::max() - head_start) + head_start};
+  const WaitPolicy longer{std::min(wait_policy.timeout, std::chrono::milliseconds::max() - head_start) + head_start};
   node_->broadcast({0, longer}, bytes_at(data), bytes, 0);
 }
 
-std::vector<Call> Team::gather_calls(const Call& own) {
+std::vector<Call> HierarchicalCollectives::gather_calls(const Call& own) {
   std::vector<Call> calls(ranks_.size());
   if (spans_nodes()) {
     everyone_.all_gather(&own, calls.data(), sizeof own);
   } else {
-    node_->all_gather({0, patience}, bytes_at(static_cast<const void*>(&own)), bytes_at(calls.data()), sizeof own);
+    node_->all_gather({0, wait_policy}, bytes_at(static_cast<const void*>(&own)), bytes_at(calls.data()), sizeof own);
   }
   return calls;
 }
 
-void Team::barrier(const Call& call) {
+void HierarchicalCollectives::barrier(const Call& call) {
   perform(
-      call, terms_of(Course::Barrier, 0), [&](const Errand& errand) { return node_->barrier(errand); },
-      [](const Errand&) {});
+      call, terms_of(Course::Barrier, 0), [&](const OpContext& context) { return node_->barrier(context); },
+      [](const OpContext&) {});
 }
 
-void Team::reduce_across_nodes(const Errand& errand, const Contribution& own) {
+void HierarchicalCollectives::reduce_across_nodes(const OpContext& context, const Contribution& own) {
   const Op op = own.op == Op::Average ? Op::Sum : own.op;
   std::byte* result = bytes_at(own.output);
-  node_->all_reduce(errand, bytes_at(own.input), result, own.bytes, arithmetic(own.dtype, op));
+  node_->all_reduce(context, bytes_at(own.input), result, own.bytes, arithmetic(own.dtype, op));
   if (leaders_) leaders_->all_reduce(result, own.bytes, own.dtype, op);
   if (leaders_ && own.op == Op::Average) {
     const Arithmetic how = arithmetic(own.dtype, own.op);
@@ -124,44 +127,44 @@ void Team::reduce_across_nodes(const Errand& errand, const Contribution& own) {
   hear_leader(result, own.bytes);
 }
 
-void Team::all_reduce(const Call& call, const Contribution& own) {
-  const auto within = [&](const Errand& errand) {
-    return node_->all_reduce(errand, bytes_at(own.input), bytes_at(own.output), own.bytes,
+void HierarchicalCollectives::all_reduce(const Call& call, const Contribution& own) {
+  const auto within = [&](const OpContext& context) {
+    return node_->all_reduce(context, bytes_at(own.input), bytes_at(own.output), own.bytes,
                              arithmetic(own.dtype, own.op));
   };
-  perform(call, terms_of(Course::AllReduce, own), within, [&](const Errand& errand) {
+  perform(call, terms_of(Course::AllReduce, own), within, [&](const OpContext& context) {
     std::vector<std::byte> spare(own.output ? 0 : own.bytes);
-    reduce_across_nodes(errand, {own.input, own.output ? own.output : spare.data(), own.bytes, own.dtype, own.op});
+    reduce_across_nodes(context, {own.input, own.output ? own.output : spare.data(), own.bytes, own.dtype, own.op});
   });
 }
 
-void Team::reduce_scatter(const Call& call, const Contribution& own) {
-  const auto within = [&](const Errand& errand) {
-    return node_->reduce_scatter(errand, bytes_at(own.input), bytes_at(own.output), own.bytes,
+void HierarchicalCollectives::reduce_scatter(const Call& call, const Contribution& own) {
+  const auto within = [&](const OpContext& context) {
+    return node_->reduce_scatter(context, bytes_at(own.input), bytes_at(own.output), own.bytes,
                                  arithmetic(own.dtype, own.op));
   };
-  perform(call, terms_of(Course::ReduceScatter, own), within, [&](const Errand& errand) {
+  perform(call, terms_of(Course::ReduceScatter, own), within, [&](const OpContext& context) {
     std::vector<std::byte> whole(own.bytes * ranks_.size());
-    reduce_across_nodes(errand, {own.input, whole.data(), whole.size(), own.dtype, own.op});
+    reduce_across_nodes(context, {own.input, whole.data(), whole.size(), own.dtype, own.op});
     std::copy_n(whole.data() + own.bytes * own_, own.bytes, bytes_at(own.output));
   });
 }
 
-void Team::all_gather(const Call& call, const void* input, void* output, std::size_t bytes) {
-  const auto within = [&](const Errand& errand) {
-    return node_->all_gather(errand, bytes_at(input), bytes_at(output), bytes);
+void HierarchicalCollectives::all_gather(const Call& call, const void* input, void* output, std::size_t bytes) {
+  const auto within = [&](const OpContext& context) {
+    return node_->all_gather(context, bytes_at(input), bytes_at(output), bytes);
   };
   perform(call, terms_of(Course::AllGather, bytes), within,
-          [&](const Errand&) { everyone_.all_gather(input, output, bytes); });
+          [&](const OpContext&) { everyone_.all_gather(input, output, bytes); });
 }
 
-void Team::broadcast(const Call& call, void* data, std::size_t bytes, int root) {
-  const auto within = [&](const Errand& errand) { return node_->broadcast(errand, bytes_at(data), bytes, root); };
-  perform(call, terms_of(Course::Broadcast, bytes, root), within, [&](const Errand& errand) {
+void HierarchicalCollectives::broadcast(const Call& call, void* data, std::size_t bytes, int root) {
+  const auto within = [&](const OpContext& context) { return node_->broadcast(context, bytes_at(data), bytes, root); };
+  perform(call, terms_of(Course::Broadcast, bytes, root), within, [&](const OpContext& context) {
     const bool is_near = node_of_[own_] == node_of_[root];
     if (is_near) {
       const auto local_root = std::count(node_of_.begin(), node_of_.begin() + root, node_of_[root]);
-      node_->broadcast(errand, bytes_at(data), bytes, static_cast<int>(local_root));
+      node_->broadcast(context, bytes_at(data), bytes, static_cast<int>(local_root));
     }
     if (leaders_) leaders_->broadcast(data, bytes, node_of_[root]);
     if (!is_near) hear_leader(data, bytes);

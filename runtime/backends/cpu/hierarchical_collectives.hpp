@@ -13,7 +13,7 @@
 
 namespace idist::detail::shm {
 
-// Thrown on all members at the same call, after which they are still in step. Any other exception ends the team.
+// Thrown on all members at the same call, after which they are still in step. Any other exception ends the hierarchy.
 class Disagreement : public std::runtime_error {
  public:
   Disagreement(std::vector<Call> calls, std::span<const int> ranks);
@@ -43,11 +43,11 @@ struct Contribution {
 // Connects the leaders by a Gloo of their own, so that one can hang up on the others when its node fails.
 using ConnectLeaders = std::function<std::shared_ptr<c10d::Backend>(int rank, int size)>;
 
-class Team {
+class HierarchicalCollectives {
  public:
   // Collective. `gloo` connects the members, whose `ranks` are for messages. Throws as meet_neighbours() does.
-  Team(std::shared_ptr<c10d::Backend> gloo, std::vector<int> ranks, int own, const ConnectLeaders& connect,
-       std::chrono::milliseconds timeout);
+  HierarchicalCollectives(std::shared_ptr<c10d::Backend> gloo, std::vector<int> ranks, int own,
+                          const ConnectLeaders& connect, std::chrono::milliseconds timeout);
 
   bool spans_nodes() const { return node_->size() < std::ssize(ranks_); }
   // Whether all_reduce and reduce_scatter have this reduction.
@@ -61,21 +61,21 @@ class Team {
   void broadcast(const Call& call, void* data, std::size_t bytes, int root);
 
   // Fails the other members of this node. Safe from any thread.
-  void give_up(const std::string& reason) { node_->board().give_up(reason); }
+  void give_up(const std::string& reason) { node_->segment().give_up(reason); }
 
-  Patience patience;
+  WaitPolicy wait_policy;
 
  private:
   template <class Within, class Across>
   void perform(const Call& call, std::uint64_t terms, const Within& within, const Across& across);
-  bool agrees_across_nodes(const Errand& errand);
+  bool agrees_across_nodes(const OpContext& context);
   std::vector<Call> gather_calls(const Call& own);
-  void reduce_across_nodes(const Errand& errand, const Contribution& own);
+  void reduce_across_nodes(const OpContext& context, const Contribution& own);
   void hear_leader(void* data, std::size_t bytes);
   Arithmetic arithmetic(c10::ScalarType dtype, Op op) const;
 
-  Bridge everyone_;
-  std::optional<Bridge> leaders_;  // On a leader, if there are others.
+  InterNodeTransport everyone_;
+  std::optional<InterNodeTransport> leaders_;  // On a leader, if there are others.
   std::vector<int> ranks_;
   int own_;
   std::vector<int> node_of_;

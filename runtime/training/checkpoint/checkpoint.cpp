@@ -94,13 +94,13 @@ std::int64_t apply(const fs::path& path, std::string bytes, const CheckpointOpti
 // The only files that a save may take for an earlier run's. They are listed before the ranks give their state, which
 // shows that the job was still whole afterwards. A writer that is frozen from then on, and wakes when the job has gone
 // on without it, thus leaves its successor's files alone.
-struct Leftovers {
+struct EarlierFiles {
   std::vector<fs::path> partial;
   std::vector<CheckpointFile> whole;
 };
 
-Leftovers find_leftovers(const CheckpointOptions& options) {
-  Leftovers found;
+EarlierFiles find_leftovers(const CheckpointOptions& options) {
+  EarlierFiles found;
   on_first_rank(options.group, [&] {
     found = {detail::list_partial_files(options.directory, options.prefix),
              detail::list_checkpoints(options.directory, options.prefix, /*scored=*/false)};
@@ -109,7 +109,7 @@ Leftovers find_leftovers(const CheckpointOptions& options) {
   return found;
 }
 
-fs::path write(const detail::Snapshot& snapshot, const CheckpointOptions& options, const Leftovers& leftovers) {
+fs::path write(const detail::Snapshot& snapshot, const CheckpointOptions& options, const EarlierFiles& leftovers) {
   const bool scored = snapshot.score.has_value();
   const fs::path path = options.directory / detail::checkpoint_name(options.prefix, snapshot.step, snapshot.score);
   std::error_code ignored;
@@ -150,14 +150,14 @@ Checkpoint& Checkpoint::add(const std::string& name, detail::Tracked object) {
 }
 
 fs::path Checkpoint::save(std::int64_t step) const {
-  const Leftovers leftovers = find_leftovers(options_);
+  const EarlierFiles leftovers = find_leftovers(options_);
   detail::Snapshot snapshot = detail::capture(tracked_, options_.group);
   snapshot.step = step;
   return *on_first_rank(options_.group, [&] { return write(snapshot, options_, leftovers); });
 }
 
 std::optional<fs::path> Checkpoint::save_if_best(std::int64_t step, double score) const {
-  const Leftovers leftovers = find_leftovers(options_);
+  const EarlierFiles leftovers = find_leftovers(options_);
   detail::Snapshot snapshot = detail::capture(tracked_, options_.group);
   snapshot.step = step;
   snapshot.score = score;

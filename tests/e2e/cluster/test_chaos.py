@@ -1,4 +1,4 @@
-"""The short form of scripts/chaos, and proof that its witness sees what it looks for."""
+"""The short form of scripts/chaos, and proof that its checker sees what it looks for."""
 
 import importlib.util
 import json
@@ -6,7 +6,7 @@ import os
 
 import pytest
 from harness import PYTHON, ROOT, Cluster
-from harness.process import PATIENCE
+from harness.process import TIMEOUT
 from harness.sandbox import BUILD
 from training import fashion_mnist
 
@@ -15,11 +15,11 @@ pytestmark = pytest.mark.torch
 
 
 def test_training_survives_a_few_faults(local):
-    if reason := Cluster.obstacle():
+    if reason := Cluster.why_unavailable():
         pytest.skip(reason)
     options = ["--data", fashion_mnist(), "--faults", 3, "--kinds", "kill_agent", "cut_off"]
-    variables = {"PYTHONPATH": ROOT / "tests", "IDIST_BUILD_DIR": BUILD, "IDIST_TEST_PATIENCE": PATIENCE / 2}
-    run = local.run(PYTHON, SCRIPTS / "chaos_run.py", *options, env=variables)
+    variables = {"PYTHONPATH": ROOT / "tests", "IDIST_BUILD_DIR": BUILD, "IDIST_TEST_TIMEOUT": TIMEOUT / 2}
+    run = local.run(PYTHON, SCRIPTS / "run.py", *options, env=variables)
     assert "(coordinator)" in run.out and "\npassed: faults=3 " in run.out
 
 
@@ -27,8 +27,8 @@ def test_training_survives_a_few_faults(local):
     ("harm", "complaint"),
     [("overlap", "generation 0 lives beside generation 1"), ("loss", "is gone"), ("rewind", "step 20 was saved")],
 )
-def test_the_witness_objects(local, harm, complaint):
-    source = importlib.util.spec_from_file_location("chaos_witness", SCRIPTS / "chaos_witness.py")
+def test_the_checker_objects(local, harm, complaint):
+    source = importlib.util.spec_from_file_location("checker", SCRIPTS / "checker.py")
     chaos = importlib.util.module_from_spec(source)
     source.loader.exec_module(chaos)
 
@@ -37,13 +37,13 @@ def test_the_witness_objects(local, harm, complaint):
         lines = [json.dumps(facts | {"event": name, "rank": 0, "pid": pid}) for name in ["generation", "start"]]
         local.write(f"{number}.events", "\n".join(lines) + "\n")
 
-    witness = chaos.Witness(local.folder)
+    checker = chaos.Checker(local.folder)
     checkpoint = local.write("output/checkpoint_20.pt", "")
     begin(0, os.getpid() if harm == "overlap" else local.run("true").pid)
-    witness.look()
+    checker.look()
     begin(1, os.getpid())
     local.write("n1.log", f"starting generation 1\ninfo: resumed at step {10 if harm == 'rewind' else 20}\n")
     if harm == "loss":
         checkpoint.unlink()
     with pytest.raises(chaos.BrokenPromiseError, match=complaint):
-        witness.conclude()
+        checker.conclude()

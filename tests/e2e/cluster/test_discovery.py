@@ -1,4 +1,4 @@
-"""Elastic jobs under an ssh front, through real ssh servers."""
+"""Elastic jobs under an ssh remote launcher, through real ssh servers."""
 
 import os
 import signal
@@ -16,16 +16,16 @@ SCRIPT = ["--host-discovery-script", "list hosts"]
 
 @pytest.fixture
 def sshd(cluster):
-    if reason := Sshd.obstacle():
+    if reason := Sshd.why_unavailable():
         pytest.skip(reason)
-    cluster.add_nodes("front", "n1", "n2", "n3")
+    cluster.add_nodes("login", "n1", "n2", "n3")
     with Sshd(cluster) as servers:
         yield servers
         servers.wait_until_idle()
 
 
 @pytest.fixture
-def front(cluster, sshd):
+def login(cluster, sshd):
     cluster.write("list hosts", "#!/bin/sh\ncat hosts\n", mode=0o755)
     return cluster.nodes[0]
 
@@ -40,10 +40,10 @@ def wait_for_world(job, *hosts):
     return [int(job.wait_for(pattern.format(host, rank))[-1]) for rank, host in enumerate(hosts)]
 
 
-def test_the_job_follows_the_script_and_stdin_follows_rank_0(cluster, front):
+def test_the_job_follows_the_script_and_stdin_follows_rank_0(cluster, login):
     list_hosts(cluster, "n1", "n2:1")
     worker = sh(f"{SAY}; [ $RANK != 0 ] || while read -r line; do echo $(hostname) read $line; done; {UNTIL_GO}")
-    job = front.start(IDISTRUN, "-np", 2, "--min-np", 1, *SCRIPT, *worker, stdin=subprocess.PIPE)
+    job = login.start(IDISTRUN, "-np", 2, "--min-np", 1, *SCRIPT, *worker, stdin=subprocess.PIPE)
     wait_for_world(job, "n1", "n2")
     job.popen.stdin.write(b"one\n")
     job.wait_for("^n1 read one")
@@ -65,9 +65,9 @@ def test_the_job_follows_the_script_and_stdin_follows_rank_0(cluster, front):
     assert "root cause" not in job.wait().err
 
 
-def test_a_lost_first_host_is_called_again_and_an_absent_one_does_no_harm(cluster, front):
+def test_a_lost_first_host_is_called_again_and_an_absent_one_does_no_harm(cluster, login):
     options = ["--nnodes", "2:3", "-H", "absent,n1,n2,n3", "--blacklist-cooldown-range", 1, 2]
-    job = front.start(IDISTRUN, *options, *WORKER)
+    job = login.start(IDISTRUN, *options, *WORKER)
     job.wait_for("ssh to absent failed: .*Could not resolve")
     os.kill(wait_for_world(job, "n1", "n2", "n3")[0], signal.SIGKILL)
     job.wait_for("n1 is not called again for 1 s")
@@ -76,9 +76,9 @@ def test_a_lost_first_host_is_called_again_and_an_absent_one_does_no_harm(cluste
     job.wait()
 
 
-def test_the_verdict_is_the_jobs_and_not_that_of_a_host_that_was_cut_off(cluster, front):
+def test_the_verdict_is_the_jobs_and_not_that_of_a_host_that_was_cut_off(cluster, login):
     worker = sh(f"{SAY}; {UNTIL_GO}; [ $RANK != 1 ] || exit 7")
-    job = front.start(IDISTRUN, "--nnodes", "2:3", "-H", "n1,n2,n3", "--node-timeout", 3, *worker)
+    job = login.start(IDISTRUN, "--nnodes", "2:3", "-H", "n1,n2,n3", "--node-timeout", 3, *worker)
     wait_for_world(job, "n1", "n2", "n3")
     cluster.nodes[1].cut_off()
     job.wait_for(r"^n[23] [01]/2 ", 2)
@@ -86,21 +86,21 @@ def test_the_verdict_is_the_jobs_and_not_that_of_a_host_that_was_cut_off(cluster
     assert "rank 1 on n3" in verdict_of(job.wait(7))
 
 
-def test_a_spare_waits_and_term_to_the_front_ends_the_whole_job(front):
-    job = front.start(IDISTRUN, "-np", 2, "--min-np", 1, "--max-np", 2, "-H", "n1:1,n2:1,n3:1", *WORKER)
+def test_a_spare_waits_and_term_to_the_remote_launcher_ends_the_whole_job(login):
+    job = login.start(IDISTRUN, "-np", 2, "--min-np", 1, "--max-np", 2, "-H", "n1:1,n2:1,n3:1", *WORKER)
     job.wait_for("waits until it is needed")
     job.wait_for(r"^n\d [01]/2 ", 2)
     job.signal(signal.SIGTERM)
     assert "not called again" not in job.wait(143).err
 
 
-def test_horovodrun_restarts_after_a_failure_up_to_the_reset_limit(cluster, front):
+def test_horovodrun_restarts_after_a_failure_up_to_the_reset_limit(cluster, login):
     list_hosts(cluster, "localhost:1", "n1:1")
     (cluster.folder / "horovodrun").symlink_to(IDISTRUN)
     script = (
         "echo try $TORCHELASTIC_RESTART_COUNT of $HOROVOD_SIZE $HOROVOD_ELASTIC; [ $RANK != 1 ] || exit 7; sleep 1000"
     )
-    job = front.run("./horovodrun", "-np", 2, "--max-np", 2, "--reset-limit", 1, *SCRIPT, *sh(script), code=7)
+    job = login.run("./horovodrun", "-np", 2, "--max-np", 2, "--reset-limit", 1, *SCRIPT, *sh(script), code=7)
     assert [line for line in job.out.splitlines() if line.startswith("[1]")] == [
         f"[1]<stdout>:try {count} of 2" for count in range(2)
     ]
@@ -118,7 +118,7 @@ def test_horovodrun_restarts_after_a_failure_up_to_the_reset_limit(cluster, fron
     ids=["fails", "garbage", "endless", "hangs", "empty"],
 )
 def test_a_script_that_yields_no_hosts_is_explained(cluster, options, complaint):
-    (node,) = cluster.add_nodes("front")
+    (node,) = cluster.add_nodes("login")
     assert complaint in node.run(IDISTRUN, "-np", 2, "--host-discovery-script", *options, "true", code=125).err
 
 

@@ -19,7 +19,7 @@ LINGER = sh(f"echo generation $IDIST_GENERATION rank $RANK/$WORLD_SIZE; {UNTIL_G
 
 @pytest.fixture
 def nodes(cluster):
-    if reason := Etcd.obstacle():
+    if reason := Etcd.why_unavailable():
         pytest.skip(reason)
     return cluster.add_nodes("keeper", "n1", "n2")[1:]
 

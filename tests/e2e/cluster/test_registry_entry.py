@@ -21,8 +21,8 @@ ETCD = "--rdzv-backend etcd-v2 --rdzv-endpoint n1"
 
 
 class Client:
-    def __init__(self, place, options, lifetime, patience):
-        timing = [int(lifetime * 1000), int(patience * 1000)]
+    def __init__(self, place, options, lifetime, timeout):
+        timing = [int(lifetime * 1000), int(timeout * 1000)]
         words = [TEST_BIN / "registry_client", *timing, "--nnodes", 2, *options.split(), "true"]
         self.process = place.start(*words, stdin=subprocess.PIPE)
         self._asked = 0
@@ -50,8 +50,8 @@ class Client:
 def connect(cluster):
     clients = []
 
-    def make(place, options, lifetime=600, patience=30):
-        clients.append(Client(place, options, lifetime, patience))
+    def make(place, options, lifetime=600, timeout=30):
+        clients.append(Client(place, options, lifetime, timeout))
         return clients[-1]
 
     yield make
@@ -62,7 +62,7 @@ def connect(cluster):
 
 @pytest.fixture
 def etcd():
-    if reason := Etcd.obstacle():
+    if reason := Etcd.why_unavailable():
         pytest.skip(reason)
     return Etcd
 
@@ -158,7 +158,7 @@ def test_a_frozen_writer_neither_keeps_the_lock_nor_overwrites_later(cluster, co
 def test_etcd_members_stand_in_for_each_other(cluster, connect, etcd):
     *members, node = cluster.add_nodes("n1", "n2", "n3", "n4")
     with etcd(members) as servers:
-        client = connect(node, "--rdzv-backend etcd --rdzv-endpoint absent,n1:2379,n2,http://n3", patience=3)
+        client = connect(node, "--rdzv-backend etcd --rdzv-endpoint absent,n1:2379,n2,http://n3", timeout=3)
         first = client.insist()
         assert first["own_address"] == node.ipv4
         client.insist(0, "kept")

@@ -8,7 +8,7 @@ import struct
 import pytest
 from harness import IDISTRUN, PYTHON, wait_until
 from harness.jobs import UNTIL_GO, WORKERS, agent_of, lines_of, read_events, sh, start_job, status_of, wait_all
-from harness.process import PATIENCE
+from harness.process import TIMEOUT
 
 ALL_REDUCE = WORKERS / "all_reduce.py"
 WHO = sh("echo $RANK/$WORLD_SIZE node $GROUP_RANK/$GROUP_WORLD_SIZE $(hostname)")
@@ -285,7 +285,7 @@ def test_junk_half_frames_and_idle_connections_harm_nothing(local):
     ]
     connections = []
     for message in junk + [b""] * 1000:
-        connections.append(socket.create_connection(address, PATIENCE))
+        connections.append(socket.create_connection(address, TIMEOUT))
         connections[-1].sendall(message)
     assert connections[-200].recv(1) == b"", "an idle connection should have made way"
     assert int(status_of(agent_of(launcher), "VmRSS")) - before < 32 * 1024

@@ -25,7 +25,7 @@ in_a_step_and_an_allocation = pytest.mark.parametrize("slurm", [SRUN, SALLOC], i
 
 @pytest.fixture
 def head(cluster):
-    if reason := Slurm.obstacle():
+    if reason := Slurm.why_unavailable():
         pytest.skip(reason)
     cluster.add_nodes("n1", "n2", "n3")
     with Slurm(cluster) as slurm:
@@ -238,7 +238,7 @@ def test_what_workers_leave_running_in_a_step_is_named(cluster, head, slurm):
     # This cluster tracks a step by its process tree, and so lets orphans live.
     wait_until(lambda: len(list(cluster.folder.glob("done*"))) == 4, "all have finished")
     wait_until(
-        lambda: not any("touch" in line or "front" in line for line in cluster.processes().values()), "all are gone"
+        lambda: not any("touch" in line or "login" in line for line in cluster.processes().values()), "all are gone"
     )
 
 
@@ -258,7 +258,7 @@ def test_a_sweep_loop_in_an_allocation_keeps_the_lines_that_no_worker_reads(head
     assert head.run(*SALLOC, *sh(f"seq 4 | while read a; do {job} $a; done")).out == "1 2\n3 4\n"
 
 
-def test_a_reader_that_outwaits_sruns_patience_gets_all_the_output(head):
+def test_a_reader_that_outwaits_sruns_timeout_gets_all_the_output(head):
     # The pause is the input here: it outlasts EioTimeout, which is else a minute.
     hasty = '{ cat "$SLURM_CONF"; echo EioTimeout=1; } >hasty.conf; export SLURM_CONF=$PWD/hasty.conf'
     job = shlex.join(map(str, [*LAUNCH, "--events", "events", "seq", 70000]))
@@ -266,11 +266,11 @@ def test_a_reader_that_outwaits_sruns_patience_gets_all_the_output(head):
     assert head.run(*SALLOC, "bash", "-o", "pipefail", "-c", f"{hasty}; {job} | {reader}").out == "280000\n"
 
 
-def test_stdin_and_killing_the_front_in_an_allocation(cluster, head):
+def test_stdin_and_killing_the_remote_launcher_in_an_allocation(cluster, head):
     worker = shlex.join(map(str, [*LAUNCH, *sh("setsid sleep 1000 & echo got $RANK $(cat); sleep 1000")]))
-    job = head.start(*SALLOC, *sh(f"echo text | {worker} & echo front $!; {UNTIL_GO}"))
+    job = head.start(*SALLOC, *sh(f"echo text | {worker} & echo login $!; {UNTIL_GO}"))
     assert sorted(job.wait_for("^got (.*)", 4)) == ["0 text", "1", "2", "3"]
-    head.run("kill", f"-{signal.SIGKILL.value}", job.wait_for(r"^front (\d+)")[0])
+    head.run("kill", f"-{signal.SIGKILL.value}", job.wait_for(r"^login (\d+)")[0])
     wait_until(lambda: "sleep 1000 " not in cluster.processes().values(), "the workers have ended")
     cluster.write("go", "")
     job.wait()
@@ -287,15 +287,15 @@ def test_a_terminals_step_is_a_shell_and_the_steps_in_it_are_steps(cluster, head
 
     lines = [
         [IDISTRUN, *place("alone")],
-        [IDISTRUN, "--nnodes", 2, *place("front")],
+        [IDISTRUN, "--nnodes", 2, *place("login")],
         ["srun", "--overlap", IDISTRUN, *place("step")],
     ]
     shell = sh("[ $SLURM_PROCID != 0 ] || { " + " && ".join(shlex.join(map(str, line)) for line in lines) + "; }")
     terminal = Terminal(cluster, *head.namespaces.enter, f"--wd={cluster.folder}", *SRUN, "--pty", *shell).wait()
     assert sorted(re.findall(r"\w+ \d/\d", terminal.raw)) == [
         "alone 0/1",
-        "front 0/2",
-        "front 1/2",
+        "login 0/2",
+        "login 1/2",
         "step 0/2",
         "step 1/2",
     ]

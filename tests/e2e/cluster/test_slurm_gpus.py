@@ -33,7 +33,7 @@ REQUESTS = {
 
 @pytest.fixture
 def head(cluster):
-    if reason := Slurm.obstacle():
+    if reason := Slurm.why_unavailable():
         pytest.skip(reason)
     cluster.add_nodes(*HARDWARE)
     with Slurm(cluster, HARDWARE) as slurm:

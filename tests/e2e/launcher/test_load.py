@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from harness import IDISTRUN, TEST_BIN
 from harness.jobs import UNTIL_GO, read_events, sh
-from harness.process import PATIENCE
+from harness.process import TIMEOUT
 
 LOAD = TEST_BIN / "idist-load"
 
@@ -39,7 +39,7 @@ def test_store_clients_meet_although_the_launcher_began_with_few_descriptors(loc
 
 def test_store_clients_notice_a_wrong_answer(local):
     with socket.create_server(("127.0.0.1", 0)) as server:
-        server.settimeout(PATIENCE)
+        server.settimeout(TIMEOUT)
         clients = local.start(LOAD, "store", server.getsockname()[1], 1)
         with server.accept()[0] as line:
             line.sendall(b"pong")

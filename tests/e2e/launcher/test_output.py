@@ -11,9 +11,9 @@ import pytest
 from harness import IDISTRUN, PYTHON, wait_until
 from harness.jobs import SAMPLES, UNTIL_GO, read_events, sh, status_of, verdict_of
 
-# One local host alone would need no front.
-FRONT = "-H localhost:1,127.0.0.1:1"
-WITH_AND_WITHOUT_FRONT = pytest.mark.parametrize("where", ["-np 2", FRONT], ids=["alone", "front"])
+# One local host alone would need no remote launcher.
+REMOTE = "-H localhost:1,127.0.0.1:1"
+REMOTE_AND_DIRECT = pytest.mark.parametrize("where", ["-np 2", REMOTE], ids=["alone", "remote"])
 
 
 def test_a_healthy_job_prints_nothing_of_its_own_and_leaves_no_files(local):
@@ -79,7 +79,7 @@ def test_a_prompt_shows_before_its_answer_even_through_a_pipe(local):
     assert launcher.wait().out == "name? hello world\n"
 
 
-@pytest.mark.parametrize("options", [FRONT, f"{FRONT} --stdin all", "-np 2 --stdin all"])
+@pytest.mark.parametrize("options", [REMOTE, f"{REMOTE} --stdin all", "-np 2 --stdin all"])
 @pytest.mark.parametrize("kind", ["pipe", "file", "socket"])
 def test_what_no_worker_reads_is_left_for_the_next_command(local, options, kind):
     lines = "".join(f"{number}\n" for number in range(3000))
@@ -100,20 +100,20 @@ def test_what_no_worker_reads_is_left_for_the_next_command(local, options, kind)
 def test_much_input_from_a_pipe_arrives_whole_and_the_rest_stays(local):
     data = random.Random(1).randbytes(5 << 20)
     (local.folder / "data").write_bytes(data)
-    job = f"{IDISTRUN} {FRONT} sh -c '[ $RANK = 1 ] || head -c 3333333'"
+    job = f"{IDISTRUN} {REMOTE} sh -c '[ $RANK = 1 ] || head -c 3333333'"
     assert local.run(*sh(f"cat data | {{ {job} && cat; }}")).stdout == data
 
 
 def test_a_restart_goes_on_with_the_input_that_is_left(local):
     script = sh("[ $RANK = 1 ] && exit; read line; echo $IDIST_GENERATION $line; [ $IDIST_GENERATION = 2 ]")
     with local.write("input", "a\nb\nc\nd\n").open() as source:
-        job = local.run(IDISTRUN, *FRONT.split(), "--max-restarts", 2, *script, stdin=source)
+        job = local.run(IDISTRUN, *REMOTE.split(), "--max-restarts", 2, *script, stdin=source)
         assert (job.out, source.read()) == ("0 a\n1 b\n2 c\n", "d\n")
 
 
 def test_a_rank_that_reads_nothing_does_not_hold_back_anothers_lines(local):
     script = sh(f"if [ $RANK = 0 ]; then cat; touch go; else {UNTIL_GO}; fi")
-    job = local.start(IDISTRUN, *FRONT.split(), "--stdin", "all", *script, stdin=subprocess.PIPE)
+    job = local.start(IDISTRUN, *REMOTE.split(), "--stdin", "all", *script, stdin=subprocess.PIPE)
     for word in ["one", "two"]:
         job.popen.stdin.write(f"{word}\n".encode())
         job.wait_for(word)
@@ -134,10 +134,10 @@ def test_a_worker_that_enlarges_its_stdin_gets_all_of_it(local):
         """,
     )
     with (local.folder / "data").open() as source:
-        assert local.run(IDISTRUN, *FRONT.split(), script, stdin=source).stdout == data
+        assert local.run(IDISTRUN, *REMOTE.split(), script, stdin=source).stdout == data
 
 
-@WITH_AND_WITHOUT_FRONT
+@REMOTE_AND_DIRECT
 def test_a_reader_that_leaves_ends_no_worker_and_the_job_returns_141(local, where):
     job = f"{IDISTRUN} {where} sh -c 'seq 300000 && touch done$RANK'"
     shell = local.run("bash", "-o", "pipefail", "-c", f"{job} | head -n 1", code=141)
@@ -164,7 +164,7 @@ def test_a_reader_that_stalls_stops_no_supervision_and_costs_no_memory(local):
     launcher.wait(5)
 
 
-@WITH_AND_WITHOUT_FRONT
+@REMOTE_AND_DIRECT
 def test_term_ends_the_wait_for_a_stalled_reader_and_the_job_is_no_success(local, where):
     never_read, stdout = os.pipe()
     # The handler writes more than fits before workers are held back.
@@ -185,9 +185,9 @@ def test_a_slow_reader_gets_all_the_output_of_a_success(local):
 
 
 def test_a_slow_reader_gets_all_the_output_of_a_failure_and_the_report(local):
-    # The pause is the input here: it outlasts both the node timeout and the patience that follows a stop signal.
+    # The pause is the input here: it outlasts both the node timeout and the timeout that follows a stop signal.
     reader = "{ until grep -qs verdict events; do sleep 0.02; done; sleep 7; cat; }"
-    # Each node holds this much without making its worker wait. A front cannot hold that of both.
+    # Each node holds this much without making its worker wait. A remote launcher cannot hold that of both.
     worker = (
         "sh -c 'seq 150000; touch done$RANK; until [ $(ls done* | wc -l) = $WORLD_SIZE ]; do sleep 0.02; done; exit 3'"
     )
@@ -195,7 +195,7 @@ def test_a_slow_reader_gets_all_the_output_of_a_failure_and_the_report(local):
         ranks: local.start(
             *sh(f"mkdir {ranks}; cd {ranks}; {IDISTRUN} {where} --events events {worker} 2>&1 | {reader}")
         )
-        for ranks, where in [(1, ""), (2, f"{FRONT} --node-timeout 3")]
+        for ranks, where in [(1, ""), (2, f"{REMOTE} --node-timeout 3")]
     }
     for ranks, job in jobs.items():
         numbers = sorted(map(int, re.findall(r"(?m)^\d+$", job.wait().out)))
@@ -209,7 +209,7 @@ def test_output_that_is_lost_after_the_verdict_is_in_the_event_log_and_the_repor
     assert "its reader has gone" in local.run(IDISTRUN, "--report", "events").out
 
 
-@WITH_AND_WITHOUT_FRONT
+@REMOTE_AND_DIRECT
 @pytest.mark.parametrize(("ending", "code"), [("exit 0", 125), ("exit 3", 3)])
 def test_a_full_stdout_is_no_success_and_a_workers_own_code_wins(local, where, ending, code):
     with open("/dev/full", "w") as full:
@@ -238,7 +238,7 @@ def test_a_full_event_log_only_warns(local):
     assert "cannot write to /dev/full" in local.run(IDISTRUN, "--events", "/dev/full", "true").err
 
 
-@WITH_AND_WITHOUT_FRONT
+@REMOTE_AND_DIRECT
 def test_a_full_log_disk_ends_no_worker_and_is_no_success(cluster, where):
     (node,) = cluster.add_nodes("n1")
     job = f"{IDISTRUN} {where} --tee 1 --log-dir small --events events seq 100000"
@@ -265,7 +265,7 @@ def test_a_programs_arguments_reach_no_message_log_or_page(cluster):
     line = [program, "hidden-1", "--token", "hidden-2"]
     options = [IDISTRUN, "--verbose", "--events", "events", "--log-dir", "logs", "--tee", 3]
     waiting = node.start(*options, "--nnodes", 2, "--master-addr", "n1", *line)
-    running = node.start(*options, *FRONT.split(), *line)
+    running = node.start(*options, *REMOTE.split(), *line)
     waiting.wait_for("python_trainer ARGUMENTS")
     running.wait_for("ready")
     status = node.run(IDISTRUN, "--status", code=None)

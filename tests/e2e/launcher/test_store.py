@@ -7,7 +7,7 @@ import struct
 import pytest
 from harness import IDISTRUN
 from harness.jobs import UNTIL_GO, WORKERS, sh
-from harness.process import PATIENCE
+from harness.process import TIMEOUT
 
 VALIDATE = b"\x00\xce\xf7\x85\x3c"
 
@@ -21,7 +21,7 @@ def store(local):
     """A running job, and a function that connects to its store."""
     launcher = local.start(IDISTRUN, *sh(f"echo port $MASTER_PORT; {UNTIL_GO}"))
     port = int(launcher.wait_for(r"port (\d+)")[0])
-    yield launcher, lambda: socket.create_connection(("127.0.0.1", port), PATIENCE)
+    yield launcher, lambda: socket.create_connection(("127.0.0.1", port), TIMEOUT)
     local.write("go", "")
     launcher.wait()
 

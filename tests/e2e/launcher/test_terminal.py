@@ -31,7 +31,7 @@ def test_pdb_prompts_at_once_and_answers(local):
     assert terminal.wait().raw.count("done") == 2
 
 
-def test_a_front_passes_on_typed_lines_and_the_end_of_input(local):
+def test_a_remote_launcher_passes_on_typed_lines_and_the_end_of_input(local):
     terminal = Terminal(
         local,
         IDISTRUN,

@@ -14,26 +14,26 @@ at::Tensor tensor_at(const void* data, std::size_t bytes, at::ScalarType dtype =
 
 }  // namespace
 
-bool Bridge::reduces(c10::ScalarType dtype, Op op) {
+bool InterNodeTransport::reduces(c10::ScalarType dtype, Op op) {
   constexpr std::array dtypes = {at::kByte, at::kChar,     at::kInt,   at::kLong,
                                  at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
   return op != Op::Average && std::ranges::count(dtypes, dtype) == 1;
 }
 
-void Bridge::all_gather(const void* own, void* all, std::size_t bytes) const {
+void InterNodeTransport::all_gather(const void* own, void* all, std::size_t bytes) const {
   if (bytes == 0) return;
   at::Tensor input = tensor_at(own, bytes);
   at::Tensor output = tensor_at(all, bytes * gloo_->getSize());
   gloo_->_allgather_base(output, input, {.timeout = timeout})->wait();
 }
 
-void Bridge::all_reduce(void* data, std::size_t bytes, c10::ScalarType dtype, Op op) const {
+void InterNodeTransport::all_reduce(void* data, std::size_t bytes, c10::ScalarType dtype, Op op) const {
   if (bytes == 0) return;
   std::vector tensors{tensor_at(data, bytes, dtype)};
   gloo_->allreduce(tensors, {.reduceOp = to_c10d(op), .timeout = timeout})->wait();
 }
 
-void Bridge::broadcast(void* data, std::size_t bytes, int root) const {
+void InterNodeTransport::broadcast(void* data, std::size_t bytes, int root) const {
   if (bytes == 0) return;
   std::vector tensors{tensor_at(data, bytes)};
   gloo_->broadcast(tensors, {.rootRank = root, .timeout = timeout})->wait();
@@ -41,7 +41,7 @@ void Bridge::broadcast(void* data, std::size_t bytes, int root) const {
 
 // Each round doubles the stretch of members behind this one that it has heard of. Gloo's own collectives take a round
 // for each member.
-bool Bridge::agrees(std::uint64_t signature, bool so_far) const {
+bool InterNodeTransport::agrees(std::uint64_t signature, bool so_far) const {
   const int size = gloo_->getSize();
   // They own their memory, since a transfer that fails may outlive this call.
   std::vector told{at::empty({2}, at::kLong)};

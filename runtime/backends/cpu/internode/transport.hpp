@@ -15,9 +15,9 @@ class Backend;
 
 namespace idist::detail::shm {
 
-class Bridge {
+class InterNodeTransport {
  public:
-  Bridge(std::shared_ptr<c10d::Backend> gloo, std::chrono::milliseconds limit)
+  InterNodeTransport(std::shared_ptr<c10d::Backend> gloo, std::chrono::milliseconds limit)
       : timeout(limit), gloo_(std::move(gloo)) {}
 
   // Whether Gloo has this reduction in every version of LibTorch.

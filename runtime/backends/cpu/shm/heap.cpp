@@ -39,7 +39,7 @@ std::byte* Heap::allocate(std::size_t bytes) {
   require_could_fit(bytes);
   bytes = round_up(std::max<std::size_t>(bytes, 1), ::getpagesize());
   const std::lock_guard lock(mutex_);
-  const Place place = take_room(bytes);
+  const HeapRegion place = take_room(bytes);
   try {
     Mapping mapping = map(file_, place, bytes);
     use_huge_pages(mapping);
@@ -56,14 +56,14 @@ void Heap::release(void* address) {
   const std::lock_guard lock(mutex_);
   const auto block = blocks_.extract(static_cast<std::byte*>(address));
   if (!block) return;
-  const Place place = block.mapped().place;
+  const HeapRegion place = block.mapped().place;
   const std::size_t bytes = block.mapped().mapping.get_deleter().bytes;
   ::fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(place),
               static_cast<off_t>(bytes));
   return_room(place, bytes);
 }
 
-Place Heap::place_of(const void* address) const {
+HeapRegion Heap::place_of(const void* address) const {
   const auto* first = static_cast<const std::byte*>(address);
   const std::lock_guard lock(mutex_);
   const auto after = blocks_.upper_bound(first);
@@ -73,7 +73,7 @@ Place Heap::place_of(const void* address) const {
   return offset < block.mapping.get_deleter().bytes ? block.place + offset : nowhere;
 }
 
-Place Heap::take_room(std::size_t bytes) {
+HeapRegion Heap::take_room(std::size_t bytes) {
   const auto gap = std::ranges::find_if(gaps_, [&](const auto& one) { return one.second >= bytes; });
   if (gap == gaps_.end()) {
     grow(file_, size_ + bytes);
@@ -85,7 +85,7 @@ Place Heap::take_room(std::size_t bytes) {
   return place;
 }
 
-void Heap::return_room(Place place, std::size_t bytes) {
+void Heap::return_room(HeapRegion place, std::size_t bytes) {
   if (const auto next = gaps_.extract(place + bytes)) bytes += next.mapped();
   const auto gap = gaps_.emplace(place, bytes).first;
   if (gap == gaps_.begin()) return;
@@ -107,7 +107,7 @@ std::shared_ptr<PeerHeap> PeerHeap::open(Descriptor file) {
   return heap;
 }
 
-std::byte* PeerHeap::at(Place place, std::size_t bytes) {
+std::byte* PeerHeap::at(HeapRegion place, std::size_t bytes) {
   const std::lock_guard lock(mutex_);
   if (views_.empty() || views_.back().get_deleter().bytes < place + bytes) {
     views_.push_back(map(file_, 0, std::bit_ceil(place + bytes)));

@@ -11,8 +11,8 @@
 
 namespace idist::detail::shm {
 
-using Place = std::uint64_t;
-inline constexpr Place nowhere = ~Place{0};
+using HeapRegion = std::uint64_t;
+inline constexpr HeapRegion nowhere = ~HeapRegion{0};
 
 // Safe from any thread.
 class Heap {
@@ -25,21 +25,21 @@ class Heap {
   std::byte* allocate(std::size_t bytes);
   // Ignores what an ancestor allocated.
   void release(void* address);
-  Place place_of(const void* address) const;
+  HeapRegion place_of(const void* address) const;
 
  private:
   struct Block {
-    Place place;
+    HeapRegion place;
     Mapping mapping;
   };
 
-  Place take_room(std::size_t bytes);
-  void return_room(Place place, std::size_t bytes);
+  HeapRegion take_room(std::size_t bytes);
+  void return_room(HeapRegion place, std::size_t bytes);
 
   Descriptor file_ = make_memory_file("idist-tensors");
   mutable std::mutex mutex_;
   std::map<const std::byte*, Block> blocks_;
-  std::map<Place, std::size_t> gaps_;
+  std::map<HeapRegion, std::size_t> gaps_;
   std::size_t size_ = 0;
 };
 
@@ -51,7 +51,7 @@ class PeerHeap {
   explicit PeerHeap(Descriptor file) : file_(std::move(file)) {}
 
   // The address stays valid for as long as this object.
-  std::byte* at(Place place, std::size_t bytes);
+  std::byte* at(HeapRegion place, std::size_t bytes);
 
  private:
   Descriptor file_;

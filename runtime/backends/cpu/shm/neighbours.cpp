@@ -58,7 +58,7 @@ class Introduction {
       node = leaders[own_] == own_ ? lead() : follow();
       return node->size();
     });
-    node->board().choose_pace();
+    node->segment().choose_pace();
     return {std::move(leaders), std::move(node)};
   }
 
@@ -122,10 +122,10 @@ class Introduction {
 
   // Every member has called by now.
   std::unique_ptr<Node> lead() {
-    if (members_.size() > Board::max_members) {
-      throw Error("a node has more than " + std::to_string(Board::max_members) + " members of one group");
+    if (members_.size() > ShmSegment::max_members) {
+      throw Error("a node has more than " + std::to_string(ShmSegment::max_members) + " members of one group");
     }
-    Descriptor board = Board::make_file(static_cast<int>(members_.size()));
+    Descriptor segment = ShmSegment::make_file(static_cast<int>(members_.size()));
     std::map<int, Descriptor> heaps;
     lines_.clear();
     while (lines_.size() + 1 < members_.size()) {
@@ -141,24 +141,24 @@ class Introduction {
         pass(line, file, member);
         take(line);
       };
-      hand(board, own_);
+      hand(segment, own_);
       hand(Heap::of_this_process().file(), own_);
       for (const auto& [member, heap] : heaps) hand(heap, member);
     }
-    return settle(std::move(board), std::move(heaps));
+    return settle(std::move(segment), std::move(heaps));
   }
 
   std::unique_ptr<Node> follow() {
     const Descriptor& line = lines_.front();
     const auto answer = [&] { pass(line, Heap::of_this_process().file(), own_); };
     answer();
-    Descriptor board = take(line).second;
+    Descriptor segment = take(line).second;
     std::map<int, Descriptor> heaps;
     for (answer(); heaps.size() < members_.size(); answer()) heaps.insert(take(line));
-    return settle(std::move(board), std::move(heaps));
+    return settle(std::move(segment), std::move(heaps));
   }
 
-  std::unique_ptr<Node> settle(Descriptor board, std::map<int, Descriptor> heaps) const {
+  std::unique_ptr<Node> settle(Descriptor segment, std::map<int, Descriptor> heaps) const {
     std::vector<int> ranks;
     std::vector<std::shared_ptr<PeerHeap>> peers;
     for (const int member : members_) {
@@ -166,7 +166,7 @@ class Introduction {
       peers.push_back(member == own_ ? nullptr : PeerHeap::open(std::move(heaps.at(member))));
     }
     const auto position = static_cast<int>(std::ranges::find(members_, own_) - members_.begin());
-    return std::make_unique<Node>(Board(std::move(board), std::move(ranks), position), std::move(peers));
+    return std::make_unique<Node>(ShmSegment(std::move(segment), std::move(ranks), position), std::move(peers));
   }
 
   const std::vector<int>& ranks_;

@@ -50,13 +50,13 @@ void copy_one_way(std::byte* to, const std::byte* from, std::size_t bytes) {
 
 // The processor's own prefetching gets up to speed only after a message of this size has ended.
 void prefetch_if_small(const std::byte* message, std::size_t bytes) {
-  for (std::size_t offset = 0; bytes <= small_bytes && offset < bytes; offset += Board::line_bytes) {
+  for (std::size_t offset = 0; bytes <= small_bytes && offset < bytes; offset += ShmSegment::line_bytes) {
     __builtin_prefetch(message + offset);
   }
 }
 
 std::size_t share_of(std::size_t bytes, std::size_t shares) {
-  return round_up((bytes + shares - 1) / shares, Board::line_bytes);
+  return round_up((bytes + shares - 1) / shares, ShmSegment::line_bytes);
 }
 
 // If not, a member's result would overwrite input that the others are still reading.
@@ -67,15 +67,15 @@ bool is_apart_or_in_place(const std::byte* whole, const std::byte* share, std::s
 
 }  // namespace
 
-Node::Node(Board board, std::vector<std::shared_ptr<PeerHeap>> heaps)
-    : board_(std::move(board)),
+Node::Node(ShmSegment segment, std::vector<std::shared_ptr<PeerHeap>> heaps)
+    : segment_(std::move(segment)),
       heap_(Heap::of_this_process()),
       heaps_(std::move(heaps)),
       shared_(heaps_.size()),
       sources_(heaps_.size()) {}
 
 // Others reading a tensor where it lies cost a step at the end, which a small copy beats.
-Place Node::place_of(const std::byte* data, std::size_t bytes) const {
+HeapRegion Node::place_of(const std::byte* data, std::size_t bytes) const {
   return data && bytes * size() > small_bytes ? heap_.place_of(data) : nowhere;
 }
 
@@ -83,7 +83,7 @@ Place Node::place_of(const std::byte* data, std::size_t bytes) const {
 int Node::locate_shared(std::size_t bytes) {
   int found = 0;
   for (int member = 0; member < size(); ++member) {
-    const Place place = member == own() ? nowhere : board_.place_told_by(member);
+    const HeapRegion place = member == own() ? nowhere : segment_.place_told_by(member);
     shared_[member] = place == nowhere ? nullptr : heaps_[member]->at(place, bytes);
     found += place == nowhere ? 0 : 1;
   }
@@ -92,9 +92,9 @@ int Node::locate_shared(std::size_t bytes) {
 
 // Calls `take` for each piece of this member's row, with sources_ at that piece of every member that has data.
 template <class Take>
-bool Node::stream(const Errand& errand, Rows rows, const Take& take) {
-  const Place place = rows.place;
-  const std::size_t piece = std::min({rows.bytes, rows.count == 1 ? Board::notice_bytes : board_.cell_bytes(),
+bool Node::stream(const OpContext& context, Rows rows, const Take& take) {
+  const HeapRegion place = rows.place;
+  const std::size_t piece = std::min({rows.bytes, rows.count == 1 ? ShmSegment::notice_bytes : segment_.cell_bytes(),
                                       std::max(least_piece_bytes, share_of(rows.bytes, pieces_wanted))});
   const std::size_t row = rows.count == 1 ? 0 : own();
   const auto copy = rows.is_one_way && rows.bytes >= least_bytes_past_cache ? copy_one_way : copy_bytes;
@@ -104,36 +104,36 @@ bool Node::stream(const Errand& errand, Rows rows, const Take& take) {
     const Extent part(done, piece, rows.bytes);
     for (int other = 0; rows.data && place == nowhere && other < rows.count; ++other) {
       if (rows.count > 1 && other == own()) continue;
-      std::byte* message = rows.count == 1 ? board_.own_notice(piece) : board_.cell_with(other);
+      std::byte* message = rows.count == 1 ? segment_.own_notice(piece) : segment_.cell_with(other);
       copy(message, rows.data + other * rows.bytes + done, part.size);
     }
-    if (!step(errand, place)) return false;
+    if (!step(context, place)) return false;
     if (done == 0) any_is_shared |= locate_shared(rows.bytes * rows.count) > 0;
     for (int member = 0; member < size(); ++member) {
       const std::byte* whole = member == own() ? rows.data : shared_[member];
       sources_[member] = whole             ? whole + row * rows.bytes + done
-                         : rows.count == 1 ? board_.notice_of(member, piece)
-                                           : board_.cell_with(member);
+                         : rows.count == 1 ? segment_.notice_of(member, piece)
+                                           : segment_.cell_with(member);
     }
     take(part);
     done += piece;
   } while (done < rows.bytes);
-  return !any_is_shared || step(errand);
+  return !any_is_shared || step(context);
 }
 
-bool Node::broadcast(const Errand& errand, std::byte* data, std::size_t bytes, int root) {
+bool Node::broadcast(const OpContext& context, std::byte* data, std::size_t bytes, int root) {
   const std::byte* offered = own() == root ? data : nullptr;
-  return stream(errand, {offered, bytes, 1, place_of(offered, bytes), /*is_one_way=*/true}, [&](Extent part) {
+  return stream(context, {offered, bytes, 1, place_of(offered, bytes), /*is_one_way=*/true}, [&](Extent part) {
     if (own() == root) return;
     prefetch_if_small(sources_[root], part.size);
     copy_bytes(data + part.offset, sources_[root], part.size);
   });
 }
 
-bool Node::all_gather(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes) {
+bool Node::all_gather(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes) {
   const bool is_kept = is_apart_or_in_place(output, input, bytes, size(), own());
   const Rows rows{input, bytes, 1, is_kept ? place_of(input, bytes) : nowhere, /*is_one_way=*/size() > 2};
-  return stream(errand, rows, [&](Extent part) {
+  return stream(context, rows, [&](Extent part) {
     for (int turn = 0; turn < size(); ++turn) {
       const int member = (own() + turn) % size();
       copy_bytes(output + member * bytes + part.offset, sources_[member], part.size);
@@ -141,25 +141,25 @@ bool Node::all_gather(const Errand& errand, const std::byte* input, std::byte* o
   });
 }
 
-bool Node::reduce_scatter(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes,
+bool Node::reduce_scatter(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
                           Arithmetic how) {
   const bool is_kept = is_apart_or_in_place(input, output, bytes, size(), own());
-  return stream(errand, {input, bytes, size(), is_kept ? place_of(input, bytes) : nowhere},
+  return stream(context, {input, bytes, size(), is_kept ? place_of(input, bytes) : nowhere},
                 [&](Extent part) { how.kernel(sources_, std::array{output + part.offset}, part.size, how.divisor); });
 }
 
-bool Node::all_reduce(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes,
+bool Node::all_reduce(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
                       Arithmetic how) {
-  if (bytes * size() <= small_bytes) return reduce_everywhere(errand, input, output, bytes, how);
-  return reduce_by_slices(errand, input, output, bytes, how, input == output ? place_of(input, bytes) : nowhere);
+  if (bytes * size() <= small_bytes) return reduce_everywhere(context, input, output, bytes, how);
+  return reduce_by_slices(context, input, output, bytes, how, input == output ? place_of(input, bytes) : nowhere);
 }
 
-bool Node::reduce_everywhere(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes,
+bool Node::reduce_everywhere(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
                              Arithmetic how) {
-  copy_bytes(board_.own_notice(bytes), input, bytes);
-  if (!step(errand)) return false;
+  copy_bytes(segment_.own_notice(bytes), input, bytes);
+  if (!step(context)) return false;
   for (int member = 0; member < size(); ++member) {
-    sources_[member] = member == own() ? input : board_.notice_of(member, bytes);
+    sources_[member] = member == own() ? input : segment_.notice_of(member, bytes);
     if (member != own()) prefetch_if_small(sources_[member], bytes);
   }
   if (output) how.kernel(sources_, std::array{output}, bytes, how.divisor);
@@ -168,41 +168,41 @@ bool Node::reduce_everywhere(const Errand& errand, const std::byte* input, std::
 
 // The tensor is cut into chunks, and each chunk into a slice for each member, who gets the others' parts of it in one
 // step and returns the result in the next.
-bool Node::reduce_by_slices(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes,
-                            Arithmetic how, Place place) {
-  const std::size_t piece = std::min(board_.cell_bytes(), share_of(bytes, size()));
+bool Node::reduce_by_slices(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
+                            Arithmetic how, HeapRegion place) {
+  const std::size_t piece = std::min(segment_.cell_bytes(), share_of(bytes, size()));
   for (std::size_t start = 0; start < bytes; start += piece * size()) {
     const auto slice = [&](int member) { return Extent(start + member * piece, piece, bytes); };
     for (int member = 0; place == nowhere && member < size(); ++member) {
-      if (member != own()) copy_bytes(board_.cell_with(member), input + slice(member).offset, slice(member).size);
+      if (member != own()) copy_bytes(segment_.cell_with(member), input + slice(member).offset, slice(member).size);
     }
-    if (!step(errand, place)) return false;
+    if (!step(context, place)) return false;
     const int shared = start == 0 ? locate_shared(bytes) + (place == nowhere ? 0 : 1) : 0;
-    if (shared == size()) return reduce_in_heaps(errand, output, bytes, how);
+    if (shared == size()) return reduce_in_heaps(context, output, bytes, how);
     // Those that are shared have sent nothing, in the hope that all are.
-    if (shared > 0) return reduce_by_slices(errand, input, output, bytes, how, nowhere);
+    if (shared > 0) return reduce_by_slices(context, input, output, bytes, how, nowhere);
 
     const Extent part = slice(own());
-    for (int member = 0; member < size(); ++member) sources_[member] = shared_[member] = board_.cell_with(member);
+    for (int member = 0; member < size(); ++member) sources_[member] = shared_[member] = segment_.cell_with(member);
     sources_[own()] = input + part.offset;
     if (output) shared_[own()] = output + part.offset;
     how.kernel(sources_, shared_, part.size, how.divisor);
-    step(errand);
+    step(context);
     for (int member = 0; output && member < size(); ++member) {
-      if (member != own()) copy_bytes(output + slice(member).offset, board_.cell_with(member), slice(member).size);
+      if (member != own()) copy_bytes(output + slice(member).offset, segment_.cell_with(member), slice(member).size);
     }
   }
   return true;
 }
 
 // With every tensor in a heap, nothing is copied: each member reduces its slice of them all, into them all.
-bool Node::reduce_in_heaps(const Errand& errand, std::byte* data, std::size_t bytes, Arithmetic how) {
+bool Node::reduce_in_heaps(const OpContext& context, std::byte* data, std::size_t bytes, Arithmetic how) {
   const std::size_t share = share_of(bytes, size());
   const Extent part(own() * share, share, bytes);
   shared_[own()] = data;
   for (int member = 0; member < size(); ++member) sources_[member] = shared_[member] += part.offset;
   how.kernel(sources_, shared_, part.size, how.divisor);
-  return step(errand);
+  return step(context);
 }
 
 }  // namespace idist::detail::shm

@@ -16,28 +16,29 @@ struct Arithmetic {
 };
 
 // What all steps of one collective have in common.
-struct Errand {
+struct OpContext {
   std::uint64_t signature;
-  Patience patience;
+  WaitPolicy wait_policy;
 };
 
 class Node {
  public:
   // `heaps` has an entry for each member; this one's own is null.
-  Node(Board board, std::vector<std::shared_ptr<PeerHeap>> heaps);
+  Node(ShmSegment segment, std::vector<std::shared_ptr<PeerHeap>> heaps);
 
-  Board& board() { return board_; }
-  int size() const { return board_.size(); }
-  int own() const { return board_.own(); }
+  ShmSegment& segment() { return segment_; }
+  int size() const { return segment_.size(); }
+  int own() const { return segment_.own(); }
 
-  bool barrier(const Errand& errand) { return step(errand); }
+  bool barrier(const OpContext& context) { return step(context); }
   // `output` is `input`, other memory, or null for a member that does not want the result.
-  bool all_reduce(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes, Arithmetic how);
+  bool all_reduce(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
+                  Arithmetic how);
   // `bytes` is the size of one member's share.
-  bool reduce_scatter(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes,
+  bool reduce_scatter(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
                       Arithmetic how);
-  bool all_gather(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes);
-  bool broadcast(const Errand& errand, std::byte* data, std::size_t bytes, int root);
+  bool all_gather(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes);
+  bool broadcast(const OpContext& context, std::byte* data, std::size_t bytes, int root);
 
  private:
   // What a member offers: `count` rows of `bytes` each. Every member reads the only one, or that of its own number.
@@ -45,25 +46,25 @@ class Node {
     const std::byte* data;
     std::size_t bytes;
     int count;
-    Place place;              // Where the others may read them, if they need not be copied.
+    HeapRegion place;         // Where the others may read them, if they need not be copied.
     bool is_one_way = false;  // No reader writes back where it has read.
   };
 
-  bool step(const Errand& errand, Place place = nowhere) {
-    return board_.step(errand.signature, place, errand.patience);
+  bool step(const OpContext& context, HeapRegion place = nowhere) {
+    return segment_.step(context.signature, place, context.wait_policy);
   }
-  Place place_of(const std::byte* data, std::size_t bytes) const;
+  HeapRegion place_of(const std::byte* data, std::size_t bytes) const;
   int locate_shared(std::size_t bytes);
 
   template <class Take>
-  bool stream(const Errand& errand, Rows rows, const Take& take);
-  bool reduce_everywhere(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes,
+  bool stream(const OpContext& context, Rows rows, const Take& take);
+  bool reduce_everywhere(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
                          Arithmetic how);
-  bool reduce_by_slices(const Errand& errand, const std::byte* input, std::byte* output, std::size_t bytes,
-                        Arithmetic how, Place place);
-  bool reduce_in_heaps(const Errand& errand, std::byte* data, std::size_t bytes, Arithmetic how);
+  bool reduce_by_slices(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
+                        Arithmetic how, HeapRegion place);
+  bool reduce_in_heaps(const OpContext& context, std::byte* data, std::size_t bytes, Arithmetic how);
 
-  Board board_;
+  ShmSegment segment_;
   Heap& heap_;
   std::vector<std::shared_ptr<PeerHeap>> heaps_;
   // One entry for each member. They are kept only so that a call allocates nothing.

@@ -16,7 +16,7 @@
 namespace idist::detail::shm {
 
 // The file is zeros at first, which is the starting state of all that is in it.
-struct Board::Commons {
+struct ShmSegment::Commons {
   enum Health : std::uint32_t { sound, failing, failed };
 
   // A futex. Odd while somebody sleeps on it, or is about to.
@@ -39,11 +39,11 @@ constexpr auto check_interval = 20ms;
 
 // Long enough to make a step's cost small, and all of a member's together short enough to stay in its cache.
 std::size_t cell_bytes_for(int members) {
-  return std::min(Board::notice_bytes, std::bit_floor((512UL << 10) / members));
+  return std::min(ShmSegment::notice_bytes, std::bit_floor((512UL << 10) / members));
 }
 
 std::size_t message_bytes_for(int members) {
-  return members * (2 * Board::notice_bytes + members * cell_bytes_for(members));
+  return members * (2 * ShmSegment::notice_bytes + members * cell_bytes_for(members));
 }
 
 void relax() {
@@ -65,13 +65,13 @@ bool is_gone(const Descriptor& file, int member) {
 
 }  // namespace
 
-Descriptor Board::make_file(int members) {
+Descriptor ShmSegment::make_file(int members) {
   Descriptor file = make_memory_file("idist-group");
   grow(file, sizeof(Commons) + message_bytes_for(members));
   return file;
 }
 
-Board::Board(Descriptor file, std::vector<int> ranks, int own)
+ShmSegment::ShmSegment(Descriptor file, std::vector<int> ranks, int own)
     : file_(std::move(file)),
       ranks_(std::move(ranks)),
       size_(static_cast<int>(ranks_.size())),
@@ -86,9 +86,9 @@ Board::Board(Descriptor file, std::vector<int> ranks, int own)
   if (struct flock lock = life_of(own_); ::fcntl(file_.get(), F_SETLK, &lock) != 0) throw_errno("fcntl(F_SETLK)");
 }
 
-void Board::choose_pace() { may_spin_ = has_a_core_each(std::span(commons_->processors).first(size_)); }
+void ShmSegment::choose_pace() { may_spin_ = has_a_core_each(std::span(commons_->processors).first(size_)); }
 
-bool Board::step(std::uint64_t signature, Place place, const Patience& patience) {
+bool ShmSegment::step(std::uint64_t signature, HeapRegion place, const WaitPolicy& wait_policy) {
   // This also vouches for what was read since the last step: a member gives up before it frees its tensor.
   if (has_failed()) throw std::runtime_error(commons_->reason.data());
   Post& own = post(own_, ++step_);
@@ -96,8 +96,8 @@ bool Board::step(std::uint64_t signature, Place place, const Patience& patience)
   own.tells_place = place != nowhere;
   if (own.tells_place) std::memcpy(own.words.data(), &place, sizeof place);
   own.step.store(step_, std::memory_order_release);
-  if (patience.onlooker) patience.onlooker->sees_post();
-  if (int awaited = 0; !have_all_posted(awaited)) wait(awaited, patience);
+  if (wait_policy.observer) wait_policy.observer->sees_post();
+  if (int awaited = 0; !have_all_posted(awaited)) wait(awaited, wait_policy);
   // Pairs with the fence in sleep(): either the sleeper sees this member's post, or this member sees the bell set.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   if (commons_->bell.load(std::memory_order_relaxed) % 2 != 0) wake_sleepers();
@@ -112,18 +112,18 @@ bool Board::step(std::uint64_t signature, Place place, const Patience& patience)
   return all_agree;
 }
 
-Place Board::place_told_by(int member) const {
-  Place place = nowhere;
+HeapRegion ShmSegment::place_told_by(int member) const {
+  HeapRegion place = nowhere;
   if (const Post& told = post(member, step_); told.tells_place) std::memcpy(&place, told.words.data(), sizeof place);
   return place;
 }
 
-bool Board::have_all_posted(int& awaited) const {
+bool ShmSegment::have_all_posted(int& awaited) const {
   while (awaited < size_ && (awaited == own_ || has_posted(awaited))) ++awaited;
   return awaited == size_;
 }
 
-void Board::wait(int awaited, const Patience& patience) {
+void ShmSegment::wait(int awaited, const WaitPolicy& wait_policy) {
   const auto spin = [&] {
     for (int turn = 0; turn < 64; ++turn) {
       relax();
@@ -141,12 +141,12 @@ void Board::wait(int awaited, const Patience& patience) {
       if (have_all_posted(awaited)) return;
     }
   }
-  sleep(awaited, patience);
+  sleep(awaited, wait_policy);
 }
 
 // std::atomic::wait would not do: it wakes only threads of the same process.
-void Board::sleep(int awaited, const Patience& patience) {
-  if (patience.onlooker) patience.onlooker->sees_wait();
+void ShmSegment::sleep(int awaited, const WaitPolicy& wait_policy) {
+  if (wait_policy.observer) wait_policy.observer->sees_wait();
   const Clock::time_point began = Clock::now();
   Clock::time_point checked = began;
   while (true) {
@@ -158,14 +158,14 @@ void Board::sleep(int awaited, const Patience& patience) {
     if (had_failed) throw std::runtime_error(commons_->reason.data());
     if (const Clock::time_point now = Clock::now(); now - checked >= check_interval) {
       checked = now;
-      require_hope(std::chrono::floor<std::chrono::milliseconds>(now - began) >= patience.timeout, patience);
+      require_hope(std::chrono::floor<std::chrono::milliseconds>(now - began) >= wait_policy.timeout, wait_policy);
     }
     const timespec interval{.tv_nsec = std::chrono::nanoseconds(check_interval).count()};
     ::syscall(SYS_futex, &commons_->bell, FUTEX_WAIT, bell, &interval, nullptr, 0);
   }
 }
 
-void Board::require_hope(bool is_overdue, const Patience& patience) const {
+void ShmSegment::require_hope(bool is_overdue, const WaitPolicy& wait_policy) const {
   std::vector<int> gone;
   std::vector<int> late;
   for (int member = 0; member < size_; ++member) {
@@ -178,14 +178,14 @@ void Board::require_hope(bool is_overdue, const Patience& patience) const {
   if (late.empty()) return;
   if (!gone.empty()) throw std::runtime_error("shared memory lost " + describe_ranks(gone) + ", which ended or left");
   if (is_overdue) {
-    throw std::runtime_error("shared memory timed out after " + std::to_string(patience.timeout.count()) +
+    throw std::runtime_error("shared memory timed out after " + std::to_string(wait_policy.timeout.count()) +
                              " ms of waiting for " + describe_ranks(late));
   }
 }
 
-bool Board::has_failed() const { return commons_->health.load(std::memory_order_acquire) == Commons::failed; }
+bool ShmSegment::has_failed() const { return commons_->health.load(std::memory_order_acquire) == Commons::failed; }
 
-void Board::wake_sleepers() {
+void ShmSegment::wake_sleepers() {
   std::uint32_t bell = commons_->bell.load();
   // Whoever clears the bit makes the call, for all.
   if (bell % 2 != 0 && commons_->bell.compare_exchange_strong(bell, bell + 1)) {
@@ -193,7 +193,7 @@ void Board::wake_sleepers() {
   }
 }
 
-void Board::give_up(const std::string& reason) {
+void ShmSegment::give_up(const std::string& reason) {
   if (auto sound = Commons::sound; !commons_->health.compare_exchange_strong(sound, Commons::failing)) return;
   const std::string text = "shared memory was given up by rank " + std::to_string(ranks_[own_]) + ": " + reason;
   text.copy(commons_->reason.data(), commons_->reason.size() - 1);

@@ -18,7 +18,7 @@
 
 namespace idist::detail::shm {
 
-class Onlooker {
+class WaitObserver {
  public:
   // The member has posted. What it does now delays nobody, and is mostly over before the others' posts arrive.
   virtual void sees_post() = 0;
@@ -26,25 +26,25 @@ class Onlooker {
   virtual void sees_wait() = 0;
 
  protected:
-  ~Onlooker() = default;
+  ~WaitObserver() = default;
 };
 
-struct Patience {
+struct WaitPolicy {
   std::chrono::milliseconds timeout{};
-  Onlooker* onlooker = nullptr;
+  WaitObserver* observer = nullptr;
 };
 
-class Board {
+class ShmSegment {
  public:
   static constexpr std::size_t max_members = 1024;
   static constexpr std::size_t line_bytes = 64;
   static constexpr std::size_t notice_bytes = 64 << 10;
 
-  // Room for the board of that many members.
+  // Room for the segment of that many members.
   static Descriptor make_file(int members);
   // `ranks` name the members in messages. A member counts as alive until it destroys this, or ends.
-  Board(Descriptor file, std::vector<int> ranks, int own);
-  // Called once, when every member has its Board.
+  ShmSegment(Descriptor file, std::vector<int> ranks, int own);
+  // Called once, when every member has its ShmSegment.
   void choose_pace();
 
   int size() const { return size_; }
@@ -56,11 +56,11 @@ class Board {
   // A short notice travels in the cache line of its post, so writer and readers must name the same length.
   std::byte* own_notice(std::size_t bytes) const { return notice(own_, step_ + 1, bytes); }
   const std::byte* notice_of(int member, std::size_t bytes) const { return notice(member, step_, bytes); }
-  Place place_told_by(int member) const;
+  HeapRegion place_told_by(int member) const;
 
   // Returns whether all gave the same signature. Throws std::runtime_error if one has died, given up, or is too late.
   // A step tells a place, or has a short notice.
-  bool step(std::uint64_t signature, Place place, const Patience& patience);
+  bool step(std::uint64_t signature, HeapRegion place, const WaitPolicy& wait_policy);
   // Fails every member's present or next step. Safe from any thread; the first reason stays.
   void give_up(const std::string& reason);
 
@@ -86,9 +86,9 @@ class Board {
   bool has_posted(int member) const { return post(member, step_).step.load(std::memory_order_acquire) == step_; }
   // Moves `awaited` past the members that have posted, and returns whether that is all of them.
   bool have_all_posted(int& awaited) const;
-  void wait(int awaited, const Patience& patience);
-  void sleep(int awaited, const Patience& patience);
-  void require_hope(bool is_overdue, const Patience& patience) const;
+  void wait(int awaited, const WaitPolicy& wait_policy);
+  void sleep(int awaited, const WaitPolicy& wait_policy);
+  void require_hope(bool is_overdue, const WaitPolicy& wait_policy) const;
   bool has_failed() const;
   void wake_sleepers();
 

@@ -2,7 +2,7 @@
 counters and flight recorder, which also see DDP's collectives, and the stacks. It imports nothing that torch does not.
 
 The agent sends a byte for each question. An answer is one line: the number of bytes read so far, a number that changes
-with every call, 1 if the rank waits, and a Testimony (launcher/diagnosis/rank_state.hpp) in JSON.
+with every call, 1 if the rank waits, and a SelfReport (launcher/diagnosis/rank_state.hpp) in JSON.
 """
 
 from __future__ import annotations
@@ -158,7 +158,7 @@ def wait_by_stack(call: Frame, groups: list[Group]) -> Record:
     return {"operation": operation, "group": group.id}
 
 
-class Witness:
+class Inspector:
     def __init__(self) -> None:
         self.collectives = 0
         self.read_at: int | None = None
@@ -183,7 +183,7 @@ class Witness:
         waits = (group.wait_in(entry) for group, entry in self.pending if not call or (own and own.key == group.key))
         return next(filter(None, waits), wait_by_stack(call, groups) if call else {})
 
-    def testify(self, in_detail: bool) -> str:
+    def report(self, in_detail: bool) -> str:
         stacks = read_stacks()
         frames = next(filter(blocking_call, stacks), next(filter(None, stacks), []))
         call = blocking_call(frames)
@@ -231,16 +231,16 @@ class Witness:
 
 
 def serve(line: Any) -> None:
-    witness, heard, questions = Witness(), 0, b""
+    inspector, heard, questions = Inspector(), 0, b""
     while True:
         heard += len(questions)
         with line.calling_torch:
             try:
-                testimony = witness.testify(IN_DETAIL in questions)
+                self_report = inspector.report(IN_DETAIL in questions)
             except Exception:
                 # The script has changed its groups meanwhile, or this PyTorch keeps them in another way.
-                testimony = "0 0 {}"
-        answer = f"{heard} {testimony}\n".encode(errors="replace")
+                self_report = "0 0 {}"
+        answer = f"{heard} {self_report}\n".encode(errors="replace")
         while answer and line.is_ours():
             answer = answer[line.write(line.descriptor, answer) :]
         if not line.is_ours() or not (questions := line.read(line.descriptor, 4096)):

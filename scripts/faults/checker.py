@@ -44,7 +44,7 @@ class Generation:
         return next(worker for worker in self.workers.values() if worker.host == host)
 
 
-class Witness:
+class Checker:
     def __init__(self, folder: Path) -> None:
         self.generations: dict[int, Generation] = {}
         self.saved = 0

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from chaos_witness import BrokenPromiseError, Witness, require
+from checker import BrokenPromiseError, Checker, require
 from harness import BIN, IDISTRUN, Cluster
 from harness.jobs import agent_of
-from harness.process import PATIENCE
+from harness.process import TIMEOUT
 
 HOSTS = ["n1", "n2", "n3", "n4"]
 BATCH_SIZE = 480  # which three and four ranks divide
@@ -31,7 +31,7 @@ WORKER = 'echo "starting generation $IDIST_GENERATION" >&2; exec "$@" --epochs "
 class Job:
     def __init__(self, cluster: Any, data: Path, hang_timeout: str | None) -> None:
         self.folder: Path = cluster.folder
-        self.witness = Witness(self.folder)
+        self.checker = Checker(self.folder)
         self.nodes = dict(zip(HOSTS, cluster.add_nodes(*HOSTS), strict=True))
         self.launchers: dict[str, Any] = {}
         self.detects_hangs = hang_timeout is not None
@@ -52,9 +52,9 @@ class Job:
             self.launchers[host] = self.nodes[host].start(*command, stdout=log, stderr=log, env={"OMP_NUM_THREADS": 1})
 
     def watch_until(self, condition: Callable[[], bool], what: str, ends: bool = False) -> None:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while True:
-            self.witness.look()
+            self.checker.look()
             for host, launcher in self.launchers.items():
                 require(launcher.code in (None, 0 if ends else None), f"{host}'s launcher returned {launcher.code}")
             if condition():
@@ -67,8 +67,8 @@ class Job:
         self.watch_until(lambda: time.monotonic() >= end, "the time has passed")
 
     def wait_for_training(self, nodes: int, after: int = -1) -> None:
-        witness = self.witness
-        self.watch_until(lambda: witness.number > after and witness.trains_on(nodes), f"{nodes} nodes train")
+        checker = self.checker
+        self.watch_until(lambda: checker.number > after and checker.trains_on(nodes), f"{nodes} nodes train")
 
 
 def send(number: signal.Signals, *pids: int) -> None:
@@ -82,8 +82,8 @@ class Fault:
     def __init__(self, job: Job, host: str) -> None:
         self._job = job
         self._host = host
-        self._generation = job.witness.number
-        self._worker = job.witness.latest.worker_on(host)
+        self._generation = job.checker.number
+        self._worker = job.checker.latest.worker_on(host)
         self._guardian: int = job.launchers[host].pid
         self._agent: int = agent_of(job.launchers[host])
 
@@ -164,20 +164,20 @@ def schedule(count: int, seed: int, kinds: list[str]) -> list[tuple[str, int]]:
 
 def inflict(job: Job, kind: str, victim: int) -> str:
     """Returns when all nodes train again, with a line that says what happened."""
-    witness = job.witness
-    coordinator, generation = witness.latest.coordinator, witness.number
+    checker = job.checker
+    coordinator, generation = checker.latest.coordinator, checker.number
     host = sorted(HOSTS, key=lambda host: host != coordinator)[victim]
     print(f"{kind} on {host}{' (coordinator)' if victim == 0 else ''}: ", end="", flush=True)
     getattr(Fault(job, host), kind)()
-    saved = witness.saved
-    job.watch_until(lambda: witness.trains_on(len(HOSTS)) and witness.saved > saved, "all nodes train again")
-    return f"generation {generation} to {witness.number}, step {witness.saved}"
+    saved = checker.saved
+    job.watch_until(lambda: checker.trains_on(len(HOSTS)) and checker.saved > saved, "all nodes train again")
+    return f"generation {generation} to {checker.number}, step {checker.saved}"
 
 
 def finish(job: Job) -> float:
     """The last fault, a killed worker, starts the generation that trains to the end. Returns the accuracy."""
-    job.set_epochs(job.witness.saved // STEPS_PER_EPOCH + 3)
-    send(signal.SIGKILL, job.witness.latest.workers[0].pid)
+    job.set_epochs(job.checker.saved // STEPS_PER_EPOCH + 3)
+    send(signal.SIGKILL, job.checker.latest.workers[0].pid)
     job.watch_until(lambda: all(each.code == 0 for each in job.launchers.values()), "the job has ended", ends=True)
     return float(json.loads((job.folder / "output/run.json").read_text())["result"]["accuracy"])
 
@@ -192,13 +192,13 @@ def run(cluster: Any, arguments: argparse.Namespace) -> None:
     taken: dict[str, list[tuple[float, int]]] = {}
     for index, (kind, victim) in enumerate(schedule(arguments.faults, arguments.seed, arguments.kinds), 1):
         print(f"{index:3}  ", end="")
-        start, generation = time.monotonic(), job.witness.number
+        start, generation = time.monotonic(), job.checker.number
         outcome = inflict(job, kind, victim)
-        taken.setdefault(kind, []).append((time.monotonic() - start, job.witness.number - generation))
+        taken.setdefault(kind, []).append((time.monotonic() - start, job.checker.number - generation))
         print(f"{outcome}, {taken[kind][-1][0]:.1f} s", flush=True)
     print(f"{arguments.faults:3}  kill_worker, and on to the end", flush=True)
     accuracy = finish(job)
-    resumed = job.witness.conclude()
+    resumed = job.checker.conclude()
     require(accuracy >= SOUND_ACCURACY, f"the accuracy is {accuracy}, below {SOUND_ACCURACY}")
     require(resumed > 0, "no generation resumed from a checkpoint")
     require(not (leaked := cluster.processes()), f"processes are left: {leaked}")
@@ -208,8 +208,8 @@ def run(cluster: Any, arguments: argparse.Namespace) -> None:
         seconds, generations = zip(*rows, strict=True)
         print(f"{kind:<16}{len(rows):6}{sum(generations):17}{statistics.median(seconds):10.1f}{max(seconds):11.1f}")
     print(
-        f"\npassed: faults={arguments.faults} generations={len(job.witness.generations)} resumed={resumed} "
-        f"restarts={job.witness.latest.restarts} steps={job.witness.saved} accuracy={accuracy:.4f} "
+        f"\npassed: faults={arguments.faults} generations={len(job.checker.generations)} resumed={resumed} "
+        f"restarts={job.checker.latest.restarts} steps={job.checker.saved} accuracy={accuracy:.4f} "
         f"seconds={time.monotonic() - began:.0f}"
     )
 
@@ -225,8 +225,8 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.faults < 1:
         parser.error("--faults must be 1 or more")
-    if obstacle := Cluster.obstacle():
-        parser.error(obstacle)
+    if why_unavailable := Cluster.why_unavailable():
+        parser.error(why_unavailable)
     folder = (arguments.folder or Path(tempfile.mkdtemp(prefix="idist-chaos-"))).resolve()
     try:
         folder.mkdir(parents=True, exist_ok=arguments.folder is None)
