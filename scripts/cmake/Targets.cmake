@@ -14,6 +14,7 @@ endif()
 
 # Private headers are included by their path from the project's root.
 function(idist_target name)
+  set_property(GLOBAL APPEND PROPERTY idist_targets ${name})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
                                          $<$<BOOL:${IDIST_WERROR}>:-Werror>)
