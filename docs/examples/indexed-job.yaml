@@ -1,4 +1,4 @@
-# Two pods of two workers each. docs/kubernetes.md explains it.
+# Two pods of two workers each. docs/guide/kubernetes.md explains it.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,4 @@
-# A Kubeflow TrainJob of three pods with two workers each. docs/kubernetes.md explains it.
+# A Kubeflow TrainJob of three pods with two workers each. docs/guide/kubernetes.md explains it.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob
 metadata:

@@ -1,4 +1,4 @@
-// --config: a TOML file whose keys are option names. docs/input-files.md describes it.
+// --config: a TOML file whose keys are option names. docs/reference/input-files.md describes it.
 #pragma once
 
 #include <string>

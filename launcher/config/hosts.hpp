@@ -14,7 +14,7 @@ inline constexpr int node_limit = 65536;
 inline constexpr int workers_per_node_limit = 4096;
 inline constexpr int job_worker_limit = 1 << 20;  // as in rendezvous/protocol/messages.hpp
 
-// The job is larger than docs/limits.md allows.
+// The job is larger than docs/reference/limits.md allows.
 struct LimitError : cli::UsageError {
   using UsageError::UsageError;
 };

@@ -1,4 +1,4 @@
-// Reads the files that people write by hand. docs/input-files.md describes them.
+// Reads the files that people write by hand. docs/reference/input-files.md describes them.
 #pragma once
 
 #include <string>

@@ -10,7 +10,7 @@ namespace idistrun::diagnosis {
 // A table with a line for each rank, and under it the rank that the others wait for most.
 std::string status_text(const Snapshot& job);
 
-// An object with `ranks` and `most_awaited`, as docs/hangs.md describes them.
+// An object with `ranks` and `most_awaited`, as docs/reference/hangs.md describes them.
 nlohmann::json status_json(const Snapshot& job);
 
 }  // namespace idistrun::diagnosis

@@ -1,4 +1,4 @@
-// What the launcher itself has to say: to people on stderr, and to programs in the event log (docs/output.md).
+// What the launcher itself has to say: to people on stderr, and to programs in the event log.
 // A launcher that has a remote launcher reports to that, in place of speaking to people.
 #pragma once
 

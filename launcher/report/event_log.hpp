@@ -1,4 +1,4 @@
-// Reads event logs (docs/output.md) piece by piece, and keeps only what each launcher did in each generation, so that a
+// Reads event logs piece by piece, and keeps only what each launcher did in each generation, so that a
 // log may be far larger than memory. Lines that cannot be used are counted, and never stop the reading.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The byte format of a connection between two launchers, without the socket. docs/architecture.md describes it.
+// The byte format of a connection between two launchers, without the socket. docs/internals/protocol.md describes it.
 // Each side sends a greeting of fixed size and then frames. With a secret, each frame carries a MAC over both sides'
 // nonces, its direction and its number, so a valid first frame proves that its sender knows the secret.
 #pragma once

@@ -1,1 +1,1 @@
-"""The benchmarks behind docs/performance.md. Run them through scripts/bench."""
+"""The benchmarks behind docs/reference/performance.md. Run them through scripts/bench."""

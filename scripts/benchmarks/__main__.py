@@ -1,4 +1,4 @@
-"""Runs idistrun, idist and their peers in turn, and writes the tables and plots of docs/performance.md."""
+"""Runs idistrun, idist and their peers in turn, and writes the tables and plots of docs/reference/performance.md."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -38,7 +38,7 @@ def main() -> None:
             if isinstance(result, Table):
                 print(f"{result.name}\n{result.markdown()}", flush=True)
             if not arguments.print:
-                result.write(ROOT / "docs" / "performance.md")
+                result.write(ROOT / "docs" / "reference" / "performance.md")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a benchmark yields, and how that goes into docs/performance.md."""
+"""What a benchmark yields, and how that goes into docs/reference/performance.md."""
 
 import math
 import re

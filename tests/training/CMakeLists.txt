@@ -3,7 +3,7 @@ idist_test_program(training_test main.cpp data_test.cpp gradients_test.cpp state
 target_link_libraries(training_test PRIVATE idist::training Catch2::Catch2)
 
 foreach(stage single distributed)
-  idist_test_program(tutorial_${stage} ${PROJECT_SOURCE_DIR}/docs/tutorial/${stage}.cpp)
+  idist_test_program(tutorial_${stage} ${PROJECT_SOURCE_DIR}/docs/examples/tutorial/${stage}.cpp)
   target_link_libraries(tutorial_${stage} PRIVATE idist::runtime idist::training)
 endforeach()
 

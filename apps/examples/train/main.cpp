@@ -1,4 +1,4 @@
-// Trains an image classifier: alone, under any launcher, or with workers of its own. See docs/train-example.md.
+// Trains an image classifier, alone or under any launcher. See docs/reference/train-example.md.
 #include <c10/util/Exception.h>
 #include <sysexits.h>
 

@@ -1,4 +1,4 @@
-// The shm backend: a c10d::Backend for CPU tensors. docs/shared-memory.md describes it.
+// The shm backend: a c10d::Backend for CPU tensors. docs/reference/shared-memory.md describes it.
 #pragma once
 
 #include <c10/util/intrusive_ptr.h>

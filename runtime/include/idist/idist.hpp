@@ -1,4 +1,4 @@
-// Context and communication for distributed LibTorch programs. The reference is docs/library.md.
+// Context and communication for distributed LibTorch programs. The reference is docs/reference/library.md.
 #pragma once
 
 #include <idist/collectives.hpp>

@@ -1,4 +1,4 @@
-// Data-parallel training on LibTorch. The reference is docs/training.md. Each header below also stands alone.
+// Data-parallel training on LibTorch. The reference is docs/reference/training.md. Each header below also stands alone.
 #pragma once
 
 #include <torch/torch.h>

@@ -121,7 +121,7 @@ def test_every_missing_library_is_named_with_its_package(local):
     nothing_else += [f"-DCMAKE_FIND_ROOT_PATH_MODE_{kind}=ONLY" for kind in ["INCLUDE", "LIBRARY", "PACKAGE"]]
     output = call("cmake", "-S", ROOT, "-B", local.folder / "build", "-GNinja", COMPILER, *nothing_else, succeeds=False)
     boost, *others = re.search(r"apt install (.*)", output)[1].split()
-    documented = " ".join(re.findall(r"apt install (.*)", (ROOT / "docs/install.md").read_text())).split()
+    documented = " ".join(re.findall(r"apt install (.*)", (ROOT / "docs/reference/building.md").read_text())).split()
     assert boost.startswith("libboost")
     assert set(others) == {name for name in documented if name.endswith("-dev") and "boost" not in name}
     assert "pip install torch" in output and "-DIDIST_BUILD_TESTS=OFF" in output

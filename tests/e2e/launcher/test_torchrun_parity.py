@@ -11,7 +11,7 @@ from harness.jobs import WORKERS, wait_all
 
 pytestmark = pytest.mark.torch
 
-# Each of these is in docs/from-torchrun.md.
+# Each of these is in docs/reference/torchrun.md.
 ADDED_VARIABLES = {
     "IDIST_GENERATION",
     "GLOO_SOCKET_IFNAME",

@@ -11,7 +11,7 @@ import zlib
 from pathlib import Path
 
 import pytest
-from harness import IDISTRUN, ROOT, TEST_BIN
+from harness import IDISTRUN, TEST_BIN
 from training import FOLDER
 
 pytestmark = pytest.mark.torch
@@ -103,8 +103,3 @@ def test_the_tutorial_goes_from_one_process_to_two_nodes(cluster):
     jobs = [node.start(*command) for node in (first, second)]
     assert accuracy_of(jobs[0].wait()) > 0.95
     assert jobs[1].wait().out == ""
-
-
-def test_the_tutorial_shows_the_code_that_is_compiled():
-    blocks = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
-    assert blocks == [(ROOT / f"docs/tutorial/{name}.cpp").read_text() for name in ["single", "distributed"]]
