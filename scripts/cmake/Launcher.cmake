@@ -1,8 +1,21 @@
 # The launcher's libraries are all header-only or static, so that the binary needs nothing but libc.
 
+if(idist_fetched)
+  # All of them, since this one include folder would hide the headers of those that the system has.
+  set(idist_includes ${idist_fetched}/include)
+  set(idist_archives mbedtls mbedx509 mbedcrypto yaml)
+  list(TRANSFORM idist_archives REPLACE ".+" "${idist_fetched}/lib/lib\\0.a")
+else()
+  # Only the headers of these targets, since some would also link a shared library.
+  set(idist_includes CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json spdlog::spdlog tomlplusplus::tomlplusplus)
+  list(TRANSFORM idist_includes REPLACE ".+" "$<TARGET_PROPERTY:\\0,INTERFACE_INCLUDE_DIRECTORIES>")
+  list(APPEND idist_includes ${BoostHeaders_INCLUDE_DIR} ${StaticMbedTLS_INCLUDE_DIR} ${StaticYAML_INCLUDE_DIR})
+  set(idist_archives ${StaticMbedTLS_LIBRARIES} ${StaticYAML_LIBRARY})
+endif()
+
 find_package(Threads REQUIRED)
 add_library(idist_launcher_dependencies INTERFACE)
-target_include_directories(idist_launcher_dependencies SYSTEM INTERFACE ${idist_launcher_includes})
+target_include_directories(idist_launcher_dependencies SYSTEM INTERFACE ${idist_includes})
 
 # With frame recycling, g++ mistakes the coroutines' allocator for a mismatched new and delete.
 target_compile_definitions(idist_launcher_dependencies INTERFACE FMT_HEADER_ONLY BOOST_ASIO_NO_DEPRECATED
@@ -12,5 +25,4 @@ if(IDIST_SANITIZE STREQUAL thread)
   # Asio's fences, which TSan cannot model, guard nothing that our threads share.
   target_compile_options(idist_launcher_dependencies INTERFACE -Wno-tsan)
 endif()
-target_link_libraries(idist_launcher_dependencies INTERFACE ${IDIST_MBEDTLS} ${IDIST_MBEDX509} ${IDIST_MBEDCRYPTO}
-                      ${IDIST_YAML} Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(idist_launcher_dependencies INTERFACE ${idist_archives} Threads::Threads ${CMAKE_DL_LIBS})

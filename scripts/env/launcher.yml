@@ -9,5 +9,6 @@ dependencies:
   - libboost-headers>=1.81
   - mbedtls=3.6
   - nlohmann_json>=3.11
+  - spdlog
   - tomlplusplus
   - yaml

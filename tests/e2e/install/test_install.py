@@ -76,7 +76,7 @@ def test_the_tarball_and_the_deb_hold_the_built_launcher(local, unpacked):
     for folder in [unpacked, local.folder / "usr"]:
         assert (folder / "bin/idistrun").read_bytes() == IDISTRUN.read_bytes()
         assert local.run(folder / "bin/idistrun", "echo", "ran", env=BARE).out == "ran\n"
-        assert len(list(folder.glob("share/doc/idistrun/licenses/*/*"))) >= 7
+        assert len(list(folder.glob("share/doc/idistrun/licenses/*/*"))) >= 8
     assert (local.folder / "usr/share/zsh/vendor-completions/_idistrun").exists()
 
 
