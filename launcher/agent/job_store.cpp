@@ -79,7 +79,7 @@ void JobStore::take(const Card& card) {
     gate_.note_forwarding({assignment_.store_address, assignment_.store_port}, {start.reached_address, card.port});
   }
 
-  const bool listens_everywhere = nodes.max_nodes > 1 || !net::names_loopback(nodes.host);
+  const bool listens_everywhere = nodes.max_nodes > 1 || !net::means_localhost(nodes.host);
   naming_ = std::make_shared<MasterName>(executor_, assignment_.store_address, listens_everywhere);
   naming_->choose(takes_stated ? std::vector<std::string>() : names_for(card),
                   std::bind_front(&JobStore::take_name, this));
@@ -91,7 +91,7 @@ std::vector<std::string> JobStore::names_for(const Card& card) const {
   const bool is_all_local = net::is_loopback(assignment_.store_address);
   std::vector<std::string> names;
   // Rank 0 may hand MASTER_ADDR to other machines, and no URL can hold a bare IPv6 address.
-  if (!stated.empty() && !config::is_ipv6(stated) && (is_all_local || !net::names_loopback(stated))) {
+  if (!stated.empty() && !config::is_ipv6(stated) && (is_all_local || !net::means_localhost(stated))) {
     names.push_back(cli::lower_case(stated));
   }
   if (config::is_ipv6(assignment_.store_address))

@@ -40,9 +40,9 @@ net::Secret own_key(const job::RendezvousSpec& nodes) {
     if (key->empty()) throw std::runtime_error(path + " is empty; remove it, and a new key is made");
     return *key;
   };
-  const auto is_local = [](const auto& endpoint) { return net::names_loopback(endpoint.first); };
+  const auto is_local = [](const auto& endpoint) { return net::means_localhost(endpoint.first); };
   const bool may_be_local =
-      nodes.max_nodes == 1 || (!nodes.registry && nodes.posted_job.empty() && net::names_loopback(nodes.host) &&
+      nodes.max_nodes == 1 || (!nodes.registry && nodes.posted_job.empty() && net::means_localhost(nodes.host) &&
                                std::ranges::all_of(nodes.more_endpoints, is_local));
   return {may_be_local ? net::Secret::Use::between_machines : net::Secret::Use::always, read,
           "\n    this node's is " + path + ". If it is the same user's job, copy that file to the other nodes, " +
@@ -70,7 +70,7 @@ std::string advice(const job::JobSpec& spec) {
     return "every node must reach " + net::join_host_port(host, spec.rendezvous.port) +
            "; --master-addr and --master-port choose another way";
   }
-  if (!net::names_loopback(host)) return "on the other nodes, run: " + spec.line_for_other_nodes;
+  if (!net::means_localhost(host)) return "on the other nodes, run: " + spec.line_for_other_nodes;
   return "for the other nodes, run: " + spec.line_for_other_nodes + "\n    " + host +
          " leads only to this machine; on other machines, give its name, " + spec.hostname + ", in its place";
 }

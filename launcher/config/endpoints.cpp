@@ -24,8 +24,6 @@ Endpoint parse_endpoint(const cli::Setting& setting, std::string_view text) {
   return endpoint;
 }
 
-bool means_localhost(const std::string& host) { return is_loopback(host) || host == "0.0.0.0" || host == "::"; }
-
 std::vector<std::string> endpoint_texts(const cli::Setting& setting) {
   std::vector<std::string> texts = cli::split(setting.value, ',');
   if (texts.empty() || texts.size() > endpoint_limit) {

@@ -25,9 +25,6 @@ std::string checked_host(const cli::Setting& setting, std::string_view text);
 Endpoint parse_endpoint(const cli::Setting& setting, std::string_view text);
 
 // At least one, and at most endpoint_limit.
-// Whether it leads to whichever machine reads it.
-bool means_localhost(const std::string& host);
-
 std::vector<std::string> endpoint_texts(const cli::Setting& setting);
 
 using Conf = std::map<std::string, cli::Setting>;

@@ -245,10 +245,6 @@ bool is_ipv6(const std::string& text) {
          (zone == std::string::npos || is_plain_name(std::string_view(text).substr(zone + 1)));
 }
 
-bool is_loopback(const std::string& host) {
-  return cli::lower_case(host) == "localhost" || host.starts_with("127.") || host == "::1";
-}
-
 bool is_host(const std::string& text) { return is_ipv6(text) || is_plain_name(text); }
 
 std::vector<Host> parse_hosts(const std::vector<cli::Setting>& lists) {

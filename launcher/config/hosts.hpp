@@ -30,8 +30,6 @@ struct Host {
 bool is_address(int family, const std::string& text);
 bool is_ipv6(const std::string& text);
 
-bool is_loopback(const std::string& host);
-
 // A name or an address, IPv6 without brackets.
 bool is_host(const std::string& text);
 

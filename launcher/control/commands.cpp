@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include "runtime/base/loopback.hpp"
 
 namespace idistrun::control {
 namespace {
@@ -176,7 +177,7 @@ std::vector<std::string> ways_to_node(const job::RemoteSpec::Node& listed, const
   std::vector<std::string> ways;
   const std::string& used = listed.is_local ? from.control_address : to.own_address;
   for (const std::string& way : {used, listed.host.name, to.hostname}) {
-    if (config::is_host(way) && !config::is_loopback(way) && std::ranges::count(ways, way) == 0) ways.push_back(way);
+    if (config::is_host(way) && !idist::is_loopback(way) && std::ranges::count(ways, way) == 0) ways.push_back(way);
   }
   // Nodes that share one machine need no other.
   if (from.hostname == to.hostname || ways.empty()) ways.emplace_back("127.0.0.1");

@@ -2,7 +2,9 @@
 
 #include <climits>
 
+#include <boost/endian/conversion.hpp>
 #include "launcher/cli/options.hpp"
+#include "runtime/base/bytes.hpp"
 
 namespace idistrun::control {
 namespace {
@@ -55,15 +57,13 @@ void read_entry(const std::string& tag, Fields& fields, job::LaunchRequest& requ
 }  // namespace
 
 std::string encode(const Frame& frame) {
-  std::string bytes(1, static_cast<char>(frame.kind));
-  for (int shift = 24; shift >= 0; shift -= 8) bytes += static_cast<char>(frame.payload.size() >> shift);
-  return bytes + frame.payload;
+  const auto size = boost::endian::native_to_big<std::uint32_t>(frame.payload.size());
+  return static_cast<char>(frame.kind) + idist::bytes_of(size) + frame.payload;
 }
 
 std::size_t frame_size(std::string_view bytes) {
   if (bytes.size() < frame_header_size) return frame_header_size;
-  std::size_t size = 0;
-  for (const char byte : bytes.substr(1, frame_header_size - 1)) size = size << 8 | static_cast<unsigned char>(byte);
+  const std::size_t size = boost::endian::big_to_native(idist::value_at<std::uint32_t>(&bytes[1]));
   if (size > control_frame_limit || std::string_view("HOSFIR").find(bytes[0]) == std::string_view::npos)
     throw BadFrame();
   return frame_header_size + size;

@@ -8,8 +8,10 @@
 #include <boost/crc.hpp>
 #include <filesystem>
 
+#include <boost/endian/conversion.hpp>
 #include "launcher/job/wrapper.hpp"
 #include "launcher/python_sources.inc"
+#include "runtime/base/bytes.hpp"
 #include "runtime/base/progress_page.hpp"
 
 namespace idistrun::hook {
@@ -17,11 +19,8 @@ namespace {
 
 constexpr const char* archive_name = "idistrun-hook";
 
-std::string little_endian(std::size_t value, int bytes) {
-  std::string text;
-  for (int i = 0; i < bytes; ++i) text += static_cast<char>(value >> (8 * i));
-  return text;
-}
+std::string u16(std::uint16_t value) { return idist::bytes_of(boost::endian::native_to_little(value)); }
+std::string u32(std::uint32_t value) { return idist::bytes_of(boost::endian::native_to_little(value)); }
 
 // Without compression, and with no field that zipimport does not need.
 std::string zip_archive(const PythonHook::Files& files) {
@@ -30,15 +29,15 @@ std::string zip_archive(const PythonHook::Files& files) {
   for (const auto& [name, content] : files) {
     boost::crc_32_type checksum;
     checksum.process_bytes(content.data(), content.size());
-    const std::string size = little_endian(content.size(), 4);
-    const std::string header = fmt::format("{}{}{}{}{}{}", zeros(10), little_endian(checksum.checksum(), 4), size, size,
-                                           little_endian(name.size(), 2), zeros(2));
-    directory += fmt::format("PK\1\2{}{}{}{}{}", zeros(2), header, zeros(10), little_endian(members.size(), 4), name);
+    const std::string size = u32(content.size());
+    const std::string header =
+        fmt::format("{}{}{}{}{}{}", zeros(10), u32(checksum.checksum()), size, size, u16(name.size()), zeros(2));
+    directory += fmt::format("PK\1\2{}{}{}{}{}", zeros(2), header, zeros(10), u32(members.size()), name);
     members += fmt::format("PK\3\4{}{}{}", header, name, content);
   }
-  const std::string count = little_endian(files.size(), 2);
-  return fmt::format("{}{}PK\5\6{}{}{}{}{}{}", members, directory, zeros(4), count, count,
-                     little_endian(directory.size(), 4), little_endian(members.size(), 4), zeros(2));
+  const std::string count = u16(files.size());
+  return fmt::format("{}{}PK\5\6{}{}{}{}{}{}", members, directory, zeros(4), count, count, u32(directory.size()),
+                     u32(members.size()), zeros(2));
 }
 
 // Without the hook of a launcher whose worker we are.

@@ -8,8 +8,8 @@
 
 #include "launcher/diagnosis/json_text.hpp"
 #include "launcher/inspect/status_client.hpp"
-#include "launcher/process/local_socket.hpp"
 #include "runtime/base/progress_page.hpp"
+#include "runtime/base/unix_socket.hpp"
 
 namespace idistrun::inspect {
 namespace {
@@ -34,7 +34,9 @@ Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::
       acceptor_(executor),
       accept_again_(executor, [this] { accept(); }) {
   try {
-    acceptor_.assign({}, process::listen_locally(idist::progress::agent_address(getpid())).release());
+    acceptor_.assign({}, process::Descriptor(
+                             idist::unix_socket::listen(idist::progress::agent_address(getpid())).release(), "listen")
+                             .release());
     accept();
   } catch (const std::system_error& error) {
     journal.warn("going on without hang reports and --status: " + process::explain_shortage(error.code()));
@@ -70,7 +72,7 @@ void Inspection::accept() {
     accept();
     if (number < 0) return;
     const auto caller = std::make_shared<LocalSocket>(acceptor_.get_executor(), LocalSocket::protocol_type(), number);
-    const auto pid = process::own_peer(number);
+    const auto pid = idist::unix_socket::own_peer(number);
     if (!pid) return;
     std::erase_if(callers_, [](const auto& each) { return each.expired(); });
     if (callers_.size() >= spare_callers + spec_.workers) {
@@ -85,7 +87,8 @@ void Inspection::accept() {
 }
 
 void Inspection::greet(const std::shared_ptr<LocalSocket>& caller, pid_t pid) {
-  const process::Parcel greeting = process::receive_parcel(caller->native_handle(), 1).value_or(process::Parcel());
+  const idist::unix_socket::Received greeting =
+      idist::unix_socket::receive(caller->native_handle(), 1).value_or(idist::unix_socket::Received());
   const char letter = greeting.text.empty() ? '\0' : greeting.text.front();
   const auto request = static_cast<StatusRequest>(letter);
   workers_.catch_up();

@@ -11,16 +11,29 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
+#include <fstream>
+#include <set>
 #include "launcher/diagnosis/json_text.hpp"
 #include "launcher/diagnosis/quantities.hpp"
 #include "launcher/diagnosis/stacks.hpp"
 #include "launcher/diagnosis/status.hpp"
 #include "launcher/output/message.hpp"
-#include "launcher/process/local_socket.hpp"
 #include "runtime/base/progress_page.hpp"
+#include "runtime/base/unix_socket.hpp"
 
 namespace idistrun::inspect {
 namespace {
+
+// A listener's connections are listed under its name too.
+std::set<std::string> agent_addresses() {
+  std::set<std::string> names;
+  const std::string mark = " @" + std::string(idist::progress::address_prefix);
+  std::ifstream sockets("/proc/net/unix");
+  for (std::string line; std::getline(sockets, line);) {
+    if (const auto start = line.find(mark); start != std::string::npos) names.insert(line.substr(start + 2));
+  }
+  return names;
+}
 
 using diagnosis::counted;
 
@@ -33,8 +46,8 @@ struct SilentAgent : std::runtime_error {
 
 // Nothing if no agent of this user is at that address, or it ends meanwhile.
 std::optional<nlohmann::json> ask_agent(const std::string& address, StatusRequest request) {
-  const process::Descriptor line = process::call_locally(address);
-  const auto pid = line ? process::own_peer(line.get()) : std::nullopt;
+  const process::Descriptor line = idist::unix_socket::connect(address);
+  const auto pid = line ? idist::unix_socket::own_peer(line.get()) : std::nullopt;
   if (!pid || send(line.get(), &request, 1, MSG_NOSIGNAL) != 1) return std::nullopt;
   const auto timeout = request == StatusRequest::about ? listing_timeout : status_timeout;
   std::string text;
@@ -84,7 +97,7 @@ std::string labels_of(const std::map<std::string, FoundJob>& jobs) {
 std::string choose_job(const std::optional<std::string>& name) {
   std::map<std::string, FoundJob> all, chosen;
   std::optional<std::string> silence;
-  for (const std::string& address : process::local_listeners(idist::progress::address_prefix)) {
+  for (const std::string& address : agent_addresses()) {
     try {
       const auto answer = ask_agent(address, StatusRequest::about);
       if (!answer) continue;

@@ -9,6 +9,7 @@
 #include "launcher/config/hosts.hpp"
 #include "launcher/job/worker.hpp"
 #include "launcher/plan/plan.hpp"
+#include "runtime/base/loopback.hpp"
 #include "runtime/base/variables.hpp"
 
 namespace idistrun::plan {
@@ -41,7 +42,7 @@ std::string describe_nodes(const job::JobSpec& spec, const job::RankAssignment& 
   const std::string port = nodes.port == 0 ? "a free port" : fmt::format("port {}", nodes.port);
   if (nodes.max_nodes == 1)
     return fmt::format("nodes: 1 ({}), on {}, {}\n", spec.hostname,
-                       config::is_loopback(nodes.host) ? "loopback" : "all addresses", port);
+                       idist::is_loopback(nodes.host) ? "loopback" : "all addresses", port);
   const std::string least = nodes.min_nodes == nodes.max_nodes ? "" : fmt::format("{} to ", nodes.min_nodes);
   std::string place = nodes.registry ? "through " + describe_registry(*nodes.registry) + ", and listen on " + port
                                      : fmt::format("at {}, {}", nodes.host, port);

@@ -8,6 +8,7 @@
 #include "launcher/config/text_file.hpp"
 #include "launcher/plan/plan.hpp"
 #include "launcher/plan/slots.hpp"
+#include "runtime/base/loopback.hpp"
 
 namespace idistrun::plan {
 namespace {
@@ -121,7 +122,7 @@ bool names_no_peer(const cli::Setting& address, const cli::Settings& settings) {
   const bool is_registry =
       (backend != "static" && backend != "c10d") || config::parse_conf(settings).contains("store_type");
   return !is_registry && address.value.find(',') == std::string::npos &&
-         config::means_localhost(config::parse_endpoint(address, address.value).host);
+         idist::means_localhost(config::parse_endpoint(address, address.value).host);
 }
 
 // How many nodes srun is to start on; 0 unless this is a batch script or an allocation's shell that names no peer.

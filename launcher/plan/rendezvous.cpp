@@ -8,6 +8,7 @@
 
 #include "launcher/config/endpoints.hpp"
 #include "launcher/plan/plan.hpp"
+#include "runtime/base/loopback.hpp"
 
 namespace idistrun::plan {
 namespace {
@@ -73,7 +74,7 @@ void plan_endpoint(const PlanInput& input, const std::optional<job::PresetRank>&
   if (spec.max_nodes > 1 && input.persona != Persona::torchrun && !(input.request && input.request->preset)) {
     const auto exported = cli::variable_setting(input.machine.environment, "MASTER_ADDR");
     // Loopback cannot serve a step's nodes. It is left from a job on one node.
-    if (!address && exported && !(preset && config::is_loopback(exported->value))) address = exported;
+    if (!address && exported && !(preset && idist::is_loopback(exported->value))) address = exported;
     // With c10d, scripts often export a MASTER_PORT that torchrun never uses, and give the endpoint no port.
     if (!port && (spec.host.empty() || spec.backend == Backend::fixed)) {
       port = cli::variable_setting(input.machine.environment, "MASTER_PORT");
@@ -86,7 +87,7 @@ void plan_endpoint(const PlanInput& input, const std::optional<job::PresetRank>&
   const bool is_open = !spec.host.empty() && (spec.is_elastic || input.persona == Persona::torchrun);
   if (!settings.is_on("standalone")) spec.stated_host = spec.host;
   if (preset && spec.max_nodes > 1) {
-    if (config::means_localhost(spec.host) && endpoints.size() <= 1) spec.host.clear();
+    if (idist::means_localhost(spec.host) && endpoints.size() <= 1) spec.host.clear();
     take_up(*preset, port || is_open, spec);
   }
   if (spec.max_nodes == 1) spec.host = spec.stated_host;
@@ -181,7 +182,7 @@ bool expects_node_0_here(const PlanInput& input, const job::RendezvousSpec& spec
       conf.contains("timeout") || conf.contains("join_timeout") || input.settings.find("start-timeout");
   const auto place = spec.node_rank ? (spec.backend == Backend::fixed ? spec.node_rank : 0) : spec.scheduler_order;
   return spec.min_nodes > 1 && place > 0 && !states_wait && !spec.is_host && !spec.registry &&
-         config::means_localhost(spec.host) && spec.more_endpoints.empty();
+         idist::means_localhost(spec.host) && spec.more_endpoints.empty();
 }
 
 std::string plan_secret(const PlanInput& input) {

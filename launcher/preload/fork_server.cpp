@@ -14,6 +14,7 @@
 #include "launcher/process/guardian.hpp"
 #include "launcher/python_sources.inc"
 #include "runtime/base/signal_names.hpp"
+#include "runtime/base/unix_socket.hpp"
 
 namespace idistrun::preload {
 namespace {
@@ -143,7 +144,7 @@ void ForkServer::read_messages() {
   }
 }
 
-void ForkServer::hear(process::Parcel message) {
+void ForkServer::hear(idist::unix_socket::Received message) {
   const char letter = message.text[0];
   const auto pid = cli::parse_integer(message.text.substr(1), 2, INT_MAX);
   if (letter == imported && state_ == State::importing) {
@@ -197,7 +198,7 @@ void ForkServer::order_blanks() {
   state_ = State::forking;
   alarm_.set(net::Alarm::Time::clock::now() + fork_timeout);
   // If this fails, the server's exit or the alarm follows.
-  if (line_.is_open()) send_message(line_.native_handle(), std::to_string(wanted));
+  if (line_.is_open()) idist::unix_socket::send(line_.native_handle(), std::to_string(wanted));
 }
 
 void ForkServer::advance() {

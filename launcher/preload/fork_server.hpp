@@ -19,6 +19,7 @@
 #include "launcher/hook/python_hook.hpp"
 #include "launcher/output/relay.hpp"
 #include "launcher/preload/fork_socket.hpp"
+#include "runtime/base/unix_socket.hpp"
 
 namespace idistrun::preload {
 
@@ -59,7 +60,7 @@ class ForkServer {
   process::Descriptor capture(job::Stream stream);
   void listen();
   void read_messages();
-  void hear(process::Parcel message);
+  void hear(idist::unix_socket::Received message);
   void on_imported();
   void on_alarm();
   void order_blanks();

@@ -8,7 +8,7 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
-#include <cstring>
+#include "runtime/base/unix_socket.hpp"
 
 namespace idistrun::preload {
 namespace {
@@ -44,21 +44,8 @@ process::Pipe open_fork_socket() {
   return {{ends[0], "socketpair"}, {ends[1], "socketpair"}};
 }
 
-std::optional<process::Parcel> receive_message(int line) { return process::receive_parcel(line, message_limit); }
-
-bool send_message(int line, const std::string& text, const std::vector<int>& attached) {
-  iovec data{const_cast<char*>(text.data()), text.size()};
-  msghdr header{.msg_iov = &data, .msg_iovlen = 1};
-  const std::size_t bytes = attached.size() * sizeof(int);
-  std::vector<char> control(CMSG_SPACE(bytes));
-  if (!attached.empty()) {
-    const cmsghdr rights{.cmsg_len = CMSG_LEN(bytes), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-    std::memcpy(control.data(), &rights, sizeof rights);
-    std::memcpy(control.data() + CMSG_LEN(0), attached.data(), bytes);
-    header.msg_control = control.data();
-    header.msg_controllen = control.size();
-  }
-  return sendmsg(line, &header, MSG_NOSIGNAL | MSG_DONTWAIT) == std::ssize(text);
+std::optional<idist::unix_socket::Received> receive_message(int line) {
+  return idist::unix_socket::receive(line, message_limit);
 }
 
 std::optional<std::string> make_worker(const IdleFork& blank, const process::Command& command, const std::string& out,
@@ -66,7 +53,7 @@ std::optional<std::string> make_worker(const IdleFork& blank, const process::Com
   const process::Descriptor order = write_order(command, out, err);
   std::vector attached{order.get(), command.input, command.output, command.error};
   if (command.fourth >= 0) attached.push_back(command.fourth);
-  if (!send_message(blank.line.get(), "O", attached)) return "a forked process has died";
+  if (!idist::unix_socket::send(blank.line.get(), "O", attached)) return "a forked process has died";
   pollfd answer{.fd = blank.line.get(), .events = POLLIN};
   while (poll(&answer, 1, static_cast<int>(timeout.count())) < 0 && errno == EINTR) {
   }

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "launcher/process/descriptor.hpp"
-#include "launcher/process/local_socket.hpp"
 #include "launcher/process/spawn.hpp"
+#include "runtime/base/unix_socket.hpp"
 
 namespace idistrun::preload {
 
@@ -17,8 +17,7 @@ namespace idistrun::preload {
 process::Pipe open_fork_socket();
 
 // Neither waits.
-std::optional<process::Parcel> receive_message(int line);
-bool send_message(int line, const std::string& text, const std::vector<int>& attached = {});
+std::optional<idist::unix_socket::Received> receive_message(int line);
 
 // A child of ours that the server has forked, and that waits to be told which worker it is. It exits if `line` closes.
 struct IdleFork {

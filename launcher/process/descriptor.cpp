@@ -22,12 +22,6 @@ void check(bool succeeded, const char* call) {
 
 }  // namespace
 
-Descriptor::Descriptor(int number, const char* call) : number_(number) { check(number >= 0, call); }
-
-Descriptor::~Descriptor() {
-  if (number_ >= 0) close(number_);
-}
-
 Pipe open_pipe() {
   std::array<int, 2> ends{};
   check(pipe2(ends.data(), O_CLOEXEC) == 0, "pipe");

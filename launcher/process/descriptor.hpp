@@ -1,31 +1,13 @@
-// Owned file descriptors. All are close-on-exec, and all that make one throw std::system_error.
+// Pipes, terminals and files as descriptors. All are close-on-exec, and all that make one throw std::system_error.
 #pragma once
 
 #include <string>
-#include <utility>
 #include <vector>
+#include "runtime/base/descriptor.hpp"
 
 namespace idistrun::process {
 
-class Descriptor {
- public:
-  Descriptor() = default;
-  // Takes the result of a system call, and throws if that failed.
-  Descriptor(int number, const char* call);
-  Descriptor(Descriptor&& other) noexcept : number_(other.release()) {}
-  Descriptor& operator=(Descriptor other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
-  ~Descriptor();
-
-  int get() const { return number_; }
-  int release() { return std::exchange(number_, -1); }
-  explicit operator bool() const { return number_ >= 0; }
-
- private:
-  int number_ = -1;
-};
+using idist::Descriptor;
 
 struct Pipe {
   Descriptor read_end;

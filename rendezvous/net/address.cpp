@@ -4,7 +4,6 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netinet/in.h>
-#include <strings.h>
 
 #include <algorithm>
 #include <array>
@@ -42,14 +41,6 @@ Bytes parse(const sockaddr* address) {
 }
 
 }  // namespace
-
-bool is_loopback(const std::string& address) { return is_within(address, "127.0.0.0/8") || is_within(address, "::1"); }
-
-std::string without_localhost(const std::string& host) {
-  return strcasecmp(host.c_str(), "localhost") == 0 || host == "0.0.0.0" || host == "::" ? loopback_address : host;
-}
-
-bool names_loopback(const std::string& host) { return is_loopback(without_localhost(host)); }
 
 std::optional<std::string> interface_of(const std::string& address) {
   const Bytes wanted = parse(is_within(address, "127.0.0.0/8") ? loopback_address : address);

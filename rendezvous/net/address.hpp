@@ -4,17 +4,14 @@
 #include <optional>
 #include <string>
 #include <vector>
+#include "runtime/base/loopback.hpp"
 
 namespace idistrun::net {
 
-inline constexpr const char* loopback_address = "127.0.0.1";
-
-bool is_loopback(const std::string& address);
-
-// These two also take names. "localhost" means loopback_address, whatever the name service makes of it, and so do
-// 0.0.0.0 and ::, as they do to connect(2).
-std::string without_localhost(const std::string& host);
-bool names_loopback(const std::string& host);
+using idist::is_loopback;
+using idist::loopback_address;
+using idist::means_localhost;
+using idist::without_localhost;
 
 // The interface that holds `address`, if this machine has it.
 std::optional<std::string> interface_of(const std::string& address);

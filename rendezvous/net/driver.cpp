@@ -109,7 +109,7 @@ void RendezvousDriver::on_connection(membership::Event event) {
 }
 
 std::string RendezvousDriver::loopback() const {
-  return is_loopback(settings_.meeting.host) ? settings_.meeting.host : loopback_address;
+  return is_loopback(settings_.meeting.host) ? without_localhost(settings_.meeting.host) : loopback_address;
 }
 
 void RendezvousDriver::perform(const membership::Dial& action) {
@@ -153,7 +153,7 @@ int RendezvousDriver::store_port() {
 
 void RendezvousDriver::perform(const membership::TakePort& /*action*/) {
   const int port = found_ && settings_.meeting.more_endpoints.empty() ? found_->route.port : settings_.meeting.port;
-  const bool is_the_endpoint = names_loopback(settings_.meeting.host) && !settings_.meeting.is_guess() &&
+  const bool is_the_endpoint = means_localhost(settings_.meeting.host) && !settings_.meeting.is_guess() &&
                                settings_.meeting.more_endpoints.empty();
   try {
     auto listener = try_listen(executor_, "", port);

@@ -4,8 +4,11 @@
 #include <mbedtls/md.h>
 #include <sys/random.h>
 
+#include <boost/endian/conversion.hpp>
 #include <cerrno>
 #include <system_error>
+
+#include "runtime/base/bytes.hpp"
 
 extern "C" {
 #include <mbedtls/constant_time.h>
@@ -21,17 +24,8 @@ constexpr std::size_t tag_size = 8;
 constexpr std::size_t use_offset = magic.size() + version_size;
 constexpr std::size_t greeting_size = use_offset + 1 + tag_size + nonce_size;
 
-std::string big_endian(std::uint64_t value, std::size_t size) {
-  std::string bytes(size, '\0');
-  for (; size > 0; value >>= 8) bytes[--size] = static_cast<char>(value & 0xff);
-  return bytes;
-}
-
-std::uint64_t number_in(std::string_view bytes) {
-  std::uint64_t value = 0;
-  for (const char byte : bytes) value = value << 8 | static_cast<unsigned char>(byte);
-  return value;
-}
+using boost::endian::big_to_native;
+using boost::endian::native_to_big;
 
 std::string hmac(const std::string& key, const std::string& text) {
   const auto bytes = [](const std::string& string) { return reinterpret_cast<const unsigned char*>(string.data()); };
@@ -63,7 +57,7 @@ Framing::Framing(Side side, Secret secret, std::string nonce, std::uint32_t vers
     : side_(side), secret_(std::move(secret)), nonce_(std::move(nonce)), version_(version) {}
 
 std::string Framing::greeting() const {
-  return std::string(magic) + big_endian(version_, version_size) + static_cast<char>(secret_.use) +
+  return std::string(magic) + idist::bytes_of(native_to_big<std::uint32_t>(version_)) + static_cast<char>(secret_.use) +
          tag_of(secret_.job) + nonce_;
 }
 
@@ -73,7 +67,7 @@ bool Framing::greeted() {
   if (!magic.starts_with(bytes.substr(0, magic.size()))) throw ProtocolError("it is not idistrun");
   if (bytes.size() < use_offset) return false;
 
-  if (const auto version = number_in(bytes.substr(magic.size(), version_size)); version != version_) {
+  if (const auto version = big_to_native(idist::value_at<std::uint32_t>(&bytes[magic.size()])); version != version_) {
     throw Mismatch(
         fmt::format("it speaks protocol version {}, but this node speaks version {}; run one release of "
                     "idistrun on all nodes",
@@ -109,7 +103,7 @@ void Framing::throw_wrong_secret() const { throw Mismatch("the two nodes have di
 
 std::optional<std::string> Framing::next() {
   if (!greeted() || buffer_.size() < length_size) return std::nullopt;
-  const std::size_t size = number_in(std::string_view(buffer_).substr(0, length_size));
+  const std::size_t size = big_to_native(idist::value_at<std::uint32_t>(buffer_.data()));
   if (size == 0 && received_ == 0 && !key_.empty()) throw_wrong_secret();
   const std::size_t limit = received_ == 0 && side_ == Side::coordinator ? stranger_frame_limit : frame_limit;
   if (size == 0 || size > limit) {
@@ -132,14 +126,14 @@ std::optional<std::string> Framing::next() {
 }
 
 std::string Framing::seal(std::string_view payload) {
-  std::string frame = big_endian(payload.size(), length_size).append(payload);
+  std::string frame = idist::bytes_of(native_to_big<std::uint32_t>(payload.size())).append(payload);
   if (!key_.empty()) frame += mac(side_, sent_, payload);
   ++sent_;
   return frame;
 }
 
 std::string Framing::mac(Side sender, std::uint64_t number, std::string_view payload) const {
-  return hmac(key_, (sender == Side::member ? "M" : "C") + big_endian(number, sizeof number).append(payload));
+  return hmac(key_, (sender == Side::member ? "M" : "C") + idist::bytes_of(native_to_big(number)).append(payload));
 }
 
 }  // namespace idistrun::net

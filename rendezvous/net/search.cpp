@@ -221,7 +221,7 @@ class Search {
 
 std::string SearchPlan::own_address() const {
   const bool is_alone = hosting == Hosting::alone || hosting == Hosting::alone_any_port;
-  return is_alone && names_loopback(host) ? without_localhost(host) : "";
+  return is_alone && means_localhost(host) ? without_localhost(host) : "";
 }
 
 void search(const asio::any_io_executor& executor, SearchPlan meeting, int turn, SearchHandlers handlers) {

@@ -13,6 +13,7 @@
 
 #include <algorithm>
 #include <array>
+#include "runtime/base/loopback.hpp"
 
 namespace idistrun::registry {
 namespace {
@@ -35,7 +36,7 @@ void await(int socket, short events, Clock::time_point deadline) {
   if (!is_ready(socket, events, deadline)) throw Failure("no answer in time");
 }
 
-Handle dial(const std::string& host, int port, Clock::time_point deadline) {
+idist::Descriptor dial(const std::string& host, int port, Clock::time_point deadline) {
   const addrinfo hints{.ai_socktype = SOCK_STREAM};
   addrinfo* list = nullptr;
   if (const int code = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &list); code != 0) {
@@ -44,7 +45,7 @@ Handle dial(const std::string& host, int port, Clock::time_point deadline) {
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(list, freeaddrinfo);
   int error = 0;
   for (const addrinfo* each = list; each; each = each->ai_next) {
-    Handle socket(::socket(each->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    idist::Descriptor socket(::socket(each->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     error = socket && connect(socket.get(), each->ai_addr, each->ai_addrlen) == 0 ? 0 : errno;
     if (error == EINPROGRESS) {
       const auto limit = each->ai_next ? deadline - (deadline - Clock::now()) / 2 : deadline;
@@ -218,7 +219,7 @@ std::string Connection::own_address() const {
   if (getsockname(socket_.get(), address, &size) != 0) return "";
   if (getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) != 0) return "";
   const std::string found = text.data();
-  return found.starts_with("127.") || found == "::1" ? "" : found;
+  return idist::is_loopback(found) ? "" : found;
 }
 
 }  // namespace idistrun::registry

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "rendezvous/registry/blocking.hpp"
-#include "rendezvous/registry/handle.hpp"
+#include "runtime/base/descriptor.hpp"
 
 namespace idistrun::registry {
 
@@ -33,7 +33,7 @@ class Connection {
  private:
   struct Tls;
 
-  Handle socket_;
+  idist::Descriptor socket_;
   std::unique_ptr<Tls> tls_;
 };
 

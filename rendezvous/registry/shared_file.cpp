@@ -14,7 +14,7 @@
 #include <thread>
 
 #include "rendezvous/registry/blocking.hpp"
-#include "rendezvous/registry/handle.hpp"
+#include "runtime/base/descriptor.hpp"
 
 namespace idistrun::registry {
 namespace {
@@ -82,7 +82,7 @@ class Draft {
 
   // Returns the file system's time.
   FileTime write(std::string_view bytes) {
-    Handle handle(open(path().c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+    idist::Descriptor handle(open(path().c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
     if (!handle) fail_on("write beside", file_);
     while (!bytes.empty()) {
       const ssize_t size = ::write(handle.get(), bytes.data(), bytes.size());
@@ -179,8 +179,8 @@ class SharedFile {
   Stored read() const {
     const auto asked = Clock::now();
     // Opening the folder makes an NFS client drop the names that it has cached, and opening the file its data.
-    const Handle folder(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-    const Handle handle(open(file_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+    const idist::Descriptor folder(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    const idist::Descriptor handle(open(file_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
     if (!handle && errno == ENOENT) return {};
     struct stat facts{};
     if (!handle || fstat(handle.get(), &facts) != 0) fail_on("read", file_);

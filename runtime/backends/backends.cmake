@@ -1,7 +1,7 @@
 # Adds the backends that this machine can build to idist_runtime.
 set(backends ${CMAKE_CURRENT_LIST_DIR})
 
-target_sources(idist_runtime PRIVATE ${backends}/call.cpp ${backends}/descriptor.cpp ${backends}/gloo/gloo.cpp
+target_sources(idist_runtime PRIVATE ${backends}/call.cpp ${backends}/gloo/gloo.cpp
                ${backends}/mpi/loader.cpp)
 idist_sources(idist_runtime ${backends}/cpu)
 set_source_files_properties(${backends}/gloo/gloo.cpp PROPERTIES INCLUDE_DIRECTORIES ${backends}/gloo/names)

@@ -10,6 +10,7 @@
 #include <numeric>
 #include <thread>
 
+#include "runtime/base/unix_socket.hpp"
 #include "runtime/bootstrap/backend_choice.hpp"
 #include "runtime/bootstrap/network.hpp"
 #include "runtime/collectives/channel.hpp"
@@ -26,16 +27,16 @@ constexpr const char* remedy = "; set MASTER_ADDR and MASTER_PORT to rank 0's ho
 // Hydra has no job id, but one of its processes made the PMI socket of every rank on this node.
 std::string hydra_proxy() {
   const int socket = static_cast<int>(std::strtol(environment_variable("PMI_FD").value_or("-1").c_str(), nullptr, 10));
-  const std::optional<ucred> peer = peer_of(socket);
+  const std::optional<pid_t> peer = unix_socket::own_peer(socket);
   if (!peer) {
     throw Error(std::string("PMI_RANK is set but PMI_FD is no socket, so the ranks cannot find each other") + remedy);
   }
   // Its start time, field 22, tells it from an earlier process with the same pid.
-  std::ifstream status("/proc/" + std::to_string(peer->pid) + "/stat");
+  std::ifstream status("/proc/" + std::to_string(*peer) + "/stat");
   std::string field;
   std::getline(status, field, ')');
   for (int number = 3; number <= 22; ++number) status >> field;
-  return hostname() + " " + std::to_string(peer->pid) + " " + field;
+  return hostname() + " " + std::to_string(*peer) + " " + field;
 }
 
 std::string file_name_for(Launcher launcher) {

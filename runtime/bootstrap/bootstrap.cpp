@@ -74,7 +74,7 @@ std::shared_ptr<c10d::Store> serve(Endpoint& endpoint, std::chrono::milliseconds
                                       .timeout = timeout,
                                       .masterListenFd = listener.release()};
   return to_shared(
-      c10::make_intrusive<c10d::TCPStore>(names_loopback(endpoint.host) ? endpoint.host : "localhost", options));
+      c10::make_intrusive<c10d::TCPStore>(is_loopback(endpoint.host) ? endpoint.host : "localhost", options));
 }
 
 }  // namespace

@@ -56,7 +56,7 @@ std::optional<std::string> outward_address_towards(const std::string& host) {
     const Descriptor probe(::socket(remote.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0));
     Address local;
     if (::connect(probe.get(), remote.get(), remote.length) == 0 &&
-        ::getsockname(probe.get(), local.get(), &local.length) == 0 && !names_loopback(local.text())) {
+        ::getsockname(probe.get(), local.get(), &local.length) == 0 && !is_loopback(local.text())) {
       return local.text();
     }
   }
@@ -80,12 +80,6 @@ std::optional<std::string> first_interface_address() {
 
 }  // namespace
 
-bool names_loopback(const std::string& host) {
-  in_addr ipv4{};
-  if (::inet_pton(AF_INET, host.c_str(), &ipv4) == 1) return ntohl(ipv4.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
-  return host == "localhost" || host == "::1";
-}
-
 std::string outward_address() {
   if (auto address = outward_address_towards(hostname())) return *address;
   return first_interface_address().value_or("127.0.0.1");
@@ -103,14 +97,14 @@ GlooNetwork choose_gloo_network(bool is_one_node, const std::optional<std::strin
     network.interfaces.push_back(name);
   }
   if (!network.interfaces.empty()) return network;
-  if (is_one_node || (master && names_loopback(*master))) return {.interfaces = {"lo"}};
+  if (is_one_node || (master && is_loopback(*master))) return {.interfaces = {"lo"}};
   const auto towards_master = master ? outward_address_towards(*master) : std::nullopt;
   return {.address = towards_master ? *towards_master : outward_address()};
 }
 
 Descriptor listen_at(Endpoint& endpoint) {
   std::vector<std::string> candidates = {"::", "0.0.0.0"};
-  if (names_loopback(endpoint.host)) candidates = {endpoint.host == "localhost" ? "127.0.0.1" : endpoint.host};
+  if (is_loopback(endpoint.host)) candidates = {without_localhost(endpoint.host)};
   int problem = EADDRNOTAVAIL;
   for (const std::string& candidate : candidates) {
     for (Address& address : resolve(candidate, endpoint.port)) {

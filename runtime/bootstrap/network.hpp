@@ -5,14 +5,12 @@
 #include <optional>
 #include <string>
 
-#include "runtime/backends/descriptor.hpp"
 #include "runtime/backends/gloo/gloo.hpp"
+#include "runtime/base/descriptor.hpp"
+#include "runtime/base/loopback.hpp"
 #include "runtime/bootstrap/placement.hpp"
 
 namespace idist::detail {
-
-// Whether `host` means "this machine" wherever it is read, unlike a name that resolves to loopback on its owner only.
-bool names_loopback(const std::string& host);
 
 // The address by which other machines most likely reach this one.
 std::string outward_address();

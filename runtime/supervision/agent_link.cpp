@@ -13,7 +13,8 @@
 #include <idist/supervision.hpp>
 #include <sstream>
 
-#include "runtime/backends/descriptor.hpp"
+#include "runtime/base/descriptor.hpp"
+#include "runtime/base/unix_socket.hpp"
 #include "runtime/base/variables.hpp"
 
 namespace idist {
@@ -34,9 +35,9 @@ pid_t parent_of(pid_t pid) {
 }
 
 bool hand_over(int memory, pid_t agent) {
-  const Descriptor line = call_locally(progress::agent_address(agent));
-  const std::optional<ucred> peer = peer_of(line.get());
-  return peer && peer->pid == agent && send_descriptor(line.get(), memory, {&progress::page_greeting, 1});
+  const Descriptor line = unix_socket::connect(progress::agent_address(agent));
+  return unix_socket::own_peer(line.get()) == agent &&
+         unix_socket::send(line.get(), {&progress::page_greeting, 1}, {memory});
 }
 
 // sleep(), pause() and poll() return early after any handler, SA_RESTART or not. So this steps back to the call, as

@@ -79,8 +79,8 @@ def objection(file: str, header: str) -> str | None:
         return "the launcher builds without LibTorch"
     if header.startswith("boost/asio") and file.startswith(WITHOUT_ASIO):
         return f"{source} may not use Asio"
-    if source == BASE and target is None and "." in header:
-        return f"{BASE} uses the standard library only"
+    if source == BASE and target is None and not header.endswith(".h") and "." in header:
+        return f"{BASE} uses only the standard library and libc"
     return None
 
 

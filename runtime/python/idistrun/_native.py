@@ -38,7 +38,7 @@ def _units() -> list[list[Path]]:
         backends / "cpu/backend.cpp",
         backends / "cpu/internode/transport.cpp",
     ]
-    rest = [*sorted(backends.glob("cpu/**/*.cpp")), backends / "call.cpp", backends / "descriptor.cpp"]
+    rest = [*sorted(backends.glob("cpu/**/*.cpp")), backends / "call.cpp"]
     return [on_c10d, [SOURCES / "runtime/collectives/op.cpp", *(file for file in rest if file not in on_c10d)]]
 
 

@@ -11,6 +11,7 @@
 #include <idist/error.hpp>
 #include <idist/training/tensorboard.hpp>
 
+#include "runtime/base/bytes.hpp"
 #include "runtime/training/logging/warning.hpp"
 
 namespace idist {
@@ -37,12 +38,7 @@ enum Field {
 constexpr int session_start = 1;
 constexpr int dtype_string = 7;
 
-template <class Unsigned>
-std::string little_endian(Unsigned value) {
-  std::string bytes;
-  for (std::size_t index = 0; index < sizeof value; ++index) bytes += static_cast<char>(value >> (8 * index));
-  return bytes;
-}
+static_assert(std::endian::native == std::endian::little, "event files hold little-endian numbers");
 
 std::string varint(std::uint64_t value) {
   std::string bytes;
@@ -52,12 +48,8 @@ std::string varint(std::uint64_t value) {
 
 std::string key(Field field, unsigned wire_type) { return varint((static_cast<unsigned>(field) << 3) | wire_type); }
 std::string integer(Field field, std::int64_t value) { return key(field, 0) + varint(value); }
-std::string real(Field field, double value) {
-  return key(field, 1) + little_endian(std::bit_cast<std::uint64_t>(value));
-}
-std::string real(Field field, float value) {
-  return key(field, 5) + little_endian(std::bit_cast<std::uint32_t>(value));
-}
+std::string real(Field field, double value) { return key(field, 1) + bytes_of(value); }
+std::string real(Field field, float value) { return key(field, 5) + bytes_of(value); }
 std::string bytes(Field field, std::string_view value) { return key(field, 2) + varint(value.size()).append(value); }
 
 std::string summary(std::string_view tag, const std::string& fields) {
@@ -71,7 +63,7 @@ std::string with_checksum(const std::string& data) {
     crc ^= static_cast<unsigned char>(byte);
     for (int bit = 0; bit < 8; ++bit) crc = (crc >> 1) ^ ((crc & 1) != 0 ? 0x82F63B78U : 0);
   }
-  return data + little_endian<std::uint32_t>(std::rotr(~crc, 15) + 0xA282EAD8U);
+  return data + bytes_of<std::uint32_t>(std::rotr(~crc, 15) + 0xA282EAD8U);
 }
 
 double seconds_now() {
@@ -109,7 +101,7 @@ void TensorBoardLogger::add_text(std::string_view tag, std::string_view text, st
 void TensorBoardLogger::write_event(std::int64_t step, const std::string& fields) {
   if (!file_.is_open()) return;
   const std::string event = real(EventWallTime, seconds_now()) + integer(EventStep, step) + fields;
-  file_ << with_checksum(little_endian<std::uint64_t>(event.size())) << with_checksum(event) << std::flush;
+  file_ << with_checksum(bytes_of<std::uint64_t>(event.size())) << with_checksum(event) << std::flush;
   if (file_) return;
   detail::warn("cannot write " + path_.string() + ": " + std::strerror(errno) + "; TensorBoard's log ends here");
   file_.close();

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "runtime/backends/descriptor.hpp"
+#include "runtime/base/descriptor.hpp"
 
 namespace idist::detail::shm {
 

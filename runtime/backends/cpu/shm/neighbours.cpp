@@ -9,6 +9,8 @@
 #include <idist/error.hpp>
 #include <map>
 #include <system_error>
+#include "runtime/base/bytes.hpp"
+#include "runtime/base/unix_socket.hpp"
 
 namespace idist::detail::shm {
 namespace {
@@ -19,14 +21,9 @@ std::string address_of(const Token& token) {
   return "idist/shm/" + std::to_string(token[0]) + "-" + std::to_string(token[1]);
 }
 
-bool is_same_user(const Descriptor& line) {
-  const std::optional<ucred> peer = peer_of(line.get());
-  return peer && peer->uid == ::geteuid();
-}
-
 // Each descriptor travels with the number of the member that it belongs to.
 void pass(const Descriptor& line, const Descriptor& file, int member) {
-  if (!send_descriptor(line.get(), file.get(), {reinterpret_cast<const char*>(&member), sizeof member})) {
+  if (!unix_socket::send(line.get(), bytes_of(member), {file.get()})) {
     throw_errno("passing memory to another rank");
   }
 }
@@ -95,15 +92,15 @@ class Introduction {
   Token listen() {
     Token token{};
     if (::getrandom(&token, sizeof token, 0) != sizeof token) throw_errno("getrandom");
-    listener_ = listen_locally(address_of(token));
+    listener_ = unix_socket::listen(address_of(token));
     if (!listener_) throw_errno("listening on a Unix socket");
     return token;
   }
 
   int call_leader(const std::vector<Token>& tokens) {
     for (int member = 0; member < own_; ++member) {
-      Descriptor line = call_locally(address_of(tokens[member]));
-      if (!line || !is_same_user(line)) continue;
+      Descriptor line = unix_socket::connect(address_of(tokens[member]));
+      if (!line || !unix_socket::own_peer(line.get())) continue;
       lines_.push_back(std::move(line));
       return member;
     }
@@ -114,10 +111,12 @@ class Introduction {
     pollfd wanted{.fd = line.get(), .events = POLLIN};
     const auto limit = static_cast<int>(std::min<std::int64_t>(timeout_.count(), INT_MAX));
     while (::poll(&wanted, 1, limit) < 0 && errno == EINTR) continue;
-    int member = 0;
-    Descriptor file = receive_descriptor(line.get(), &member, sizeof member);
-    if (!file) throw_errno("taking memory from another rank");
-    return {member, std::move(file)};
+    auto received = unix_socket::receive(line.get(), sizeof(int));
+    if (!received || !received->attached) {
+      errno = !received ? ETIMEDOUT : received->text.empty() ? ECONNRESET : EMFILE;
+      throw_errno("taking memory from another rank");
+    }
+    return {value_at<int>(received->text.data()), std::move(received->attached)};
   }
 
   // Every member has called by now.
@@ -131,7 +130,7 @@ class Introduction {
     while (lines_.size() + 1 < members_.size()) {
       Descriptor line(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
       if (!line) throw_errno("accepting another rank's call");
-      if (!is_same_user(line)) continue;
+      if (!unix_socket::own_peer(line.get())) continue;
       heaps.insert(take(line));
       lines_.push_back(std::move(line));
     }
