@@ -6,7 +6,9 @@ idist_target(idist_runtime)
 set_target_properties(idist_runtime PROPERTIES OUTPUT_NAME idist EXPORT_NAME runtime)
 target_include_directories(idist_runtime PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_features(idist_runtime PUBLIC cxx_std_20)
-target_link_libraries(idist_runtime PUBLIC LibTorch::LibTorch nlohmann_json::nlohmann_json PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(idist_runtime PUBLIC LibTorch::LibTorch nlohmann_json::nlohmann_json
+                      PRIVATE spdlog::spdlog ${CMAKE_DL_LIBS})
+idist_use_spdlogs_fmt(idist_runtime PRIVATE)
 # The library's calls to itself need no detour through the dynamic linker, which a small collective would feel.
 target_compile_options(idist_runtime PRIVATE -fno-semantic-interposition)
 target_link_options(idist_runtime PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)

@@ -5,7 +5,6 @@
 #include <cstring>
 #include <future>
 #include <idist/error.hpp>
-#include <iostream>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
@@ -15,6 +14,7 @@
 #include "runtime/base/variables.hpp"
 #include "runtime/bootstrap/announcement.hpp"
 #include "runtime/supervision/call_history.hpp"
+#include "runtime/supervision/warning.hpp"
 
 namespace idist::detail {
 
@@ -52,12 +52,12 @@ std::string attempt_of(const Placement& placement) {
   return restarts == "0" || !placement.is_one_node() || environment_variable(variables::generation) ? "" : restarts;
 }
 
-// Says once on standard error what is taking so long, unless it is destroyed first.
+// Says once what is taking so long, unless it is destroyed first.
 class Reminder {
  public:
   explicit Reminder(const std::string& text)
       : task_(std::async(std::launch::async, [text, cancelled = cancel_.get_future()] {
-          if (cancelled.wait_for(20s) == std::future_status::timeout) std::cerr << "idist: " + text + "\n";
+          if (cancelled.wait_for(20s) == std::future_status::timeout) notify(text);
         })) {}
   ~Reminder() { cancel_.set_value(); }
 

@@ -4,11 +4,11 @@
 #include <climits>
 #include <future>
 #include <idist/error.hpp>
-#include <iostream>
 #include <numeric>
 #include <thread>
 
 #include "runtime/base/variables.hpp"
+#include "runtime/supervision/warning.hpp"
 
 namespace idist::detail {
 namespace {
@@ -74,7 +74,7 @@ Job::Job(std::string_view backend, const InitOptions& options, const Variables& 
   } else {
     const BootstrapMethod point = choose_bootstrap_method(options.init_method, placement, variables);
     if (!placement.is_stated && variables(variables::master_addr)) {
-      std::cerr << "idist: MASTER_ADDR is set but RANK and WORLD_SIZE are not, so this process runs alone\n";
+      notify("MASTER_ADDR is set but RANK and WORLD_SIZE are not, so this process runs alone");
     }
     if (backend_.transport != Transport::None) {
       // shm starts out as gloo, which it may have to remain.
@@ -161,7 +161,7 @@ bool Job::share_memory(int number, Communicator& group) const try {
   throw;
 } catch (const Error& error) {
   if (!backend_.may_use_gloo) throw Error(std::string("cannot use backend 'shm': ") + error.what() + "; choose gloo");
-  if (group.rank() == 0) std::cerr << "idist: " + group.name() + " uses gloo, because " + error.what() + "\n";
+  if (group.rank() == 0) notify(group.name() + " uses gloo, because " + error.what());
   return false;
 }
 

@@ -4,6 +4,7 @@
 #include <future>
 
 #include "runtime/backends/plain.hpp"
+#include "runtime/collectives/backend_queries.hpp"
 #include "runtime/collectives/buffers.hpp"
 
 namespace idist::detail {
@@ -72,6 +73,13 @@ at::Tensor delivered(const at::Tensor& tensor, const at::Tensor& buffer, bool is
 }
 
 }  // namespace
+
+bool reduces_natively(const Group& group, c10::ScalarType dtype, Op op) {
+  const shm::Engine* engine = Access::communicator(group)->engine();
+  return engine && engine->reduces(dtype, op);
+}
+
+bool benefits_from_shared_memory(const Group& group) { return Access::communicator(group)->engine() != nullptr; }
 
 bool all_reduce_directly(Communicator& group, const at::Tensor& tensor, Op op) {
   if (!group.engine() || !is_plain_on_cpu(tensor) || !group.engine()->reduces(tensor.scalar_type(), op)) return false;

@@ -3,9 +3,10 @@
 #include <bit>
 #include <condition_variable>
 #include <cstring>
-#include <iostream>
 #include <thread>
 #include <utility>
+
+#include "runtime/supervision/warning.hpp"
 
 namespace idist::detail {
 namespace {
@@ -33,7 +34,7 @@ std::optional<std::string> exchange_posts(const Communicator& group, c10d::Store
           describe_calls(std::array{other.stamp.call, *call}, std::array{other.job_rank, own.job_rank});
       write_key(store, verdict_key, verdict);
       // A caller that is waiting for a GPU, or inside DDP, cannot be woken to hear of it.
-      std::cerr << "idist: the members of " + group.name() + " disagree " + verdict + "\n";
+      notify("the members of " + group.name() + " disagree " + verdict);
       return verdict;
     }
   }

@@ -48,7 +48,7 @@ ALLOWED = {
     "runtime/supervision": within("runtime", "backends include"),
     "runtime/collectives": within("runtime", "backends include supervision"),
     "runtime/bootstrap": within("runtime", "backends collectives include supervision"),
-    "runtime/training": within("runtime", "collectives include"),
+    "runtime/training": within("runtime", "collectives include supervision"),
 }
 # The agent wires the launcher together, and the programs that link it may use any part.
 LAUNCHER = {folder for folder in ALLOWED if folder.startswith(("launcher/", "rendezvous/"))} | {"launcher/agent"}

@@ -1,5 +1,7 @@
 // scenario NAME [KEY=VALUE...]: one rank's part in a test of tests/e2e/library/test_library_*.py.
 #include <ATen/ops/empty.h>
+#include <spdlog/sinks/stdout_sinks.h>
+#include <spdlog/spdlog.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -252,11 +254,21 @@ void stop_together() {
   std::exit(75);
 }
 
+// Treats the library's logger as `log` says, and then joins.
+void configure_log() {
+  if (text("log") == "silenced") spdlog::get("idist")->set_level(spdlog::level::off);
+  if (text("log") == "routed") spdlog::get("idist")->sinks() = {std::make_shared<spdlog::sinks::stdout_sink_mt>()};
+  if (text("log") == "dropped" || text("log") == "replaced") spdlog::drop("idist");
+  if (text("log") == "replaced") spdlog::stdout_logger_mt("idist");
+  initialize();
+}
+
 const std::map<std::string, void (*)()> scenarios = {
     {"backends", [] { say(nlohmann::json(idist::available_backends()).dump()); }},
     {"join", join},
     {"report", [] { parallel().run([](int) { report(); }); }},
     {"adopt", adopt},
+    {"configure_log", configure_log},
     {"disagree", [] { parallel().run([](int) { disagree_on(*text("on")); }); }},
     {"disagree_in_turn", disagree_in_turn},
     {"disagree_and_exit", [] { initialize(), disagree_on(*text("on")); }},

@@ -5,10 +5,10 @@
 #include <idist/training/checkpoint.hpp>
 #include <idist/values.hpp>
 
+#include "runtime/supervision/warning.hpp"
 #include "runtime/training/checkpoint/checkpoint_files.hpp"
 #include "runtime/training/checkpoint/tracked.hpp"
 #include "runtime/training/data/random.hpp"
-#include "runtime/training/logging/warning.hpp"
 
 namespace idist {
 namespace {

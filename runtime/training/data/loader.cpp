@@ -8,10 +8,10 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "runtime/supervision/warning.hpp"
 #include "runtime/training/data/epoch.hpp"
 #include "runtime/training/data/prefetcher.hpp"
 #include "runtime/training/data/random.hpp"
-#include "runtime/training/logging/warning.hpp"
 
 namespace idist::detail {
 namespace {

@@ -9,8 +9,8 @@
 #include <idist/error.hpp>
 #include <idist/training/sampler.hpp>
 
+#include "runtime/supervision/warning.hpp"
 #include "runtime/training/data/random.hpp"
-#include "runtime/training/logging/warning.hpp"
 
 namespace idist {
 namespace {

@@ -12,7 +12,7 @@
 #include <idist/training/tensorboard.hpp>
 
 #include "runtime/base/bytes.hpp"
-#include "runtime/training/logging/warning.hpp"
+#include "runtime/supervision/warning.hpp"
 
 namespace idist {
 namespace {

@@ -17,8 +17,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "runtime/collectives/communicator.hpp"
-#include "runtime/training/logging/warning.hpp"
+#include "runtime/collectives/backend_queries.hpp"
+#include "runtime/supervision/warning.hpp"
 #include "runtime/training/parallel/fusion.hpp"
 #include "runtime/training/parallel/replica.hpp"
 
@@ -269,7 +269,7 @@ class BucketSynchronizer final : public Synchronizer {
 
   void adopt_order(const std::vector<std::size_t>& mine) {
     reducer_->regroup(buckets_in(broadcast(mine, source_, group())));
-    if (Access::communicator(group())->engine()) reducer_->move_buckets_to_shared_memory();
+    if (benefits_from_shared_memory(group())) reducer_->move_buckets_to_shared_memory();
     ordered_ = true;
   }
 

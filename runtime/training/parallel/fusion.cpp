@@ -10,7 +10,7 @@
 #include <numeric>
 #include <utility>
 
-#include "runtime/collectives/communicator.hpp"
+#include "runtime/collectives/backend_queries.hpp"
 
 namespace idist::detail {
 namespace {
@@ -27,8 +27,7 @@ at::Tensor compressed(const at::Tensor& gradient, Compression compression) {
 
 // The shm backend divides as it adds, which saves a pass over the gradient. It adds 16-bit floats in 32 bits.
 bool averages_in_one_pass(const at::Tensor& gradient, const Group& group) {
-  const shm::Engine* engine = Access::communicator(group)->engine();
-  return engine != nullptr && engine->reduces(gradient.scalar_type(), Op::Average);
+  return reduces_natively(group, gradient.scalar_type(), Op::Average);
 }
 
 at::Tensor sum_sparse(const at::Tensor& gradient, double divisor, const Group& group) {

@@ -7,7 +7,7 @@
 #include <idist/values.hpp>
 #include <unordered_set>
 
-#include "runtime/training/logging/warning.hpp"
+#include "runtime/supervision/warning.hpp"
 #include "runtime/training/parallel/fusion.hpp"
 
 namespace idist::detail {

@@ -148,6 +148,14 @@ def test_what_cannot_run_is_an_error_with_the_reason(local, arguments, env, mess
     assert process.out == ""
 
 
+@pytest.mark.parametrize("log", ["untouched", "dropped", "silenced", "routed", "replaced"])
+def test_warnings_go_to_the_spdlog_logger_named_idist(local, log):
+    warning = "MASTER_ADDR is set but RANK and WORLD_SIZE are not, so this process runs alone\n"
+    process = local.run(SCENARIO, "configure_log", f"log={log}", env={"MASTER_ADDR": "127.0.0.1"})
+    assert process.err == (f"idist: {warning}" if log in ("untouched", "dropped") else "")
+    assert process.out.partition("] ")[2] == (f"[idist] [warning] {warning}" if log in ("routed", "replaced") else "")
+
+
 def test_available_backends_are_those_that_can_run(local):
     listed = json.loads(local.run(SCENARIO, "backends", env={"CUDA_VISIBLE_DEVICES": ""}).out)
     assert listed == ["gloo", "mpi", "shm", "horovod"]
