@@ -72,7 +72,8 @@ class Agent {
 
   // For when supervision itself cannot go on.
   void break_down(const std::string& reason) {
-    if (result_) std::exit(result_->code);
+    if (result_ && result_->code != 0) std::exit(result_->code);
+    if (result_) throw std::runtime_error(reason);  // the workers have succeeded, but their output may not be written
     workers_.abort();
     finish({.code = launcher_failure, .verdict = reason, .node_only = true});
   }

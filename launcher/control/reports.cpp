@@ -11,9 +11,7 @@
 namespace idistrun::control {
 namespace {
 
-// srun passes lines of up to 1024 bytes whole.
-constexpr std::size_t piece_size = 400;
-constexpr std::size_t longest_line = 1024;
+constexpr std::size_t piece_size = 400;  // of the text, so that a line stays within srun's limit
 
 }  // namespace
 
@@ -44,10 +42,10 @@ std::string ReportSieve::sift(std::string_view bytes, std::vector<Report>& repor
     rest.remove_prefix(start);
     if (mark_.starts_with(rest)) break;
     const std::size_t end = rest.starts_with(mark_) ? rest.find('\n') : std::string_view::npos;
-    if (end <= longest_line) {
+    if (end <= srun_line_limit) {
       read_line(rest.substr(mark_.size(), end - mark_.size()), reports);
       rest.remove_prefix(end + 1);
-    } else if (rest.starts_with(mark_) && rest.size() <= longest_line) {
+    } else if (rest.starts_with(mark_) && rest.size() <= srun_line_limit) {
       break;
     } else {
       plain += rest.front();

@@ -1,5 +1,8 @@
 // What a launcher tells its remote launcher. Reports travel on stderr among the workers' output, behind a mark that the
 // remote launcher made up, in lines so short that srun never cuts them when it merges its tasks' streams.
+//
+// A minute after its tasks have ended, srun drops the output that it still holds, and returns 0. So under srun, a
+// launcher ends each of its two streams with a report, and stays until the remote launcher has read both.
 #pragma once
 
 #include <map>
@@ -10,6 +13,8 @@
 namespace idistrun::control {
 
 inline constexpr std::size_t report_limit = std::size_t{2} << 20;
+// srun passes on whole lines, and cuts a longer line into pieces of this size.
+inline constexpr std::size_t srun_line_limit = 1024;
 
 struct Report {
   enum class Kind : char {
@@ -19,7 +24,7 @@ struct Report {
     coordinates = 'c',  // an elastic job, as of now
     started = 's',      // the job has
     intake = 'i',       // the text is an Intake
-    parting = 'p',      // under srun: all its output is written, and it waits to be released
+    stream_end = 'e',   // under srun. On stdout, the text is the last line if that is unfinished
     lost_output = 'o',  // the text takes the place of a success
     left = 'l',         // an elastic job, which may go on
     verdict = 'v',

@@ -28,6 +28,7 @@ struct Journal::Fields {
 Journal::Journal(const job::JobSpec& spec, output::OutputSinks& sinks, int events)
     : spec_(spec), sinks_(sinks), record_alarm_(sinks.executor(), [this] { record_verdict(); }) {
   if (events >= 0) events_ = std::make_shared<output::Destination>(events, spec.output.events_file->value);
+  if (spec.control && spec.control->is_under_srun) sinks.out().hold_open_line(control::srun_line_limit);
 }
 
 void Journal::detail(const std::string& text) {
@@ -114,7 +115,11 @@ void Journal::signalled(int signal) {
 
 void Journal::took_input(const control::Intake& intake) { report_upstream(Kind::intake, control::encode(intake)); }
 
-void Journal::parting() { report_upstream(Kind::parting); }
+void Journal::parting() {
+  const control::Report end{Kind::stream_end, spec_.control->node, 0, sinks_.out().take_open_line()};
+  sinks_.out().insert(control::encode(end, spec_.control->mark));
+  report_upstream(Kind::stream_end);
+}
 
 void Journal::finished(const membership::Finish& result) {
   if (!spec_.control) {

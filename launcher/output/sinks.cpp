@@ -61,9 +61,16 @@ void Console::check_file() {
   if (has_output_) insert({});
 }
 
+std::string Console::take_open_line() {
+  open_line_piece_ = 1;
+  return std::exchange(due_, {});
+}
+
 void Console::write_due(std::size_t limit) {
-  if (!due_.empty()) writer_.write(destination_, due_, limit);
-  due_.clear();
+  const std::size_t open_line = due_.size() - (due_.rfind('\n') + 1);
+  const std::size_t size = due_.size() - open_line % open_line_piece_;
+  if (size > 0) writer_.write(destination_, std::string_view(due_).substr(0, size), limit);
+  due_.erase(0, size);
   alarm_.set(merger_.deadline());
 }
 

@@ -38,6 +38,11 @@ class Console {
   void insert(std::string_view bytes);
   void check_file();
 
+  // From now on, an unfinished line is written only in whole pieces of this size.
+  void hold_open_line(std::size_t piece_size) { open_line_piece_ = piece_size; }
+  // Ends that, and returns what is held.
+  std::string take_open_line();
+
  private:
   void write_due(std::size_t limit = queue_limit);
 
@@ -48,6 +53,7 @@ class Console {
   LineMerger merger_;
   net::Alarm alarm_;
   std::string due_;
+  std::size_t open_line_piece_ = 1;
   bool has_output_ = false;
 };
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "runtime/base/stop_request.hpp"
 
 namespace idistrun::remote {
@@ -32,6 +34,9 @@ std::optional<std::string> Outcome::hear(const control::Report& report, int proc
       verdicts_[report.node] = {report.code, report.text};
       if (started_.contains(report.node)) finishers_.insert(process);
       break;
+    case control::Report::Kind::stream_end:
+      ++ended_streams_[report.node];
+      break;
     case control::Report::Kind::lost_output:
       if (!lost_output_) lost_output_ = {report.code, report.text};
       break;
@@ -48,7 +53,6 @@ std::optional<std::string> Outcome::hear(const control::Report& report, int proc
     case control::Report::Kind::joined:
     case control::Report::Kind::coordinates:
     case control::Report::Kind::intake:
-    case control::Report::Kind::parting:
       break;
   }
   return std::nullopt;
@@ -62,6 +66,8 @@ std::optional<std::string> Outcome::process_ended(int index, int code) {
                                                  is_elastic ? "a host" : spec_.nodes[index].host.name, code);
   // A verdict can overtake the output before it. Only a clean end shows that all of that has come.
   if (code != 0 && (!is_elastic || (!is_srun && finishers_.contains(index)))) doubt_output(loss);
+  const auto is_cut = [this](int node) { return verdicts_.contains(node) && !has_all_output(node); };
+  if (is_srun && std::ranges::any_of(started_, is_cut)) doubt_output(loss);
   if (!is_srun && is_elastic) return std::nullopt;  // the Fleet speaks of those
   if (is_doomed() || (is_srun ? !verdicts_.empty() : verdicts_.contains(index))) return std::nullopt;
   if (!has_started()) {

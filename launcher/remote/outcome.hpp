@@ -39,6 +39,8 @@ class Outcome {
   bool has_failed() const { return !verdicts_.empty() && verdicts_.begin()->second.code != 0; }
   bool has_verdict() const { return !verdicts_.empty(); }
   bool has_started() const { return !started_.empty(); }
+  // Under srun.
+  bool has_all_output(int node) const { return ended_streams_.contains(node) && ended_streams_.at(node) == 2; }
   bool is_doomed() const { return !failures_.empty(); }
   Result result() const;
 
@@ -49,6 +51,7 @@ class Outcome {
   const job::RemoteSpec& spec_;
   std::set<int> started_;
   std::map<int, Result> verdicts_;     // by node
+  std::map<int, int> ended_streams_;   // by node
   std::optional<Result> last_leaver_;  // of an elastic job; it counts only if no node brings the job's verdict
   std::optional<Result> lost_output_;  // takes the place of a success
   std::set<int> finishers_;            // the remote processes of nodes that have run workers, and brought the verdict

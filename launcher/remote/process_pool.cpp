@@ -39,9 +39,14 @@ ProcessPool::ProcessPool(const boost::asio::any_io_executor& executor, output::O
       handlers_(std::move(handlers)),
       binary_(own_binary(version)),
       script_(control::bootstrap_script(binary_)),
-      site_{
-          executor,        sinks,           binary_, control::make_mark(spec.id), process::is_interactive(STDIN_FILENO),
-          handlers_.ready, handlers_.report} {}
+      site_{executor,
+            sinks,
+            binary_,
+            control::make_mark(spec.id),
+            process::is_interactive(STDIN_FILENO),
+            spec.uses_srun(),
+            handlers_.ready,
+            handlers_.report} {}
 
 void ProcessPool::carry(int process, std::vector<std::string> words, const std::string& executable,
                         const cli::Environment& environment) {
@@ -92,10 +97,6 @@ void ProcessPool::beat() {
   for (const auto& [_, process] : alive_) {
     if (process->is_logged_in()) process->send({control::Frame::Kind::heartbeat});
   }
-}
-
-void ProcessPool::expect_end() {
-  for (const auto& [_, process] : alive_) process->expect_end();
 }
 
 void ProcessPool::kill(int process) {

@@ -29,7 +29,6 @@ class ProcessPool {
   void send(int process, const control::Frame& frame);
   void send_to_instructed(const control::Frame& frame);
   void beat();
-  void expect_end();
 
   void drop(int process);
   void kill_all();

@@ -119,23 +119,17 @@ class RemoteLauncher {
       if (const auto intake = control::decode_intake(report.text)) input_.hear(report.node, process, *intake);
       return;
     }
-    if (report.kind == Report::Kind::parting) {
-      // Several at a time, since srun copies each frame to every node.
-      if (parting_.empty()) boost::asio::post(executor_, [this] { release(); });
-      parting_ += fmt::format(" {} ", report.node);
-      return;
-    }
     if (fleet_) fleet_->hear(process, report, Clock::now());
     if (const auto message = outcome_.hear(report, process); message && !ending_) journal_.say(*message);
+    if (report.kind == Report::Kind::stream_end && outcome_.has_all_output(report.node)) release(report.node);
     if (outcome_.is_doomed()) advance();
   }
 
-  // Their report may have overtaken the last of their stdout, so there must be room for that.
-  void release() {
-    const bool is_full = sinks_.out().writer().is_full() || sinks_.err().writer().is_full();
-    if (parting_.empty() || (is_full && !interrupted_)) return;
-    processes_.expect_end();
-    processes_.send_to_instructed({Frame::Kind::release, std::exchange(parting_, {})});
+  // Several at a time, since srun copies each frame to every node.
+  void release(int node) {
+    const auto send = [this] { processes_.send_to_instructed({Frame::Kind::release, std::exchange(released_, {})}); };
+    if (released_.empty()) boost::asio::post(executor_, send);
+    released_ += fmt::format(" {} ", node);
   }
 
   void on_signal(int signal) {
@@ -190,10 +184,9 @@ class RemoteLauncher {
     alarm_.set(now + membership::Liveness(node_timeout()).interval());
     if (ending_) return now < *ending_ ? void() : processes_.kill_all();
     if (now > pause_by_ && !outcome_.has_started()) return hang_up();
-    release();
     // A node that is stuck may keep its remote process alive. But while our reader is behind, any node may be waiting
     // for it.
-    const bool is_behind = sinks_.is_holding_back() || !parting_.empty();
+    const bool is_behind = sinks_.is_holding_back();
     if (!outcome_.has_failed() || is_behind) failed_since_ = now;
     if (!outcome_.has_verdict() || is_behind) over_since_ = now;
     if (fleet_ && spec_.first.rendezvous.is_elastic && now > over_since_ + hang_up_timeout) fleet_->drop_idle();
@@ -244,7 +237,7 @@ class RemoteLauncher {
   input::InputSource input_;
   net::Alarm alarm_;
   process::SignalWatch signals_;
-  std::string parting_;  // the payload of the next release
+  std::string released_;  // the payload of the next release
   bool has_sent_requests_ = false;
   bool interrupted_ = false;
   bool abandoned_ = false;

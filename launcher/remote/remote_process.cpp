@@ -7,7 +7,7 @@
 namespace idistrun::remote {
 
 RemoteProcess::RemoteProcess(const Context& site, int number, process::Command command)
-    : site_(site), number_(number), input_(site.executor), sieve_(site.mark) {
+    : site_(site), number_(number), input_(site.executor), out_sieve_(site.mark), err_sieve_(site.mark) {
   process::Pipe in = process::open_pipe(), out = process::open_pipe(), err = process::open_pipe();
   command.input = in.read_end.get();
   command.output = out.write_end.get();
@@ -46,11 +46,6 @@ void RemoteProcess::hang_up() {
   input_.close(ignored);
 }
 
-void RemoteProcess::expect_end() {
-  out_->drain();
-  err_->drain();
-}
-
 void RemoteProcess::finish() {
   hang_up();
   for (const auto& relay : {out_, err_}) {
@@ -60,7 +55,7 @@ void RemoteProcess::finish() {
 }
 
 std::string RemoteProcess::sift_output(std::string_view bytes) {
-  if (instructed_) return std::string(bytes);
+  if (instructed_) return site_.is_srun ? take_reports(out_sieve_, bytes) : std::string(bytes);
   constexpr std::size_t longest_early_line = 1024;
   for (const char c : bytes) {
     if (c != '\n') {
@@ -78,14 +73,17 @@ std::string RemoteProcess::sift_output(std::string_view bytes) {
 }
 
 std::string RemoteProcess::sift_errors(std::string_view bytes) {
-  if (!instructed_) {
-    early_errors_.add(bytes);
-    return {};
-  }
+  if (instructed_) return take_reports(err_sieve_, bytes);
+  early_errors_.add(bytes);
+  return {};
+}
+
+std::string RemoteProcess::take_reports(control::ReportSieve& sieve, std::string_view bytes) {
   std::vector<control::Report> reports;
-  std::string plain = sieve_.sift(bytes, reports);
-  // After the bytes that came before them.
+  std::string plain = sieve.sift(bytes, reports);
   for (auto& report : reports) {
+    if (report.kind == control::Report::Kind::stream_end) plain += report.text;
+    // After the bytes that came before it.
     boost::asio::post(site_.executor, [this, report = std::move(report)] { site_.report(number_, report); });
   }
   return plain;

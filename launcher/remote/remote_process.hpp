@@ -23,6 +23,7 @@ class RemoteProcess {
     const control::Binary& binary;
     std::string mark;
     bool prompts = false;
+    bool is_srun = false;
     std::function<void(int process, const control::RemoteFacts& whereabouts)> ready;
     std::function<void(int process, const control::Report& report)> report;
   };
@@ -42,15 +43,13 @@ class RemoteProcess {
   // The launchers at the other end then kill their workers, and exit.
   void hang_up();
 
-  // Gives its output the room of a stream that is ending.
-  void expect_end();
-
   // For when the process has ended.
   void finish();
 
  private:
   std::string sift_output(std::string_view bytes);
   std::string sift_errors(std::string_view bytes);
+  std::string take_reports(control::ReportSieve& sieve, std::string_view bytes);
   void write();
 
   const Context& site_;
@@ -64,7 +63,7 @@ class RemoteProcess {
   bool sent_binary_ = false;
   std::string early_line_;
   output::Tail early_errors_;
-  control::ReportSieve sieve_;
+  control::ReportSieve out_sieve_, err_sieve_;
 };
 
 }  // namespace idistrun::remote

@@ -1,5 +1,6 @@
 // What passes between a remote launcher and its launchers.
 #include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
 #include <random>
 
 #include "launcher/control/commands.hpp"
@@ -77,6 +78,17 @@ TEST_CASE("a success counts only if every node's output has come") {
   }
   SECTION("a connection breaks after its verdict") { outcome.process_ended(1, 255); }
   CHECK(outcome.result().code == 125);
+}
+
+TEST_CASE("under srun, a success counts only if both streams of every node have ended") {
+  const job::RemoteSpec srun;
+  REQUIRE(srun.uses_srun());
+  remote::Outcome outcome(srun);
+  for (const auto kind : {Report::Kind::started, Report::Kind::verdict, Report::Kind::stream_end}) outcome.hear({kind});
+  const bool has_both = GENERATE(true, false);
+  if (has_both) outcome.hear({Report::Kind::stream_end});
+  outcome.process_ended(0, 0);
+  CHECK(outcome.result().code == (has_both ? 0 : 125));
 }
 
 TEST_CASE("the script for ssh needs no quoting that csh or fish would read otherwise") {

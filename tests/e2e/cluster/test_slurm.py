@@ -258,12 +258,25 @@ def test_a_sweep_loop_in_an_allocation_keeps_the_lines_that_no_worker_reads(head
     assert head.run(*SALLOC, *sh(f"seq 4 | while read a; do {job} $a; done")).out == "1 2\n3 4\n"
 
 
-def test_a_reader_that_outwaits_sruns_timeout_gets_all_the_output(head):
+@pytest.mark.parametrize("late", ["reader", "srun"])
+def test_stdout_that_is_late_for_sruns_timeout_still_arrives_whole(cluster, head, late):
     # The pause is the input here: it outlasts EioTimeout, which is else a minute.
     hasty = '{ cat "$SLURM_CONF"; echo EioTimeout=1; } >hasty.conf; export SLURM_CONF=$PWD/hasty.conf'
-    job = shlex.join(map(str, [*LAUNCH, "--events", "events", "seq", 70000]))
-    reader = "{ until grep -qs verdict events; do sleep 0.02; done; sleep 5; wc -l; }"
-    assert head.run(*SALLOC, "bash", "-o", "pipefail", "-c", f"{hasty}; {job} | {reader}").out == "280000\n"
+    pause = "until grep -qs verdict events; do sleep 0.02; done; sleep 5"
+    if late == "srun":
+        # The nodes' stderr overtakes their stdout, which fits into srun's buffers. The launcher itself is not behind.
+        srun = head.run(*sh("command -v srun")).out.strip()
+        cluster.write("late/srun", f'#!/bin/bash\nset -o pipefail\n{srun} "$@" | {{ {pause}; cat; }}\n', 0o755)
+    lines, pause = (70000, pause) if late == "reader" else (20000, ":")
+    job = shlex.join(map(str, [*LAUNCH, "--events", "events", "seq", lines]))
+    script = f"{hasty}; PATH=$PWD/late:$PATH {job} | {{ {pause}; wc -l; }}"
+    assert head.run(*SALLOC, "bash", "-o", "pipefail", "-c", script).out == f"{4 * lines}\n"
+
+
+@pytest.mark.parametrize("size", [3, 1020, 3072])
+def test_stdout_without_a_last_line_end_passes_srun_unchanged(head, size):
+    worker = sh(f"[ $RANK != 3 ] || printf 'first\\n%{size - 1}s\\036' x")
+    assert head.run(*SALLOC, *LAUNCH, *worker).out == "first\n" + "x\x1e".rjust(size)
 
 
 def test_stdin_and_killing_the_remote_launcher_in_an_allocation(cluster, head):
