@@ -1,5 +1,4 @@
-// A launcher's line to the remote launcher that started it: requests, signals and input come on stdin, and reports go
-// to stderr.
+// Reads the signals, input and heartbeats that a launcher gets on stdin from the remote launcher that started it.
 #pragma once
 
 #include <boost/asio/posix/stream_descriptor.hpp>
@@ -24,6 +23,7 @@ class ControlConnection {
   ControlConnection(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, input::WorkerInput& input,
                     Handlers handlers);
 
+  // Under srun: the remote launcher has read all of our output.
   void when_released(std::function<void()> released) { released_ = std::move(released); }
 
  private:

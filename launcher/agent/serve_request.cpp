@@ -76,7 +76,7 @@ int serve_request(bool copy) {
                                    : cli::parse_integer(variable("SLURM_NODEID"), 0, INT_MAX).value_or(0);
   const auto give_up = [&](int code, const std::exception& error) {
     const std::string text = fmt::format("on {}: {}", machine.hostname, process::explain(error));
-    std::fputs(control::encode({control::Report::Kind::gave_up, node, code, text}, request->mark).c_str(), stderr);
+    std::fputs(control::encode({control::NodeReport::Kind::gave_up, node, code, text}, request->mark).c_str(), stderr);
     return code;
   };
   try {

@@ -1,4 +1,4 @@
-// The way in for a program: run this node's part of a job, or be the remote launcher of a whole one.
+// The entry points of a job: run this node's part of a job, or be the remote launcher of a whole one.
 #pragma once
 
 #include <string>

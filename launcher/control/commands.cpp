@@ -39,9 +39,7 @@ std::string sha256_of(const std::string& bytes) {
   std::array<unsigned char, 32> digest{};
   mbedtls_md(mbedtls_md_info_from_type(MBEDTLS_MD_SHA256), reinterpret_cast<const unsigned char*>(bytes.data()),
              bytes.size(), digest.data());
-  std::string digits;
-  for (const unsigned char byte : digest) digits += fmt::format("{:02x}", byte);
-  return digits;
+  return fmt::format("{:02x}", fmt::join(digest, ""));
 }
 
 long whole_seconds(cli::Duration duration) {
@@ -166,22 +164,23 @@ std::string explain_ssh(const job::RemoteSpec& spec, const config::Host& host, i
   return fmt::format("ssh to {} failed: {}\n    {}", host.name, last, remedy);
 }
 
-RemoteFacts parse_whereabouts(std::string_view rest_of_line) {
+RemoteFacts parse_facts(std::string_view rest_of_line) {
   std::vector<std::string> words = cli::split(cli::trimmed(rest_of_line), ' ');
   words.resize(4);
   return {words[0], words[1], words[3]};
 }
 
-std::vector<std::string> ways_to_node(const job::RemoteSpec::Node& listed, const RemoteFacts& to,
+std::vector<std::string> addresses_of(const job::RemoteSpec::Node& listed, const RemoteFacts& to,
                                       const RemoteFacts& from) {
-  std::vector<std::string> ways;
+  std::vector<std::string> addresses;
   const std::string& used = listed.is_local ? from.control_address : to.own_address;
-  for (const std::string& way : {used, listed.host.name, to.hostname}) {
-    if (config::is_host(way) && !idist::is_loopback(way) && std::ranges::count(ways, way) == 0) ways.push_back(way);
+  for (const std::string& each : {used, listed.host.name, to.hostname}) {
+    const bool is_usable = config::is_host(each) && !idist::is_loopback(each);
+    if (is_usable && std::ranges::count(addresses, each) == 0) addresses.push_back(each);
   }
   // Nodes that share one machine need no other.
-  if (from.hostname == to.hostname || ways.empty()) ways.emplace_back("127.0.0.1");
-  return ways;
+  if (from.hostname == to.hostname || addresses.empty()) addresses.emplace_back("127.0.0.1");
+  return addresses;
 }
 
 }  // namespace idistrun::control

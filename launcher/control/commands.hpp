@@ -1,4 +1,4 @@
-// The ssh and srun commands that carry a launcher to a node, and what their failures mean.
+// The ssh and srun commands that start a launcher on a node, and what their failures mean.
 // No command holds an argument, a variable or the secret: those follow on stdin.
 #pragma once
 
@@ -38,7 +38,7 @@ std::vector<std::string> srun_command(const job::RemoteSpec& spec, const std::st
 // The part of srun's request that is not on its command line.
 cli::Environment srun_variables(const job::RemoteSpec& spec);
 
-// With those, and without the variables by which sbatch's shape of tasks, or a taste in output, would reach our srun.
+// Ours with those added, and without the variables that would give our srun the tasks of sbatch, or change its output.
 cli::Environment srun_environment(const job::RemoteSpec& spec);
 
 // The cause and the remedy, from what ssh wrote to stderr before it exited with `code`.
@@ -50,10 +50,10 @@ struct RemoteFacts {
   std::string control_address;  // both empty unless it was reached through ssh
   std::string own_address;
 };
-RemoteFacts parse_whereabouts(std::string_view rest_of_line);
+RemoteFacts parse_facts(std::string_view rest_of_line);
 
-// The ways from the node at `from` to the one at `to`, best first: the address that ssh used, then the names.
-std::vector<std::string> ways_to_node(const job::RemoteSpec::Node& listed, const RemoteFacts& to,
+// How the node at `from` may reach the one at `to`, best first: the address that ssh used, then the names.
+std::vector<std::string> addresses_of(const job::RemoteSpec::Node& listed, const RemoteFacts& to,
                                       const RemoteFacts& from);
 
 }  // namespace idistrun::control

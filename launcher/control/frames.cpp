@@ -1,17 +1,18 @@
 #include "launcher/control/frames.hpp"
 
-#include <climits>
-
 #include <boost/endian/conversion.hpp>
+#include <climits>
+#include <cstdint>
+
 #include "launcher/cli/options.hpp"
 #include "runtime/base/bytes.hpp"
 
 namespace idistrun::control {
 namespace {
 
-constexpr std::string_view request_version = "idistrun-order-1";
+constexpr std::string_view request_version = "idistrun-request-1";
 
-// An request is a list of fields, each ended by a NUL, which no argument, variable or option can hold.
+// A request is a list of fields, each ended by a NUL, which no argument, variable or option can hold.
 class Fields {
  public:
   explicit Fields(std::string_view bytes) : rest_(bytes) {}
@@ -39,7 +40,7 @@ void read_entry(const std::string& tag, Fields& fields, job::LaunchRequest& requ
     request.environment[first] = fields.next();
   } else if (tag == "option" && cli::find_option(first)) {
     request.line.settings.add(first, {fields.next(), fields.next()});
-  } else if (const auto rank = cli::parse_integer(first, 0, INT_MAX); tag == "posting" && rank) {
+  } else if (const auto rank = cli::parse_integer(first, 0, INT_MAX); tag == "preset" && rank) {
     request.preset = job::PresetRank{fields.next(), *rank, {fields.next()}};
   } else if (const auto mask = cli::parse_integer(first, 0, 0777); tag == "umask" && mask) {
     request.umask = mask;
@@ -94,7 +95,7 @@ std::string encode(const job::LaunchRequest& request) {
     }
   }
   if (const auto& preset = request.preset) {
-    put({"posting", std::to_string(preset->node_rank), preset->job, preset->hosts.at(0)});
+    put({"preset", std::to_string(preset->node_rank), preset->job, preset->hosts.at(0)});
     if (preset->listens) put({"listens", ""});
     for (const std::string& host : preset->contacts) put({"contact", host});
     for (std::size_t i = 1; i < preset->hosts.size(); ++i) put({"host", preset->hosts[i]});

@@ -1,6 +1,6 @@
-// What a remote launcher writes to the stdin of each launcher that it starts: a letter, a u32 length and that many
-// bytes. The first frame other than a heartbeat is the request. The end of the stream tells the launcher to kill its
-// workers.
+// What a remote launcher writes to the stdin of each launcher that it starts. A frame is a letter, a u32 length and
+// that many bytes. The first one other than a heartbeat is the request. At the end of the stream, the launcher kills
+// its workers.
 #pragma once
 
 #include <cstddef>

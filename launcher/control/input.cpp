@@ -20,17 +20,17 @@ Input decode_input(std::string_view payload) {
   return {*generation, std::string(payload.substr(blank + 1))};
 }
 
-std::string encode(const Intake& intake) {
-  return fmt::format("{} {} {} {}", intake.generation, intake.nodes, intake.furthest,
-                     intake.slowest ? std::to_string(*intake.slowest) : "");
+std::string encode(const InputProgress& progress) {
+  return fmt::format("{} {} {} {}", progress.generation, progress.nodes, progress.furthest,
+                     progress.slowest ? std::to_string(*progress.slowest) : "");
 }
 
-std::optional<Intake> decode_intake(const std::string& text) {
+std::optional<InputProgress> decode_progress(const std::string& text) {
   std::istringstream fields(text);
-  Intake intake;
-  if (!(fields >> intake.generation >> intake.nodes >> intake.furthest)) return std::nullopt;
-  if (std::uint64_t slowest = 0; fields >> slowest) intake.slowest = slowest;
-  return intake;
+  InputProgress progress;
+  if (!(fields >> progress.generation >> progress.nodes >> progress.furthest)) return std::nullopt;
+  if (std::uint64_t slowest = 0; fields >> slowest) progress.slowest = slowest;
+  return progress;
 }
 
 }  // namespace idistrun::control

@@ -15,7 +15,7 @@
 
 namespace idistrun::control {
 
-// The most that is sent ahead of the slowest reader. So the line to a node never waits for that, and signals pass.
+// The most that is sent ahead of the slowest reader. So input never blocks a node's connection, and signals pass.
 inline constexpr std::size_t input_window = std::size_t{1} << 20;
 
 struct Input {
@@ -24,20 +24,20 @@ struct Input {
 };
 
 // How much one node's readers have read. The first of a generation asks for its input.
-struct Intake {
+struct InputProgress {
   int generation = 0;
   int nodes = 1;  // that have readers
   std::uint64_t furthest = 0;
   std::optional<std::uint64_t> slowest;  // of those that can still read
 
-  bool operator==(const Intake&) const = default;
+  bool operator==(const InputProgress&) const = default;
 };
 
 Frame as_frame(const Input& input);
 // Throws BadFrame.
 Input decode_input(std::string_view payload);
 
-std::string encode(const Intake& intake);
-std::optional<Intake> decode_intake(const std::string& text);
+std::string encode(const InputProgress& progress);
+std::optional<InputProgress> decode_progress(const std::string& text);
 
 }  // namespace idistrun::control

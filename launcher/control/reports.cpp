@@ -18,7 +18,7 @@ constexpr std::size_t piece_size = 400;  // of the text, so that a line stays wi
 std::string make_mark(std::string_view random) { return "\x1e" + std::string(random); }
 
 // MARK KIND NODE CODE MORE TEXT, where MORE is + or . and TEXT is in hexadecimal.
-std::string encode(const Report& report, const std::string& mark) {
+std::string encode(const NodeReport& report, const std::string& mark) {
   std::string lines;
   std::string_view rest = std::string_view(report.text).substr(0, report_limit);
   do {
@@ -32,7 +32,7 @@ std::string encode(const Report& report, const std::string& mark) {
   return lines;
 }
 
-std::string ReportSieve::sift(std::string_view bytes, std::vector<Report>& reports) {
+std::string ReportFilter::extract(std::string_view bytes, std::vector<NodeReport>& reports) {
   held_ += bytes;
   std::string plain;
   std::string_view rest = held_;
@@ -56,10 +56,10 @@ std::string ReportSieve::sift(std::string_view bytes, std::vector<Report>& repor
   return plain;
 }
 
-void ReportSieve::read_line(std::string_view line, std::vector<Report>& reports) {
+void ReportFilter::read_line(std::string_view line, std::vector<NodeReport>& reports) {
   std::istringstream fields{std::string(line)};
   char kind = 0, more = 0;
-  Report report;
+  NodeReport report;
   if (!(fields >> kind >> report.node >> report.code >> more)) return;
   if (report.node < 0 || report.node >= config::node_limit) return;
   std::string digits, &text = unfinished_[report.node];
@@ -68,7 +68,7 @@ void ReportSieve::read_line(std::string_view line, std::vector<Report>& reports)
     text += static_cast<char>(std::strtol(digits.substr(i, 2).c_str(), nullptr, 16));
   }
   if (more == '+') return;
-  report.kind = static_cast<Report::Kind>(kind);
+  report.kind = static_cast<NodeReport::Kind>(kind);
   report.text = std::move(unfinished_.extract(report.node).mapped());
   reports.push_back(std::move(report));
 }

@@ -16,17 +16,17 @@ inline constexpr std::size_t report_limit = std::size_t{2} << 20;
 // srun passes on whole lines, and cuts a longer line into pieces of this size.
 inline constexpr std::size_t srun_line_limit = 1024;
 
-struct Report {
+struct NodeReport {
   enum class Kind : char {
-    of_node = 'n',      // a message for the user
-    of_job = 'j',       // one that every node has
-    joined = 'm',       // an elastic job. The code is the node's workers
-    coordinates = 'c',  // an elastic job, as of now
-    started = 's',      // the job has
-    intake = 'i',       // the text is an Intake
-    stream_end = 'e',   // under srun. On stdout, the text is the last line if that is unfinished
-    lost_output = 'o',  // the text takes the place of a success
-    left = 'l',         // an elastic job, which may go on
+    of_node = 'n',         // a message for the user
+    of_job = 'j',          // a message that every node has, and that is shown once
+    joined = 'm',          // the node has joined an elastic job. The code is its number of workers
+    coordinates = 'c',     // the node has become the coordinator of an elastic job
+    started = 's',         // the node's first generation has begun
+    input_progress = 'i',  // the text is an InputProgress
+    stream_end = 'e',      // under srun. On stdout, the text is the last line if that is unfinished
+    lost_output = 'o',     // the text replaces the verdict if that is a success
+    left = 'l',            // the node has left an elastic job, which may go on
     verdict = 'v',
     gave_up = 'g',  // before the job started, which it now never can
   };
@@ -36,25 +36,25 @@ struct Report {
   int code = 0;  // for the last four, an exit code
   std::string text;
 
-  bool operator==(const Report&) const = default;
+  bool operator==(const NodeReport&) const = default;
 };
 
 // From random letters and digits. It starts with a control character, so that ordinary text is never held back.
 std::string make_mark(std::string_view random);
 
 // Whole lines.
-std::string encode(const Report& report, const std::string& mark);
+std::string encode(const NodeReport& report, const std::string& mark);
 
 // Takes a stream in arbitrary pieces.
-class ReportSieve {
+class ReportFilter {
  public:
-  explicit ReportSieve(std::string mark) : mark_(std::move(mark)) {}
+  explicit ReportFilter(std::string mark) : mark_(std::move(mark)) {}
 
   // Returns the bytes that belong to no report.
-  std::string sift(std::string_view bytes, std::vector<Report>& reports);
+  std::string extract(std::string_view bytes, std::vector<NodeReport>& reports);
 
  private:
-  void read_line(std::string_view line, std::vector<Report>& reports);
+  void read_line(std::string_view line, std::vector<NodeReport>& reports);
 
   std::string mark_;
   std::string held_;

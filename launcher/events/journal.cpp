@@ -14,7 +14,7 @@
 namespace idistrun::events {
 
 using Json = nlohmann::ordered_json;
-using Kind = control::Report::Kind;
+using Kind = control::NodeReport::Kind;
 using Verbosity = job::OutputSpec::Verbosity;
 
 // A success is logged once its output has arrived, but a slow reader holds it back no longer than this.
@@ -113,10 +113,12 @@ void Journal::signalled(int signal) {
   record("signal", {{"signal", idist::signal_name(signal)}});
 }
 
-void Journal::took_input(const control::Intake& intake) { report_upstream(Kind::intake, control::encode(intake)); }
+void Journal::took_input(const control::InputProgress& progress) {
+  report_upstream(Kind::input_progress, control::encode(progress));
+}
 
 void Journal::parting() {
-  const control::Report end{Kind::stream_end, spec_.control->node, 0, sinks_.out().take_open_line()};
+  const control::NodeReport end{Kind::stream_end, spec_.control->node, 0, sinks_.out().take_open_line()};
   sinks_.out().insert(control::encode(end, spec_.control->mark));
   report_upstream(Kind::stream_end);
 }
@@ -137,14 +139,14 @@ void Journal::finished(const membership::Finish& result) {
 
 void Journal::close(int code, std::function<void(int)> done) {
   sinks_.flush([this, code, done = std::move(done)] {
-    const std::optional<output::Loss> loss = sinks_.loss();
+    const std::optional<output::OutputLoss> loss = sinks_.loss();
     if (loss) tell_of_loss(*loss, code == 0);
     record_verdict();
     sinks_.flush([done, code = loss && code == 0 ? loss->code : code] { done(code); });
   });
 }
 
-void Journal::tell_of_loss(const output::Loss& loss, bool has_succeeded) {
+void Journal::tell_of_loss(const output::OutputLoss& loss, bool has_succeeded) {
   const auto verdict = [](const std::string& cause) {
     return "root cause: " + cause + "; the workers succeeded, but some of their output is lost";
   };
@@ -179,7 +181,8 @@ void Journal::say(const std::string& text, bool highlight) {
 void Journal::report_upstream(Kind kind, const std::string& text, int code) {
   const std::string lines = control::encode({kind, spec_.control->node, code, text}, spec_.control->mark);
   // These are frequent, and would cut a worker's line each time. But srun keeps only short lines whole.
-  kind == Kind::intake && !spec_.control->is_under_srun ? sinks_.err().insert(lines) : sinks_.err().interject(lines);
+  kind == Kind::input_progress && !spec_.control->is_under_srun ? sinks_.err().insert(lines)
+                                                                : sinks_.err().interject(lines);
 }
 
 void Journal::record(const char* event, const Fields& fields) {

@@ -38,7 +38,7 @@ class Journal {
   void worker_started(int rank, int pid);
   void worker_ended(const diagnosis::Finding& finding, const process::Exit& exit);
   void signalled(int signal);
-  void took_input(const control::Intake& intake);
+  void took_input(const control::InputProgress& progress);
   void parting();
   void finished(const membership::Finish& result);
   // Waits until all is written. `done` gets `code`, or another in place of 0 if output has been lost.
@@ -47,9 +47,9 @@ class Journal {
  private:
   struct Fields;
 
-  void report_upstream(control::Report::Kind kind, const std::string& text = {}, int code = 0);
+  void report_upstream(control::NodeReport::Kind kind, const std::string& text = {}, int code = 0);
   void record_verdict();
-  void tell_of_loss(const output::Loss& loss, bool has_succeeded);
+  void tell_of_loss(const output::OutputLoss& loss, bool has_succeeded);
   void record(const char* event, const Fields& fields);
 
   const job::JobSpec& spec_;

@@ -95,12 +95,12 @@ void InputPeek::take(std::size_t size) {
   }
 }
 
-process::Descriptor InputPeek::open_bell() const {
-  process::Descriptor bell(epoll_create1(EPOLL_CLOEXEC), "epoll_create");
+process::Descriptor InputPeek::open_epoll() const {
+  process::Descriptor epoll(epoll_create1(EPOLL_CLOEXEC), "epoll_create");
   // What epoll refuses, such as a file, never has to be waited for.
   if (epoll_event event{.events = EPOLLIN}; kind_ != Kind::file)
-    epoll_ctl(bell.get(), EPOLL_CTL_ADD, STDIN_FILENO, &event);
-  return bell;
+    epoll_ctl(epoll.get(), EPOLL_CTL_ADD, STDIN_FILENO, &event);
+  return epoll;
 }
 
 // Job control cannot stop a reader in another session, so what is typed at the shell is left to it here.

@@ -23,8 +23,8 @@ class InputPeek {
   void take(std::size_t size);
 
   // Turns readable when a look may give more. The caller may make it non-blocking.
-  process::Descriptor open_bell() const;
-  // Whether stdin is a terminal whose input is another job's for now. No bell rings when that changes.
+  process::Descriptor open_epoll() const;
+  // Whether stdin is a terminal whose input is another job's for now. No descriptor shows when that changes.
   static bool is_lent();
 
  private:

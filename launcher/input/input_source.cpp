@@ -7,18 +7,18 @@
 namespace idistrun::input {
 
 InputSource::InputSource(const boost::asio::any_io_executor& executor, Send send)
-    : send_(std::move(send)), bell_(executor), look_again_(executor, [this] { send_more(); }) {}
+    : send_(std::move(send)), epoll_(executor), look_again_(executor, [this] { send_more(); }) {}
 
-void InputSource::hear(int node, int process, const control::Intake& intake) {
-  if (intake.generation < generation_) return;
-  if (!stdin_) bell_.assign(stdin_.emplace().open_bell().release());
-  if (std::exchange(generation_, intake.generation) != intake.generation) {
+void InputSource::hear(int node, int process, const control::InputProgress& progress) {
+  if (progress.generation < generation_) return;
+  if (!stdin_) epoll_.assign(stdin_.emplace().open_epoll().release());
+  if (std::exchange(generation_, progress.generation) != progress.generation) {
     readers_.clear();
     sent_ = taken_ = 0;
     has_ended_ = false;
   }
-  readers_[node] = {process, intake};
-  const std::uint64_t furthest = std::clamp(intake.furthest, taken_, sent_);
+  readers_[node] = {process, progress};
+  const std::uint64_t furthest = std::clamp(progress.furthest, taken_, sent_);
   stdin_->take(furthest - std::exchange(taken_, furthest));
   send_more();
 }
@@ -28,8 +28,9 @@ std::size_t InputSource::room() const {
   if (has_ended_ || taken_ < sent_) return 0;
   std::optional<std::uint64_t> lag;
   for (const auto& [_, reader] : readers_) {
-    if (std::ssize(readers_) < reader.intake.nodes) return 0;
-    if (const auto slowest = reader.intake.slowest) lag = std::max(lag.value_or(0), sent_ - std::min(sent_, *slowest));
+    if (std::ssize(readers_) < reader.progress.nodes) return 0;
+    if (const auto slowest = reader.progress.slowest)
+      lag = std::max(lag.value_or(0), sent_ - std::min(sent_, *slowest));
   }
   return lag && *lag < control::input_window ? control::input_window - *lag : 0;
 }
@@ -44,7 +45,7 @@ void InputSource::send_more() {
   const control::Input input{generation_, std::move(*bytes)};
   std::set<int> processes;
   for (const auto& [_, reader] : readers_) {
-    if (reader.intake.slowest) processes.insert(reader.process);
+    if (reader.progress.slowest) processes.insert(reader.process);
   }
   for (const int process : processes) send_(process, input);
 }
@@ -53,7 +54,7 @@ void InputSource::wait() {
   constexpr std::chrono::milliseconds background_pause{200};
   if (InputPeek::is_lent()) return look_again_.set(net::Alarm::Time::clock::now() + background_pause);
   if (std::exchange(is_waiting_, true)) return;
-  bell_.async_wait(boost::asio::posix::stream_descriptor::wait_read, [this](boost::system::error_code /*error*/) {
+  epoll_.async_wait(boost::asio::posix::stream_descriptor::wait_read, [this](boost::system::error_code /*error*/) {
     is_waiting_ = false;
     send_more();
   });

@@ -20,13 +20,13 @@ class InputSource {
 
   InputSource(const boost::asio::any_io_executor& executor, Send send);
 
-  void hear(int node, int process, const control::Intake& intake);
+  void hear(int node, int process, const control::InputProgress& progress);
   void stop() { has_ended_ = true; }
 
  private:
   struct Reader {
     int process = 0;
-    control::Intake intake;
+    control::InputProgress progress;
   };
 
   std::size_t room() const;
@@ -35,7 +35,7 @@ class InputSource {
 
   Send send_;
   std::optional<InputPeek> stdin_;
-  boost::asio::posix::stream_descriptor bell_;
+  boost::asio::posix::stream_descriptor epoll_;
   net::Alarm look_again_;
   bool is_waiting_ = false;
 

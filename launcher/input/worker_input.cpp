@@ -23,7 +23,7 @@ WorkerInput::WorkerInput(const boost::asio::any_io_executor& executor, const job
     : executor_(executor),
       spec_(spec),
       journal_(journal),
-      own_stdin_(executor, [this](int /*remote process*/, const control::Input& input) { add(input); }),
+      own_stdin_(executor, [this](int /*process*/, const control::Input& input) { add(input); }),
       look_again_(executor, [this] { feed_all(); }) {}
 
 process::Descriptor WorkerInput::open() {
@@ -100,13 +100,13 @@ void WorkerInput::feed(const std::shared_ptr<Reader>& reader) {
 
 void WorkerInput::report() {
   if (!reported_) return;
-  control::Intake intake{reported_->generation, reported_->nodes};
+  control::InputProgress progress{reported_->generation, reported_->nodes};
   for (const auto& reader : readers_) {
-    intake.furthest = std::max(intake.furthest, reader->read);
-    if (reader->pipe.is_open()) intake.slowest = std::min(intake.slowest.value_or(reader->read), reader->read);
+    progress.furthest = std::max(progress.furthest, reader->read);
+    if (reader->pipe.is_open()) progress.slowest = std::min(progress.slowest.value_or(reader->read), reader->read);
   }
-  if (std::exchange(*reported_, intake) == intake) return;
-  spec_.control ? journal_.took_input(intake) : own_stdin_.hear(0, 0, intake);
+  if (std::exchange(*reported_, progress) == progress) return;
+  spec_.control ? journal_.took_input(progress) : own_stdin_.hear(0, 0, progress);
 }
 
 }  // namespace idistrun::input

@@ -51,8 +51,8 @@ class WorkerInput {
   net::Alarm look_again_;
 
   std::vector<std::shared_ptr<Reader>> readers_;
-  std::optional<control::Intake> reported_;  // set while a generation is being fed
-  std::string bytes_;                        // from the offset first_ on
+  std::optional<control::InputProgress> reported_;  // set while a generation is being fed
+  std::string bytes_;                               // from the offset first_ on
   std::uint64_t first_ = 0;
   bool has_ended_ = false;
 };

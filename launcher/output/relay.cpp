@@ -106,7 +106,7 @@ bool Relay::read_once() {
   const ssize_t size = read(pipe_.native_handle(), buffer.data(), buffer.size());
   if (size > 0) {
     const std::string_view bytes(buffer.data(), size);
-    plan_.sift ? pass_on(plan_.sift(bytes)) : pass_on(bytes);
+    plan_.intercept ? pass_on(plan_.intercept(bytes)) : pass_on(bytes);
   }
   // A terminal's end is EIO.
   if (size == 0 || (size < 0 && errno != EAGAIN && errno != EINTR)) close();

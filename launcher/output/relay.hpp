@@ -24,7 +24,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
     std::vector<std::string> filters;
     std::shared_ptr<Destination> copy;  // of what the console gets, or would
     bool stamps_time = false;
-    std::function<std::string(std::string_view bytes)> sift;  // sees all first, and returns what to pass on
+    std::function<std::string(std::string_view bytes)> intercept;  // sees all first, and returns what to pass on
   };
 
   Relay(const boost::asio::any_io_executor& executor, OutputSinks& sinks, process::Descriptor pipe, Plan plan);
@@ -36,6 +36,11 @@ class Relay : public std::enable_shared_from_this<Relay> {
   // From then on, the stream counts as ending.
   void drain();
   void close();
+  // Both of those.
+  void finish() {
+    drain();
+    close();
+  }
 
   // Passes on what has come, to the last byte, and reads no more until resume().
   void hold();

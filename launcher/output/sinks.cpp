@@ -125,7 +125,7 @@ bool OutputSinks::holds_output(const Writer* writer) const {
   return writer == files_.get() || feeds_it(*out_) || feeds_it(*err_);
 }
 
-std::optional<Loss> OutputSinks::loss() const {
+std::optional<OutputLoss> OutputSinks::loss() const {
   const auto first = std::ranges::find_if(failures_, [this](const auto& each) { return holds_output(each.first); });
   return first == failures_.end() ? std::nullopt : std::optional(first->second);
 }
@@ -149,7 +149,8 @@ void OutputSinks::on_failed(const Writer* writer, const std::string& name, int e
                              : error == EMFILE  ? "too many open files (ulimit -n)"
                                                 : std::generic_category().message(error);
   const std::string cause = fmt::format("cannot write to {}: {}", name, reason);
-  failures_.emplace_back(writer, Loss{error == EPIPE ? codes::of_signal(SIGPIPE) : codes::launcher_failure, cause});
+  failures_.emplace_back(writer,
+                         OutputLoss{error == EPIPE ? codes::of_signal(SIGPIPE) : codes::launcher_failure, cause});
   if (flushed_ && holds_output(writer)) return;  // Whoever waits for the flush asks for the loss.
   warn_(cause + "; the job goes on, and what cannot be written is dropped");
 }
@@ -168,8 +169,8 @@ void OutputSinks::give_up() {
     given_up_.insert(writer);
     const std::string name = writer == stdout_.get() ? "stdout" : writer == stderr_.get() ? "stderr" : "a log file";
     failures_.emplace_back(
-        writer, Loss{codes::of_signal(stop_signal_),
-                     fmt::format("{} ended the wait for {} to take the rest", idist::signal_name(stop_signal_), name)});
+        writer, OutputLoss{codes::of_signal(stop_signal_), fmt::format("{} ended the wait for {} to take the rest",
+                                                                       idist::signal_name(stop_signal_), name)});
   }
   std::exchange(flushed_, nullptr)();
 }

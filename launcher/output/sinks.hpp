@@ -58,7 +58,7 @@ class Console {
 };
 
 // Why some of the workers' output did not arrive, and what a job that has otherwise succeeded returns for that.
-struct Loss {
+struct OutputLoss {
   int code = 0;
   std::string cause;
 };
@@ -76,7 +76,7 @@ class OutputSinks {
 
   // A worker that `is_ending` gets more room, so that it is not killed while it waits to say its last words.
   bool is_full(Writer& writer, bool is_ending);
-  // For a caller that found an outlet full. `resume` is called once there may be room.
+  // For a caller that found a writer full. `resume` is called once there may be room.
   void wait_for_room(std::function<void()> resume) { waiting_.push_back(std::move(resume)); }
   bool is_holding_back() const { return !waiting_.empty(); }
 
@@ -85,8 +85,8 @@ class OutputSinks {
   // From now on, flush gives up when writing makes no progress for some seconds, or at one more such signal.
   void hear_stop_signal(int signal);
 
-  // The first. The event log and the launcher's own messages are no output of the workers'.
-  std::optional<Loss> loss() const;
+  // The first loss of the workers' output. The event log and the launcher's own messages do not count.
+  std::optional<OutputLoss> loss() const;
 
  private:
   using Slot = std::unique_ptr<Writer>;
@@ -105,7 +105,7 @@ class OutputSinks {
   Slot stdout_, stderr_, files_, events_;
   std::shared_ptr<Console> out_, err_;
   std::vector<std::function<void()>> waiting_;
-  std::vector<std::pair<const Writer*, Loss>> failures_;  // at most two for each writer
+  std::vector<std::pair<const Writer*, OutputLoss>> failures_;  // at most two for each writer
 
   std::function<void()> flushed_;
   int stop_signal_ = 0;

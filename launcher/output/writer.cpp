@@ -26,7 +26,7 @@ std::size_t room_in(int descriptor) {
   return piece_size - std::min<std::size_t>(unread, piece_size - least_write);
 }
 
-ssize_t write_patiently(int descriptor, std::string_view bytes) {
+ssize_t write_blocking(int descriptor, std::string_view bytes) {
   while (true) {
     const ssize_t written = write(descriptor, bytes.data(), bytes.size());
     if (written >= 0 || (errno != EAGAIN && errno != EINTR)) return written;
@@ -52,7 +52,7 @@ int Destination::write_some(std::string_view& bytes) {
   if (descriptor_ < 0) descriptor_ = open(name_.c_str(), flags, 0666);
   if (descriptor_ < 0) return errno;
   if (bytes.empty()) return held_back_error(descriptor_);
-  if (torn_ && write_patiently(descriptor_, "\n") < 0) return errno;
+  if (torn_ && write_blocking(descriptor_, "\n") < 0) return errno;
   if (std::exchange(torn_, false)) mid_line_ = false;
 
   // Cutting at a line's end keeps lines whole where several nodes append to one file.
@@ -60,7 +60,7 @@ int Destination::write_some(std::string_view& bytes) {
   if (const auto end = piece.rfind('\n'); piece.size() < bytes.size() && end != std::string_view::npos) {
     piece = piece.substr(0, end + 1);
   }
-  const ssize_t written = write_patiently(descriptor_, piece);
+  const ssize_t written = write_blocking(descriptor_, piece);
   if (written <= 0) {
     torn_ = mid_line_;
     return written < 0 ? errno : EIO;

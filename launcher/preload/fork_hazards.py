@@ -103,7 +103,7 @@ def shadowed_module(folder: str) -> str | None:
 
 
 def open_descriptors() -> dict[int, str]:
-    """What each leads to, beyond the standard three and the line to the agent."""
+    """What each leads to, beyond the standard three and the socket to the agent."""
     links = {int(name): "/proc/self/fd/" + name for name in os.listdir("/proc/self/fd")}
     return {number: os.readlink(link) for number, link in links.items() if number > 3 and os.path.lexists(link)}
 

@@ -40,22 +40,22 @@ process::Spare outside_session(pid_t session) {
 
 ForkServer::ForkServer(const boost::asio::any_io_executor& executor, const job::JobSpec& spec,
                        output::OutputSinks& sinks, events::Journal& journal)
-    : spec_(spec), sinks_(sinks), journal_(journal), line_(executor), alarm_(executor, [this] { on_alarm(); }) {}
+    : spec_(spec), sinks_(sinks), journal_(journal), socket_(executor), alarm_(executor, [this] { on_alarm(); }) {}
 
 void ForkServer::start(const rlimit& open_files) {
   if (!spec_.preload) return;
   try {
     process::Command command = server_command();
     if (archive_->path().empty()) return give_up("this PID namespace has no /proc of its own");
-    process::Pipe line = open_fork_socket();
+    process::Pipe ends = open_fork_socket();
     const process::Descriptor null = process::open_null(), out = capture(job::Stream::out),
                               err = capture(job::Stream::err);
     command.input = null.get();
     command.output = out.get();
     command.error = err.get();
-    command.fourth = line.write_end.get();
+    command.fourth = ends.write_end.get();
     command.open_files = open_files;
-    line_.assign(line.read_end.release());
+    socket_.assign(ends.read_end.release());
     pid_ = process::spawn(command);
   } catch (const std::system_error& error) {
     return give_up("cannot start the fork server: " + process::explain_shortage(error.code()));
@@ -116,47 +116,47 @@ process::Descriptor ForkServer::capture(job::Stream stream) {
     if (state_ == State::importing && printed.text.size() <= printed_limit) printed.text += bytes;
     return std::string();
   };
-  printed.relay = std::make_shared<output::Relay>(line_.get_executor(), sinks_, std::move(pipe.read_end),
-                                                  output::Relay::Plan{.sift = keep});
+  printed.relay = std::make_shared<output::Relay>(socket_.get_executor(), sinks_, std::move(pipe.read_end),
+                                                  output::Relay::Plan{.intercept = keep});
   printed.relay->start();
   return std::move(pipe.write_end);
 }
 
 void ForkServer::listen() {
-  line_.async_wait(boost::asio::posix::stream_descriptor::wait_read, [this](boost::system::error_code /*error*/) {
+  socket_.async_wait(boost::asio::posix::stream_descriptor::wait_read, [this](boost::system::error_code /*error*/) {
     read_messages();
-    if (line_.is_open()) listen();
+    if (socket_.is_open()) listen();
     advance();
   });
 }
 
 void ForkServer::read_messages() {
-  while (line_.is_open()) {
-    auto message = receive_message(line_.native_handle());
+  while (socket_.is_open()) {
+    auto message = receive_message(socket_.native_handle());
     if (!message) return;
     if (!message->text.empty()) {
-      hear(std::move(*message));
+      handle(std::move(*message));
       continue;
     }
     // Its exit will tell more.
-    line_.close();
+    socket_.close();
     alarm_.set(net::Alarm::Time::clock::now() + fork_timeout);
   }
 }
 
-void ForkServer::hear(idist::unix_socket::Received message) {
+void ForkServer::handle(idist::unix_socket::Received message) {
   const char letter = message.text[0];
   const auto pid = cli::parse_integer(message.text.substr(1), 2, INT_MAX);
   if (letter == imported && state_ == State::importing) {
     on_imported();
   } else if (letter == forked && state_ == State::forking && pid && message.attached) {
-    blanks_.push_back({*pid, std::move(message.attached)});
+    idle_forks_.push_back({*pid, std::move(message.attached)});
     alarm_.set(net::Alarm::Time::clock::now() + fork_timeout);
   } else if (letter == all_forked && state_ == State::forking) {
     state_ = State::ready;
     alarm_.set(std::nullopt);
     // To ask again for a generation that waits could go on without end.
-    if (launch_ && std::ssize(blanks_) < spec_.workers) give_up("a forked process has died");
+    if (launch_ && std::ssize(idle_forks_) < spec_.workers) give_up("a forked process has died");
   } else if (letter == forked && !message.attached) {
     give_up(process::explain_shortage(std::make_error_code(std::errc::too_many_files_open)));
   } else {
@@ -174,11 +174,11 @@ void ForkServer::on_imported() {
 }
 
 void ForkServer::on_alarm() {
-  if (state_ == State::importing && line_.is_open()) {
+  if (state_ == State::importing && socket_.is_open()) {
     return journal_.warn(fmt::format("the workers still wait for the fork server on {} (pid {}) to import {}",
                                      spec_.hostname, pid_, fmt::join(spec_.preload->modules, ", ")));
   }
-  if (state_ == State::ready && line_.is_open()) return order_blanks();
+  if (state_ == State::ready && socket_.is_open()) return request_forks();
   if (!is_running()) return;
   give_up(fmt::format("the fork server on {} (pid {}) does not answer", spec_.hostname, pid_));
   advance();
@@ -186,42 +186,42 @@ void ForkServer::on_alarm() {
 
 void ForkServer::prepare(std::function<void()> launch) {
   launch_ = std::move(launch);
-  if (state_ == State::importing && line_.is_open()) {
+  if (state_ == State::importing && socket_.is_open()) {
     alarm_.set(net::Alarm::Time::clock::now() + import_mentioned_after);
   }
   advance();
 }
 
-void ForkServer::order_blanks() {
-  const auto wanted = spec_.workers - std::ssize(blanks_);
+void ForkServer::request_forks() {
+  const auto wanted = spec_.workers - std::ssize(idle_forks_);
   if (state_ != State::ready || wanted == 0) return;
   state_ = State::forking;
   alarm_.set(net::Alarm::Time::clock::now() + fork_timeout);
   // If this fails, the server's exit or the alarm follows.
-  if (line_.is_open()) idist::unix_socket::send(line_.native_handle(), std::to_string(wanted));
+  if (socket_.is_open()) idist::unix_socket::send(socket_.native_handle(), std::to_string(wanted));
 }
 
 void ForkServer::advance() {
   if (!launch_) return;
-  order_blanks();
+  request_forks();
   if (state_ != State::ready && state_ != State::absent) return;
   stop_waiting();
-  if (state_ == State::ready && line_.is_open() && (spec_.max_restarts > 0 || spec_.rendezvous.is_elastic)) {
+  if (state_ == State::ready && socket_.is_open() && (spec_.max_restarts > 0 || spec_.rendezvous.is_elastic)) {
     alarm_.set(net::Alarm::Time::clock::now() + standby_after);
   }
 }
 
 bool ForkServer::stop_waiting() {
   if (!launch_) return false;
-  if (state_ == State::importing && line_.is_open()) alarm_.set(std::nullopt);
+  if (state_ == State::importing && socket_.is_open()) alarm_.set(std::nullopt);
   std::exchange(launch_, nullptr)();
   return true;
 }
 
 std::optional<pid_t> ForkServer::fork_worker(const process::Command& command) {
-  if (state_ == State::ready && !blanks_.empty()) {
-    const IdleFork blank = std::move(blanks_.front());
-    blanks_.pop_front();
+  if (state_ == State::ready && !idle_forks_.empty()) {
+    const IdleFork idle = std::move(idle_forks_.front());
+    idle_forks_.pop_front();
     process::Command own = command;
     own.arguments.erase(own.arguments.begin(),
                         own.arguments.begin() + static_cast<std::ptrdiff_t>(spec_.preload->first_argument));
@@ -230,12 +230,12 @@ std::optional<pid_t> ForkServer::fork_worker(const process::Command& command) {
     // This holds up the agent, and so its heartbeats.
     const auto timeout = std::min<std::chrono::milliseconds>(
         fork_timeout, std::chrono::duration_cast<std::chrono::milliseconds>(spec_.rendezvous.node_timeout / 2));
-    const auto trouble = make_worker(blank, own, printed_[0].text, printed_[1].text, timeout);
-    if (!trouble) return blank.pid;
+    const auto trouble = make_worker(idle, own, printed_[0].text, printed_[1].text, timeout);
+    if (!trouble) return idle.pid;
     give_up(*trouble);
   }
   // Only now, since a scheduler's signal that ends the job ends the server too.
-  if (!unsaid_.empty()) journal_.announce(job::preload_refusal(output::one_line(std::exchange(unsaid_, {}))));
+  if (!refusal_.empty()) journal_.announce(job::preload_refusal(output::one_line(std::exchange(refusal_, {}))));
   return std::nullopt;
 }
 
@@ -243,7 +243,7 @@ void ForkServer::note(const process::Exit& exit) {
   if (pid_ == 0) return;
   // What a process has said comes before its exit.
   read_messages();
-  std::erase_if(blanks_, [&](const IdleFork& blank) { return blank.pid == exit.pid; });
+  std::erase_if(idle_forks_, [&](const IdleFork& idle) { return idle.pid == exit.pid; });
   if (exit.pid == pid_ && is_running()) {
     give_up(fmt::format("the fork server on {} (pid {}) {}", spec_.hostname, pid_,
                         exit.signal != 0 ? "was killed by " + std::string(idist::signal_name(exit.signal))
@@ -251,7 +251,7 @@ void ForkServer::note(const process::Exit& exit) {
   }
   if (exit.pid == pid_) pid_ = 0;
   // Not from here, since the caller is in the midst of reaping.
-  if (launch_) boost::asio::post(line_.get_executor(), [this] { advance(); });
+  if (launch_) boost::asio::post(socket_.get_executor(), [this] { advance(); });
 }
 
 process::Spare ForkServer::own() const {
@@ -260,12 +260,12 @@ process::Spare ForkServer::own() const {
 }
 
 void ForkServer::give_up(const std::string& reason) {
-  unsaid_ = reason;
+  refusal_ = reason;
   state_ = State::absent;
   for (const process::Descendant& each : process::descendants(outside_session(pid_))) kill(each.pid, SIGKILL);
   alarm_.set(std::nullopt);
-  blanks_.clear();
-  line_.close();
+  idle_forks_.clear();
+  socket_.close();
   for (const Capture& printed : printed_) {
     if (printed.relay) printed.relay->close();
   }

@@ -60,17 +60,17 @@ class ForkServer {
   process::Descriptor capture(job::Stream stream);
   void listen();
   void read_messages();
-  void hear(idist::unix_socket::Received message);
+  void handle(idist::unix_socket::Received message);
   void on_imported();
   void on_alarm();
-  void order_blanks();
+  void request_forks();
   void advance();
   void give_up(const std::string& reason);
 
   const job::JobSpec& spec_;
   output::OutputSinks& sinks_;
   events::Journal& journal_;
-  boost::asio::posix::stream_descriptor line_;
+  boost::asio::posix::stream_descriptor socket_;
   net::Alarm alarm_;
 
   State state_ = State::absent;
@@ -78,9 +78,9 @@ class ForkServer {
   std::optional<hook::PythonHook> archive_;
   std::set<std::string> varying_;
   std::array<Capture, 2> printed_;  // by the imports, for each worker to print again
-  std::deque<IdleFork> blanks_;
+  std::deque<IdleFork> idle_forks_;
   std::function<void()> launch_;
-  std::string unsaid_;  // why it is absent
+  std::string refusal_;  // why it is absent, until the user has been told
 };
 
 }  // namespace idistrun::preload

@@ -1,7 +1,7 @@
 """The fork server of --preload. Its Python was started with the workers' own command, and is held in sitecustomize.
 Each fork returns from there, so that Python itself runs the script and ends it, just as it would without a server.
 
-Descriptor 3 is the line to the agent (launcher/preload/fork_server.cpp), which asks for a number of forks at a time.
+Descriptor 3 is a socket to the agent (launcher/preload/fork_server.cpp), which asks for a number of forks at a time.
 """
 
 from __future__ import annotations
@@ -15,14 +15,14 @@ from fork_hazards import Differences, find_hazard, remove_mark_of_openmp, shadow
 from fork_heap import FrozenHeap
 from fork_seeds import Seeds
 from fork_watch import TemporaryFiles, Watch
-from forked_worker import Order, Template
+from forked_worker import Template, WorkerRequest
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn
 
-LINE = 3
+AGENT_SOCKET = 3
 READY, FORKED, ALL_FORKED, REFUSED = b"R", b"B", b"D", b"N"
 MESSAGE_LIMIT = 1024
 
@@ -30,11 +30,11 @@ signals = sys.modules["_signal"]
 temporary_files = TemporaryFiles()
 
 
-def refuse(reason: str, line: int = LINE) -> NoReturn:
+def refuse(reason: str, connection: int = AGENT_SOCKET) -> NoReturn:
     sys.setprofile(None)
     try:
         temporary_files.remove()
-        os.write(line, (REFUSED + reason.encode(errors="replace"))[:MESSAGE_LIMIT])
+        os.write(connection, (REFUSED + reason.encode(errors="replace"))[:MESSAGE_LIMIT])
     finally:
         os._exit(0)
 
@@ -98,8 +98,8 @@ def import_all(modules: str, importer: Importer) -> None:
         sys.path.remove(folder)
 
 
-def fork_blanks(count: int) -> _socket.socket | None:
-    """Forks through a process that exits, so that the agent adopts them. Each returns its own line to the agent."""
+def fork_idle_workers(count: int) -> _socket.socket | None:
+    """Forks through a process that exits, so that the agent adopts them. Each returns its own socket to the agent."""
     finished, working = os.pipe()
     middle = os.fork()
     if middle:
@@ -114,44 +114,44 @@ def fork_blanks(count: int) -> _socket.socket | None:
         os._exit(0)
     ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     ours.setblocking(True)
-    line = _socket.socket(fileno=LINE)
-    line.setblocking(True)
+    connection = _socket.socket(fileno=AGENT_SOCKET)
+    connection.setblocking(True)
     rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, theirs.fileno().to_bytes(4, sys.byteorder))
-    line.sendmsg([FORKED + str(os.getpid()).encode()], [rights])
+    connection.sendmsg([FORKED + str(os.getpid()).encode()], [rights])
     theirs.close()
-    # The number stays taken, so that none of the order's descriptors arrives there.
-    os.dup2(ours.fileno(), line.detach())
+    # The number stays taken, so that none of the request's descriptors arrives there.
+    os.dup2(ours.fileno(), connection.detach())
     os.close(working)
     return ours
 
 
-def take_order(line: _socket.socket, template: Template) -> Order:
+def await_request(connection: _socket.socket, template: Template) -> WorkerRequest:
     try:
         template.begin()
-        _, attached, _, _ = line.recvmsg(1, _socket.CMSG_SPACE(5 * 4))
+        _, attached, _, _ = connection.recvmsg(1, _socket.CMSG_SPACE(5 * 4))
         if not attached:
             os._exit(0)
-        order = Order(list(memoryview(attached[0][2]).cast("i")))
+        request = WorkerRequest(list(memoryview(attached[0][2]).cast("i")))
         # A scheduler may have signalled every process, when this was no worker yet.
         while signals.sigtimedwait(signals.sigpending(), 0):
             pass
-        os.close(LINE)
-        template.follow(order)
-        line.send(READY)
+        os.close(AGENT_SOCKET)
+        template.apply(request)
+        connection.send(READY)
     except BaseException as error:
-        refuse(f"a forked process failed with {describe(error)}", line.fileno())
-    line.close()
-    return order
+        refuse(f"a forked process failed with {describe(error)}", connection.fileno())
+    connection.close()
+    return request
 
 
 def fork_workers(template: Template) -> None:
     mask = signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
-    os.write(LINE, READY)
-    while not (line := fork_blanks(int(os.read(LINE, MESSAGE_LIMIT)))):
-        os.write(LINE, ALL_FORKED)
-    order = take_order(line, template)
+    os.write(AGENT_SOCKET, READY)
+    while not (connection := fork_idle_workers(int(os.read(AGENT_SOCKET, MESSAGE_LIMIT)))):
+        os.write(AGENT_SOCKET, ALL_FORKED)
+    request = await_request(connection, template)
     signals.pthread_sigmask(signals.SIG_SETMASK, mask)
-    for stream, printed in enumerate(order.printed, 1):
+    for stream, printed in enumerate(request.printed, 1):
         while printed:
             printed = printed[os.write(stream, printed) :]
 
@@ -160,7 +160,7 @@ def serve(settings: str, agent: int) -> None:
     """Returns only in a worker."""
     server = os.getpid()
     try:
-        os.set_inheritable(LINE, False)
+        os.set_inheritable(AGENT_SOCKET, False)
         modules, varying, arguments_vary = settings.split("\n")
         importer = Importer(Differences(varying.split(","), bool(arguments_vary), refuse))
         template = Template(agent, importer.seeds)

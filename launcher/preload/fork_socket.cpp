@@ -23,17 +23,17 @@ std::string encode_fields(const std::vector<std::string>& fields) {
 }
 
 // In a file, since a command can be larger than any socket's buffer.
-process::Descriptor write_order(const process::Command& command, const std::string& out, const std::string& err) {
+process::Descriptor write_request(const process::Command& command, const std::string& out, const std::string& err) {
   std::vector<std::string> cpus;
   cpus.reserve(command.cpus.size());
   for (const int cpu : command.cpus) cpus.push_back(std::to_string(cpu));
   const std::string text = encode_fields(command.arguments) + encode_fields(command.environment) + encode_fields(cpus) +
                            encode_fields({out, err});
-  process::Descriptor order(memfd_create("idistrun-order", MFD_CLOEXEC), "memfd_create");
-  if (pwrite(order.get(), text.data(), text.size(), 0) != std::ssize(text)) {
+  process::Descriptor request(memfd_create("idistrun-request", MFD_CLOEXEC), "memfd_create");
+  if (pwrite(request.get(), text.data(), text.size(), 0) != std::ssize(text)) {
     throw std::system_error(ENOMEM, std::generic_category(), "write");
   }
-  return order;
+  return request;
 }
 
 }  // namespace
@@ -44,23 +44,23 @@ process::Pipe open_fork_socket() {
   return {{ends[0], "socketpair"}, {ends[1], "socketpair"}};
 }
 
-std::optional<idist::unix_socket::Received> receive_message(int line) {
-  return idist::unix_socket::receive(line, message_limit);
+std::optional<idist::unix_socket::Received> receive_message(int socket) {
+  return idist::unix_socket::receive(socket, message_limit);
 }
 
-std::optional<std::string> make_worker(const IdleFork& blank, const process::Command& command, const std::string& out,
+std::optional<std::string> make_worker(const IdleFork& idle, const process::Command& command, const std::string& out,
                                        const std::string& err, std::chrono::milliseconds timeout) {
-  const process::Descriptor order = write_order(command, out, err);
-  std::vector attached{order.get(), command.input, command.output, command.error};
+  const process::Descriptor request = write_request(command, out, err);
+  std::vector attached{request.get(), command.input, command.output, command.error};
   if (command.fourth >= 0) attached.push_back(command.fourth);
-  if (!idist::unix_socket::send(blank.line.get(), "O", attached)) return "a forked process has died";
-  pollfd answer{.fd = blank.line.get(), .events = POLLIN};
+  if (!idist::unix_socket::send(idle.socket.get(), "O", attached)) return "a forked process has died";
+  pollfd answer{.fd = idle.socket.get(), .events = POLLIN};
   while (poll(&answer, 1, static_cast<int>(timeout.count())) < 0 && errno == EINTR) {
   }
-  const auto message = receive_message(blank.line.get());
+  const auto message = receive_message(idle.socket.get());
   if (!message) {
-    // Its line is open, so the pid is still its own.
-    kill(blank.pid, SIGKILL);
+    // Its socket is open, so the pid is still its own.
+    kill(idle.pid, SIGKILL);
     return "a forked process does not answer";
   }
   if (message->text == "R") return std::nullopt;

@@ -26,7 +26,7 @@ prctl = ctypes.CDLL(None).prctl
 prctl.argtypes = [ctypes.c_int, ctypes.c_void_p]
 
 
-class Order:
+class WorkerRequest:
     """As launcher/preload/fork_socket.cpp writes it."""
 
     def __init__(self, descriptors: list[int]) -> None:
@@ -98,7 +98,7 @@ class Template:
         remove_mark_of_openmp()
 
     def begin(self) -> None:
-        """The part that needs no order, which may be days away."""
+        """The part that needs no request, which may be days away."""
         self.seeds.renew()
         remove_mark_of_openmp()
         for number, stream in self.streams.items():
@@ -107,14 +107,14 @@ class Template:
         if threading := sys.modules.get("threading"):
             threading.main_thread()._set_native_id()
 
-    def follow(self, order: Order) -> None:
+    def apply(self, request: WorkerRequest) -> None:
         os.setsid()
         prctl(PR_SET_PDEATHSIG, SIGKILL)
         if os.getppid() != self.agent:
             raise OSError("the agent is not its parent")
-        if order.cpus:
-            os.sched_setaffinity(0, order.cpus)
-        for number, descriptor in enumerate(order.descriptors):
+        if request.cpus:
+            os.sched_setaffinity(0, request.cpus)
+        for number, descriptor in enumerate(request.descriptors):
             os.dup2(descriptor, number)
             os.close(descriptor)
         for number, stream in self.streams.items():
@@ -128,11 +128,11 @@ class Template:
         for entry in [entry for entry, finder in sys.path_importer_cache.items() if finder is None]:
             del sys.path_importer_cache[entry]
         # Otherwise an import may have edited them, as it would in any worker.
-        if order.arguments != self.arguments:
-            sys.argv[1:] = order.arguments
+        if request.arguments != self.arguments:
+            sys.argv[1:] = request.arguments
         original = getattr(sys, "orig_argv", [])
-        original[len(original) - len(self.arguments) :] = order.arguments
-        self.set_variables(order.variables)
+        original[len(original) - len(self.arguments) :] = request.arguments
+        self.set_variables(request.variables)
 
     def set_variables(self, entries: list[bytes]) -> None:
         shown, tail = b"", f"{PADDING}=".encode()

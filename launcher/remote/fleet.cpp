@@ -6,6 +6,7 @@
 #include <climits>
 #include <ranges>
 #include <utility>
+
 #include "launcher/plan/plan.hpp"
 
 namespace idistrun::remote {
@@ -13,7 +14,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// How long hosts that suffice wait for slower logins, which would else cost a regrouping.
+// How long hosts that suffice wait for slower logins, which would otherwise cost a regrouping.
 constexpr auto straggler_wait = 3s;
 // A node that says it has joined is counted on only when its coordinator has surely done so.
 constexpr auto settling_time = 1s;
@@ -25,21 +26,21 @@ constexpr std::size_t contacts_given = 5;
 Fleet::Fleet(const job::RemoteSpec& spec, Time now)
     : spec_(spec), bounds_(spec.first.rendezvous), began_(now), next_reminder_(now + 3s), listed_(spec.nodes) {}
 
-void Fleet::ready(int process, const control::RemoteFacts& whereabouts) {
+void Fleet::ready(int process, const control::RemoteFacts& facts) {
   if (!launchers_.contains(process)) return;
   launchers_.at(process).stage = Stage::ready;
-  launchers_.at(process).whereabouts = whereabouts;
+  launchers_.at(process).facts = facts;
 }
 
-void Fleet::hear(int process, const control::Report& report, Time now) {
+void Fleet::hear(int process, const control::NodeReport& report, Time now) {
   if (!launchers_.contains(process)) return;
   Launcher& launcher = launchers_.at(process);
-  if (report.kind == control::Report::Kind::started) launcher.has_run = has_started_ = true;
-  if (report.kind == control::Report::Kind::left || report.kind == control::Report::Kind::gave_up)
+  if (report.kind == control::NodeReport::Kind::started) launcher.has_run = has_started_ = true;
+  if (report.kind == control::NodeReport::Kind::left || report.kind == control::NodeReport::Kind::gave_up)
     launcher.complaint = report.text;
-  if (report.kind == control::Report::Kind::coordinates) coordinator_ = process;
-  if (report.kind == control::Report::Kind::verdict) close();
-  if (report.kind == control::Report::Kind::joined) {
+  if (report.kind == control::NodeReport::Kind::coordinates) coordinator_ = process;
+  if (report.kind == control::NodeReport::Kind::verdict) close();
+  if (report.kind == control::NodeReport::Kind::joined) {
     launcher.stage = Stage::joined;
     launcher.since = now;
     launcher.workers = std::clamp(report.code, 1, config::workers_per_node_limit);
@@ -49,7 +50,7 @@ void Fleet::hear(int process, const control::Report& report, Time now) {
 void Fleet::ended(int process, int code, std::string_view errors, Time now) {
   const Launcher launcher = std::move(launchers_.extract(process).mapped());
   const config::Host& host = launcher.node.host;
-  const bool had_request = launcher.stage >= Stage::instructed;
+  const bool had_request = launcher.stage >= Stage::requested;
   if (!bounds_.is_elastic) {
     close();
     if (!had_request && !launcher.is_leaving)
@@ -57,7 +58,7 @@ void Fleet::ended(int process, int code, std::string_view errors, Time now) {
     return;
   }
   // The last node's words are the remote launcher's verdict.
-  if (is_closed_ || is_spent()) return;
+  if (is_closed_ || is_exhausted()) return;
   if (!launcher.is_leaving) {
     const std::string loss = fmt::format("the connection to {} ended with code {}", host.name, code);
     const std::string& said = launcher.complaint;
@@ -67,13 +68,13 @@ void Fleet::ended(int process, int code, std::string_view errors, Time now) {
                             : said,
              now);
   }
-  if (founder_ != process || has_started_) return;
+  if (listener_ != process || has_started_) return;
   // The others wait for a listener that is gone. They are called again, and one of them takes its place.
-  founder_.reset();
+  listener_.reset();
   coordinator_.reset();
   sufficed_.reset();
   for (const auto& [other, each] : launchers_) {
-    if (each.stage >= Stage::instructed) drop(other);
+    if (each.stage >= Stage::requested) drop(other);
   }
 }
 
@@ -101,7 +102,7 @@ int Fleet::count(Stage stage) const {
       launchers_, [&](const auto& each) { return each.second.stage == stage && !each.second.is_leaving; }));
 }
 
-bool Fleet::is_spent() const {
+bool Fleet::is_exhausted() const {
   if (is_closed_) return launchers_.empty();
   const auto has_joined = [](const auto& each) { return each.second.stage == Stage::joined; };
   return has_started_ && bounds_.is_elastic && std::ranges::none_of(launchers_, has_joined);
@@ -112,7 +113,7 @@ bool Fleet::suffices(const std::vector<const Launcher*>& launchers, int least_wo
   int nodes = 0, room = bounds_.max_workers.value_or(INT_MAX), workers = 0;
   for (const Launcher* each : launchers) {
     const int offered = each->workers > 0 ? each->workers : config::workers_per_node_limit;
-    const int taken = each->stage < Stage::instructed ? std::min(offered, room) : offered;
+    const int taken = each->stage < Stage::requested ? std::min(offered, room) : offered;
     if (nodes == bounds_.max_nodes || taken == 0 || taken > room) continue;
     ++nodes;
     workers += taken;
@@ -128,25 +129,26 @@ std::vector<Fleet::Action> Fleet::advance(Time now) {
   }
   if (!is_closed_) {
     const bool has_called_all = call_hosts(now);
-    if (!founder_) found_job(has_called_all, now);
+    if (!listener_) choose_listener(has_called_all, now);
     for (const auto& [process, launcher] : launchers_) {
-      if (founder_ && launcher.stage == Stage::ready && !launcher.is_leaving && !is_spent()) instruct(process, now);
+      if (listener_ && launcher.stage == Stage::ready && !launcher.is_leaving && !is_exhausted())
+        send_request(process, now);
     }
   }
   for (const auto& [process, launcher] : launchers_) {
-    if (is_closed_ && founder_ && launcher.stage < Stage::instructed) drop(process);
+    if (is_closed_ && listener_ && launcher.stage < Stage::requested) drop(process);
   }
-  if (!founder_ && (!is_closed_ || (!bounds_.is_elastic && is_logging_in()))) wait_for_hosts(now);
+  if (!listener_ && (!is_closed_ || (!bounds_.is_elastic && is_logging_in()))) wait_for_hosts(now);
   return std::exchange(actions_, {});
 }
 
 void Fleet::drop_overdue(Time now) {
   for (const auto& [process, launcher] : launchers_) {
-    const bool is_due = launcher.stage == Stage::logging_in || launcher.stage == Stage::instructed;
+    const bool is_due = launcher.stage == Stage::logging_in || launcher.stage == Stage::requested;
     if (!is_due || launcher.is_leaving || now < launcher.since + spec_.login_timeout) continue;
     penalize(launcher,
              fmt::format("{} did not {} in time; --start-timeout gives it longer", launcher.node.host.name,
-                         launcher.stage == Stage::instructed ? "reach the other nodes" : "answer ssh"),
+                         launcher.stage == Stage::requested ? "reach the other nodes" : "answer ssh"),
              now);
     drop(process);
   }
@@ -162,7 +164,7 @@ void Fleet::release_unlisted(Time now) {
     const config::Host& host = launcher.node.host;
     const bool is_listed = listed.contains(host.name) && *listed[host.name] == host;
     if (is_listed) launcher.is_kept = false;
-    if (is_listed || launcher.is_leaving || launcher.stage == Stage::instructed) continue;
+    if (is_listed || launcher.is_leaving || launcher.stage == Stage::requested) continue;
     if (launcher.stage != Stage::joined) {
       drop(process);
       continue;
@@ -184,7 +186,7 @@ void Fleet::release_unlisted(Time now) {
 }
 
 bool Fleet::call_hosts(Time now) {
-  if (!bounds_.is_elastic && founder_) return true;
+  if (!bounds_.is_elastic && listener_) return true;
   std::set<std::string_view> taken;
   for (const auto& [_, launcher] : launchers_) taken.insert(launcher.node.host.name);
   int logins = count(Stage::logging_in);
@@ -199,7 +201,7 @@ bool Fleet::call_hosts(Time now) {
   return true;
 }
 
-void Fleet::found_job(bool has_called_all, Time now) {
+void Fleet::choose_listener(bool has_called_all, Time now) {
   std::vector<const Launcher*> ready;
   std::optional<int> first;
   bool is_settled = has_called_all;
@@ -210,10 +212,10 @@ void Fleet::found_job(bool has_called_all, Time now) {
     if (!first) first = process;
   }
   if (!bounds_.is_elastic) {
-    if (is_settled) founder_ = first;
+    if (is_settled) listener_ = first;
   } else if (suffices(ready, bounds_.first_workers)) {
     if (!sufficed_) sufficed_ = now;
-    if (is_settled || now >= *sufficed_ + straggler_wait) founder_ = first;
+    if (is_settled || now >= *sufficed_ + straggler_wait) listener_ = first;
   } else if (is_settled && !spec_.discovery) {
     close();
     actions_.emplace_back(Fail{fmt::format(
@@ -250,33 +252,33 @@ void Fleet::wait_for_hosts(Time now) {
   drop_idle();
 }
 
-void Fleet::instruct(int process, Time now) {
+void Fleet::send_request(int process, Time now) {
   Launcher& launcher = launchers_.at(process);
   config::Host host = launcher.node.host;
   std::vector<const Launcher*> contacts;
   int room = bounds_.max_workers.value_or(INT_MAX);
   if (bounds_.is_elastic) {
     for (const auto& [_, each] : launchers_) {
-      if (each.stage >= Stage::instructed && !each.is_leaving) room = std::max(0, room - each.workers);
+      if (each.stage >= Stage::requested && !each.is_leaving) room = std::max(0, room - each.workers);
       if (has_started_ && each.stage == Stage::joined && contacts.size() < contacts_given) contacts.push_back(&each);
     }
   }
   // A spare keeps its slots, since it may have to stand in for a whole node.
   if (host.slots && bounds_.max_workers) host.slots = std::min(*host.slots, room > 0 ? room : *bounds_.max_workers);
   launcher.workers = host.slots.value_or(0);
-  launcher.stage = Stage::instructed;
+  launcher.stage = Stage::requested;
   launcher.since = now;
 
-  const auto ways_to = [&](const Launcher& other) {
-    return control::ways_to_node(other.node, other.whereabouts, launcher.whereabouts);
+  const auto addresses_of = [&](const Launcher& other) {
+    return control::addresses_of(other.node, other.facts, launcher.facts);
   };
-  const int known = coordinator_.value_or(*founder_);
-  const Launcher& first = !has_started_                ? launchers_.at(*founder_)
+  const int known = coordinator_.value_or(*listener_);
+  const Launcher& first = !has_started_                ? launchers_.at(*listener_)
                           : launchers_.contains(known) ? launchers_.at(known)
                                                        : *contacts.front();
-  job::PresetRank preset{spec_.id, requests_++, ways_to(first), process == founder_};
-  for (const Launcher* each : contacts) preset.contacts.push_back(ways_to(*each).front());
-  actions_.emplace_back(Instruct{process, plan::request_for(spec_, host, std::move(preset))});
+  job::PresetRank preset{spec_.id, requests_++, addresses_of(first), process == listener_};
+  for (const Launcher* each : contacts) preset.contacts.push_back(addresses_of(*each).front());
+  actions_.emplace_back(SendRequest{process, plan::request_for(spec_, host, std::move(preset))});
 }
 
 }  // namespace idistrun::remote

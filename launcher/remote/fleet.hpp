@@ -1,9 +1,9 @@
-// Which hosts an ssh remote launcher calls, and when each launcher gets its request or is sent away. Pure: the remote
-// launcher tells it what has happened, and performs what advance() returns.
+// Decides which hosts a remote launcher reaches through ssh, and when each launcher gets its request or is sent away.
+// It does no I/O: the remote launcher tells it what has happened, and performs what advance() returns.
 //
-// A job of fixed size needs every host, so no launcher gets its request until all are ready. An elastic one starts with
-// those that are. Only its first launcher may gather a job. All later ones call launchers that are in it, so a remote
-// launcher never has two jobs.
+// A job of fixed size needs every host, so no launcher gets its request until all are ready. An elastic job starts with
+// those that are. Only its first launcher listens. All later ones connect to launchers that are in the job already, so
+// that it can never split in two.
 #pragma once
 
 #include <chrono>
@@ -29,7 +29,7 @@ class Fleet {
     int process = 0;
     Node node;
   };
-  struct Instruct {
+  struct SendRequest {
     int process = 0;
     job::LaunchRequest request;
   };
@@ -48,13 +48,13 @@ class Fleet {
   struct Fail {
     std::string text;
   };
-  using Action = std::variant<Connect, Instruct, Dismiss, Drop, Warn, Fail>;
+  using Action = std::variant<Connect, SendRequest, Dismiss, Drop, Warn, Fail>;
 
   Fleet(const job::RemoteSpec& spec, Time now);
 
   void list(std::vector<Node> hosts) { listed_ = std::move(hosts); }
-  void ready(int process, const control::RemoteFacts& whereabouts);
-  void hear(int process, const control::Report& report, Time now);
+  void ready(int process, const control::RemoteFacts& facts);
+  void hear(int process, const control::NodeReport& report, Time now);
   // `errors` is what the remote process wrote before it had a request.
   void ended(int process, int code, std::string_view errors, Time now);
 
@@ -67,16 +67,16 @@ class Fleet {
 
   bool is_logging_in() const { return count(Stage::logging_in) > 0; }
   // Whether no launcher is left that could yet bring a result.
-  bool is_spent() const;
+  bool is_exhausted() const;
 
  private:
-  enum class Stage { logging_in, ready, instructed, joined };
+  enum class Stage { logging_in, ready, requested, joined };
 
   struct Launcher {
     Node node;
     Stage stage = Stage::logging_in;
     Time since;
-    control::RemoteFacts whereabouts;
+    control::RemoteFacts facts;
     int workers = 0;  // 0 while it is for the node to count them
     bool has_run = false;
     bool is_leaving = false;  // at our wish
@@ -95,9 +95,9 @@ class Fleet {
   void drop_overdue(Time now);
   void release_unlisted(Time now);
   bool call_hosts(Time now);
-  void found_job(bool has_called_all, Time now);
+  void choose_listener(bool has_called_all, Time now);
   void wait_for_hosts(Time now);
-  void instruct(int process, Time now);
+  void send_request(int process, Time now);
   std::string who_is_logging_in() const;
 
   const job::RemoteSpec& spec_;
@@ -107,7 +107,7 @@ class Fleet {
   std::vector<Node> listed_;
   std::map<int, Launcher> launchers_;         // by remote process, while that runs
   std::map<std::string, Penalty> penalties_;  // by host
-  std::optional<int> founder_;                // the remote process of the launcher that gathers the first generation
+  std::optional<int> listener_;               // the process whose launcher gathers the first generation
   std::optional<int> coordinator_;
   std::optional<Time> sufficed_;
   std::vector<Action> actions_;

@@ -22,15 +22,15 @@ HostDiscovery::HostDiscovery(const boost::asio::any_io_executor& executor, outpu
       spec_(spec),
       open_files_(open_files),
       handlers_(std::move(handlers)),
-      alarm_(executor, [this] { ring(); }),
+      alarm_(executor, [this] { on_alarm(); }),
       due_(std::chrono::steady_clock::now()) {
   alarm_.set(due_);
 }
 
-void HostDiscovery::ring() {
+void HostDiscovery::on_alarm() {
   if (is_stopped_ || std::chrono::steady_clock::now() < due_) return;
   if (pid_ != 0) {
-    objection_ = "did not end in time; --start-timeout gives it longer";
+    kill_reason_ = "did not end in time; --start-timeout gives it longer";
     kill(-pid_, SIGKILL);
     return;
   }
@@ -54,18 +54,18 @@ void HostDiscovery::run() {
   for (const auto& [name, value] : spec_.environment) command.environment.push_back(fmt::format("{}={}", name, value));
   pid_ = process::spawn(command);
   output_.clear();
-  objection_.clear();
+  kill_reason_.clear();
   const auto collect = [this](std::string_view bytes) {
     if (output_.size() + bytes.size() <= config::text_file_limit) {
       output_ += bytes;
-    } else if (objection_.empty()) {
-      objection_ = fmt::format("printed more than the limit of {} MiB", config::text_file_limit >> 20);
+    } else if (kill_reason_.empty()) {
+      kill_reason_ = fmt::format("printed more than the limit of {} MiB", config::text_file_limit >> 20);
       if (pid_ != 0) kill(-pid_, SIGKILL);
     }
     return std::string();
   };
-  out_ =
-      std::make_shared<output::Relay>(executor_, sinks_, std::move(out.read_end), output::Relay::Plan{.sift = collect});
+  out_ = std::make_shared<output::Relay>(executor_, sinks_, std::move(out.read_end),
+                                         output::Relay::Plan{.intercept = collect});
   err_ = std::make_shared<output::Relay>(executor_, sinks_, std::move(err.read_end), output::Relay::Plan{});
   out_->start();
   err_->start();
@@ -74,14 +74,11 @@ void HostDiscovery::run() {
 bool HostDiscovery::take(const process::Exit& exit) {
   if (exit.pid != pid_) return false;
   pid_ = 0;
-  for (const auto& relay : {out_, err_}) {
-    relay->drain();
-    relay->close();
-  }
+  for (const auto& relay : {out_, err_}) relay->finish();
   if (is_stopped_) return true;
   alarm_.set(due_ = std::chrono::steady_clock::now() + discovery_interval);
-  if (!objection_.empty()) {
-    fail(objection_);
+  if (!kill_reason_.empty()) {
+    fail(kill_reason_);
   } else if (exit.signal != 0 || exit.code != 0) {
     const std::vector<std::string> lines = cli::split(cli::trimmed(err_->tail()), '\n');
     fail((exit.signal != 0 ? "was killed by " + idist::signal_name(exit.signal)

@@ -31,7 +31,7 @@ class HostDiscovery {
 
  private:
   void run();
-  void ring();
+  void on_alarm();
   void fail(const std::string& what, int exit_code = idist::exit_codes::launcher_failure);
 
   boost::asio::any_io_executor executor_;
@@ -44,7 +44,7 @@ class HostDiscovery {
   pid_t pid_ = 0;
   std::shared_ptr<output::Relay> out_, err_;
   std::string output_;
-  std::string objection_;  // why we killed it
+  std::string kill_reason_;
   std::string last_failure_;
   bool has_run_ = false;
   bool is_stopped_ = false;

@@ -20,45 +20,44 @@ std::string as_verdict(const std::string& text) {
 
 }  // namespace
 
-std::optional<std::string> Outcome::hear(const control::Report& report, int process) {
+std::optional<std::string> JobOutcome::hear(const control::NodeReport& report, int process) {
   switch (report.kind) {
-    case control::Report::Kind::of_node:
+    case control::NodeReport::Kind::of_node:
       return report.text;
-    case control::Report::Kind::of_job:
+    case control::NodeReport::Kind::of_job:
       if (shown_.size() == messages_remembered) shown_.clear();
       return shown_.insert(report.text).second ? std::optional(report.text) : std::nullopt;
-    case control::Report::Kind::started:
+    case control::NodeReport::Kind::started:
       started_.insert(report.node);
       break;
-    case control::Report::Kind::verdict:
+    case control::NodeReport::Kind::verdict:
       verdicts_[report.node] = {report.code, report.text};
       if (started_.contains(report.node)) finishers_.insert(process);
       break;
-    case control::Report::Kind::stream_end:
+    case control::NodeReport::Kind::stream_end:
       ++ended_streams_[report.node];
       break;
-    case control::Report::Kind::lost_output:
+    case control::NodeReport::Kind::lost_output:
       if (!lost_output_) lost_output_ = {report.code, report.text};
       break;
-    case control::Report::Kind::gave_up:
-    case control::Report::Kind::left:
-      // An ssh remote launcher can find other hosts. Under srun, a node that fails this early may be the one that
-      // listens.
+    case control::NodeReport::Kind::gave_up:
+    case control::NodeReport::Kind::left:
+      // With ssh there are other hosts to try. Under srun, a node that fails this early may be the one that listens.
       if (!spec_.first.rendezvous.is_elastic || (spec_.uses_srun() && !has_started())) {
         fail(report.text, report.code);
         break;
       }
-      if (report.kind == control::Report::Kind::left) last_leaver_ = {report.code, as_verdict(report.text)};
+      if (report.kind == control::NodeReport::Kind::left) last_leaver_ = {report.code, as_verdict(report.text)};
       return spec_.uses_srun() && verdicts_.empty() ? std::optional(report.text) : std::nullopt;
-    case control::Report::Kind::joined:
-    case control::Report::Kind::coordinates:
-    case control::Report::Kind::intake:
+    case control::NodeReport::Kind::joined:
+    case control::NodeReport::Kind::coordinates:
+    case control::NodeReport::Kind::input_progress:
       break;
   }
   return std::nullopt;
 }
 
-std::optional<std::string> Outcome::process_ended(int index, int code) {
+std::optional<std::string> JobOutcome::process_ended(int index, int code) {
   const bool is_srun = spec_.uses_srun();
   const bool is_elastic = spec_.first.rendezvous.is_elastic;
   const std::string loss = is_srun ? fmt::format("srun ended with code {}", code)
@@ -68,7 +67,7 @@ std::optional<std::string> Outcome::process_ended(int index, int code) {
   if (code != 0 && (!is_elastic || (!is_srun && finishers_.contains(index)))) doubt_output(loss);
   const auto is_cut = [this](int node) { return verdicts_.contains(node) && !has_all_output(node); };
   if (is_srun && std::ranges::any_of(started_, is_cut)) doubt_output(loss);
-  if (!is_srun && is_elastic) return std::nullopt;  // the Fleet speaks of those
+  if (!is_srun && is_elastic) return std::nullopt;  // the Fleet reports those
   if (is_doomed() || (is_srun ? !verdicts_.empty() : verdicts_.contains(index))) return std::nullopt;
   if (!has_started()) {
     fail(loss + " before the job started");
@@ -78,29 +77,29 @@ std::optional<std::string> Outcome::process_ended(int index, int code) {
   return is_srun ? std::nullopt : std::optional(loss + "; that node kills its workers by itself");
 }
 
-void Outcome::doubt_output(const std::string& cause) {
+void JobOutcome::doubt_output(const std::string& cause) {
   if (lost_output_) return;
   lost_output_ = {idist::exit_codes::launcher_failure,
                   "root cause: " + cause + "; the workers succeeded, but some of their output may be lost"};
 }
 
-void Outcome::fail(const std::string& reason, int code) { failures_.push_back({code, reason}); }
+void JobOutcome::fail(const std::string& reason, int code) { failures_.push_back({code, reason}); }
 
-void Outcome::interrupt(int signal) {
+void JobOutcome::interrupt(int signal) {
   if (!is_doomed()) fail("interrupted before the job started", idist::exit_codes::of_signal(signal));
 }
 
-void Outcome::give_up() {
+void JobOutcome::give_up() {
   if (first_loss_.empty()) first_loss_ = "the job did not stop when it was told to";
   doubt_output("the remote launcher stopped waiting for its nodes");
 }
 
-Outcome::Result Outcome::result() const {
+JobOutcome::Result JobOutcome::result() const {
   const Result result = jobs_result();
   return result.code == 0 ? lost_output_.value_or(result) : result;
 }
 
-Outcome::Result Outcome::jobs_result() const {
+JobOutcome::Result JobOutcome::jobs_result() const {
   if (is_pausing_ && !has_started()) {
     return {idist::stop_request::exit_code,
             "stopped on request: SIGUSR1 came before the job started; start the job again to go on"};

@@ -14,17 +14,17 @@
 
 namespace idistrun::remote {
 
-class Outcome {
+class JobOutcome {
  public:
   struct Result {
     int code = 0;
     std::string text;
   };
 
-  explicit Outcome(const job::RemoteSpec& spec) : spec_(spec) {}
+  explicit JobOutcome(const job::RemoteSpec& spec) : spec_(spec) {}
 
   // Both may return something to tell the user now.
-  std::optional<std::string> hear(const control::Report& report, int process = 0);
+  std::optional<std::string> hear(const control::NodeReport& report, int process = 0);
   std::optional<std::string> process_ended(int index, int code);
 
   // These two are for before the job has started.

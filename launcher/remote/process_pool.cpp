@@ -39,46 +39,46 @@ ProcessPool::ProcessPool(const boost::asio::any_io_executor& executor, output::O
       handlers_(std::move(handlers)),
       binary_(own_binary(version)),
       script_(control::bootstrap_script(binary_)),
-      site_{executor,
-            sinks,
-            binary_,
-            control::make_mark(spec.id),
-            process::is_interactive(STDIN_FILENO),
-            spec.uses_srun(),
-            handlers_.ready,
-            handlers_.report} {}
+      context_{executor,
+               sinks,
+               binary_,
+               control::make_mark(spec.id),
+               process::is_interactive(STDIN_FILENO),
+               spec.uses_srun(),
+               handlers_.ready,
+               handlers_.report} {}
 
-void ProcessPool::carry(int process, std::vector<std::string> words, const std::string& executable,
+void ProcessPool::spawn(int process, std::vector<std::string> words, const std::string& executable,
                         const cli::Environment& environment) {
   process::Command command{.executable = executable, .arguments = std::move(words), .open_files = open_files_};
   for (const auto& [name, value] : environment) command.environment.push_back(fmt::format("{}={}", name, value));
-  auto made = std::make_unique<RemoteProcess>(site_, process, std::move(command));
+  auto made = std::make_unique<RemoteProcess>(context_, process, std::move(command));
   unreaped_[made->pid()] = process;
   alive_[process] = std::move(made);
 }
 
 void ProcessPool::start_srun() {
-  const control::Report missing{
-      control::Report::Kind::gave_up, 0, idist::exit_codes::launcher_failure,
+  const control::NodeReport missing{
+      control::NodeReport::Kind::gave_up, 0, idist::exit_codes::launcher_failure,
       "a node lacks " + binary_.path + "; put idistrun on a file system that all nodes share"};
-  carry(0, control::srun_command(spec_, binary_.path, encode(missing, site_.mark)), spec_.process,
+  spawn(0, control::srun_command(spec_, binary_.path, encode(missing, context_.mark)), spec_.process,
         control::srun_environment(spec_));
 }
 
-void ProcessPool::call(int process, const job::RemoteSpec::Node& node) {
+void ProcessPool::connect(int process, const job::RemoteSpec::Node& node) {
   if (node.is_local) {
     cli::Environment environment = spec_.environment;
     environment.erase("SSH_CONNECTION");
-    return carry(process, {"idistrun", std::string(control::serve_flag)}, binary_.path, environment);
+    return spawn(process, {"idistrun", std::string(control::serve_flag)}, binary_.path, environment);
   }
-  carry(process, control::ssh_command(spec_, node.host, script_), spec_.process, spec_.environment);
+  spawn(process, control::ssh_command(spec_, node.host, script_), spec_.process, spec_.environment);
   alive_.at(process)->send_bytes(binary_.path.substr(0, binary_.path.find('\n')) + "\n");
 }
 
 void ProcessPool::send_request(int process, job::LaunchRequest request) {
-  request.mark = site_.mark;
+  request.mark = context_.mark;
   request.umask = own_umask();
-  request.is_interactive = site_.prompts;
+  request.is_interactive = context_.prompts;
   alive_.at(process)->send_request(request);
 }
 
@@ -86,9 +86,9 @@ void ProcessPool::send(int process, const control::Frame& frame) {
   if (alive_.contains(process)) alive_.at(process)->send(frame);
 }
 
-void ProcessPool::send_to_instructed(const control::Frame& frame) {
+void ProcessPool::broadcast(const control::Frame& frame) {
   for (const auto& [_, process] : alive_) {
-    if (process->is_ordered()) process->send(frame);
+    if (process->has_request()) process->send(frame);
   }
 }
 
@@ -125,7 +125,7 @@ void ProcessPool::take(const process::Exit& exit) {
   const int number = unreaped_.extract(exit.pid).mapped();
   alive_.at(number)->finish();
   // Behind the reports that were still in its pipe.
-  boost::asio::post(site_.executor, [this, number, exit] {
+  boost::asio::post(context_.executor, [this, number, exit] {
     const std::string errors = just_ended_.emplace_back(std::move(alive_.extract(number).mapped()))->early_errors();
     handlers_.ended(number, exit.signal == 0 ? exit.code : idist::exit_codes::of_signal(exit.signal), errors);
   });

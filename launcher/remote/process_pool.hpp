@@ -1,4 +1,4 @@
-// A remote launcher's remote processes, by the numbers that its Fleet gives them. srun is number 0.
+// The children of a remote launcher, by the numbers that its Fleet gives them. srun is number 0.
 #pragma once
 
 #include <map>
@@ -12,8 +12,8 @@ namespace idistrun::remote {
 class ProcessPool {
  public:
   struct Handlers {
-    std::function<void(int process, const control::RemoteFacts& whereabouts)> ready;
-    std::function<void(int process, const control::Report& report)> report;
+    std::function<void(int process, const control::RemoteFacts& facts)> ready;
+    std::function<void(int process, const control::NodeReport& report)> report;
     // After all its reports. `errors` is what it wrote before it had a request.
     std::function<void(int process, int code, const std::string& errors)> ended;
   };
@@ -23,11 +23,11 @@ class ProcessPool {
 
   // Both throw std::system_error.
   void start_srun();
-  void call(int process, const job::RemoteSpec::Node& node);
+  void connect(int process, const job::RemoteSpec::Node& node);
 
   void send_request(int process, job::LaunchRequest request);
   void send(int process, const control::Frame& frame);
-  void send_to_instructed(const control::Frame& frame);
+  void broadcast(const control::Frame& frame);
   void beat();
 
   void drop(int process);
@@ -40,7 +40,7 @@ class ProcessPool {
 
  private:
   void kill(int process);
-  void carry(int process, std::vector<std::string> words, const std::string& executable,
+  void spawn(int process, std::vector<std::string> words, const std::string& executable,
              const cli::Environment& environment);
 
   const job::RemoteSpec& spec_;
@@ -48,7 +48,7 @@ class ProcessPool {
   Handlers handlers_;
   control::Binary binary_;
   std::string script_;
-  RemoteProcess::Context site_;
+  RemoteProcess::Context context_;
   std::map<int, std::unique_ptr<RemoteProcess>> alive_;
   std::map<pid_t, int> unreaped_;
   // Their last handlers may still be queued, so each lives until the second beat after its end.

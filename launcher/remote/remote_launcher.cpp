@@ -24,7 +24,7 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 using control::Frame;
-using control::Report;
+using control::NodeReport;
 
 constexpr auto hang_up_timeout = 3s;
 
@@ -51,7 +51,7 @@ class RemoteLauncher {
   void start() {
     if (spec_.uses_srun()) {
       processes_.start_srun();
-      perform(Fleet::Instruct{0, spec_.request});
+      perform(Fleet::SendRequest{0, spec_.request});
     } else {
       fleet_.emplace(spec_, Clock::now());
     }
@@ -73,14 +73,14 @@ class RemoteLauncher {
         std::visit([this](const auto& each) { perform(each); }, action);
       }
     }
-    const bool is_spent = fleet_ ? fleet_->is_spent() : processes_.is_empty();
-    if (is_spent || (outcome_.is_doomed() && !(fleet_ && fleet_->is_logging_in()))) hang_up();
+    const bool is_exhausted = fleet_ ? fleet_->is_exhausted() : processes_.is_empty();
+    if (is_exhausted || (outcome_.is_doomed() && !(fleet_ && fleet_->is_logging_in()))) hang_up();
   }
 
   void perform(const Fleet::Connect& action) {
     if (!action.node.is_local) journal_.detail("starting on " + action.node.host.name + " through ssh");
     try {
-      processes_.call(action.process, action.node);
+      processes_.connect(action.process, action.node);
     } catch (const std::system_error& error) {
       // That must not end a job which runs on other hosts.
       boost::asio::post(executor_, [this, process = action.process, reason = process::explain(error)] {
@@ -88,7 +88,7 @@ class RemoteLauncher {
       });
     }
   }
-  void perform(const Fleet::Instruct& action) {
+  void perform(const Fleet::SendRequest& action) {
     processes_.send_request(action.process, action.request);
     has_sent_requests_ = true;
   }
@@ -109,25 +109,25 @@ class RemoteLauncher {
     advance();
   }
 
-  void on_ready(int process, const control::RemoteFacts& whereabouts) {
-    if (fleet_) fleet_->ready(process, whereabouts);
+  void on_ready(int process, const control::RemoteFacts& facts) {
+    if (fleet_) fleet_->ready(process, facts);
     advance();
   }
 
-  void hear(int process, const Report& report) {
-    if (report.kind == Report::Kind::intake) {
-      if (const auto intake = control::decode_intake(report.text)) input_.hear(report.node, process, *intake);
+  void hear(int process, const NodeReport& report) {
+    if (report.kind == NodeReport::Kind::input_progress) {
+      if (const auto progress = control::decode_progress(report.text)) input_.hear(report.node, process, *progress);
       return;
     }
     if (fleet_) fleet_->hear(process, report, Clock::now());
     if (const auto message = outcome_.hear(report, process); message && !ending_) journal_.say(*message);
-    if (report.kind == Report::Kind::stream_end && outcome_.has_all_output(report.node)) release(report.node);
+    if (report.kind == NodeReport::Kind::stream_end && outcome_.has_all_output(report.node)) release(report.node);
     if (outcome_.is_doomed()) advance();
   }
 
   // Several at a time, since srun copies each frame to every node.
   void release(int node) {
-    const auto send = [this] { processes_.send_to_instructed({Frame::Kind::release, std::exchange(released_, {})}); };
+    const auto send = [this] { processes_.broadcast({Frame::Kind::release, std::exchange(released_, {})}); };
     if (released_.empty()) boost::asio::post(executor_, send);
     released_ += fmt::format(" {} ", node);
   }
@@ -158,8 +158,7 @@ class RemoteLauncher {
     // The job passes those on by itself, and would take a copy that a slow link brings for a second signal.
     // But in an elastic job, no one node is sure to be there.
     const bool once = !stops && signal != SIGTSTP && signal != SIGCONT && !spec_.first.rendezvous.is_elastic;
-    processes_.send_to_instructed(
-        {once ? Frame::Kind::signal_first : Frame::Kind::signal, {static_cast<char>(signal)}});
+    processes_.broadcast({once ? Frame::Kind::signal_first : Frame::Kind::signal, {static_cast<char>(signal)}});
   }
 
   void reap() {
@@ -184,8 +183,7 @@ class RemoteLauncher {
     alarm_.set(now + membership::Liveness(node_timeout()).interval());
     if (ending_) return now < *ending_ ? void() : processes_.kill_all();
     if (now > pause_by_ && !outcome_.has_started()) return hang_up();
-    // A node that is stuck may keep its remote process alive. But while our reader is behind, any node may be waiting
-    // for it.
+    // A stuck node can keep its ssh or srun alive. But while our reader is behind, a node may just be waiting for that.
     const bool is_behind = sinks_.is_holding_back();
     if (!outcome_.has_failed() || is_behind) failed_since_ = now;
     if (!outcome_.has_verdict() || is_behind) over_since_ = now;
@@ -231,7 +229,7 @@ class RemoteLauncher {
   output::OutputSinks sinks_;
   events::Journal journal_;
   ProcessPool processes_;
-  Outcome outcome_;
+  JobOutcome outcome_;
   std::optional<Fleet> fleet_;  // for ssh
   std::optional<HostDiscovery> discovery_;
   input::InputSource input_;
@@ -246,7 +244,7 @@ class RemoteLauncher {
   Clock::time_point give_up_at_ = Clock::time_point::max();
   Clock::time_point pause_by_ = Clock::time_point::max();
   std::optional<Clock::time_point> ending_;  // when remote processes that are still there get killed
-  std::optional<Outcome::Result> finished_;
+  std::optional<JobOutcome::Result> finished_;
 };
 
 }  // namespace

@@ -6,23 +6,28 @@
 
 namespace idistrun::remote {
 
-RemoteProcess::RemoteProcess(const Context& site, int number, process::Command command)
-    : site_(site), number_(number), input_(site.executor), out_sieve_(site.mark), err_sieve_(site.mark) {
+RemoteProcess::RemoteProcess(const Context& context, int number, process::Command command)
+    : context_(context),
+      number_(number),
+      input_(context.executor),
+      out_filter_(context.mark),
+      err_filter_(context.mark) {
   process::Pipe in = process::open_pipe(), out = process::open_pipe(), err = process::open_pipe();
   command.input = in.read_end.get();
   command.output = out.write_end.get();
   command.error = err.write_end.get();
   pid_ = process::spawn(command);
   input_.assign(in.write_end.release());
-  const auto relay = [&](process::Descriptor pipe, output::Console& console, auto sift) {
+  const auto relay = [&](process::Descriptor pipe, output::Console& console, auto filter) {
     auto made = std::make_shared<output::Relay>(
-        site.executor, site.sinks, std::move(pipe),
-        output::Relay::Plan{.console = &console, .prompts = site.prompts, .sift = std::bind_front(sift, this)});
+        context.executor, context.sinks, std::move(pipe),
+        output::Relay::Plan{
+            .console = &console, .prompts = context.prompts, .intercept = std::bind_front(filter, this)});
     made->start();
     return made;
   };
-  out_ = relay(std::move(out.read_end), site.sinks.out(), &RemoteProcess::sift_output);
-  err_ = relay(std::move(err.read_end), site.sinks.err(), &RemoteProcess::sift_errors);
+  out_ = relay(std::move(out.read_end), context.sinks.out(), &RemoteProcess::filter_output);
+  err_ = relay(std::move(err.read_end), context.sinks.err(), &RemoteProcess::filter_errors);
 }
 
 void RemoteProcess::send_bytes(std::string bytes) {
@@ -37,7 +42,7 @@ void RemoteProcess::send(const control::Frame& frame) {
 }
 
 void RemoteProcess::send_request(const job::LaunchRequest& request) {
-  instructed_ = true;
+  has_request_ = true;
   send({control::Frame::Kind::request, control::encode(request)});
 }
 
@@ -48,14 +53,11 @@ void RemoteProcess::hang_up() {
 
 void RemoteProcess::finish() {
   hang_up();
-  for (const auto& relay : {out_, err_}) {
-    relay->drain();
-    relay->close();
-  }
+  for (const auto& relay : {out_, err_}) relay->finish();
 }
 
-std::string RemoteProcess::sift_output(std::string_view bytes) {
-  if (instructed_) return site_.is_srun ? take_reports(out_sieve_, bytes) : std::string(bytes);
+std::string RemoteProcess::filter_output(std::string_view bytes) {
+  if (has_request_) return context_.is_srun ? take_reports(out_filter_, bytes) : std::string(bytes);
   constexpr std::size_t longest_early_line = 1024;
   for (const char c : bytes) {
     if (c != '\n') {
@@ -63,28 +65,28 @@ std::string RemoteProcess::sift_output(std::string_view bytes) {
       continue;
     }
     const std::string line = std::exchange(early_line_, {});
-    if (line == control::wants_binary && !std::exchange(sent_binary_, true)) send_bytes(site_.binary.content);
+    if (line == control::wants_binary && !std::exchange(sent_binary_, true)) send_bytes(context_.binary.content);
     if (line.starts_with(control::is_ready) && !std::exchange(ready_, true)) {
-      const auto whereabouts = control::parse_whereabouts(std::string_view(line).substr(control::is_ready.size()));
-      boost::asio::post(site_.executor, [this, whereabouts] { site_.ready(number_, whereabouts); });
+      const auto facts = control::parse_facts(std::string_view(line).substr(control::is_ready.size()));
+      boost::asio::post(context_.executor, [this, facts] { context_.ready(number_, facts); });
     }
   }
   return {};
 }
 
-std::string RemoteProcess::sift_errors(std::string_view bytes) {
-  if (instructed_) return take_reports(err_sieve_, bytes);
+std::string RemoteProcess::filter_errors(std::string_view bytes) {
+  if (has_request_) return take_reports(err_filter_, bytes);
   early_errors_.add(bytes);
   return {};
 }
 
-std::string RemoteProcess::take_reports(control::ReportSieve& sieve, std::string_view bytes) {
-  std::vector<control::Report> reports;
-  std::string plain = sieve.sift(bytes, reports);
+std::string RemoteProcess::take_reports(control::ReportFilter& filter, std::string_view bytes) {
+  std::vector<control::NodeReport> reports;
+  std::string plain = filter.extract(bytes, reports);
   for (auto& report : reports) {
-    if (report.kind == control::Report::Kind::stream_end) plain += report.text;
+    if (report.kind == control::NodeReport::Kind::stream_end) plain += report.text;
     // After the bytes that came before it.
-    boost::asio::post(site_.executor, [this, report = std::move(report)] { site_.report(number_, report); });
+    boost::asio::post(context_.executor, [this, report = std::move(report)] { context_.report(number_, report); });
   }
   return plain;
 }

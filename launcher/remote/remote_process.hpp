@@ -1,5 +1,4 @@
-// One process that carries launchers to nodes for a remote launcher: an ssh, an srun, or for this machine the launcher
-// itself.
+// One child of a remote launcher, with the launchers behind it: an ssh, an srun, or a launcher on this machine.
 #pragma once
 
 #include <deque>
@@ -24,17 +23,17 @@ class RemoteProcess {
     std::string mark;
     bool prompts = false;
     bool is_srun = false;
-    std::function<void(int process, const control::RemoteFacts& whereabouts)> ready;
-    std::function<void(int process, const control::Report& report)> report;
+    std::function<void(int process, const control::RemoteFacts& facts)> ready;
+    std::function<void(int process, const control::NodeReport& report)> report;
   };
 
   // Fills in the command's descriptors. Throws std::system_error.
-  RemoteProcess(const Context& site, int number, process::Command command);
+  RemoteProcess(const Context& context, int number, process::Command command);
 
   pid_t pid() const { return pid_; }
-  bool is_logged_in() const { return ready_ || instructed_; }
+  bool is_logged_in() const { return ready_ || has_request_; }
   std::string early_errors() const { return early_errors_.text(); }
-  bool is_ordered() const { return instructed_; }
+  bool has_request() const { return has_request_; }
 
   void send_bytes(std::string bytes);
   void send(const control::Frame& frame);
@@ -47,23 +46,23 @@ class RemoteProcess {
   void finish();
 
  private:
-  std::string sift_output(std::string_view bytes);
-  std::string sift_errors(std::string_view bytes);
-  std::string take_reports(control::ReportSieve& sieve, std::string_view bytes);
+  std::string filter_output(std::string_view bytes);
+  std::string filter_errors(std::string_view bytes);
+  std::string take_reports(control::ReportFilter& filter, std::string_view bytes);
   void write();
 
-  const Context& site_;
+  const Context& context_;
   int number_;
   boost::asio::posix::stream_descriptor input_;
   std::deque<std::string> outbox_;  // the first is being written
   std::shared_ptr<output::Relay> out_, err_;
   pid_t pid_ = 0;
   bool ready_ = false;
-  bool instructed_ = false;
+  bool has_request_ = false;
   bool sent_binary_ = false;
   std::string early_line_;
   output::Tail early_errors_;
-  control::ReportSieve out_sieve_, err_sieve_;
+  control::ReportFilter out_filter_, err_filter_;
 };
 
 }  // namespace idistrun::remote

@@ -45,7 +45,7 @@ void Preflight::run(const std::string& own_address) {
     if (count == 0) pass();
     for (int step = 1; step <= count; ++step) {
       store_->get(fmt::format("check/{}", (assignment_.node_rank + step) % assignment_.node_count),
-                  [this](const std::string& card) { call(card); });
+                  [this](const std::string& listener) { call(listener); });
     }
   });
 }
@@ -70,8 +70,8 @@ void Preflight::report_resources() {
   }
 }
 
-void Preflight::call(const std::string& card) {
-  std::vector<std::string> words = cli::split(card, ' ');
+void Preflight::call(const std::string& listener) {
+  std::vector<std::string> words = cli::split(listener, ' ');
   words.resize(3);
   error_code error;
   const tcp::endpoint endpoint(boost::asio::ip::make_address(words[0], error),

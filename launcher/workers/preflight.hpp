@@ -28,7 +28,7 @@ class Preflight : public std::enable_shared_from_this<Preflight> {
 
  private:
   void report_resources();
-  void call(const std::string& card);
+  void call(const std::string& listener);
   void pass();
 
   const job::JobSpec& spec_;

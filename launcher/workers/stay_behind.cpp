@@ -21,24 +21,26 @@ StayBehind::StayBehind(const job::JobSpec& spec, output::OutputSinks& sinks, eve
   for (const auto& relay : relays_) relay->hold();
   const std::string names = process::name_processes(process::descendants());
   if (names.empty()) return;
-  if (spec_.control && std::ranges::any_of(relays_, &output::Relay::is_open)) open_sequel();
+  if (spec_.control && std::ranges::any_of(relays_, &output::Relay::is_open)) open_late_output();
   journal.warn(fmt::format("left running: {}; {}--no-keep-descendants ends such processes with the job",
-                           output::one_line(names), sequel_ ? "any more output goes to " + sequel_path_ + "; " : ""));
+                           output::one_line(names),
+                           late_output_ ? "any more output goes to " + late_output_path_ + "; " : ""));
 }
 
-void StayBehind::open_sequel() {
+void StayBehind::open_late_output() {
   std::error_code error;
   const std::filesystem::path folder = std::filesystem::temp_directory_path(error);
-  sequel_path_ = (error ? "/tmp" : folder) / "idistrun-output-XXXXXX";
-  if (const int file = mkostemp(sequel_path_.data(), O_CLOEXEC | O_APPEND); file >= 0) sequel_ = {file, "mkostemp"};
+  late_output_path_ = (error ? "/tmp" : folder) / "idistrun-output-XXXXXX";
+  if (const int file = mkostemp(late_output_path_.data(), O_CLOEXEC | O_APPEND); file >= 0)
+    late_output_ = {file, "mkostemp"};
 }
 
 void StayBehind::begin(int code) {
   code_ = code;
   has_begun_ = true;
   dup2(null_.get(), STDIN_FILENO);
-  let_go();
-  for (const auto& relay : relays_) relay->resume([this] { sinks_.flush([this] { let_go(); }); });
+  release_streams();
+  for (const auto& relay : relays_) relay->resume([this] { sinks_.flush([this] { release_streams(); }); });
   process::dismiss_guardian(code_);
 }
 
@@ -47,9 +49,9 @@ void StayBehind::end() {
 }
 
 // Whoever reads our stdout or stderr waits for its end, so each is kept only while something can still write to it.
-void StayBehind::let_go() {
+void StayBehind::release_streams() {
   if (std::ranges::none_of(relays_, &output::Relay::is_open)) {
-    if (sequel_ && lseek(sequel_.get(), 0, SEEK_END) == 0) unlink(sequel_path_.c_str());
+    if (late_output_ && lseek(late_output_.get(), 0, SEEK_END) == 0) unlink(late_output_path_.c_str());
     process::dismiss_guardian(code_);
     std::exit(code_);
   }
@@ -57,7 +59,7 @@ void StayBehind::let_go() {
        {std::pair(STDOUT_FILENO, &sinks_.out()), std::pair(STDERR_FILENO, &sinks_.err())}) {
     const auto writes_there = [&target = *console](const auto& relay) { return relay->writes_to(target); };
     if (spec_.control || std::ranges::none_of(relays_, writes_there)) {
-      dup2(sequel_ ? sequel_.get() : null_.get(), descriptor);
+      dup2(late_output_ ? late_output_.get() : null_.get(), descriptor);
     }
   }
 }

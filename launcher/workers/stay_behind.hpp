@@ -26,16 +26,16 @@ class StayBehind {
   bool has_begun() const { return has_begun_; }
 
  private:
-  void open_sequel();
-  void let_go();
+  void open_late_output();
+  void release_streams();
 
   const job::JobSpec& spec_;
   output::OutputSinks& sinks_;
   std::vector<std::shared_ptr<output::Relay>> relays_;
   process::Descriptor null_ = process::open_null();
   // ssh and srun return only when their streams end, so under a remote launcher this file takes the place of those.
-  process::Descriptor sequel_;
-  std::string sequel_path_;
+  process::Descriptor late_output_;
+  std::string late_output_path_;
   bool has_begun_ = false;
   int code_ = 0;
 };

@@ -22,16 +22,16 @@ constexpr auto handler_period = 500ms;
 
 }  // namespace
 
-WorkerGroup::WorkerGroup(WorkerContext site, Handlers handlers)
-    : site_(std::move(site)),
+WorkerGroup::WorkerGroup(WorkerContext context, Handlers handlers)
+    : context_(std::move(context)),
       handlers_(std::move(handlers)),
-      logs_(site_.executor, site_.spec, site_.journal),
-      alarm_(site_.executor, [this] { on_alarm(); }),
-      handler_alarm_(site_.executor, [this] { pay_pause_signal(); }) {}
+      logs_(context_.executor, context_.spec, context_.journal),
+      alarm_(context_.executor, [this] { on_alarm(); }),
+      handler_alarm_(context_.executor, [this] { deliver_pause_signal(); }) {}
 
 void WorkerGroup::launch(const job::RankAssignment& assignment, const std::optional<job::StartError>& start_error) {
   phase_ = Phase::running;
-  evidence_ = {.host = site_.spec.hostname};
+  evidence_ = {.host = context_.spec.hostname};
   stop_signal_ = 0;
   is_stopping_ = false;
   grace_end_.reset();
@@ -43,14 +43,14 @@ void WorkerGroup::launch(const job::RankAssignment& assignment, const std::optio
   started_.clear();
   if (start_error) return end_startup({.start_error = start_error});
   const auto startup = startup_ = std::make_shared<Startup>(
-      site_, spawner_, assignment,
+      context_, spawner_, assignment,
       Startup::Handlers{std::bind_front(&WorkerGroup::adopt, this), std::bind_front(&WorkerGroup::end_startup, this)});
   startup->begin(logs_);
 }
 
 void WorkerGroup::adopt(const StartedWorker& worker) {
   switches_.emplace_back(worker.pid);
-  site_.journal.worker_started(worker.rank, worker.pid);
+  context_.journal.worker_started(worker.rank, worker.pid);
   started_.push_back(worker);
   alive_[worker.pid] = {worker, {.rank = worker.rank, .pid = worker.pid, .log = worker.log}};
   groups_.insert(worker.pid);
@@ -71,13 +71,13 @@ void WorkerGroup::end_startup(Startup::Result result) {
     pmi_->start({.began = handlers_.began_mpi, .aborted = abort});
   }
   if (result.start_error) {
-    report(
-        diagnosis::examine({.rank = first_rank_ + std::min(static_cast<int>(started_.size()), site_.spec.workers - 1),
-                            .exit_code = result.start_error->exit_code,
-                            .start_error = output::one_line(result.start_error->text)}));
+    report(diagnosis::examine(
+        {.rank = first_rank_ + std::min(static_cast<int>(started_.size()), context_.spec.workers - 1),
+         .exit_code = result.start_error->exit_code,
+         .start_error = output::one_line(result.start_error->text)}));
   }
   if (owes_pause_signal_) handler_alarm_.set(Clock::now() + handler_period);
-  boost::asio::post(site_.executor, [this] { reap(); });
+  boost::asio::post(context_.executor, [this] { reap(); });
 }
 
 void WorkerGroup::catch_up() {
@@ -88,11 +88,11 @@ void WorkerGroup::catch_up() {
 bool WorkerGroup::cut_startup(int signal) {
   if (!startup_) return false;
   std::shared_ptr(startup_)->cut_short();
-  for (int local_rank = static_cast<int>(started_.size()); local_rank < site_.spec.workers; ++local_rank) {
+  for (int local_rank = static_cast<int>(started_.size()); local_rank < context_.spec.workers; ++local_rank) {
     evidence_.add(diagnosis::examine(
         {.rank = first_rank_ + local_rank, .signal = signal, .stop_signal = is_stopping_ ? signal : 0}));
   }
-  if (!is_stopping_ && std::ssize(started_) < site_.spec.workers) handlers_.failed(false);
+  if (!is_stopping_ && std::ssize(started_) < context_.spec.workers) handlers_.failed(false);
   return true;
 }
 
@@ -105,7 +105,7 @@ void WorkerGroup::reap() {
     } else if (!hand_over_to_savers(worker->second, *exit)) {
       conclude(exit->pid, *exit);
     }
-    site_.fork_server.note(*exit);
+    context_.fork_server.note(*exit);
   }
   advance();
 }
@@ -135,13 +135,13 @@ void WorkerGroup::signal_workers(int signal) {
 }
 
 // A process that blocks all signals for a moment looks like one with a handler, so it is looked at twice.
-void WorkerGroup::pay_pause_signal() {
+void WorkerGroup::deliver_pause_signal() {
   for (auto& [pid, worker] : alive_) {
     if (worker.seen.was_asked_to_pause || is_stopping_) continue;
     handler_alarm_.set(Clock::now() + handler_period);
     worker.seen_ready = process::handles_signal(pid, SIGUSR1) ? worker.seen_ready + 1 : 0;
     if (worker.seen_ready < 2) continue;
-    site_.journal.detail(fmt::format("rank {} gets the SIGUSR1 that earlier workers had", worker.started.rank));
+    context_.journal.detail(fmt::format("rank {} gets the SIGUSR1 that earlier workers had", worker.started.rank));
     worker.seen.notice = SIGUSR1;
     worker.seen.was_asked_to_pause = true;
     kill(pid, SIGUSR1);
@@ -203,7 +203,7 @@ void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
   seen.stdout_hidden = !started.out->is_shown();
   seen.at_exit = collect(started);
   diagnosis::Finding finding = diagnosis::examine(seen);
-  site_.journal.worker_ended(finding, exit);
+  context_.journal.worker_ended(finding, exit);
   report(std::move(finding));
 }
 

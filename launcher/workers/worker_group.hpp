@@ -35,9 +35,9 @@ class WorkerGroup {
     std::function<void()> began_mpi;
   };
 
-  WorkerGroup(WorkerContext site, Handlers handlers);
+  WorkerGroup(WorkerContext context, Handlers handlers);
 
-  // With an `start_error`, it fails at once for that reason.
+  // With a `start_error`, it fails at once for that reason.
   void launch(const job::RankAssignment& assignment, const std::optional<job::StartError>& start_error = std::nullopt);
   // Each worker of the next generation gets SIGUSR1 once it has a handler.
   void repeat_pause_signal() { owes_pause_signal_ = true; }
@@ -82,7 +82,7 @@ class WorkerGroup {
   void adopt(const StartedWorker& worker);
   void end_startup(Startup::Result result);
   bool cut_startup(int signal);
-  void pay_pause_signal();
+  void deliver_pause_signal();
   void signal_groups(int signal) const;
   static diagnosis::LeftBehind collect(const StartedWorker& worker);
   bool hand_over_to_savers(Worker& worker, const process::Exit& exit) const;
@@ -101,7 +101,7 @@ class WorkerGroup {
   void close_services();
   void finish();
 
-  WorkerContext site_;
+  WorkerContext context_;
   Handlers handlers_;
   LogFolder logs_;
   process::Spawner spawner_;

@@ -1,3 +1,4 @@
+// The part of WorkerGroup that stops the workers, and then ends whatever they have left running.
 #include <fmt/format.h>
 #include <unistd.h>
 
@@ -39,7 +40,7 @@ void WorkerGroup::stop(int signal, bool delivered) {
   stop_signal_ = signal;
   if (!delivered || was_starting) signal_groups(signal);
   signal_groups(SIGCONT);  // or a stopped process would never see the first
-  if (!grace_end_) grace_end_ = Clock::now() + site_.spec.grace;
+  if (!grace_end_) grace_end_ = Clock::now() + context_.spec.grace;
   if (phase_ == Phase::running) alarm_.set(std::min(*grace_end_, Clock::now() + stragglers_reported_after));
   if (phase_ != Phase::sparing) return;
   phase_ = Phase::lingering;
@@ -47,12 +48,12 @@ void WorkerGroup::stop(int signal, bool delivered) {
 }
 
 std::vector<process::Descendant> WorkerGroup::descendants() const {
-  return process::descendants(site_.fork_server.own());
+  return process::descendants(context_.fork_server.own());
 }
 
 // The kernel's answer is cheaper, and does not depend on /proc.
 bool WorkerGroup::has_leftovers() const {
-  return site_.fork_server.is_running() ? !descendants().empty() : process::has_children();
+  return context_.fork_server.is_running() ? !descendants().empty() : process::has_children();
 }
 
 // The savers are the topmost processes of the worker's session that handle the signal. The shells above them get it
@@ -116,8 +117,8 @@ void WorkerGroup::on_alarm() {
   if (phase_ == Phase::running && grace_end_) {
     Clock::now() >= *grace_end_ ? kill_all(true) : report_stragglers();
   } else if (phase_ == Phase::lingering) {
-    const bool succeeded = evidence_.suspects.empty() && !is_stopping_;
-    succeeded&& site_.spec.keep_descendants ? spare_leftovers() : terminate_leftovers();
+    const bool spares = evidence_.suspects.empty() && !is_stopping_ && context_.spec.keep_descendants;
+    spares ? spare_leftovers() : terminate_leftovers();
   } else if (phase_ == Phase::terminating) {
     kill_all(true);
   } else if (phase_ == Phase::killing) {
@@ -129,15 +130,15 @@ void WorkerGroup::report_stragglers() {
   std::vector<int> ranks;
   ranks.reserve(alive_.size());
   for (const auto& [_, worker] : alive_) ranks.push_back(worker.started.rank);
-  site_.journal.warn(fmt::format("waiting up to {} s more for {} to exit after {}; a second Ctrl-C ends the wait",
-                                 std::chrono::ceil<std::chrono::seconds>(*grace_end_ - Clock::now()).count(),
-                                 diagnosis::rank_list(ranks), idist::signal_name(stop_signal_)));
+  context_.journal.warn(fmt::format("waiting up to {} s more for {} to exit after {}; a second Ctrl-C ends the wait",
+                                    std::chrono::ceil<std::chrono::seconds>(*grace_end_ - Clock::now()).count(),
+                                    diagnosis::rank_list(ranks), idist::signal_name(stop_signal_)));
   alarm_.set(grace_end_);
 }
 
 void WorkerGroup::spare_leftovers() {
   phase_ = Phase::sparing;
-  site_.journal.detail("what the workers started is still running, and spared unless the job fails");
+  context_.journal.detail("what the workers started is still running, and spared unless the job fails");
   close_services();
   handlers_.gone(diagnosis::encode(evidence_), true);
 }
@@ -149,7 +150,7 @@ const std::vector<std::shared_ptr<output::Relay>>& WorkerGroup::release_leftover
 
 void WorkerGroup::terminate_leftovers() {
   phase_ = Phase::terminating;
-  Time end = Clock::now() + std::min<cli::Duration>(leftover_grace, site_.spec.grace);
+  Time end = Clock::now() + std::min<cli::Duration>(leftover_grace, context_.spec.grace);
   for (const process::Descendant& process : descendants()) {
     const bool signalled = stop_signal_ != 0 && groups_.contains(process.group);
     if (!signalled) kill(process.pid, SIGTERM);
@@ -165,7 +166,7 @@ void WorkerGroup::kill_all(bool after_grace) {
   phase_ = Phase::killing;
   for (auto& [pid, worker] : alive_) {
     worker.seen.killed = true;
-    if (after_grace) worker.seen.grace_missed = site_.spec.grace;
+    if (after_grace) worker.seen.grace_missed = context_.spec.grace;
     kill(-pid, SIGKILL);
   }
   alarm_.set(Clock::now() + process::kill_timeout);
@@ -173,7 +174,7 @@ void WorkerGroup::kill_all(bool after_grace) {
 }
 
 void WorkerGroup::give_up() {
-  site_.journal.warn(
+  context_.journal.warn(
       "going on although SIGKILL has not ended these, which are stuck in the kernel or belong to another user: " +
       process::name_processes(descendants()));
   while (!alive_.empty()) conclude(alive_.begin()->first, {.pid = alive_.begin()->first, .signal = SIGKILL});
@@ -181,17 +182,14 @@ void WorkerGroup::give_up() {
 }
 
 void WorkerGroup::close_services() {
-  site_.input.stop();
+  context_.input.stop();
   if (pmi_) std::exchange(pmi_, nullptr)->close();
 }
 
 void WorkerGroup::finish() {
   phase_ = Phase::idle;
   alarm_.set(std::nullopt);
-  for (const auto& relay : relays_) {
-    relay->drain();
-    relay->close();
-  }
+  for (const auto& relay : relays_) relay->finish();
   relays_.clear();
   groups_.clear();
   switches_.clear();

@@ -22,7 +22,7 @@ using process::explain_shortage;
 
 // Each worker of a batch holds twice its descriptors until it has started.
 constexpr std::size_t batch_size = 16;
-constexpr std::chrono::milliseconds longest_turn{20};
+constexpr std::chrono::milliseconds longest_blocking{20};
 
 job::StartError explain_exec(const job::ProgramSpec& program, const std::error_code& error) {
   const auto cannot_run = [&](int code, const std::string& reason) {
@@ -49,18 +49,19 @@ std::filesystem::path rank_folder(const job::JobSpec& spec, const job::RankAssig
   return std::filesystem::path(spec.output.rank_folder) / fmt::format("rank.{:0{}}", rank, width);
 }
 
-std::shared_ptr<services::PmiServer> make_pmi_server(const WorkerContext& site, const job::RankAssignment& assignment) {
+std::shared_ptr<services::PmiServer> make_pmi_server(const WorkerContext& context,
+                                                     const job::RankAssignment& assignment) {
   services::PmiServer::Settings settings{.node_sizes = assignment.node_sizes,
                                          .node_rank = assignment.node_rank,
                                          .random_name = machine::random_digits(16),
                                          .admits = [](auto& caller) { return net::is_owners(caller); }};
   if (assignment.launcher_serves_store) {
-    settings.connect = [&site, assignment] {
-      const auto warn = [&journal = site.journal](const std::string& reason) { journal.warn("PMI " + reason); };
-      return services::Client::connect(site.executor, assignment.store_address, assignment.store_port, warn);
+    settings.connect = [&context, assignment] {
+      const auto warn = [&journal = context.journal](const std::string& reason) { journal.warn("PMI " + reason); };
+      return services::Client::connect(context.executor, assignment.store_address, assignment.store_port, warn);
     };
   }
-  return std::make_shared<services::PmiServer>(site.executor, std::move(settings));
+  return std::make_shared<services::PmiServer>(context.executor, std::move(settings));
 }
 
 }  // namespace
@@ -68,9 +69,9 @@ std::shared_ptr<services::PmiServer> make_pmi_server(const WorkerContext& site, 
 // Gives a worker all that it needs but its process.
 class Starter {
  public:
-  Starter(const WorkerContext& site, const job::RankAssignment& assignment,
+  Starter(const WorkerContext& context, const job::RankAssignment& assignment,
           const std::optional<LogFolder::Attempt>& attempt)
-      : site_(site), spec_(site.spec), assignment_(assignment), attempt_(attempt) {
+      : context_(context), spec_(context.spec), assignment_(assignment), attempt_(attempt) {
     filtered_out_ = open_filtered("filtered_stdout.log", spec_.output.out_filters);
     filtered_err_ = open_filtered("filtered_stderr.log", spec_.output.err_filters);
   }
@@ -81,7 +82,7 @@ class Starter {
     output::Relay::Plan out_plan = plan(local_rank, Stream::out), err_plan = plan(local_rank, Stream::err);
     if (err_plan.file) worker.log = err_plan.file->name();
     process::Pipe out = open_pipe(out_plan), err = open_pipe(err_plan);
-    process::Descriptor in = reads_stdin(local_rank) ? site_.input.open() : process::open_null();
+    process::Descriptor in = reads_stdin(local_rank) ? context_.input.open() : process::open_null();
 
     process::Command command{.executable = spec_.program.executable,
                              .arguments = job::worker_command(spec_, local_rank),
@@ -89,23 +90,23 @@ class Starter {
                              .input = in ? in.get() : STDIN_FILENO,
                              .output = out.write_end.get(),
                              .error = err.write_end.get(),
-                             .open_files = site_.open_files};
+                             .open_files = context_.open_files};
     if (!spec_.cpu_sets.empty()) command.cpus = spec_.cpu_sets[local_rank];
-    process::Pipe pmi_line = spec_.serves_pmi ? process::open_socket_pair() : process::Pipe();
-    command.fourth = pmi_line.write_end.get();
-    if (spec_.serves_pmi) pmi->add(worker.rank, pmi_line.read_end.release());
+    process::Pipe pmi_socket = spec_.serves_pmi ? process::open_socket_pair() : process::Pipe();
+    command.fourth = pmi_socket.write_end.get();
+    if (spec_.serves_pmi) pmi->add(worker.rank, pmi_socket.read_end.release());
     // Before the process, so that no failure can leave one running that nobody knows of.
-    worker.out =
-        std::make_shared<output::Relay>(site_.executor, site_.sinks, std::move(out.read_end), std::move(out_plan));
-    worker.err =
-        std::make_shared<output::Relay>(site_.executor, site_.sinks, std::move(err.read_end), std::move(err_plan));
+    worker.out = std::make_shared<output::Relay>(context_.executor, context_.sinks, std::move(out.read_end),
+                                                 std::move(out_plan));
+    worker.err = std::make_shared<output::Relay>(context_.executor, context_.sinks, std::move(err.read_end),
+                                                 std::move(err_plan));
     worker.out->start();
     worker.err->start();
-    process::Batch::SpawnRequest order{std::move(command)};
-    for (process::Descriptor* end : {&in, &out.write_end, &err.write_end, &pmi_line.write_end}) {
-      order.descriptors.push_back(std::move(*end));
+    process::Batch::SpawnRequest request{std::move(command)};
+    for (process::Descriptor* end : {&in, &out.write_end, &err.write_end, &pmi_socket.write_end}) {
+      request.descriptors.push_back(std::move(*end));
     }
-    return {std::move(worker), std::move(order)};
+    return {std::move(worker), std::move(request)};
   }
 
  private:
@@ -121,7 +122,7 @@ class Starter {
   std::shared_ptr<output::Destination> open_filtered(const char* name, const std::vector<std::string>& filters) const {
     if (filters.empty() || !takes_logs()) return nullptr;
     auto file = std::make_shared<output::Destination>(attempt_->path / name);
-    site_.sinks.files().write(file, {});
+    context_.sinks.files().write(file, {});
     return file;
   }
 
@@ -142,7 +143,7 @@ class Starter {
         .copy = open_copy(assignment_.first_rank + local_rank, out ? "stdout" : "stderr"),
         .stamps_time = spec_.output.stamps_time};
     if (route.to_console || (route.to_file && !takes_logs())) {
-      plan.console = out ? &site_.sinks.out() : &site_.sinks.err();
+      plan.console = out ? &context_.sinks.out() : &context_.sinks.err();
     }
     if (route.to_file && takes_logs()) {
       plan.file = std::make_shared<output::Destination>(file_of(local_rank, out ? "stdout.log" : "stderr.log"));
@@ -163,13 +164,13 @@ class Starter {
   std::vector<std::string> environment(int local_rank, const std::string& error_file) const {
     cli::Environment variables = job::worker_variables(spec_, assignment_, local_rank, error_file);
     variables.insert(spec_.environment.begin(), spec_.environment.end());
-    site_.python_hook.add_to(variables);
+    context_.python_hook.add_to(variables);
     std::vector<std::string> entries;
     for (const auto& [name, value] : variables) entries.push_back(fmt::format("{}={}", name, value));
     return entries;
   }
 
-  const WorkerContext& site_;
+  const WorkerContext& context_;
   const job::JobSpec& spec_;
   const job::RankAssignment& assignment_;
   const std::optional<LogFolder::Attempt>& attempt_;
@@ -177,14 +178,14 @@ class Starter {
   std::shared_ptr<output::Destination> filtered_err_;
 };
 
-Startup::Startup(const WorkerContext& site, process::Spawner& spawner, job::RankAssignment assignment,
+Startup::Startup(const WorkerContext& context, process::Spawner& spawner, job::RankAssignment assignment,
                  Handlers handlers)
-    : site_(site), spawner_(spawner), assignment_(std::move(assignment)), handlers_(std::move(handlers)) {}
+    : context_(context), spawner_(spawner), assignment_(std::move(assignment)), handlers_(std::move(handlers)) {}
 
 Startup::~Startup() = default;
 
 void Startup::begin(LogFolder& logs) {
-  const job::JobSpec& spec = site_.spec;
+  const job::JobSpec& spec = context_.spec;
   if (spec.serves_horovod && config::is_ipv6(assignment_.store_address)) {
     return end({{codes::launcher_failure, "Horovod needs IPv4; give node 0's IPv4 address in --master-addr"}});
   }
@@ -198,11 +199,11 @@ void Startup::begin(LogFolder& logs) {
     }
   };
   const auto start = [this, folder] {
-    const bool has_port = job::has_pmi_port(site_.spec, assignment_);
-    if (has_port || site_.spec.serves_pmi) result_.pmi = make_pmi_server(site_, assignment_);
+    const bool has_port = job::has_pmi_port(context_.spec, assignment_);
+    if (has_port || context_.spec.serves_pmi) result_.pmi = make_pmi_server(context_, assignment_);
     if (has_port) assignment_.pmi_port = result_.pmi->listen();
     folder_ = *folder;
-    starter_ = std::make_unique<Starter>(site_, assignment_, folder_);
+    starter_ = std::make_unique<Starter>(context_, assignment_, folder_);
     start_batch();
   };
   if (spec.program.start_error) return end(spec.program.start_error);
@@ -210,43 +211,45 @@ void Startup::begin(LogFolder& logs) {
 }
 
 void Startup::offload(std::function<void()> work, std::function<void()> next) {
-  spawner_.post([work = std::move(work), next = std::move(next), executor = site_.executor, weak = weak_from_this()] {
-    work();
-    boost::asio::post(executor, [next, weak] {
-      if (const auto self = weak.lock(); self && !self->has_ended_) self->attempt(next);
-    });
-  });
+  spawner_.post(
+      [work = std::move(work), next = std::move(next), executor = context_.executor, weak = weak_from_this()] {
+        work();
+        boost::asio::post(executor, [next, weak] {
+          if (const auto self = weak.lock(); self && !self->has_ended_) self->attempt(next);
+        });
+      });
 }
 
 void Startup::attempt(const std::function<void()>& step) {
   try {
     step();
   } catch (const process::ExecError& error) {
-    end(explain_exec(site_.spec.program, error.code()));
+    end(explain_exec(context_.spec.program, error.code()));
   } catch (const std::system_error& error) {
     end({{codes::launcher_failure, explain_shortage(error.code())}});
   }
 }
 
 void Startup::start_batch() {
-  if (prepared_ == site_.spec.workers) {
-    site_.input.start(assignment_);
+  if (prepared_ == context_.spec.workers) {
+    context_.input.start(assignment_);
     return end(std::nullopt);
   }
-  std::vector<process::Batch::SpawnRequest> orders;
-  const auto turn_end = std::chrono::steady_clock::now() + longest_turn;
+  std::vector<process::Batch::SpawnRequest> requests;
+  const auto batch_end = std::chrono::steady_clock::now() + longest_blocking;
   do {
-    auto [worker, order] = starter_->prepare(prepared_++, result_.pmi.get());
+    auto [worker, request] = starter_->prepare(prepared_++, result_.pmi.get());
     // Once the fork server has failed it forks no more, so the workers stay in order.
-    if (const auto pid = site_.fork_server.fork_worker(order.command)) {
+    if (const auto pid = context_.fork_server.fork_worker(request.command)) {
       worker.pid = *pid;
       handlers_.started(worker);
     } else {
       awaited_.push_back(std::move(worker));
-      orders.push_back(std::move(order));
+      requests.push_back(std::move(request));
     }
-  } while (prepared_ < site_.spec.workers && orders.size() < batch_size && std::chrono::steady_clock::now() < turn_end);
-  batch_ = std::make_shared<process::Batch>(std::move(orders));
+  } while (prepared_ < context_.spec.workers && requests.size() < batch_size &&
+           std::chrono::steady_clock::now() < batch_end);
+  batch_ = std::make_shared<process::Batch>(std::move(requests));
   offload([batch = batch_] { batch->run(); },
           [this] {
             adopt(false);
@@ -266,7 +269,7 @@ void Startup::adopt(bool is_last) {
 
 void Startup::cut_short() {
   adopt(true);
-  const bool is_complete = prepared_ == site_.spec.workers && awaited_.empty();
+  const bool is_complete = prepared_ == context_.spec.workers && awaited_.empty();
   is_complete ? attempt([this] { start_batch(); }) : end(std::nullopt);
 }
 

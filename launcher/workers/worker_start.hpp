@@ -55,7 +55,7 @@ class Startup : public std::enable_shared_from_this<Startup> {
     std::function<void(Result)> ended;                  // once, and last
   };
 
-  Startup(const WorkerContext& site, process::Spawner& spawner, job::RankAssignment assignment, Handlers handlers);
+  Startup(const WorkerContext& context, process::Spawner& spawner, job::RankAssignment assignment, Handlers handlers);
   ~Startup();
 
   void begin(LogFolder& logs);
@@ -73,7 +73,7 @@ class Startup : public std::enable_shared_from_this<Startup> {
   void adopt(bool is_last);
   void end(std::optional<job::StartError> start_error);
 
-  const WorkerContext& site_;
+  const WorkerContext& context_;
   process::Spawner& spawner_;
   job::RankAssignment assignment_;
   Handlers handlers_;

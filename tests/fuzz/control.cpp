@@ -9,23 +9,23 @@ using namespace idistrun;
 
 namespace {
 
-std::pair<std::string, std::vector<control::Report>> sifted(std::string_view input, std::size_t piece_size) {
-  control::ReportSieve sieve("#m");
+std::pair<std::string, std::vector<control::NodeReport>> filtered(std::string_view input, std::size_t piece_size) {
+  control::ReportFilter filter("#m");
   std::string plain;
-  std::vector<control::Report> reports;
+  std::vector<control::NodeReport> reports;
   for (std::size_t at = 0; at < input.size(); at += piece_size)
-    plain += sieve.sift(input.substr(at, piece_size), reports);
+    plain += filter.extract(input.substr(at, piece_size), reports);
   return {plain, reports};
 }
 
 }  // namespace
 
 void try_input(std::string_view input) {
-  require(sifted(input, 1) == sifted(input, input.size()));
+  require(filtered(input, 1) == filtered(input, input.size()));
   const std::string reply = services::read_pmi(input.substr(0, input.find('\n')), {{2, 1}, "name"}).reply;
   require(reply.empty() || reply.find('\n') == reply.size() - 1);
-  if (const auto intake = control::decode_intake(std::string(input))) {
-    require(control::decode_intake(control::encode(*intake)) == intake);
+  if (const auto progress = control::decode_progress(std::string(input))) {
+    require(control::decode_progress(control::encode(*progress)) == progress);
   }
   try {
     std::string bytes(input);

@@ -9,9 +9,9 @@
 #include "tests/unit/plan_job.hpp"
 
 using namespace idistrun;
-using control::Report;
+using control::NodeReport;
 
-TEST_CASE("an order arrives whole, and a cut one is never taken for it") {
+TEST_CASE("a request arrives whole, and a cut one is never taken for it") {
   const auto remote =
       planned<job::RemoteSpec>("-H a:2,b:3 -x K=\xff --tee 3 a.py x", {{"V", "1\n2"}, {"SSH_TTY", "t"}});
   const std::string payload =
@@ -32,17 +32,18 @@ TEST_CASE("an order arrives whole, and a cut one is never taken for it") {
 
 TEST_CASE("reports come out of the workers' output wherever it is cut") {
   const std::string mark = control::make_mark("mark");
-  const std::vector<Report> sent{{Report::Kind::verdict, 3, 7, std::string(1000, '\n')}, {Report::Kind::started, 0}};
+  const std::vector<NodeReport> sent{{NodeReport::Kind::verdict, 3, 7, std::string(1000, '\n')},
+                                     {NodeReport::Kind::started, 0}};
   const Words output{"no line end", "\x1emar\n\x1e\x1e", "end\n"};
   const std::string stream = output[0] + encode(sent[0], mark) + output[1] + encode(sent[1], mark) + output[2];
   for (unsigned seed = 0; seed < 100; ++seed) {
     std::mt19937 chance(seed);
-    control::ReportSieve sieve(mark);
-    std::vector<Report> reports;
+    control::ReportFilter filter(mark);
+    std::vector<NodeReport> reports;
     std::string plain;
     for (std::size_t at = 0, size = 0; at < stream.size(); at += size) {
       size = 1 + chance() % (1 + seed * seed);
-      plain += sieve.sift(stream.substr(at, size), reports);
+      plain += filter.extract(stream.substr(at, size), reports);
     }
     CHECK(reports == sent);
     CHECK(plain == output[0] + output[1] + output[2]);
@@ -51,28 +52,28 @@ TEST_CASE("reports come out of the workers' output wherever it is cut") {
 
 TEST_CASE("a remote launcher says the job's messages once, and prefers a verdict to a lost connection") {
   const auto remote = planned<job::RemoteSpec>("-H a,b a.py");
-  remote::Outcome outcome(remote);
-  CHECK(outcome.hear({Report::Kind::of_job, 0, 0, "restarting"}) == "restarting");
-  CHECK_FALSE(outcome.hear({Report::Kind::of_job, 1, 0, "restarting"}));
-  outcome.hear({Report::Kind::started, 0});
+  remote::JobOutcome outcome(remote);
+  CHECK(outcome.hear({NodeReport::Kind::of_job, 0, 0, "restarting"}) == "restarting");
+  CHECK_FALSE(outcome.hear({NodeReport::Kind::of_job, 1, 0, "restarting"}));
+  outcome.hear({NodeReport::Kind::started, 0});
   CHECK(outcome.process_ended(1, 255));
   CHECK(outcome.result().code == 125);
-  outcome.hear({Report::Kind::verdict, 0, 7, "why"});
+  outcome.hear({NodeReport::Kind::verdict, 0, 7, "why"});
   CHECK_FALSE(outcome.process_ended(0, 7));
   CHECK(std::pair(outcome.result().code, outcome.result().text) == std::pair<int, std::string>(7, "why"));
 }
 
 TEST_CASE("a success counts only if every node's output has come") {
   const auto remote = planned<job::RemoteSpec>("-H a,b a.py");
-  remote::Outcome outcome(remote);
+  remote::JobOutcome outcome(remote);
   for (const int node : {0, 1}) {
-    outcome.hear({Report::Kind::started, node}, node);
-    outcome.hear({Report::Kind::verdict, node}, node);
+    outcome.hear({NodeReport::Kind::started, node}, node);
+    outcome.hear({NodeReport::Kind::verdict, node}, node);
   }
   outcome.process_ended(0, 0);
   CHECK(outcome.result().code == 0);
   SECTION("a node says what it lost") {
-    outcome.hear({Report::Kind::lost_output, 1, 125, "a full disk"}, 1);
+    outcome.hear({NodeReport::Kind::lost_output, 1, 125, "a full disk"}, 1);
     outcome.process_ended(1, 125);
     CHECK(outcome.result().text == "a full disk");
   }
@@ -83,10 +84,11 @@ TEST_CASE("a success counts only if every node's output has come") {
 TEST_CASE("under srun, a success counts only if both streams of every node have ended") {
   const job::RemoteSpec srun;
   REQUIRE(srun.uses_srun());
-  remote::Outcome outcome(srun);
-  for (const auto kind : {Report::Kind::started, Report::Kind::verdict, Report::Kind::stream_end}) outcome.hear({kind});
+  remote::JobOutcome outcome(srun);
+  for (const auto kind : {NodeReport::Kind::started, NodeReport::Kind::verdict, NodeReport::Kind::stream_end})
+    outcome.hear({kind});
   const bool has_both = GENERATE(true, false);
-  if (has_both) outcome.hear({Report::Kind::stream_end});
+  if (has_both) outcome.hear({NodeReport::Kind::stream_end});
   outcome.process_ended(0, 0);
   CHECK(outcome.result().code == (has_both ? 0 : 125));
 }

@@ -10,7 +10,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using Catch::Matchers::ContainsSubstring;
-using idistrun::control::Report;
+using idistrun::control::NodeReport;
 using idistrun::remote::Fleet;
 
 // Plays the remote launcher, with hosts that do as the test says.
@@ -25,10 +25,10 @@ struct FleetRun {
         names[call->process] = call->node.host.name;
         processes[call->node.host.name] = call->process;
         text += " call:" + call->node.host.name;
-      } else if (const auto* request = std::get_if<Fleet::Instruct>(&action)) {
+      } else if (const auto* request = std::get_if<Fleet::SendRequest>(&action)) {
         const std::string& name = names[request->process];
         nodes[name] = idistrun::plan::plan_job(request->request, imagined_machine());
-        text += " order:" + name;
+        text += " request:" + name;
       } else if (const auto* dismiss = std::get_if<Fleet::Dismiss>(&action)) {
         text += " dismiss:" + names[dismiss->process];
       } else if (const auto* drop = std::get_if<Fleet::Drop>(&action)) {
@@ -46,8 +46,8 @@ struct FleetRun {
   }
   void run(const Words& hosts) {
     for (const std::string& host : hosts) {
-      fleet.hear(processes.at(host), {Report::Kind::joined, 0, nodes.at(host).workers}, now);
-      fleet.hear(processes.at(host), {Report::Kind::started}, now);
+      fleet.hear(processes.at(host), {NodeReport::Kind::joined, 0, nodes.at(host).workers}, now);
+      fleet.hear(processes.at(host), {NodeReport::Kind::started}, now);
     }
   }
   void lose(const std::string& host) { fleet.ended(processes.at(host), 255, "", now); }
@@ -67,7 +67,7 @@ TEST_CASE("an elastic job starts without a slow host, and calls a lost one at gr
   CHECK(job.after() == "call:a call:b call:c");
   job.ready({"b", "c"});
   CHECK(job.after().empty());
-  CHECK(job.after(3s) == "order:b order:c");
+  CHECK(job.after(3s) == "request:b request:c");
   CHECK((job.nodes["b"].rendezvous.is_host.value() && !job.nodes["c"].rendezvous.is_host.value()));
   job.run({"b", "c"});
   CHECK(job.after(60s) == "drop:a");
@@ -76,22 +76,22 @@ TEST_CASE("an elastic job starts without a slow host, and calls a lost one at gr
     CHECK(job.after(pause - 1s).empty());
     CHECK(job.after(1s) == "call:a");
   }
-  job.fleet.hear(job.processes["c"], {Report::Kind::coordinates}, job.now);
+  job.fleet.hear(job.processes["c"], {NodeReport::Kind::coordinates}, job.now);
   job.ready({"a"});
-  CHECK(job.after() == "order:a");
+  CHECK(job.after() == "request:a");
   const auto& late = job.nodes["a"].rendezvous;
   CHECK(std::tuple(late.host, late.is_host, late.more_endpoints.at(0).first) == std::tuple("c", false, "b"));
   job.lose("b");
-  CHECK_FALSE(job.fleet.is_spent());
+  CHECK_FALSE(job.fleet.is_exhausted());
   job.lose("c");
-  CHECK(job.fleet.is_spent());
+  CHECK(job.fleet.is_exhausted());
 }
 
 TEST_CASE("a list with too few live hosts fails at once, and a lost listener is replaced") {
   FleetRun job("--nnodes 2:3 -H a,b,c");
   job.after();
   job.ready({"a", "b", "c"});
-  CHECK(job.after() == "order:a order:b order:c");
+  CHECK(job.after() == "request:a request:b request:c");
   job.lose("a");
   CHECK(job.after() == "drop:b drop:c");
   job.lose("b");
@@ -100,7 +100,7 @@ TEST_CASE("a list with too few live hosts fails at once, and a lost listener is 
   job.ready({"b"});
   SECTION("enough") {
     job.ready({"c"});
-    CHECK(job.after() == "order:b order:c");
+    CHECK(job.after() == "request:b request:c");
     CHECK(job.nodes["b"].rendezvous.is_host.value());
   }
   SECTION("too few") {
@@ -118,7 +118,7 @@ TEST_CASE("a host that leaves the list goes as soon as the job can spare it") {
   job.list("a\nb:4\n");
   job.after();
   job.ready({"b"});
-  CHECK(job.after() == "order:a order:b");
+  CHECK(job.after() == "request:a request:b");
   const auto& bounds = job.nodes["b"].rendezvous;
   CHECK(std::tuple(bounds.min_workers, bounds.first_workers, bounds.max_workers) == std::tuple(2, 3, 3));
   CHECK(std::tuple(job.nodes["a"].workers, job.nodes["b"].workers, bounds.max_regroupings) == std::tuple(2, 1, 5));
@@ -129,18 +129,18 @@ TEST_CASE("a host that leaves the list goes as soon as the job can spare it") {
   job.list("c");
   CHECK(job.after() == "call:c");
   job.ready({"c"});
-  CHECK(job.after() == "order:c");
-  job.fleet.hear(job.processes["c"], {Report::Kind::joined, 0, 2}, job.now);
+  CHECK(job.after() == "request:c");
+  job.fleet.hear(job.processes["c"], {NodeReport::Kind::joined, 0, 2}, job.now);
   CHECK(job.after(2s) == "dismiss:a");
 }
 
 TEST_CASE("a remote launcher returns the job's verdict, and a leaver's only for want of that") {
   const auto remote = planned<idistrun::job::RemoteSpec>("--nnodes 1:2 -H a,b a.py");
-  idistrun::remote::Outcome outcome(remote);
-  outcome.hear({Report::Kind::started, 0});
-  outcome.hear({Report::Kind::left, 0, 143, "left"});
+  idistrun::remote::JobOutcome outcome(remote);
+  outcome.hear({NodeReport::Kind::started, 0});
+  outcome.hear({NodeReport::Kind::left, 0, 143, "left"});
   CHECK((outcome.result().code == 143 && !outcome.has_failed()));
-  outcome.hear({Report::Kind::verdict, 1, 0});
+  outcome.hear({NodeReport::Kind::verdict, 1, 0});
   CHECK(outcome.result().code == 0);
 }
 
