@@ -45,16 +45,6 @@ std::string describe(const Call& call) {
   return std::string(verbs.at(static_cast<std::size_t>(call.verb))) + "(" + arguments + ")";
 }
 
-std::string describe_ranks(std::span<const int> ranks) {
-  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    text.append(first == 0 ? "" : ",").append(std::to_string(ranks[first]));
-    if (last > first) text.append("-").append(std::to_string(ranks[last]));
-  }
-  return text;
-}
-
 std::string describe_calls(std::span<const Call> calls, std::span<const int> ranks) {
   std::vector<std::pair<Call, std::vector<int>>> factions;
   for (std::size_t member = 0; member < calls.size(); ++member) {

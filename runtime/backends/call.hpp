@@ -12,6 +12,8 @@
 #include <span>
 #include <string>
 
+#include "runtime/backends/describe_ranks.hpp"
+
 namespace idist::detail {
 
 inline std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
@@ -87,8 +89,6 @@ std::string dtype_name(at::ScalarType dtype);
 std::string describe_data(Encoding encoding, at::ScalarType dtype, c10::IntArrayRef sizes, bool on_gpu = false);
 // "reduce(float32[4096], sum, to rank 0)"
 std::string describe(const Call& call);
-// "rank 3", "ranks 0-2,5"
-std::string describe_ranks(std::span<const int> ranks);
 // One line for each distinct call, with the ranks that made it.
 std::string describe_calls(std::span<const Call> calls, std::span<const int> ranks);
 

@@ -9,6 +9,7 @@
 
 #include "runtime/backends/call.hpp"
 #include "runtime/backends/cpu/internode/transport.hpp"
+#include "runtime/backends/cpu/shm/kernels.hpp"
 #include "runtime/backends/cpu/shm/node.hpp"
 
 namespace idist::detail::shm {

@@ -9,11 +9,13 @@
 #include <atomic>
 #include <bit>
 #include <cerrno>
+#include <functional>
+#include <utility>
 
 namespace idist::detail::shm {
 namespace {
 
-// Never destroyed, since tensors may be. Set with release order, once the heap is whole.
+// Never destroyed, since tensors may be. The exchange that sets it pairs with the acquire load of it.
 std::atomic<Heap*> own_heap;
 
 // The kernel does not refuse shared pages that it cannot have: it kills a process once they are touched.
@@ -39,15 +41,15 @@ std::byte* Heap::allocate(std::size_t bytes) {
   require_could_fit(bytes);
   bytes = round_up(std::max<std::size_t>(bytes, 1), ::getpagesize());
   const std::lock_guard lock(mutex_);
-  const HeapRegion place = take_room(bytes);
+  const HeapOffset offset = take_range(bytes);
   try {
-    Mapping mapping = map(file_, place, bytes);
+    Mapping mapping = map(file_, offset, bytes);
     use_huge_pages(mapping);
     std::byte* address = mapping.get();
-    blocks_.emplace(address, Block{place, std::move(mapping)});
+    blocks_.emplace(address, Block{offset, std::move(mapping)});
     return address;
   } catch (...) {
-    return_room(place, bytes);
+    free_range(offset, bytes);
     throw;
   }
 }
@@ -56,40 +58,53 @@ void Heap::release(void* address) {
   const std::lock_guard lock(mutex_);
   const auto block = blocks_.extract(static_cast<std::byte*>(address));
   if (!block) return;
-  const HeapRegion place = block.mapped().place;
+  const HeapOffset offset = block.mapped().offset;
   const std::size_t bytes = block.mapped().mapping.get_deleter().bytes;
-  ::fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(place),
+  ::fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
               static_cast<off_t>(bytes));
-  return_room(place, bytes);
+  if (!block.mapped().is_quarantined) free_range(offset, bytes);
 }
 
-HeapRegion Heap::place_of(const void* address) const {
-  const auto* first = static_cast<const std::byte*>(address);
-  const std::lock_guard lock(mutex_);
-  const auto after = blocks_.upper_bound(first);
-  if (after == blocks_.begin()) return nowhere;
+const std::byte* Heap::shared_block_of(const void* address) const {
+  const auto after = blocks_.upper_bound(static_cast<const std::byte*>(address));
+  if (after == blocks_.begin()) return nullptr;
   const auto& [start, block] = *std::prev(after);
-  const auto offset = reinterpret_cast<std::uintptr_t>(first) - reinterpret_cast<std::uintptr_t>(start);
-  return offset < block.mapping.get_deleter().bytes ? block.place + offset : nowhere;
+  const bool is_inside = std::less<const void*>()(address, start + block.mapping.get_deleter().bytes);
+  return is_inside && !block.is_quarantined ? start : nullptr;
 }
 
-HeapRegion Heap::take_room(std::size_t bytes) {
+HeapOffset Heap::offset_of(const void* address) const {
+  const std::lock_guard lock(mutex_);
+  const std::byte* start = shared_block_of(address);
+  return start ? blocks_.at(start).offset + (static_cast<const std::byte*>(address) - start) : not_in_heap;
+}
+
+void Heap::quarantine(const void* address) {
+  const std::lock_guard lock(mutex_);
+  const std::byte* start = shared_block_of(address);
+  if (!start) return;
+  Block& block = blocks_.at(start);
+  block.is_quarantined = true;
+  make_private(block.mapping, file_, block.offset);
+}
+
+HeapOffset Heap::take_range(std::size_t bytes) {
   const auto gap = std::ranges::find_if(gaps_, [&](const auto& one) { return one.second >= bytes; });
   if (gap == gaps_.end()) {
     grow(file_, size_ + bytes);
     return std::exchange(size_, size_ + bytes);
   }
-  const auto [place, room] = *gap;
+  const auto [offset, room] = *gap;
   gaps_.erase(gap);
-  if (room > bytes) gaps_.emplace(place + bytes, room - bytes);
-  return place;
+  if (room > bytes) gaps_.emplace(offset + bytes, room - bytes);
+  return offset;
 }
 
-void Heap::return_room(HeapRegion place, std::size_t bytes) {
-  if (const auto next = gaps_.extract(place + bytes)) bytes += next.mapped();
-  const auto gap = gaps_.emplace(place, bytes).first;
+void Heap::free_range(HeapOffset offset, std::size_t bytes) {
+  if (const auto next = gaps_.extract(offset + bytes)) bytes += next.mapped();
+  const auto gap = gaps_.emplace(offset, bytes).first;
   if (gap == gaps_.begin()) return;
-  if (auto& [start, room] = *std::prev(gap); start + room == place) {
+  if (auto& [start, room] = *std::prev(gap); start + room == offset) {
     room += bytes;
     gaps_.erase(gap);
   }
@@ -107,12 +122,12 @@ std::shared_ptr<PeerHeap> PeerHeap::open(Descriptor file) {
   return heap;
 }
 
-std::byte* PeerHeap::at(HeapRegion place, std::size_t bytes) {
+std::byte* PeerHeap::at(HeapOffset offset, std::size_t bytes) {
   const std::lock_guard lock(mutex_);
-  if (views_.empty() || views_.back().get_deleter().bytes < place + bytes) {
-    views_.push_back(map(file_, 0, std::bit_ceil(place + bytes)));
+  if (views_.empty() || views_.back().get_deleter().bytes < offset + bytes) {
+    views_.push_back(map(file_, 0, std::bit_ceil(offset + bytes)));
   }
-  return views_.back().get() + place;
+  return views_.back().get() + offset;
 }
 
 }  // namespace idist::detail::shm

@@ -1,5 +1,5 @@
 // The memory of shared tensors. Each process has one heap, which outlives its groups. Ranks of a node pass each other
-// their heaps when they form a group, and from then on name a tensor by its place in the heap.
+// their heaps when they form a group, and from then on name a tensor by its offset in the heap.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@
 
 namespace idist::detail::shm {
 
-using HeapRegion = std::uint64_t;
-inline constexpr HeapRegion nowhere = ~HeapRegion{0};
+using HeapOffset = std::uint64_t;
+inline constexpr HeapOffset not_in_heap = ~HeapOffset{0};
 
 // Safe from any thread.
 class Heap {
@@ -25,21 +25,27 @@ class Heap {
   std::byte* allocate(std::size_t bytes);
   // Ignores what an ancestor allocated.
   void release(void* address);
-  HeapRegion place_of(const void* address) const;
+  HeapOffset offset_of(const void* address) const;
+  // Takes the block around `address` out of the peers' reach, with its address and contents unchanged. Its range of
+  // the file is never used again, since a peer that was paused may write there at any later time.
+  void quarantine(const void* address);
 
  private:
   struct Block {
-    HeapRegion place;
+    HeapOffset offset;
     Mapping mapping;
+    bool is_quarantined = false;
   };
 
-  HeapRegion take_room(std::size_t bytes);
-  void return_room(HeapRegion place, std::size_t bytes);
+  // The start of the block around `address`, unless it is quarantined; or null.
+  const std::byte* shared_block_of(const void* address) const;
+  HeapOffset take_range(std::size_t bytes);
+  void free_range(HeapOffset offset, std::size_t bytes);
 
   Descriptor file_ = make_memory_file("idist-tensors");
   mutable std::mutex mutex_;
   std::map<const std::byte*, Block> blocks_;
-  std::map<HeapRegion, std::size_t> gaps_;
+  std::map<HeapOffset, std::size_t> gaps_;  // free ranges of the file: offset and bytes
   std::size_t size_ = 0;
 };
 
@@ -51,7 +57,7 @@ class PeerHeap {
   explicit PeerHeap(Descriptor file) : file_(std::move(file)) {}
 
   // The address stays valid for as long as this object.
-  std::byte* at(HeapRegion place, std::size_t bytes);
+  std::byte* at(HeapOffset offset, std::size_t bytes);
 
  private:
   Descriptor file_;

@@ -4,16 +4,13 @@
 
 #include <c10/core/ScalarType.h>
 
-#include <cstddef>
 #include <idist/op.hpp>
 #include <span>
 #include <string_view>
 
-namespace idist::detail::shm {
+#include "runtime/backends/cpu/shm/arithmetic.hpp"
 
-// Writes the result to every output. An output may be one of the inputs. Nothing needs to be aligned.
-using Kernel = void (*)(std::span<const std::byte* const> inputs, std::span<std::byte* const> outputs,
-                        std::size_t bytes, int divisor);
+namespace idist::detail::shm {
 
 struct KernelSet {
   std::string_view name;

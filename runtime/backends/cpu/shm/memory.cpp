@@ -51,6 +51,15 @@ Mapping map(const Descriptor& file, std::size_t offset, std::size_t bytes) {
   return mapping;
 }
 
+void make_private(const Mapping& mapping, const Descriptor& file, std::size_t offset) {
+  // Populating a private, writable mapping copies every page.
+  constexpr int flags = MAP_PRIVATE | MAP_FIXED | MAP_POPULATE | MAP_NORESERVE;
+  if (::mmap(mapping.get(), mapping.get_deleter().bytes, PROT_READ | PROT_WRITE, flags, file.get(),
+             static_cast<off_t>(offset)) == MAP_FAILED) {
+    throw_errno("mmap");
+  }
+}
+
 void use_huge_pages(const Mapping& fresh) {
   // MADV_COLLAPSE, of Linux 6.1. It works where shared memory gets no huge pages by itself, as is usual.
   constexpr int collapse = 25;

@@ -22,6 +22,8 @@ using Mapping = std::unique_ptr<std::byte, Unmap>;
 
 // May reach beyond the end of the file.
 Mapping map(const Descriptor& file, std::size_t offset, std::size_t bytes);
+// Turns what map() gave for this file and offset into a private copy. No write of another thread gets lost.
+void make_private(const Mapping& mapping, const Descriptor& file, std::size_t offset);
 // As far as the kernel will. That takes their memory at once.
 void use_huge_pages(const Mapping& fresh);
 

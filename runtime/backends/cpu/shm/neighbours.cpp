@@ -55,7 +55,7 @@ class Introduction {
       node = leaders[own_] == own_ ? lead() : follow();
       return node->size();
     });
-    node->segment().choose_pace();
+    node->segment().decide_on_spinning();
     return {std::move(leaders), std::move(node)};
   }
 

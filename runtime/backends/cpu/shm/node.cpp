@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <functional>
+#include <stdexcept>
 
 #if defined(__x86_64__)
 #include <emmintrin.h>
@@ -74,18 +75,18 @@ Node::Node(ShmSegment segment, std::vector<std::shared_ptr<PeerHeap>> heaps)
       shared_(heaps_.size()),
       sources_(heaps_.size()) {}
 
-// Others reading a tensor where it lies cost a step at the end, which a small copy beats.
-HeapRegion Node::place_of(const std::byte* data, std::size_t bytes) const {
-  return data && bytes * size() > small_bytes ? heap_.place_of(data) : nowhere;
+// To let the others read a tensor in the heap costs one more step at the end. For a small one, a copy is faster.
+HeapOffset Node::offset_of(const std::byte* data, std::size_t bytes) const {
+  return data && bytes * size() > small_bytes ? heap_.offset_of(data) : not_in_heap;
 }
 
 // Finds the tensors that the other members named in the last step, and returns how many did.
 int Node::locate_shared(std::size_t bytes) {
   int found = 0;
   for (int member = 0; member < size(); ++member) {
-    const HeapRegion place = member == own() ? nowhere : segment_.place_told_by(member);
-    shared_[member] = place == nowhere ? nullptr : heaps_[member]->at(place, bytes);
-    found += place == nowhere ? 0 : 1;
+    const HeapOffset offset = member == own() ? not_in_heap : segment_.offset_posted_by(member);
+    shared_[member] = offset == not_in_heap ? nullptr : heaps_[member]->at(offset, bytes);
+    found += offset == not_in_heap ? 0 : 1;
   }
   return found;
 }
@@ -93,26 +94,26 @@ int Node::locate_shared(std::size_t bytes) {
 // Calls `take` for each piece of this member's row, with sources_ at that piece of every member that has data.
 template <class Take>
 bool Node::stream(const OpContext& context, Rows rows, const Take& take) {
-  const HeapRegion place = rows.place;
-  const std::size_t piece = std::min({rows.bytes, rows.count == 1 ? ShmSegment::notice_bytes : segment_.cell_bytes(),
+  const HeapOffset offset = rows.offset;
+  const std::size_t piece = std::min({rows.bytes, rows.count == 1 ? ShmSegment::outbox_bytes : segment_.cell_bytes(),
                                       std::max(least_piece_bytes, share_of(rows.bytes, pieces_wanted))});
   const std::size_t row = rows.count == 1 ? 0 : own();
   const auto copy = rows.is_one_way && rows.bytes >= least_bytes_past_cache ? copy_one_way : copy_bytes;
-  bool any_is_shared = place != nowhere;
+  bool any_is_shared = offset != not_in_heap;
   std::size_t done = 0;
   do {
     const Extent part(done, piece, rows.bytes);
-    for (int other = 0; rows.data && place == nowhere && other < rows.count; ++other) {
+    for (int other = 0; rows.data && offset == not_in_heap && other < rows.count; ++other) {
       if (rows.count > 1 && other == own()) continue;
-      std::byte* message = rows.count == 1 ? segment_.own_notice(piece) : segment_.cell_with(other);
+      std::byte* message = rows.count == 1 ? segment_.own_outbox(piece) : segment_.cell_with(other);
       copy(message, rows.data + other * rows.bytes + done, part.size);
     }
-    if (!step(context, place)) return false;
+    if (!step(context, offset)) return false;
     if (done == 0) any_is_shared |= locate_shared(rows.bytes * rows.count) > 0;
     for (int member = 0; member < size(); ++member) {
       const std::byte* whole = member == own() ? rows.data : shared_[member];
       sources_[member] = whole             ? whole + row * rows.bytes + done
-                         : rows.count == 1 ? segment_.notice_of(member, piece)
+                         : rows.count == 1 ? segment_.outbox_of(member, piece)
                                            : segment_.cell_with(member);
     }
     take(part);
@@ -123,7 +124,7 @@ bool Node::stream(const OpContext& context, Rows rows, const Take& take) {
 
 bool Node::broadcast(const OpContext& context, std::byte* data, std::size_t bytes, int root) {
   const std::byte* offered = own() == root ? data : nullptr;
-  return stream(context, {offered, bytes, 1, place_of(offered, bytes), /*is_one_way=*/true}, [&](Extent part) {
+  return stream(context, {offered, bytes, 1, offset_of(offered, bytes), /*is_one_way=*/true}, [&](Extent part) {
     if (own() == root) return;
     prefetch_if_small(sources_[root], part.size);
     copy_bytes(data + part.offset, sources_[root], part.size);
@@ -132,7 +133,7 @@ bool Node::broadcast(const OpContext& context, std::byte* data, std::size_t byte
 
 bool Node::all_gather(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes) {
   const bool is_kept = is_apart_or_in_place(output, input, bytes, size(), own());
-  const Rows rows{input, bytes, 1, is_kept ? place_of(input, bytes) : nowhere, /*is_one_way=*/size() > 2};
+  const Rows rows{input, bytes, 1, is_kept ? offset_of(input, bytes) : not_in_heap, /*is_one_way=*/size() > 2};
   return stream(context, rows, [&](Extent part) {
     for (int turn = 0; turn < size(); ++turn) {
       const int member = (own() + turn) % size();
@@ -144,22 +145,29 @@ bool Node::all_gather(const OpContext& context, const std::byte* input, std::byt
 bool Node::reduce_scatter(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
                           Arithmetic how) {
   const bool is_kept = is_apart_or_in_place(input, output, bytes, size(), own());
-  return stream(context, {input, bytes, size(), is_kept ? place_of(input, bytes) : nowhere},
+  return stream(context, {input, bytes, size(), is_kept ? offset_of(input, bytes) : not_in_heap},
                 [&](Extent part) { how.kernel(sources_, std::array{output + part.offset}, part.size, how.divisor); });
 }
 
 bool Node::all_reduce(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
                       Arithmetic how) {
   if (bytes * size() <= small_bytes) return reduce_everywhere(context, input, output, bytes, how);
-  return reduce_by_slices(context, input, output, bytes, how, input == output ? place_of(input, bytes) : nowhere);
+  try {
+    return reduce_by_slices(context, input, output, bytes, how,
+                            input == output ? offset_of(input, bytes) : not_in_heap);
+  } catch (...) {
+    // A member that was paused may still go on with reduce_in_heaps(), and no check on its side could prevent that.
+    if (input == output) heap_.quarantine(output);
+    throw;
+  }
 }
 
 bool Node::reduce_everywhere(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
                              Arithmetic how) {
-  copy_bytes(segment_.own_notice(bytes), input, bytes);
+  copy_bytes(segment_.own_outbox(bytes), input, bytes);
   if (!step(context)) return false;
   for (int member = 0; member < size(); ++member) {
-    sources_[member] = member == own() ? input : segment_.notice_of(member, bytes);
+    sources_[member] = member == own() ? input : segment_.outbox_of(member, bytes);
     if (member != own()) prefetch_if_small(sources_[member], bytes);
   }
   if (output) how.kernel(sources_, std::array{output}, bytes, how.divisor);
@@ -169,18 +177,18 @@ bool Node::reduce_everywhere(const OpContext& context, const std::byte* input, s
 // The tensor is cut into chunks, and each chunk into a slice for each member, who gets the others' parts of it in one
 // step and returns the result in the next.
 bool Node::reduce_by_slices(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
-                            Arithmetic how, HeapRegion place) {
+                            Arithmetic how, HeapOffset offset) {
   const std::size_t piece = std::min(segment_.cell_bytes(), share_of(bytes, size()));
   for (std::size_t start = 0; start < bytes; start += piece * size()) {
     const auto slice = [&](int member) { return Extent(start + member * piece, piece, bytes); };
-    for (int member = 0; place == nowhere && member < size(); ++member) {
+    for (int member = 0; offset == not_in_heap && member < size(); ++member) {
       if (member != own()) copy_bytes(segment_.cell_with(member), input + slice(member).offset, slice(member).size);
     }
-    if (!step(context, place)) return false;
-    const int shared = start == 0 ? locate_shared(bytes) + (place == nowhere ? 0 : 1) : 0;
+    if (!step(context, offset)) return false;
+    const int shared = start == 0 ? locate_shared(bytes) + (offset == not_in_heap ? 0 : 1) : 0;
     if (shared == size()) return reduce_in_heaps(context, output, bytes, how);
     // Those that are shared have sent nothing, in the hope that all are.
-    if (shared > 0) return reduce_by_slices(context, input, output, bytes, how, nowhere);
+    if (shared > 0) return reduce_by_slices(context, input, output, bytes, how, not_in_heap);
 
     const Extent part = slice(own());
     for (int member = 0; member < size(); ++member) sources_[member] = shared_[member] = segment_.cell_with(member);
@@ -202,7 +210,11 @@ bool Node::reduce_in_heaps(const OpContext& context, std::byte* data, std::size_
   shared_[own()] = data;
   for (int member = 0; member < size(); ++member) sources_[member] = shared_[member] += part.offset;
   how.kernel(sources_, shared_, part.size, how.divisor);
-  return step(context);
+  step(context);
+  // If it was quarantined meanwhile, the others' slices have not arrived.
+  if (heap_.offset_of(data) == not_in_heap)
+    throw std::runtime_error("another group's call on the same storage has failed");
+  return true;
 }
 
 }  // namespace idist::detail::shm

@@ -5,15 +5,10 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/backends/cpu/shm/kernels.hpp"
+#include "runtime/backends/cpu/shm/arithmetic.hpp"
 #include "runtime/backends/cpu/shm/segment.hpp"
 
 namespace idist::detail::shm {
-
-struct Arithmetic {
-  Kernel kernel;
-  int divisor;
-};
 
 // What all steps of one collective have in common.
 struct OpContext {
@@ -46,14 +41,14 @@ class Node {
     const std::byte* data;
     std::size_t bytes;
     int count;
-    HeapRegion place;         // Where the others may read them, if they need not be copied.
+    HeapOffset offset;        // Where the others may read them, if they need not be copied.
     bool is_one_way = false;  // No reader writes back where it has read.
   };
 
-  bool step(const OpContext& context, HeapRegion place = nowhere) {
-    return segment_.step(context.signature, place, context.wait_policy);
+  bool step(const OpContext& context, HeapOffset offset = not_in_heap) {
+    return segment_.step(context.signature, offset, context.wait_policy);
   }
-  HeapRegion place_of(const std::byte* data, std::size_t bytes) const;
+  HeapOffset offset_of(const std::byte* data, std::size_t bytes) const;
   int locate_shared(std::size_t bytes);
 
   template <class Take>
@@ -61,7 +56,7 @@ class Node {
   bool reduce_everywhere(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
                          Arithmetic how);
   bool reduce_by_slices(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,
-                        Arithmetic how, HeapRegion place);
+                        Arithmetic how, HeapOffset offset);
   bool reduce_in_heaps(const OpContext& context, std::byte* data, std::size_t bytes, Arithmetic how);
 
   ShmSegment segment_;

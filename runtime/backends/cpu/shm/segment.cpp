@@ -8,22 +8,21 @@
 #include <bit>
 #include <climits>
 #include <cstring>
+#include <mutex>
 #include <stdexcept>
 
-#include "runtime/backends/call.hpp"
 #include "runtime/backends/cpu/shm/processors.hpp"
+#include "runtime/backends/describe_ranks.hpp"
 
 namespace idist::detail::shm {
 
 // The file is zeros at first, which is the starting state of all that is in it.
-struct ShmSegment::Commons {
-  enum Health : std::uint32_t { sound, failing, failed };
-
-  // A futex. Odd while somebody sleeps on it, or is about to.
-  std::atomic<std::uint32_t> bell;
-  // `failed` is stored with release order, for the reason.
-  std::atomic<Health> health;
-  std::array<char, 500> reason;
+struct ShmSegment::Control {
+  // Odd while somebody sleeps on it, or is about to. It orders no data: see the fences in step() and sleep().
+  std::atomic<std::uint32_t> futex;
+  // 1 + the first member that gave up, or 0. Released in give_up() and acquired in failure(), for that one's reason.
+  std::atomic<std::uint32_t> failed_by;
+  std::array<std::array<char, 500>, max_members> reasons;
   std::array<Processors, max_members> processors;
   alignas(4096) std::array<Post, 2 * (max_members + 64)> posts;
 };
@@ -39,11 +38,11 @@ constexpr auto check_interval = 20ms;
 
 // Long enough to make a step's cost small, and all of a member's together short enough to stay in its cache.
 std::size_t cell_bytes_for(int members) {
-  return std::min(ShmSegment::notice_bytes, std::bit_floor((512UL << 10) / members));
+  return std::min(ShmSegment::outbox_bytes, std::bit_floor((512UL << 10) / members));
 }
 
 std::size_t message_bytes_for(int members) {
-  return members * (2 * ShmSegment::notice_bytes + members * cell_bytes_for(members));
+  return members * (2 * ShmSegment::outbox_bytes + members * cell_bytes_for(members));
 }
 
 void relax() {
@@ -56,10 +55,12 @@ void relax() {
 
 // Each member locks one byte of the file. The kernel drops the lock when the process ends; a forked child, which
 // would keep a socket or a pipe open, does not inherit it; and it needs no pid, which containers do not share.
-struct flock life_of(int member) { return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = member, .l_len = 1}; }
+struct flock life_of(int member, short type) {
+  return {.l_type = type, .l_whence = SEEK_SET, .l_start = member, .l_len = 1};
+}
 
 bool is_gone(const Descriptor& file, int member) {
-  struct flock lock = life_of(member);
+  struct flock lock = life_of(member, F_WRLCK);
   return ::fcntl(file.get(), F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
 }
 
@@ -67,7 +68,7 @@ bool is_gone(const Descriptor& file, int member) {
 
 Descriptor ShmSegment::make_file(int members) {
   Descriptor file = make_memory_file("idist-group");
-  grow(file, sizeof(Commons) + message_bytes_for(members));
+  grow(file, sizeof(Control) + message_bytes_for(members));
   return file;
 }
 
@@ -77,45 +78,42 @@ ShmSegment::ShmSegment(Descriptor file, std::vector<int> ranks, int own)
       size_(static_cast<int>(ranks_.size())),
       own_(own),
       cell_bytes_(cell_bytes_for(size_)),
-      mapping_(map(file_, 0, sizeof(Commons) + message_bytes_for(size_))),
-      commons_(reinterpret_cast<Commons*>(mapping_.get())),
-      posts_(commons_->posts.data()),
-      notices_(mapping_.get() + sizeof(Commons)),
-      cells_(notices_ + 2 * notice_bytes * size_) {
-  commons_->processors.at(own_) = Processors::of_this_process();
-  if (struct flock lock = life_of(own_); ::fcntl(file_.get(), F_SETLK, &lock) != 0) throw_errno("fcntl(F_SETLK)");
+      mapping_(map(file_, 0, sizeof(Control) + message_bytes_for(size_))),
+      control_(reinterpret_cast<Control*>(mapping_.get())),
+      posts_(control_->posts.data()),
+      outboxes_(mapping_.get() + sizeof(Control)),
+      cells_(outboxes_ + 2 * outbox_bytes * size_) {
+  control_->processors.at(own_) = Processors::of_this_process();
+  if (struct flock lock = life_of(own_, F_RDLCK); ::fcntl(file_.get(), F_SETLK, &lock) != 0)
+    throw_errno("fcntl(F_SETLK)");
 }
 
-void ShmSegment::choose_pace() { may_spin_ = has_a_core_each(std::span(commons_->processors).first(size_)); }
+void ShmSegment::decide_on_spinning() { may_spin_ = has_a_core_each(std::span(control_->processors).first(size_)); }
 
-bool ShmSegment::step(std::uint64_t signature, HeapRegion place, const WaitPolicy& wait_policy) {
-  // This also vouches for what was read since the last step: a member gives up before it frees its tensor.
-  if (has_failed()) throw std::runtime_error(commons_->reason.data());
+bool ShmSegment::step(std::uint64_t signature, HeapOffset offset, const WaitPolicy& wait_policy) {
+  // As in a seqlock, this check validates what was read from peers' heaps since the last step: a member gives up
+  // before it frees its tensor. The fence keeps those reads before the check, and pairs with the one in give_up().
+  std::atomic_thread_fence(std::memory_order_acquire);
+  if (const char* reason = failure()) throw std::runtime_error(reason);
   Post& own = post(own_, ++step_);
   own.signature = signature;
-  own.tells_place = place != nowhere;
-  if (own.tells_place) std::memcpy(own.words.data(), &place, sizeof place);
+  own.has_offset = offset != not_in_heap;
+  if (own.has_offset) std::memcpy(own.words.data(), &offset, sizeof offset);
   own.step.store(step_, std::memory_order_release);
   if (wait_policy.observer) wait_policy.observer->sees_post();
   if (int awaited = 0; !have_all_posted(awaited)) wait(awaited, wait_policy);
-  // Pairs with the fence in sleep(): either the sleeper sees this member's post, or this member sees the bell set.
+  // Pairs with the fence in sleep(): either the sleeper sees this member's post, or this member sees the futex odd.
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (commons_->bell.load(std::memory_order_relaxed) % 2 != 0) wake_sleepers();
+  if (control_->futex.load(std::memory_order_relaxed) % 2 != 0) wake_sleepers();
   bool all_agree = true;
-  bool any_tells_place = false;
-  for (int member = 0; member < size_; ++member) {
-    all_agree &= post(member, step_).signature == signature;
-    any_tells_place |= post(member, step_).tells_place;
-  }
-  // One that has given up may have freed the tensor that its post names.
-  if (any_tells_place && has_failed()) throw std::runtime_error(commons_->reason.data());
+  for (int member = 0; member < size_; ++member) all_agree &= post(member, step_).signature == signature;
   return all_agree;
 }
 
-HeapRegion ShmSegment::place_told_by(int member) const {
-  HeapRegion place = nowhere;
-  if (const Post& told = post(member, step_); told.tells_place) std::memcpy(&place, told.words.data(), sizeof place);
-  return place;
+HeapOffset ShmSegment::offset_posted_by(int member) const {
+  HeapOffset offset = not_in_heap;
+  if (const Post& told = post(member, step_); told.has_offset) std::memcpy(&offset, told.words.data(), sizeof offset);
+  return offset;
 }
 
 bool ShmSegment::have_all_posted(int& awaited) const {
@@ -150,22 +148,23 @@ void ShmSegment::sleep(int awaited, const WaitPolicy& wait_policy) {
   const Clock::time_point began = Clock::now();
   Clock::time_point checked = began;
   while (true) {
-    const std::uint32_t bell = commons_->bell.fetch_or(1) | 1;
-    std::atomic_thread_fence(std::memory_order_seq_cst);
+    const std::uint32_t seen = control_->futex.fetch_or(1) | 1;
+    std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with those in step() and give_up().
     // In this order: a failure that came after the last post is one of a later step.
-    const bool had_failed = has_failed();
+    const char* reason = failure();
     if (have_all_posted(awaited)) return;
-    if (had_failed) throw std::runtime_error(commons_->reason.data());
+    if (reason) throw std::runtime_error(reason);
     if (const Clock::time_point now = Clock::now(); now - checked >= check_interval) {
       checked = now;
-      require_hope(std::chrono::floor<std::chrono::milliseconds>(now - began) >= wait_policy.timeout, wait_policy);
+      throw_if_lost_or_late(std::chrono::floor<std::chrono::milliseconds>(now - began) >= wait_policy.timeout,
+                            wait_policy);
     }
     const timespec interval{.tv_nsec = std::chrono::nanoseconds(check_interval).count()};
-    ::syscall(SYS_futex, &commons_->bell, FUTEX_WAIT, bell, &interval, nullptr, 0);
+    ::syscall(SYS_futex, &control_->futex, FUTEX_WAIT, seen, &interval, nullptr, 0);
   }
 }
 
-void ShmSegment::require_hope(bool is_overdue, const WaitPolicy& wait_policy) const {
+void ShmSegment::throw_if_lost_or_late(bool is_overdue, const WaitPolicy& wait_policy) const {
   std::vector<int> gone;
   std::vector<int> late;
   for (int member = 0; member < size_; ++member) {
@@ -183,21 +182,30 @@ void ShmSegment::require_hope(bool is_overdue, const WaitPolicy& wait_policy) co
   }
 }
 
-bool ShmSegment::has_failed() const { return commons_->health.load(std::memory_order_acquire) == Commons::failed; }
+const char* ShmSegment::failure() const {
+  const std::uint32_t failed_by = control_->failed_by.load(std::memory_order_acquire);
+  return failed_by == 0 ? nullptr : control_->reasons.at(failed_by - 1).data();
+}
 
 void ShmSegment::wake_sleepers() {
-  std::uint32_t bell = commons_->bell.load();
+  std::uint32_t seen = control_->futex.load();
   // Whoever clears the bit makes the call, for all.
-  if (bell % 2 != 0 && commons_->bell.compare_exchange_strong(bell, bell + 1)) {
-    ::syscall(SYS_futex, &commons_->bell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  if (seen % 2 != 0 && control_->futex.compare_exchange_strong(seen, seen + 1)) {
+    ::syscall(SYS_futex, &control_->futex, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 }
 
 void ShmSegment::give_up(const std::string& reason) {
-  if (auto sound = Commons::sound; !commons_->health.compare_exchange_strong(sound, Commons::failing)) return;
-  const std::string text = "shared memory was given up by rank " + std::to_string(ranks_[own_]) + ": " + reason;
-  text.copy(commons_->reason.data(), commons_->reason.size() - 1);
-  commons_->health = Commons::failed;
+  static std::mutex mutex;  // for this member's reason, which two of its threads may want to write
+  const std::lock_guard lock(mutex);
+  if (!failure()) {
+    const std::string text = "shared memory was given up by rank " + std::to_string(ranks_[own_]) + ": " + reason;
+    text.copy(control_->reasons[own_].data(), control_->reasons[own_].size() - 1);
+    std::uint32_t nobody = 0;
+    control_->failed_by.compare_exchange_strong(nobody, own_ + 1, std::memory_order_acq_rel);
+  }
+  // Every member sees the failure before it can see what the caller now does to its tensors.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
   wake_sleepers();
 }
 
