@@ -54,9 +54,9 @@ ensure_environment() { # NAME FILE
     [[ -x $installer ]] || fetch_micromamba
     export MAMBA_ROOT_PREFIX=$tools/mamba
   fi
-  say "Installing ${file#"$root"/} into $prefix"
+  say "Installing ${file#"$root"/} into $prefix; this is done once, and takes a minute or two"
   rm -rf "$prefix"
-  "$installer" env create --yes --prefix "$prefix" --file "$file" >&2 ||
+  "$installer" env create --yes --quiet --prefix "$prefix" --file "$file" >&2 ||
     die "$installer could not install $file; check the network and the free space, and run this again"
   cp "$file" "$prefix/.environment.yml"
 }
@@ -66,6 +66,7 @@ use_build_environment() {
   export PATH=$tools/env/bin:$PATH
   # Paths relative to the checkout let clones share much of one cache.
   export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1 CCACHE_COMPILERCHECK='%compiler% -dumpfullversion -dumpversion'
+  export CCACHE_SLOPPINESS=pch_defines,time_macros # else it passes over all that uses a precompiled header
 }
 
 use_lint_environment() {

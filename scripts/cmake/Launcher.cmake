@@ -1,4 +1,5 @@
 # The launcher's libraries are all header-only or static, so that the binary needs nothing but libc.
+# launcher/third_party compiles the bodies of Asio and fmt.
 
 if(idist_fetched)
   # All of them, since this one include folder would hide the headers of those that the system has.
@@ -18,7 +19,7 @@ add_library(idist_launcher_dependencies INTERFACE)
 target_include_directories(idist_launcher_dependencies SYSTEM INTERFACE ${idist_includes})
 
 # With frame recycling, g++ mistakes the coroutines' allocator for a mismatched new and delete.
-target_compile_definitions(idist_launcher_dependencies INTERFACE FMT_HEADER_ONLY BOOST_ASIO_NO_DEPRECATED
+target_compile_definitions(idist_launcher_dependencies INTERFACE BOOST_ASIO_SEPARATE_COMPILATION BOOST_ASIO_NO_DEPRECATED
                            BOOST_ASIO_DISABLE_AWAITABLE_FRAME_RECYCLING)
 target_compile_options(idist_launcher_dependencies INTERFACE -ffunction-sections -fdata-sections)
 if(IDIST_SANITIZE STREQUAL thread)

@@ -7,7 +7,7 @@ endif()
 if(IDIST_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
-if(CMAKE_UNITY_BUILD)
+if(IDIST_UNITY)
   # g++ takes every included source for a header, which other units might include too.
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 endif()
@@ -15,6 +15,7 @@ endif()
 # Private headers are included by their path from the project's root.
 function(idist_target name)
   set_property(GLOBAL APPEND PROPERTY idist_targets ${name})
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ${IDIST_UNITY} UNITY_BUILD_BATCH_SIZE 0)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-missing-field-initializers
                                          $<$<BOOL:${IDIST_WERROR}>:-Werror>)

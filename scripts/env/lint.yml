@@ -1,4 +1,4 @@
-# The linters, and clang for libFuzzer. Kept apart so that a plain build does not download them.
+# The linters, and clang for the sanitizers and libFuzzer. Kept apart so that a plain build does not download them.
 name: idistrun-lint
 channels:
   - conda-forge

@@ -23,6 +23,7 @@ ALLOWED = {
     "rendezvous/registry": set(),
     "rendezvous/services": set(),
     "rendezvous/net": within("rendezvous", "protocol membership registry"),
+    "launcher/third_party": set(),
     "launcher/cli": set(),
     "launcher/config": within("launcher", "cli"),
     "launcher/job": within("launcher", "cli config"),

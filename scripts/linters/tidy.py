@@ -5,14 +5,13 @@ import functools
 import hashlib
 import json
 import os
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-BUILD = ROOT / "build"
+from database import BUILD, ROOT, is_unity, read_entries
+
 DATABASE = BUILD / "tidy" / "compile_commands.json"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "idistrun" / "tidy"
 
@@ -20,22 +19,6 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "idis
 @functools.cache
 def digest(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).digest()
-
-
-def is_unity(file: Path) -> bool:
-    return file.parent.name == "Unity"
-
-
-def read_entries() -> list[dict[str, str]]:
-    """The compile commands, with one for each source in place of a unity build's one for each target."""
-    entries = []
-    for entry in json.loads((BUILD / "compile_commands.json").read_text()):
-        unit = entry["file"]
-        sources = re.findall(r'^#include "(.*)"$', Path(unit).read_text(), re.M) if is_unity(Path(unit)) else [unit]
-        if not sources:
-            sys.exit(f"cannot tell which sources {unit} stands for; build without IDIST_UNITY")
-        entries += [entry | {"file": file, "command": entry["command"].replace(unit, file)} for file in sources]
-    return entries
 
 
 def read_dependencies(ninja: str) -> dict[Path, list[Path]]:
@@ -87,14 +70,7 @@ def main() -> int:
     parser.add_argument("paths", nargs="*", type=Path, default=[ROOT])
     arguments = parser.parse_args()
 
-    if not (BUILD / "compile_commands.json").exists():
-        sys.exit("clang-tidy needs a build: run scripts/build first")
-    entries = {
-        entry["file"]: entry
-        for entry in read_entries()
-        if any(Path(entry["file"]).is_relative_to(path.resolve()) for path in arguments.paths)
-        and not Path(entry["file"]).is_relative_to(BUILD)
-    }
+    entries = read_entries(arguments.paths)
     DATABASE.parent.mkdir(exist_ok=True)
     DATABASE.write_text(json.dumps(list(entries.values())))
     dependencies = read_dependencies(arguments.ninja)
