@@ -21,7 +21,7 @@ const char* preposition(Verb verb) {
 
 std::string dtype_name(at::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
 
-std::string describe_data(Encoding encoding, at::ScalarType dtype, c10::IntArrayRef sizes, bool on_gpu) {
+std::string describe_data(Encoding encoding, at::ScalarType dtype, c10::IntArrayRef sizes, bool on_device) {
   if (encoding == Encoding::Text) return "text";
   if (encoding == Encoding::Json) return "JSON";
   if (encoding == Encoding::Number) return dtype_name(dtype) + " number";
@@ -29,7 +29,7 @@ std::string describe_data(Encoding encoding, at::ScalarType dtype, c10::IntArray
   for (const std::int64_t size : sizes) {
     lengths.append(lengths.empty() ? "" : ",").append(size == Call::any_length ? "*" : std::to_string(size));
   }
-  return dtype_name(dtype) + "[" + lengths + "]" + (on_gpu ? " on a GPU" : "");
+  return dtype_name(dtype) + "[" + lengths + "]" + (on_device ? " on a GPU" : "");
 }
 
 std::string describe(const Call& call) {
@@ -38,7 +38,7 @@ std::string describe(const Call& call) {
   if (call.verb == Verb::NewGroup) add(std::to_string(call.shape[0]) + " ranks, hash " + std::to_string(call.shape[1]));
   if (call.dtype != Call::none) {
     add(describe_data(call.encoding, static_cast<at::ScalarType>(call.dtype), {call.shape.data(), call.axes},
-                      call.on_gpu));
+                      call.on_device));
   }
   if (call.op != Call::none) add(Reduction(static_cast<Op>(call.op)).name());
   if (call.root != Call::none) add(std::string(preposition(call.verb)) + " rank " + std::to_string(call.root));
@@ -46,14 +46,14 @@ std::string describe(const Call& call) {
 }
 
 std::string describe_calls(std::span<const Call> calls, std::span<const int> ranks) {
-  std::vector<std::pair<Call, std::vector<int>>> factions;
+  std::vector<std::pair<Call, std::vector<int>>> variants;
   for (std::size_t member = 0; member < calls.size(); ++member) {
-    auto found = std::ranges::find_if(factions, [&](const auto& faction) { return faction.first == calls[member]; });
-    if (found == factions.end()) found = factions.insert(found, {calls[member], {}});
+    auto found = std::ranges::find_if(variants, [&](const auto& variant) { return variant.first == calls[member]; });
+    if (found == variants.end()) found = variants.insert(found, {calls[member], {}});
     found->second.push_back(ranks[member]);
   }
   std::string text;
-  for (const auto& [call, callers] : factions) text += "\n  " + describe_ranks(callers) + " called " + describe(call);
+  for (const auto& [call, callers] : variants) text += "\n  " + describe_ranks(callers) + " called " + describe(call);
   return text;
 }
 

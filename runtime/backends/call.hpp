@@ -51,7 +51,7 @@ struct Call {
   Encoding encoding = Encoding::Tensor;
   std::int8_t dtype = none;
   std::int8_t op = none;
-  bool on_gpu = false;
+  bool on_device = false;  // Whether the data travels in a device's memory, and not in the host's.
   std::uint8_t axes = 0;
   // A rank of the job: the root, or the peer of a message.
   std::int32_t root = none;
@@ -59,9 +59,9 @@ struct Call {
   std::array<std::int64_t, 4> shape{};
 
   // These are inline because a small collective in shared memory takes only ten times as long as they do.
-  Call& of(at::ScalarType type, c10::IntArrayRef sizes, bool gpu = false) {
+  Call& of(at::ScalarType type, c10::IntArrayRef sizes, bool is_on_device = false) {
     dtype = static_cast<std::int8_t>(type);
-    on_gpu = gpu;
+    on_device = is_on_device;
     axes = static_cast<std::uint8_t>(std::min(sizes.size(), shape.size()));
     for (std::size_t axis = 0; axis < axes; ++axis) shape[axis] = sizes[axis];
     for (std::size_t axis = axes; axis < sizes.size(); ++axis) shape.back() *= sizes[axis];
@@ -76,17 +76,18 @@ struct Call {
       return std::uint64_t{static_cast<std::uint8_t>(field)} << 8 * index;
     };
     const auto kind =
-        byte(verb, 0) | byte(encoding, 1) | byte(dtype, 2) | byte(op, 3) | byte(on_gpu, 4) | byte(axes, 5);
+        byte(verb, 0) | byte(encoding, 1) | byte(dtype, 2) | byte(op, 3) | byte(on_device, 4) | byte(axes, 5);
     // Two chains, which the processor runs side by side.
     return mix(mix(mix(kind, 0), shape[0]), shape[1]) + 3 * mix(mix(mix(root, 0), shape[2]), shape[3]);
   }
 
+  bool is_message() const { return verb == Verb::Send || verb == Verb::Recv; }
   bool operator==(const Call&) const = default;
 };
 
 std::string dtype_name(at::ScalarType dtype);
 // "float32[2,3]", "int64 number", "text"
-std::string describe_data(Encoding encoding, at::ScalarType dtype, c10::IntArrayRef sizes, bool on_gpu = false);
+std::string describe_data(Encoding encoding, at::ScalarType dtype, c10::IntArrayRef sizes, bool on_device = false);
 // "reduce(float32[4096], sum, to rank 0)"
 std::string describe(const Call& call);
 // One line for each distinct call, with the ranks that made it.

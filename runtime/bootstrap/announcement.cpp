@@ -7,13 +7,11 @@
 #include <idist/context.hpp>
 #include <idist/detail/transport.hpp>
 #include <idist/error.hpp>
-#include <numeric>
 #include <thread>
 
 #include "runtime/base/unix_socket.hpp"
 #include "runtime/bootstrap/backend_choice.hpp"
 #include "runtime/bootstrap/network.hpp"
-#include "runtime/collectives/channel.hpp"
 
 namespace idist::detail {
 namespace {
@@ -39,9 +37,9 @@ std::string hydra_proxy() {
   return hostname() + " " + std::to_string(*peer) + " " + field;
 }
 
-std::string file_name_for(Launcher launcher) {
+std::string file_name_for(LauncherKind launcher) {
   std::string job;
-  if (launcher == Launcher::Pmi) {
+  if (launcher == LauncherKind::Pmi) {
     job = hydra_proxy();
   } else {
     for (const char* name : {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"}) {
@@ -83,7 +81,7 @@ Announcement::Announcement(const Placement& placement, std::chrono::milliseconds
     beacon_name_ = placement.step->name + "." + number;
     medium_ =
         "a port of " + placement.step->hosts.front() + " near " + std::to_string(slurm::ports_for(beacon_name_)[0]);
-  } else if (placement.launcher == Launcher::Horovod) {
+  } else if (placement.launcher == LauncherKind::Horovod) {
     horovod_key_ = "/idist/address_" + number;
     medium_ = "horovodrun's store at " + horovod_store().text();
   } else if (placement.is_one_node()) {
@@ -91,7 +89,7 @@ Announcement::Announcement(const Placement& placement, std::chrono::milliseconds
     medium_ = file_;
   } else if (mpi_fits(placement.launcher)) {
     medium_ = "MPI";
-  } else if (placement.launcher == Launcher::OpenMpi) {
+  } else if (placement.launcher == LauncherKind::OpenMpi) {
     file_ = std::filesystem::absolute(file_name_for(placement.launcher));
     medium_ = file_.string() + ", in a folder that all nodes must share";
   } else {
@@ -130,12 +128,11 @@ std::optional<std::string> Announcement::through_beacon(const Endpoint& endpoint
 }
 
 std::string Announcement::through_mpi(const std::string& text) const {
-  std::vector<int> ranks(join_mpi(placement_).size);
-  std::iota(ranks.begin(), ranks.end(), 0);
+  Placement placement = placement_;
   std::string padded = text;
   padded.resize(max_announcement_bytes);
   const at::Tensor buffer = copy_of(padded.data(), padded.size(), at::kByte);
-  mpi_channel(ranks, timeout_).broadcast(buffer, 0).wait();
+  join_mpi(placement, timeout_).broadcast({.verb = Verb::Initialize}, buffer, 0).wait();
   return static_cast<const char*>(buffer.const_data_ptr());
 }
 

@@ -1,90 +1,260 @@
 #include "runtime/bootstrap/backend_choice.hpp"
 
-#include <array>
-#include <idist/context.hpp>
-#include <idist/error.hpp>
+#include <ATen/Context.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <array>
+#include <idist/error.hpp>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "runtime/backends/cpu/backend.hpp"
+#include "runtime/backends/errors.hpp"
+#include "runtime/backends/gloo/gloo.hpp"
 #include "runtime/backends/nccl/nccl.hpp"
-#include "runtime/collectives/channel.hpp"
+#include "runtime/base/variables.hpp"
+#include "runtime/supervision/warning.hpp"
 
 namespace idist {
 namespace detail {
 namespace {
 
+using c10::impl::VirtualGuardImpl;
+
 constexpr std::array<std::string_view, 5> backend_names = {"gloo", "nccl", "mpi", "shm", "horovod"};
 
-Transport checked(Transport transport) {
-  if (transport == Transport::Mpi) mpi_module();
-  if (transport == Transport::Nccl && !make_nccl) {
-    throw Error("idist was built without NCCL; build it against a LibTorch with CUDA, or choose gloo");
-  }
-  if (transport == Transport::Nccl && gpu_count() == 0) {
-    throw Error("there is no GPU on " + hostname() + "; check the driver and CUDA_VISIBLE_DEVICES, or choose gloo");
-  }
-  return transport;
+int gpu_count() {
+  const c10::DeviceType type = nccl_capabilities.device;
+  return c10::impl::hasDeviceGuardImpl(type) ? VirtualGuardImpl(type).deviceCount() : 0;
 }
 
-Transport transport_of(std::string_view name) {
-  if (name == "gloo") return Transport::Gloo;
-  if (name == "shm") return Transport::Shm;
-  if (name == "nccl") return checked(Transport::Nccl);
-  if (name == "mpi") return checked(Transport::Mpi);
-  if (name == "horovod") return checked(gpu_count() > 0 ? Transport::Nccl : Transport::Shm);
-  if (name == "xla-tpu")
-    throw Error("LibTorch has no XLA device for C++; run torch_xla workers in Python under idistrun");
-  std::string known = "auto";
-  for (const std::string_view one : backend_names) known.append(", ").append(one);
-  throw Error("there is no such backend; the names are " + known);
+c10::Device select_gpu(int local_rank) {
+  const int gpus = gpu_count();
+  // A launcher may show each worker only its own GPU.
+  const int index = gpus == 1 && environment_variable(visible_gpus_variable) ? 0 : local_rank;
+  if (index >= gpus) {
+    throw Error("local rank " + std::to_string(local_rank) + " has no GPU of its own: " + hostname() + " has " +
+                std::to_string(gpus) + "; start fewer workers per node, or choose gloo");
+  }
+  const c10::Device device(nccl_capabilities.device, static_cast<c10::DeviceIndex>(index));
+  at::globalContext().lazyInitDevice(device.type());
+  VirtualGuardImpl(device.type()).setDevice(device);
+  return device;
+}
+
+template <class Connect>
+auto connecting(const char* call, const Connect& connect) try {
+  return connect();
+} catch (const Error&) {
+  throw;
+} catch (const std::exception& error) {
+  throw CommunicationError(std::string(call) + " could not connect the ranks: " + summary_of(error));
+}
+
+Channel connect_mpi(const char* call, const std::vector<int>& ranks, std::chrono::milliseconds timeout) {
+  return connecting(call, [&] { return Channel(mpi_module().make_backend(ranks, timeout), mpi_capabilities); });
 }
 
 }  // namespace
 
-BackendChoice choose_backend(std::string_view asked, int world_size) {
-  const auto from_environment = asked == "auto" ? environment_variable("IDIST_BACKEND") : std::nullopt;
-  std::string name = from_environment.value_or(std::string(asked));
-  if (name == "auto" && world_size == 1) return {};
-  const bool may_use_gloo = name != "shm";
-  if (name == "auto") name = gpu_count() > 0 ? "nccl" : "shm";
-  try {
-    return {name, transport_of(name), may_use_gloo};
-  } catch (const Error& error) {
-    throw Error("cannot use backend '" + name + (from_environment ? "', which IDIST_BACKEND names: " : "': ") +
-                error.what());
+Backends::Kind Backends::kind_of(std::string_view name) {
+  if (name == "horovod") name = gpu_count() > 0 ? "nccl" : "shm";
+  if (name == "gloo") return Kind::Gloo;
+  if (name == "shm") return Kind::Shm;
+  if (name == "mpi") {
+    mpi_module();
+    return Kind::Mpi;
   }
+  if (name == "nccl") {
+    if (!make_nccl) throw Error("idist was built without NCCL; build it against a LibTorch with CUDA, or choose gloo");
+    if (gpu_count() > 0) return Kind::Nccl;
+    throw Error(c10::str("there is no GPU on ", hostname(), "; check the driver and ", visible_gpus_variable,
+                         ", or choose gloo"));
+  }
+  if (name == "xla-tpu") {
+    throw Error("LibTorch has no XLA device for C++; run torch_xla workers in Python under idistrun");
+  }
+  throw Error("there is no such backend; the names are auto, " + c10::Join(", ", backend_names));
 }
 
-bool mpi_fits(Launcher launcher) {
-  return launcher == (mpi_family() == MpiFamily::OpenMpi ? Launcher::OpenMpi : Launcher::Pmi) &&
+Backends::Backends(std::string_view asked, int world_size, std::chrono::milliseconds timeout) : timeout_(timeout) {
+  const auto from_environment = asked == "auto" ? environment_variable("IDIST_BACKEND") : std::nullopt;
+  const std::string wanted = from_environment.value_or(std::string(asked));
+  if (wanted == "auto" && world_size == 1) return;
+  name_ = wanted != "auto" ? wanted : gpu_count() > 0 ? "nccl" : "shm";
+  try {
+    kind_ = kind_of(name_);
+  } catch (const Error& error) {
+    throw Error("cannot use backend '" + name_ + (from_environment ? "', which IDIST_BACKEND names: " : "': ") +
+                error.what());
+  }
+  if (kind_ == Kind::Shm) shared_memory_ = wanted == "shm" ? SharedMemoryUse::Required : SharedMemoryUse::Preferred;
+}
+
+std::string Backends::model_name() const {
+  return kind_ == Kind::None ? "serial" : name_ == "horovod" ? "horovod-dist" : "native-dist";
+}
+
+void Backends::require_spawning() const {
+  if (kind_ != Kind::Mpi) return;
+  throw Error("spawn cannot start MPI ranks; start the program with mpiexec, and leave nproc_per_node out");
+}
+
+void Backends::require_groups() const {
+  if (!bootstrap_ && kind_ != Kind::Mpi) throw Error("new_group needs a process group with a store");
+}
+
+Channels Backends::join(Placement& placement, const std::string& init_method, const Variables& variables) {
+  if (kind_ == Kind::Mpi) {
+    if (parse_init_method(init_method)) throw Error("MPI finds the ranks by itself; leave init_method out");
+    return {.host = join_mpi(placement, timeout_)};
+  }
+  const BootstrapMethod method = choose_bootstrap_method(init_method, placement, variables);
+  if (!placement.is_stated && variables(variables::master_addr)) {
+    notify("MASTER_ADDR is set but RANK and WORLD_SIZE are not, so this process runs alone");
+  }
+  if (kind_ == Kind::None) return {};
+  Channels channels;
+  const auto connect = [&](const Bootstrap& made) { channels = connect_gloo(made, 0, placement.rank, placement.size); };
+  // shm starts out as gloo, which it may have to remain.
+  bootstrap_ = std::make_unique<Bootstrap>(method, placement, name_ == "shm" ? "gloo" : name_, timeout_, connect);
+  return channels;
+}
+
+Channels Backends::adopt(Channels channels, const Placement& placement) {
+  name_ = (channels.device ? channels.device : channels.host).capabilities().name;
+  kind_ = channels.device ? Kind::Nccl : Kind::Gloo;
+  if (channels.store) {
+    bootstrap_ = std::make_unique<Bootstrap>(*channels.store, placement);
+    channels.store = to_shared(bootstrap_->store_for(0));
+  }
+  if (!channels.host) {
+    if (!bootstrap_) throw Error("sync needs a process group that has a backend for the CPU, or a store");
+    channels.host =
+        connecting("sync", [&] { return connect_gloo(*bootstrap_, 0, placement.rank, placement.size).host; });
+  }
+  return channels;
+}
+
+void Backends::complete(Communicator& world, std::span<const SharedMemoryUse> uses, int local_rank) {
+  agree_on_shm(world, uses);
+  if (kind_ == Kind::None && gpu_count() > 0) device_ = VirtualGuardImpl(nccl_capabilities.device).getDevice();
+  if (kind_ != Kind::Nccl) return;
+  device_ = select_gpu(local_rank);
+  Channels& channels = world.channels();
+  if (!channels.device) channels.device = connect_nccl(world);
+  channels.device.memory = device_;
+}
+
+void Backends::agree_on_shm(Communicator& world, std::span<const SharedMemoryUse> uses) {
+  const auto first = [&](SharedMemoryUse use) { return std::ranges::find(uses, use) - uses.begin(); };
+  const bool is_refused = first(SharedMemoryUse::Refused) < world.size();
+  const bool is_required = first(SharedMemoryUse::Required) < world.size();
+  if (is_refused && is_required) {
+    throw MismatchError(c10::str("rank ", first(SharedMemoryUse::Required), " has backend shm, but rank ",
+                                 first(SharedMemoryUse::Refused), " has gloo"));
+  }
+  if (kind_ != Kind::Shm) return;
+  if (is_required) shared_memory_ = SharedMemoryUse::Required;
+  if (has_foreign_ranks() && is_required) {
+    throw Error("cannot use backend 'shm': some ranks do not use idist; choose gloo");
+  }
+  if (!has_foreign_ranks() && !is_refused && connect_shm(world)) return;
+  kind_ = Kind::Gloo;
+  if (name_ == "shm") name_ = "gloo";
+}
+
+void Backends::connect(Communicator& group) const {
+  Channels& channels = group.channels();
+  if (kind_ == Kind::Mpi) {
+    channels.host = connect_mpi("new_group", group.ranks(), timeout_);
+    return;
+  }
+  channels =
+      connecting("new_group", [&] { return connect_gloo(*bootstrap_, group.number(), group.rank(), group.size()); });
+  if (kind_ == Kind::Shm) connect_shm(group);
+  if (kind_ == Kind::Nccl) channels.device = connect_nccl(group);
+}
+
+Channels Backends::connect_gloo(const Bootstrap& bootstrap, int group, int rank, int size) const {
+  auto gloo = make_gloo(bootstrap.store_for(group, "cpu/"), rank, size, bootstrap.network(), timeout_);
+  return {.host = Channel(std::move(gloo), gloo_capabilities), .store = to_shared(bootstrap.store_for(group))};
+}
+
+// Takes the place of the group's Gloo channel. Returns false, on all members alike, if the group stays on that.
+bool Backends::connect_shm(Communicator& group) const try {
+  const auto connect_leaders = [&](int rank, int size) {
+    return make_gloo(bootstrap_->store_for(group.number(), "leaders/"), rank, size, bootstrap_->network(), timeout_);
+  };
+  const auto [backend, direct] =
+      connecting("shm", [&] { return shm::connect(group.host().backend(), group.ranks(), connect_leaders, timeout_); });
+  group.channels().host = Channel(backend, shm::capabilities, direct);
+  return true;
+} catch (const CommunicationError&) {
+  throw;
+} catch (const Error& error) {
+  if (shared_memory_ == SharedMemoryUse::Required) {
+    throw Error(std::string("cannot use backend 'shm': ") + error.what() + "; choose gloo");
+  }
+  if (group.rank() == 0) notify(group.name() + " uses gloo, because " + error.what());
+  return false;
+}
+
+Channel Backends::connect_nccl(const Communicator& group) const {
+  if (!make_nccl) throw Error("idist was built without NCCL, so it cannot make groups of GPUs");
+  const NcclGroup members{std::to_string(group.number()), group.ranks(), group.rank(), device_, timeout_};
+  const auto store =
+      bootstrap_->store_for(group.number(), c10::DeviceTypeName(device_.type(), /*lower_case=*/true) + "/");
+  Channel channel(connecting("NCCL", [&] { return make_nccl(store, members); }), nccl_capabilities);
+  channel.memory = device_;
+  return channel;
+}
+
+void Backends::close_store() {
+  if (bootstrap_) bootstrap_->close();
+}
+
+void Backends::give_up() const {
+  if (kind_ == Kind::Mpi) mpi_module().give_up();
+}
+
+Channel adopt_channel(const c10::intrusive_ptr<c10d::Backend>& backend) {
+  const std::string name = backend->getBackendName();
+  // LibTorch has several implementations of NCCL's, named nccl, nccl2 and nccl-lazy.
+  if (name.starts_with("nccl")) return {backend, nccl_capabilities};
+  return {backend, name == "gloo" ? gloo_capabilities : name == "mpi" ? mpi_capabilities : Capabilities{name}};
+}
+
+bool mpi_fits(LauncherKind launcher) {
+  return launcher == (mpi_family() == MpiFamily::OpenMpi ? LauncherKind::OpenMpi : LauncherKind::Pmi) &&
          mpi_family() != MpiFamily::None;
 }
 
-MpiWorld join_mpi(const Placement& placement) {
+Channel join_mpi(Placement& placement, std::chrono::milliseconds timeout) {
   const std::string family = mpi_family() == MpiFamily::OpenMpi ? "Open MPI" : "MPICH";
   const std::string remedy =
       "; start it with the mpiexec of " + family + (family == "MPICH" ? " or idistrun --pmi" : "") + ", or choose gloo";
   // MPICH would end the process.
-  if (placement.launcher == Launcher::OpenMpi && !mpi_fits(placement.launcher)) {
+  if (placement.launcher == LauncherKind::OpenMpi && !mpi_fits(placement.launcher)) {
     throw Error("cannot use backend 'mpi': Open MPI started this job, but idist was built with " + family + remedy);
   }
   const MpiWorld world = mpi_module().start();
   // With no launcher of its own, MPI makes each process a world of one.
   if (placement.is_stated && (world.size != placement.size || world.rank != placement.rank)) {
-    throw Error("cannot use backend 'mpi': this is rank " + std::to_string(placement.rank) + " of " +
-                std::to_string(placement.size) + ", but to MPI it is rank " + std::to_string(world.rank) + " of " +
-                std::to_string(world.size) + remedy);
+    throw Error(c10::str("cannot use backend 'mpi': this is rank ", placement.rank, " of ", placement.size,
+                         ", but to MPI it is rank ", world.rank, " of ", world.size, remedy));
   }
-  return world;
+  placement.rank = world.rank;
+  placement.size = world.size;
+  return connect_mpi("initialize", all_ranks(world.size), timeout);
 }
 
 }  // namespace detail
 
-bool is_available(std::string_view backend) {
-  try {
-    if (backend != "auto") detail::transport_of(backend);
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
+bool is_available(std::string_view backend) try {
+  if (backend != "auto") detail::Backends::kind_of(backend);
+  return true;
+} catch (const Error&) {
+  return false;
 }
 
 std::vector<std::string> available_backends() {

@@ -3,17 +3,18 @@
 #include <fcntl.h>
 
 #include <cstring>
+#include <filesystem>
 #include <future>
 #include <idist/error.hpp>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "runtime/backends/call.hpp"
+#include "runtime/backends/errors.hpp"
 #include "runtime/base/variables.hpp"
 #include "runtime/bootstrap/announcement.hpp"
-#include "runtime/supervision/call_history.hpp"
 #include "runtime/supervision/warning.hpp"
 
 namespace idist::detail {
@@ -79,13 +80,13 @@ std::shared_ptr<c10d::Store> serve(Endpoint& endpoint, std::chrono::milliseconds
 
 }  // namespace
 
-Bootstrap::Bootstrap(const BootstrapMethod& point, const Placement& placement, const std::string& backend,
-                     std::chrono::milliseconds timeout, Channels& world)
+Bootstrap::Bootstrap(const BootstrapMethod& method, const Placement& placement, const std::string& backend,
+                     std::chrono::milliseconds timeout, const std::function<void(const Bootstrap&)>& connect)
     : rank_(placement.rank), timeout_(timeout) {
-  const auto* address = std::get_if<via::AtAddress>(&point);
-  const auto* file = std::get_if<via::InFile>(&point);
+  const auto* address = std::get_if<via::AtAddress>(&method);
+  const auto* file = std::get_if<via::InFile>(&method);
   std::optional<Announcement> announcement;
-  if (std::holds_alternative<via::AsAnnounced>(point)) announcement.emplace(placement, timeout);
+  if (std::holds_alternative<via::AsAnnounced>(method)) announcement.emplace(placement, timeout);
   const std::string where = address        ? " at " + address->endpoint.text()
                             : file         ? " in " + file->path
                             : announcement ? " through " + announcement->medium()
@@ -98,32 +99,31 @@ Bootstrap::Bootstrap(const BootstrapMethod& point, const Placement& placement, c
       if (rank_ == 0) server_ = serve(own, timeout);
       open_store(via::AtAddress{announcement->share(own), /*launcher_serves=*/true}, placement);
     } else {
-      open_store(point, placement);
+      open_store(method, placement);
     }
-    take_seat(point, placement, backend);
-    world = connect_gloo(0, rank_, placement.size);
-    // Every rank of ours took its seat before it connected.
-    has_foreign_ranks_ = store_->add(session_ + "seated", 0) < placement.size;
+    claim_rank(method, placement, backend);
+    connect(*this);
+    // Every rank that uses this library has counted itself before it connected.
+    has_foreign_ranks_ = store_->add(session_ + "joined", 0) < placement.size;
     if (file_) file_->is_removed_by_rank_0 = !has_foreign_ranks_;
   } catch (const std::exception& error) {
     if (file_) file_->stop_expecting_others();
     if (dynamic_cast<const Error*>(&error)) throw;
-    const std::string missing = absentees(placement.size);
+    const std::string missing = missing_ranks(placement.size);
     throw CommunicationError("initialize: " + who + " could not meet the others" + where + ": " +
-                             (missing.empty() ? gist_of(error) : missing + " did not join in time") +
+                             (missing.empty() ? summary_of(error) : missing + " did not join in time") +
                              (file ? "; if that file is stale, left by an earlier job, remove it" : ""));
   }
 }
 
-Bootstrap::Bootstrap(c10d::Store& store, int rank, bool is_one_node, std::chrono::milliseconds timeout)
-    : rank_(rank),
-      timeout_(timeout),
-      network_(choose_gloo_network(is_one_node, environment_variable(variables::master_addr))),
+Bootstrap::Bootstrap(c10d::Store& store, const Placement& placement)
+    : rank_(placement.rank),
+      network_(choose_gloo_network(placement.is_one_node(), environment_variable(variables::master_addr))),
       store_(to_shared(c10::intrusive_ptr<c10d::Store>::reclaim_copy(&store))),
-      prefix_("idist/sync/" + std::to_string(store.add("idist/syncs/" + std::to_string(rank), 1))) {}
+      prefix_("idist/sync/" + std::to_string(store.add("idist/syncs/" + std::to_string(rank_), 1))) {}
 
-void Bootstrap::open_store(const BootstrapMethod& point, const Placement& placement) {
-  const auto* address = std::get_if<via::AtAddress>(&point);
+void Bootstrap::open_store(const BootstrapMethod& method, const Placement& placement) {
+  const auto* address = std::get_if<via::AtAddress>(&method);
   network_ =
       choose_gloo_network(placement.is_one_node(), address ? std::optional(address->endpoint.host) : std::nullopt);
   if (address) {
@@ -133,7 +133,7 @@ void Bootstrap::open_store(const BootstrapMethod& point, const Placement& placem
     const c10d::TCPStoreOptions options{
         .port = static_cast<std::uint16_t>(endpoint.port), .numWorkers = placement.size, .timeout = timeout_};
     store_ = to_shared(c10::make_intrusive<c10d::TCPStore>(endpoint.host, options));
-  } else if (const auto* file = std::get_if<via::InFile>(&point)) {
+  } else if (const auto* file = std::get_if<via::InFile>(&method)) {
     require_store_file(file->path);
     const auto opened = c10::make_intrusive<StoreFile>(std::filesystem::absolute(file->path), placement.size);
     file_ = opened.get();
@@ -144,10 +144,10 @@ void Bootstrap::open_store(const BootstrapMethod& point, const Placement& placem
   store_->setTimeout(timeout_);
 }
 
-// A launcher's store outlives a context, so each new one takes the keys of a new session. The first rank to find its
-// seat taken moves everyone on to the next. Any other store starts empty, and there a taken seat is a mistake.
-void Bootstrap::take_seat(const BootstrapMethod& point, const Placement& placement, const std::string& backend) {
-  const auto* address = std::get_if<via::AtAddress>(&point);
+// A launcher's store outlives a context, so each new one takes the keys of a new session. The first process to find its
+// rank claimed moves everyone on to the next. Any other store starts empty, and there a claimed rank is a mistake.
+void Bootstrap::claim_rank(const BootstrapMethod& method, const Placement& placement, const std::string& backend) {
+  const auto* address = std::get_if<via::AtAddress>(&method);
   const bool is_reused = address && address->launcher_serves;
   const std::string attempt = is_reused ? attempt_of(placement) : "";
   const std::string counter = "idist/" + attempt + ".session";
@@ -155,13 +155,13 @@ void Bootstrap::take_seat(const BootstrapMethod& point, const Placement& placeme
        session = store_->compareSet(counter, session, std::to_string(std::stoi(session) + 1))) {
     session_ = c10::str("idist/", attempt, ".", session, "/");
     prefix_ = session == "0" && attempt.empty() ? "default_pg" : session_;
-    if (store_->add(session_ + "seat/" + std::to_string(rank_), 1) == 1) break;
+    if (store_->add(session_ + "rank/" + std::to_string(rank_), 1) == 1) break;
     if (is_reused) continue;
     const std::string twice = "two processes are rank " + std::to_string(rank_);
     throw Error(file_ ? file_->getPath() + " is stale, left by an earlier job, or " + twice + "; remove the file"
                       : twice + "; give each its own, and each job its own port");
   }
-  store_->add(session_ + "seated", 1);
+  store_->add(session_ + "joined", 1);
 
   const std::string own = "backend " + backend + " and world size " + std::to_string(placement.size);
   if (const std::string first = store_->compareSet(session_ + "terms", "", own); first != own) {
@@ -170,45 +170,26 @@ void Bootstrap::take_seat(const BootstrapMethod& point, const Placement& placeme
   }
 }
 
-std::string Bootstrap::absentees(int size) const try {
+std::string Bootstrap::missing_ranks(int size) const try {
   std::vector<int> missing;
   for (int rank = 0; !session_.empty() && rank < size; ++rank) {
-    if (!store_->check({session_ + "seat/" + std::to_string(rank)})) missing.push_back(rank);
+    if (!store_->check({session_ + "rank/" + std::to_string(rank)})) missing.push_back(rank);
   }
   return missing.empty() ? "" : describe_ranks(missing);
 } catch (const std::exception&) {
   return "";  // The store has gone too.
 }
 
-c10::intrusive_ptr<c10d::Store> Bootstrap::store_of(int group) const {
-  const auto job =
-      c10::make_intrusive<c10d::PrefixStore>(prefix_, c10::intrusive_ptr<c10d::Store>::reclaim_copy(store_.get()));
-  auto world = c10::make_intrusive<c10d::PrefixStore>("0/", job);
-  return group == 0 ? world : c10::make_intrusive<c10d::PrefixStore>(std::to_string(group) + "/", world);
+c10::intrusive_ptr<c10d::Store> Bootstrap::store_for(int group, const std::string& prefix) const {
+  auto store = c10::intrusive_ptr<c10d::Store>::reclaim_copy(store_.get());
+  const std::array<std::string, 4> prefixes = {prefix_, "0/", group == 0 ? "" : std::to_string(group) + "/", prefix};
+  for (const std::string& one : prefixes) {
+    if (!one.empty()) store = c10::make_intrusive<c10d::PrefixStore>(one, store);
+  }
+  return store;
 }
 
-std::shared_ptr<c10d::Store> Bootstrap::store_for(int group) const { return to_shared(store_of(group)); }
-
-Channels Bootstrap::connect_gloo(int group, int rank, int size) const {
-  const auto store = store_of(group);
-  return {
-      .host = Channel(make_gloo(c10::make_intrusive<c10d::PrefixStore>("cpu/", store), rank, size, network_, timeout_)),
-      .store = to_shared(store)};
-}
-
-shm::Connection Bootstrap::connect_shm(int group, const Channel& gloo, const std::vector<int>& ranks) const {
-  const auto connect_leaders = [&](int rank, int size) {
-    return make_gloo(c10::make_intrusive<c10d::PrefixStore>("leaders/", store_of(group)), rank, size, network_,
-                     timeout_);
-  };
-  return shm::connect(gloo.backend(), ranks, connect_leaders, timeout_);
-}
-
-Channel Bootstrap::connect_nccl(int group, const NcclGroup& members) const {
-  return Channel(make_nccl(c10::make_intrusive<c10d::PrefixStore>("cuda/", store_of(group)), members));
-}
-
-void Bootstrap::dissolve() {
+void Bootstrap::close() {
   server_.reset();
   if (rank_ == 0 && file_ && file_->is_removed_by_rank_0) ::unlink(file_->getPath().c_str());
   file_ = nullptr;

@@ -1,6 +1,6 @@
+// The process's one context, and the calls of <idist/context.hpp> that make, end and query it.
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <climits>
 #include <cstdio>
@@ -10,18 +10,17 @@
 #include <idist/error.hpp>
 #include <iostream>
 
-#include "runtime/backends/mpi/module.hpp"
 #include "runtime/bootstrap/job.hpp"
 #include "runtime/bootstrap/spawning.hpp"
 #include "runtime/supervision/failure.hpp"
-#include "runtime/supervision/stamps.hpp"
+#include "runtime/supervision/progress.hpp"
 #include "runtime/supervision/stop_request.hpp"
 
 namespace idist {
 namespace detail {
 namespace {
 
-struct Context {
+struct ProcessContext {
   std::unique_ptr<Job> job;
   pid_t owner = 0;
   std::optional<int> local_rank;
@@ -29,8 +28,8 @@ struct Context {
 };
 
 // Never destroyed: by the time of static destructors, a backend's libraries and the other ranks may be gone.
-Context& context() {
-  static Context& instance = *new Context;
+ProcessContext& context() {
+  static ProcessContext& instance = *new ProcessContext;
   return instance;
 }
 
@@ -40,7 +39,7 @@ Job& job() { return context().job ? *context().job : context().alone; }
 void finalize_on_exit(int status, void* /*argument*/) {
   if (!context().job || context().owner != ::getpid()) return;
   if (status != 0 && !exits_on_request(status)) {
-    if (job().backend().transport == Transport::Mpi) mpi_module().give_up();
+    job().backends().give_up();
     return;
   }
   Job* leaving = context().job.release();
@@ -60,10 +59,10 @@ void begin(const char* call, const std::function<std::unique_ptr<Job>(const Vari
   if (context().job) throw Error(std::string(call) + " was called while a context exists; call finalize() first");
   record_uncaught_exceptions();
   const Variables none = [](const char*) { return std::nullopt; };
-  stamp_new_context();
-  const StampedWait shown(nullptr, {{.verb = Verb::Initialize}});
+  publish_new_context();
+  const PublishedWait published(nullptr, {{.verb = Verb::Initialize}});
   context().job = join(is_before_its_spawn() ? none : environment_variable);
-  stamp_joined();
+  publish_joined();
   context().owner = ::getpid();
   ::on_exit(finalize_on_exit, nullptr);
 }
@@ -83,7 +82,7 @@ bool is_mismatch(const std::exception_ptr& error) {
 
 }  // namespace
 
-void adopt(Adopted group) {
+void adopt(AdoptedGroup group) {
   begin("sync", [&](const Variables& variables) {
     return std::make_unique<Job>(std::move(group), variables, context().local_rank);
   });
@@ -117,7 +116,7 @@ void initialize(std::string_view backend, const InitOptions& options) {
 void finalize() {
   const auto leaving = detail::end();
   if (!leaving) return;
-  // The caller has heard of a lost peer already, and may be cleaning up after that.
+  // The caller has had the exception for a lost peer already, and may be cleaning up after that.
   if (const auto failure = leaving->world()->failure(); failure && !detail::is_mismatch(failure)) {
     leaving->abandon();
   } else {
@@ -151,14 +150,11 @@ std::string hostname() {
   return name.data();
 }
 
-c10::Device device() { return job().device(); }
+c10::Device device() { return job().backends().device(); }
 
-std::string backend() { return job().backend().name; }
+std::string backend() { return job().backends().name(); }
 
-std::string model_name() {
-  if (job().backend().transport == detail::Transport::None) return "serial";
-  return backend() == "horovod" ? "horovod-dist" : "native-dist";
-}
+std::string model_name() { return job().backends().model_name(); }
 
 void show_config(std::ostream& out) {
   const auto of = [](int index, int count) { return std::to_string(index) + " of " + std::to_string(count); };

@@ -1,3 +1,4 @@
+// spawn() and Parallel: running a function in a context, here or in workers that idistrun starts.
 #include <cstdlib>
 #include <idist/error.hpp>
 #include <idist/parallel.hpp>
@@ -32,7 +33,7 @@ void run_in_new_context(std::string_view backend, const InitOptions& options, co
     fn(get_local_rank());
     finalize();
   } catch (...) {
-    // In this order, so that the cause is on record before any other rank can fail of it.
+    // In this order, so that the cause is on record before any other rank can fail because of it.
     record_failure(std::current_exception());
     abandon_job();
     throw;
@@ -79,10 +80,10 @@ std::vector<std::string> launcher_options(int nproc_per_node, SpawnOptions optio
                 std::to_string(options.nnodes - 1));
   }
   std::vector<std::string> words = {"--nproc-per-node=" + std::to_string(nproc_per_node)};
-  if (const auto point = parse_init_method(options.init_method)) {
+  if (const auto method = parse_init_method(options.init_method)) {
     if (options.master_addr || options.master_port)
       throw Error("give init_method, or master_addr and master_port, not both");
-    const auto* address = std::get_if<via::AtAddress>(&*point);
+    const auto* address = std::get_if<via::AtAddress>(&*method);
     if (!address && options.nnodes > 1 && !options.node_rank)
       throw Error("nodes that meet in a file need a node_rank each");
     // Each node is then a job of its own to the launcher, in an srun step too.
@@ -109,9 +110,7 @@ void spawn(std::string_view backend, const std::function<void(int)>& fn, int npr
   ++calls;
   if (is_initialized()) throw Error("spawn was called while a context exists; call finalize() first");
   const std::vector<std::string> words = detail::launcher_options(nproc_per_node, options);
-  if (detail::choose_backend(backend, nproc_per_node * options.nnodes).transport == detail::Transport::Mpi) {
-    throw Error("spawn cannot start MPI ranks; start the program with mpiexec, and leave nproc_per_node out");
-  }
+  detail::Backends(backend, nproc_per_node * options.nnodes).require_spawning();
   if (calls < detail::awaited_call()) return;
   if (std::exchange(detail::awaited_call(), 0) == calls) detail::serve(backend, fn, nproc_per_node, options);
 

@@ -17,7 +17,7 @@ constexpr int max_port = 65535;
 constexpr int max_ranks = 1 << 20;
 
 struct Names {
-  Launcher launcher;
+  LauncherKind launcher;
   const char* rank;
   const char* size;
   const char* local_rank;
@@ -28,13 +28,13 @@ struct Names {
 
 // Innermost first: a launcher's workers inherit the variables of whatever started the launcher.
 constexpr std::array<Names, 5> launchers = {{
-    {Launcher::Torch, variables::rank, variables::world_size, variables::local_rank, variables::local_world_size,
+    {LauncherKind::Torch, variables::rank, variables::world_size, variables::local_rank, variables::local_world_size,
      variables::node_rank, variables::node_count},
-    {Launcher::Horovod, "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"},
-    {Launcher::OpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
+    {LauncherKind::Horovod, "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"},
+    {LauncherKind::OpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
      "OMPI_COMM_WORLD_LOCAL_SIZE"},
-    {Launcher::Pmi, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
-    {Launcher::Slurm, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"},
+    {LauncherKind::Pmi, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
+    {LauncherKind::Slurm, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"},
 }};
 
 std::optional<int> parse_int(std::string_view text, int low, int high) {
@@ -68,8 +68,8 @@ bool is_pmi_inherited(const Variables& variables) {
 // The first of a launcher's variables that is set, or null.
 const char* evidence_of(const Names& names, const Variables& variables) {
   // A batch script has SLURM_PROCID without being a task of a step, and may have all the variables of another job's.
-  if (names.launcher == Launcher::Slurm) return variables(names.size) && is_task(variables) ? names.size : nullptr;
-  if (names.launcher == Launcher::Pmi && is_pmi_inherited(variables)) return nullptr;
+  if (names.launcher == LauncherKind::Slurm) return variables(names.size) && is_task(variables) ? names.size : nullptr;
+  if (names.launcher == LauncherKind::Pmi && is_pmi_inherited(variables)) return nullptr;
   for (const char* name : {names.rank, names.size, names.local_rank}) {
     if (variables(name)) return name;
   }
@@ -110,7 +110,7 @@ Placement place(const Names& names, const Variables& variables, std::optional<in
   placement.local_rank = read_int(variables, names.local_rank, 0, placement.local_size.value_or(max_ranks) - 1);
   placement.node_count = read_int(variables, names.node_count, 1, placement.size);
   placement.node_rank = read_int(variables, names.node_rank, 0, placement.node_count.value_or(placement.size) - 1);
-  if (names.launcher == Launcher::Slurm || names.launcher == Launcher::Pmi) adopt_step(variables, placement);
+  if (names.launcher == LauncherKind::Slurm || names.launcher == LauncherKind::Pmi) adopt_step(variables, placement);
   return placement;
 }
 
@@ -177,17 +177,18 @@ std::optional<BootstrapMethod> parse_init_method(const std::string& init_method)
 
 BootstrapMethod choose_bootstrap_method(const std::string& init_method, const Placement& placement,
                                         const Variables& variables) {
-  auto point = parse_init_method(init_method);
-  if (point && !placement.is_stated) {
+  auto method = parse_init_method(init_method);
+  if (method && !placement.is_stated) {
     throw Error(init_method + " does not say which rank this is; give rank and world_size, or set RANK and WORLD_SIZE");
   }
   if (placement.size == 1) return via::Alone{};
 
   const auto host = variables(variables::master_addr);
   const auto port = variables(variables::master_port);
-  if (!point) {
-    const bool can_announce = placement.launcher == Launcher::Horovod || placement.launcher == Launcher::OpenMpi ||
-                              placement.launcher == Launcher::Pmi || placement.step;
+  if (!method) {
+    const bool can_announce = placement.launcher == LauncherKind::Horovod ||
+                              placement.launcher == LauncherKind::OpenMpi || placement.launcher == LauncherKind::Pmi ||
+                              placement.step;
     if (!host && !port && can_announce) return via::AsAnnounced{};
     if (!host || !port) {
       const std::string missing = host ? "MASTER_PORT is" : port ? "MASTER_ADDR is" : "MASTER_ADDR and MASTER_PORT are";
@@ -195,16 +196,16 @@ BootstrapMethod choose_bootstrap_method(const std::string& init_method, const Pl
                   missing + " not set; say where the ranks meet, or start the job with idistrun");
     }
     const bool has_brackets = host->starts_with('[') && host->ends_with(']');
-    point = via::AtAddress{
+    method = via::AtAddress{
         {has_brackets ? host->substr(1, host->size() - 2) : *host, checked(variables::master_port, *port, 1, max_port)},
         false};
   }
-  if (auto* address = std::get_if<via::AtAddress>(&*point)) {
+  if (auto* address = std::get_if<via::AtAddress>(&*method)) {
     // The launcher holds that port under every name of its host.
     address->launcher_serves =
         variables(variables::use_agent_store) == "True" && port == std::to_string(address->endpoint.port);
   }
-  return *point;
+  return *method;
 }
 
 }  // namespace idist::detail

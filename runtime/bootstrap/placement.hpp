@@ -15,10 +15,10 @@ namespace idist::detail {
 using Variables = slurm::Variables;
 std::optional<std::string> environment_variable(const char* name);
 
-enum class Launcher { None, Torch, Horovod, OpenMpi, Pmi, Slurm };
+enum class LauncherKind { None, Torch, Horovod, OpenMpi, Pmi, Slurm };
 
 struct Placement {
-  Launcher launcher = Launcher::None;
+  LauncherKind launcher = LauncherKind::None;
   // False if neither a launcher nor the caller gave a rank.
   bool is_stated = false;
   int rank = 0;

@@ -1,13 +1,13 @@
 // Where c10d::ProcessGroup meets the context. The one handed out forwards every call through the group's
-// communicator, so that DDP's collectives are stamped like any others, and their failures say what failed.
+// communicator, so that DDP's collectives are recorded like any others, and their failures say what failed.
 #include <idist/context.hpp>
 #include <idist/error.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "runtime/backends/c10d_terms.hpp"
+#include "runtime/backends/c10d_calls.hpp"
 #include "runtime/bootstrap/job.hpp"
 #include "runtime/collectives/communicator.hpp"
-#include "runtime/supervision/stamps.hpp"
+#include "runtime/supervision/progress.hpp"
 
 namespace idist {
 namespace detail {
@@ -17,28 +17,28 @@ using Tensors = std::vector<at::Tensor>;
 using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 using c10::ivalue::Future;
 
-class StampedWork final : public c10d::Work {
+class RecordedWork final : public c10d::Work {
  public:
-  StampedWork(std::shared_ptr<Communicator> group, const CallRecord& stamp, WorkPointer inner)
-      : Work(-1, inner->retrieveOpType()), group_(std::move(group)), stamp_(stamp), inner_(std::move(inner)) {}
+  RecordedWork(std::shared_ptr<Communicator> group, const CallRecord& record, WorkPointer inner)
+      : Work(-1, inner->retrieveOpType()), group_(std::move(group)), record_(record), inner_(std::move(inner)) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
     try {
-      const StampedWait shown(group_.get(), stamp_);
+      const PublishedWait published(group_.get(), record_);
       return inner_->wait(timeout);
     } catch (const std::exception&) {
-      group_->fail(stamp_, std::current_exception());
+      group_->fail(record_, std::current_exception());
     }
   }
 
   c10::intrusive_ptr<Future> getFuture() override {
     const auto inner = inner_->getFuture();
     // Nothing tells when the caller, such as DDP's Reducer, starts to wait for a future. So it waits from now on.
-    const auto shown = std::make_shared<StampedWait>(group_.get(), stamp_);
+    const auto published = std::make_shared<PublishedWait>(group_.get(), record_);
     // The backend's thread runs this, and must not become the last owner of its own backend.
-    const auto explain = [group = std::weak_ptr(group_), stamp = stamp_, shown](Future& done) {
-      shown->end();
-      if (const auto alive = done.hasError() ? group.lock() : nullptr) alive->fail(stamp, done.exception_ptr());
+    const auto explain = [group = std::weak_ptr(group_), record = record_, published](Future& done) {
+      published->end();
+      if (const auto alive = done.hasError() ? group.lock() : nullptr) alive->fail(record, done.exception_ptr());
       return done.value();
     };
     return inner->then(explain, inner->elementType());
@@ -54,14 +54,17 @@ class StampedWork final : public c10d::Work {
 
  private:
   std::shared_ptr<Communicator> group_;
-  CallRecord stamp_;
+  CallRecord record_;
   WorkPointer inner_;
 };
 
-class StampingBackend final : public c10d::Backend {
+class RecordingBackend final : public c10d::Backend {
  public:
-  StampingBackend(const std::shared_ptr<Communicator>& group, bool on_gpu)
-      : Backend(group->rank(), group->size()), group_(group), on_gpu_(on_gpu), name_(group->channel(on_gpu).name()) {}
+  RecordingBackend(const std::shared_ptr<Communicator>& group, bool on_device)
+      : Backend(group->rank(), group->size()),
+        group_(group),
+        on_device_(on_device),
+        name_(group->channel(on_device).capabilities().name) {}
 
   const std::string getBackendName() const override { return name_; }
   std::uint64_t getSequenceNumberForGroup() override { return inner().getSequenceNumberForGroup(); }
@@ -140,9 +143,9 @@ class StampingBackend final : public c10d::Backend {
   }
 
  private:
-  c10d::Backend& inner() const { return *group_->channel(on_gpu_).backend(); }
+  c10d::Backend& inner() const { return *group_->channel(on_device_).backend(); }
 
-  Call call(Verb verb, const Tensors& tensors) const { return call_on(verb, tensors, on_gpu_); }
+  Call call(Verb verb, const Tensors& tensors) const { return call_on(verb, tensors, on_device_); }
   Call rooted(const Call& call, const auto& options) const {
     return rooted_at(call, options.rootRank, group_->ranks());
   }
@@ -151,16 +154,15 @@ class StampingBackend final : public c10d::Backend {
   template <class Method, class... Arguments>
   WorkPointer forward(const Call& call, Method method, Arguments&... arguments) {
     c10d::Backend& backend = inner();
-    const CallRecord stamp =
-        call.verb == Verb::Send || call.verb == Verb::Recv ? CallRecord{call} : group_->enter(call);
+    const CallRecord record = call.is_message() ? CallRecord{call} : group_->enter(call);
     WorkPointer work = (backend.*method)(arguments...);
     // NCCL returns none for a call that ran on the caller's own stream.
     if (!work) return work;
-    return c10::make_intrusive<StampedWork>(group_, stamp, std::move(work));
+    return c10::make_intrusive<RecordedWork>(group_, record, std::move(work));
   }
 
   std::shared_ptr<Communicator> group_;
-  bool on_gpu_;
+  bool on_device_;
   std::string name_;
 };
 
@@ -172,12 +174,16 @@ struct StoreOf : c10d::ProcessGroup {
 c10::intrusive_ptr<c10d::ProcessGroup> make_process_group(const std::shared_ptr<Communicator>& group) {
   auto made = c10::make_intrusive<c10d::ProcessGroup>(
       c10::intrusive_ptr<c10d::Store>::reclaim_copy(group->channels().store.get()), group->rank(), group->size());
-  for (const c10::DeviceType device : {c10::kCPU, c10::kCUDA}) {
-    const bool on_gpu = device == c10::kCUDA && group->channels().gpu;
-    const auto type = c10d::ProcessGroup::strToBackendType(group->channel(on_gpu).name());
-    if (device == c10::kCUDA && !on_gpu && type != c10d::ProcessGroup::GLOO) break;
-    made->setBackend(device, type, c10::make_intrusive<StampingBackend>(group, on_gpu));
+  const auto serve = [&](c10::DeviceType device, bool on_device) {
+    const auto type = c10d::ProcessGroup::strToBackendType(group->channel(on_device).capabilities().name);
+    made->setBackend(device, type, c10::make_intrusive<RecordingBackend>(group, on_device));
     made->setDefaultBackend(type);
+  };
+  serve(c10::kCPU, false);
+  if (const Channel& channel = group->channels().device) {
+    serve(channel.memory.type(), true);
+  } else if (const auto staged = group->host().capabilities().staged_device) {
+    serve(*staged, false);
   }
   return made;
 }
@@ -196,11 +202,13 @@ void sync(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group) {
   if (!process_group) throw Error("sync was given a null process group");
   detail::Channels channels{.store = detail::to_shared(detail::StoreOf::group(*process_group)), .are_borrowed = true};
   for (const c10::Device device : process_group->getDeviceTypes()) {
-    const detail::Channel channel(process_group->getBackend(device.type()));
+    const detail::Channel channel = detail::adopt_channel(process_group->getBackend(device.type()));
     if (device.is_cpu()) channels.host = channel;
-    if (device.is_cuda() && channel.name() == "nccl") channels.gpu = channel;
+    if (!device.is_cpu() && channel.capabilities().device == device.type()) channels.device = channel;
   }
-  if (!channels.host && !channels.gpu) throw Error("sync was given a process group with no backend; call setBackend()");
+  if (!channels.host && !channels.device) {
+    throw Error("sync was given a process group with no backend; call setBackend()");
+  }
   detail::adopt({process_group->getRank(), process_group->getSize(), std::move(channels)});
 }
 

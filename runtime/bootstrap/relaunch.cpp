@@ -1,3 +1,4 @@
+// Runs idistrun on this executable, for spawn(), and waits for it.
 #include <dlfcn.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -95,7 +96,7 @@ class SignalRelay {
     struct sigaction action{};
     action.sa_flags = SA_SIGINFO | SA_RESTART;
     action.sa_sigaction = [](int signal, siginfo_t* info, void*) {
-      // The terminal has sent Ctrl-C to the launcher too, which would take a second one as an order to kill.
+      // The terminal has sent Ctrl-C to the launcher too, which would take a second one as a request to kill.
       if (info->si_code != SI_KERNEL || signal == SIGHUP) ::kill(target, signal);
     };
     for (std::size_t i = 0; i < signals.size(); ++i) ::sigaction(signals[i], &action, &earlier_[i]);

@@ -6,6 +6,7 @@
 #include <idist/group.hpp>
 #include <idist/op.hpp>
 
+#pragma GCC visibility push(default)
 namespace idist::detail {
 
 // Whether CPU tensors are reduced in one pass, with no conversion before it and no division after it.
@@ -14,3 +15,4 @@ bool reduces_natively(const Group& group, c10::ScalarType dtype, Op op);
 bool benefits_from_shared_memory(const Group& group);
 
 }  // namespace idist::detail
+#pragma GCC visibility pop

@@ -102,11 +102,11 @@ at::Tensor copy_of(const void* data, std::size_t bytes, at::ScalarType dtype) {
   return copy;
 }
 
-Header Header::of(Encoding encoding, const at::Tensor& tensor, bool on_gpu, std::int64_t note) {
+Header Header::of(Encoding encoding, const at::Tensor& tensor, bool on_device, std::int64_t note) {
   if (tensor.sizes().size() > max_axes) {
     throw Error("a tensor has " + std::to_string(tensor.dim()) + " axes; the limit is " + std::to_string(max_axes));
   }
-  Header header{encoding, tensor.scalar_type(), on_gpu, static_cast<std::uint8_t>(tensor.dim()), note};
+  Header header{encoding, tensor.scalar_type(), on_device, static_cast<std::uint8_t>(tensor.dim()), note};
   std::ranges::copy(tensor.sizes(), header.sizes.begin());
   return header;
 }
@@ -130,10 +130,10 @@ bool Header::fits(Encoding expected, const at::Tensor& tensor) const {
   return encoding == expected && (!tensor.defined() || (dtype == tensor.scalar_type() && elements() == tensor.numel()));
 }
 
-std::string Header::text() const { return describe_data(encoding, dtype, shape(), on_gpu); }
+std::string Header::text() const { return describe_data(encoding, dtype, shape(), on_device); }
 
-std::string describe_expected(Encoding encoding, const at::Tensor& tensor, bool on_gpu) {
-  if (tensor.defined()) return describe_data(encoding, tensor.scalar_type(), tensor.sizes(), on_gpu);
+std::string describe_expected(Encoding encoding, const at::Tensor& tensor, bool on_device) {
+  if (tensor.defined()) return describe_data(encoding, tensor.scalar_type(), tensor.sizes(), on_device);
   return encoding == Encoding::Tensor ? "a tensor" : describe_data(encoding, at::kByte, {});
 }
 

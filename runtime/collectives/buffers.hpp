@@ -39,13 +39,13 @@ struct Header {
 
   Encoding encoding = Encoding::Tensor;
   at::ScalarType dtype = at::kByte;
-  bool on_gpu = false;
+  bool on_device = false;
   std::uint8_t axes = 0;
   // For scatter, the bytes of the largest piece; for a message, its payload's tag.
   std::int64_t note = 0;
   std::array<std::int64_t, max_axes> sizes{};
 
-  static Header of(Encoding encoding, const at::Tensor& tensor, bool on_gpu, std::int64_t note = 0);
+  static Header of(Encoding encoding, const at::Tensor& tensor, bool on_device, std::int64_t note = 0);
   // Headers travel as the rows of a CPU tensor.
   static at::Tensor pack(const std::vector<Header>& headers);
   static Header unpack(const at::Tensor& packed, std::size_t index = 0);
@@ -58,6 +58,6 @@ struct Header {
 };
 
 // For the other half of a message about a header that does not fit.
-std::string describe_expected(Encoding encoding, const at::Tensor& tensor, bool on_gpu);
+std::string describe_expected(Encoding encoding, const at::Tensor& tensor, bool on_device);
 
 }  // namespace idist::detail

@@ -1,20 +1,17 @@
 #include "runtime/collectives/channel.hpp"
 
-#include <ATen/detail/CUDAHooksInterface.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <future>
 #include <idist/messages.hpp>
 
-#include "runtime/backends/c10d_terms.hpp"
-#include "runtime/backends/mpi/module.hpp"
+#include "runtime/backends/c10d_calls.hpp"
+#include "runtime/backends/gloo/gloo.hpp"
 
 namespace idist::detail {
 namespace {
 
 using Tensors = std::vector<at::Tensor>;
 
-// Gloo's collectives cannot be aborted, but nobody has to go on waiting for one.
+// The collective goes on, but its wait ends when either it or interrupt() rings the alarm.
 Transfer interruptible(const c10::intrusive_ptr<c10d::Work>& work) {
   struct Alarm {
     std::promise<void> promise;
@@ -44,76 +41,75 @@ std::vector<Tensors> on_root(const Tensors& list) {
 
 }  // namespace
 
-Channel::Channel(c10::intrusive_ptr<c10d::Backend> backend) : Channel(to_shared(std::move(backend))) {}
-
-Channel::Channel(std::shared_ptr<c10d::Backend> backend)
-    : backend_(std::move(backend)), name_(backend_->getBackendName()) {
-  // LibTorch has several implementations, named nccl, nccl2 and nccl-lazy.
-  if (name_.starts_with("nccl")) name_ = "nccl";
-}
+Channel::Channel(c10::intrusive_ptr<c10d::Backend> backend, Capabilities capabilities, DirectPath* direct)
+    : backend_(to_shared(std::move(backend))), capabilities_(std::move(capabilities)), direct_(direct) {}
 
 // `peer` is given for a message.
 template <class Start>
 Transfer Channel::transfer(const Start& start, std::optional<int> peer) const try {
   const c10::intrusive_ptr<c10d::Work> work = start();
-  const bool is_gloo = name_ == "gloo";
-  if (is_gloo && !peer) return interruptible(work);
+  if (capabilities_.can_interrupt_waits && !peer) return interruptible(work);
   Transfer made{.wait =
                     [work, peer] {
                       if (!work->wait()) throw std::runtime_error("interrupted");
                       return peer == any_rank ? work->sourceRank() : peer.value_or(0);
                     },
                 .is_completed = [work] { return work->isCompleted(); }};
-  if (is_gloo) made.interrupt = [work] { work->abort(); };
+  if (capabilities_.can_interrupt_waits) made.interrupt = [work] { work->abort(); };
   return made;
 } catch (const std::exception&) {
   return {.wait = [error = std::current_exception()]() -> int { std::rethrow_exception(error); },
           .is_completed = [] { return true; }};
 }
 
-Transfer Channel::all_reduce(const at::Tensor& tensor, Op op) const {
+template <class Start>
+Transfer Channel::collective(const Call& call, const Start& start) const {
+  return transfer([&] { return direct_ ? direct_->start_as(call, start) : start(*backend_); });
+}
+
+Transfer Channel::all_reduce(const Call& call, const at::Tensor& tensor, Op op) const {
   Tensors tensors{tensor};
-  return transfer([&] { return backend_->allreduce(tensors, {.reduceOp = to_c10d(op)}); });
+  return collective(call, [&](auto& on) { return on.allreduce(tensors, {.reduceOp = to_c10d(op)}); });
 }
 
-Transfer Channel::reduce(const at::Tensor& tensor, int root, Op op) const {
+Transfer Channel::reduce(const Call& call, const at::Tensor& tensor, int root, Op op) const {
   Tensors tensors{tensor};
-  return transfer([&] { return backend_->reduce(tensors, {.reduceOp = to_c10d(op), .rootRank = root}); });
+  return collective(call, [&](auto& on) { return on.reduce(tensors, {.reduceOp = to_c10d(op), .rootRank = root}); });
 }
 
-Transfer Channel::reduce_scatter(at::Tensor output, at::Tensor input, Op op) const {
-  return transfer([&] { return backend_->_reduce_scatter_base(output, input, {.reduceOp = to_c10d(op)}); });
+Transfer Channel::reduce_scatter(const Call& call, at::Tensor output, at::Tensor input, Op op) const {
+  return collective(call, [&](auto& on) { return on._reduce_scatter_base(output, input, {.reduceOp = to_c10d(op)}); });
 }
 
-Transfer Channel::broadcast(const at::Tensor& tensor, int root) const {
+Transfer Channel::broadcast(const Call& call, const at::Tensor& tensor, int root) const {
   Tensors tensors{tensor};
-  return transfer([&] { return backend_->broadcast(tensors, {.rootRank = root}); });
+  return collective(call, [&](auto& on) { return on.broadcast(tensors, {.rootRank = root}); });
 }
 
-Transfer Channel::all_gather(at::Tensor output, at::Tensor input) const {
-  return transfer([&] { return backend_->_allgather_base(output, input); });
+Transfer Channel::all_gather(const Call& call, at::Tensor output, at::Tensor input) const {
+  return collective(call, [&](auto& on) { return on._allgather_base(output, input); });
 }
 
-Transfer Channel::gather(const Tensors& outputs, const at::Tensor& input, int root) const {
+Transfer Channel::gather(const Call& call, const Tensors& outputs, const at::Tensor& input, int root) const {
   Tensors inputs{input};
   auto lists = on_root(outputs);
-  return transfer([&] { return backend_->gather(lists, inputs, {.rootRank = root}); });
+  return collective(call, [&](auto& on) { return on.gather(lists, inputs, {.rootRank = root}); });
 }
 
-Transfer Channel::scatter(const at::Tensor& output, const Tensors& inputs, int root) const {
+Transfer Channel::scatter(const Call& call, const at::Tensor& output, const Tensors& inputs, int root) const {
   Tensors outputs{output};
   auto lists = on_root(inputs);
-  return transfer([&] { return backend_->scatter(outputs, lists, {.rootRank = root}); });
+  return collective(call, [&](auto& on) { return on.scatter(outputs, lists, {.rootRank = root}); });
 }
 
-Transfer Channel::all_to_all(at::Tensor output, at::Tensor input, std::vector<std::int64_t> output_counts,
-                             std::vector<std::int64_t> input_counts) const {
-  return transfer([&] { return backend_->alltoall_base(output, input, output_counts, input_counts); });
+Transfer Channel::all_to_all(const Call& call, at::Tensor output, at::Tensor input,
+                             std::vector<std::int64_t> output_counts, std::vector<std::int64_t> input_counts) const {
+  return collective(call, [&](auto& on) { return on.alltoall_base(output, input, output_counts, input_counts); });
 }
 
-Transfer Channel::barrier(c10::Device device) const {
-  c10d::BarrierOptions options{.device = device};
-  if (device.is_cuda()) options.device_ids = {device.index()};
+Transfer Channel::barrier() const {
+  c10d::BarrierOptions options{.device = memory};
+  if (on_device()) options.device_ids = {memory.index()};
   return transfer([&] { return backend_->barrier(options); });
 }
 
@@ -129,16 +125,15 @@ Transfer Channel::recv(const at::Tensor& tensor, int peer, int tag) const {
       peer);
 }
 
-void Channel::shut_down(bool in_order) const {
-  if (in_order) {
-    backend_->shutdown();
-  } else {
-    backend_->abort();
-  }
+Transfer Channel::post(std::function<void(HostCollectives&)> steps) const {
+  return transfer([&] { return direct_->post(std::move(steps)); });
 }
 
-Channel mpi_channel(const std::vector<int>& ranks, std::chrono::milliseconds timeout) {
-  return Channel(mpi_module().make_backend(ranks, timeout));
+void Channels::shut_down(bool in_order) const {
+  for (const Channel* channel : {&host, &device}) {
+    if (are_borrowed || !channel->capabilities().needs_shutdown) continue;
+    in_order ? channel->backend()->shutdown() : channel->backend()->abort();
+  }
 }
 
 std::optional<std::string> read_key(c10d::Store& store, const std::string& key) {
@@ -146,24 +141,5 @@ std::optional<std::string> read_key(c10d::Store& store, const std::string& key) 
 }
 
 void write_key(c10d::Store& store, const std::string& key, const std::string& value) { store.set(key, value); }
-
-int gpu_count() { return at::detail::getCUDAHooks().hasCUDA() ? at::detail::getCUDAHooks().deviceCount() : 0; }
-
-c10::Device current_gpu() { return c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice(); }
-
-void select_gpu(c10::Device device) {
-  at::globalContext().lazyInitDevice(c10::kCUDA);
-  c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(device);
-}
-
-std::string gist_of(const std::exception& error) {
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  std::string text = from_torch ? from_torch->what_without_backtrace() : error.what();
-  text = text.substr(0, text.find(" This is typically caused by"));
-  if (const std::size_t end = text.find("] "); text.starts_with('[') && end != std::string::npos)
-    text.erase(0, end + 2);
-  std::ranges::replace(text, '\n', ' ');
-  return text;
-}
 
 }  // namespace idist::detail

@@ -6,13 +6,21 @@
 #include <idist/error.hpp>
 #include <numeric>
 
+#include "runtime/backends/errors.hpp"
+
 namespace idist::detail {
+
+std::vector<int> all_ranks(int size) {
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
 
 Communicator::Communicator(int number, std::vector<int> ranks, int job_rank, Channels channels)
     : number_(number), ranks_(std::move(ranks)), channels_(std::move(channels)), sent_to_(ranks_.size()) {
   if (const auto found = std::ranges::find(ranks_, job_rank); found != ranks_.end()) {
     rank_ = static_cast<int>(found - ranks_.begin());
-    stamp_group(this, number_, ranks_);
+    publish_group(this, number_, ranks_);
   }
 }
 
@@ -35,40 +43,37 @@ const Channels& Communicator::channels() const {
 
 bool Communicator::is_local() const { return !host(); }
 
-CallRecord Communicator::record(const Call& call) {
+CallRecord Communicator::append_unless_failed(const Call& call) {
   if (const auto error = failure()) std::rethrow_exception(error);
-  return note(call);
+  return append(call);
 }
 
-CallRecord Communicator::note(const Call& call) {
+CallRecord Communicator::append(const Call& call) {
   const std::lock_guard lock(mutex_);
-  const CallRecord stamp = engine() ? history_.count_only(call) : history_.append(call);
-  stamp_entry(this, stamp);
-  return stamp;
+  const CallRecord record = direct() ? history_.count_only(call) : history_.append(call);
+  publish_call(this, record);
+  return record;
 }
 
 CallRecord Communicator::enter(const Call& call) {
-  if (!engine()) return checks_each_call ? agree(call).first : record(call);
-  engine()->announced = call;
-  return record(call);
+  return checks_each_call && !direct() ? agree(call).first : append_unless_failed(call);
 }
 
 std::pair<CallRecord, std::vector<std::int64_t>> Communicator::agree(const Call& call, std::int64_t value) {
-  if (engine()) {
-    engine()->announced = call;
+  if (direct()) {
     std::vector<std::int64_t> values(ranks_.size());
-    const auto share_values = [&](shm::HierarchicalCollectives& hierarchy) {
-      hierarchy.all_gather(call, &value, values.data(), sizeof value);
+    const auto share_values = [&](HostCollectives& host) {
+      host.all_gather(call, &value, values.data(), sizeof value);
     };
-    const CallRecord stamp{call, run(call, share_values)};
-    return {stamp, std::move(values)};
+    const std::uint64_t number = run(call, share_values);
+    return {{call, number}, std::move(values)};
   }
-  const CallRecord stamp = record(call);
-  return {stamp, has_foreign_ranks ? std::vector(ranks_.size(), value) : compare(stamp, value)};
+  const CallRecord record = append_unless_failed(call);
+  return {record, has_foreign_ranks ? std::vector(ranks_.size(), value) : compare(record, value)};
 }
 
 // Bruck's all-gather: in each round a rank doubles the rows it has, which start with its own and go round the group.
-void Communicator::share_bytes(const CallRecord& stamp, void* rows, std::size_t row_bytes) {
+void Communicator::share_bytes(const CallRecord& record, void* rows, std::size_t row_bytes) {
   const std::int64_t members = size();
   const at::Tensor result = at::from_blob(rows, {members, static_cast<std::int64_t>(row_bytes)}, at::kByte);
   // A copy, since a transfer that fails may outlive the caller's memory.
@@ -79,14 +84,14 @@ void Communicator::share_bytes(const CallRecord& stamp, void* rows, std::size_t 
     const auto before = static_cast<int>((rank_ + members - have) % members);
     const Transfer incoming = host().recv(known.narrow(0, have, count), after, tags::comparison);
     const Transfer outgoing = host().send(known.narrow(0, 0, count), before, tags::comparison);
-    wait(stamp, incoming);
-    wait(stamp, outgoing);
+    wait(record, incoming);
+    wait(record, outgoing);
   }
   result.narrow(0, rank_, members - rank_).copy_(known.narrow(0, 0, members - rank_));
   result.narrow(0, 0, rank_).copy_(known.narrow(0, members - rank_, rank_));
 }
 
-std::vector<std::int64_t> Communicator::compare(const CallRecord& stamp, std::int64_t value) {
+std::vector<std::int64_t> Communicator::compare(const CallRecord& record, std::int64_t value) {
   struct Row {
     std::uint64_t oldest, count, fingerprint;
     std::int64_t value;
@@ -95,31 +100,31 @@ std::vector<std::int64_t> Communicator::compare(const CallRecord& stamp, std::in
   std::vector<std::int64_t> values;
   Row common = own;
   bool all_agree = true;
-  for (const Row& row : share(stamp, own)) {
+  for (const Row& row : share(record, own)) {
     values.push_back(row.value);
     all_agree &= row.count == own.count && row.fingerprint == own.fingerprint;
     common.oldest = std::max(common.oldest, row.oldest);
     common.count = std::min(common.count, row.count);
   }
-  if (!all_agree) disagree(find_disagreement(stamp, common.oldest, common.count));
+  if (!all_agree) disagree(find_disagreement(record, common.oldest, common.count));
   const std::lock_guard lock(mutex_);
   history_.settle();
   return values;
 }
 
 // Bisects the calls from `low` to `high`, which every rank still knows, for the first that differs.
-std::string Communicator::find_disagreement(const CallRecord& stamp, std::uint64_t low, std::uint64_t high) {
+std::string Communicator::find_disagreement(const CallRecord& record, std::uint64_t low, std::uint64_t high) {
   const auto all_equal = [](const auto& rows) { return std::ranges::count(rows, rows.front()) == std::ssize(rows); };
   while (low < high) {
     const std::uint64_t middle = std::midpoint(low, high);
-    if (all_equal(share(stamp, history_.fingerprint_at(middle)))) {
+    if (all_equal(share(record, history_.fingerprint_at(middle)))) {
       low = middle + 1;
     } else {
       high = middle;
     }
   }
   if (low == high) {
-    const std::vector<Call> calls = share(stamp, history_.call_at(low));
+    const std::vector<Call> calls = share(record, history_.call_at(low));
     if (!all_equal(calls)) return "on call #" + std::to_string(low) + ":" + describe_calls(calls, ranks_);
   }
   return "on a call before the last " + std::to_string(CallHistory::capacity) + "; run with IDIST_CHECK=1 to find it";
@@ -128,7 +133,7 @@ std::string Communicator::find_disagreement(const CallRecord& stamp, std::uint64
 int Communicator::enter_message(Verb verb, int peer) {
   if (const auto error = failure()) std::rethrow_exception(error);
   if (under_way_.size() >= max_messages_under_way) {
-    reap();
+    forget_completed();
     const auto messages = std::ranges::count_if(under_way_, [](const auto& one) { return one->is_message(); });
     if (std::cmp_greater_equal(messages, max_messages_under_way)) {
       throw Error(std::to_string(messages) + " messages are under way in " + name() + "; wait for some of them first");
@@ -141,7 +146,7 @@ int Communicator::enter_message(Verb verb, int peer) {
   return tags::first_payload + serial;
 }
 
-int Communicator::wait(const CallRecord& stamp, const Transfer& transfer) {
+int Communicator::wait(const CallRecord& record, const Transfer& transfer) {
   std::unique_lock lock(mutex_);
   if (failure_ && transfer.interrupt) transfer.interrupt();
   const auto entry = awaited_.insert(awaited_.end(), &transfer);
@@ -149,7 +154,7 @@ int Communicator::wait(const CallRecord& stamp, const Transfer& transfer) {
   int sender = 0;
   std::exception_ptr error;
   try {
-    const StampedWait shown(this, stamp);
+    const PublishedWait published(this, record);
     sender = transfer.wait();
   } catch (const std::exception&) {
     error = std::current_exception();
@@ -157,39 +162,40 @@ int Communicator::wait(const CallRecord& stamp, const Transfer& transfer) {
   lock.lock();
   awaited_.erase(entry);
   lock.unlock();
-  if (error) fail(stamp, error);
+  if (error) fail(record, error);
   return sender;
 }
 
-Work Communicator::start(const CallRecord& stamp, std::vector<Transfer> transfers, std::function<at::Tensor()> finish) {
-  if (under_way_.size() >= reap_at_) reap();
+Work Communicator::start(const CallRecord& record, std::vector<Transfer> transfers,
+                         std::function<at::Tensor()> finish) {
+  if (under_way_.size() >= forget_at_) forget_completed();
   return Access::work(under_way_.emplace_back(
-      std::make_shared<Operation>(shared_from_this(), stamp, std::move(transfers), std::move(finish))));
+      std::make_shared<WorkState>(shared_from_this(), record, std::move(transfers), std::move(finish))));
 }
 
-void Communicator::reap() {
+void Communicator::forget_completed() {
   under_way_.remove_if([](const auto& operation) { return operation->can_be_forgotten(operation.use_count() == 1); });
-  reap_at_ = 2 * under_way_.size();
+  forget_at_ = 2 * under_way_.size();
 }
 
 void Communicator::drain(bool messages_too) {
   for (const auto& operation : under_way_) {
     if (messages_too || !operation->is_message()) operation->wait();
   }
-  reap();
+  forget_completed();
 }
 
 void Communicator::barrier(const Call& call) {
-  if (engine()) {
-    run(call, [&](shm::HierarchicalCollectives& hierarchy) { hierarchy.barrier(call); });
+  if (direct()) {
+    run(call, [&](HostCollectives& host) { host.barrier(call); });
     if (!under_way_.empty()) drain(false);
     return;
   }
-  const CallRecord stamp = agree(call).first;
+  const CallRecord record = agree(call).first;
   drain(false);
   // The backend's own barrier also covers work that came through process_group().
-  wait(stamp, host().barrier(c10::kCPU));
-  if (channels_.gpu) wait(stamp, channels_.gpu.barrier(channels_.device));
+  wait(record, host().barrier());
+  if (channels_.device) wait(record, channels_.device.barrier());
 }
 
 // The caller holds the mutex.
@@ -204,20 +210,19 @@ void Communicator::fail_with(const std::exception_ptr& error) {
   std::rethrow_exception(failure_);
 }
 
-void Communicator::fail(const CallRecord& stamp, const std::exception_ptr& cause) {
+void Communicator::fail(const CallRecord& record, const std::exception_ptr& cause) {
   try {
     std::rethrow_exception(cause);
   } catch (const Error&) {
     fail_with(cause);
-  } catch (const shm::Disagreement& disagreement) {
+  } catch (const Disagreement& disagreement) {
     const std::string which = disagreement.is_earlier ? "on a call before #" : "on call #";
-    disagree(which + std::to_string(stamp.number) + ":" + disagreement.details());
+    disagree(which + std::to_string(record.number) + ":" + disagreement.details);
   } catch (const std::exception& error) {
-    const std::string gist = gist_of(error);
-    const bool timed_out = gist.find("imed out") != std::string::npos || gist.find("imeout") != std::string::npos;
-    fail_with(std::make_exception_ptr(CommunicationError(
-        describe(stamp.call) + (stamp.number > 0 ? " #" + std::to_string(stamp.number) : "") + " in " + name() +
-        (timed_out ? " timed out" : " failed") + " on rank " + std::to_string(ranks_.at(rank_)) + ": " + gist)));
+    fail_with(std::make_exception_ptr(
+        CommunicationError(describe(record.call) + (record.number > 0 ? " #" + std::to_string(record.number) : "") +
+                           " in " + name() + (is_timeout(error) ? " timed out" : " failed") + " on rank " +
+                           std::to_string(ranks_.at(rank_)) + ": " + summary_of(error))));
   }
 }
 

@@ -1,4 +1,4 @@
-// A group as one rank sees it: its members, its channels, the call history of its calls and the operations under way.
+// A group as one rank sees it: its members, its channels, the history of its calls and the operations under way.
 // Every collective passes through enter(), agree() or run(), whether it comes from the API or from process_group().
 #pragma once
 
@@ -8,18 +8,18 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <utility>
 
-#include "runtime/backends/cpu/engine.hpp"
 #include "runtime/collectives/channel.hpp"
 #include "runtime/supervision/call_history.hpp"
-#include "runtime/supervision/stamps.hpp"
+#include "runtime/supervision/progress.hpp"
 
 namespace idist::detail {
 
 // The tags above max_tag that the library's own messages use.
 namespace tags {
 inline constexpr int comparison = 1 << 15;
-inline constexpr int route = comparison + 1;
+inline constexpr int device_answer = comparison + 1;
 inline constexpr int first_payload = 1 << 16;
 inline constexpr int payloads = 1 << 16;
 }  // namespace tags
@@ -27,33 +27,36 @@ inline constexpr int payloads = 1 << 16;
 class Communicator;
 
 // The state behind a Work.
-class Operation {
+class WorkState {
  public:
   // `finish` runs once, on a caller's thread, after all `transfers`, and makes the result.
-  Operation(std::shared_ptr<Communicator> owner, CallRecord stamp, std::vector<Transfer> transfers,
+  WorkState(std::shared_ptr<Communicator> owner, CallRecord record, std::vector<Transfer> transfers,
             std::function<at::Tensor()> finish);
-  explicit Operation(at::Tensor result) : result_(std::move(result)) {}
+  explicit WorkState(at::Tensor result) : result_(std::move(result)) {}
 
   at::Tensor wait();
   bool is_completed();
   int source();
-  // One that the caller still holds is left for the caller to finish, on the CUDA stream of its choice.
+  // One that the caller still holds is left for the caller to finish, on the device stream of its choice.
   bool can_be_forgotten(bool is_dropped);
 
-  bool is_message() const { return stamp_.call.verb == Verb::Send || stamp_.call.verb == Verb::Recv; }
+  bool is_message() const { return record_.call.is_message(); }
 
  private:
   void complete();
 
   std::mutex mutex_;
   std::shared_ptr<Communicator> owner_;  // Null once complete.
-  CallRecord stamp_;
+  CallRecord record_;
   std::vector<Transfer> transfers_;
   std::function<at::Tensor()> finish_;
   at::Tensor result_;
   std::exception_ptr error_;
   int source_ = -1;
 };
+
+// 0 to size - 1.
+std::vector<int> all_ranks(int size);
 
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
@@ -62,6 +65,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // `number` is 0 for the whole job. With no channels, calls stay within this process.
   Communicator(int number, std::vector<int> ranks, int job_rank, Channels channels = {});
 
+  int number() const { return number_; }
   std::string name() const;
   const std::vector<int>& ranks() const { return ranks_; }
   int size() const { return static_cast<int>(ranks_.size()); }
@@ -73,21 +77,17 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // True in a serial context and for a process that is no member. Throws Error after finalize().
   bool is_local() const;
   const Channels& channels() const;
+  // For connecting the group, before any other thread knows of it.
+  Channels& channels() { return const_cast<Channels&>(std::as_const(*this).channels()); }
   const Channel& host() const { return channels().host; }
-  // Null off the shm backend, and after finalize().
-  shm::Engine* engine() const { return channels_.engine.get(); }
-  void attach_shared_memory(Channel host, std::shared_ptr<shm::Engine> engine) {
-    channels_.host = std::move(host);
-    channels_.engine = std::move(engine);
+  const Channel& channel(bool on_device) const { return on_device ? channels().device : host(); }
+  // A tensor on a device that has no channel goes through host memory.
+  const Channel& channel_for(const at::Tensor& tensor) const {
+    return channel(channels_.device && tensor.defined() && tensor.device().type() == channels_.device.memory.type());
   }
-  void attach_gpu(Channel gpu, c10::Device device) {
-    channels_.gpu = std::move(gpu);
-    channels_.device = device;
-  }
-  // Whether `tensor` travels on the GPU's channel. Any other goes through host memory.
-  bool carries_on_gpu(const at::Tensor& tensor) const { return channels_.gpu && tensor.is_cuda(); }
-  const Channel& channel(bool on_gpu) const { return on_gpu ? channels().gpu : host(); }
-  c10::Device memory(bool on_gpu) const { return on_gpu ? channels_.device : c10::Device(c10::kCPU); }
+  // Null if the backend has none, and after finalize(). With one, the backend compares the calls.
+  DirectPath* direct() const { return channels_.host.direct(); }
+  bool reduces_natively(c10::ScalarType dtype, Op op) const { return direct() && direct()->reduces(dtype, op); }
 
   // Some members run torch.distributed and not this library, so calls send what its calls would and nothing more.
   bool has_foreign_ranks = false;
@@ -100,37 +100,36 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // Records a collective, waits for all members, and throws MismatchError if their calls differ.
   // Also returns each member's `value`; foreign ranks are taken to have the same.
   std::pair<CallRecord, std::vector<std::int64_t>> agree(const Call& call, std::int64_t value = 0);
-  // Records a collective, and runs its `steps` on engine(). Returns its number.
-  template <class Steps>
-  std::uint64_t run(const Call& call, const Steps& steps) {
+  // Records a collective, and runs its `steps` on the direct path. Returns its number.
+  std::uint64_t run(const Call& call, DirectPath::Steps steps) {
     if (has_failed_.load(std::memory_order_relaxed)) std::rethrow_exception(failure());
-    LateStamp late(*this, call);
+    LazyRecord lazy(*this, call);
     try {
-      engine()->run(&late, steps);
+      direct()->run(lazy, steps);
     } catch (const std::exception&) {
-      fail(late.stamp(), std::current_exception());
+      fail(lazy.record(), std::current_exception());
     }
-    return late.stamp().number;
+    return lazy.record().number;
   }
   // Returns every member's `row`. Runs on messages, so it works even when the ranks' collectives are out of step.
   template <class Row>
-  std::vector<Row> share(const CallRecord& stamp, const Row& row) {
+  std::vector<Row> share(const CallRecord& record, const Row& row) {
     static_assert(std::is_trivially_copyable_v<Row>);
     std::vector<Row> rows(ranks_.size(), row);
-    share_bytes(stamp, rows.data(), sizeof row);
+    share_bytes(record, rows.data(), sizeof row);
     return rows;
   }
 
   // Records a message, and returns the tag for the payload of a send.
   int enter_message(Verb verb, int peer);
 
-  int wait(const CallRecord& stamp, const Transfer& transfer);
+  int wait(const CallRecord& record, const Transfer& transfer);
   // Keeps the operation until it is complete, even if the caller drops it.
-  Work start(const CallRecord& stamp, std::vector<Transfer> transfers, std::function<at::Tensor()> finish);
+  Work start(const CallRecord& record, std::vector<Transfer> transfers, std::function<at::Tensor()> finish);
   void barrier(const Call& call);
 
   // These two fail the group for good, and throw its first failure. A backend's error becomes a CommunicationError.
-  [[noreturn]] void fail(const CallRecord& stamp, const std::exception_ptr& cause);
+  [[noreturn]] void fail(const CallRecord& record, const std::exception_ptr& cause);
   [[noreturn]] void disagree(const std::string& details);
   std::exception_ptr failure() const;
 
@@ -145,35 +144,35 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Channels close();
 
  private:
-  // Records a call while its first post travels, and shows a wait only once it is long. Done beforehand, the two would
+  // Records a call while its data travels, and publishes a wait only once it is long. Done beforehand, the two would
   // take as long as a small collective.
-  class LateStamp final : public shm::WaitObserver {
+  class LazyRecord final : public WaitObserver {
    public:
-    LateStamp(Communicator& group, const Call& call) : group_(group), call_(call) {}
+    LazyRecord(Communicator& group, const Call& call) : group_(group), call_(call) {}
 
-    const CallRecord& stamp() {
-      if (!stamp_) stamp_ = group_.note(call_);
-      return *stamp_;
+    const CallRecord& record() {
+      if (!record_) record_ = group_.append(call_);
+      return *record_;
     }
-    void sees_post() override { stamp(); }
-    void sees_wait() override {
-      if (!shown_) shown_.emplace(&group_, stamp());
+    void on_posted() override { record(); }
+    void on_long_wait() override {
+      if (!published_) published_.emplace(&group_, record());
     }
 
    private:
     Communicator& group_;
     const Call& call_;
-    std::optional<CallRecord> stamp_;
-    std::optional<StampedWait> shown_;
+    std::optional<CallRecord> record_;
+    std::optional<PublishedWait> published_;
   };
 
-  void share_bytes(const CallRecord& stamp, void* rows, std::size_t row_bytes);
-  std::vector<std::int64_t> compare(const CallRecord& stamp, std::int64_t value);
-  std::string find_disagreement(const CallRecord& stamp, std::uint64_t low, std::uint64_t high);
+  void share_bytes(const CallRecord& record, void* rows, std::size_t row_bytes);
+  std::vector<std::int64_t> compare(const CallRecord& record, std::int64_t value);
+  std::string find_disagreement(const CallRecord& record, std::uint64_t low, std::uint64_t high);
   // Both add a call to the call history and the progress page. The first throws if the group has failed.
-  CallRecord record(const Call& call);
-  CallRecord note(const Call& call);
-  void reap();
+  CallRecord append_unless_failed(const Call& call);
+  CallRecord append(const Call& call);
+  void forget_completed();
   void drain(bool messages_too);
   void keep_first(const std::exception_ptr& error);
   std::exception_ptr mismatch(const std::string& details) const;
@@ -192,8 +191,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::atomic<bool> has_failed_ = false;  // Whether to take the mutex for failure_; it orders nothing.
   std::list<const Transfer*> awaited_;
 
-  std::list<std::shared_ptr<Operation>> under_way_;
-  std::size_t reap_at_ = 0;
+  std::list<std::shared_ptr<WorkState>> under_way_;
+  std::size_t forget_at_ = 0;
   std::vector<int> sent_to_;
   std::int64_t sends_less_recvs_ = 0;
 };
@@ -203,9 +202,9 @@ struct Access {
   // Defined beside the context, which holds the group of all ranks.
   static const std::shared_ptr<Communicator>& communicator(const Group& group);
   static Group group(std::shared_ptr<Communicator> communicator);
-  static Work work(std::shared_ptr<Operation> operation);
+  static Work work(std::shared_ptr<WorkState> operation);
 };
 
-inline Work completed(at::Tensor result) { return Access::work(std::make_shared<Operation>(std::move(result))); }
+inline Work completed(at::Tensor result) { return Access::work(std::make_shared<WorkState>(std::move(result))); }
 
 }  // namespace idist::detail

@@ -1,8 +1,8 @@
 #include "runtime/collectives/direct.hpp"
 
 #include <algorithm>
-#include <future>
 
+#include "runtime/backends/errors.hpp"
 #include "runtime/backends/plain.hpp"
 #include "runtime/collectives/backend_queries.hpp"
 #include "runtime/collectives/buffers.hpp"
@@ -11,7 +11,7 @@ namespace idist::detail {
 namespace {
 
 bool are_whole_and_share(const Communicator& group, const at::Tensor& whole, const at::Tensor& share) {
-  return group.engine() && is_plain_on_cpu(whole) && is_plain_on_cpu(share) && whole.dtype() == share.dtype() &&
+  return group.direct() && is_plain_on_cpu(whole) && is_plain_on_cpu(share) && whole.dtype() == share.dtype() &&
          whole.numel() == share.numel() * group.size();
 }
 
@@ -27,24 +27,22 @@ class DirectBroadcast {
   const Call& call() const { return call_; }
 
   // Returns what it had to allocate, if anything.
-  at::Tensor operator()(shm::HierarchicalCollectives& hierarchy, const at::Tensor& buffer) const {
+  at::Tensor operator()(HostCollectives& host, const at::Tensor& buffer) const {
     if (has_known_length()) {
       try {
         // One that lacks the shape is sure to differ from the root.
-        buffer.defined() ? hierarchy.broadcast(call_, buffer.data_ptr(), buffer.nbytes(), root_)
-                         : hierarchy.barrier(call_);
+        buffer.defined() ? host.broadcast(call_, buffer.data_ptr(), buffer.nbytes(), root_) : host.barrier(call_);
         return {};
-      } catch (const shm::Disagreement& disagreement) {
-        if (!lack_only_shapes(disagreement.calls())) throw;
+      } catch (const Disagreement& disagreement) {
+        if (!lack_only_shapes(disagreement.calls)) throw;
       }
     }
     Call call{.verb = Verb::Broadcast, .encoding = call_.encoding, .root = call_.root};
     Header header = buffer.defined() ? Header::of(call.encoding, buffer, false) : Header();
-    hierarchy.broadcast(call.encoding == Encoding::Tensor ? call : call.of(at::kByte, {}), &header, sizeof header,
-                        root_);
+    host.broadcast(call.encoding == Encoding::Tensor ? call : call.of(at::kByte, {}), &header, sizeof header, root_);
     at::Tensor target =
         buffer.defined() ? buffer : allocate(header.elements(), header.dtype, c10::kCPU).view(header.shape());
-    hierarchy.broadcast(call.of(target.scalar_type(), {target.numel()}), target.data_ptr(), target.nbytes(), root_);
+    host.broadcast(call.of(target.scalar_type(), {target.numel()}), target.data_ptr(), target.nbytes(), root_);
     return target;
   }
 
@@ -75,33 +73,30 @@ at::Tensor delivered(const at::Tensor& tensor, const at::Tensor& buffer, bool is
 }  // namespace
 
 bool reduces_natively(const Group& group, c10::ScalarType dtype, Op op) {
-  const shm::Engine* engine = Access::communicator(group)->engine();
-  return engine && engine->reduces(dtype, op);
+  return Access::communicator(group)->reduces_natively(dtype, op);
 }
 
-bool benefits_from_shared_memory(const Group& group) { return Access::communicator(group)->engine() != nullptr; }
+bool benefits_from_shared_memory(const Group& group) { return Access::communicator(group)->direct() != nullptr; }
 
 bool all_reduce_directly(Communicator& group, const at::Tensor& tensor, Op op) {
-  if (!group.engine() || !is_plain_on_cpu(tensor) || !group.engine()->reduces(tensor.scalar_type(), op)) return false;
+  if (!is_plain_on_cpu(tensor) || !group.reduces_natively(tensor.scalar_type(), op)) return false;
   const at::ScalarType dtype = tensor.scalar_type();
   void* data = tensor.data_ptr();
   Call call{.verb = Verb::AllReduce};
   call.with(op).of(dtype, {tensor.numel()});
-  group.run(call, [&](shm::HierarchicalCollectives& hierarchy) {
-    hierarchy.all_reduce(call, {data, data, tensor.nbytes(), dtype, op});
-  });
+  group.run(call, [&](HostCollectives& host) { host.all_reduce(call, {data, data, tensor.nbytes(), dtype, op}); });
   return true;
 }
 
 bool reduce_scatter_directly(Communicator& group, const at::Tensor& output, const at::Tensor& tensor, Op op) {
-  if (!are_whole_and_share(group, tensor, output) || !group.engine()->reduces(tensor.scalar_type(), op) ||
+  if (!are_whole_and_share(group, tensor, output) || !group.reduces_natively(tensor.scalar_type(), op) ||
       output.is_alias_of(tensor)) {
     return false;
   }
-  const shm::Contribution own{tensor.const_data_ptr(), output.data_ptr(), output.nbytes(), tensor.scalar_type(), op};
+  const ReductionBuffers own{tensor.const_data_ptr(), output.data_ptr(), output.nbytes(), tensor.scalar_type(), op};
   Call call{.verb = Verb::ReduceScatter};
   call.with(op).of(own.dtype, {tensor.numel()});
-  group.run(call, [&](shm::HierarchicalCollectives& hierarchy) { hierarchy.reduce_scatter(call, own); });
+  group.run(call, [&](HostCollectives& host) { host.reduce_scatter(call, own); });
   return true;
 }
 
@@ -111,8 +106,7 @@ bool all_gather_directly(Communicator& group, const at::Tensor& output, const at
   void* all = output.data_ptr();
   Call call{.verb = Verb::AllGatherInto};
   call.of(tensor.scalar_type(), {tensor.numel()});
-  group.run(call,
-            [&](shm::HierarchicalCollectives& hierarchy) { hierarchy.all_gather(call, input, all, tensor.nbytes()); });
+  group.run(call, [&](HostCollectives& host) { host.all_gather(call, input, all, tensor.nbytes()); });
   return true;
 }
 
@@ -120,8 +114,7 @@ at::Tensor broadcast_directly(Communicator& group, ValueType type, const at::Ten
   const auto send = [&](const at::Tensor& buffer) {
     const DirectBroadcast broadcast(group, type, buffer, root);
     at::Tensor allocated;
-    group.run(broadcast.call(),
-              [&](shm::HierarchicalCollectives& hierarchy) { allocated = broadcast(hierarchy, buffer); });
+    group.run(broadcast.call(), [&](HostCollectives& host) { allocated = broadcast(host, buffer); });
     return buffer.defined() ? buffer : allocated;
   };
   if (is_plain_on_cpu(tensor)) return send(tensor);
@@ -132,24 +125,11 @@ Work start_direct_broadcast(Communicator& group, ValueType type, const at::Tenso
   const bool is_root = group.rank() == root;
   const auto buffer = std::make_shared<at::Tensor>(buffer_for(tensor, is_root));
   const DirectBroadcast broadcast(group, type, *buffer, root);
-  const CallRecord stamp = group.enter(broadcast.call());
-  const auto ended = std::make_shared<std::promise<void>>();
-  const std::shared_future<void> outcome = ended->get_future();
-  const std::shared_ptr<shm::Engine> engine = group.channels().engine;
-  const std::uint64_t ticket = engine->post(
-      [broadcast, buffer](shm::HierarchicalCollectives& hierarchy) {
-        if (at::Tensor allocated = broadcast(hierarchy, *buffer); allocated.defined()) *buffer = std::move(allocated);
-      },
-      [ended](const std::exception_ptr& error) { error ? ended->set_exception(error) : ended->set_value(); });
-  const Transfer transfer{
-      .wait =
-          [=] {
-            engine->help(ticket);
-            outcome.get();
-            return 0;
-          },
-      .is_completed = [outcome] { return outcome.wait_for(std::chrono::seconds(0)) == std::future_status::ready; }};
-  return group.start(stamp, {transfer}, [=] { return delivered(tensor, *buffer, is_root); });
+  const CallRecord record = group.enter(broadcast.call());
+  const Transfer transfer = group.host().post([broadcast, buffer](HostCollectives& host) {
+    if (at::Tensor allocated = broadcast(host, *buffer); allocated.defined()) *buffer = std::move(allocated);
+  });
+  return group.start(record, {transfer}, [=] { return delivered(tensor, *buffer, is_root); });
 }
 
 }  // namespace idist::detail

@@ -12,7 +12,7 @@ namespace idist {
 namespace detail {
 namespace {
 
-// Gloo learns that a message is complete only by blocking, so one that the caller does not wait for gets a thread.
+// A backend may complete a message only in a blocking wait, so one that the caller does not wait for gets a thread.
 Transfer run(std::function<int()> steps, bool blocks) {
   if (blocks) return {std::move(steps), [] { return false; }};
   std::packaged_task<int()> task(std::move(steps));
@@ -33,13 +33,13 @@ int peer_of(const Communicator& group, int job_rank, int tag, const char* argume
   return peer;
 }
 
-CallRecord stamp_of(Verb verb, Encoding encoding, const at::Tensor& tensor, int peer) {
+CallRecord record_of(Verb verb, Encoding encoding, const at::Tensor& tensor, int peer) {
   Call call{.verb = verb, .encoding = encoding, .root = peer};
   return {tensor.defined() ? call.of(tensor.scalar_type(), tensor.sizes()) : call.of(at::kByte, {})};
 }
 
-// NCCL has no tags and matches messages in order, so a payload takes it only while both ranks are in a blocking call.
-// The sender offers that in the header, and the receiver answers with one byte.
+// A device's backend may ignore tags and match messages in order, so a payload takes it only while both ranks are in
+// a blocking call. The sender offers that in the header, and the receiver answers with one byte.
 Work start_send(Encoding encoding, const at::Tensor& tensor, int dst, int tag, bool blocks, const Group& handle) {
   Communicator& group = *Access::communicator(handle);
   require_readable(tensor, "send");
@@ -48,24 +48,25 @@ Work start_send(Encoding encoding, const at::Tensor& tensor, int dst, int tag, b
   require_known_shape(group.has_foreign_ranks, encoding, tensor, "send");
 
   const Channel& host = group.host();
-  const CallRecord stamp = stamp_of(Verb::Send, encoding, tensor, dst);
-  Header header = Header::of(encoding, tensor, blocks && group.carries_on_gpu(tensor));
+  const CallRecord record = record_of(Verb::Send, encoding, tensor, dst);
+  Header header = Header::of(encoding, tensor, blocks && group.channel_for(tensor).on_device());
   const int payload_tag = group.enter_message(Verb::Send, peer);
   header.note = payload_tag;
   std::vector<Transfer> parts;
   if (!group.has_foreign_ranks) parts.push_back(host.send(Header::pack({header}), peer, tag));
-  if (header.on_gpu) {
+  if (header.on_device) {
     const at::Tensor answer = allocate(1, at::kByte, c10::kCPU);
-    group.wait(stamp, host.recv(answer, peer, tags::route));
-    header.on_gpu = answer.item<std::uint8_t>() != 0;
+    group.wait(record, host.recv(answer, peer, tags::device_answer));
+    header.on_device = answer.item<std::uint8_t>() != 0;
   }
-  const at::Tensor payload = bytes_of(flat(tensor, group.memory(header.on_gpu)));
-  parts.push_back(group.channel(header.on_gpu).send(payload, peer, group.has_foreign_ranks ? tag : payload_tag));
+  const Channel& channel = group.channel(header.on_device);
+  const at::Tensor payload = bytes_of(flat(tensor, channel.memory));
+  parts.push_back(channel.send(payload, peer, group.has_foreign_ranks ? tag : payload_tag));
   const auto steps = [parts] {
     for (const Transfer& part : parts) part.wait();
     return 0;
   };
-  return group.start(stamp, {run(steps, blocks)}, [tensor] { return tensor; });
+  return group.start(record, {run(steps, blocks)}, [tensor] { return tensor; });
 }
 
 // An undefined `tensor` takes bytes of any length.
@@ -77,7 +78,7 @@ Work start_recv(Encoding encoding, const at::Tensor& tensor, int src, int tag, b
   require_known_shape(group->has_foreign_ranks, encoding, tensor, "recv");
 
   const Channel& host = group->host();
-  const Channel gpu = blocks && tensor.defined() && group->carries_on_gpu(tensor) ? group->channel(true) : Channel();
+  const Channel& preferred = blocks ? group->channel_for(tensor) : host;
   group->enter_message(Verb::Recv, peer);
   const auto payload = std::make_shared<at::Tensor>();
   std::function<int()> steps;
@@ -95,14 +96,15 @@ Work start_recv(Encoding encoding, const at::Tensor& tensor, int src, int tag, b
                         std::to_string(group->ranks()[group->rank()]) + " expected " +
                         describe_expected(encoding, tensor, false));
       }
-      const bool on_gpu = header.on_gpu && gpu;
-      if (header.on_gpu) host.send(copy_of(&on_gpu, 1, at::kByte), sender, tags::route).wait();
-      *payload = tensor.defined() ? flat_output(tensor, group->memory(on_gpu))
-                                  : allocate(header.elements(), header.dtype, c10::kCPU);
-      return (on_gpu ? gpu : host).recv(bytes_of(*payload), sender, static_cast<int>(header.note)).wait();
+      const Channel& channel = header.on_device ? preferred : host;
+      const bool on_device = channel.on_device();
+      if (header.on_device) host.send(copy_of(&on_device, 1, at::kByte), sender, tags::device_answer).wait();
+      *payload =
+          tensor.defined() ? flat_output(tensor, channel.memory) : allocate(header.elements(), header.dtype, c10::kCPU);
+      return channel.recv(bytes_of(*payload), sender, static_cast<int>(header.note)).wait();
     };
   }
-  return group->start(stamp_of(Verb::Recv, encoding, tensor, src), {run(steps, blocks)},
+  return group->start(record_of(Verb::Recv, encoding, tensor, src), {run(steps, blocks)},
                       [tensor, payload] { return tensor.defined() ? write_back(tensor, *payload) : *payload; });
 }
 

@@ -28,21 +28,21 @@ at::Tensor padded(const at::Tensor& bytes, std::int64_t length) {
 }
 
 // The call of a collective whose receivers learn the shape from a header.
-Call headed(Verb verb, ValueType type, int root = Call::none) {
+Call call_with_header(Verb verb, ValueType type, int root = Call::none) {
   Call call{.verb = verb, .encoding = type.encoding, .root = root};
   return type.encoding == Encoding::Tensor ? call : call.of(type.dtype, {});
 }
 
 constexpr ValueType any_tensor{Encoding::Tensor, at::kByte};
 
-void require_agreement(Communicator& group, const CallRecord& stamp, int sender, const Header& header,
+void require_agreement(Communicator& group, const CallRecord& record, int sender, const Header& header,
                        Encoding encoding, const at::Tensor& expected) {
-  const bool on_gpu = expected.defined() && group.carries_on_gpu(expected);
-  if (header.fits(encoding, expected) && (!expected.defined() || header.on_gpu == on_gpu)) return;
-  group.disagree("on call #" + std::to_string(stamp.number) + ", " + describe({stamp.call.verb}) + ":\n  rank " +
+  const bool on_device = group.channel_for(expected).on_device();
+  if (header.fits(encoding, expected) && (!expected.defined() || header.on_device == on_device)) return;
+  group.disagree("on call #" + std::to_string(record.number) + ", " + describe({record.call.verb}) + ":\n  rank " +
                  std::to_string(sender) + " sent " + header.text() + "\n  rank " +
                  std::to_string(group.ranks()[group.rank()]) + " expected " +
-                 describe_expected(encoding, expected, on_gpu));
+                 describe_expected(encoding, expected, on_device));
 }
 
 // Returns the position of `src`.
@@ -61,33 +61,35 @@ Work start_broadcast(ValueType type, const at::Tensor& tensor, int src, bool blo
   const int root = check_broadcast(tensor, src, group);
   const bool is_root = group.rank() == root;
   if (group.is_local()) return completed(tensor);
-  if (group.engine()) return start_direct_broadcast(group, type, tensor, root);
+  if (group.direct()) return start_direct_broadcast(group, type, tensor, root);
   require_known_shape(group.has_foreign_ranks, type.encoding, tensor, "broadcast");
 
-  Header header = tensor.defined() ? Header::of(type.encoding, tensor, group.carries_on_gpu(tensor)) : Header();
+  Header header =
+      tensor.defined() ? Header::of(type.encoding, tensor, group.channel_for(tensor).on_device()) : Header();
   const at::Tensor packed = Header::pack({header});
-  const CallRecord stamp = group.enter(headed(Verb::Broadcast, type, src));
+  const CallRecord record = group.enter(call_with_header(Verb::Broadcast, type, src));
   std::vector<Transfer> transfers;
-  if (!group.has_foreign_ranks) transfers.push_back(group.host().broadcast(packed, root));
+  if (!group.has_foreign_ranks) transfers.push_back(group.host().broadcast(record.call, packed, root));
   if (!group.has_foreign_ranks && !is_root && (blocks || !tensor.defined())) {
-    group.wait(stamp, transfers.front());
+    group.wait(record, transfers.front());
     header = Header::unpack(packed);
-    require_agreement(group, stamp, src, header, type.encoding, tensor);
+    require_agreement(group, record, src, header, type.encoding, tensor);
   }
 
-  const c10::Device memory = group.memory(header.on_gpu);
+  const Channel& channel = group.channel(header.on_device);
+  const c10::Device memory = channel.memory;
   const at::Tensor target =
       tensor.defined() ? tensor : allocate(header.elements(), header.dtype, memory).view(header.shape());
   const at::Tensor buffer = is_root ? flat(target, memory) : flat_output(target, memory);
-  transfers.push_back(group.channel(header.on_gpu).broadcast(bytes_of(buffer), root));
-  return group.start(stamp, std::move(transfers), [=, &group] {
-    if (!is_root) require_agreement(group, stamp, src, Header::unpack(packed), type.encoding, target);
+  transfers.push_back(channel.broadcast(record.call, bytes_of(buffer), root));
+  return group.start(record, std::move(transfers), [=, &group] {
+    if (!is_root) require_agreement(group, record, src, Header::unpack(packed), type.encoding, target);
     return is_root ? target : write_back(target, buffer);
   });
 }
 
 at::Tensor broadcast_now(ValueType type, const at::Tensor& tensor, int src, Communicator& group) {
-  if (group.engine()) return broadcast_directly(group, type, tensor, check_broadcast(tensor, src, group));
+  if (group.direct()) return broadcast_directly(group, type, tensor, check_broadcast(tensor, src, group));
   return start_broadcast(type, tensor, src, true, group).wait();
 }
 
@@ -101,26 +103,26 @@ std::pair<Work, Counts> start_gather(Encoding encoding, const at::Tensor& tensor
   if (group.is_local()) return {completed(tensor.detach().clone().reshape(shape)), {shape.front()}};
   require_known_shape(group.has_foreign_ranks, encoding, tensor, name);
 
-  const bool on_gpu = group.carries_on_gpu(tensor);
+  const Channel& channel = group.channel_for(tensor);
   const std::int64_t own_rows = std::exchange(shape.front(), Call::any_length);
   Call call{.verb = dst ? Verb::Gather : Verb::AllGather, .encoding = encoding, .root = dst.value_or(Call::none)};
-  const auto [stamp, rows] = group.agree(call.of(tensor.scalar_type(), shape, on_gpu), own_rows);
+  const auto [record, rows] = group.agree(call.of(tensor.scalar_type(), shape, channel.on_device()), own_rows);
 
   shape.front() = std::reduce(rows.begin(), rows.end());
   const std::int64_t row_bytes = c10::multiply_integers(shape.begin() + 1, shape.end()) * tensor.element_size();
   const std::int64_t slot = std::ranges::max(rows) * row_bytes;
-  const c10::Device memory = group.memory(on_gpu);
+  const c10::Device memory = channel.memory;
   const at::Tensor input = padded(bytes_of(flat(tensor, memory)), slot);
-  const Channel& channel = group.channel(on_gpu);
   if (group.rank() != root) {
-    return {group.start(stamp, {channel.gather({}, input, root)}, [] { return at::Tensor(); }), rows};
+    return {group.start(record, {channel.gather(record.call, {}, input, root)}, [] { return at::Tensor(); }), rows};
   }
 
   const at::Tensor result = allocate(c10::multiply_integers(shape), tensor.scalar_type(), memory);
   const bool is_even = slot * group.size() == byte_count(result);
   const at::Tensor output = is_even ? bytes_of(result) : allocate(slot * group.size(), at::kByte, memory);
   const Tensors slots = output.view({group.size(), slot}).unbind();
-  const Transfer transfer = dst ? channel.gather(slots, input, root) : channel.all_gather(output, input);
+  const Transfer transfer =
+      dst ? channel.gather(record.call, slots, input, root) : channel.all_gather(record.call, output, input);
   const auto finish = [=, rows = rows, device = tensor.device()] {
     for (std::int64_t member = 0, offset = 0; !is_even && member < std::ssize(rows); ++member) {
       const std::int64_t length = rows[member] * row_bytes;
@@ -129,7 +131,7 @@ std::pair<Work, Counts> start_gather(Encoding encoding, const at::Tensor& tensor
     }
     return result.view(shape).to(device);
   };
-  return {group.start(stamp, {transfer}, finish), rows};
+  return {group.start(record, {transfer}, finish), rows};
 }
 
 void require_pieces(const Tensors& pieces, const Communicator& group, const char* call) {
@@ -157,27 +159,29 @@ Work start_scatter(ValueType type, const Tensors& pieces, int src, Communicator&
   if (is_root) {
     for (const at::Tensor& piece : pieces) slot = std::max(slot, byte_count(piece));
     for (const at::Tensor& piece : pieces) {
-      headers.push_back(Header::of(type.encoding, piece, group.carries_on_gpu(own), slot));
+      headers.push_back(Header::of(type.encoding, piece, group.channel_for(own).on_device(), slot));
     }
   }
-  const CallRecord stamp = group.enter(headed(Verb::Scatter, type, src));
+  const CallRecord record = group.enter(call_with_header(Verb::Scatter, type, src));
   Header header = group.has_foreign_ranks ? Header::of(type.encoding, own, false, slot) : Header();
   if (!group.has_foreign_ranks) {
     const at::Tensor packed = Header::pack({header});
-    group.wait(stamp,
-               group.host().scatter(packed, is_root ? Header::pack(headers).chunk(group.size()) : Tensors(), root));
+    group.wait(record, group.host().scatter(record.call, packed,
+                                            is_root ? Header::pack(headers).chunk(group.size()) : Tensors(), root));
     header = Header::unpack(packed);
-    require_agreement(group, stamp, src, header, type.encoding, type.encoding == Encoding::Number ? own : at::Tensor());
+    require_agreement(group, record, src, header, type.encoding,
+                      type.encoding == Encoding::Number ? own : at::Tensor());
   }
 
-  const c10::Device memory = group.memory(header.on_gpu);
+  const Channel& channel = group.channel(header.on_device);
+  const c10::Device memory = channel.memory;
   Tensors inputs;
   if (is_root) {
     for (const at::Tensor& piece : pieces) inputs.push_back(padded(bytes_of(flat(piece, memory)), header.note));
   }
   const auto element_size = static_cast<std::int64_t>(c10::elementSize(header.dtype));
   const at::Tensor output = allocate(header.note / element_size, header.dtype, memory);
-  return group.start(stamp, {group.channel(header.on_gpu).scatter(bytes_of(output), inputs, root)}, [=] {
+  return group.start(record, {channel.scatter(record.call, bytes_of(output), inputs, root)}, [=] {
     return output.narrow(0, 0, header.elements()).view(header.shape()).to(own.defined() ? own.device() : memory);
   });
 }
@@ -189,20 +193,20 @@ Tensors exchange_pieces(Encoding encoding, const Tensors& pieces, Communicator& 
   if (group.is_local()) return {first.detach().clone()};
   require_known_shape(group.has_foreign_ranks, encoding, first, "all_to_all");
 
-  const bool on_gpu = group.carries_on_gpu(first);
-  const c10::Device memory = group.memory(on_gpu);
+  const Channel& channel = group.channel_for(first);
+  const c10::Device memory = channel.memory;
   std::vector<Header> headers;
   Tensors inputs;
   Counts input_counts;
   for (const at::Tensor& piece : pieces) {
-    headers.push_back(Header::of(encoding, piece, on_gpu));
+    headers.push_back(Header::of(encoding, piece, channel.on_device()));
     inputs.push_back(bytes_of(flat(piece, memory)));
     input_counts.push_back(byte_count(piece));
   }
   Call call{.verb = Verb::AllToAll, .encoding = encoding};
-  const CallRecord stamp = group.agree(call.of(first.scalar_type(), {Call::any_length}, on_gpu)).first;
+  const CallRecord record = group.agree(call.of(first.scalar_type(), {Call::any_length}, channel.on_device())).first;
   const at::Tensor incoming = Header::pack(headers);
-  if (!group.has_foreign_ranks) group.wait(stamp, group.host().all_to_all(incoming, incoming.clone()));
+  if (!group.has_foreign_ranks) group.wait(record, group.host().all_to_all(record.call, incoming, incoming.clone()));
 
   Counts elements;
   Counts output_counts;
@@ -212,7 +216,7 @@ Tensors exchange_pieces(Encoding encoding, const Tensors& pieces, Communicator& 
     output_counts.push_back(elements.back() * first.element_size());
   }
   const at::Tensor output = allocate(std::reduce(elements.begin(), elements.end()), first.scalar_type(), memory);
-  group.wait(stamp, group.channel(on_gpu).all_to_all(bytes_of(output), at::cat(inputs), output_counts, input_counts));
+  group.wait(record, channel.all_to_all(record.call, bytes_of(output), at::cat(inputs), output_counts, input_counts));
   Tensors results = output.to(first.device()).split_with_sizes(elements);
   for (std::size_t member = 0; member < results.size(); ++member) {
     results[member] = results[member].view(headers[member].shape());
@@ -284,12 +288,12 @@ Work all_gather_into_async(const at::Tensor& output, const at::Tensor& tensor, c
                 detail::describe_expected(Encoding::Tensor, output, false));
   }
   if (members.is_local()) return detail::completed(detail::write_back(output, detail::flat(tensor, tensor.device())));
-  const bool on_gpu = members.carries_on_gpu(tensor);
-  const at::Tensor input = detail::flat(tensor, members.memory(on_gpu));
-  const at::Tensor buffer = detail::flat_output(output, members.memory(on_gpu));
-  const auto stamp =
-      members.enter(detail::Call{.verb = detail::Verb::AllGatherInto}.of(tensor.scalar_type(), input.sizes(), on_gpu));
-  return members.start(stamp, {members.channel(on_gpu).all_gather(detail::bytes_of(buffer), detail::bytes_of(input))},
+  const detail::Channel& channel = members.channel_for(tensor);
+  const at::Tensor input = detail::flat(tensor, channel.memory);
+  const at::Tensor buffer = detail::flat_output(output, channel.memory);
+  const auto record = members.enter(
+      detail::Call{.verb = detail::Verb::AllGatherInto}.of(tensor.scalar_type(), input.sizes(), channel.on_device()));
+  return members.start(record, {channel.all_gather(record.call, detail::bytes_of(buffer), detail::bytes_of(input))},
                        [output, buffer] { return detail::write_back(output, buffer); });
 }
 
@@ -308,12 +312,12 @@ Work all_to_all_async(const at::Tensor& tensor, const Group& group) {
   detail::Communicator& members = *Access::communicator(group);
   detail::require_shares(tensor, members.is_member() ? members.size() : 1, "all_to_all");
   if (members.is_local()) return detail::completed(tensor.detach().clone());
-  const bool on_gpu = members.carries_on_gpu(tensor);
-  const at::Tensor input = detail::flat(tensor, members.memory(on_gpu));
+  const detail::Channel& channel = members.channel_for(tensor);
+  const at::Tensor input = detail::flat(tensor, channel.memory);
   const at::Tensor output = input.new_empty(input.sizes());
-  const auto stamp =
-      members.enter(detail::Call{.verb = detail::Verb::AllToAll}.of(tensor.scalar_type(), input.sizes(), on_gpu));
-  return members.start(stamp, {members.channel(on_gpu).all_to_all(detail::bytes_of(output), detail::bytes_of(input))},
+  const auto record = members.enter(
+      detail::Call{.verb = detail::Verb::AllToAll}.of(tensor.scalar_type(), input.sizes(), channel.on_device()));
+  return members.start(record, {channel.all_to_all(record.call, detail::bytes_of(output), detail::bytes_of(input))},
                        [tensor, output] { return output.view(tensor.sizes()).to(tensor.device()); });
 }
 

@@ -1,3 +1,4 @@
+// one_rank_only and one_rank_first, with a failure of the chosen rank passed on to the others.
 #include <algorithm>
 #include <idist/context.hpp>
 #include <idist/error.hpp>

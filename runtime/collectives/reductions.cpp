@@ -19,26 +19,26 @@ using Tensors = std::vector<at::Tensor>;
 
 bool is_bitwise(Op op) { return op == Op::And || op == Op::Or || op == Op::Xor; }
 
-void require_meaning(Op op, at::ScalarType dtype, const char* call) {
+void require_defined(Op op, at::ScalarType dtype, const char* call) {
   const bool is_integer = c10::isIntegralType(dtype, /*includeBool=*/false);
   const bool is_real = c10::isFloatingType(dtype);
   const bool is_complex = c10::isComplexType(dtype);
   const bool is_bool = dtype == at::kBool;
-  bool has_meaning = is_integer || is_real || is_complex || is_bool;
-  if (is_bitwise(op)) has_meaning = is_integer || is_bool;
-  if (op == Op::Min || op == Op::Max) has_meaning = has_meaning && !is_complex;
-  if (op == Op::Average) has_meaning = has_meaning && !is_bool;
-  if (op == Op::Adasum) has_meaning = is_real;
-  if (!has_meaning) {
+  bool is_defined = is_integer || is_real || is_complex || is_bool;
+  if (is_bitwise(op)) is_defined = is_integer || is_bool;
+  if (op == Op::Min || op == Op::Max) is_defined = is_defined && !is_complex;
+  if (op == Op::Average) is_defined = is_defined && !is_bool;
+  if (op == Op::Adasum) is_defined = is_real;
+  if (!is_defined) {
     throw Error(std::string(call) + ": " + std::string(Reduction(op).name()) + " is not defined for " +
                 dtype_name(dtype));
   }
 }
 
-// A reduction in terms that every backend has.
-class Recipe {
+// A reduction as an operation and a dtype that the backend has, with the conversions before and after.
+class ReductionPlan {
  public:
-  Recipe(Op asked, at::ScalarType dtype, bool on_nccl, bool is_list, bool is_native)
+  ReductionPlan(Op asked, at::ScalarType dtype, const Capabilities& backend, bool is_list, bool is_native)
       : op(asked), dtype_(dtype), wire_(dtype) {
     if (is_native) return;
     if (dtype == at::kBool) {
@@ -53,13 +53,14 @@ class Recipe {
     } else if (c10::elementSize(dtype) == 1) {
       wire_ = at::kFloat;
     }
-    const bool backend_averages = on_nccl && !is_list && c10::isFloatingType(wire_);
+    const bool backend_averages = backend.averages_floats && !is_list && c10::isFloatingType(wire_);
     if (asked == Op::Average && !backend_averages) {
       divides_ = true;
       op = Op::Sum;
       if (wire_ == at::kHalf || wire_ == at::kBFloat16) wire_ = at::kFloat;
     }
-    folds_locally = op == Op::Adasum || (op == Op::Product && c10::isComplexType(wire_)) || (on_nccl && is_bitwise(op));
+    folds_locally = op == Op::Adasum || (op == Op::Product && c10::isComplexType(wire_)) ||
+                    (is_bitwise(op) && !backend.has_bitwise_ops);
   }
 
   at::Tensor encode(const at::Tensor& flat) const {
@@ -81,7 +82,7 @@ class Recipe {
   }
 
   Op op;
-  // No backend can do it, so every rank gathers all contributions.
+  // The backend cannot do it, so every rank gathers all contributions.
   bool folds_locally = false;
 
  private:
@@ -123,46 +124,47 @@ at::Tensor as_real(const at::Tensor& wire) {
 Work start_reduction(Communicator& group, Call call, const Tensors& tensors, Op op,
                      const std::function<at::Tensor(const at::Tensor&)>& deliver) {
   const at::Tensor& first = tensors.front();
-  const bool on_gpu = group.carries_on_gpu(first);
+  const Channel& channel = group.channel_for(first);
+  const Capabilities& backend = channel.capabilities();
   const std::int64_t count = std::ssize(tensors);
   const std::int64_t elements = first.numel();
-  const bool is_native = group.engine() && count == 1 && group.engine()->reduces(first.scalar_type(), op);
-  const Recipe recipe(op, first.scalar_type(), on_gpu, count > 1, is_native);
-  const c10::Device memory = group.is_local() ? first.device() : group.memory(on_gpu);
+  const bool is_native = count == 1 && !channel.on_device() && group.reduces_natively(first.scalar_type(), op);
+  const ReductionPlan plan(op, first.scalar_type(), backend, count > 1, is_native);
+  const c10::Device memory = group.is_local() ? first.device() : channel.memory;
   Tensors parts;
-  for (const at::Tensor& tensor : tensors) parts.push_back(recipe.encode(flat(tensor, memory)));
-  if (group.is_local()) return completed(deliver(recipe.decode(recipe.fold(parts), count)));
+  for (const at::Tensor& tensor : tensors) parts.push_back(plan.encode(flat(tensor, memory)));
+  if (group.is_local()) return completed(deliver(plan.decode(plan.fold(parts), count)));
 
-  const Channel& channel = group.channel(on_gpu);
   const bool scatters = call.verb == Verb::ReduceScatter;
   const bool gets_result = call.verb != Verb::Reduce || call.root == group.ranks()[group.rank()];
   const std::int64_t share = scatters ? elements / group.size() : elements;
   const std::int64_t participants = count * group.size();
-  call.with(op).of(first.scalar_type(), count > 1 ? std::vector{count, elements} : std::vector{elements}, on_gpu);
-  const CallRecord stamp = group.enter(call);
+  call.with(op).of(first.scalar_type(), count > 1 ? std::vector{count, elements} : std::vector{elements},
+                   channel.on_device());
+  const CallRecord record = group.enter(call);
 
   at::Tensor buffer;
   Transfer transfer;
   const auto for_channel = [&](const at::Tensor& wire) { return is_native ? wire : as_real(wire); };
-  if (recipe.folds_locally) {
+  if (plan.folds_locally) {
     buffer = allocate(participants * elements, parts.front().scalar_type(), memory);
-    transfer = channel.all_gather(bytes_of(buffer), bytes_of(count > 1 ? at::cat(parts) : parts.front()));
-  } else if (scatters && (group.engine() || channel.name() == "nccl" || channel.name() == "mpi")) {
+    transfer = channel.all_gather(call, bytes_of(buffer), bytes_of(count > 1 ? at::cat(parts) : parts.front()));
+  } else if (scatters && backend.has_reduce_scatter) {
     buffer = allocate(share, parts.front().scalar_type(), memory);
-    transfer = channel.reduce_scatter(for_channel(buffer), for_channel(parts.front()), recipe.op);
+    transfer = channel.reduce_scatter(call, for_channel(buffer), for_channel(parts.front()), plan.op);
   } else {
-    buffer = recipe.fold(parts);
-    // Gloo uses the tensor as scratch space on every rank.
-    if ((scatters || !gets_result) && !group.engine() && buffer.is_alias_of(first)) buffer = buffer.clone();
+    buffer = plan.fold(parts);
+    const bool needs_copy = scatters || (!gets_result && backend.overwrites_inputs);
+    if (needs_copy && buffer.is_alias_of(first)) buffer = buffer.clone();
     transfer = call.verb == Verb::Reduce
-                   ? channel.reduce(for_channel(buffer), group.position_of(call.root, "dst"), recipe.op)
-                   : channel.all_reduce(for_channel(buffer), recipe.op);
+                   ? channel.reduce(call, for_channel(buffer), group.position_of(call.root, "dst"), plan.op)
+                   : channel.all_reduce(call, for_channel(buffer), plan.op);
   }
-  return group.start(stamp, {transfer}, [=, rank = group.rank()] {
+  return group.start(record, {transfer}, [=, rank = group.rank()] {
     if (!gets_result) return deliver({});
-    at::Tensor result = recipe.folds_locally ? recipe.fold(buffer.view({participants, elements}).unbind()) : buffer;
+    at::Tensor result = plan.folds_locally ? plan.fold(buffer.view({participants, elements}).unbind()) : buffer;
     if (result.numel() > share) result = result.narrow(0, rank * share, share).clone();
-    return deliver(recipe.decode(result, participants));
+    return deliver(plan.decode(result, participants));
   });
 }
 
@@ -172,7 +174,7 @@ Work reduce_in_place(const Tensors& tensors, std::optional<int> dst, Op op, cons
   Communicator& members = *Access::communicator(group);
   require_alike(tensors, name);
   for (const at::Tensor& tensor : tensors) require_writable(tensor, name);
-  require_meaning(op, tensors.front().scalar_type(), name);
+  require_defined(op, tensors.front().scalar_type(), name);
   if (dst) members.position_of(*dst, "dst");
   if (members.is_local() && (tensors.size() == 1 || !members.is_member())) return completed(tensors.front());
 
@@ -204,7 +206,7 @@ Work reduce_async(const at::Tensor& tensor, int dst, Reduction op, const Group& 
 Work reduce_scatter_async(const at::Tensor& tensor, Reduction op, const Group& group) {
   detail::Communicator& members = *detail::Access::communicator(group);
   detail::require_shares(tensor, members.is_member() ? members.size() : 1, "reduce_scatter");
-  detail::require_meaning(op.op(), tensor.scalar_type(), "reduce_scatter");
+  detail::require_defined(op.op(), tensor.scalar_type(), "reduce_scatter");
   if (members.is_local()) return detail::completed(tensor.detach().clone());
   std::vector<std::int64_t> shape = tensor.sizes().vec();
   shape.front() /= members.size();
@@ -218,7 +220,7 @@ Work reduce_scatter_into_async(const at::Tensor& output, const at::Tensor& tenso
   detail::require_readable(tensor, "reduce_scatter_into");
   if (!members.is_member()) return detail::completed(tensor);
   detail::require_writable(output, "reduce_scatter_into");
-  detail::require_meaning(op.op(), tensor.scalar_type(), "reduce_scatter_into");
+  detail::require_defined(op.op(), tensor.scalar_type(), "reduce_scatter_into");
   if (output.scalar_type() != tensor.scalar_type() || output.numel() * members.size() != tensor.numel()) {
     throw Error("reduce_scatter_into cannot cut " + detail::describe_expected(detail::Encoding::Tensor, tensor, false) +
                 " into " + std::to_string(members.size()) + " times " +
@@ -245,9 +247,9 @@ at::Tensor reduce(const at::Tensor& tensor, int dst, Reduction op, const Group& 
 
 at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction op, const Group& group) {
   detail::Communicator& members = *detail::Access::communicator(group);
-  if (!members.engine() || !detail::is_plain_on_cpu(tensor)) return reduce_scatter_async(tensor, op, group).wait();
+  if (!members.direct() || !detail::is_plain_on_cpu(tensor)) return reduce_scatter_async(tensor, op, group).wait();
   detail::require_shares(tensor, members.size(), "reduce_scatter");
-  detail::require_meaning(op.op(), tensor.scalar_type(), "reduce_scatter");
+  detail::require_defined(op.op(), tensor.scalar_type(), "reduce_scatter");
   at::DimVector shape(tensor.sizes());
   shape.front() /= members.size();
   return reduce_scatter_into(at::detail::empty_cpu(shape, tensor.scalar_type()), tensor, op, group);

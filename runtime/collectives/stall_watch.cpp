@@ -14,31 +14,31 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto tick = 2s;
-constexpr const char* post_key = "idist/stalled";
-constexpr const char* verdict_key = "idist/disagreement";
+constexpr const char* last_call_key = "idist/stalled";
+constexpr const char* disagreement_key = "idist/disagreement";
 
-struct Post {
-  CallRecord stamp;
+struct LastCall {
+  CallRecord record;
   int job_rank;
 };
 
-// Returns what the members disagree on, if that has come to light.
-std::optional<std::string> exchange_posts(const Communicator& group, c10d::Store& store, const Post& own) {
-  if (auto verdict = read_key(store, verdict_key)) return verdict;
-  if (const auto text = read_key(store, post_key); text && text->size() == sizeof(Post)) {
-    Post other{};
+// Returns what the members disagree on, if any of them has found that.
+std::optional<std::string> compare_last_calls(const Communicator& group, c10d::Store& store, const LastCall& own) {
+  if (auto details = read_key(store, disagreement_key)) return details;
+  if (const auto text = read_key(store, last_call_key); text && text->size() == sizeof(LastCall)) {
+    LastCall other{};
     std::memcpy(&other, text->data(), sizeof other);
-    if (const auto call = group.call_numbered(other.stamp.number); call && *call != other.stamp.call) {
-      std::string verdict =
-          "on call #" + std::to_string(other.stamp.number) + ":" +
-          describe_calls(std::array{other.stamp.call, *call}, std::array{other.job_rank, own.job_rank});
-      write_key(store, verdict_key, verdict);
-      // A caller that is waiting for a GPU, or inside DDP, cannot be woken to hear of it.
-      notify("the members of " + group.name() + " disagree " + verdict);
-      return verdict;
+    if (const auto call = group.call_numbered(other.record.number); call && *call != other.record.call) {
+      std::string details =
+          "on call #" + std::to_string(other.record.number) + ":" +
+          describe_calls(std::array{other.record.call, *call}, std::array{other.job_rank, own.job_rank});
+      write_key(store, disagreement_key, details);
+      // A caller that is waiting for a device, or inside DDP, cannot be woken to be told.
+      notify("the members of " + group.name() + " disagree " + details);
+      return details;
     }
   }
-  write_key(store, post_key, {reinterpret_cast<const char*>(&own), sizeof own});
+  write_key(store, last_call_key, {reinterpret_cast<const char*>(&own), sizeof own});
   return std::nullopt;
 }
 
@@ -48,14 +48,14 @@ struct Watched {
   std::uint64_t last_number = 0;
   unsigned quiet_ticks = 0;
 
-  void look() {
+  void check() {
     const std::optional<CallRecord> last = group->last_unsettled_call();
     if (!last || group->failure()) return;
     quiet_ticks = std::exchange(last_number, last->number) == last->number ? quiet_ticks + 1 : 0;
     // Ever more rarely, since most long silences are just computation.
     if (quiet_ticks == 0 || (quiet_ticks > 4 && !std::has_single_bit(quiet_ticks) && quiet_ticks % 64 != 0)) return;
-    if (const auto verdict = exchange_posts(*group, *store, {*last, group->ranks()[group->rank()]})) {
-      group->interrupt(*verdict);
+    if (const auto details = compare_last_calls(*group, *store, {*last, group->ranks()[group->rank()]})) {
+      group->interrupt(*details);
     }
   }
 };
@@ -75,7 +75,7 @@ struct StallWatch::Shared {
       groups.insert(groups.end(), arrivals.begin(), arrivals.end());
       arrivals.clear();
       lock.unlock();
-      for (Watched& watched : groups) watched.look();
+      for (Watched& watched : groups) watched.check();
       lock.lock();
     }
     arrivals.clear();
@@ -83,7 +83,7 @@ struct StallWatch::Shared {
 };
 
 void StallWatch::watch(const std::shared_ptr<Communicator>& group) {
-  if (!group->channels().store || group->size() == 1 || group->engine()) return;
+  if (!group->channels().store || group->size() == 1 || group->direct()) return;
   if (!shared_) {
     shared_ = std::make_shared<Shared>();
     // If the store fails, the task ends with that. The ranks' own calls report whatever it means for the job.

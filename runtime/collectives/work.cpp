@@ -1,3 +1,4 @@
+// Work, and the state that its copies share.
 #include <algorithm>
 #include <idist/error.hpp>
 #include <idist/work.hpp>
@@ -7,15 +8,15 @@
 namespace idist {
 namespace detail {
 
-Operation::Operation(std::shared_ptr<Communicator> owner, CallRecord stamp, std::vector<Transfer> transfers,
+WorkState::WorkState(std::shared_ptr<Communicator> owner, CallRecord record, std::vector<Transfer> transfers,
                      std::function<at::Tensor()> finish)
-    : owner_(std::move(owner)), stamp_(stamp), transfers_(std::move(transfers)), finish_(std::move(finish)) {}
+    : owner_(std::move(owner)), record_(record), transfers_(std::move(transfers)), finish_(std::move(finish)) {}
 
-void Operation::complete() {
+void WorkState::complete() {
   try {
     for (const Transfer& transfer : transfers_) {
-      const int sender = owner_->wait(stamp_, transfer);
-      if (stamp_.call.verb == Verb::Recv) source_ = owner_->ranks().at(sender);
+      const int sender = owner_->wait(record_, transfer);
+      if (record_.call.verb == Verb::Recv) source_ = owner_->ranks().at(sender);
     }
     result_ = finish_();
   } catch (...) {
@@ -26,32 +27,32 @@ void Operation::complete() {
   owner_.reset();
 }
 
-at::Tensor Operation::wait() {
+at::Tensor WorkState::wait() {
   const std::lock_guard lock(mutex_);
   if (owner_) complete();
   if (error_) std::rethrow_exception(error_);
   return result_;
 }
 
-bool Operation::is_completed() {
+bool WorkState::is_completed() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock) return false;
   if (owner_ && std::ranges::all_of(transfers_, [](const Transfer& one) { return one.is_completed(); })) complete();
   return !owner_;
 }
 
-bool Operation::can_be_forgotten(bool is_dropped) {
+bool WorkState::can_be_forgotten(bool is_dropped) {
   if (is_dropped) return is_completed();
   const std::unique_lock lock(mutex_, std::try_to_lock);
   return lock && !owner_;
 }
 
-int Operation::source() {
+int WorkState::source() {
   wait();
   return source_;
 }
 
-Work Access::work(std::shared_ptr<Operation> operation) {
+Work Access::work(std::shared_ptr<WorkState> operation) {
   Work work;
   work.operation_ = std::move(operation);
   return work;

@@ -17,8 +17,7 @@ using BackendPointer = c10::intrusive_ptr<c10d::Backend>;
 BackendPointer connect_backend(const BackendPointer& gloo, const std::vector<int>& ranks,
                                const shm::ConnectGloo& connect_leaders, std::chrono::milliseconds timeout) {
   const pybind11::gil_scoped_release while_waiting;
-  const shm::Connection made = shm::connect(idist::detail::to_shared(gloo), ranks, connect_leaders, timeout);
-  return BackendPointer::reclaim_copy(made.backend.get());
+  return shm::connect(idist::detail::to_shared(gloo), ranks, connect_leaders, timeout).first;
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ namespace idist {
 namespace detail {
 namespace {
 
-progress::Page* shown_page = nullptr;
+progress::Page* shared_page = nullptr;
 bool is_forked_child = false;
 
 pid_t parent_of(pid_t pid) {
@@ -34,10 +34,10 @@ pid_t parent_of(pid_t pid) {
   return parent;
 }
 
-bool hand_over(int memory, pid_t agent) {
-  const Descriptor line = unix_socket::connect(progress::agent_address(agent));
-  return unix_socket::own_peer(line.get()) == agent &&
-         unix_socket::send(line.get(), {&progress::page_greeting, 1}, {memory});
+bool send_page(int memory, pid_t agent) {
+  const Descriptor connection = unix_socket::connect(progress::agent_address(agent));
+  return unix_socket::own_peer(connection.get()) == agent &&
+         unix_socket::send(connection.get(), {&progress::page_greeting, 1}, {memory});
 }
 
 // sleep(), pause() and poll() return early after any handler, SA_RESTART or not. So this steps back to the call, as
@@ -55,10 +55,10 @@ void resume_system_call([[maybe_unused]] const progress::StackRequest& request, 
 #endif
 }
 
-void tell_stack(int /*signal*/, siginfo_t* /*info*/, void* context) {
+void record_stack(int /*signal*/, siginfo_t* /*info*/, void* context) {
   constexpr int own_frames = 2;  // this one, and the kernel's
   const int earlier_error = errno;
-  progress::StackRequest& request = shown_page->stack;
+  progress::StackRequest& request = shared_page->stack;
   const std::uint32_t asked = request.asked.load(std::memory_order_acquire);
   std::array<void*, progress::frame_limit + own_frames> frames{};
   const int depth = ::backtrace(frames.data(), frames.size());
@@ -77,7 +77,7 @@ void serve_stacks() {
   // Its first call loads the unwinder, which a handler must not.
   std::array<void*, 1> frame{};
   ::backtrace(frame.data(), frame.size());
-  action.sa_sigaction = tell_stack;
+  action.sa_sigaction = record_stack;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
   ::sigaction(progress::stack_signal(), &action, nullptr);
 }
@@ -92,8 +92,8 @@ bool link_to_agent() {
   void* mapping = ::mmap(nullptr, sizeof(progress::Page), PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
   if (mapping == MAP_FAILED) return false;
   for (pid_t ancestor = ::getppid(); ancestor > 0; ancestor = parent_of(ancestor)) {
-    if (!hand_over(memory.get(), ancestor)) continue;
-    shown_page = static_cast<progress::Page*>(mapping);
+    if (!send_page(memory.get(), ancestor)) continue;
+    shared_page = static_cast<progress::Page*>(mapping);
     ::pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
     serve_stacks();
     return true;
@@ -106,13 +106,13 @@ const bool is_linked = link_to_agent();
 
 }  // namespace
 
-progress::Page* progress_page() { return is_linked && !is_forked_child ? shown_page : nullptr; }
+progress::Page* progress_page() { return is_linked && !is_forked_child ? shared_page : nullptr; }
 
 }  // namespace detail
 
 // A forked child's work is its parent's progress too.
 void heartbeat() {
-  if (detail::shown_page) detail::shown_page->heartbeats.fetch_add(1, std::memory_order_relaxed);
+  if (detail::shared_page) detail::shared_page->heartbeats.fetch_add(1, std::memory_order_relaxed);
 }
 
 }  // namespace idist

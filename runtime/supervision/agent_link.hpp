@@ -1,5 +1,5 @@
-// This process's line to the idistrun that started it. It is made as the library loads, so that a rank can be found
-// even if it never calls initialize(), and it needs no thread and keeps no descriptor.
+// This process's connection to the idistrun that started it. It is made as the library loads, so that a rank can be
+// found even if it never calls initialize(), and it needs no thread and keeps no descriptor.
 #pragma once
 
 #include "runtime/base/progress_page.hpp"

@@ -18,13 +18,13 @@ namespace {
 
 constexpr std::size_t max_text_bytes = 65536;
 
-struct Account {
+struct ExceptionText {
   std::string message;
   std::string with_stack;
   bool is_communication = false;
 };
 
-Account account_of(const std::exception_ptr& error) {
+ExceptionText text_of(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const std::exception& thrown) {
@@ -44,12 +44,12 @@ Account account_of(const std::exception_ptr& error) {
 
 }  // namespace
 
-std::string describe_exception(const std::exception_ptr& error) { return account_of(error).message; }
+std::string describe_exception(const std::exception_ptr& error) { return text_of(error).message; }
 
 void record_failure(const std::exception_ptr& error) noexcept {
   const char* path = std::getenv(variables::error_file);
   if (!path || !*path) return;
-  const Account account = account_of(error);
+  const ExceptionText account = text_of(error);
   nlohmann::json record;
   record["message"]["message"] = account.message.substr(0, max_text_bytes);
   record["message"]["extraInfo"]["py_callstack"] = account.with_stack.substr(0, max_text_bytes);

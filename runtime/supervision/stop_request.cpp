@@ -18,7 +18,7 @@ namespace detail {
 namespace {
 
 // Signal numbers, or 0. The handler, on any thread, writes the first; stop_requested() reads it and writes the second.
-std::atomic<int> stop_signal_heard;
+std::atomic<int> stop_signal_received;
 std::atomic<int> stop_signal_agreed;
 static_assert(std::atomic<int>::is_always_lock_free);
 
@@ -29,8 +29,8 @@ struct sigaction earlier_usr1;
 
 struct sigaction& earlier_action(int signal) { return signal == SIGTERM ? earlier_term : earlier_usr1; }
 
-void hear_stop_signal(int signal, siginfo_t* info, void* machine) {
-  stop_signal_heard = signal;
+void on_stop_signal(int signal, siginfo_t* info, void* machine) {
+  stop_signal_received = signal;
   const struct sigaction& earlier = earlier_action(signal);
   if (earlier.sa_handler != SIG_DFL) {
     (earlier.sa_flags & SA_SIGINFO) != 0 ? earlier.sa_sigaction(signal, info, machine) : earlier.sa_handler(signal);
@@ -49,7 +49,7 @@ void listen_for(int signal) {
   // The program's own handler may count on interrupting its system calls.
   const int kept = earlier.sa_handler == SIG_DFL ? SA_RESTART : earlier.sa_flags & (SA_RESTART | SA_ONSTACK);
   action.sa_flags = SA_SIGINFO | kept;
-  action.sa_sigaction = hear_stop_signal;
+  action.sa_sigaction = on_stop_signal;
   ::sigaction(signal, &action, nullptr);
 }
 
@@ -79,7 +79,7 @@ bool stop_requested() {
   std::call_once(listening, detail::listen_for_stop);
   // Also a rank that knows the answer takes part, since it may have learned it before it joined these others.
   const int known = detail::stop_signal_agreed;
-  detail::stop_signal_agreed = all_reduce(known != 0 ? known : detail::stop_signal_heard.load(), Op::Max);
+  detail::stop_signal_agreed = all_reduce(known != 0 ? known : detail::stop_signal_received.load(), Op::Max);
   return detail::stop_signal_agreed != 0;
 }
 

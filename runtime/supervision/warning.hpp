@@ -4,6 +4,7 @@
 
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace idist::detail {
 
 // Prints "idist: TEXT".
@@ -12,3 +13,4 @@ void notify(const std::string& text);
 inline void warn(const std::string& text) { notify("warning: " + text); }
 
 }  // namespace idist::detail
+#pragma GCC visibility pop

@@ -1,7 +1,7 @@
 add_library(idist_training SHARED)
 idist_sources(idist_training .)
 add_library(idist::training ALIAS idist_training)
-idist_target(idist_training)
+idist_shared_library(idist_training)
 set_target_properties(idist_training PROPERTIES EXPORT_NAME training)
 target_link_libraries(idist_training PUBLIC idist::runtime spdlog::spdlog PRIVATE ZLIB::ZLIB)
 idist_use_spdlogs_fmt(idist_training PUBLIC)

@@ -63,17 +63,6 @@ function(idist_install_library)
                 ${here}/SpdlogsFmt.cmake DESTINATION ${destination} COMPONENT library)
 endfunction()
 
-# The package idistrun compiles some of these against the user's torch.
-function(_idist_install_python_sources)
-  set(patterns backends/*.?pp backends/*.h base/*.hpp collectives/op.cpp include/*.hpp python/*.?pp)
-  list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/runtime/)
-  file(GLOB_RECURSE sources RELATIVE ${PROJECT_SOURCE_DIR} CONFIGURE_DEPENDS ${patterns})
-  foreach(source IN LISTS sources)
-    cmake_path(GET source PARENT_PATH folder)
-    install(FILES ${PROJECT_SOURCE_DIR}/${source} DESTINATION idistrun/sources/${folder} COMPONENT launcher)
-  endforeach()
-endfunction()
-
 # idistrun, with the man page and the completions that it prints itself.
 function(idist_install_launcher)
   if(NOT IDIST_INSTALL)
@@ -87,7 +76,9 @@ function(idist_install_launcher)
     set(bin ${SKBUILD_SCRIPTS_DIR})
     set(share ${SKBUILD_DATA_DIR}/share)
     set(man ${share}/man)
-    _idist_install_python_sources()
+    # idistrun/_native.py picks from these what it compiles against the user's torch.
+    install(DIRECTORY ${PROJECT_SOURCE_DIR}/runtime DESTINATION idistrun/sources COMPONENT launcher
+            FILES_MATCHING PATTERN *.?pp REGEX "/runtime/(bootstrap|collectives|supervision|training|python/idistrun)$" EXCLUDE)
     # launcher/plan/program.cpp looks for this.
     file(WRITE ${made}/from-wheel "While this file exists, bin/idistrun runs scripts with the Python beside it.\n")
     install(FILES ${made}/from-wheel DESTINATION ${share}/idistrun COMPONENT launcher)

@@ -21,6 +21,22 @@ function(idist_target name)
                                          $<$<BOOL:${IDIST_WERROR}>:-Werror>)
 endfunction()
 
+# A shared library of ours. It exports only what its headers put under `#pragma GCC visibility push(default)`.
+function(idist_shared_library name)
+  idist_target(${name})
+  set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  # A definition is exported only if it follows its declaration.
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wmissing-declarations>)
+  get_target_property(type ${name} TYPE)
+  if(type STREQUAL SHARED_LIBRARY)
+    set_target_properties(${name} PROPERTIES VERSION ${PROJECT_VERSION}
+                                             SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  endif()
+  if(NOT IDIST_SANITIZE) # whose runtime only programs link
+    target_link_options(${name} PRIVATE LINKER:--no-undefined)
+  endif()
+endfunction()
+
 # Adds every source under the folders. A unity build compiles each folder as one unit.
 function(idist_sources name)
   list(TRANSFORM ARGN APPEND /*.cpp)

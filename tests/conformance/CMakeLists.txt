@@ -2,7 +2,8 @@ if(NOT IDIST_BUILD_RUNTIME)
   return()
 endif()
 
-add_library(conformance_support STATIC process_group.cpp suite.cpp)
+add_library(conformance_support STATIC process_group.cpp suite.cpp
+            $<FILTER:$<TARGET_OBJECTS:idist_runtime>,INCLUDE,/gloo/>)
 idist_target(conformance_support)
 target_link_libraries(conformance_support PUBLIC idist::runtime)
 
@@ -17,12 +18,16 @@ if(TARGET idist_mpi)
   target_link_libraries(plain_mpi PRIVATE MPI::MPI_CXX)
 endif()
 
+# These call what the library does not export, so they link its objects.
 idist_unit_test(library_test shared_memory_test.cpp placement_test.cpp)
-target_link_libraries(library_test PRIVATE idist::runtime)
-
 idist_test_program(kernels_check kernels_check.cpp)
-target_link_libraries(kernels_check PRIVATE idist::runtime)
 add_test(NAME kernels_check COMMAND kernels_check)
+get_target_property(libraries idist_runtime LINK_LIBRARIES)
+foreach(target library_test kernels_check)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
+  target_link_libraries(${target} PRIVATE $<TARGET_OBJECTS:idist_runtime> ${libraries})
+  add_dependencies(${target} idist_runtime)
+endforeach()
 
 # These spend their time in the library, and would only take longer to compile.
 foreach(target conformance_support conformance scenario library_test kernels_check)

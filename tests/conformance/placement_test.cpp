@@ -19,7 +19,7 @@ Variables of(const Environment& environment) {
 
 Placement place(const Environment& environment) { return read_placement(of(environment), {}, {}); }
 
-BootstrapMethod point(const Environment& environment, const std::string& init_method = "env://") {
+BootstrapMethod method(const Environment& environment, const std::string& init_method = "env://") {
   return choose_bootstrap_method(init_method, place(environment), of(environment));
 }
 
@@ -47,17 +47,17 @@ TEST_CASE("a half-set or absurd environment is refused with the variable's name"
       {second_of_two({{"MASTER_ADDR", "a"}, {"MASTER_PORT", "65536"}}), "MASTER_PORT is '65536'"},
       {{{"SLURM_PROCID", "1"}, {"SLURM_STEP_NUM_TASKS", "4"}}, "rank 1 of 4 but MASTER_ADDR"},
   };
-  for (const auto& [environment, message] : cases) CHECK_THROWS_WITH(point(environment), ContainsSubstring(message));
+  for (const auto& [environment, message] : cases) CHECK_THROWS_WITH(method(environment), ContainsSubstring(message));
 }
 
 TEST_CASE("a process is alone with no launcher, also in a batch script") {
-  CHECK(std::holds_alternative<via::Alone>(point({})));
-  CHECK(std::holds_alternative<via::Alone>(point({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "4"}})));
+  CHECK(std::holds_alternative<via::Alone>(method({})));
+  CHECK(std::holds_alternative<via::Alone>(method({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "4"}})));
   const Environment submitted_from_a_step{
       {"ENVIRONMENT", "BATCH"}, {"SLURM_JOB_ID", "2"}, {"SLURM_STEP_ID", "0"}, {"SLURM_STEP_NUM_TASKS", "4"},
       {"SLURM_PROCID", "0"},    {"PMI_JOBID", "1.0"},  {"PMI_RANK", "0"},      {"PMI_SIZE", "4"}};
-  CHECK(std::holds_alternative<via::Alone>(point(submitted_from_a_step)));
-  CHECK_THROWS_WITH(point({}, "tcp://a:1"), ContainsSubstring("does not say which rank"));
+  CHECK(std::holds_alternative<via::Alone>(method(submitted_from_a_step)));
+  CHECK_THROWS_WITH(method({}, "tcp://a:1"), ContainsSubstring("does not say which rank"));
 }
 
 TEST_CASE("the innermost launcher wins, and the caller's numbers win over it") {
@@ -72,8 +72,8 @@ TEST_CASE("the innermost launcher wins, and the caller's numbers win over it") {
 TEST_CASE("the launcher serves only the port that it named") {
   const Environment launched =
       second_of_two({{"MASTER_ADDR", "a"}, {"MASTER_PORT", "7"}, {"TORCHELASTIC_USE_AGENT_STORE", "True"}});
-  CHECK(std::get<via::AtAddress>(point(launched)).launcher_serves);
-  const auto other = std::get<via::AtAddress>(point(launched, "tcp://[fd00::1]:8"));
+  CHECK(std::get<via::AtAddress>(method(launched)).launcher_serves);
+  const auto other = std::get<via::AtAddress>(method(launched, "tcp://[fd00::1]:8"));
   CHECK((!other.launcher_serves && other.endpoint.host == "fd00::1" && other.endpoint.text() == "[fd00::1]:8"));
 }
 

@@ -158,6 +158,55 @@ TEST_CASE("an unexpected unused parameter is named", "[ddp]") {
   CHECK_THROWS_WITH(model(share(1)), ContainsSubstring("no gradient to 'branch.weight', 'branch.bias', so"));
 }
 
+TEST_CASE("a parameter that only the loss uses is named, where its gradient would go unaveraged", "[ddp]") {
+  auto model = idist::auto_model(Net(0), {.ddp = {.find_unused_parameters = true}});
+  const Tensor loss = loss_of(model(share(0), false)) + model->branch->bias.sum();
+  CHECK_THROWS_WITH(loss.backward(), ContainsSubstring("'branch.bias' got a gradient after its bucket was filled"));
+}
+
+TEST_CASE("a gradient from a backward pass within the backward pass is averaged too", "[ddp]") {
+  // As under activation checkpointing, the head is in no graph until the outer pass has begun.
+  struct Recomputing : Net {
+    using Net::Net;
+    Tensor forward(const Tensor& input) {
+      const Tensor hidden = branch(body(input).tanh());
+      hidden.register_hook([this, kept = hidden.detach().requires_grad_()](const Tensor&) {
+        const torch::AutoGradMode with_gradients(true);
+        loss_of(head(kept)).backward();
+        return kept.grad();
+      });
+      return hidden;
+    }
+  };
+  Net alone(0);
+  loss_of(alone.forward(batch(0))).backward();
+  auto model = idist::auto_model(Recomputing(0));
+  model(share(0)).sum().backward();
+  CHECK(distance(gradients(*model), gradients(alone)) < rounding);
+}
+
+TEST_CASE("gradients keep their parameters' strides, and are left alone once the wrapper is gone", "[ddp]") {
+  const auto convolution = [] {
+    torch::manual_seed(0);
+    nn::Conv2d layer(2, 3, 2);
+    layer->weight.set_data(layer->weight.contiguous(at::MemoryFormat::ChannelsLast));
+    return layer;
+  };
+  const auto images = [](const Tensor& rows) { return rows.repeat({1, 4}).view({-1, 2, 2, 5}); };
+  nn::Conv2d alone = convolution(), layer = convolution();
+  loss_of(alone(images(batch(0)))).backward();
+  Tensor late;
+  {
+    const idist::DistributedDataParallel model(layer, {.gradient_as_bucket_view = true});
+    loss_of(model(images(share(0)))).backward();
+    late = loss_of(model(images(share(1))));
+  }
+  CHECK(distance(gradients(*layer), gradients(*alone)) < rounding);
+  CHECK(layer->weight.grad().strides() == layer->weight.strides());
+  late.backward();
+  CHECK(same_on_all_ranks(gradients(*layer)) == (get_rank() == 0));
+}
+
 TEST_CASE("ranks that built different models get an error that names the parameter", "[ddp][horovod]") {
   const bool odd = get_rank() == 2;
   CHECK_THROWS_WITH(

@@ -195,6 +195,39 @@ TEST_CASE("a checkpoint that does not fit names what differs, and changes nothin
   CHECK_THROWS_WITH(load("model", saved, "version2.pt"), ContainsSubstring("format version 2"));
 }
 
+TEST_CASE("a load that fails halfway leaves every tracked object as it was", "[state]") {
+  Run later({.directory = "halfway"});
+  for (int step = 0; step < 4; ++step) later.step();
+  std::string text = "no number";
+  torch::Tensor sparse = torch::eye(2).to_sparse(), dense = torch::eye(2);
+  torch::optim::Adam of_two({torch::ones({1}), torch::ones({1})});
+  later.checkpoint.track("x_text", text).track("x_tensor", sparse).track("x_optimizer", of_two).save(4);
+
+  int number = 5;
+  const torch::Tensor weight = torch::ones({1}, torch::requires_grad());
+  torch::optim::Adam of_one({weight});
+  weight.sum().backward();
+  of_one.step();
+  const auto check_with = [&](const std::string& name, auto& misfit) {
+    Run untouched({}), failed({.directory = "halfway"});
+    const auto step_both = [&] {
+      for (Run* run : {&untouched, &failed}) {
+        idist::manual_seed(get_rank());
+        run->step();
+      }
+    };
+    step_both();
+    CHECK_THROWS_WITH(failed.checkpoint.track(name, misfit).resume(), ContainsSubstring("'" + name + "'"));
+    for (int step = 0; step < 3; ++step) step_both();
+    check_same(failed, untouched);
+  };
+  check_with("x_optimizer", of_one);
+  CHECK(of_one.state().size() == 1);
+  check_with("x_text", number);
+  CHECK(number == 5);
+  check_with("x_tensor", dense);
+}
+
 // Run by the tests that kill it, or let it fill a disk. Each file is 1 MB larger than the last, up to 4 MB.
 TEST_CASE("saving goes on for ever", "[writer]") {
   torch::Tensor data;

@@ -7,7 +7,8 @@
 
 #include <idist/error.hpp>
 
-#include "runtime/backends/c10d_terms.hpp"
+#include "runtime/backends/c10d_calls.hpp"
+#include "runtime/backends/cpu/engine.hpp"
 #include "runtime/backends/cpu/shm/allocator.hpp"
 #include "runtime/backends/gloo/gloo.hpp"
 #include "runtime/backends/plain.hpp"
@@ -69,32 +70,52 @@ c10::intrusive_ptr<c10d::Backend::Options> options_if_any(auto& backend) {
 
 // LLVM's OpenMP, which conda's LibTorch uses, keeps a file in /dev/shm that a killed process would leave behind. It
 // serves only to find a second copy of OpenMP as that starts, and by now LibTorch's libraries are loaded.
-void remove_mark_of_openmp() {
+void remove_openmp_file() {
   at::get_num_threads();  // Starts OpenMP, if nothing has yet.
   ::unlink(c10::str("/dev/shm/__KMP_REGISTERED_LIB_", ::getpid(), "_", ::getuid()).c_str());
 }
 
-class ShmBackend final : public c10d::Backend {
- public:
-  ShmBackend(std::shared_ptr<Backend> gloo, std::vector<int> ranks, std::shared_ptr<Engine> engine)
-      : Backend(gloo->getRank(), gloo->getSize()),
-        gloo_(std::move(gloo)),
-        ranks_(std::move(ranks)),
-        engine_(std::move(engine)) {}
-  ~ShmBackend() override { engine_->close(); }
+// What the backend shares with the short-lived copies that start_as() makes of it.
+struct GroupState {
+  GroupState(std::shared_ptr<Engine> its_engine, std::shared_ptr<c10d::Backend> its_gloo, std::vector<int> its_ranks)
+      : engine(std::move(its_engine)), gloo(std::move(its_gloo)), ranks(std::move(its_ranks)) {}
+  ~GroupState() { engine->close(); }
 
-  const std::string getBackendName() const override { return "shm"; }
-  std::uint64_t getSequenceNumberForGroup() override { return started_; }
-  void abort() override { engine_->abort(); }
+  std::shared_ptr<Engine> engine;
+  std::shared_ptr<c10d::Backend> gloo;
+  std::vector<int> ranks;
+  std::atomic<std::uint64_t> started = 0;
+};
+
+class ShmBackend final : public c10d::Backend, public DirectPath {
+ public:
+  // With a `call`, the members compare that, and not what the arguments of a method say.
+  explicit ShmBackend(std::shared_ptr<GroupState> group, const Call* call = nullptr)
+      : Backend(group->gloo->getRank(), group->gloo->getSize()), group_(std::move(group)), call_(call) {}
+
+  bool reduces(c10::ScalarType dtype, Op op) const override { return engine_.reduces(dtype, op); }
+  void run(WaitObserver& observer, Steps steps) override { engine_.run(&observer, steps); }
+  WorkPointer post(std::function<void(HostCollectives&)> steps) override {
+    return start(OpType::UNKNOWN, {}, {}, c10d::BarrierOptions(),
+                 [steps = std::move(steps)](HierarchicalCollectives& hierarchy, const Call&) { steps(hierarchy); });
+  }
+  WorkPointer start_as(const Call& call, Start start) override {
+    ShmBackend named(group_, &call);
+    return start(named);
+  }
+
+  const std::string getBackendName() const override { return capabilities.name; }
+  std::uint64_t getSequenceNumberForGroup() override { return group_->started; }
+  void abort() override { engine_.abort(); }
 #ifdef __clang__
 #pragma clang diagnostic push
 #pragma clang diagnostic ignored "-Winconsistent-missing-override"
 #endif
   // NOLINTBEGIN(modernize-use-override): older versions of LibTorch lack these
-  c10::intrusive_ptr<Options> getBackendOptions() { return options_if_any(*gloo_); }
+  c10::intrusive_ptr<Options> getBackendOptions() { return options_if_any(gloo_); }
   void setTimeout(std::chrono::milliseconds timeout) {
-    engine_->set_timeout(timeout);
-    set_timeout_if_possible(*gloo_, timeout);
+    engine_.set_timeout(timeout);
+    set_timeout_if_possible(gloo_, timeout);
   }
   // NOLINTEND(modernize-use-override)
 #ifdef __clang__
@@ -108,21 +129,21 @@ class ShmBackend final : public c10d::Backend {
   WorkPointer allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     const Call call = reducing(call_on(Verb::AllReduce, tensors), options);
     const std::optional<Form> form = form_for(tensors, options.reduceOp);
-    if (!form) return hand_over(OpType::ALLREDUCE, call, tensors, &Backend::allreduce, options, tensors);
+    if (!form) return delegate(OpType::ALLREDUCE, call, tensors, &Backend::allreduce, options, tensors);
     return start(OpType::ALLREDUCE, call, tensors, options, reduction(tensors.front(), *form, true));
   }
 
   WorkPointer reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
     const Call call = rooted(reducing(call_on(Verb::Reduce, tensors), options), options);
     const std::optional<Form> form = form_for(tensors, options.reduceOp);
-    if (!form) return hand_over(OpType::REDUCE, call, tensors, &Backend::reduce, options, tensors);
+    if (!form) return delegate(OpType::REDUCE, call, tensors, &Backend::reduce, options, tensors);
     return start(OpType::REDUCE, call, tensors, options, reduction(tensors.front(), *form, options.rootRank == rank_));
   }
 
   WorkPointer broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     const Call call = rooted(call_on(Verb::Broadcast, tensors), options);
     if (tensors.size() != 1 || !are_dense(tensors)) {
-      return hand_over(OpType::BROADCAST, call, tensors, &Backend::broadcast, options, tensors);
+      return delegate(OpType::BROADCAST, call, tensors, &Backend::broadcast, options, tensors);
     }
     const auto steps = [tensor = tensors.front(), root = static_cast<int>(options.rootRank), rank = rank_](
                            HierarchicalCollectives& hierarchy, const Call& named) {
@@ -137,7 +158,7 @@ class ShmBackend final : public c10d::Backend {
                         const c10d::AllgatherOptions& options) override {
     const Call call = call_on(Verb::AllGather, outputs.at(0));
     if (outputs.size() != 1 || !are_shares(inputs, outputs.front())) {
-      return hand_over(OpType::ALLGATHER, call, outputs.front(), &Backend::allgather, options, outputs, inputs);
+      return delegate(OpType::ALLGATHER, call, outputs.front(), &Backend::allgather, options, outputs, inputs);
     }
     const auto steps = [parts = outputs.front(), input = inputs.front()](HierarchicalCollectives& hierarchy,
                                                                          const Call& named) {
@@ -173,7 +194,7 @@ class ShmBackend final : public c10d::Backend {
                              const c10d::ReduceScatterOptions& options) override {
     if (inputs.size() != 1 || !are_shares(outputs, inputs.front())) {
       const Call call = reducing(call_on(Verb::ReduceScatter, inputs.at(0)), options);
-      return hand_over(OpType::REDUCE_SCATTER, call, outputs, &Backend::reduce_scatter, options, outputs, inputs);
+      return delegate(OpType::REDUCE_SCATTER, call, outputs, &Backend::reduce_scatter, options, outputs, inputs);
     }
     Tensors rows;
     for (const at::Tensor& input : inputs.front()) rows.push_back(input.detach().reshape({-1}));
@@ -196,8 +217,8 @@ class ShmBackend final : public c10d::Backend {
     for (const at::Tensor& input : inputs) {
       const std::optional<Form> form = form_for({input}, options.reduceOp);
       if (!form) {
-        return hand_over(OpType::_REDUCE_SCATTER_BASE, call, outputs, &Backend::reduce_scatter_tensor_coalesced,
-                         options, outputs, inputs);
+        return delegate(OpType::_REDUCE_SCATTER_BASE, call, outputs, &Backend::reduce_scatter_tensor_coalesced, options,
+                        outputs, inputs);
       }
       forms.push_back(*form);
     }
@@ -220,48 +241,47 @@ class ShmBackend final : public c10d::Backend {
 
   WorkPointer allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
     const Call call = reducing(call_on(Verb::AllReduce, tensors), options);
-    return hand_over(OpType::ALLREDUCE_COALESCED, call, tensors, &Backend::allreduce_coalesced, options, tensors);
+    return delegate(OpType::ALLREDUCE_COALESCED, call, tensors, &Backend::allreduce_coalesced, options, tensors);
   }
   WorkPointer allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     return allreduce(tensors, options);
   }
   WorkPointer allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
                                   const c10d::AllgatherOptions& options) override {
-    return hand_over(OpType::ALLGATHER_COALESCED, call_on(Verb::AllGather, inputs), {}, &Backend::allgather_coalesced,
-                     options, outputs, inputs);
+    return delegate(OpType::ALLGATHER_COALESCED, call_on(Verb::AllGather, inputs), {}, &Backend::allgather_coalesced,
+                    options, outputs, inputs);
   }
   WorkPointer gather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
     const Tensors results = outputs.empty() ? Tensors() : outputs.front();
-    return hand_over(OpType::GATHER, rooted(call_on(Verb::Gather, inputs), options), results, &Backend::gather, options,
-                     outputs, inputs);
+    return delegate(OpType::GATHER, rooted(call_on(Verb::Gather, inputs), options), results, &Backend::gather, options,
+                    outputs, inputs);
   }
   WorkPointer scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& options) override {
-    return hand_over(OpType::SCATTER, rooted(call_on(Verb::Scatter, outputs), options), outputs, &Backend::scatter,
-                     options, outputs, inputs);
+    return delegate(OpType::SCATTER, rooted(call_on(Verb::Scatter, outputs), options), outputs, &Backend::scatter,
+                    options, outputs, inputs);
   }
   WorkPointer alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<std::int64_t>& output_counts,
                             std::vector<std::int64_t>& input_counts, const c10d::AllToAllOptions& options) override {
     const Call call = call_on(Verb::AllToAll, {input});
-    return hand_over(OpType::ALLTOALL_BASE, uneven(call), {output}, &Backend::alltoall_base, options, output, input,
-                     output_counts, input_counts);
+    return delegate(OpType::ALLTOALL_BASE, uneven(call), {output}, &Backend::alltoall_base, options, output, input,
+                    output_counts, input_counts);
   }
   WorkPointer alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override {
-    return hand_over(OpType::ALLTOALL, uneven(call_on(Verb::AllToAll, inputs)), outputs, &Backend::alltoall, options,
-                     outputs, inputs);
+    return delegate(OpType::ALLTOALL, uneven(call_on(Verb::AllToAll, inputs)), outputs, &Backend::alltoall, options,
+                    outputs, inputs);
   }
 
   // Gloo numbers its collectives, so this one too must wait its turn.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool waits_for_all) override {
-    engine_->run(nullptr, [&](HierarchicalCollectives& hierarchy) {
-      hierarchy.gloo().monitoredBarrier(options, waits_for_all);
-    });
+    engine_.run(nullptr,
+                [&](HierarchicalCollectives& hierarchy) { hierarchy.gloo().monitoredBarrier(options, waits_for_all); });
   }
-  WorkPointer send(Tensors& tensors, int peer, int tag) override { return gloo_->send(tensors, peer, tag); }
-  WorkPointer recv(Tensors& tensors, int peer, int tag) override { return gloo_->recv(tensors, peer, tag); }
-  WorkPointer recvAnysource(Tensors& tensors, int tag) override { return gloo_->recvAnysource(tensors, tag); }
+  WorkPointer send(Tensors& tensors, int peer, int tag) override { return gloo_.send(tensors, peer, tag); }
+  WorkPointer recv(Tensors& tensors, int peer, int tag) override { return gloo_.recv(tensors, peer, tag); }
+  WorkPointer recvAnysource(Tensors& tensors, int tag) override { return gloo_.recvAnysource(tensors, tag); }
 
  private:
-  using Steps = std::function<void(HierarchicalCollectives&, const Call&)>;
+  using NamedSteps = std::function<void(HierarchicalCollectives&, const Call&)>;
 
   // In which dtype a reduction is done.
   struct Form {
@@ -274,12 +294,12 @@ class ShmBackend final : public c10d::Backend {
     const std::optional<Op> op = from_c10d(asked);
     if (!op || tensors.size() != 1 || !are_dense(tensors)) return std::nullopt;
     const at::ScalarType dtype = tensors.front().scalar_type();
-    if (engine_->reduces(dtype, *op)) return Form{dtype, *op};
-    if (c10::isReducedFloatingType(dtype) && engine_->reduces(at::kFloat, *op)) return Form{at::kFloat, *op};
+    if (engine_.reduces(dtype, *op)) return Form{dtype, *op};
+    if (c10::isReducedFloatingType(dtype) && engine_.reduces(at::kFloat, *op)) return Form{at::kFloat, *op};
     return std::nullopt;
   }
 
-  static Steps reduction(const at::Tensor& tensor, Form form, bool gets_result) {
+  static NamedSteps reduction(const at::Tensor& tensor, Form form, bool gets_result) {
     return [=](HierarchicalCollectives& hierarchy, const Call& named) {
       const at::Tensor buffer = plain(tensor, form.dtype);
       hierarchy.all_reduce(named, {buffer.const_data_ptr(), gets_result ? buffer.data_ptr() : nullptr, buffer.nbytes(),
@@ -290,7 +310,7 @@ class ShmBackend final : public c10d::Backend {
 
   Call rooted(const Call& call, const auto& options) const {
     if (options.rootRank < 0 || options.rootRank >= size_) throw Error("the root is no rank of this process group");
-    return rooted_at(call, options.rootRank, ranks_);
+    return rooted_at(call, options.rootRank, group_->ranks);
   }
 
   // Whether `shares` has, for each member, a tensor like the only one of `own`.
@@ -315,11 +335,11 @@ class ShmBackend final : public c10d::Backend {
     }
   }
 
-  WorkPointer start(OpType type, const Call& call, const Tensors& outputs, const auto& options, Steps steps) {
+  WorkPointer start(OpType type, const Call& call, const Tensors& outputs, const auto& options, NamedSteps steps) {
     require_cpu(outputs);
-    ++started_;
-    auto work = c10::make_intrusive<QueuedWork>(type, outputs, engine_);
-    auto task = [steps = std::move(steps), named = engine_->announced.value_or(call),
+    ++group_->started;
+    auto work = c10::make_intrusive<QueuedWork>(type, outputs, group_->engine);
+    auto task = [steps = std::move(steps), named = call_ ? *call_ : call,
                  timeout = options.timeout](HierarchicalCollectives& hierarchy) {
       // Autograd does not follow collectives, and this thread may lack the caller's inference mode.
       const at::AutoDispatchBelowADInplaceOrView unseen;
@@ -327,12 +347,12 @@ class ShmBackend final : public c10d::Backend {
       steps(hierarchy, named);
     };
     if (options.asyncOp) {
-      work->ticket = engine_->post(std::move(task), [work](const std::exception_ptr& error) { work->complete(error); });
+      work->ticket = engine_.post(std::move(task), [work](const std::exception_ptr& error) { work->complete(error); });
     } else {
       // As from any backend, a failure comes out of the Work.
       std::exception_ptr error;
       try {
-        engine_->run(nullptr, task);
+        engine_.run(nullptr, task);
       } catch (const std::exception&) {
         error = std::current_exception();
       }
@@ -343,8 +363,8 @@ class ShmBackend final : public c10d::Backend {
 
   // Compares the calls, and leaves the rest to Gloo.
   template <class Method, class Settings, class... Arguments>
-  WorkPointer hand_over(OpType type, const Call& call, const Tensors& outputs, Method method, const Settings& options,
-                        const Arguments&... arguments) {
+  WorkPointer delegate(OpType type, const Call& call, const Tensors& outputs, Method method, const Settings& options,
+                       const Arguments&... arguments) {
     return start(type, call, outputs, options,
                  [=, ... copies = arguments](HierarchicalCollectives& hierarchy, const Call& named) mutable {
                    hierarchy.barrier(named);
@@ -352,21 +372,25 @@ class ShmBackend final : public c10d::Backend {
                  });
   }
 
-  std::shared_ptr<Backend> gloo_;
-  std::vector<int> ranks_;
-  std::shared_ptr<Engine> engine_;
-  std::atomic<std::uint64_t> started_ = 0;
+  std::shared_ptr<GroupState> group_;
+  Engine& engine_ = *group_->engine;
+  Backend& gloo_ = *group_->gloo;
+  const Call* call_;
 };
 
 }  // namespace
 
-Connection connect(const std::shared_ptr<c10d::Backend>& gloo, const std::vector<int>& ranks,
-                   const ConnectGloo& connect_leaders, std::chrono::milliseconds timeout) {
-  remove_mark_of_openmp();
+std::pair<c10::intrusive_ptr<c10d::Backend>, DirectPath*> connect(std::shared_ptr<c10d::Backend> gloo,
+                                                                  const std::vector<int>& ranks,
+                                                                  const ConnectGloo& connect_leaders,
+                                                                  std::chrono::milliseconds timeout) {
+  remove_openmp_file();
   const auto as_shared = [&](int rank, int size) { return to_shared(connect_leaders(rank, size)); };
   auto engine = std::make_shared<Engine>(
       std::make_unique<HierarchicalCollectives>(gloo, ranks, gloo->getRank(), as_shared, timeout));
-  return {to_shared(c10::make_intrusive<ShmBackend>(gloo, ranks, engine)), engine};
+  const auto backend =
+      c10::make_intrusive<ShmBackend>(std::make_shared<GroupState>(std::move(engine), std::move(gloo), ranks));
+  return {backend, backend.get()};
 }
 
 }  // namespace idist::detail::shm

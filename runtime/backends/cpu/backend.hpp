@@ -1,23 +1,24 @@
-// The shm backend: a c10d::Backend for CPU tensors. docs/reference/shared-memory.md describes it.
+// The shm backend: a c10d::Backend for CPU tensors, on shared memory within a node and on Gloo between nodes.
 #pragma once
 
-#include <c10/util/intrusive_ptr.h>
+#include <chrono>
+#include <vector>
 
-#include "runtime/backends/cpu/engine.hpp"
+#include "runtime/backends/capabilities.hpp"
+#include "runtime/backends/direct_path.hpp"
 
 namespace idist::detail::shm {
 
+inline const Capabilities capabilities{
+    .name = "shm", .has_reduce_scatter = true, .overwrites_inputs = false, .needs_shutdown = true};
+
 using ConnectGloo = std::function<c10::intrusive_ptr<c10d::Backend>(int rank, int size)>;
 
-struct Connection {
-  std::shared_ptr<c10d::Backend> backend;
-  // For callers that cannot spare the microsecond that a c10d::Work costs. It closes with the backend.
-  std::shared_ptr<Engine> engine;
-};
-
 // Collective among the members of `gloo`, which is kept for messages and rare collectives. `ranks` name them in
-// errors. Throws idist::Error on all members if any cannot share memory.
-Connection connect(const std::shared_ptr<c10d::Backend>& gloo, const std::vector<int>& ranks,
-                   const ConnectGloo& connect_leaders, std::chrono::milliseconds timeout);
+// errors. Throws idist::Error on all members if any cannot share memory. The direct path lives as long as the backend.
+std::pair<c10::intrusive_ptr<c10d::Backend>, DirectPath*> connect(std::shared_ptr<c10d::Backend> gloo,
+                                                                  const std::vector<int>& ranks,
+                                                                  const ConnectGloo& connect_leaders,
+                                                                  std::chrono::milliseconds timeout);
 
 }  // namespace idist::detail::shm

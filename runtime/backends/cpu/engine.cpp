@@ -31,7 +31,7 @@ std::uint64_t Engine::post(std::function<void(HierarchicalCollectives&)> steps,
   if (is_in_callback || is_closed) {
     drain(ticket);
   } else {
-    has_news_.notify_one();
+    has_work_.notify_one();
   }
   return ticket;
 }
@@ -70,7 +70,7 @@ void Engine::serve() {
   while (true) {
     {
       std::unique_lock lock(mutex_);
-      has_news_.wait(lock, [this] { return !queue_.empty() || !hierarchy_; });
+      has_work_.wait(lock, [this] { return !queue_.empty() || !hierarchy_; });
       if (queue_.empty()) return;
     }
     run_oldest(UINT64_MAX, std::unique_lock(turn_));
@@ -89,7 +89,7 @@ void Engine::close() {
     const std::scoped_lock both(turn_, mutex_);
     hierarchy = std::move(hierarchy_);
   }
-  has_news_.notify_all();
+  has_work_.notify_all();
 }
 
 }  // namespace idist::detail::shm

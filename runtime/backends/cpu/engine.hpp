@@ -1,4 +1,4 @@
-// Gives a hierarchy its collectives one at a time, in the order in which they were asked for. A blocking one runs on
+// Runs a group's collectives one at a time, in the order in which they were asked for. A blocking one runs on
 // its caller's thread. The others wait in a queue for the engine's own threads, or for a caller that needs them. After
 // a Disagreement every collective throws it, so that one which nobody waits for cannot go unnoticed.
 #pragma once
@@ -29,7 +29,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void run(WaitObserver* observer, const Steps& steps) {
     std::unique_lock turn(turn_, std::defer_lock);
     if (queued_.load(std::memory_order_acquire) > 0 || !turn.try_lock()) {
-      if (observer) observer->sees_wait();
+      if (observer) observer->on_long_wait();
       drain(UINT64_MAX);
       turn.lock();
     }
@@ -47,9 +47,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void abort();
   // Runs what is queued, then frees the hierarchy and ends the threads.
   void close();
-
-  // The library's name for the collectives that now come through the c10d face, which knows less about them.
-  std::optional<Call> announced;
 
  private:
   struct Task {
@@ -83,7 +80,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::optional<Disagreement> disagreement_;
 
   std::mutex mutex_;
-  std::condition_variable has_news_;
+  std::condition_variable has_work_;
   std::deque<Task> queue_;
   std::atomic<std::size_t> queued_ = 0;  // The size of queue_, for run() to read without the mutex.
   std::uint64_t tickets_ = 0;

@@ -1,50 +1,24 @@
 // The collectives of a whole group, on plain memory: through shared memory within each node, and between the nodes'
 // leaders through Gloo. Every one compares the members' calls before it writes anything. Serves one thread at a time.
+// After any exception but a Disagreement, every later call fails too.
 #pragma once
 
 #include <exception>
 #include <functional>
 #include <optional>
-#include <stdexcept>
 
-#include "runtime/backends/call.hpp"
 #include "runtime/backends/cpu/internode/transport.hpp"
 #include "runtime/backends/cpu/shm/kernels.hpp"
 #include "runtime/backends/cpu/shm/node.hpp"
+#include "runtime/backends/direct_path.hpp"
+#include "runtime/backends/errors.hpp"
 
 namespace idist::detail::shm {
-
-// Thrown on all members at the same call, after which they are still in step. Any other exception ends the hierarchy.
-class Disagreement : public std::runtime_error {
- public:
-  Disagreement(std::vector<Call> calls, std::span<const int> ranks);
-
-  // One for each member.
-  const std::vector<Call>& calls() const { return calls_; }
-  // The lines that say who called what.
-  const char* details() const;
-
-  // Whether it is repeated at a later call.
-  bool is_earlier = false;
-
- private:
-  std::vector<Call> calls_;
-};
-
-struct Contribution {
-  const void* input;
-  // `input`, other memory, or null for a member that does not want the result.
-  void* output;
-  // Of the output.
-  std::size_t bytes;
-  c10::ScalarType dtype;
-  Op op;
-};
 
 // Connects the leaders by a Gloo of their own, so that one can hang up on the others when its node fails.
 using ConnectLeaders = std::function<std::shared_ptr<c10d::Backend>(int rank, int size)>;
 
-class HierarchicalCollectives {
+class HierarchicalCollectives final : public HostCollectives {
  public:
   // Collective. `gloo` connects the members, whose `ranks` are for messages. Throws as meet_neighbours() does.
   HierarchicalCollectives(std::shared_ptr<c10d::Backend> gloo, std::vector<int> ranks, int own,
@@ -55,11 +29,11 @@ class HierarchicalCollectives {
   static bool reduces(c10::ScalarType dtype, Op op, bool across_nodes);
   c10d::Backend& gloo() const { return everyone_.gloo(); }
 
-  void barrier(const Call& call);
-  void all_reduce(const Call& call, const Contribution& own);
-  void reduce_scatter(const Call& call, const Contribution& own);
-  void all_gather(const Call& call, const void* input, void* output, std::size_t bytes);
-  void broadcast(const Call& call, void* data, std::size_t bytes, int root);
+  void barrier(const Call& call) override;
+  void all_reduce(const Call& call, const ReductionBuffers& own) override;
+  void reduce_scatter(const Call& call, const ReductionBuffers& own) override;
+  void all_gather(const Call& call, const void* input, void* output, std::size_t bytes) override;
+  void broadcast(const Call& call, void* data, std::size_t bytes, int root) override;
 
   // Fails the other members of this node. Safe from any thread.
   void give_up(const std::string& reason) { node_->segment().give_up(reason); }
@@ -68,11 +42,11 @@ class HierarchicalCollectives {
 
  private:
   template <class Within, class Across>
-  void perform(const Call& call, std::uint64_t terms, const Within& within, const Across& across);
+  void perform(const Call& call, std::uint64_t signature, const Within& within, const Across& across);
   bool agrees_across_nodes(const OpContext& context);
   std::vector<Call> gather_calls(const Call& own);
-  void reduce_across_nodes(const OpContext& context, const Contribution& own);
-  void hear_leader(void* data, std::size_t bytes);
+  void reduce_across_nodes(const OpContext& context, const ReductionBuffers& own);
+  void broadcast_from_leader(void* data, std::size_t bytes);
   Arithmetic arithmetic(c10::ScalarType dtype, Op op) const;
 
   InterNodeTransport everyone_;

@@ -1,4 +1,5 @@
-// The only file that sees gloo_names/. It must make no use of a Gloo type; a test checks its symbols.
+// The only file that sees the stand-in headers under names/. It must make no use of a Gloo type; a test checks its
+// symbols.
 #include "runtime/backends/gloo/gloo.hpp"
 
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>

@@ -8,12 +8,16 @@
 #include <string>
 #include <vector>
 
+#include "runtime/backends/capabilities.hpp"
+
 namespace c10d {
 class Backend;
 class Store;
 }  // namespace c10d
 
 namespace idist::detail {
+
+inline const Capabilities gloo_capabilities{.name = "gloo", .staged_device = c10::kCUDA, .can_interrupt_waits = true};
 
 // An intrusive_ptr can only be copied where its type is complete.
 template <class T>

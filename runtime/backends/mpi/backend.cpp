@@ -1,7 +1,7 @@
 // A c10d backend on libmpi, for tensors in host memory. LibTorch's own is missing from its usual builds.
 #include <idist/error.hpp>
 
-#include "runtime/backends/c10d_terms.hpp"
+#include "runtime/backends/c10d_calls.hpp"
 #include "runtime/backends/mpi/progress.hpp"
 #include "runtime/backends/mpi/types.hpp"
 
@@ -185,7 +185,7 @@ class MpiBackend final : public c10d::Backend {
   // With no root, every rank gets the result.
   void post_reduction(const at::Tensor& input, const at::Tensor& output, const c10d::ReduceOp& op,
                       std::optional<int> root, Requests& requests) const {
-    const Arithmetic how = arithmetic_of(input.scalar_type(), op_of(op));
+    const TypedOp how = typed_op(input.scalar_type(), op_of(op));
     const bool receives = root.value_or(rank_) == rank_;
     for (std::size_t offset = 0; offset < input.nbytes(); offset += max_reduction_bytes) {
       const auto count = static_cast<int>(std::min(max_reduction_bytes, input.nbytes() - offset) / how.element_bytes);

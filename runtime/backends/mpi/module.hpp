@@ -8,11 +8,15 @@
 #include <string>
 #include <vector>
 
+#include "runtime/backends/capabilities.hpp"
+
 namespace c10d {
 class Backend;
 }
 
 namespace idist::detail {
+
+inline const Capabilities mpi_capabilities{.name = "mpi", .has_reduce_scatter = true};
 
 // Tags from 0 to this are free for callers of send and recv.
 inline constexpr int max_mpi_tag = (1 << 17) - 1;
@@ -41,4 +45,4 @@ const MpiModule& mpi_module();
 
 }  // namespace idist::detail
 
-extern "C" const idist::detail::MpiModule idist_mpi_module;
+extern "C" [[gnu::visibility("default")]] const idist::detail::MpiModule idist_mpi_module;

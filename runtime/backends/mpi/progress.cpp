@@ -13,6 +13,7 @@
 #include <thread>
 #include <utility>
 
+#include "runtime/backends/timeout.hpp"
 #include "runtime/base/stop_request.hpp"
 
 namespace idist::detail::mpi {
@@ -33,7 +34,7 @@ struct Running {
 struct State {
   std::mutex mutex;
   std::condition_variable has_work;
-  // Callers that want the lock. The progress thread stands back for them, or its loop would starve them.
+  // Callers that want the lock. The progress thread yields to them, or its loop would starve them.
   std::atomic<int> waiting = 0;
   std::list<Running> running;
   std::list<Running> failed;
@@ -70,9 +71,7 @@ bool is_done(Running& one, Clock::time_point now) try {
     MPI_Status status{};
     check(MPI_Test(&one.requests.all[one.finished], &is_complete, &status));
     if (!is_complete && now < one.deadline) return false;
-    if (!is_complete) {
-      throw std::runtime_error("Timed out waiting " + std::to_string(one.task.timeout.count()) + " ms for MPI");
-    }
+    if (!is_complete) throw Timeout("Timed out waiting " + std::to_string(one.task.timeout.count()) + " ms for MPI");
     if (one.finished == 0) one.source = status.MPI_SOURCE;
     state().last_activity = now;
   }

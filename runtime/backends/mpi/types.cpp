@@ -56,7 +56,7 @@ Bytes::~Bytes() {
   if (type != MPI_BYTE) MPI_Type_free(&type);
 }
 
-Arithmetic arithmetic_of(c10::ScalarType dtype, Op op) {
+TypedOp typed_op(c10::ScalarType dtype, Op op) {
   if (op == Op::Average) op = Op::Sum;
   // In the order of Op.
   const std::array<MPI_Op, 7> ops = {MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX, MPI_BAND, MPI_BOR, MPI_BXOR};

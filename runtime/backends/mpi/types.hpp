@@ -22,13 +22,13 @@ class Bytes {
   MPI_Datatype type = MPI_BYTE;
 };
 
-struct Arithmetic {
+struct TypedOp {
   MPI_Datatype type;
   MPI_Op op;
   std::size_t element_bytes;
 };
 
 // Throws Error for a pair that has no meaning. Average is a sum that the caller divides.
-Arithmetic arithmetic_of(c10::ScalarType dtype, Op op);
+TypedOp typed_op(c10::ScalarType dtype, Op op);
 
 }  // namespace idist::detail::mpi

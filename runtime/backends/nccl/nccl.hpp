@@ -8,12 +8,22 @@
 #include <string>
 #include <vector>
 
+#include "runtime/backends/capabilities.hpp"
+
 namespace c10d {
 class Backend;
 class Store;
 }  // namespace c10d
 
 namespace idist::detail {
+
+inline const Capabilities nccl_capabilities{.name = "nccl",
+                                            .device = c10::kCUDA,
+                                            .has_reduce_scatter = true,
+                                            .has_bitwise_ops = false,
+                                            .averages_floats = true,
+                                            .needs_shutdown = true};
+inline constexpr const char* visible_gpus_variable = "CUDA_VISIBLE_DEVICES";
 
 struct NcclGroup {
   std::string name;

@@ -9,6 +9,7 @@
 #include <idist/work.hpp>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// Reduces `tensor` in place over all ranks, and returns it.
@@ -86,3 +87,4 @@ inline at::Tensor reduce_scatter(const at::Tensor& tensor, const Group& group) {
 }
 
 }  // namespace idist
+#pragma GCC visibility pop

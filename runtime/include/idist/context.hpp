@@ -16,6 +16,7 @@ namespace c10d {
 class ProcessGroup;
 }
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// As in torch.distributed.
@@ -85,3 +86,4 @@ void show_config(std::ostream& out);
 void show_config();
 
 }  // namespace idist
+#pragma GCC visibility pop

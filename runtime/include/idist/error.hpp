@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// The base of them all. Thrown as it is for a bad argument or a bad environment.
@@ -37,3 +38,4 @@ class SpawnError : public Error {
 };
 
 }  // namespace idist
+#pragma GCC visibility pop

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 namespace detail {
@@ -35,3 +36,4 @@ class Group {
 Group new_group(std::vector<int> ranks);
 
 }  // namespace idist
+#pragma GCC visibility pop

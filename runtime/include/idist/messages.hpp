@@ -6,6 +6,7 @@
 #include <idist/group.hpp>
 #include <idist/work.hpp>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// As `src`, takes a message from whichever member sends one.
@@ -22,3 +23,4 @@ int recv(const at::Tensor& tensor, int src = any_rank, int tag = 0, const Group&
 Work irecv(const at::Tensor& tensor, int src = any_rank, int tag = 0, const Group& group = {});
 
 }  // namespace idist
+#pragma GCC visibility pop

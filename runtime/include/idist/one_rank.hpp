@@ -7,6 +7,7 @@
 #include <type_traits>
 #include <utility>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 namespace detail {
@@ -43,3 +44,4 @@ auto one_rank_first(Fn&& fn, int rank = 0, bool local = false, const Group& grou
 }
 
 }  // namespace idist
+#pragma GCC visibility pop

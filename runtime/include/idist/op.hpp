@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// Every backend has them all, with the same results up to rounding.
@@ -37,3 +38,4 @@ class Reduction {
 };
 
 }  // namespace idist
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <utility>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// For spawn().
@@ -65,3 +66,4 @@ class Parallel {
 };
 
 }  // namespace idist
+#pragma GCC visibility pop

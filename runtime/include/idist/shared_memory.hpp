@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// Like torch::empty. Results computed from it, clone() included, are in ordinary memory.
@@ -16,3 +17,4 @@ at::Tensor move_to_shared_memory(const at::Tensor& tensor);
 bool is_in_shared_memory(const at::Tensor& tensor);
 
 }  // namespace idist
+#pragma GCC visibility pop

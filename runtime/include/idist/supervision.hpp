@@ -1,6 +1,7 @@
 // What a worker and its launcher tell each other while the job runs.
 #pragma once
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 // Collective. Turns true on all ranks at the same call, once any of them has had SIGTERM or SIGUSR1, and stays true.
@@ -12,3 +13,4 @@ bool stop_requested();
 void heartbeat();
 
 }  // namespace idist
+#pragma GCC visibility pop

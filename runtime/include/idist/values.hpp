@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// Returns the reduction of all ranks' numbers.
@@ -99,3 +100,4 @@ int recv(T& value, int src = any_rank, int tag = 0, const Group& group = {}) {
 }
 
 }  // namespace idist
+#pragma GCC visibility pop

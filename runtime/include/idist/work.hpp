@@ -5,11 +5,12 @@
 
 #include <memory>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 namespace detail {
 struct Access;
-class Operation;
+class WorkState;
 }  // namespace detail
 
 /// Leave the call's tensors alone until it is complete. Copies share one state; a dropped Work still runs to its end.
@@ -28,7 +29,8 @@ class Work {
 
  private:
   friend struct detail::Access;
-  std::shared_ptr<detail::Operation> operation_;
+  std::shared_ptr<detail::WorkState> operation_;
 };
 
 }  // namespace idist
+#pragma GCC visibility pop

@@ -31,15 +31,11 @@ SHOWN_LINES = 30
 
 
 def _units() -> list[list[Path]]:
-    """Two lists that are each compiled as one file, so that c10d's headers are read once."""
+    """The CPU backend is cpu/ and the files directly in backends/. Each list is compiled as one file."""
     backends = SOURCES / "runtime" / "backends"
-    on_c10d = [
-        SOURCES / "runtime/python/module.cpp",
-        backends / "cpu/backend.cpp",
-        backends / "cpu/internode/transport.cpp",
-    ]
-    rest = [*sorted(backends.glob("cpu/**/*.cpp")), backends / "call.cpp"]
-    return [on_c10d, [SOURCES / "runtime/collectives/op.cpp", *(file for file in rest if file not in on_c10d)]]
+    files = sorted([*backends.glob("*.cpp"), *backends.glob("cpu/**/*.cpp"), SOURCES / "runtime/python/module.cpp"])
+    # Only the first needs c10d's headers, which take most of the time.
+    return [[file for file in files if (file.parent.name == "shm") == in_shm] for in_shm in (False, True)]
 
 
 def _compile_options() -> list[str]:
@@ -64,8 +60,7 @@ def _fingerprint() -> str:
     library = (TORCH / "lib" / "libtorch_python.so").stat()
     facts = [torch.__version__, torch.version.git_version, library.st_size, sysconfig.get_config_var("SOABI")]
     digest = hashlib.sha256(repr([*facts, os.confstr("CS_GNU_LIBC_VERSION"), _compile_options()]).encode())
-    headers = [*SOURCES.glob("runtime/backends/**/*.hpp"), *SOURCES.glob("runtime/include/**/*.hpp")]
-    for file in [*sorted(headers), *(file for unit in _units() for file in unit)]:
+    for file in sorted(SOURCES.glob("runtime/**/*.?pp")):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:24]
 

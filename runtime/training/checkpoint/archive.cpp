@@ -22,14 +22,14 @@ at::Tensor storable(const at::Tensor& tensor) {
   return plain.is_sparse() || plain.storage().nbytes() == plain.nbytes() ? plain : plain.clone();
 }
 
-c10::IValue to_value(const Snapshot::Entry& entry) {
+c10::IValue to_value(const SavedState::Entry& entry) {
   if (const auto* tensor = std::get_if<at::Tensor>(&entry)) return storable(*tensor);
   auto tensors = new_dict();
   for (const auto& [name, tensor] : std::get<NamedTensors>(entry)) tensors.insert(name, storable(tensor));
   return tensors;
 }
 
-Snapshot::Entry to_entry(const c10::IValue& value) {
+SavedState::Entry to_entry(const c10::IValue& value) {
   if (value.isTensor()) return value.toTensor();
   NamedTensors tensors;
   for (const auto& item : value.toGenericDict())
@@ -37,9 +37,9 @@ Snapshot::Entry to_entry(const c10::IValue& value) {
   return tensors;
 }
 
-c10::IValue to_value(const Snapshot& snapshot) {
+c10::IValue to_value(const SavedState& saved) {
   std::vector<c10::IValue> ranks;
-  for (const auto& states : snapshot.random_states) {
+  for (const auto& states : saved.random_states) {
     std::vector<c10::IValue> stored;
     stored.reserve(states.size());
     for (const at::Tensor& state : states) stored.emplace_back(storable(state));
@@ -47,25 +47,25 @@ c10::IValue to_value(const Snapshot& snapshot) {
   }
   auto header = new_dict();
   header.insert("version", format_version);
-  header.insert("step", snapshot.step);
-  header.insert("score", snapshot.score);
+  header.insert("step", saved.step);
+  header.insert("score", saved.score);
   header.insert("random_states", c10::ivalue::Tuple::create(std::move(ranks)));
 
   auto root = new_dict();
   root.insert(header_key, header);
-  for (const auto& [name, entry] : snapshot.entries) root.insert(name, to_value(entry));
+  for (const auto& [name, entry] : saved.entries) root.insert(name, to_value(entry));
   return root;
 }
 
 }  // namespace
 
-void write_snapshot(const Snapshot& snapshot, const ByteSink& sink) {
+void write_archive(const SavedState& saved, const ByteSink& sink) {
   // torch::pickle_save would build the file in memory, and add type tags that torch.load refuses by default.
   std::string pickle;
   torch::jit::Pickler pickler([&](const char* data, std::size_t size) { pickle.append(data, size); }, nullptr, nullptr,
                               nullptr, nullptr, /*tag_aggregates=*/false);
   pickler.protocol();
-  pickler.pushIValue(to_value(snapshot));
+  pickler.pushIValue(to_value(saved));
   pickler.stop();
 
   caffe2::serialize::PyTorchStreamWriter zip([&](const void* data, std::size_t size) {
@@ -80,7 +80,7 @@ void write_snapshot(const Snapshot& snapshot, const ByteSink& sink) {
   zip.writeEndOfFile();
 }
 
-Snapshot read_snapshot(const at::Tensor& bytes) {
+SavedState read_archive(const at::Tensor& bytes) {
   caffe2::serialize::PyTorchStreamReader zip(
       std::make_shared<caffe2::serialize::MemoryReadAdapter>(bytes.const_data_ptr(), bytes.numel()));
   const auto root =
@@ -91,16 +91,16 @@ Snapshot read_snapshot(const at::Tensor& bytes) {
                                    format_version, "; use a newer idist"));
   }
 
-  Snapshot snapshot{.step = header.at("step").toInt(), .score = header.at("score").toOptional<double>()};
+  SavedState saved{.step = header.at("step").toInt(), .score = header.at("score").toOptional<double>()};
   const auto ranks = header.at("random_states").toTuple();
   for (const c10::IValue& rank : ranks->elements()) {
-    auto& states = snapshot.random_states.emplace_back();
+    auto& states = saved.random_states.emplace_back();
     for (const c10::IValue& state : rank.toTupleRef().elements()) states.push_back(state.toTensor());
   }
   for (const auto& item : root) {
-    if (item.key().toStringRef() != header_key) snapshot.entries[item.key().toStringRef()] = to_entry(item.value());
+    if (item.key().toStringRef() != header_key) saved.entries[item.key().toStringRef()] = to_entry(item.value());
   }
-  return snapshot;
+  return saved;
 }
 
 at::Tensor save_optimizer(const torch::optim::Optimizer& optimizer) {
@@ -122,6 +122,7 @@ void load_optimizer(torch::optim::Optimizer& optimizer, const at::Tensor& bytes)
   }
   torch::serialize::InputArchive archive;
   archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes(), device);
+  // load() would keep the state of a parameter for which the archive has none.
   optimizer.state().clear();
   optimizer.load(archive);
 }

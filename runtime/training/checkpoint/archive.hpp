@@ -19,7 +19,7 @@ namespace idist::detail {
 // The one top-level key that is not a tracked object's.
 inline constexpr const char* header_key = "idist";
 
-struct Snapshot {
+struct SavedState {
   // A module's tensors; or a tensor, which may hold the bytes of an optimizer or of a JSON value in CBOR.
   using Entry = std::variant<NamedTensors, at::Tensor>;
 
@@ -30,9 +30,9 @@ struct Snapshot {
   std::map<std::string, Entry> entries;
 };
 
-void write_snapshot(const Snapshot& snapshot, const ByteSink& sink);
+void write_archive(const SavedState& saved, const ByteSink& sink);
 // Throws CheckpointError for a version that this library does not know.
-Snapshot read_snapshot(const at::Tensor& bytes);
+SavedState read_archive(const at::Tensor& bytes);
 
 // LibTorch's own serialisation of an optimizer, as bytes.
 at::Tensor save_optimizer(const torch::optim::Optimizer& optimizer);

@@ -8,7 +8,6 @@
 #include "runtime/supervision/warning.hpp"
 #include "runtime/training/checkpoint/checkpoint_files.hpp"
 #include "runtime/training/checkpoint/tracked.hpp"
-#include "runtime/training/data/random.hpp"
 
 namespace idist {
 namespace {
@@ -76,14 +75,12 @@ at::Tensor share(std::string& bytes, const Group& group) {
 std::int64_t apply(const fs::path& path, std::string bytes, const CheckpointOptions& options,
                    const detail::TrackedObjects& objects) {
   try {
-    const detail::Snapshot snapshot = detail::read_snapshot(share(bytes, options.group));
-    detail::restore(objects, snapshot);
+    const detail::SavedState saved = detail::read_archive(share(bytes, options.group));
     // Ranks that the saving job did not have keep their own generators.
-    if (const auto rank = static_cast<std::size_t>(options.group.rank());
-        options.restore_rng && rank < snapshot.random_states.size()) {
-      detail::set_random_states(snapshot.random_states[rank]);
-    }
-    return snapshot.step;
+    const auto rank = static_cast<std::size_t>(options.group.rank());
+    const bool has_states = options.restore_rng && rank < saved.random_states.size();
+    detail::restore(objects, saved, has_states ? saved.random_states[rank] : std::vector<at::Tensor>());
+    return saved.step;
   } catch (const CheckpointError& error) {
     throw CheckpointError("cannot load " + path.string() + ": " + error.what());
   } catch (const c10::Error& error) {
@@ -99,7 +96,7 @@ struct EarlierFiles {
   std::vector<CheckpointFile> whole;
 };
 
-EarlierFiles find_leftovers(const CheckpointOptions& options) {
+EarlierFiles list_earlier_files(const CheckpointOptions& options) {
   EarlierFiles found;
   on_first_rank(options.group, [&] {
     found = {detail::list_partial_files(options.directory, options.prefix),
@@ -109,18 +106,18 @@ EarlierFiles find_leftovers(const CheckpointOptions& options) {
   return found;
 }
 
-fs::path write(const detail::Snapshot& snapshot, const CheckpointOptions& options, const EarlierFiles& leftovers) {
-  const bool scored = snapshot.score.has_value();
-  const fs::path path = options.directory / detail::checkpoint_name(options.prefix, snapshot.step, snapshot.score);
+fs::path write(const detail::SavedState& saved, const CheckpointOptions& options, const EarlierFiles& earlier) {
+  const bool scored = saved.score.has_value();
+  const fs::path path = options.directory / detail::checkpoint_name(options.prefix, saved.step, saved.score);
   std::error_code ignored;
-  for (const fs::path& partial : leftovers.partial) fs::remove(partial, ignored);
-  detail::write_sealed(path, [&](const detail::ByteSink& sink) { detail::write_snapshot(snapshot, sink); });
+  for (const fs::path& partial : earlier.partial) fs::remove(partial, ignored);
+  detail::write_sealed(path, [&](const detail::ByteSink& sink) { detail::write_archive(saved, sink); });
 
   std::size_t kept = 0;
   for (const CheckpointFile& file : detail::list_checkpoints(options.directory, options.prefix, scored)) {
-    if (!scored && file.step > snapshot.step) {
-      if (std::ranges::count(leftovers.whole, file.path, &CheckpointFile::path) == 0) continue;
-      detail::warn(c10::str(file.path.string(), " lies ahead of this run's step ", snapshot.step,
+    if (!scored && file.step > saved.step) {
+      if (std::ranges::count(earlier.whole, file.path, &CheckpointFile::path) == 0) continue;
+      detail::warn(c10::str(file.path.string(), " lies ahead of this run's step ", saved.step,
                             "; renaming it to end in .superseded"));
       set_aside(file.path, ".superseded");
     } else if (++kept > options.keep && options.keep > 0) {
@@ -150,24 +147,24 @@ Checkpoint& Checkpoint::add(const std::string& name, detail::Tracked object) {
 }
 
 fs::path Checkpoint::save(std::int64_t step) const {
-  const EarlierFiles leftovers = find_leftovers(options_);
-  detail::Snapshot snapshot = detail::capture(tracked_, options_.group);
-  snapshot.step = step;
-  return *on_first_rank(options_.group, [&] { return write(snapshot, options_, leftovers); });
+  const EarlierFiles earlier = list_earlier_files(options_);
+  detail::SavedState saved = detail::capture(tracked_, options_.group);
+  saved.step = step;
+  return *on_first_rank(options_.group, [&] { return write(saved, options_, earlier); });
 }
 
 std::optional<fs::path> Checkpoint::save_if_best(std::int64_t step, double score) const {
-  const EarlierFiles leftovers = find_leftovers(options_);
-  detail::Snapshot snapshot = detail::capture(tracked_, options_.group);
-  snapshot.step = step;
-  snapshot.score = score;
+  const EarlierFiles earlier = list_earlier_files(options_);
+  detail::SavedState saved = detail::capture(tracked_, options_.group);
+  saved.step = step;
+  saved.score = score;
   return on_first_rank(options_.group, [&]() -> std::optional<fs::path> {
     const auto files = detail::list_checkpoints(options_.directory, options_.prefix, /*scored=*/true);
     const auto ahead = std::ranges::count_if(files, [&](const CheckpointFile& file) {
       return *file.score > score || (*file.score == score && file.step < step);
     });
     if (std::isnan(score) || (options_.keep > 0 && std::cmp_greater_equal(ahead, options_.keep))) return std::nullopt;
-    return write(snapshot, options_, leftovers);
+    return write(saved, options_, earlier);
   });
 }
 

@@ -15,7 +15,8 @@
 #include <idist/training/checkpoint_error.hpp>
 #include <random>
 #include <tuple>
-#include <utility>
+
+#include "runtime/base/descriptor.hpp"
 
 namespace idist::detail {
 namespace {
@@ -82,19 +83,14 @@ class PartialFile {
  public:
   explicit PartialFile(const fs::path& final_path)
       : path_(final_path.string() + "." + std::to_string(std::random_device()()) + std::string(partial_extension)),
-        descriptor_(::open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
-    note(descriptor_);
+        file_(::open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+    note(file_.get());
   }
-  PartialFile(const PartialFile&) = delete;
-  PartialFile& operator=(const PartialFile&) = delete;
-  ~PartialFile() {
-    if (descriptor_ >= 0) ::close(descriptor_);
-    ::unlink(path_.c_str());
-  }
+  ~PartialFile() { ::unlink(path_.c_str()); }
 
   void write(std::string_view data) {
     while (error_ == 0 && !data.empty()) {
-      const ssize_t written = ::write(descriptor_, data.data(), data.size());
+      const ssize_t written = ::write(file_.get(), data.data(), data.size());
       if (written < 0 && errno == EINTR) continue;
       if (note(written)) data.remove_prefix(written);
     }
@@ -103,12 +99,12 @@ class PartialFile {
   // Returns an errno, or 0.
   int commit(const fs::path& final_path) {
     // Network file systems may report a full disk only at fsync or close.
-    if (error_ == 0) note(::fsync(descriptor_));
-    if (error_ == 0) note(::close(std::exchange(descriptor_, -1)));
+    if (error_ == 0) note(::fsync(file_.get()));
+    if (error_ == 0) note(::close(file_.release()));
     if (error_ == 0) note(::rename(path_.c_str(), final_path.c_str()));
-    if (error_ == 0) descriptor_ = ::open(final_path.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (error_ == 0) file_ = Descriptor(::open(final_path.parent_path().c_str(), O_RDONLY | O_CLOEXEC));
     // Some file systems cannot sync a directory, and say so with EINVAL.
-    if (error_ == 0 && note(descriptor_) && ::fsync(descriptor_) < 0 && errno != EINVAL) error_ = errno;
+    if (error_ == 0 && note(file_.get()) && ::fsync(file_.get()) < 0 && errno != EINVAL) error_ = errno;
     return error_;
   }
 
@@ -119,7 +115,7 @@ class PartialFile {
   }
 
   fs::path path_;
-  int descriptor_;
+  Descriptor file_;
   int error_ = 0;
 };
 

@@ -4,6 +4,7 @@
 #include <c10/util/overloaded.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 
+#include <deque>
 #include <idist/values.hpp>
 #include <utility>
 
@@ -33,6 +34,9 @@ nlohmann::json from_bytes(const at::Tensor& bytes) {
 using Copies = std::vector<std::pair<at::Tensor, at::Tensor>>;
 
 void plan_copy(const std::string& what, const at::Tensor& target, const at::Tensor& saved, Copies& copies) {
+  if (target.layout() != saved.layout()) {
+    throw CheckpointError(c10::str(what, " is ", saved.layout(), " in the file, but ", target.layout(), " here"));
+  }
   if (target.sizes() != saved.sizes()) {
     throw CheckpointError(what + " is " + shape_of(saved) + " in the file, but " + shape_of(target) + " here");
   }
@@ -52,77 +56,93 @@ void plan_copies(const std::string& object, const NamedTensors& targets, const N
   }
 }
 
+SavedState::Entry entry_of(const std::string& name, const Tracked& object) {
+  using Entry = SavedState::Entry;
+  const auto visitor =
+      c10::overloaded([](torch::nn::Module* module) -> Entry { return state_of(*module); },
+                      [](torch::optim::Optimizer* optimizer) -> Entry { return save_optimizer(*optimizer); },
+                      [](LRScheduler* scheduler) -> Entry { return to_bytes(SchedulerAccess::steps(*scheduler)); },
+                      [&](at::Tensor* tensor) -> Entry {
+                        if (!tensor->defined())
+                          throw CheckpointError("cannot save the tensor '" + name + "', which is undefined");
+                        return *tensor;
+                      },
+                      [](const JsonState& state) -> Entry { return to_bytes(state.get()); });
+  return std::visit(visitor, object);
+}
+
+// For the kinds of object that are stored as bytes. Whether those fit shows only while they are loaded.
+void load_bytes(const std::string& name, const Tracked& object, const SavedState::Entry& entry) try {
+  const auto& bytes = std::get<at::Tensor>(entry);
+  if (const auto* optimizer = std::get_if<torch::optim::Optimizer*>(&object)) load_optimizer(**optimizer, bytes);
+  if (const auto* steps = std::get_if<LRScheduler*>(&object)) from_bytes(bytes).get_to(SchedulerAccess::steps(**steps));
+  if (const auto* state = std::get_if<JsonState>(&object)) state->set(from_bytes(bytes));
+} catch (const c10::Error& error) {
+  throw CheckpointError("'" + name + "' does not fit: " + error.what_without_backtrace());
+} catch (const nlohmann::json::exception& error) {
+  throw CheckpointError("'" + name + "' does not fit: " + error.what());
+}
+
 }  // namespace
 
-Snapshot capture(const TrackedObjects& objects, const Group& group) {
-  const bool writes = group.rank() == 0;
-  Snapshot snapshot;
+SavedState capture(const TrackedObjects& objects, const Group& group) {
+  SavedState saved;
   for (const auto& [name, object] : objects) {
-    snapshot.entries[name] = std::visit(
-        c10::overloaded(
-            [](torch::nn::Module* module) -> Snapshot::Entry { return state_of(*module); },
-            [&](torch::optim::Optimizer* optimizer) -> Snapshot::Entry {
-              return writes ? save_optimizer(*optimizer) : at::Tensor();
-            },
-            [](LRScheduler* scheduler) -> Snapshot::Entry { return to_bytes(SchedulerAccess::steps(*scheduler)); },
-            [&](at::Tensor* tensor) -> Snapshot::Entry {
-              if (!tensor->defined())
-                throw CheckpointError("cannot save the tensor '" + name + "', which is undefined");
-              return *tensor;
-            },
-            [](const JsonState& state) -> Snapshot::Entry { return to_bytes(state.get()); }),
-        object);
+    if (group.rank() == 0 || !std::holds_alternative<torch::optim::Optimizer*>(object)) {
+      saved.entries[name] = entry_of(name, object);
+    }
   }
 
   std::vector<std::string> mine;
   for (const at::Tensor& state : random_states()) mine.push_back(decode<std::string>(state));
   for (const std::string& theirs : gather(decode<std::string>(to_bytes(mine)), group.ranks().front(), group)) {
-    auto& states = snapshot.random_states.emplace_back();
+    auto& states = saved.random_states.emplace_back();
     for (const auto& state : from_bytes(encode(theirs))) states.push_back(encode(state.get<std::string>()));
   }
-  return snapshot;
+  return saved;
 }
 
-void restore(const TrackedObjects& objects, const Snapshot& snapshot) {
+void restore(const TrackedObjects& objects, const SavedState& saved, const std::vector<at::Tensor>& generators) {
   Copies copies;
+  std::deque<std::string> stored_as_bytes;
   for (const auto& [name, object] : objects) {
-    const auto entry = snapshot.entries.find(name);
-    if (entry == snapshot.entries.end()) throw CheckpointError("the file has no '" + name + "'");
+    const auto entry = saved.entries.find(name);
+    if (entry == saved.entries.end()) throw CheckpointError("the file has no '" + name + "'");
     const auto* module = std::get_if<torch::nn::Module*>(&object);
     const auto* tensors = std::get_if<NamedTensors>(&entry->second);
     if ((module == nullptr) != (tensors == nullptr))
       throw CheckpointError("'" + name + "' is of another kind in the file");
-    if (module != nullptr) plan_copies(name, state_of(**module), *tensors, copies);
-    if (const auto* tensor = std::get_if<at::Tensor*>(&object); tensor != nullptr && (*tensor)->defined()) {
-      plan_copy("'" + name + "'", **tensor, std::get<at::Tensor>(entry->second), copies);
+    if (module != nullptr) {
+      plan_copies(name, state_of(**module), *tensors, copies);
+    } else if (const auto* tensor = std::get_if<at::Tensor*>(&object)) {
+      if ((*tensor)->defined()) plan_copy("'" + name + "'", **tensor, std::get<at::Tensor>(entry->second), copies);
+    } else if (std::holds_alternative<torch::optim::Optimizer*>(object)) {
+      stored_as_bytes.push_front(name);  // so that the rates which schedules set are the ones that stay
+    } else {
+      stored_as_bytes.push_back(name);
     }
   }
 
-  const auto for_each = [&]<class Kind>(std::type_identity<Kind>, const auto& load) {
-    for (const auto& [name, object] : objects) {
-      if (!std::holds_alternative<Kind>(object)) continue;
-      try {
-        load(std::get<Kind>(object), std::get<at::Tensor>(snapshot.entries.at(name)));
-      } catch (const c10::Error& error) {
-        throw CheckpointError("'" + name + "' does not fit: " + error.what_without_backtrace());
-      } catch (const nlohmann::json::exception& error) {
-        throw CheckpointError("'" + name + "' does not fit: " + error.what());
-      }
+  // What can still fail goes first, and is undone if it does.
+  const std::vector<at::Tensor> earlier_generators = random_states();
+  std::deque<std::pair<std::string, SavedState::Entry>> undo;
+  try {
+    for (const std::string& name : stored_as_bytes) {
+      undo.emplace_front(name, entry_of(name, objects.at(name)));
+      load_bytes(name, objects.at(name), saved.entries.at(name));
     }
-  };
-  // Optimizers go first, so that the rates which schedules set are the ones that stay.
-  for_each(std::type_identity<torch::optim::Optimizer*>(),
-           [](auto* optimizer, const at::Tensor& bytes) { load_optimizer(*optimizer, bytes); });
-  for_each(std::type_identity<LRScheduler*>(), [](auto* scheduler, const at::Tensor& bytes) {
-    from_bytes(bytes).get_to(SchedulerAccess::steps(*scheduler));
-  });
-  for_each(std::type_identity<JsonState>(),
-           [](const JsonState& state, const at::Tensor& bytes) { state.set(from_bytes(bytes)); });
-  for_each(std::type_identity<at::Tensor*>(), [](at::Tensor* tensor, const at::Tensor& saved) {
-    if (!tensor->defined()) *tensor = saved;
-  });
+    set_random_states(generators);
+  } catch (...) {
+    for (const auto& [name, earlier] : undo) load_bytes(name, objects.at(name), earlier);
+    set_random_states(earlier_generators);
+    throw;
+  }
+  for (const auto& [name, object] : objects) {
+    const auto* tensor = std::get_if<at::Tensor*>(&object);
+    if (tensor != nullptr && !(*tensor)->defined()) **tensor = std::get<at::Tensor>(saved.entries.at(name));
+  }
   const c10::NoGradGuard no_grad;
-  for (const auto& [target, saved] : copies) target.copy_(saved);
+  for (const auto& [target, source] : copies) target.copy_(source);
 }
 
 }  // namespace idist::detail

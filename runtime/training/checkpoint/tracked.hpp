@@ -12,9 +12,9 @@ namespace idist::detail {
 using TrackedObjects = std::map<std::string, Tracked>;
 
 // Collective, since a state() may be. The result is complete on the group's first rank only.
-Snapshot capture(const TrackedObjects& objects, const Group& group);
+SavedState capture(const TrackedObjects& objects, const Group& group);
 
-// Checks the names and shapes of all tensors before it changes anything.
-void restore(const TrackedObjects& objects, const Snapshot& snapshot);
+// Also sets this rank's `generators`. If it throws, they and all objects have the state that they had before.
+void restore(const TrackedObjects& objects, const SavedState& saved, const std::vector<at::Tensor>& generators);
 
 }  // namespace idist::detail

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <idist/context.hpp>
 #include <idist/error.hpp>
+#include <idist/training/detail/dataset.hpp>
 #include <idist/training/detail/loader_core.hpp>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -99,7 +100,7 @@ struct LoaderCore::State {
   }
 
   Producer pinning(Producer produce) const {
-    if (!target.is_cuda() || !options.pin_memory) return produce;
+    if (target.is_cpu() || !options.pin_memory) return produce;
     return [produce = std::move(produce), gpu = target](std::size_t number) {
       // A new thread would otherwise open a context on GPU 0.
       const c10::DeviceGuard guard(gpu);
@@ -198,7 +199,7 @@ std::shared_ptr<void> LoaderCore::next() {
     return nullptr;
   }
   self.taken += (self.source.open_stream ? batch.samples : self.batch_size) * self.job_size;
-  if (self.target.is_cuda() && self.options.to_device) {
+  if (!self.target.is_cpu() && self.options.to_device) {
     for (at::Tensor* tensor : batch.tensors)
       *tensor = tensor->to(self.target, tensor->scalar_type(), /*non_blocking=*/true);
   }

@@ -7,34 +7,22 @@
 namespace idist::detail {
 
 Prefetcher::Prefetcher(std::vector<Producer> producers) : ready_(producers.size()) {
-  try {
-    for (std::size_t worker = 0; worker < producers.size(); ++worker) {
-      threads_.emplace_back([this, worker, produce = std::move(producers[worker])] { work(worker, produce); });
-    }
-  } catch (...) {
-    stop();
-    throw;
+  for (std::size_t worker = 0; worker < producers.size(); ++worker) {
+    threads_.emplace_back(std::bind_front(&Prefetcher::work, this), worker, std::move(producers[worker]));
   }
 }
 
-Prefetcher::~Prefetcher() { stop(); }
-
-void Prefetcher::stop() {
-  {
-    const std::scoped_lock lock(mutex_);
-    stopping_ = true;
-  }
-  changed_.notify_all();
-  for (std::thread& thread : threads_) thread.join();
+Prefetcher::~Prefetcher() {
+  for (std::jthread& thread : threads_) thread.request_stop();
 }
 
-void Prefetcher::work(std::size_t worker, const Producer& produce) {
+void Prefetcher::work(const std::stop_token& stop, std::size_t worker, const Producer& produce) {
   at::init_num_threads();
   for (std::size_t number = worker;; number += ready_.size()) {
     {
       std::unique_lock lock(mutex_);
-      changed_.wait(lock, [&] { return stopping_ || ready_[worker].size() < batches_ahead_per_thread; });
-      if (stopping_) return;
+      changed_.wait(lock, stop, [&] { return ready_[worker].size() < batches_ahead_per_thread; });
+      if (stop.stop_requested()) return;
     }
     Outcome outcome;
     bool last = true;

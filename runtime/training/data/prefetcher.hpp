@@ -8,6 +8,7 @@
 #include <functional>
 #include <idist/training/detail/loader_core.hpp>
 #include <mutex>
+#include <stop_token>
 #include <thread>
 #include <variant>
 #include <vector>
@@ -32,15 +33,13 @@ class Prefetcher {
   static constexpr std::size_t batches_ahead_per_thread = 2;
   using Outcome = std::variant<ErasedBatch, std::exception_ptr>;
 
-  void work(std::size_t worker, const Producer& produce);
-  void stop();
+  void work(const std::stop_token& stop, std::size_t worker, const Producer& produce);
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable_any changed_;
   std::vector<std::deque<Outcome>> ready_;
-  bool stopping_ = false;
   std::size_t taken_ = 0;
-  std::vector<std::thread> threads_;
+  std::vector<std::jthread> threads_;
 };
 
 }  // namespace idist::detail

@@ -126,8 +126,8 @@ detail::OrderSource detail::order_from(std::shared_ptr<samplers::Sampler<>> samp
   const int world_size = options.presharded ? 1 : options.group.size();
   auto shared = std::dynamic_pointer_cast<DistributedSampler>(sampler);
   if (!shared) {
-    const SamplerOptions place{.seed = options.seed, .rank = rank, .world_size = world_size};
-    shared = std::make_shared<DistributedProxySampler>(std::move(sampler), place);
+    const SamplerOptions of_loader{.seed = options.seed, .rank = rank, .world_size = world_size};
+    shared = std::make_shared<DistributedProxySampler>(std::move(sampler), of_loader);
   }
   SamplerOptions& own = shared->options_;
   if (own.rank != rank || own.world_size != world_size) {

@@ -45,10 +45,13 @@ nlohmann::json Mean::state() const {
 }
 
 void Mean::load_state(const nlohmann::json& state) {
+  // Every rank reads them, so that all fail alike.
+  const auto sum = state.at("sum").get<double>();
+  const auto count = state.at("count").get<std::int64_t>();
   reset();
   if (group_.rank() > 0) return;
-  state.at("sum").get_to(sum_);
-  state.at("count").get_to(count_);
+  sum_ = sum;
+  count_ = count;
 }
 
 void Accuracy::update(const at::Tensor& output, const at::Tensor& target) {

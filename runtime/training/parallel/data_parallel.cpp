@@ -1,6 +1,6 @@
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/ThreadLocalState.h>
 #include <c10/core/DeviceGuard.h>
-#include <torch/cuda.h>
 
 #include <algorithm>
 #include <future>
@@ -38,8 +38,9 @@ void refresh(torch::nn::Module& replica, const torch::nn::Module& original, c10:
 
 std::vector<c10::Device> visible_gpus() {
   std::vector<c10::Device> gpus;
-  while (std::cmp_less(gpus.size(), +torch::cuda::device_count())) {
-    gpus.emplace_back(c10::kCUDA, static_cast<c10::DeviceIndex>(gpus.size()));
+  const std::optional<c10::DeviceType> type = at::accelerator::getAccelerator();
+  for (c10::DeviceIndex index = 0; type && index < at::accelerator::deviceCount(); ++index) {
+    gpus.emplace_back(*type, index);
   }
   return gpus;
 }

@@ -25,11 +25,6 @@ at::Tensor compressed(const at::Tensor& gradient, Compression compression) {
   return gradient.to(compression == Compression::Fp16 ? at::kHalf : at::kBFloat16);
 }
 
-// The shm backend divides as it adds, which saves a pass over the gradient. It adds 16-bit floats in 32 bits.
-bool averages_in_one_pass(const at::Tensor& gradient, const Group& group) {
-  return reduces_natively(group, gradient.scalar_type(), Op::Average);
-}
-
 at::Tensor sum_sparse(const at::Tensor& gradient, double divisor, const Group& group) {
   const at::Tensor mine = gradient.coalesce();
   const at::Tensor indices = all_gather(mine._indices().t(), group).t();
@@ -37,7 +32,7 @@ at::Tensor sum_sparse(const at::Tensor& gradient, double divisor, const Group& g
   return at::sparse_coo_tensor(indices, values, gradient.sizes(), gradient.options()).coalesce();
 }
 
-// Calls `exchange` with flat copies, or with a tensor itself where it is alone, and writes back what that returns.
+// Calls `exchange` with flat copies of the dense tensors, and with each sparse one, and writes back what that returns.
 template <class Exchange>
 void exchange_fused(const std::vector<at::Tensor>& tensors, const Exchange& exchange) {
   const c10::NoGradGuard no_grad;
@@ -120,7 +115,8 @@ GradientExchange::GradientExchange(at::Tensor gradient, double divisor, Op op, C
     return;
   }
   const bool is_plain_average = op == Op::Sum && divisor == group.size() && compression == Compression::None;
-  if (is_plain_average && averages_in_one_pass(gradient_, group)) {
+  // Such a backend divides as it adds, which saves a pass over the gradient. It adds 16-bit floats in 32 bits.
+  if (is_plain_average && reduces_natively(group, gradient_.scalar_type(), Op::Average)) {
     op = Op::Average;
   } else if (divisor != 1) {
     gradient_.div_(divisor);

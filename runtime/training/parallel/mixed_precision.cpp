@@ -1,13 +1,13 @@
 #include <ATen/autocast_mode.h>
 
 #include <algorithm>
-#include <cmath>
 #include <idist/context.hpp>
 #include <idist/error.hpp>
 #include <idist/training/mixed_precision.hpp>
 #include <idist/training/optimizer.hpp>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <tuple>
 
 namespace idist {
 namespace {
@@ -112,8 +112,8 @@ void GradScaler::update() {
 nlohmann::json GradScaler::state() const { return {{"scale", scale_}, {"good_steps", good_steps_}}; }
 
 void GradScaler::load_state(const nlohmann::json& state) {
-  state.at("scale").get_to(scale_);
-  state.at("good_steps").get_to(good_steps_);
+  std::tie(scale_, good_steps_) =
+      std::pair(state.at("scale").get<double>(), state.at("good_steps").get<std::int64_t>());
 }
 
 }  // namespace idist

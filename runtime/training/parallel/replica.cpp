@@ -13,12 +13,6 @@
 namespace idist::detail {
 namespace {
 
-std::vector<at::Tensor> distinct_values(const NamedTensors& tensors) {
-  std::vector<at::Tensor> values;
-  for (const auto& [name, tensor] : distinct(tensors)) values.push_back(tensor);
-  return values;
-}
-
 std::vector<std::string> describe(const torch::nn::Module& module) {
   std::vector<std::string> lines;
   for (const auto& [name, tensor] : distinct(module.named_parameters().pairs())) {
@@ -65,6 +59,12 @@ NamedTensors distinct(const NamedTensors& tensors) {
   return kept;
 }
 
+std::vector<at::Tensor> distinct_tensors(const NamedTensors& tensors) {
+  std::vector<at::Tensor> values;
+  for (const auto& [name, tensor] : distinct(tensors)) values.push_back(tensor);
+  return values;
+}
+
 std::string shape_of(const at::Tensor& tensor) { return c10::str(tensor.scalar_type(), tensor.sizes()); }
 
 void verify_replicas(const torch::nn::Module& module, const Group& group) {
@@ -79,12 +79,12 @@ void verify_replicas(const torch::nn::Module& module, const Group& group) {
 }
 
 void broadcast_state(const torch::nn::Module& module, int src, const Group& group) {
-  broadcast_fused(distinct_values(state_of(module)), src, group);
+  broadcast_fused(distinct_tensors(state_of(module)), src, group);
 }
 
 void broadcast_buffers(const torch::nn::Module& module, const Group& group) {
   if (!group.is_member() || group.size() == 1) return;
-  broadcast_fused(distinct_values(module.named_buffers().pairs()), group.ranks().front(), group);
+  broadcast_fused(distinct_tensors(module.named_buffers().pairs()), group.ranks().front(), group);
 }
 
 Parallelism prepare_model(torch::nn::Module& module, const ModelOptions& options) {
@@ -98,7 +98,7 @@ Parallelism prepare_model(torch::nn::Module& module, const ModelOptions& options
     broadcast_state(module, group.ranks().front(), group);
     return Parallelism::Horovod;
   }
-  if (get_world_size() > 1 || !device().is_cuda()) return Parallelism::None;
+  if (get_world_size() > 1 || device().is_cpu()) return Parallelism::None;
   const std::vector<c10::Device> gpus = visible_gpus();
   if (gpus.size() < 2) return Parallelism::None;
   if (can_be_cloned(module)) return Parallelism::DataParallel;

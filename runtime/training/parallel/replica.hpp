@@ -21,6 +21,7 @@ NamedTensors state_of(const torch::nn::Module& module);
 
 // Leaves out the later names of a tensor that has several.
 NamedTensors distinct(const NamedTensors& tensors);
+std::vector<at::Tensor> distinct_tensors(const NamedTensors& tensors);
 
 // Such as "Float[10, 784]".
 std::string shape_of(const at::Tensor& tensor);

@@ -1,4 +1,4 @@
-// Built from ordinary tensor operations, since LibTorch's fused kernels for this exist on CUDA only.
+// Built from ordinary tensor operations, since LibTorch's fused kernels for this exist for some GPUs only.
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/nn/modules/container/sequential.h>
 
@@ -92,7 +92,7 @@ void with_batch_norm(torch::nn::Module& layer, const Fn& fn) {
   if (auto* norm = layer.as<torch::nn::BatchNorm3d>()) fn(*norm);
 }
 
-struct Site {
+struct LayerSlot {
   torch::nn::SequentialImpl* parent;
   std::ptrdiff_t position;
   std::string name;
@@ -103,7 +103,7 @@ struct Site {
               "; declare it as idist::SyncBatchNorm, or put a plain BatchNorm in a Sequential");
 }
 
-void find_sites(torch::nn::Module& parent, const std::string& prefix, std::vector<Site>& sites) {
+void find_batch_norms(torch::nn::Module& parent, const std::string& prefix, std::vector<LayerSlot>& found) {
   auto* sequence = parent.as<torch::nn::Sequential>();
   std::ptrdiff_t position = 0;
   for (const auto& child : parent.named_children()) {
@@ -113,9 +113,9 @@ void find_sites(torch::nn::Module& parent, const std::string& prefix, std::vecto
       if (sequence == nullptr || position >= std::ssize(*sequence) || sequence->ptr(position) != child.value()) {
         refuse(path, parent.name() + " calls it directly");
       }
-      sites.push_back({sequence, position, child.key()});
+      found.push_back({sequence, position, child.key()});
     });
-    find_sites(*child.value(), path + ".", sites);
+    find_batch_norms(*child.value(), path + ".", found);
     ++position;
   }
 }
@@ -176,13 +176,13 @@ void SyncBatchNormImpl::pretty_print(std::ostream& stream) const {
 
 void convert_sync_batchnorm(torch::nn::Module& model, const Group& group) {
   with_batch_norm(model, [&](auto&) { refuse(model.name(), "it is the model itself"); });
-  std::vector<Site> sites;
-  find_sites(model, "", sites);
-  for (const Site& site : sites) {
-    torch::nn::AnyModule& slot = site.parent->begin()[site.position];
+  std::vector<LayerSlot> found;
+  find_batch_norms(model, "", found);
+  for (const LayerSlot& layer : found) {
+    torch::nn::AnyModule& slot = layer.parent->begin()[layer.position];
     with_batch_norm(*slot.ptr(), [&](const auto& norm) {
       const std::shared_ptr<SyncBatchNormImpl> replacement = std::make_shared<Adopter>(norm, group);
-      site.parent->replace_module(site.name, replacement);
+      layer.parent->replace_module(layer.name, replacement);
       slot = replacement;
     });
   }

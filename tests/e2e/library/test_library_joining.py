@@ -109,9 +109,9 @@ def test_ranks_that_never_come_are_named(local):
 def test_ranks_that_contradict_each_other_are_refused(cluster, second, message):
     (node,) = cluster.add_nodes("n1")
     serve = "import torch.distributed as d; s = d.TCPStore('127.0.0.1', 7000, is_master=True); "
-    server = node.start(PYTHON, "-c", serve + "s.wait(['idist/.0/terms']); print('seated', flush=True); s.wait(['x'])")
+    server = node.start(PYTHON, "-c", serve + "s.wait(['idist/.0/terms']); print('joined', flush=True); s.wait(['x'])")
     first = node.start(SCENARIO, "join", "init_method=tcp://127.0.0.1:7000", "rank=1", "world_size=2")
-    server.wait_for("seated")
+    server.wait_for("joined")
     assert message in node.run(SCENARIO, "join", "init_method=tcp://127.0.0.1:7000", *second, code=1).err
     for process in (first, server):
         process.signal(signal.SIGKILL)

@@ -63,6 +63,7 @@ dist.barrier(gloo)
 (later or dist.all_reduce(torch.ones(1), async_op=True)).wait()
 
 impatient = dist.new_group()
+dist.barrier(gloo)  # else a slow rank would still be making the group when rank 0 gives up on it
 if rank == 0:
     options = dist.AllreduceOptions()
     options.timeout = timedelta(milliseconds=50)

@@ -3,7 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 
-#include "runtime/backends/c10d_terms.hpp"
+#include "runtime/backends/c10d_calls.hpp"
 
 namespace idist::detail::shm {
 namespace {

@@ -13,6 +13,7 @@
 
 #include "runtime/backends/cpu/shm/processors.hpp"
 #include "runtime/backends/describe_ranks.hpp"
+#include "runtime/backends/timeout.hpp"
 
 namespace idist::detail::shm {
 
@@ -100,7 +101,7 @@ bool ShmSegment::step(std::uint64_t signature, HeapOffset offset, const WaitPoli
   own.has_offset = offset != not_in_heap;
   if (own.has_offset) std::memcpy(own.words.data(), &offset, sizeof offset);
   own.step.store(step_, std::memory_order_release);
-  if (wait_policy.observer) wait_policy.observer->sees_post();
+  if (wait_policy.observer) wait_policy.observer->on_posted();
   if (int awaited = 0; !have_all_posted(awaited)) wait(awaited, wait_policy);
   // Pairs with the fence in sleep(): either the sleeper sees this member's post, or this member sees the futex odd.
   std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -144,7 +145,7 @@ void ShmSegment::wait(int awaited, const WaitPolicy& wait_policy) {
 
 // std::atomic::wait would not do: it wakes only threads of the same process.
 void ShmSegment::sleep(int awaited, const WaitPolicy& wait_policy) {
-  if (wait_policy.observer) wait_policy.observer->sees_wait();
+  if (wait_policy.observer) wait_policy.observer->on_long_wait();
   const Clock::time_point began = Clock::now();
   Clock::time_point checked = began;
   while (true) {
@@ -177,8 +178,8 @@ void ShmSegment::throw_if_lost_or_late(bool is_overdue, const WaitPolicy& wait_p
   if (late.empty()) return;
   if (!gone.empty()) throw std::runtime_error("shared memory lost " + describe_ranks(gone) + ", which ended or left");
   if (is_overdue) {
-    throw std::runtime_error("shared memory timed out after " + std::to_string(wait_policy.timeout.count()) +
-                             " ms of waiting for " + describe_ranks(late));
+    throw Timeout("shared memory timed out after " + std::to_string(wait_policy.timeout.count()) +
+                  " ms of waiting for " + describe_ranks(late));
   }
 }
 

@@ -16,19 +16,9 @@
 #include <vector>
 
 #include "runtime/backends/cpu/shm/heap.hpp"
+#include "runtime/backends/wait_observer.hpp"
 
 namespace idist::detail::shm {
-
-class WaitObserver {
- public:
-  // The member has posted. What it does now delays nobody, and is mostly over before the others' posts arrive.
-  virtual void sees_post() = 0;
-  // A wait has become a long one.
-  virtual void sees_wait() = 0;
-
- protected:
-  ~WaitObserver() = default;
-};
 
 struct WaitPolicy {
   std::chrono::milliseconds timeout{};

@@ -14,6 +14,7 @@
 #include <type_traits>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace idist::detail {
 
 template <class T>
@@ -96,3 +97,4 @@ template <class T>
 inline constexpr ValueType type_of{encoding_of<T>, dtype_of<T>()};
 
 }  // namespace idist::detail
+#pragma GCC visibility pop

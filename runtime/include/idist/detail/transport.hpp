@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace idist::detail {
 
 enum class Encoding : std::uint8_t { Tensor, Number, Text, Json };
@@ -31,3 +32,4 @@ void send_value(ValueType type, const at::Tensor& value, int dst, int tag, const
 std::pair<at::Tensor, int> recv_value(ValueType type, int src, int tag, const Group& group);
 
 }  // namespace idist::detail
+#pragma GCC visibility pop

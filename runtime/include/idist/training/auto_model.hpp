@@ -10,6 +10,7 @@
 #include <optional>
 #include <utility>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 struct ModelOptions {
@@ -67,7 +68,7 @@ class AutoModel : public detail::Holder<Module> {
   template <class Input>
   decltype(auto) placed(Input&& input) const {
     if constexpr (std::same_as<std::remove_cvref_t<Input>, at::Tensor>) {
-      return input.defined() ? input.to(device_, input.scalar_type(), /*non_blocking=*/device_.is_cuda()) : input;
+      return input.defined() ? input.to(device_, input.scalar_type(), /*non_blocking=*/!device_.is_cpu()) : input;
     } else {
       return std::forward<Input>(input);
     }
@@ -88,3 +89,4 @@ AutoModel<detail::ModuleOf<Model>> auto_model(Model model, const ModelOptions& o
 }
 
 }  // namespace idist
+#pragma GCC visibility pop

@@ -26,6 +26,7 @@ class Optimizer;
 class LRScheduler;
 }  // namespace torch::optim
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 struct CheckpointOptions {
@@ -49,7 +50,8 @@ using Tracked =
     std::variant<torch::nn::Module*, torch::optim::Optimizer*, torch::optim::LRScheduler*, at::Tensor*, JsonState>;
 }  // namespace detail
 
-/// Every member but track() is collective.
+/// Every member but track() is collective. A load that throws leaves the tracked objects as they were: to that end it
+/// asks each for its state first.
 class Checkpoint {
  public:
   explicit Checkpoint(CheckpointOptions options);
@@ -94,3 +96,4 @@ class Checkpoint {
 };
 
 }  // namespace idist
+#pragma GCC visibility pop

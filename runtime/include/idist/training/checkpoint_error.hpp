@@ -3,6 +3,7 @@
 
 #include <idist/error.hpp>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// A checkpoint cannot be written, is damaged, or does not fit what is tracked.
@@ -12,3 +13,4 @@ class CheckpointError : public Error {
 };
 
 }  // namespace idist
+#pragma GCC visibility pop

@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 namespace detail {
@@ -95,3 +96,4 @@ template <class Model>
 DataParallel(Model, std::vector<c10::Device> = {}) -> DataParallel<detail::ModuleOf<Model>>;
 
 }  // namespace idist
+#pragma GCC visibility pop

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 struct DdpOptions {
@@ -107,3 +108,4 @@ template <class Model>
 DistributedDataParallel(Model, const DdpOptions& = {}) -> DistributedDataParallel<detail::ModuleOf<Model>>;
 
 }  // namespace idist
+#pragma GCC visibility pop

@@ -14,6 +14,7 @@
 #include <ranges>
 #include <utility>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// A range of batches, for one pass at a time. It communicates nothing. Its other members are in LoaderCore.
@@ -61,8 +62,8 @@ DataLoader<detail::BatchOf<Dataset>> auto_dataloader(Dataset dataset, const Load
 
 /// Draws the indices from `sampler`, which is wrapped in a DistributedProxySampler unless it is a DistributedSampler.
 template <class Dataset, std::derived_from<torch::data::samplers::Sampler<>> Sampler>
-  requires(!detail::Stream<Dataset>)
-// NOLINTNEXTLINE(performance-unnecessary-value-param): a sampler that can be moved is
+  requires(!detail::StreamDataset<Dataset>)
+// NOLINTNEXTLINE(performance-unnecessary-value-param): a sampler given by value is moved
 DataLoader<detail::BatchOf<Dataset>> auto_dataloader(Dataset dataset, Sampler sampler,
                                                      const LoaderOptions& options = {}) {
   detail::DataSource source = detail::source_of(std::move(dataset));
@@ -75,3 +76,4 @@ DataLoader<detail::BatchOf<Dataset>> auto_dataloader(Dataset dataset, Sampler sa
 // size() counts a whole epoch, which a resumed pass is not, and some streams have none.
 template <class Batch>
 inline constexpr bool std::ranges::disable_sized_range<idist::DataLoader<Batch>> = true;
+#pragma GCC visibility pop

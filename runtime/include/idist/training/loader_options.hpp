@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <idist/group.hpp>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 struct LoaderOptions {
@@ -29,3 +30,4 @@ struct LoaderOptions {
 };
 
 }  // namespace idist
+#pragma GCC visibility pop

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 struct LoggerOptions {
@@ -24,3 +25,4 @@ struct LoggerOptions {
 std::shared_ptr<spdlog::logger> setup_logger(const std::string& name, const LoggerOptions& options = {});
 
 }  // namespace idist
+#pragma GCC visibility pop

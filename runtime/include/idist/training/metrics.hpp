@@ -9,6 +9,7 @@
 #include <nlohmann/json_fwd.hpp>
 #include <utility>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 class Mean {
@@ -53,3 +54,4 @@ class Accuracy : private Mean {
 };
 
 }  // namespace idist
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 struct AutocastOptions {
@@ -74,3 +75,4 @@ class GradScaler {
 };
 
 }  // namespace idist
+#pragma GCC visibility pop

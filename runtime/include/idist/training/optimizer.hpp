@@ -9,6 +9,7 @@
 #include <idist/training/compression.hpp>
 #include <utility>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// These apply on the backend horovod only.
@@ -71,3 +72,4 @@ AutoOptimizer<Base> auto_optim(Base optimizer, OptimOptions options = {}) {
 }
 
 }  // namespace idist
+#pragma GCC visibility pop

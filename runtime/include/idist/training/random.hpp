@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// Seeds LibTorch's generators on the CPU and on every GPU. Add get_rank() for dropout that differs between ranks.
@@ -15,3 +16,4 @@ void manual_seed(std::uint64_t seed);
 at::Generator batch_generator();
 
 }  // namespace idist
+#pragma GCC visibility pop

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 struct SamplerOptions {
@@ -73,7 +74,7 @@ class DistributedProxySampler : public DistributedSampler {
                                    const SamplerOptions& options = {});
   template <std::derived_from<torch::data::samplers::Sampler<>> Inner>
     requires(!std::same_as<Inner, DistributedProxySampler>)
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): a sampler that can be moved is
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): a sampler given by value is moved
   explicit DistributedProxySampler(Inner sampler, const SamplerOptions& options = {})
       : DistributedProxySampler(std::make_shared<Inner>(std::move(sampler)), options) {}
 
@@ -85,3 +86,4 @@ class DistributedProxySampler : public DistributedSampler {
 };
 
 }  // namespace idist
+#pragma GCC visibility pop

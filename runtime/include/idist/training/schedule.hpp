@@ -7,6 +7,7 @@
 #include <nlohmann/json_fwd.hpp>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// Moves the rate of every parameter group in straight lines between milestones, and holds it beyond them.
@@ -36,3 +37,4 @@ class PiecewiseLinear {
 };
 
 }  // namespace idist
+#pragma GCC visibility pop

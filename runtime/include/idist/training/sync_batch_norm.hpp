@@ -6,6 +6,7 @@
 #include <idist/group.hpp>
 #include <ostream>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 /// Stands in for BatchNorm1d, 2d and 3d, with their parameters and buffers. In training mode its forward and backward
@@ -30,3 +31,4 @@ TORCH_MODULE(SyncBatchNorm);
 void convert_sync_batchnorm(torch::nn::Module& model, const Group& group = {});
 
 }  // namespace idist
+#pragma GCC visibility pop

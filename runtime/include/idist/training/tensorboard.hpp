@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#pragma GCC visibility push(default)
 namespace idist {
 
 struct TensorBoardOptions {
@@ -36,3 +37,4 @@ class TensorBoardLogger {
 };
 
 }  // namespace idist
+#pragma GCC visibility pop

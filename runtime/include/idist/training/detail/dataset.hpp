@@ -16,10 +16,11 @@
 #include <utility>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace idist::detail {
 
 template <class Dataset>
-concept Stream = std::integral<typename Dataset::BatchRequestType>;
+concept StreamDataset = std::integral<typename Dataset::BatchRequestType>;
 
 at::Tensor stack_samples(const std::vector<at::Tensor>& samples);
 
@@ -80,7 +81,7 @@ std::shared_ptr<Dataset> copy_if_possible(const std::shared_ptr<Dataset>& datase
   }
 }
 
-template <Stream Dataset>
+template <StreamDataset Dataset>
 DataSource source_of(Dataset dataset) {
   DataSource source{.size = dataset.size()};
   source.open_stream = [original = std::make_shared<Dataset>(std::move(dataset))]() -> DataSource::Read {
@@ -110,3 +111,4 @@ DataSource source_of(Dataset dataset) {
 }
 
 }  // namespace idist::detail
+#pragma GCC visibility pop

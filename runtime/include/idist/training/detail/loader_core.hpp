@@ -12,6 +12,7 @@
 #include <optional>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace idist::detail {
 
 struct ErasedBatch {
@@ -75,3 +76,4 @@ class LoaderCore {
 };
 
 }  // namespace idist::detail
+#pragma GCC visibility pop

@@ -9,6 +9,7 @@
 #include <type_traits>
 #include <utility>
 
+#pragma GCC visibility push(default)
 namespace idist::detail {
 
 // LibTorch programs hold a model by value, in a shared_ptr or in a TORCH_MODULE holder.
@@ -46,3 +47,4 @@ class Holder {
 };
 
 }  // namespace idist::detail
+#pragma GCC visibility pop

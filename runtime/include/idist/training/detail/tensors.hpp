@@ -9,6 +9,7 @@
 #include <type_traits>
 #include <vector>
 
+#pragma GCC visibility push(default)
 namespace idist::detail {
 
 template <class T>
@@ -44,3 +45,4 @@ std::vector<at::Tensor*> tensors_in(T& value) {
 }
 
 }  // namespace idist::detail
+#pragma GCC visibility pop

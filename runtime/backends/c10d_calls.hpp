@@ -1,4 +1,4 @@
-// c10d's terms in ours and back, and the Work that a backend of our own completes.
+// From c10d's arguments to a Call, from an Op to c10d's and back, and the Work that a backend of our own completes.
 #pragma once
 
 #include <algorithm>
@@ -24,10 +24,10 @@ inline std::optional<Op> from_c10d(const c10d::ReduceOp& op) {
   return found == c10d_ops.end() ? std::nullopt : std::optional(static_cast<Op>(found - c10d_ops.begin()));
 }
 
-inline Call call_on(Verb verb, const std::vector<at::Tensor>& tensors, bool on_gpu = false) {
+inline Call call_on(Verb verb, const std::vector<at::Tensor>& tensors, bool on_device = false) {
   std::int64_t elements = 0;
   for (const at::Tensor& tensor : tensors) elements += tensor.numel();
-  return tensors.empty() ? Call{verb} : Call{verb}.of(tensors.front().scalar_type(), {elements}, on_gpu);
+  return tensors.empty() ? Call{verb} : Call{verb}.of(tensors.front().scalar_type(), {elements}, on_device);
 }
 
 inline Call uneven(Call call) {

@@ -1,3 +1,4 @@
+// The calls of <idist/shared_memory.hpp>.
 #include <idist/shared_memory.hpp>
 
 #include "runtime/backends/cpu/shm/allocator.hpp"

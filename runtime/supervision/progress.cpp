@@ -1,4 +1,4 @@
-#include "runtime/supervision/stamps.hpp"
+#include "runtime/supervision/progress.hpp"
 
 #include <algorithm>
 #include <chrono>
@@ -12,10 +12,10 @@ namespace {
 
 using progress::Wait;
 
-// All of these have trivial destructors: a backend's thread may stamp while the process exits.
+// All of these have trivial destructors: a backend's thread may publish while the process exits.
 std::mutex page_mutex;
-std::array<const Communicator*, progress::group_limit> stamped_groups{};
-std::array<std::optional<Call>, progress::wait_limit> worded_calls{};  // whose text each slot still holds
+std::array<const Communicator*, progress::group_limit> published_groups{};
+std::array<std::optional<Call>, progress::wait_limit> described_calls{};  // whose text each slot still holds
 
 template <class Change>
 void change_page(const Change& change) {
@@ -30,23 +30,23 @@ void change_page(const Change& change) {
 }
 
 int index_of(const progress::Calls& calls, const Communicator* group) {
-  const auto known = std::span(stamped_groups).first(calls.group_count);
+  const auto known = std::span(published_groups).first(calls.group_count);
   const auto found = std::ranges::find(known, group);
   return found == known.end() ? -1 : static_cast<int>(found - known.begin());
 }
 
 // Returns the slot, or -1 if all are taken. The earliest waits then stay, and they are the ones that matter.
-int add_wait(progress::Calls& calls, Wait::Kind kind, int group, const CallRecord& stamp, std::uint64_t order) {
+int add_wait(progress::Calls& calls, Wait::Kind kind, int group, const CallRecord& record, std::uint64_t order) {
   const auto slot = std::ranges::find(calls.waits, Wait::unused, &Wait::kind) - calls.waits.begin();
   if (slot == std::ssize(calls.waits)) return -1;
   Wait& wait = calls.waits[slot];
   wait.kind = kind;
   wait.group = group;
-  wait.peer = stamp.call.verb == Verb::Send || stamp.call.verb == Verb::Recv ? stamp.call.root : -1;
-  wait.number = stamp.number;
+  wait.peer = record.call.is_message() ? record.call.root : -1;
+  wait.number = record.number;
   wait.order = order;
-  if (std::exchange(worded_calls[slot], stamp.call) != stamp.call) {
-    Call shown = stamp.call;
+  if (std::exchange(described_calls[slot], record.call) != record.call) {
+    Call shown = record.call;
     shown.op = Call::none;
     wait.call[describe(shown).copy(wait.call.data(), wait.call.size() - 1)] = '\0';
   }
@@ -61,47 +61,47 @@ void forget_queued(progress::Calls& calls) {
 
 }  // namespace
 
-void stamp_new_context() {
+void publish_new_context() {
   change_page([](progress::Calls& calls, std::uint64_t /*order*/) {
     calls.joined = calls.group_count = 0;
     forget_queued(calls);
   });
 }
 
-void stamp_joined() {
+void publish_joined() {
   change_page([](progress::Calls& calls, std::uint64_t /*order*/) { calls.joined = 1; });
 }
 
-void stamp_group(const Communicator* group, int number, std::span<const int> ranks) {
+void publish_group(const Communicator* group, int number, std::span<const int> ranks) {
   change_page([&](progress::Calls& calls, std::uint64_t /*order*/) {
     if (calls.group_count == progress::group_limit) return;
-    stamped_groups[calls.group_count] = group;
+    published_groups[calls.group_count] = group;
     calls.groups[calls.group_count++] = {number, ranks.front(), static_cast<std::int32_t>(ranks.size())};
   });
 }
 
-void stamp_entry(const Communicator* group, const CallRecord& stamp) {
+void publish_call(const Communicator* group, const CallRecord& record) {
   change_page([&](progress::Calls& calls, std::uint64_t order) {
     ++calls.entered;
     const int index = index_of(calls, group);
     if (index < 0) return;
     const auto now = std::chrono::system_clock::now().time_since_epoch();
-    calls.groups[index].entered = stamp.number;
-    calls.groups[index].arrivals[stamp.number % progress::arrivals_kept] = now / std::chrono::microseconds(1);
-    if (!stamp.call.on_gpu) return;
+    calls.groups[index].entered = record.number;
+    calls.groups[index].arrivals[record.number % progress::arrivals_kept] = now / std::chrono::microseconds(1);
+    if (!record.call.on_device) return;
     forget_queued(calls);
-    add_wait(calls, Wait::queued, index, stamp, order);
+    add_wait(calls, Wait::queued, index, record, order);
   });
 }
 
-StampedWait::StampedWait(const Communicator* group, const CallRecord& stamp) {
+PublishedWait::PublishedWait(const Communicator* group, const CallRecord& record) {
   change_page([&](progress::Calls& calls, std::uint64_t order) {
     const int index = index_of(calls, group);
-    if (!group || index >= 0) slot_ = add_wait(calls, group ? Wait::blocked : Wait::joining, index, stamp, order);
+    if (!group || index >= 0) slot_ = add_wait(calls, group ? Wait::blocked : Wait::joining, index, record, order);
   });
 }
 
-void StampedWait::end() {
+void PublishedWait::end() {
   change_page([this](progress::Calls& calls, std::uint64_t /*order*/) {
     if (slot_ >= 0) calls.waits[std::exchange(slot_, -1)].kind = Wait::unused;
   });

@@ -1,3 +1,4 @@
+// The names of the reductions.
 #include <algorithm>
 #include <array>
 #include <cctype>

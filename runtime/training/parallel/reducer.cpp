@@ -1,0 +1,251 @@
+#include "runtime/training/parallel/reducer.hpp"
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/nn/modules/embedding.h>
+
+#include <algorithm>
+#include <idist/collectives.hpp>
+#include <idist/context.hpp>
+#include <idist/error.hpp>
+#include <idist/shared_memory.hpp>
+#include <limits>
+#include <numeric>
+#include <span>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "runtime/collectives/backend_queries.hpp"
+#include "runtime/supervision/warning.hpp"
+#include "runtime/training/parallel/replica.hpp"
+
+namespace idist::detail {
+namespace {
+
+namespace autograd = torch::autograd;
+
+struct CallbackHook final : autograd::FunctionPostHook {
+  explicit CallbackHook(std::function<void()> function) : callback(std::move(function)) {}
+  autograd::variable_list operator()(const autograd::variable_list& outputs,
+                                     const autograd::variable_list& /*inputs*/) override {
+    callback();
+    return outputs;
+  }
+  std::function<void()> callback;
+};
+
+}  // namespace
+
+Reducer::Reducer(const torch::nn::Module& module, DdpOptions options, Handlers handlers)
+    : options_(std::move(options)), handlers_(std::move(handlers)) {
+  std::unordered_set<const void*> sparse;
+  const auto note_sparse = [&](const auto* layer) {
+    if (layer != nullptr && layer->options.sparse()) sparse.insert(layer->weight.unsafeGetTensorImpl());
+  };
+  module.apply([&](const torch::nn::Module& layer) {
+    note_sparse(layer.as<torch::nn::Embedding>());
+    note_sparse(layer.as<torch::nn::EmbeddingBag>());
+  });
+  for (const auto& [name, tensor] : distinct(module.named_parameters().pairs())) {
+    if (!tensor.requires_grad()) continue;
+    const auto accumulator = autograd::impl::grad_accumulator(tensor);
+    const auto key = accumulator->add_post_hook(
+        std::make_unique<CallbackHook>([this, index = parameters_.size()] { on_gradient(parameters_[index]); }));
+    parameters_.push_back({name, tensor, sparse.contains(tensor.unsafeGetTensorImpl()), accumulator, key});
+  }
+}
+
+Reducer::~Reducer() {
+  for (const Parameter& parameter : parameters_) parameter.accumulator->del_post_hook(parameter.hook_key);
+}
+
+// For each parameter, 1 + the sequence number of the oldest node of the graph that uses it; or 0 if none does.
+std::vector<std::uint64_t> Reducer::first_uses(const std::vector<at::Tensor*>& outputs) const {
+  std::unordered_map<const autograd::Node*, std::uint64_t> oldest_user;
+  std::vector<const autograd::Node*> pending;
+  const auto reach = [&](const autograd::Node* node, std::uint64_t user) {
+    if (node == nullptr) return;
+    const auto [entry, is_new] = oldest_user.try_emplace(node, user);
+    entry->second = std::min(entry->second, user);
+    if (is_new) pending.push_back(node);
+  };
+  for (const at::Tensor* output : outputs) {
+    reach(autograd::impl::gradient_edge(*output).function.get(), std::numeric_limits<std::uint64_t>::max());
+  }
+  while (!pending.empty()) {
+    const autograd::Node* node = pending.back();
+    pending.pop_back();
+    for (const auto& edge : node->next_edges()) reach(edge.function.get(), node->sequence_nr() + 1);
+  }
+  std::vector<std::uint64_t> uses;
+  uses.reserve(parameters_.size());
+  for (const Parameter& parameter : parameters_) uses.push_back(oldest_user[parameter.accumulator.get()]);
+  return uses;
+}
+
+// The engine runs nodes from the newest to the oldest, so a gradient is complete when its oldest user has run.
+std::vector<std::size_t> Reducer::completion_order(const std::vector<at::Tensor*>& outputs) const {
+  const std::vector<std::uint64_t> uses = first_uses(outputs);
+  std::vector<std::size_t> order(uses.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](std::size_t index) { return uses[index]; });
+  return order;
+}
+
+void Reducer::make_buckets(const std::vector<std::size_t>& order) {
+  std::vector<at::Tensor> tensors;
+  std::vector<bool> sparse;
+  for (const Parameter& parameter : parameters_) {
+    tensors.push_back(parameter.tensor);
+    sparse.push_back(parameter.is_sparse);
+  }
+  const std::size_t first_bytes = std::min<std::size_t>(1 << 20, options_.bucket_bytes);
+  for (const auto& members : assign_buckets(tensors, order, sparse, first_bytes, options_.bucket_bytes)) {
+    std::int64_t elements = 0;
+    for (const std::size_t index : members) {
+      parameters_[index].bucket = buckets_.size();
+      elements += tensors[index].numel();
+    }
+    Bucket& bucket = buckets_.emplace_back(Bucket{members});
+    if (sparse[members.front()]) continue;
+    bucket.flat = at::empty({elements}, tensors[members.front()].options());
+    std::int64_t offset = 0;
+    for (const std::size_t index : members) {
+      const at::Tensor& tensor = tensors[index];
+      const at::Tensor part = bucket.flat.narrow(0, std::exchange(offset, offset + tensor.numel()), tensor.numel());
+      // Autograd wants a gradient to have its parameter's strides. zero_grad() detaches it in place, which a view
+      // forbids; variable_data() shares the memory without being one.
+      parameters_[index].view =
+          (tensor.is_non_overlapping_and_dense() ? part.as_strided(tensor.sizes(), tensor.strides())
+                                                 : part.view(tensor.sizes()))
+              .variable_data();
+    }
+  }
+  if (!benefits_from_shared_memory(options_.group)) return;
+  try {
+    for (const Bucket& bucket : buckets_) {
+      if (bucket.flat.defined() && bucket.flat.is_cpu()) move_to_shared_memory(bucket.flat);
+    }
+  } catch (const Error& error) {
+    warn(std::string("gradients stay in ordinary memory, which is slower: ") + error.what());
+  }
+}
+
+void Reducer::expect_backward(const std::vector<at::Tensor*>& outputs) {
+  const std::lock_guard lock(mutex_);
+  expects_backward_ = true;
+  ready_ = 0;
+  exchanges_.clear();
+  unused_.clear();
+  for (Bucket& bucket : buckets_) bucket.ready = 0;
+  for (Parameter& parameter : parameters_) parameter.is_ready = false;
+  if (!options_.find_unused_parameters) return;
+  const std::vector<std::uint64_t> uses = first_uses(outputs);
+  for (std::size_t index = 0; index < uses.size(); ++index) {
+    if (uses[index] == 0) unused_.push_back(&parameters_[index]);
+  }
+}
+
+void Reducer::check_last_pass() const {
+  if (ready_ == 0 || ready_ == parameters_.size()) return;
+  constexpr std::size_t most_names = 10;
+  std::string names;
+  std::size_t missing = 0;
+  for (const Parameter& parameter : parameters_) {
+    if (!parameter.is_ready && ++missing <= most_names) names += (missing == 1 ? "'" : ", '") + parameter.name + "'";
+  }
+  if (missing > most_names) names += c10::str(" and ", missing - most_names, " more");
+  throw Error(c10::str("the last backward pass on rank ", get_rank(), " gave no gradient to ", names,
+                       ", so nothing was averaged; set find_unused_parameters, or freeze them before wrapping"));
+}
+
+GradientExchange Reducer::send(const at::Tensor& gradient, double divisor) const {
+  return {gradient, divisor, Op::Sum, options_.compression, options_.group};
+}
+
+void Reducer::on_gradient(Parameter& parameter) {
+  const std::lock_guard lock(mutex_);
+  const c10::NoGradGuard no_grad;
+  parameter.was_used |= parameter.tensor.grad().defined();
+  if (!expects_backward_) return;
+  // Without find_unused_parameters only the last gradient tells which pass is the outermost: the first may come from
+  // one that runs inside it, as under activation checkpointing.
+  if (ready_ == (options_.find_unused_parameters ? 0 : parameters_.size() - 1)) {
+    autograd::Engine::get_default_engine().queue_callback([this] { finish_pass(); });
+  }
+  for (Parameter* unused : std::exchange(unused_, {})) mark_ready(*unused);
+  mark_ready(parameter);
+}
+
+// Copies the gradient into its bucket, and sends every bucket whose turn has come.
+void Reducer::mark_ready(Parameter& parameter) {
+  if (std::exchange(parameter.is_ready, true)) {
+    throw Error("'" + parameter.name + "' got a gradient after its bucket was filled; each parameter must be used " +
+                "inside the model's forward(), and by one backward pass for each forward pass");
+  }
+  ++ready_;
+  ++buckets_[parameter.bucket].ready;
+  if (at::Tensor& gradient = parameter.tensor.mutable_grad(); !parameter.is_sparse && !gradient.defined()) {
+    parameter.view.zero_();
+  } else if (!parameter.is_sparse && !gradient.is_alias_of(parameter.view)) {
+    parameter.view.copy_(gradient);
+    if (options_.gradient_as_bucket_view) gradient = parameter.view;
+  }
+  for (const Bucket& bucket : std::span(buckets_).subspan(exchanges_.size())) {
+    if (bucket.ready < bucket.members.size()) return;
+    if (exchanges_.empty()) divisor_ = handlers_.sending();
+    const at::Tensor& first = parameters_[bucket.members.front()].tensor;
+    const at::Tensor& gradient = bucket.flat.defined() ? bucket.flat : first.grad();
+    exchanges_.push_back(send(gradient.defined() ? gradient : empty_sparse_gradient(first), divisor_));
+  }
+}
+
+void Reducer::finish_pass() {
+  const std::lock_guard lock(mutex_);
+  const c10::NoGradGuard no_grad;
+  expects_backward_ = false;
+  Work usage;
+  if (options_.find_unused_parameters) {
+    const at::Tensor used = at::empty({std::ssize(parameters_)}, at::kByte);
+    std::ranges::transform(parameters_, used.mutable_data_ptr<std::uint8_t>(), &Parameter::was_used);
+    // Those behind an output that the loss has ignored.
+    for (Parameter& parameter : parameters_) {
+      if (!parameter.is_ready) mark_ready(parameter);
+    }
+    usage = all_reduce_async(used, Op::Max, options_.group);
+  }
+  for (std::size_t number = 0; number < buckets_.size(); ++number) {
+    const at::Tensor average = exchanges_[number].finish();
+    for (const std::size_t index : buckets_[number].members) {
+      Parameter& parameter = parameters_[index];
+      // One that no rank has used keeps its gradient, or its lack of one.
+      const bool is_used_here = std::exchange(parameter.was_used, false) || !options_.find_unused_parameters;
+      if (!is_used_here && usage.wait().const_data_ptr<std::uint8_t>()[index] == 0) continue;
+      if (at::Tensor& gradient = parameter.tensor.mutable_grad(); parameter.is_sparse) {
+        gradient = average;
+      } else if (options_.gradient_as_bucket_view) {
+        gradient = parameter.view;
+      } else {
+        gradient = gradient.defined() ? gradient.copy_(parameter.view) : parameter.view.clone();
+      }
+    }
+  }
+  exchanges_.clear();
+  handlers_.finished();
+}
+
+void Reducer::contribute_zeros(double divisor) const {
+  std::vector<GradientExchange> exchanges;
+  exchanges.reserve(buckets_.size());
+  for (const auto& [members, flat, ready] : buckets_) {
+    const at::Tensor& first = parameters_[members.front()].tensor;
+    exchanges.push_back(send(flat.defined() ? at::zeros_like(flat) : empty_sparse_gradient(first), divisor));
+  }
+  if (options_.find_unused_parameters) {
+    all_reduce_async(at::zeros({std::ssize(parameters_)}, at::kByte), Op::Max, options_.group).wait();
+  }
+  for (const GradientExchange& exchange : exchanges) exchange.finish();
+  handlers_.finished();
+}
+
+}  // namespace idist::detail
