@@ -1,3 +1,4 @@
+// The launcher's entry point: answers a question on the command line, or plans a job and runs it.
 #include <cstdio>
 #include <string>
 #include <system_error>
@@ -7,7 +8,7 @@
 #include "launcher/agent/supervise.hpp"
 #include "launcher/cli/completion.hpp"
 #include "launcher/cli/help.hpp"
-#include "launcher/cli/report_query.hpp"
+#include "launcher/cli/queries.hpp"
 #include "launcher/control/commands.hpp"
 #include "launcher/inspect/status_client.hpp"
 #include "launcher/machine/this_machine.hpp"
@@ -39,7 +40,7 @@ int print(const std::string& text) {
   throw std::runtime_error("cannot write to stdout: " + std::generic_category().message(errno));
 }
 
-int rehearse(const job::JobSpec& spec, const std::string& description) {
+int print_dry_run(const job::JobSpec& spec, const std::string& description) {
   print(description);
   for (const std::string& notice : spec.notices) output::complain(notice);
   return 0;
@@ -47,7 +48,7 @@ int rehearse(const job::JobSpec& spec, const std::string& description) {
 
 int launch(const job::JobSpec& spec) {
   if (!spec.dry_run) return agent::supervise(spec);
-  rehearse(spec, plan::describe_job(spec));
+  print_dry_run(spec, plan::describe_job(spec));
   if (!spec.program.start_error) return 0;
   output::complain(spec.program.start_error->text);
   return spec.program.start_error->exit_code;
@@ -55,7 +56,7 @@ int launch(const job::JobSpec& spec) {
 
 int launch(const job::RemoteSpec& spec) {
   if (!spec.first.dry_run) return agent::supervise(spec, version);
-  return rehearse(spec.first, plan::describe_job(spec) + remote::describe_commands(spec));
+  return print_dry_run(spec.first, plan::describe_job(spec) + remote::describe_commands(spec));
 }
 
 int run(const std::vector<std::string>& words) {
@@ -66,7 +67,8 @@ int run(const std::vector<std::string>& words) {
   if (line.settings.is_on("print-manual")) return print(cli::manual_page(version));
   if (line.settings.is_on("version")) return print(version + "\n");
   if (line.settings.is_on("check-build")) return print(version + controllers);
-  if (const auto shell = line.settings.find("print-completion")) return print(cli::completion_script(*shell));
+  if (line.settings.find("print-completion"))
+    return print(cli::completion_script(line.settings.choice("print-completion")));
   if (const auto logs = cli::plan_report(line); !logs.empty()) return print(report::report_on(logs));
   if (const auto query = cli::plan_status(line)) {
     inspect::show_status(*query, print);

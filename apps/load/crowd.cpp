@@ -9,7 +9,8 @@
 
 #include "apps/load/loads.hpp"
 #include "launcher/agent/rendezvous_settings.hpp"
-#include "launcher/diagnosis/evidence.hpp"
+#include "launcher/diagnosis/finding.hpp"
+#include "rendezvous/protocol/wording.hpp"
 
 namespace idistrun::load {
 namespace {
@@ -89,7 +90,7 @@ class Crowd {
       const bool has_left = exit->result.node_only && exit->result.code == 128 + SIGTERM;
       if (!node.may_exit || (exit->result.code != 0 && !has_left)) {
         throw std::runtime_error(
-            fmt::format("{} has ended with code {}: {}", node.host, exit->result.code, exit->result.verdict));
+            fmt::format("{} has ended with code {}: {}", node.host, exit->result.code, describe(exit->result)));
       }
       node.driver->close([this] { --exiting_; });
     }
@@ -112,7 +113,7 @@ class Crowd {
     for (end.rank = place->first_rank; end.rank < place->first_rank + place->workers; ++end.rank) {
       evidence.add(diagnosis::examine(end));
     }
-    node.driver->handle(membership::WorkersGone{diagnosis::encode(evidence)});
+    node.driver->handle(membership::WorkersGone{evidence});
   }
 
   job::JobSpec spec_;

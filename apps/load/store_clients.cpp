@@ -21,7 +21,7 @@ namespace {
 
 using services::blob;
 using services::bytes_of;
-using services::Op;
+using services::StoreOp;
 
 // More would overflow the listen queue, and the kernel's retries after a second would then be all that is measured.
 constexpr int unanswered_limit = 1024;
@@ -50,8 +50,8 @@ process::Descriptor connect_to(int port, bool binds) {
 
 std::string key_of(int rank) { return blob(fmt::format("/default_pg/0/address/{}", rank)); }
 std::string address_of(int rank) { return blob(fmt::format("{:0128}", rank)); }
-std::string add_one(const std::string& key) { return bytes_of(Op::add) + blob(key) + bytes_of<std::int64_t>(1); }
-std::string wait_for(const std::string& key) { return bytes_of(Op::wait) + bytes_of<std::uint64_t>(1) + key; }
+std::string add_one(const std::string& key) { return bytes_of(StoreOp::add) + blob(key) + bytes_of<std::int64_t>(1); }
+std::string wait_for(const std::string& key) { return bytes_of(StoreOp::wait) + bytes_of<std::uint64_t>(1) + key; }
 
 class Ranks {
  public:
@@ -84,7 +84,7 @@ class Ranks {
     epoll_event event{EPOLLIN, {.u32 = static_cast<std::uint32_t>(rank)}};
     check(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, clients_[rank].line.get(), &event) == 0, "epoll_ctl");
     send(rank, std::string(services::validation));
-    send(rank, bytes_of(Op::ping) + bytes_of(rank));
+    send(rank, bytes_of(StoreOp::ping) + bytes_of(rank));
   }
 
   void send(int rank, const std::string& request) {
@@ -115,12 +115,12 @@ class Ranks {
         return true;
       case Stage::check_in:
         if (answer.size() < sizeof(std::int64_t)) return false;
-        send(rank, bytes_of(Op::set) + key_of(rank) + address_of(rank));
+        send(rank, bytes_of(StoreOp::set) + key_of(rank) + address_of(rank));
         send(rank, wait_for(key_of(peer)));
         return true;
       case Stage::peer:
         if (!is_whole(answer, released)) return false;
-        send(rank, bytes_of(Op::get) + key_of(peer));
+        send(rank, bytes_of(StoreOp::get) + key_of(peer));
         return true;
       case Stage::address:
         if (!is_whole(answer, address_of(peer))) return false;
@@ -129,7 +129,7 @@ class Ranks {
         return true;
       case Stage::arrival:
         if (answer.size() < sizeof(std::int64_t)) return false;
-        if (answer == bytes_of<std::int64_t>(count_)) send(rank, bytes_of(Op::set) + last + blob("1"));
+        if (answer == bytes_of<std::int64_t>(count_)) send(rank, bytes_of(StoreOp::set) + last + blob("1"));
         send(rank, wait_for(last));
         return true;
       case Stage::barrier:

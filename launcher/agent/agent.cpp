@@ -1,4 +1,5 @@
 #include "launcher/agent/agent.hpp"
+#include "runtime/base/signal_names.hpp"
 
 #include <unistd.h>
 
@@ -11,7 +12,6 @@
 #include "launcher/agent/job_store.hpp"
 #include "launcher/agent/open_registry.hpp"
 #include "launcher/agent/rendezvous_settings.hpp"
-#include "launcher/events/ruling.hpp"
 #include "launcher/inspect/inspection.hpp"
 #include "launcher/output/message.hpp"
 #include "launcher/process/signal_watch.hpp"
@@ -20,6 +20,7 @@
 #include "launcher/workers/stay_behind.hpp"
 #include "launcher/workers/worker_group.hpp"
 #include "rendezvous/net/driver.hpp"
+#include "rendezvous/protocol/wording.hpp"
 #include "runtime/base/exit_codes.hpp"
 #include "runtime/base/signal_names.hpp"
 #include "runtime/base/variables.hpp"
@@ -42,7 +43,7 @@ class Agent {
         input_(executor, spec, journal_),
         workers_({executor, spec, sinks_, journal_, open_files_, fork_server_, input_},
                  {.failed = [this](bool certain) { handle(membership::WorkerFailed{certain}); },
-                  .gone = [this](const std::string& evidence,
+                  .gone = [this](const membership::Evidence& evidence,
                                  bool lingers) { handle(membership::WorkersGone{evidence, lingers}); },
                   .began_mpi = [this] { inspection_.watch_mpi_init(); }}),
         inspection_(executor, spec, journal_, workers_, [this](membership::Note note) { handle(std::move(note)); }),
@@ -58,7 +59,8 @@ class Agent {
                   .guardian_died = [this] { abandon(); }}) {}
 
   void start() {
-    journal_.launched();
+    journal_.emit(
+        events::Launched{spec_.program.name, spec_.workers, spec_.rendezvous.min_nodes, spec_.rendezvous.max_nodes});
     if (spec_.control) {
       control_.emplace(
           executor_, spec_, input_,
@@ -75,7 +77,7 @@ class Agent {
     if (result_ && result_->code != 0) std::exit(result_->code);
     if (result_) throw std::runtime_error(reason);  // the workers have succeeded, but their output may not be written
     workers_.abort();
-    finish({.code = launcher_failure, .verdict = reason, .node_only = true});
+    finish({.code = launcher_failure, .text = reason, .node_only = true});
   }
 
  private:
@@ -88,7 +90,7 @@ class Agent {
   void perform_any(const membership::AgentAction& duty) {
     if (!result_) std::visit([this](const auto& each) { perform(each); }, duty);
   }
-  void perform(const membership::Joined& action) { journal_.joined(action.host, action.workers); }
+  void perform(const membership::Joined& action) { journal_.emit(events::NodeJoined{action.host, action.workers}); }
   void perform(const membership::StopWorkers& action) {
     const bool had_no_store = store_.stop_waiting();
     if (preflight_)
@@ -105,9 +107,10 @@ class Agent {
     workers_.suspend(is_holding_);
   }
   void perform(const membership::Note& action) {
-    action.topic == membership::Note::Topic::store ? store_.hear(action) : inspection_.hear(action);
+    store_.hear(action);
+    inspection_.hear(action);
   }
-  void perform(const membership::Warn& action) { journal_.warn(action.text); }
+  void perform(const membership::Warn& action) { journal_.warn(action.reason); }
   void perform(const membership::Exit& action) { finish(action.result); }
   void perform(const membership::Launch& action) {
     if (!std::exchange(launched_, true)) {
@@ -153,7 +156,7 @@ class Agent {
     if (stops) sinks_.hear_stop_signal(signal);
     if (stops && stay_behind_ && stay_behind_->has_begun()) stay_behind_->end();
     if (result_) return;
-    journal_.signalled(signal);
+    journal_.emit(events::SignalReceived{idist::signal_name(signal)});
     if (stops) {
       handle(membership::Interrupt{.signal = signal, .delivered = delivered});
     } else {
@@ -168,8 +171,8 @@ class Agent {
     // With no peers to hear of it in time, a missing program is still the thing to fix.
     if (const auto& start_error = spec_.program.start_error;
         start_error && !launched_ && result.code == launcher_failure) {
-      result.code = start_error->exit_code;
-      result.verdict = output::one_line(start_error->text);
+      result = {
+          .code = start_error->exit_code, .text = output::one_line(start_error->text), .node_only = result.node_only};
     }
     result_ = result;
     store_.close();
@@ -186,7 +189,7 @@ class Agent {
   void part(int code) {
     if (!control_ || !spec_.control->is_under_srun) return leave(code);
     control_->when_released([this, code] { leave(code); });
-    journal_.parting();
+    journal_.upstream().end_streams();
   }
 
   void leave(int code) {
@@ -200,7 +203,7 @@ class Agent {
   // A launcher that is itself some launcher's worker hands the root cause up, as torchrun does.
   void pass_on_error_file() {
     const auto path = cli::variable_setting(spec_.environment, idist::variables::error_file);
-    const std::string record = events::blame_in(*result_).error_file;
+    const std::string record = diagnosis::error_file_of(*result_);
     if (!path || record.empty()) return;
     sinks_.files().write(std::make_shared<output::Destination>(path->value, output::Destination::Mode::replace),
                          record);

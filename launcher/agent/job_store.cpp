@@ -1,7 +1,6 @@
 #include "launcher/agent/job_store.hpp"
 
 #include <chrono>
-#include <nlohmann/json.hpp>
 #include <utility>
 #include <vector>
 
@@ -17,7 +16,7 @@ JobStore::JobStore(const boost::asio::any_io_executor& executor, const job::JobS
       handlers_(std::move(handlers)),
       gate_(executor, {spec.rendezvous.trusts_network, spec.rendezvous.store_networks},
             {.admit = [this](net::Socket socket) { server_->serve(std::move(socket)); },
-             .tell = std::bind_front(&JobStore::tell, this),
+             .send = handlers_.send,
              .warn = handlers_.warn}),
       alarm_(executor, [this] { ask(); }) {}
 
@@ -28,40 +27,36 @@ void JobStore::begin(const membership::Launch& launch, job::RankAssignment assig
   assignment_.master_addr = assignment_.store_address = launch.route.address;
   assignment_.master_port = assignment_.store_port = start.store_port;
   ready_ = std::move(ready);
-  has_card_ = false;
+  has_location_ = false;
   // On every node, since a script's own tcp:// URL may name the endpoint where that is not node 0.
   server_.emplace(handlers_.warn);
   gate_.begin_generation(start.node_count);
-  start.place.node_rank == start.store_node ? take(own_card()) : ask();
+  start.place.node_rank == start.store_node ? take(own_location()) : ask();
 }
 
 void JobStore::ask() {
-  if (has_card_ || !ready_) return;
-  alarm_.set(std::chrono::steady_clock::now() + std::chrono::seconds(1));  // a broken line loses notes
-  tell(launch_.start.store_node, nlohmann::json{{"calls_from", launch_.route.own_address}}.dump());
+  if (has_location_ || !ready_) return;
+  alarm_.set(std::chrono::steady_clock::now() + std::chrono::seconds(1));  // a broken connection loses notes
+  handlers_.send({launch_.start.store_node, membership::StoreRequest{launch_.route.own_address}});
 }
 
-JobStore::Card JobStore::own_card() const {
+JobStore::Location JobStore::own_location() const {
   const job::RendezvousSpec& nodes = spec_.rendezvous;
   return {handlers_.port(), launch_.route.own_address, nodes.max_nodes == 1 ? "" : nodes.local_address, spec_.hostname};
 }
 
 void JobStore::hear(const membership::Note& note) {
   if (!server_) return;
-  const auto text = nlohmann::json::parse(note.text);
-  if (text.contains("calls_from")) {
-    gate_.note_node(note.from, text.at("calls_from"));
-    const Card card = own_card();
-    tell(note.from, nlohmann::json{{"card", {card.port, card.address, card.stated_address, card.host}}}.dump());
-  } else if (!text.contains("card")) {
-    gate_.hear(note.from, text);
-  } else if (const auto& card = text.at("card"); !has_card_ && ready_) {
-    take({card.at(0), card.at(1), card.at(2), card.at(3)});
+  gate_.hear(note);
+  if (const auto* request = std::get_if<membership::StoreRequest>(&note.body)) {
+    gate_.note_node(note.from, request->address);
+    handlers_.send({note.from, own_location()});
   }
+  if (const auto* location = std::get_if<Location>(&note.body); location && !has_location_ && ready_) take(*location);
 }
 
-void JobStore::take(const Card& card) {
-  has_card_ = true;
+void JobStore::take(const Location& location) {
+  has_location_ = true;
   const auto& [start, route] = launch_;
   const job::RendezvousSpec& nodes = spec_.rendezvous;
   const bool is_static = nodes.backend == job::RendezvousSpec::Backend::fixed;
@@ -69,24 +64,24 @@ void JobStore::take(const Card& card) {
   // Nobody can vouch for a connection whose source is rewritten, as on the way through a service's virtual address.
   const bool is_masked = !route.is_near && start.seen_address != route.own_address && !nodes.trusts_network;
   const bool goes_by_route = is_at_coordinator && !is_masked;
-  const bool takes_stated = !card.stated_address.empty() && !(is_static && is_at_coordinator && start.serves_store);
+  const bool takes_stated = !location.stated_address.empty() && !(is_static && is_at_coordinator && start.serves_store);
 
-  assignment_.master_addr = assignment_.store_address = goes_by_route ? route.address : card.address;
-  assignment_.store_port = goes_by_route && !takes_stated && route.port != 0 ? route.port : card.port;
+  assignment_.master_addr = assignment_.store_address = goes_by_route ? route.address : location.address;
+  assignment_.store_port = goes_by_route && !takes_stated && route.port != 0 ? route.port : location.port;
   assignment_.master_port = start.serves_store ? assignment_.store_port : start.store_port;
-  if (takes_stated) assignment_.master_addr = cli::lower_case(card.stated_address);
+  if (takes_stated) assignment_.master_addr = cli::lower_case(location.stated_address);
   if (goes_by_route && !route.is_near) {
-    gate_.note_forwarding({assignment_.store_address, assignment_.store_port}, {start.reached_address, card.port});
+    gate_.note_forwarding({assignment_.store_address, assignment_.store_port}, {start.reached_address, location.port});
   }
 
   const bool listens_everywhere = nodes.max_nodes > 1 || !net::means_localhost(nodes.host);
   naming_ = std::make_shared<MasterName>(executor_, assignment_.store_address, listens_everywhere);
-  naming_->choose(takes_stated ? std::vector<std::string>() : names_for(card),
+  naming_->choose(takes_stated ? std::vector<std::string>() : names_for(location),
                   std::bind_front(&JobStore::take_name, this));
 }
 
 // Best first. PyTorch logs an error if the host in a script's own tcp:// URL is not spelled as MASTER_ADDR is.
-std::vector<std::string> JobStore::names_for(const Card& card) const {
+std::vector<std::string> JobStore::names_for(const Location& location) const {
   const std::string& stated = spec_.rendezvous.stated_host;
   const bool is_all_local = net::is_loopback(assignment_.store_address);
   std::vector<std::string> names;
@@ -95,7 +90,7 @@ std::vector<std::string> JobStore::names_for(const Card& card) const {
     names.push_back(cli::lower_case(stated));
   }
   if (config::is_ipv6(assignment_.store_address))
-    names.push_back(is_all_local ? "localhost" : cli::lower_case(card.host));
+    names.push_back(is_all_local ? "localhost" : cli::lower_case(location.host));
   return names;
 }
 
@@ -116,10 +111,6 @@ bool JobStore::stop_waiting() {
   if (naming_) naming_->cancel();
   std::exchange(ready_, nullptr)(assignment_);
   return true;
-}
-
-void JobStore::tell(int node_rank, std::string text) const {
-  handlers_.send({.to = node_rank, .text = std::move(text), .topic = membership::Note::Topic::store});
 }
 
 void JobStore::close() {

@@ -7,7 +7,6 @@
 #include <boost/asio/any_io_executor.hpp>
 #include <functional>
 #include <memory>
-#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <vector>
@@ -44,31 +43,24 @@ class JobStore {
   void close();
 
  private:
-  // What node 0 says of itself.
-  struct Card {
-    int port = 0;
-    std::string address;
-    std::string stated_address;  // --local-addr
-    std::string host;
-  };
+  using Location = membership::StoreLocation;
 
   void ask();
-  Card own_card() const;
-  void take(const Card& card);
-  std::vector<std::string> names_for(const Card& card) const;
+  Location own_location() const;
+  void take(const Location& location);
+  std::vector<std::string> names_for(const Location& location) const;
   void take_name(const std::optional<std::string>& name);
-  void tell(int node_rank, std::string text) const;
 
   boost::asio::any_io_executor executor_;
   const job::JobSpec& spec_;
   Handlers handlers_;
-  std::optional<services::Server> server_;
+  std::optional<services::StoreServer> server_;
   net::StoreGate gate_;
   net::Alarm alarm_;
   membership::Launch launch_;
   job::RankAssignment assignment_;
   Ready ready_;
-  bool has_card_ = false;
+  bool has_location_ = false;
   std::shared_ptr<MasterName> naming_;
 };
 

@@ -6,7 +6,7 @@
 namespace idistrun::agent {
 
 std::unique_ptr<registry::Registry> open_registry(const boost::asio::any_io_executor& executor,
-                                                  const job::JobSpec& spec, registry::Timing timing) {
+                                                  const job::JobSpec& spec, registry::RegistryTiming timing) {
   if (!spec.rendezvous.registry) return nullptr;
   const job::RegistrySpec& where = *spec.rendezvous.registry;
   const std::string& name = spec.rendezvous.stated_run_id;

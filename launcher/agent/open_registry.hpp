@@ -8,6 +8,6 @@ namespace idistrun::agent {
 
 // Null for a job without one. Never blocks: what is wrong with it shows in the first exchange.
 std::unique_ptr<registry::Registry> open_registry(const boost::asio::any_io_executor& executor,
-                                                  const job::JobSpec& spec, registry::Timing timing);
+                                                  const job::JobSpec& spec, registry::RegistryTiming timing);
 
 }  // namespace idistrun::agent

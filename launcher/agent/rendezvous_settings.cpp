@@ -4,7 +4,7 @@
 #include <memory>
 #include <stdexcept>
 
-#include "launcher/events/ruling.hpp"
+#include "launcher/diagnosis/verdict.hpp"
 #include "launcher/machine/this_machine.hpp"
 #include "launcher/plan/plan.hpp"
 #include "rendezvous/net/address.hpp"
@@ -42,7 +42,7 @@ net::Secret own_key(const job::RendezvousSpec& nodes) {
   };
   const auto is_local = [](const auto& endpoint) { return net::means_localhost(endpoint.first); };
   const bool may_be_local =
-      nodes.max_nodes == 1 || (!nodes.registry && nodes.posted_job.empty() && net::means_localhost(nodes.host) &&
+      nodes.max_nodes == 1 || (!nodes.registry && nodes.preset_job.empty() && net::means_localhost(nodes.host) &&
                                std::ranges::all_of(nodes.more_endpoints, is_local));
   return {may_be_local ? net::Secret::Use::between_machines : net::Secret::Use::always, read,
           "\n    this node's is " + path + ". If it is the same user's job, copy that file to the other nodes, " +
@@ -58,7 +58,7 @@ net::Secret secret_of(const job::JobSpec& spec) {
   } else if (!nodes.trusts_network) {
     secret = own_key(nodes);
   }
-  if (nodes.is_closed) secret.job = nodes.posted_job;
+  if (nodes.is_closed) secret.job = nodes.preset_job;
   return secret;
 }
 
@@ -66,7 +66,7 @@ std::string advice(const job::JobSpec& spec) {
   if (spec.program.start_error) return "the job will fail: " + spec.program.start_error->text;
   if (spec.rendezvous.registry) return "on the other nodes, run: " + spec.line_for_other_nodes;
   const std::string& host = spec.rendezvous.host;
-  if (!spec.rendezvous.posted_job.empty()) {
+  if (!spec.rendezvous.preset_job.empty()) {
     return "every node must reach " + net::join_host_port(host, spec.rendezvous.port) +
            "; --master-addr and --master-port choose another way";
   }
@@ -123,7 +123,7 @@ net::RendezvousDriver::Settings driver_settings(const job::JobSpec& spec) {
                          .max_restarts = spec.max_restarts,
                          .max_regroupings = nodes.max_regroupings,
                          .serves_store = nodes.launcher_serves_store,
-                         .judge = events::rule,
+                         .judge = diagnosis::decide,
                          .time_of_day = std::chrono::floor<membership::Duration>(
                              std::chrono::system_clock::now().time_since_epoch())},
           // Otherwise the job's one port leads to the coordinator for as long as the job lasts.
@@ -132,7 +132,7 @@ net::RendezvousDriver::Settings driver_settings(const job::JobSpec& spec) {
 }
 
 // A node that was cut off gives up before the entry of a finished job vanishes, and so never revives that job.
-registry::Timing registry_timing(const job::JobSpec& spec) {
+registry::RegistryTiming registry_timing(const job::JobSpec& spec) {
   const membership::Timing timing(spec.rendezvous.node_timeout);
   return {.lifetime = spec.rendezvous.join_timeout + 2 * timing.vacated(),
           .timeout = std::clamp<cli::Duration>(timing.lease() / 3, 500ms, membership::call_timeout)};

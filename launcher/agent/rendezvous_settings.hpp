@@ -8,7 +8,7 @@ namespace idistrun::agent {
 
 // With a new identity at each call.
 net::RendezvousDriver::Settings driver_settings(const job::JobSpec& spec);
-registry::Timing registry_timing(const job::JobSpec& spec);
+registry::RegistryTiming registry_timing(const job::JobSpec& spec);
 job::RankAssignment assignment(const job::JobSpec& spec, const membership::Launch& launch);
 
 // Notices about this node's options that have no effect in the job that it has joined.

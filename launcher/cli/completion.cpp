@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "launcher/cli/options.hpp"
+#include "launcher/cli/text.hpp"
 
 namespace idistrun::cli {
 namespace {
@@ -168,12 +169,11 @@ std::string tcsh_script() {
 
 }  // namespace
 
-std::string completion_script(const Setting& shell) {
-  if (shell.value == "bash") return bash_script();
-  if (shell.value == "zsh") return zsh_script();
-  if (shell.value == "fish") return fish_script();
-  if (shell.value == "tcsh") return tcsh_script();
-  shell.reject("expected one of bash, zsh, fish, tcsh");
+std::string completion_script(std::string_view shell) {
+  return shell == "bash"   ? bash_script()
+         : shell == "zsh"  ? zsh_script()
+         : shell == "fish" ? fish_script()
+                           : tcsh_script();
 }
 
 }  // namespace idistrun::cli

@@ -1,12 +1,12 @@
+// Completion scripts for shells, made from the table of options.
 #pragma once
 
 #include <string>
-
-#include "launcher/cli/settings.hpp"
+#include <string_view>
 
 namespace idistrun::cli {
 
-// A script that makes the named shell complete our options.
-std::string completion_script(const Setting& shell);
+// For bash, zsh, fish or tcsh.
+std::string completion_script(std::string_view shell);
 
 }  // namespace idistrun::cli

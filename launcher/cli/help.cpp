@@ -4,8 +4,8 @@
 
 #include <array>
 
+#include "launcher/cli/command_line.hpp"
 #include "launcher/cli/options.hpp"
-#include "launcher/cli/text.hpp"
 
 namespace idistrun::cli {
 namespace {
@@ -46,11 +46,6 @@ constexpr auto variables_read = std::to_array<Explained>({
     {"NO_COLOR", "Turns off the colours of the launcher's messages."},
 });
 
-std::string flags_of(const Option& option) {
-  const std::string alias = option.alias.empty() ? "" : fmt::format("-{}, ", option.alias);
-  return fmt::format("{}--{}{}", alias, option.has(Option::negatable) ? "[no-]" : "", option.name);
-}
-
 // Unescaped, a dash or a quote would be set as a typographic one, which no shell takes.
 std::string roff(std::string_view text) {
   std::string escaped = "\\&";
@@ -78,7 +73,7 @@ std::string roff_options() {
   std::string_view group;
   for (const Option& option : all_options()) {
     if (option.group != group) text += fmt::format(".SS {}\n", roff(group = option.group));
-    text += fmt::format(".TP\n\\fB{}\\fR \\fI{}\\fR\n", roff(flags_of(option)), roff(option.value));
+    text += fmt::format(".TP\n\\fB{}\\fR \\fI{}\\fR\n", roff(option.flags(", ")), roff(option.value));
     if (!option.help.empty()) text += roff(option.help) + ".\n";
     if (!option.long_alias.empty()) text += roff(fmt::format("Also --{}.", option.long_alias)) + "\n";
     if (option.has(Option::from_variable)) text += fmt::format("Variable: {}.\n", option.variable());
@@ -89,14 +84,8 @@ std::string roff_options() {
 }  // namespace
 
 std::string help_text() {
-  std::string text = fmt::format("Usage: idistrun [options] PROGRAM [arguments]\n\n{}\n", purpose);
-  std::string_view group;
-  for (const Option& option : all_options()) {
-    if (option.group != group) text += fmt::format("\n{}:\n", group = option.group);
-    const std::string usage = fmt::format("{} {}", flags_of(option), option.value);
-    text += fmt::format("  {}\n", trimmed(fmt::format("{:<32} {}", usage, option.help)));
-  }
-  text += "\nExamples:\n";
+  std::string text =
+      fmt::format("Usage: idistrun [options] PROGRAM [arguments]\n\n{}\n{}\nExamples:\n", purpose, describe_options());
   for (const auto& [command, meaning] : examples) text += fmt::format("  {}\n      {}\n", command, meaning);
   return fmt::format("{}\n{}\n\nExit codes: {}\n", text, spelling_rules, exit_code_rules);
 }

@@ -1,15 +1,17 @@
 #include "launcher/cli/options.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <numeric>
-#include <vector>
 
 namespace idistrun::cli {
 namespace {
 
-constexpr unsigned pet = Option::from_variable;
+constexpr unsigned pet = Option::from_torchrun | Option::from_variable;
+constexpr unsigned hvd = Option::from_horovodrun;
 constexpr unsigned on_off = Option::negatable;
 constexpr unsigned typed = Option::command_line_only;
 
@@ -28,7 +30,7 @@ constexpr std::string_view legacy = "Accepted from torchrun, with no effect";
 constexpr auto table = std::to_array<Option>({
     {workers, "nproc-per-node", "N", "Workers on this node: a number, gpu, xpu, cpu or auto (default 1)", pet, "", "",
      "gpu xpu cpu auto"},
-    {workers, "num-proc", "N", "Workers in the whole job", 0, "np"},
+    {workers, "num-proc", "N", "Workers in the whole job", hvd, "np"},
     {workers, "module", "", "Run PROGRAM as a Python module", pet, "m"},
     {workers, "no-python", "", "Execute PROGRAM, even if it looks like a Python script", pet},
     {workers, "run-path", "", "Run PROGRAM under Python, whatever it looks like", pet},
@@ -38,7 +40,7 @@ constexpr auto table = std::to_array<Option>({
     {workers, "env", "NAME[=VALUE]", "Give the workers a variable; may be repeated", Option::repeatable, "x"},
     {workers, "env-file", "FILE", "The same from lines of NAME=VALUE; may be repeated", Option::repeatable},
     {workers, "preload", "MODULES", "Import these Python modules once on each node, and fork the workers from there",
-     Option::repeatable | Option::yields_prefix},
+     Option::repeatable},
     {workers, "pmi", "", "Set all of mpiexec's PMI variables; with no-, let each worker be an MPI job of its own",
      on_off},
     {workers, "horovod", "", "Serve Horovod's Gloo rendezvous, for hvd.init()"},
@@ -53,8 +55,8 @@ constexpr auto table = std::to_array<Option>({
      pet, "", "", "static c10d etcd etcd-v2 file"},
     {nodes, "rdzv-conf", "K=V,...", "join_timeout, last_call_timeout, is_host, store_type, and etcd's keys", pet},
     {nodes, "standalone", "", "One node, on a free port", pet},
-    {nodes, "network-interface", "NAME", "The interface for Gloo and NCCL; may be repeated", Option::repeatable, "",
-     "network-interfaces"},
+    {nodes, "network-interface", "NAME", "The interface for Gloo and NCCL; may be repeated", hvd | Option::repeatable,
+     "", "network-interfaces"},
     {nodes, "local-addr", "HOST", "The address by which other nodes reach this node's workers", pet},
     {nodes, "secret-file", "FILE", "The secret that nodes must know (default IDIST_SECRET, else ~/.idistrun/key)"},
     {nodes, "trust-network", "", "Let any host and user join the job and use its store, as torchrun does"},
@@ -63,12 +65,12 @@ constexpr auto table = std::to_array<Option>({
     {nodes, "store-allow", "CIDR", "Let every user of machines outside the job reach the store; may be repeated",
      Option::repeatable},
 
-    {hosts, "hosts", "LIST", "Hosts and their slots, as in n1:4,n2:4", Option::repeatable, "H", "host"},
-    {hosts, "hostfile", "FILE", "The same from lines such as: n1 slots=4", 0, "hostfile"},
-    {hosts, "slots-per-host", "N", "Slots of a host that states none (default 1, or -np spread evenly)"},
-    {hosts, "ssh-port", "PORT", "ssh's -p", 0, "p"},
-    {hosts, "ssh-identity-file", "FILE", "ssh's -i", 0, "i"},
-    {hosts, "start-timeout", "TIME", "How long the nodes get to start and meet, with or without ssh"},
+    {hosts, "hosts", "LIST", "Hosts and their slots, as in n1:4,n2:4", hvd | Option::repeatable, "H", "host"},
+    {hosts, "hostfile", "FILE", "The same from lines such as: n1 slots=4", hvd, "hostfile"},
+    {hosts, "slots-per-host", "N", "Slots of a host that states none (default 1, or -np spread evenly)", hvd},
+    {hosts, "ssh-port", "PORT", "ssh's -p", hvd, "p"},
+    {hosts, "ssh-identity-file", "FILE", "ssh's -i", hvd, "i"},
+    {hosts, "start-timeout", "TIME", "How long the nodes get to start and meet, with or without ssh", hvd},
 
     {failures, "max-restarts", "N", "Restart the whole job up to N times after a worker fails (default 0)", pet},
     {failures, "shutdown-timeout", "TIME", "How long workers get to exit before they are killed (default 30s)", pet},
@@ -101,7 +103,7 @@ constexpr auto table = std::to_array<Option>({
     {output, "events", "FILE", "Append what happens to FILE, as JSON Lines"},
     {output, "report", "FILE", "Print an HTML page about the job in one or more such files, and start nothing",
      typed | Option::repeatable},
-    {output, "verbose", "", "Say what the launcher does"},
+    {output, "verbose", "", "Say what the launcher does", hvd},
     {output, "quiet", "", "Say nothing but why the job failed"},
 
     {placement, "bind", "HOW", "Give each worker its own share of the CPUs: none, core or numa (default none)", 0, "",
@@ -116,7 +118,7 @@ constexpr auto table = std::to_array<Option>({
     {general, "print-completion", "SHELL", "Print a completion script for bash, zsh, fish or tcsh",
      typed | Option::from_torchrun, "", "", "bash zsh fish tcsh"},
     {general, "print-manual", "", "Print the man page; read it with man -l -", typed},
-    {general, "version", "", "Print the version", typed, "v"},
+    {general, "version", "", "Print the version", typed | hvd, "v"},
     {general, "help", "", "Print this text", typed | Option::from_torchrun, "h"},
 
     {horovodrun, "gloo", "", "The same as --horovod"},
@@ -159,18 +161,24 @@ constexpr auto table = std::to_array<Option>({
     {tuning, "thread-affinity", "CPUS"},
     {tuning, "gloo-timeout-seconds", "N"},
     {tuning, "tcp"},
-    {tuning, "log-level", "LEVEL"},
+    {tuning, "log-level", "LEVEL", "", 0, "", "", "TRACE DEBUG INFO WARNING ERROR FATAL"},
     {tuning, "log-hide-timestamp", "", "", on_off},
     {tuning, "log-with-timestamp"},
     {tuning, "log-without-timestamp"},
 
     {legacy, "monitor-interval", "TIME", "Exits are noticed at once", pet},
+    // Most releases of torchrun lack this one, and read --e as --event-log-handler.
     {legacy, "exit-barrier-timeout", "TIME", "A node that has finished waits for the job's verdict",
-     pet | Option::yields_prefix},
-    {legacy, "start-method", "NAME", "Use --preload to fork workers", pet},
+     Option::from_variable},
+    {legacy, "start-method", "NAME", "Use --preload to fork workers", pet, "", "", "spawn fork forkserver"},
     {legacy, "logs-specs", "NAME", "Python plugins cannot be loaded", Option::from_torchrun},
     {legacy, "event-log-handler", "NAME", "Use --events", pet},
 });
+
+int precedence(const Option& option) {
+  if (option.has(Option::from_torchrun)) return 0;
+  return option.has(Option::from_horovodrun) || option.group == horovodrun || option.group == tuning ? 1 : 2;
+}
 
 std::string replaced(std::string_view text, char from, char to) {
   std::string result(text);
@@ -200,6 +208,11 @@ std::string Option::variable() const {
   return text;
 }
 
+std::string Option::flags(std::string_view separator) const {
+  return fmt::format("{}--{}{}", alias.empty() ? "" : fmt::format("-{}{}", alias, separator),
+                     has(negatable) ? "[no-]" : "", name);
+}
+
 std::span<const Option> all_options() { return table; }
 
 const Option* find_option(std::string_view name) {
@@ -208,6 +221,16 @@ const Option* find_option(std::string_view name) {
     return option.name == dashed || (!name.empty() && option.long_alias == dashed);
   });
   return found == table.end() ? nullptr : &*found;
+}
+
+std::vector<std::string_view> expand_abbreviation(std::string_view prefix) {
+  std::vector<std::string_view> names;
+  for (int level = 0; level < 3 && names.empty() && !prefix.empty(); ++level) {
+    for (const Option& option : table) {
+      if (precedence(option) == level && option.name.starts_with(prefix)) names.push_back(option.name);
+    }
+  }
+  return names;
 }
 
 std::string_view nearest_option(std::string_view name) {

@@ -25,6 +25,13 @@ std::string plain_number(std::string_view text) {
   return plain;
 }
 
+// Catches a misspelt name in our own code.
+const Option& option_named(std::string_view name) {
+  const auto found = std::ranges::find(all_options(), name, &Option::name);
+  if (found == all_options().end()) throw std::logic_error(fmt::format("no option is named {}", name));
+  return *found;
+}
+
 }  // namespace
 
 void Setting::reject(std::string_view reason) const {
@@ -86,8 +93,7 @@ void Settings::remove(std::string_view name) { given_.erase(std::string(name)); 
 void Settings::fill_from(const Settings& weaker) { given_.insert(weaker.given_.begin(), weaker.given_.end()); }
 
 std::vector<Setting> Settings::all(std::string_view name) const {
-  if (!find_option(name)) throw std::logic_error(fmt::format("no option is named {}", name));
-  const auto found = given_.find(name);
+  const auto found = given_.find(option_named(name).name);
   return found == given_.end() ? std::vector<Setting>() : found->second;
 }
 
@@ -107,9 +113,10 @@ std::string Settings::text(std::string_view name, const std::string& fallback) c
   return setting ? setting->value : fallback;
 }
 
-std::string Settings::choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
+std::string Settings::choice(std::string_view name) const {
+  const std::vector<std::string> choices = split(option_named(name).choices, ' ');
   const auto setting = find(name);
-  if (!setting) return std::string(*choices.begin());
+  if (!setting) return choices.front();
   if (std::ranges::count(choices, setting->value) == 0) {
     setting->reject(fmt::format("expected one of {}", fmt::join(choices, ", ")));
   }

@@ -1,8 +1,7 @@
-// Options as the user gave them: still text, each with the place that it came from, so that errors can point there.
+// Options as the user gave them: still text, each with its origin, so that errors can point there.
 #pragma once
 
 #include <functional>
-#include <initializer_list>
 #include <map>
 #include <optional>
 #include <stdexcept>
@@ -55,8 +54,8 @@ class Settings {
   bool is_on(std::string_view name) const;
   std::string text(std::string_view name, const std::string& fallback = {}) const;
 
-  // The first choice is the default.
-  std::string choice(std::string_view name, std::initializer_list<std::string_view> choices) const;
+  // One of the option's choices, of which the first is the default.
+  std::string choice(std::string_view name) const;
 
  private:
   std::map<std::string, std::vector<Setting>, std::less<>> given_;

@@ -1,10 +1,11 @@
 #include "launcher/cli/text.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cctype>
 #include <charconv>
 #include <cmath>
-#include <cstdio>
 
 namespace idistrun::cli {
 namespace {
@@ -25,9 +26,7 @@ std::string shell_word(const std::string& word) {
   std::string quoted = escaped ? "$'" : "'";
   for (const char c : word) {
     if (is_control(c)) {
-      char octal[8];
-      std::snprintf(octal, sizeof octal, "\\%03o", static_cast<unsigned char>(c));
-      quoted += octal;
+      quoted += fmt::format("\\{:03o}", static_cast<int>(c));
     } else if (escaped && (c == '\'' || c == '\\')) {
       quoted += {'\\', c};
     } else {

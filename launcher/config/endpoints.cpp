@@ -15,9 +15,9 @@ std::string checked_host(const cli::Setting& setting, std::string_view text) {
       "expected one host name or address, such as n1, 10.0.0.1 or [fd00::1]; only --rdzv-endpoint adds :PORT");
 }
 
-Endpoint parse_endpoint(const cli::Setting& setting, std::string_view text) {
+HostPort parse_endpoint(const cli::Setting& setting, std::string_view text) {
   const auto colon = text.ends_with(']') || is_ipv6(std::string(text)) ? std::string_view::npos : text.rfind(':');
-  Endpoint endpoint{checked_host(setting, text.substr(0, colon))};
+  HostPort endpoint{checked_host(setting, text.substr(0, colon))};
   if (colon != std::string_view::npos) {
     endpoint.port = cli::Setting{std::string(text.substr(colon + 1)), "the port of " + setting.origin};
   }

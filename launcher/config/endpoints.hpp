@@ -1,4 +1,4 @@
-// The small languages of --rdzv-endpoint and --rdzv-conf. Throws UsageError.
+// The syntax of --rdzv-endpoint and --rdzv-conf. Throws UsageError.
 #pragma once
 
 #include <map>
@@ -13,7 +13,7 @@ namespace idistrun::config {
 inline constexpr int highest_port = 65535;
 inline constexpr std::size_t endpoint_limit = 64;
 
-struct Endpoint {
+struct HostPort {
   std::string host;
   std::optional<cli::Setting> port;
 };
@@ -22,7 +22,7 @@ struct Endpoint {
 std::string checked_host(const cli::Setting& setting, std::string_view text);
 
 // `text` is one HOST[:PORT] of `setting`.
-Endpoint parse_endpoint(const cli::Setting& setting, std::string_view text);
+HostPort parse_endpoint(const cli::Setting& setting, std::string_view text);
 
 // At least one, and at most endpoint_limit.
 std::vector<std::string> endpoint_texts(const cli::Setting& setting);

@@ -16,48 +16,50 @@
 namespace idistrun::config {
 namespace {
 
-enum class Form { on_off, inverted, count, megabytes, number, fraction, text, level };
+enum class ValueType { on_off, inverted, count, megabytes, number, fraction, text, level };
 
-struct Knob {
+struct TuningOption {
   std::string_view option;
   std::string_view variable;
-  Form form;
+  ValueType type;
   std::string_view key;    // in the YAML file
   std::string_view needs;  // the option without which it is not set
 };
 
-constexpr auto knobs = std::to_array<Knob>({
-    {"fusion-threshold-mb", "HOROVOD_FUSION_THRESHOLD", Form::megabytes, "params.fusion_threshold_mb"},
-    {"cycle-time-ms", "HOROVOD_CYCLE_TIME", Form::number, "params.cycle_time_ms"},
-    {"cache-capacity", "HOROVOD_CACHE_CAPACITY", Form::count, "params.cache_capacity"},
-    {"hierarchical-allreduce", "HOROVOD_HIERARCHICAL_ALLREDUCE", Form::on_off, "params.hierarchical_allreduce"},
-    {"hierarchical-allgather", "HOROVOD_HIERARCHICAL_ALLGATHER", Form::on_off, "params.hierarchical_allgather"},
-    {"torus-allreduce", "HOROVOD_TORUS_ALLREDUCE", Form::on_off, "params.torus_allreduce"},
-    {"autotune", "HOROVOD_AUTOTUNE", Form::on_off, "autotune.enabled"},
-    {"autotune-log-file", "HOROVOD_AUTOTUNE_LOG", Form::text, "autotune.log_file", "autotune"},
-    {"autotune-warmup-samples", "HOROVOD_AUTOTUNE_WARMUP_SAMPLES", Form::count, "autotune.warmup_samples", "autotune"},
-    {"autotune-steps-per-sample", "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE", Form::count, "autotune.steps_per_sample",
+constexpr auto tuning_options = std::to_array<TuningOption>({
+    {"fusion-threshold-mb", "HOROVOD_FUSION_THRESHOLD", ValueType::megabytes, "params.fusion_threshold_mb"},
+    {"cycle-time-ms", "HOROVOD_CYCLE_TIME", ValueType::number, "params.cycle_time_ms"},
+    {"cache-capacity", "HOROVOD_CACHE_CAPACITY", ValueType::count, "params.cache_capacity"},
+    {"hierarchical-allreduce", "HOROVOD_HIERARCHICAL_ALLREDUCE", ValueType::on_off, "params.hierarchical_allreduce"},
+    {"hierarchical-allgather", "HOROVOD_HIERARCHICAL_ALLGATHER", ValueType::on_off, "params.hierarchical_allgather"},
+    {"torus-allreduce", "HOROVOD_TORUS_ALLREDUCE", ValueType::on_off, "params.torus_allreduce"},
+    {"autotune", "HOROVOD_AUTOTUNE", ValueType::on_off, "autotune.enabled"},
+    {"autotune-log-file", "HOROVOD_AUTOTUNE_LOG", ValueType::text, "autotune.log_file", "autotune"},
+    {"autotune-warmup-samples", "HOROVOD_AUTOTUNE_WARMUP_SAMPLES", ValueType::count, "autotune.warmup_samples",
      "autotune"},
-    {"autotune-bayes-opt-max-samples", "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", Form::count,
+    {"autotune-steps-per-sample", "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE", ValueType::count, "autotune.steps_per_sample",
+     "autotune"},
+    {"autotune-bayes-opt-max-samples", "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", ValueType::count,
      "autotune.bayes_opt_max_samples", "autotune"},
-    {"autotune-gaussian-process-noise", "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE", Form::fraction,
+    {"autotune-gaussian-process-noise", "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE", ValueType::fraction,
      "autotune.gaussian_process_noise", "autotune"},
-    {"timeline-filename", "HOROVOD_TIMELINE", Form::text, "timeline.filename"},
-    {"timeline-mark-cycles", "HOROVOD_TIMELINE_MARK_CYCLES", Form::on_off, "timeline.mark_cycles", "timeline-filename"},
-    {"stall-check", "HOROVOD_STALL_CHECK_DISABLE", Form::inverted, "stall_check.enabled"},
-    {"stall-check-warning-time-seconds", "HOROVOD_STALL_CHECK_TIME_SECONDS", Form::count,
+    {"timeline-filename", "HOROVOD_TIMELINE", ValueType::text, "timeline.filename"},
+    {"timeline-mark-cycles", "HOROVOD_TIMELINE_MARK_CYCLES", ValueType::on_off, "timeline.mark_cycles",
+     "timeline-filename"},
+    {"stall-check", "HOROVOD_STALL_CHECK_DISABLE", ValueType::inverted, "stall_check.enabled"},
+    {"stall-check-warning-time-seconds", "HOROVOD_STALL_CHECK_TIME_SECONDS", ValueType::count,
      "stall_check.warning_time_seconds"},
-    {"stall-check-shutdown-time-seconds", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", Form::count,
+    {"stall-check-shutdown-time-seconds", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", ValueType::count,
      "stall_check.shutdown_time_seconds"},
-    {"mpi-threads-disable", "HOROVOD_MPI_THREADS_DISABLE", Form::on_off, "library_options.mpi_threads_disable"},
-    {"num-nccl-streams", "HOROVOD_NUM_NCCL_STREAMS", Form::count, "library_options.num_nccl_streams"},
-    {"thread-affinity", "HOROVOD_THREAD_AFFINITY", Form::text, "library_options.thread_affinity"},
-    {"gloo-timeout-seconds", "HOROVOD_GLOO_TIMEOUT_SECONDS", Form::count, "library_options.gloo_timeout_seconds"},
-    {"tcp", "NCCL_IB_DISABLE", Form::on_off},
-    {"log-level", "HOROVOD_LOG_LEVEL", Form::level, "logging.level"},
-    {"log-hide-timestamp", "HOROVOD_LOG_HIDE_TIME", Form::on_off, "logging.hide_timestamp"},
-    {"log-with-timestamp", "HOROVOD_LOG_HIDE_TIME", Form::inverted, "logging.with_timestamp"},
-    {"log-without-timestamp", "HOROVOD_LOG_HIDE_TIME", Form::on_off},
+    {"mpi-threads-disable", "HOROVOD_MPI_THREADS_DISABLE", ValueType::on_off, "library_options.mpi_threads_disable"},
+    {"num-nccl-streams", "HOROVOD_NUM_NCCL_STREAMS", ValueType::count, "library_options.num_nccl_streams"},
+    {"thread-affinity", "HOROVOD_THREAD_AFFINITY", ValueType::text, "library_options.thread_affinity"},
+    {"gloo-timeout-seconds", "HOROVOD_GLOO_TIMEOUT_SECONDS", ValueType::count, "library_options.gloo_timeout_seconds"},
+    {"tcp", "NCCL_IB_DISABLE", ValueType::on_off},
+    {"log-level", "HOROVOD_LOG_LEVEL", ValueType::level, "logging.level"},
+    {"log-hide-timestamp", "HOROVOD_LOG_HIDE_TIME", ValueType::on_off, "logging.hide_timestamp"},
+    {"log-with-timestamp", "HOROVOD_LOG_HIDE_TIME", ValueType::inverted, "logging.with_timestamp"},
+    {"log-without-timestamp", "HOROVOD_LOG_HIDE_TIME", ValueType::on_off},
 });
 
 std::string checked_number(const cli::Setting& setting, double most, std::string_view expected) {
@@ -70,23 +72,23 @@ std::string checked_number(const cli::Setting& setting, double most, std::string
   return std::string(text);
 }
 
-std::string value_of(const Knob& knob, const cli::Settings& settings) {
-  const cli::Setting setting = *settings.find(knob.option);
-  switch (knob.form) {
-    case Form::on_off:
-    case Form::inverted:
-      return setting.boolean() == (knob.form == Form::on_off) ? "1" : "0";
-    case Form::count:
+std::string value_of(const TuningOption& tuning, const cli::Settings& settings) {
+  const cli::Setting setting = *settings.find(tuning.option);
+  switch (tuning.type) {
+    case ValueType::on_off:
+    case ValueType::inverted:
+      return setting.boolean() == (tuning.type == ValueType::on_off) ? "1" : "0";
+    case ValueType::count:
       return std::to_string(setting.integer(0, INT_MAX));
-    case Form::megabytes:
+    case ValueType::megabytes:
       return std::to_string(std::int64_t{setting.integer(0, INT_MAX)} << 20);
-    case Form::number:
+    case ValueType::number:
       return checked_number(setting, INT_MAX, "expected a number from 0 up");
-    case Form::fraction:
+    case ValueType::fraction:
       return checked_number(setting, 1, "expected a number from 0 to 1");
-    case Form::level:
-      return settings.choice(knob.option, {"TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"});
-    case Form::text:
+    case ValueType::level:
+      return settings.choice(tuning.option);
+    case ValueType::text:
       break;
   }
   return setting.value;
@@ -110,26 +112,28 @@ void add_key(cli::Settings& settings, const std::string& key, const cli::Setting
   if (key == "library_options.ccl_bgt_affinity") {  // its older name
     return add_key(settings, "library_options.thread_affinity", setting);
   }
-  const auto knob = std::ranges::find(knobs, key, &Knob::key);
-  if (key.empty() || knob == knobs.end()) throw cli::UsageError(setting.origin + ": horovodrun has no such setting");
-  require_first(settings, knob->option, setting);
-  if (knob->form == Form::text) require_literal_path(setting);
-  const bool is_whole_number = knob->form == Form::count || knob->form == Form::megabytes;
+  const auto tuning = std::ranges::find(tuning_options, key, &TuningOption::key);
+  if (key.empty() || tuning == tuning_options.end())
+    throw cli::UsageError(setting.origin + ": horovodrun has no such setting");
+  require_first(settings, tuning->option, setting);
+  if (tuning->type == ValueType::text) require_literal_path(setting);
+  const bool is_whole_number = tuning->type == ValueType::count || tuning->type == ValueType::megabytes;
   if (is_whole_number && setting.value.size() > 1 && setting.value.starts_with('0')) {
     setting.reject("YAML takes a leading 0 for octal; write the number without it");
   }
-  settings.add(knob->option, setting);
+  settings.add(tuning->option, setting);
 }
 
 }  // namespace
 
 cli::Environment horovod_tuning(const cli::Settings& settings) {
   cli::Environment variables;
-  for (const Knob& knob : knobs) {
-    if (!settings.find(knob.option)) continue;
-    const std::string value = value_of(knob, settings);
-    if (knob.needs.empty() || (knob.needs == "autotune" ? settings.is_on(knob.needs) : !!settings.find(knob.needs))) {
-      variables[std::string(knob.variable)] = value;
+  for (const TuningOption& tuning : tuning_options) {
+    if (!settings.find(tuning.option)) continue;
+    const std::string value = value_of(tuning, settings);
+    if (tuning.needs.empty() ||
+        (tuning.needs == "autotune" ? settings.is_on(tuning.needs) : !!settings.find(tuning.needs))) {
+      variables[std::string(tuning.variable)] = value;
     }
   }
   return variables;

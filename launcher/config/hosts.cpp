@@ -66,13 +66,13 @@ int unnamed_slot_count(const cli::Setting& line, const Host& host, std::string_v
 }
 
 // What a word of a list stands for: one host, or those of a range.
-struct Entry {
+struct HostRange {
   Host host;  // with the name as it is written
   std::vector<std::string> names;
 };
 
 // [USER@]NAME[:SLOTS], where NAME may hold ranges.
-Entry read_entry(const cli::Setting& line, std::string_view text) {
+HostRange read_entry(const cli::Setting& line, std::string_view text) {
   Host host;
   if (const auto at = text.rfind('@'); at != std::string_view::npos) {
     host.user = text.substr(0, at);
@@ -126,8 +126,8 @@ std::string tightened(std::string_view text) {
 }
 
 // Calls `take` with each entry of the text, once the words that give its slots have been read.
-void read_entries(const cli::Setting& line, std::string_view text, const std::function<void(const Entry&)>& take) {
-  std::optional<Entry> last;
+void read_entries(const cli::Setting& line, std::string_view text, const std::function<void(const HostRange&)>& take) {
+  std::optional<HostRange> last;
   for (const std::string_view word : idist::slurm::list_entries(text)) {
     const auto equals = word.find('=');
     const bool is_number = cli::parse_integer(word, INT_MIN, INT_MAX).has_value();
@@ -148,17 +148,17 @@ void read_entries(const cli::Setting& line, std::string_view text, const std::fu
 
 class HostList {
  public:
-  void add(const cli::Setting& line, const Entry& entry) {
+  void add(const cli::Setting& line, const HostRange& entry) {
     // Each mention is a slot, so this bounds the work on any input.
     mentions_ += entry.names.size();
     if (mentions_ > job_worker_limit) reject_size(line, fmt::format("the limit is {} workers", job_worker_limit));
     for (const std::string& name : entry.names) {
-      const auto [place, is_new] = places_.try_emplace(cli::lower_case(name), hosts_.size());
+      const auto [position, is_new] = positions_.try_emplace(cli::lower_case(name), hosts_.size());
       if (is_new) {
         hosts_.push_back({name, entry.host.user, entry.host.slots});
         continue;
       }
-      Host& first = hosts_[place->second];
+      Host& first = hosts_[position->second];
       if (first.user != entry.host.user) line.reject(name + " is also listed with another user; keep one");
       first.slots = first.slots.value_or(1) + entry.host.slots.value_or(1);
       if (first.slots > workers_per_node_limit) {
@@ -172,7 +172,7 @@ class HostList {
 
  private:
   std::vector<Host> hosts_;
-  std::map<std::string, std::size_t> places_;
+  std::map<std::string, std::size_t> positions_;
   std::size_t mentions_ = 0;
 };
 
@@ -219,7 +219,7 @@ std::vector<Host> read_lines(std::vector<cli::Setting> lines) {
   for (const cli::Setting& line : lines) {
     const std::string text = tightened(std::string_view(line.value).substr(0, line.value.find('#')));
     std::vector<Host> row;
-    read_entries(line, text, [&](const Entry& entry) {
+    read_entries(line, text, [&](const HostRange& entry) {
       if (has_slots_column && !entry.host.slots) line.reject("the heading says that slots follow each host; add them");
       if (cli::lower_case(entry.host.name) == "total") line.reject("this looks like a table's sum; put # before it");
       row.push_back(entry.host);
@@ -250,7 +250,7 @@ bool is_host(const std::string& text) { return is_ipv6(text) || is_plain_name(te
 std::vector<Host> parse_hosts(const std::vector<cli::Setting>& lists) {
   HostList list;
   for (const cli::Setting& setting : lists) {
-    read_entries(setting, tightened(setting.value), [&](const Entry& entry) { list.add(setting, entry); });
+    read_entries(setting, tightened(setting.value), [&](const HostRange& entry) { list.add(setting, entry); });
   }
   std::vector<Host> hosts = list.take();
   if (hosts.empty()) lists.back().reject(host_forms);

@@ -33,7 +33,7 @@ bool is_ipv6(const std::string& text);
 // A name or an address, IPv6 without brackets.
 bool is_host(const std::string& text);
 
-// A host that comes again keeps its first place, and its slots add up.
+// A host that comes again keeps its first position, and its slots add up.
 std::vector<Host> parse_hosts(const std::vector<cli::Setting>& lists);
 std::vector<Host> parse_host_file(std::string_view bytes, const std::string& path);
 

@@ -7,8 +7,12 @@
 #include <vector>
 
 #include "launcher/diagnosis/last_words.hpp"
+#include "rendezvous/protocol/evidence.hpp"
 
 namespace idistrun::diagnosis {
+
+using membership::Cause, membership::Evidence, membership::Finding;
+using membership::is_certain, membership::is_failure, membership::is_pause;
 
 struct LeftBehind {
   std::string error_file;
@@ -41,49 +45,6 @@ struct Observation {
   LeftBehind at_exit;
   LeftBehind at_stop;
   std::string log;  // the path of its stderr, if that went to a file
-};
-
-enum class Cause {
-  none,
-  could_not_start,
-  foreign_signal,
-  own_error,
-  error_before_stop,  // it had raised, and was slow to exit
-  communication,
-  killed_after_stop,
-  failed_after_stop,
-  ended_by_stop,
-  // These numbers travel between nodes, so new ones go last.
-  hung,               // found while it still ran
-  paused_after_stop,  // it exited with stop_request::exit_code, as did the next
-  paused_on_request,  // of a signal that was not the launcher's order to stop
-  ended_by_request,   // SIGUSR1 came before it had a handler, or before it was started
-  watchdog,           // as hung, but by one of torchrun's watchdogs, which allow no restart
-};
-
-// Whether there is no point in waiting for a better suspect.
-constexpr bool is_certain(Cause cause) {
-  return cause == Cause::hung || cause == Cause::watchdog || (cause != Cause::none && cause < Cause::communication);
-}
-
-// Whether the other workers should be stopped. After a pause they need not be, and may still be saving.
-constexpr bool is_failure(Cause cause) { return cause != Cause::none && cause != Cause::paused_on_request; }
-
-constexpr bool is_pause(Cause cause) { return cause == Cause::paused_after_stop || cause == Cause::paused_on_request; }
-
-struct Finding {
-  Cause cause = Cause::none;
-  int rank = 0;
-  int pid = 0;
-  int exit_code = 0;
-  int signal = 0;
-  int request = 0;          // the signal that it paused for
-  bool unprompted = false;  // it ended before it was told to
-  std::string what;         // follows "rank 5 on n2 "
-  std::vector<std::string> lines;
-  std::optional<Record> record;
-  std::string log;
-  std::string host;  // if it is not that of the node whose evidence this is
 };
 
 Finding examine(const Observation& seen);

@@ -77,14 +77,27 @@ std::string what_is_missing(const Snapshot& job, const std::vector<int>& absent,
   return fmt::format("{} not {} {}", have, is_inside ? "finished" : "entered", describe(wait));
 }
 
-Finding blame(const RankState& state, std::string what, std::vector<std::string> lines) {
+membership::Duration stall_of(const Hang& hang) {
+  return std::chrono::floor<membership::Duration>(std::chrono::duration<double>(hang.seconds));
+}
+
+membership::Reason report_on(const RankState& state, const Hang& hang, std::string text) {
+  return {.kind = membership::Reason::Kind::hang,
+          .host = state.host,
+          .rank = state.rank,
+          .stall = stall_of(hang),
+          .text = std::move(text)};
+}
+
+Finding blame(const RankState& state, const Hang& hang, std::string what, std::vector<std::string> lines) {
   return {.cause = Cause::hung,
           .rank = state.rank,
           .pid = state.pid,
           .exit_code = idist::exit_codes::time_limit,
           .what = std::move(what),
           .lines = std::move(lines),
-          .host = state.host};
+          .host = state.host,
+          .stall = stall_of(hang)};
 }
 
 std::string indented(const std::vector<std::string>& lines) {
@@ -93,7 +106,7 @@ std::string indented(const std::vector<std::string>& lines) {
   return text;
 }
 
-std::string describe(const CallGroup& call_group) {
+std::string describe_waiters(const CallGroup& call_group) {
   return fmt::format("{} {} in {}{}", rank_list(call_group.ranks), by_number(call_group.ranks, "waits", "wait"),
                      describe(call_group.wait),
                      call_group.awaited.empty() ? "" : " for " + rank_list(call_group.awaited));
@@ -150,19 +163,20 @@ class Inquiry {
       lines.push_back(whereabouts(job_.ranks[rank]));
     }
     for (const CallGroup& other : std::span(call_groups_).first(std::min(call_groups_.size(), call_groups_shown))) {
-      if (&other != &call_group) lines.push_back(describe(other));
+      if (&other != &call_group) lines.push_back(describe_waiters(other));
     }
-    hang.text = fmt::format("hang: {} {}{}{}", with_host(job_, absent), what_is_missing(job_, absent, call_group.wait),
-                            waited, indented(lines));
+    hang.report = report_on(job_.ranks[absent.front()], hang,
+                            fmt::format("hang: {} {}{}{}", with_host(job_, absent),
+                                        what_is_missing(job_, absent, call_group.wait), waited, indented(lines)));
     if (const auto culprit = std::ranges::find_if(absent, [this](int rank) { return is_to_blame(rank); });
         culprit != absent.end()) {
       const std::string what = "hung past --hang-timeout: it " + what_is_missing(job_, {*culprit}, call_group.wait);
-      hang.failure = blame(job_.ranks[*culprit], what + waited, lines);
+      hang.failure = blame(job_.ranks[*culprit], hang, what + waited, lines);
     }
     return hang;
   }
 
-  // The factions from which no chain of waits leads to a rank that may yet come.
+  // The call groups from which no chain of waits leads to a rank that may yet come.
   std::vector<CallGroup> without_hope() const {
     std::vector<std::vector<std::size_t>> waiting_for(call_groups_.size());
     std::vector<std::size_t> hopeful;
@@ -185,7 +199,7 @@ class Inquiry {
     return rest;
   }
 
-  // The smallest faction is the likeliest to have strayed.
+  // The smallest call group is the likeliest to have strayed.
   Hang deadlock(const std::vector<CallGroup>& circle) const {
     const CallGroup &most = circle.front(), &fewest = circle.back();
     Hang hang{.waiter = most.ranks.front(), .seconds = shortest_wait(job_, most)};
@@ -193,7 +207,7 @@ class Inquiry {
     for (std::size_t i = 0; i < std::min(circle.size(), call_groups_shown); ++i) {
       const CallGroup& call_group = circle[circle.size() - 1 - i];
       hang.suspects.push_back(call_group.ranks.front());
-      if (circle.size() > 1) lines.push_back(describe(call_group));
+      if (circle.size() > 1) lines.push_back(describe_waiters(call_group));
       lines.push_back(whereabouts(job_.ranks[call_group.ranks.front()]));
     }
     std::string what;
@@ -205,9 +219,10 @@ class Inquiry {
                          describe(fewest.wait), rank_list(most.ranks), by_number(most.ranks, "is", "are"),
                          describe(most.wait), time_text(hang.seconds));
     }
-    hang.text = fmt::format("hang: {} {} {}{}", with_host(job_, fewest.ranks), by_number(fewest.ranks, "is", "are"),
-                            what, indented(lines));
-    hang.failure = blame(job_.ranks[fewest.ranks.front()], "hung past --hang-timeout: it is " + what, lines);
+    hang.report = report_on(job_.ranks[fewest.ranks.front()], hang,
+                            fmt::format("hang: {} {} {}{}", with_host(job_, fewest.ranks),
+                                        by_number(fewest.ranks, "is", "are"), what, indented(lines)));
+    hang.failure = blame(job_.ranks[fewest.ranks.front()], hang, "hung past --hang-timeout: it is " + what, lines);
     return hang;
   }
 

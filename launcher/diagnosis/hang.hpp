@@ -8,11 +8,12 @@
 
 #include "launcher/diagnosis/finding.hpp"
 #include "launcher/diagnosis/rank_state.hpp"
+#include "rendezvous/protocol/reason.hpp"
 
 namespace idistrun::diagnosis {
 
 struct Hang {
-  std::string text;           // the report
+  membership::Reason report;
   std::vector<int> suspects;  // whose stacks it would show
   int waiter = 0;             // a rank that waits, and so is still there
   double seconds = 0;         // that it has lasted

@@ -4,6 +4,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 #include <span>
+#include "launcher/diagnosis/json_text.hpp"
 
 namespace idistrun::diagnosis {
 namespace {
@@ -161,11 +162,11 @@ LastWords read_output(std::string_view tail, bool ended_like_python) {
   return words;
 }
 
-std::optional<Record> parse_record(std::string_view text) {
+std::optional<ErrorRecord> parse_record(std::string_view text) {
   const auto file = nlohmann::json::parse(text, nullptr, false);
   if (!file.is_object() || !file.contains("message")) return std::nullopt;
   const auto& message = file["message"];
-  Record record{.message = text_at(file, "message"), .timestamp = text_at(file, "timestamp")};
+  ErrorRecord record{.message = text_at(file, "message"), .timestamp = text_at(file, "timestamp")};
   if (message.is_object()) record.message = text_at(message, "message");
   if (const auto extra = message.find("extraInfo"); extra != message.end()) {
     record.callstack = text_at(*extra, "py_callstack");
@@ -181,7 +182,7 @@ std::optional<Record> parse_record(std::string_view text) {
   return record;
 }
 
-LastWords read_record(const Record& record) {
+LastWords read_record(const ErrorRecord& record) {
   LastWords words = read_output(record.callstack, true);
   if (!words.is_exception) {
     const Lines lines = telling_lines(record.message);
@@ -191,6 +192,13 @@ LastWords read_record(const Record& record) {
   words.is_uncaught = true;
   words.is_communication = record.is_communication.value_or(words.is_communication);
   return words;
+}
+
+std::string error_file_of(const membership::Finish& result) {
+  if (!result.record) return {};
+  const nlohmann::json extra{{"py_callstack", result.record->callstack}, {"timestamp", result.record->timestamp}};
+  const int code = result.reason.signal != 0 ? -result.reason.signal : result.reason.exit_code;
+  return json_text({{"message", {{"message", result.record->message}, {"extraInfo", extra}, {"errorCode", code}}}});
 }
 
 }  // namespace idistrun::diagnosis

@@ -5,8 +5,11 @@
 #include <string>
 #include <string_view>
 #include <vector>
+#include "rendezvous/protocol/messages.hpp"
 
 namespace idistrun::diagnosis {
+
+using membership::ErrorRecord;
 
 inline constexpr std::size_t error_file_limit = std::size_t{1} << 20;
 inline constexpr std::size_t record_text_limit = std::size_t{32} << 10;
@@ -22,15 +25,10 @@ struct LastWords {
 // follows it, or if the process ended as Python does after one.
 LastWords read_output(std::string_view tail, bool ended_like_python);
 
-// What torch's @record, or the idist library, wrote to TORCHELASTIC_ERROR_FILE.
-struct Record {
-  std::string message;
-  std::string callstack;
-  std::string timestamp;
-  std::optional<bool> is_communication;
-};
+std::optional<ErrorRecord> parse_record(std::string_view text);
+LastWords read_record(const ErrorRecord& record);
 
-std::optional<Record> parse_record(std::string_view text);
-LastWords read_record(const Record& record);
+// The culprit's error file in torchrun's format. Empty if it left none.
+std::string error_file_of(const membership::Finish& result);
 
 }  // namespace idistrun::diagnosis

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include <nlohmann/json_fwd.hpp>
 #include "launcher/diagnosis/rank_state.hpp"
 
 namespace idistrun::diagnosis {

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include <nlohmann/json_fwd.hpp>
 #include "launcher/diagnosis/rank_state.hpp"
 
 namespace idistrun::diagnosis {

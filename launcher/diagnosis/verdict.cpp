@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "launcher/diagnosis/quantities.hpp"
+#include "rendezvous/protocol/wording.hpp"
 #include "runtime/base/exit_codes.hpp"
 #include "runtime/base/signal_names.hpp"
 #include "runtime/base/stop_request.hpp"
@@ -16,6 +17,7 @@ namespace idistrun::diagnosis {
 namespace {
 
 namespace codes = idist::exit_codes;
+using membership::Ending, membership::Finish, membership::Reason;
 
 constexpr std::size_t lost_nodes_shown = 8;
 
@@ -49,9 +51,9 @@ constexpr std::array after_interruption{Cause::could_not_start,
                                         Cause::communication};
 
 // Ranks agree to pause among themselves, so one node's SIGTERM can end another's workers before their own arrives.
-bool was_asked_to_pause(const Case& facts) {
+bool was_asked_to_pause(const Ending& ending) {
   bool by_term = false, by_other = false, by_launcher = false;
-  for (const Evidence& node : facts.nodes) {
+  for (const Evidence& node : ending.evidence) {
     for (const Finding& suspect : node.suspects) {
       if (suspect.cause == Cause::paused_after_stop) by_launcher = true;
       if (suspect.cause == Cause::ended_by_request) by_other = true;
@@ -61,51 +63,63 @@ bool was_asked_to_pause(const Case& facts) {
   return by_other || (by_term && !by_launcher);
 }
 
-void find_culprit(const Case& facts, Verdict& verdict) {
-  for (const Cause cause : facts.interruption ? after_interruption : after_failure) {
-    if (cause == Cause::paused_on_request && !was_asked_to_pause(facts)) continue;
-    for (const Evidence& node : facts.nodes) {
+// With its host filled in.
+std::optional<Finding> find_culprit(const Ending& ending) {
+  for (const Cause cause : ending.interruption ? after_interruption : after_failure) {
+    if (cause == Cause::paused_on_request && !was_asked_to_pause(ending)) continue;
+    for (const Evidence& node : ending.evidence) {
       const auto suspect = std::ranges::find(node.suspects, cause, &Finding::cause);
       if (suspect == node.suspects.end()) continue;
-      verdict.host = suspect->host.empty() ? node.host : suspect->host;
-      verdict.culprit = *suspect;
-      return;
+      Finding culprit = *suspect;
+      if (culprit.host.empty()) culprit.host = node.host;
+      return culprit;
     }
   }
+  return std::nullopt;
 }
 
-std::string describe(const Finding& culprit, const std::string& host) {
+// TERM alone does not count, since it may have been meant for a node that leaves.
+bool answers_pause_signal(const Finding& finding, bool had_pause_signal) {
+  if (finding.cause == Cause::ended_by_request) return true;
+  if (finding.cause == Cause::paused_on_request && finding.request != SIGTERM) return true;
+  return had_pause_signal && is_pause(finding.cause);
+}
+
+std::string account_of(const Finding& culprit) {
   const std::string pid = culprit.pid == 0 ? "" : fmt::format(" (pid {})", culprit.pid);
-  std::string text = fmt::format("rank {} on {}{} {}", culprit.rank, host, pid, culprit.what);
+  std::string text = fmt::format("rank {} on {}{} {}", culprit.rank, culprit.host, pid, culprit.what);
   for (const std::string& line : culprit.lines) text += "\n    " + line;
   if (!culprit.log.empty()) text += fmt::format("\n    (all of its stderr is in {})", culprit.log);
   return text;
 }
 
-std::string describe(const LostNode& node) {
-  if (node.node_rank < 0) return fmt::format("the coordinator on {} was lost: {}", node.host, node.how);
-  std::vector<int> ranks(node.workers);
-  std::iota(ranks.begin(), ranks.end(), node.first_rank);
-  return fmt::format("node {} on {} ({}) was lost: {}", node.node_rank, node.host, rank_list(ranks), node.how);
+std::string account_of(const membership::LostNode& node) {
+  const membership::NodeAssignment& place = node.place;
+  const std::string how = membership::describe(node.how);
+  if (place.node_rank == membership::unstated)
+    return fmt::format("the coordinator on {} was lost: {}", place.host, how);
+  std::vector<int> ranks(place.workers);
+  std::iota(ranks.begin(), ranks.end(), place.first_rank);
+  return fmt::format("node {} on {} ({}) was lost: {}", place.node_rank, place.host, rank_list(ranks), how);
 }
 
-std::vector<int> all_ranks(const Case& facts, std::vector<int> Evidence::* list) {
+std::vector<int> all_ranks(const Ending& ending, std::vector<int> Evidence::* list) {
   std::vector<int> ranks;
-  for (const Evidence& node : facts.nodes) ranks.insert(ranks.end(), (node.*list).begin(), (node.*list).end());
+  for (const Evidence& node : ending.evidence) ranks.insert(ranks.end(), (node.*list).begin(), (node.*list).end());
   return ranks;
 }
 
-std::string describe_missing_culprit(const Case& facts) {
-  const auto finished = all_ranks(facts, &Evidence::finished);
+std::string describe_missing_culprit(const Ending& ending) {
+  const auto finished = all_ranks(ending, &Evidence::finished);
   return "\nthat error points to a peer, yet no rank failed for another reason: " +
          (finished.empty() ? "look for one that hung, or at the network"
                            : rank_list(finished) + " exited with code 0, perhaps too early");
 }
 
-std::string describe_others(const Case& facts, const Verdict& verdict) {
+std::string describe_others(const Ending& ending, int culprit) {
   const auto others = [&](std::vector<int> Evidence::* list) {
-    std::vector<int> ranks = all_ranks(facts, list);
-    if (verdict.culprit) std::erase(ranks, verdict.culprit->rank);
+    std::vector<int> ranks = all_ranks(ending, list);
+    std::erase(ranks, culprit);
     return ranks;
   };
   const auto failed = others(&Evidence::failed), followed = others(&Evidence::followed),
@@ -114,32 +128,42 @@ std::string describe_others(const Case& facts, const Verdict& verdict) {
   if (!failed.empty()) text += fmt::format("\n{} also failed", rank_list(failed));
   if (!followed.empty()) {
     const bool one = followed.size() == 1;
-    const char* lost = facts.interruption ? ""
-                       : one              ? "then lost its connection or "
-                                          : "then lost their connection or ";
+    const char* lost = ending.interruption ? ""
+                       : one               ? "then lost its connection or "
+                                           : "then lost their connection or ";
     text += fmt::format("\n{} {}{} stopped", rank_list(followed), lost, one ? "was" : "were");
   }
   if (!killed.empty()) text += fmt::format("; the launcher had to kill {} with SIGKILL", rank_list(killed));
   return text;
 }
 
-std::string describe(const Interruption& interruption) {
+std::string account_of(const membership::Interruption& interruption) {
   return fmt::format("the launcher on {} received {}, and passed it on", interruption.host,
-                     idist::signal_name(interruption.signal));
+                     idist::signal_name(interruption.request.signal));
 }
 
-Verdict pause_verdict(const Case& facts, const Finding& first, const std::string& host) {
-  std::vector<int> paused = all_ranks(facts, &Evidence::paused), others = all_ranks(facts, &Evidence::followed);
+Finish pause_result(const Ending& ending, const Finding& first) {
+  std::vector<int> paused = all_ranks(ending, &Evidence::paused), others = all_ranks(ending, &Evidence::followed);
   std::ranges::sort(paused);
   std::erase_if(others, [&](int rank) { return rank == first.rank || std::ranges::binary_search(paused, rank); });
   if (first.cause == Cause::ended_by_request) paused = {first.rank};
   std::string text =
       fmt::format("stopped on request: {} {}; start the job again to go on", rank_list(paused), first.what);
-  if (facts.interruption) text += "\nbefore that, " + describe(*facts.interruption);
+  if (ending.interruption) text += "\nbefore that, " + account_of(*ending.interruption);
   if (!others.empty()) text += fmt::format("\n{} ended otherwise, and may not have saved", rank_list(others));
-  return {.exit_code = idist::stop_request::exit_code,
-          .text = text,
-          .host = facts.interruption ? facts.interruption->host : host};
+  return {.code = idist::stop_request::exit_code,
+          .reason = {Reason::Kind::paused, ending.interruption ? ending.interruption->host : first.host},
+          .text = text};
+}
+
+Reason reason_for(const Finding& culprit) {
+  const bool is_hang = culprit.cause == Cause::hung || culprit.cause == Cause::watchdog;
+  return {is_hang ? Reason::Kind::hang : Reason::Kind::worker_failed,
+          culprit.host,
+          culprit.rank,
+          culprit.exit_code,
+          culprit.signal,
+          culprit.stall};
 }
 
 int exit_code_of(const Finding& culprit, bool interrupted) {
@@ -150,48 +174,58 @@ int exit_code_of(const Finding& culprit, bool interrupted) {
 
 }  // namespace
 
-Verdict decide(const Case& facts) {
-  Verdict verdict;
-  const auto& interruption = facts.interruption;
-  if (facts.lost.empty()) find_culprit(facts, verdict);
-  const bool failed_by_itself = verdict.culprit && verdict.culprit->cause <= Cause::own_error;
+membership::Ruling decide(Ending ending) {
+  auto& interruption = ending.interruption;
+  if (interruption && interruption->after_failure) interruption.reset();
+  membership::Ruling ruling;
+  for (const Evidence& node : ending.evidence) {
+    for (const Finding& each : node.suspects) ruling.is_pause |= answers_pause_signal(each, ending.had_pause_signal);
+  }
+  const std::optional<Finding> culprit = ending.lost.empty() ? find_culprit(ending) : std::nullopt;
+  const bool failed_by_itself = culprit && culprit->cause <= Cause::own_error;
 
+  Finish& finish = ruling.finish;
   std::string cause;
-  if (!facts.lost.empty()) {
-    verdict = {.exit_code = codes::launcher_failure, .host = facts.lost.front().host};
-    cause = describe(facts.lost.front());
-    for (std::size_t i = 1; i < std::min(facts.lost.size(), lost_nodes_shown); ++i) {
-      cause += "\nalso, " + describe(facts.lost[i]);
+  if (!ending.lost.empty()) {
+    const membership::LostNode& first = ending.lost.front();
+    finish = {.code = codes::launcher_failure, .reason = lost(Reason::Kind::node_lost, first.place.host, first.how)};
+    cause = account_of(first);
+    for (std::size_t i = 1; i < std::min(ending.lost.size(), lost_nodes_shown); ++i) {
+      cause += "\nalso, " + account_of(ending.lost[i]);
     }
-  } else if (interruption && interruption->time_limit && !failed_by_itself) {
-    verdict = {.exit_code = codes::time_limit, .host = interruption->host};
+  } else if (interruption && interruption->request.time_limit && !failed_by_itself) {
+    finish = {.code = codes::time_limit, .reason = {Reason::Kind::time_limit, interruption->host}};
     cause = fmt::format("the time limit ran out (--time-limit on {})", interruption->host);
-  } else if (!verdict.culprit) {
-    return verdict;
-  } else if (verdict.culprit->cause == Cause::paused_on_request || verdict.culprit->cause == Cause::ended_by_request ||
-             (interruption && is_pause(verdict.culprit->cause))) {
-    return pause_verdict(facts, *verdict.culprit, verdict.host);
-  } else if (interruption && verdict.culprit->cause == Cause::ended_by_stop) {
+  } else if (!culprit) {
+    return ruling;
+  } else if (culprit->cause == Cause::paused_on_request || culprit->cause == Cause::ended_by_request ||
+             (interruption && is_pause(culprit->cause))) {
+    finish = pause_result(ending, *culprit);
+    return ruling;
+  } else if (interruption && culprit->cause == Cause::ended_by_stop) {
     // All did as the signal asks, so no rank is to blame.
-    cause = describe(*interruption);
-    verdict = {.exit_code = exit_code_of(*verdict.culprit, true), .host = interruption->host};
+    finish = {.code = exit_code_of(*culprit, true),
+              .reason = membership::reason_for(interruption->request, interruption->host)};
+    cause = account_of(*interruption);
   } else {
-    const Finding& culprit = *verdict.culprit;
-    verdict.exit_code = exit_code_of(culprit, interruption.has_value());
-    cause = describe(culprit, verdict.host);
-    const bool is_final = culprit.cause == Cause::could_not_start || culprit.cause == Cause::watchdog;
-    if (!is_final && !was_asked_to_pause(facts)) verdict.restart_reason = cause;
+    finish = {.code = exit_code_of(*culprit, interruption.has_value()),
+              .reason = reason_for(*culprit),
+              .record = culprit->record};
+    cause = account_of(*culprit);
+    if (is_certain(culprit->cause)) ruling.blamed_rank = culprit->rank;
+    ruling.could_not_start = culprit->cause == Cause::could_not_start;
+    if (!ruling.could_not_start && culprit->cause != Cause::watchdog && !was_asked_to_pause(ending)) {
+      ruling.restart_reason.emplace(finish.reason).text = cause;
+    }
     if (interruption && !failed_by_itself) {
-      cause += "\nbefore that, " + describe(*interruption);
-    } else if (culprit.cause == Cause::communication) {
-      cause += describe_missing_culprit(facts);
+      cause += "\nbefore that, " + account_of(*interruption);
+    } else if (culprit->cause == Cause::communication) {
+      cause += describe_missing_culprit(ending);
     }
   }
-  verdict.text = "root cause: " + cause + describe_others(facts, verdict);
-  if (facts.restarts > 0) {
-    verdict.text += "\nthis was after " + counted(facts.restarts, "restart");
-  }
-  return verdict;
+  finish.text = "root cause: " + cause + describe_others(ending, finish.reason.rank);
+  if (ending.restarts > 0) finish.text += "\nthis was after " + counted(ending.restarts, "restart");
+  return ruling;
 }
 
 }  // namespace idistrun::diagnosis

@@ -2,43 +2,12 @@
 // since a culprit can close its sockets and still exit after its victims.
 #pragma once
 
-#include <optional>
-#include <string>
-#include <vector>
-
-#include "launcher/diagnosis/evidence.hpp"
+#include "launcher/diagnosis/finding.hpp"
+#include "rendezvous/protocol/judge.hpp"
 
 namespace idistrun::diagnosis {
 
-struct LostNode {
-  std::string host;
-  int node_rank = 0;
-  int first_rank = 0;
-  int workers = 0;
-  std::string how;
-};
-
-struct Interruption {
-  std::string host;
-  int signal = 0;
-  bool time_limit = false;
-};
-
-struct Case {
-  std::vector<Evidence> nodes;  // among equal suspects, the earliest here is blamed
-  std::vector<LostNode> lost;
-  std::optional<Interruption> interruption;
-  int restarts = 0;
-};
-
-struct Verdict {
-  int exit_code = 0;
-  std::string text;  // empty after a success
-  std::optional<std::string> restart_reason;
-  std::string host;
-  std::optional<Finding> culprit;
-};
-
-Verdict decide(const Case& facts);
+// Among equal suspects, that of the earliest evidence is blamed.
+membership::Ruling decide(membership::Ending ending);
 
 }  // namespace idistrun::diagnosis

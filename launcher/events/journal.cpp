@@ -2,199 +2,117 @@
 
 #include <fmt/format.h>
 
-#include <nlohmann/json.hpp>
 #include <utility>
 
-#include "launcher/diagnosis/json_text.hpp"
 #include "launcher/diagnosis/quantities.hpp"
-#include "launcher/events/ruling.hpp"
-#include "launcher/output/message.hpp"
+#include "rendezvous/protocol/wording.hpp"
 #include "runtime/base/signal_names.hpp"
 
 namespace idistrun::events {
+namespace {
 
-using Json = nlohmann::ordered_json;
-using Kind = control::NodeReport::Kind;
-using Verbosity = job::OutputSpec::Verbosity;
+LoggedCause::Kind logged_kind(membership::Reason::Kind kind) {
+  using enum membership::Reason::Kind;
+  switch (kind) {
+    case worker_failed:
+    case could_not_start:
+      return LoggedCause::Kind::worker_failed;
+    case hang:
+      return LoggedCause::Kind::hang;
+    case node_lost:
+    case node_silent:
+    case coordinator_lost:
+    case coordinator_replaced:
+      return LoggedCause::Kind::node_lost;
+    case node_left:
+      return LoggedCause::Kind::node_left;
+    case nodes_joined:
+      return LoggedCause::Kind::node_joined;
+    case interrupted:
+    case time_limit:
+    case paused:
+      return LoggedCause::Kind::stopped;
+    default:
+      return LoggedCause::Kind::other;
+  }
+}
 
-// A success is logged once its output has arrived, but a slow reader holds it back no longer than this.
-constexpr std::chrono::seconds verdict_delay{1};
+LoggedCause logged_cause(const membership::Reason& reason) {
+  return {.kind = logged_kind(reason.kind),
+          .node = reason.host,
+          .rank = reason.rank == membership::unstated ? std::nullopt : std::optional(reason.rank),
+          .stall_seconds = std::chrono::duration<double>(reason.stall).count()};
+}
 
-struct Journal::Fields {
-  Fields(Json::initializer_list_t fields) : object(Json::object(fields)) {}
-  Json object;
-};
+}  // namespace
 
 Journal::Journal(const job::JobSpec& spec, output::OutputSinks& sinks, int events)
-    : spec_(spec), sinks_(sinks), record_alarm_(sinks.executor(), [this] { record_verdict(); }) {
-  if (events >= 0) events_ = std::make_shared<output::Destination>(events, spec.output.events_file->value);
-  if (spec.control && spec.control->is_under_srun) sinks.out().hold_open_line(control::srun_line_limit);
+    : sinks_(sinks),
+      upstream_(spec.control ? std::make_optional<UpstreamSink>(spec, sinks) : std::nullopt),
+      console_(spec, sinks.err(), upstream_ ? &*upstream_ : nullptr) {
+  if (events >= 0) log_.emplace(spec, sinks, events);
 }
 
-void Journal::detail(const std::string& text) {
-  if (spec_.output.verbosity == Verbosity::verbose) say(text);
+void Journal::emit(const JobEvent& event) {
+  if (upstream_) upstream_->take(event);
+  console_.take(event);
+  if (log_) log_->take(event);
 }
 
-void Journal::inform(const std::string& text) {
-  if (spec_.output.verbosity != Verbosity::quiet) say(text);
-}
-
-void Journal::warn(const std::string& text) {
-  inform(text);
-  record("warning", {{"text", text}});
-}
-
-void Journal::announce(const std::string& text) {
-  if (spec_.output.verbosity != Verbosity::quiet) spec_.control ? report_upstream(Kind::of_job, text) : say(text);
-  record("warning", {{"text", text}});
-}
-
-void Journal::launched() {
-  record("launch", {{"program", spec_.program.name},
-                    {"workers", spec_.workers},
-                    {"min_nodes", spec_.rendezvous.min_nodes},
-                    {"max_nodes", spec_.rendezvous.max_nodes}});
-}
-
-void Journal::joined(const std::string& host, int workers) {
-  detail(fmt::format("{} joined with {}", host, diagnosis::counted(workers, "worker")));
-  record("join", {{"node", host}, {"workers", workers}});
-  if (!spec_.control || !spec_.rendezvous.is_elastic) return;
-  // Only the coordinator hears of other nodes' joining.
-  if (host == spec_.hostname) {
-    joined_ = true;
-    coordinates_ = false;
-    report_upstream(Kind::joined, {}, spec_.workers);
-  } else if (!std::exchange(coordinates_, true)) {
-    report_upstream(Kind::coordinates);
-  }
+void Journal::warn(const membership::Reason& reason, bool is_of_job) {
+  emit(Warned{.text = describe(reason), .cause = logged_cause(reason), .is_of_job = is_of_job});
 }
 
 void Journal::generation_started(const membership::Start& start) {
   generation_ = start.generation;
-  if (!std::exchange(started_, true) && spec_.control) report_upstream(Kind::started);
-  if (start.is_regrouping) {
-    announce(fmt::format("generation {} regroups with {}: {}", start.generation,
-                         diagnosis::counted(start.node_count, "node"), start.reason));
-  } else if (!start.reason.empty()) {
-    announce(fmt::format("restart {} of {}: {}", start.restarts, start.max_restarts, start.reason));
+  const std::string reason = describe(start.reason);
+  if (start.is_regrouping || start.reason) {
+    const std::string lead = start.is_regrouping ? fmt::format("generation {} regroups with {}", start.generation,
+                                                               diagnosis::counted(start.node_count, "node"))
+                                                 : fmt::format("restart {} of {}", start.restarts, start.max_restarts);
+    emit(Warned{lead + ": " + reason, logged_cause(start.reason), /*announces_generation=*/true, /*is_of_job=*/true});
   }
-  detail(fmt::format("generation {}: this is node {} of {}, in a world of {}", start.generation, start.place.node_rank,
-                     start.node_count, start.world_size));
-  record("generation", {{"generation", start.generation},
-                        {"restarts", start.restarts},
-                        {"nodes", start.node_count},
-                        {"world_size", start.world_size},
-                        {"node_rank", start.place.node_rank},
-                        {"first_rank", start.place.first_rank},
-                        {"workers", start.place.workers},
-                        {"coordinator", start.coordinator.host},
-                        {"reason", start.reason}});
-}
-
-void Journal::worker_started(int rank, int pid) {
-  detail(fmt::format("rank {} started as pid {}", rank, pid));
-  record("start", {{"generation", generation_}, {"rank", rank}, {"pid", pid}});
+  emit(GenerationStarted{.generation = start.generation,
+                         .restarts = start.restarts,
+                         .nodes = start.node_count,
+                         .world_size = start.world_size,
+                         .node_rank = start.place.node_rank,
+                         .first_rank = start.place.first_rank,
+                         .workers = start.place.workers,
+                         .coordinator = start.coordinator.host,
+                         .reason = reason,
+                         .cause = logged_cause(start.reason)});
 }
 
 void Journal::worker_ended(const diagnosis::Finding& finding, const process::Exit& exit) {
-  detail(fmt::format("rank {} {}", finding.rank, finding.what.empty() ? "exited with code 0" : finding.what));
-  record("exit", {{"generation", generation_},
-                  {"rank", finding.rank},
-                  {"pid", exit.pid},
-                  {"code", exit.signal == 0 ? Json(exit.code) : Json()},
-                  {"signal", exit.signal == 0 ? Json() : Json(idist::signal_name(exit.signal))},
-                  {"cpu_seconds", exit.cpu_seconds},
-                  {"peak_memory_bytes", exit.peak_memory_bytes}});
-}
-
-void Journal::signalled(int signal) {
-  detail("received " + idist::signal_name(signal));
-  record("signal", {{"signal", idist::signal_name(signal)}});
-}
-
-void Journal::took_input(const control::InputProgress& progress) {
-  report_upstream(Kind::input_progress, control::encode(progress));
-}
-
-void Journal::parting() {
-  const control::NodeReport end{Kind::stream_end, spec_.control->node, 0, sinks_.out().take_open_line()};
-  sinks_.out().insert(control::encode(end, spec_.control->mark));
-  report_upstream(Kind::stream_end);
+  emit(WorkerExited{.generation = generation_,
+                    .rank = finding.rank,
+                    .pid = exit.pid,
+                    .code = exit.signal == 0 ? std::optional(exit.code) : std::nullopt,
+                    .signal = exit.signal == 0 ? std::nullopt : std::optional(idist::signal_name(exit.signal)),
+                    .cpu_seconds = exit.cpu_seconds,
+                    .peak_memory_bytes = exit.peak_memory_bytes,
+                    .how = finding.what.empty() ? "exited with code 0" : finding.what});
 }
 
 void Journal::finished(const membership::Finish& result) {
-  if (!spec_.control) {
-    if (!result.verdict.empty()) say(result.verdict, true);
-  } else if (spec_.rendezvous.is_elastic ? joined_ && !result.node_only : started_) {
-    report_upstream(Kind::verdict, result.verdict, result.code);
-  } else {
-    const std::string text = result.verdict.empty() ? "its workers have ended" : result.verdict;
-    report_upstream(started_ ? Kind::left : Kind::gave_up, fmt::format("on {}: {}", spec_.hostname, text), result.code);
-  }
-  if (result.code == 0) detail("every worker succeeded");
-  unrecorded_ = result;
-  result.code == 0 ? record_alarm_.set(std::chrono::steady_clock::now() + verdict_delay) : record_verdict();
+  const LoggedCause cause = logged_cause(root_cause(result));
+  emit(Finished{.code = result.code,
+                .text = describe(result),
+                .node = cause.node.empty() ? std::nullopt : std::optional(cause.node),
+                .rank = cause.rank,
+                .cause = cause,
+                .left_job = result.kind == membership::Finish::Kind::left,
+                .node_only = result.node_only});
 }
 
 void Journal::close(int code, std::function<void(int)> done) {
   sinks_.flush([this, code, done = std::move(done)] {
     const std::optional<output::OutputLoss> loss = sinks_.loss();
-    if (loss) tell_of_loss(*loss, code == 0);
-    record_verdict();
+    if (loss) emit(OutputLost{loss->code, OutputLost::verdict(loss->cause), loss->cause, code == 0});
+    if (log_) log_->flush();
     sinks_.flush([done, code = loss && code == 0 ? loss->code : code] { done(code); });
   });
-}
-
-void Journal::tell_of_loss(const output::OutputLoss& loss, bool has_succeeded) {
-  const auto verdict = [](const std::string& cause) {
-    return "root cause: " + cause + "; the workers succeeded, but some of their output is lost";
-  };
-  // A job that this node has left can still succeed.
-  if (spec_.control) {
-    report_upstream(Kind::lost_output, verdict(fmt::format("on {}: {}", spec_.hostname, loss.cause)), loss.code);
-  }
-  if (!has_succeeded) return inform("some output is lost: " + loss.cause);
-  if (!spec_.control) say(verdict(loss.cause), true);
-  if (!unrecorded_) return record("lost_output", {{"code", loss.code}, {"text", verdict(loss.cause)}});
-  unrecorded_ = {.code = loss.code, .verdict = verdict(loss.cause)};
-}
-
-void Journal::record_verdict() {
-  if (!unrecorded_) return;
-  const membership::Finish result = *std::exchange(unrecorded_, std::nullopt);
-  const Blame blame = blame_in(result);
-  record("verdict", {{"code", result.code},
-                     {"text", result.verdict},
-                     {"node", blame.host.empty() ? Json() : Json(blame.host)},
-                     {"rank", blame.rank ? Json(*blame.rank) : Json()}});
-}
-
-void Journal::say(const std::string& text, bool highlight) {
-  if (spec_.control) return report_upstream(Kind::of_node, spec_.hostname + ": " + text);
-  const auto terminal = cli::variable_setting(spec_.environment, "TERM");
-  const bool colour = highlight && sinks_.err().is_terminal() && terminal && terminal->value != "dumb" &&
-                      !cli::variable_setting(spec_.environment, "NO_COLOR");
-  sinks_.err().interject(output::message_lines(text, colour));
-}
-
-void Journal::report_upstream(Kind kind, const std::string& text, int code) {
-  const std::string lines = control::encode({kind, spec_.control->node, code, text}, spec_.control->mark);
-  // These are frequent, and would cut a worker's line each time. But srun keeps only short lines whole.
-  kind == Kind::input_progress && !spec_.control->is_under_srun ? sinks_.err().insert(lines)
-                                                                : sinks_.err().interject(lines);
-}
-
-void Journal::record(const char* event, const Fields& fields) {
-  if (!events_) return;
-  const auto time = std::chrono::floor<std::chrono::microseconds>(std::chrono::system_clock::now().time_since_epoch());
-  Json line{{"version", event_format_version},
-            {"time", std::chrono::duration<double>(time).count()},
-            {"event", event},
-            {"host", spec_.hostname},
-            {"run_id", spec_.rendezvous.run_id}};
-  line.update(fields.object);
-  sinks_.events().write(events_, diagnosis::json_text(line) + "\n");
 }
 
 }  // namespace idistrun::events

@@ -2,7 +2,8 @@
 counters and flight recorder, which also see DDP's collectives, and the stacks. It imports nothing that torch does not.
 
 The agent sends a byte for each question. An answer is one line: the number of bytes read so far, a number that changes
-with every call, 1 if the rank waits, and a SelfReport (launcher/diagnosis/rank_state.hpp) in JSON.
+with every call, 1 if the rank waits, and a SelfReport (rendezvous/protocol/rank_state.hpp) in JSON. A line
+that starts with ! says why it cannot answer.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ IN_DETAIL = b"d"
 FRAME_LIMIT = GROUP_LIMIT = ARRIVALS_KEPT = 64
 OUTER_FRAMES = 16
 PEER_LIMIT = 4096
+FAILURES_UNTIL_TOLD = 3
 
 JOINING = "init_process_group"
 MESSAGES = {"send", "recv"}
@@ -231,15 +233,17 @@ class Inspector:
 
 
 def serve(line: Any) -> None:
-    inspector, heard, questions = Inspector(), 0, b""
+    inspector, heard, questions, failures = Inspector(), 0, b"", 0
     while True:
         heard += len(questions)
         with line.calling_torch:
             try:
-                self_report = inspector.report(IN_DETAIL in questions)
-            except Exception:
-                # The script has changed its groups meanwhile, or this PyTorch keeps them in another way.
-                self_report = "0 0 {}"
+                self_report, failures = inspector.report(IN_DETAIL in questions), 0
+            except Exception as error:
+                # A script that changes its groups meanwhile causes one failure. A PyTorch that we do not know, many.
+                self_report, failures = "0 0 {}", failures + 1
+                if failures == FAILURES_UNTIL_TOLD:
+                    self_report += "\n!" + " ".join(f"{type(error).__name__}: {error}".split())[:300]
         answer = f"{heard} {self_report}\n".encode(errors="replace")
         while answer and line.is_ours():
             answer = answer[line.write(line.descriptor, answer) :]

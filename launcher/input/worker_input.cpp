@@ -106,7 +106,8 @@ void WorkerInput::report() {
     if (reader->pipe.is_open()) progress.slowest = std::min(progress.slowest.value_or(reader->read), reader->read);
   }
   if (std::exchange(*reported_, progress) == progress) return;
-  spec_.control ? journal_.took_input(progress) : own_stdin_.hear(0, 0, progress);
+  if (!spec_.control) return own_stdin_.hear(0, 0, progress);
+  journal_.upstream().send(control::NodeReport::Kind::input_progress, control::encode(progress));
 }
 
 }  // namespace idistrun::input

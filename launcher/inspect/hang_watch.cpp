@@ -1,7 +1,7 @@
 #include "launcher/inspect/hang_watch.hpp"
 
-#include <nlohmann/json.hpp>
 #include <utility>
+#include "rendezvous/protocol/wording.hpp"
 
 namespace idistrun::inspect {
 namespace {
@@ -28,18 +28,16 @@ void HangWatch::begin(const job::RankAssignment& assignment) {
 void HangWatch::ranks_waited(double seconds) {
   if (workers_.is_stopping() || !(is_past(own_.warn, seconds) || is_past(own_.timeout, seconds))) return;
   if (assignment_.node_rank == 0) return investigate(own_, seconds);
-  send_(0, {{"kind", "stalled"}, {"warn", own_.warn}, {"timeout", own_.timeout}, {"waited", seconds}});
+  send_({0, membership::Stalled{own_.warn, own_.timeout, seconds}});
 }
 
-void HangWatch::hear(int from, const std::string& kind, const nlohmann::json& note) {
-  if (kind == "stalled") {
-    investigate({note.at("warn").get<double>(), note.at("timeout").get<double>()}, note.at("waited").get<double>());
-  } else if (kind == "hang" && from != assignment_.node_rank) {
-    journal_.announce(note.at("text").get<std::string>());
-  } else if (kind == "blame") {
-    for (diagnosis::Finding& finding : diagnosis::decode(note.at("evidence").get<std::string>()).suspects) {
-      if (finding.cause == diagnosis::Cause::hung) workers_.fail(std::move(finding));
-    }
+void HangWatch::hear(const membership::Note& note) {
+  if (const auto* stalled = std::get_if<membership::Stalled>(&note.body)) {
+    investigate({stalled->warn, stalled->timeout}, stalled->waited);
+  } else if (const auto* warning = std::get_if<membership::HangWarning>(&note.body)) {
+    if (note.from != assignment_.node_rank) journal_.warn(warning->reason, /*is_of_job=*/true);
+  } else if (const auto* timeout = std::get_if<membership::HangTimeout>(&note.body)) {
+    workers_.fail(timeout->culprit);
   }
 }
 
@@ -86,14 +84,12 @@ bool HangWatch::is_news(const diagnosis::Hang& hang) const {
 void HangWatch::act_on(const diagnosis::Hang& hang, const diagnosis::Snapshot& job) {
   if (is_news(hang)) {
     reported_ = {Time::clock::now(), hang.seconds, hang.suspects};
-    journal_.announce(hang.text);
-    if (assignment_.node_count > 1) send_(membership::Note::everyone, {{"kind", "hang"}, {"text", hang.text}});
+    journal_.warn(hang.report, /*is_of_job=*/true);
+    if (assignment_.node_count > 1) send_({.body = membership::HangWarning{hang.report}});
   }
   if (!hang.failure) return;
   // Not the culprit's node, which has handed in its evidence already if all its workers have exited.
-  diagnosis::Evidence evidence;
-  evidence.add(*hang.failure);
-  send_(job.ranks[hang.waiter].node, {{"kind", "blame"}, {"evidence", diagnosis::encode(evidence)}});
+  send_({job.ranks[hang.waiter].node, membership::HangTimeout{*hang.failure}});
 }
 
 }  // namespace idistrun::inspect

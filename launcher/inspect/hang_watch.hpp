@@ -15,8 +15,7 @@ class HangWatch {
   void begin(const job::RankAssignment& assignment);
   void ranks_waited(double seconds);
 
-  // Throws nlohmann::json::exception for a malformed note.
-  void hear(int from, const std::string& kind, const nlohmann::json& note);
+  void hear(const membership::Note& note);
 
  private:
   using Time = net::Alarm::Time;

@@ -8,27 +8,25 @@
 
 #include "launcher/diagnosis/json_text.hpp"
 #include "launcher/inspect/status_client.hpp"
+#include "rendezvous/protocol/json.hpp"
 #include "runtime/base/progress_page.hpp"
 #include "runtime/base/unix_socket.hpp"
 
 namespace idistrun::inspect {
 namespace {
 
-constexpr char python_greeting = 'Y';  // as in python/hook.py
+constexpr char python_greeting = 'Y';  // as in hook/hook.py
 constexpr std::size_t spare_callers = 64;
 
 }  // namespace
 
 Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
-                       workers::WorkerGroup& workers, std::function<void(membership::Note)> send)
+                       workers::WorkerGroup& workers, const SendNote& send)
     : spec_(spec),
       workers_(workers),
-      send_([send = std::move(send)](int to, const nlohmann::json& note) {
-        send({.to = to, .text = diagnosis::json_text(note)});
-      }),
-      ranks_(executor, spec, workers, [this](double seconds) { hangs_.ranks_waited(seconds); }),
-      survey_(executor, ranks_, send_),
-      hangs_(spec.hangs, journal, workers, survey_, send_),
+      ranks_(executor, spec, journal, workers, [this](double seconds) { hangs_.ranks_waited(seconds); }),
+      survey_(executor, ranks_, send),
+      hangs_(spec.hangs, journal, workers, survey_, send),
       mpi_(executor, journal, workers, survey_),
       watchdog_(executor, spec.watchdog, workers),
       acceptor_(executor),
@@ -53,14 +51,8 @@ void Inspection::begin(const job::RankAssignment& assignment) {
 
 void Inspection::hear(const membership::Note& note) {
   if (!assignment_) return;
-  try {
-    const auto body = nlohmann::json::parse(note.text);
-    const auto kind = body.at("kind").get<std::string>();
-    survey_.hear(note.from, kind, body);
-    hangs_.hear(note.from, kind, body);
-  } catch (const nlohmann::json::exception&) {
-    return;  // It is for somebody else, or from another version.
-  }
+  survey_.hear(note);
+  hangs_.hear(note);
 }
 
 void Inspection::accept() {
@@ -122,7 +114,7 @@ void Inspection::answer(const std::shared_ptr<LocalSocket>& caller, const diagno
   const std::string identity =
       nodes.max_nodes > 1 ? fmt::format("{}:{}", nodes.host, nodes.port) : std::to_string(getpid());
   const auto text = std::make_shared<std::string>(
-      diagnosis::json_text({{"job", about}, {"identity", identity}, {"ranks", job.ranks}}));
+      diagnosis::json_text({{"job", about}, {"identity", identity}, {"ranks", membership::wire::write(job.ranks)}}));
   boost::asio::async_write(*caller, boost::asio::buffer(*text), [caller, text](auto /*error*/, auto /*size*/) {});
 }
 

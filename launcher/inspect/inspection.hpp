@@ -14,7 +14,7 @@ namespace idistrun::inspect {
 class Inspection {
  public:
   Inspection(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
-             workers::WorkerGroup& workers, std::function<void(membership::Note)> send);
+             workers::WorkerGroup& workers, const SendNote& send);
 
   // Until the next begin, other nodes get no answers, which would show the last generation's workers as exited.
   void end() { assignment_.reset(); }
@@ -34,7 +34,6 @@ class Inspection {
 
   const job::JobSpec& spec_;
   workers::WorkerGroup& workers_;
-  SendNote send_;
   LocalRanks ranks_;
   Survey survey_;
   HangWatch hangs_;

@@ -1,5 +1,7 @@
 #include "launcher/inspect/local_ranks.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <thread>
 #include <utility>
@@ -49,9 +51,10 @@ auto name_stacks(const std::vector<NativeStack>& stacks) {
 
 }  // namespace
 
-LocalRanks::LocalRanks(const boost::asio::any_io_executor& executor, const job::JobSpec& spec,
+LocalRanks::LocalRanks(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
                        const workers::WorkerGroup& workers, std::function<void(double)> waited)
     : spec_(spec),
+      journal_(journal),
       workers_(workers),
       waited_(std::move(waited)),
       period_(pulse_period(spec.hangs)),
@@ -69,9 +72,10 @@ void LocalRanks::add_page(pid_t pid, int memory) {
   add(pid, [&](const process::Vitals& vitals) { return make_page_probe(pid, vitals, memory); });
 }
 
-void LocalRanks::add_python(pid_t pid, LocalSocket line) {
+void LocalRanks::add_python(pid_t pid, LocalSocket socket) {
   add(pid, [&](const process::Vitals& vitals) {
-    return make_python_probe(pid, vitals, std::move(line), [this] { wake(); });
+    return make_python_probe(pid, vitals, std::move(socket),
+                             {[this] { wake(); }, std::bind_front(&LocalRanks::warn_of_blindness, this, pid)});
   });
 }
 
@@ -92,6 +96,14 @@ void LocalRanks::add(pid_t pid, const std::function<std::shared_ptr<Probe>(const
   if (!probe) return;
   probes.push_back(probe);
   if (probe->has_pulse()) wake();
+}
+
+void LocalRanks::warn_of_blindness(pid_t pid, std::string_view error) {
+  if (std::exchange(has_warned_, true)) return;
+  journal_.warn(
+      fmt::format("cannot see what the Python worker with pid {} waits for, so its hangs will go unreported; "
+                  "its PyTorch may be newer than this idistrun\n    {}",
+                  pid, error));
 }
 
 void LocalRanks::wake() {
@@ -133,35 +145,35 @@ void LocalRanks::take_pulse() {
   waited_(longest);
 }
 
-void LocalRanks::look(const Question& question, std::function<void(States)> done) {
+void LocalRanks::look(const membership::SurveyScope& scope, std::function<void(States)> done) {
   if (!next_look_) next_look_.emplace();
   if (next_look_->askers.size() == askers_limit) return;
   next_look_->askers.push_back(std::move(done));
-  Question& merged = next_look_->question;
-  merged.usage |= question.usage;
-  merged.all_stacks |= question.all_stacks;
-  merged.stacks.insert(question.stacks.begin(), question.stacks.end());
+  membership::SurveyScope& merged = next_look_->scope;
+  merged.usage |= scope.usage;
+  merged.all_stacks |= scope.all_stacks;
+  merged.stacks.insert(scope.stacks.begin(), scope.stacks.end());
   if (!look_) start_look();
 }
 
 void LocalRanks::start_look() {
   look_ = std::exchange(next_look_, std::nullopt);
   look_->began = Time::clock::now();
-  if (look_->question.usage) look_->usage = measure_usage();
-  look_alarm_.set(look_->began + (look_->question.usage ? usage_window : 0ms));
+  if (look_->scope.usage) look_->usage = measure_usage();
+  look_alarm_.set(look_->began + (look_->scope.usage ? usage_window : 0ms));
 }
 
 void LocalRanks::ask_probes() {
-  const Question& question = look_->question;
+  const membership::SurveyScope& scope = look_->scope;
   const std::vector<Usage> earlier = std::exchange(look_->usage, measure_usage());
   look_->cpu_percents.emplace(ranks_.size());
   for (int local_rank = 0; local_rank < std::ssize(ranks_); ++local_rank) {
-    if (question.usage) {
+    if (scope.usage) {
       const double spent = look_->usage[local_rank].cpu_seconds - earlier[local_rank].cpu_seconds;
       (*look_->cpu_percents)[local_rank] = std::max(0.0, 100 * spent / seconds_since(look_->began));
     }
     refresh(local_rank);
-    const bool for_stack = question.all_stacks || question.stacks.contains(assignment_.first_rank + local_rank);
+    const bool for_stack = scope.all_stacks || scope.stacks.contains(assignment_.first_rank + local_rank);
     for (const auto& probe : ranks_[local_rank].probes) probe->ask(for_stack);
   }
 }
@@ -197,7 +209,7 @@ void LocalRanks::read_answers() {
     diagnosis::RankState& state = states.emplace_back(state_of(local_rank, look_->usage[local_rank], addresses));
     if (!addresses.empty()) native.push_back({local_rank, state.pid, std::move(addresses)});
     state.cpu_percent = (*look_->cpu_percents)[local_rank];
-    if (look_->question.usage) continue;
+    if (look_->scope.usage) continue;
     for (diagnosis::GroupProgress& group : state.said.groups) group.arrivals.clear();
   }
   give_up_names_at_ = {};

@@ -9,14 +9,9 @@
 
 #include "launcher/inspect/probe.hpp"
 #include "launcher/workers/worker_group.hpp"
+#include "rendezvous/protocol/notes.hpp"
 
 namespace idistrun::inspect {
-
-struct Question {
-  bool usage = false;  // CPU, memory and arrivals
-  bool all_stacks = false;
-  std::set<int> stacks;  // of these ranks
-};
 
 // Must live as long as the event loop runs.
 class LocalRanks {
@@ -24,7 +19,7 @@ class LocalRanks {
   using States = std::vector<diagnosis::RankState>;
 
   // After each pulse, `waited` gets the longest that any rank has been in one call, in seconds.
-  LocalRanks(const boost::asio::any_io_executor& executor, const job::JobSpec& spec,
+  LocalRanks(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
              const workers::WorkerGroup& workers, std::function<void(double seconds)> waited);
 
   // Looks that are under way end without an answer.
@@ -32,10 +27,10 @@ class LocalRanks {
 
   // Both ignore a process that belongs to no worker.
   void add_page(pid_t pid, int memory);
-  void add_python(pid_t pid, LocalSocket line);
+  void add_python(pid_t pid, LocalSocket socket);
 
   // `done` is called within a few seconds, whatever state the workers are in.
-  void look(const Question& question, std::function<void(States)> done);
+  void look(const membership::SurveyScope& scope, std::function<void(States)> done);
 
  private:
   using Time = Probe::Time;
@@ -52,7 +47,7 @@ class LocalRanks {
     bool has_stopped_process = false;
   };
   struct Look {
-    Question question;
+    membership::SurveyScope scope;
     std::vector<std::function<void(States)>> askers;
     Time began;
     std::vector<Usage> usage;
@@ -62,6 +57,7 @@ class LocalRanks {
 
   void add(pid_t pid, const std::function<std::shared_ptr<Probe>(const process::Vitals&)>& make);
   void wake();
+  void warn_of_blindness(pid_t pid, std::string_view error);
   void take_pulse();
   void refresh(int local_rank);
   bool is_blocked_on_output(int local_rank) const;
@@ -74,6 +70,7 @@ class LocalRanks {
   diagnosis::RankState state_of(int local_rank, const Usage& usage, std::vector<std::uint64_t>& addresses);
 
   const job::JobSpec& spec_;
+  events::Journal& journal_;
   const workers::WorkerGroup& workers_;
   std::function<void(double)> waited_;
   cli::Duration period_;
@@ -86,6 +83,7 @@ class LocalRanks {
   std::optional<Look> look_, next_look_;
   std::future<Stacks> names_;
   Time give_up_names_at_;
+  bool has_warned_ = false;
 };
 
 }  // namespace idistrun::inspect

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <string_view>
 
 #include "launcher/diagnosis/rank_state.hpp"
 #include "launcher/process/vitals.hpp"
@@ -70,8 +71,11 @@ class Probe {
 // Null if `memory` is no progress page.
 std::shared_ptr<Probe> make_page_probe(pid_t pid, const process::Vitals& vitals, int memory);
 
-// `woke` is called when has_pulse() turns true.
+struct PythonHandlers {
+  std::function<void()> woke;  // has_pulse() has turned true
+  std::function<void(std::string_view error)> cannot_look;
+};
 std::shared_ptr<Probe> make_python_probe(pid_t pid, const process::Vitals& vitals, LocalSocket line,
-                                         std::function<void()> woke);
+                                         PythonHandlers handlers);
 
 }  // namespace idistrun::inspect

@@ -1,16 +1,16 @@
 // Talks to the hook in a Python worker. Two kinds of line come back: the answers of hook/inspector.py, which start
-// with a digit, and the stack that faulthandler writes after a signal.
+// with a digit or with !, and the stack that faulthandler writes after a signal.
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <nlohmann/json.hpp>
 #include <sstream>
 #include <utility>
 
 #include "launcher/diagnosis/stacks.hpp"
 #include "launcher/inspect/probe.hpp"
+#include "rendezvous/protocol/codec.hpp"
 #include "runtime/base/progress_page.hpp"
 
 namespace idistrun::inspect {
@@ -18,8 +18,8 @@ namespace {
 
 class PythonProbe final : public Probe, public std::enable_shared_from_this<PythonProbe> {
  public:
-  PythonProbe(pid_t pid, const process::Vitals& vitals, LocalSocket line, std::function<void()> woke)
-      : Probe(pid, vitals), line_(std::move(line)), woke_(std::move(woke)) {}
+  PythonProbe(pid_t pid, const process::Vitals& vitals, LocalSocket line, PythonHandlers handlers)
+      : Probe(pid, vitals), line_(std::move(line)), handlers_(std::move(handlers)) {}
 
   void listen() {
     line_.async_wait(LocalSocket::wait_read, [weak = weak_from_this()](boost::system::error_code /*error*/) {
@@ -28,24 +28,24 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
   }
 
   bool ends_at_exec() const override { return true; }
-  bool has_pulse() const override { return has_sampled_node_; }
+  bool has_pulse() const override { return has_inspector_; }
 
   void pulse() override {
-    if (has_sampled_node_ && answered_ == asked_) send('p');
+    if (has_inspector_ && answered_ == asked_) send('p');
   }
 
   void ask(bool for_stack) override {
     wants_stack_ = for_stack;
     signalled_at_.reset();
     dumped_.clear();
-    if (has_sampled_node_) send('d');
+    if (has_inspector_) send('d');
     detail_ = asked_;
   }
 
   bool is_ready() override {
     const Time now = Time::clock::now();
-    if ((has_sampled_node_ && answered_ >= detail_) || !can_run()) return true;
-    if (has_sampled_node_ && now < owed_since_ + answer_timeout) return false;
+    if ((has_inspector_ && answered_ >= detail_) || !can_run()) return true;
+    if (has_inspector_ && now < owed_since_ + answer_timeout) return false;
     if (!wants_stack_) return true;
     if (!signalled_at_) {
       if (!process::would_catch(pid(), idist::progress::stack_signal()) || process::would_wake(pid())) return true;
@@ -59,11 +59,11 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
   Answer answer() const override {
     Answer answer{.is_current = answered_ >= detail_};
     try {
-      if (has_sampled_node_) nlohmann::json::parse(testimony_).get_to(answer.said);
-    } catch (const nlohmann::json::exception&) {
+      if (has_inspector_) answer.said = membership::decode_self_report(self_report_);
+    } catch (const membership::ProtocolError&) {
       answer = {};
     }
-    answer.has_current_stack = (has_sampled_node_ && answer.is_current) || !dumped_.empty();
+    answer.has_current_stack = (has_inspector_ && answer.is_current) || !dumped_.empty();
     if (!dumped_.empty()) answer.said.stack = dumped_;
     return answer;
   }
@@ -92,6 +92,7 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
   }
 
   void hear(std::string_view line) {
+    if (line.starts_with('!')) return handlers_.cannot_look(line.substr(1));
     const auto brace = line.find('{');
     if (brace == std::string_view::npos || !std::isdigit(static_cast<unsigned char>(line[0]))) {
       if (dumped_.size() < idist::progress::frame_limit) diagnosis::read_python_frame(line, dumped_);
@@ -102,20 +103,20 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
     bool waits = false;
     std::istringstream(std::string(line.substr(0, brace))) >> answered_ >> calls >> waits;
     owed_since_ = Time::clock::now();
-    testimony_ = line.substr(brace);
+    self_report_ = line.substr(brace);
     observe(calls, 0, waits);
-    if (!std::exchange(has_sampled_node_, true)) woke_();
+    if (!std::exchange(has_inspector_, true)) handlers_.woke();
   }
 
   LocalSocket line_;
-  std::function<void()> woke_;
+  PythonHandlers handlers_;
   std::string received_;
 
-  bool has_sampled_node_ = false;
+  bool has_inspector_ = false;
   // Counts of questions.
   std::uint64_t asked_ = 0, answered_ = 0, detail_ = 0;
   Time owed_since_;
-  std::string testimony_;  // read only when it is needed
+  std::string self_report_;  // read only when it is needed
 
   bool wants_stack_ = false;
   std::optional<Time> signalled_at_;
@@ -126,8 +127,8 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
 }  // namespace
 
 std::shared_ptr<Probe> make_python_probe(pid_t pid, const process::Vitals& vitals, LocalSocket line,
-                                         std::function<void()> woke) {
-  auto probe = std::make_shared<PythonProbe>(pid, vitals, std::move(line), std::move(woke));
+                                         PythonHandlers handlers) {
+  auto probe = std::make_shared<PythonProbe>(pid, vitals, std::move(line), std::move(handlers));
   probe->listen();
   return probe;
 }

@@ -18,6 +18,7 @@
 #include "launcher/diagnosis/stacks.hpp"
 #include "launcher/diagnosis/status.hpp"
 #include "launcher/output/message.hpp"
+#include "rendezvous/protocol/json.hpp"
 #include "runtime/base/progress_page.hpp"
 #include "runtime/base/unix_socket.hpp"
 
@@ -130,7 +131,8 @@ std::string for_terminal(std::string_view text) {
 }
 
 std::string render(const cli::StatusQuery& query, const nlohmann::json& answer) {
-  const diagnosis::Snapshot job{answer.at("ranks").get<std::vector<diagnosis::RankState>>()};
+  diagnosis::Snapshot job;
+  membership::wire::read(answer.at("ranks"), job.ranks);
   if (query.as_json) {
     nlohmann::json object =
         query.stacks ? nlohmann::json{{"stacks", diagnosis::stacks_json(job)}} : diagnosis::status_json(job);

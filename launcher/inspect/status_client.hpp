@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "launcher/cli/status_query.hpp"
+#include "launcher/cli/queries.hpp"
 
 namespace idistrun::inspect {
 

@@ -1,14 +1,13 @@
 #include "launcher/inspect/survey.hpp"
 
-#include <nlohmann/json.hpp>
 #include <utility>
-
-#include "launcher/diagnosis/json_text.hpp"
+#include "rendezvous/protocol/codec.hpp"
 
 namespace idistrun::inspect {
 namespace {
 
 constexpr std::size_t rounds_limit = 16;
+constexpr std::size_t response_size_limit = std::size_t{256} << 10;  // well within a frame
 constexpr std::chrono::seconds survey_timeout{5};
 
 std::int64_t wall_microseconds() {
@@ -39,7 +38,7 @@ void Survey::begin(const job::RankAssignment& assignment) {
   for (const auto& [_, round] : std::exchange(rounds_, {})) round.done({});
 }
 
-void Survey::ask(const Question& question, Done done) {
+void Survey::ask(const membership::SurveyScope& scope, Done done) {
   if (rounds_.size() == rounds_limit) return done({});
   const int number = next_round_++;
   Round& round = rounds_[number] = {std::move(done), net::Alarm::Time::clock::now() + survey_timeout};
@@ -49,44 +48,34 @@ void Survey::ask(const Question& question, Done done) {
   }
   alarm_.set(rounds_.begin()->second.deadline);
   // Not through the coordinator, which may be the node that is silent.
-  local_.look(question,
+  local_.look(scope,
               [this, number](LocalRanks::States states) { take(number, assignment_.node_rank, std::move(states)); });
-  if (assignment_.node_count == 1) return;
-  send_(membership::Note::everyone, {{"kind", "question"},
-                                     {"round", number},
-                                     {"usage", question.usage},
-                                     {"all_stacks", question.all_stacks},
-                                     {"stacks", question.stacks}});
+  if (assignment_.node_count > 1) send_({.body = membership::SurveyRequest{number, scope}});
 }
 
-void Survey::hear(int from, const std::string& kind, const nlohmann::json& note) {
-  if (kind == "question" && from != assignment_.node_rank) {
-    const int round = note.at("round").get<int>();
-    local_.look(
-        {note.at("usage").get<bool>(), note.at("all_stacks").get<bool>(), note.at("stacks").get<std::set<int>>()},
-        [this, from, round](const LocalRanks::States& states) { reply(from, round, states); });
-  } else if (kind == "ranks") {
-    auto states = note.at("ranks").get<LocalRanks::States>();
-    correct_clock(states, note.at("time").get<std::int64_t>());
-    take(note.at("round").get<int>(), from, std::move(states));
+void Survey::hear(const membership::Note& note) {
+  if (const auto* request = std::get_if<membership::SurveyRequest>(&note.body);
+      request && note.from != assignment_.node_rank) {
+    local_.look(request->scope, std::bind_front(&Survey::reply, this, note.from, request->round));
+  } else if (const auto* response = std::get_if<membership::SurveyResponse>(&note.body)) {
+    LocalRanks::States states = response->ranks;
+    correct_clock(states, response->sent_at);
+    take(response->round, note.from, std::move(states));
   }
 }
 
-void Survey::reply(int to, int round, const LocalRanks::States& states) {
-  constexpr std::size_t room = membership::Note::size_limit - 1024;
-  nlohmann::json batch = nlohmann::json::array();
+void Survey::reply(int to, int round, LocalRanks::States states) {
+  LocalRanks::States batch;
   std::size_t used = 0;
   const auto flush = [&] {
-    send_(to, {{"kind", "ranks"}, {"round", round}, {"time", wall_microseconds()}, {"ranks", batch}});
-    batch.clear();
+    send_({to, membership::SurveyResponse{round, wall_microseconds(), std::exchange(batch, {})}});
     used = 0;
   };
-  for (const diagnosis::RankState& state : states) {
-    nlohmann::json entry = state;
-    if (diagnosis::json_text(entry).size() >= room) entry.erase("said");
-    const std::size_t size = diagnosis::json_text(entry).size() + 1;
-    if (used + size > room) flush();
-    batch.push_back(std::move(entry));
+  for (diagnosis::RankState& state : states) {
+    const std::size_t size = encode(membership::Note{.body = membership::SurveyResponse{.ranks = {state}}}).size();
+    if (size > response_size_limit) state.said = {};
+    if (used + size > response_size_limit) flush();
+    batch.push_back(std::move(state));
     used += size;
   }
   flush();

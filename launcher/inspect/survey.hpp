@@ -2,14 +2,11 @@
 // is silent only leaves its ranks unreachable.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
-
 #include "launcher/inspect/local_ranks.hpp"
 
 namespace idistrun::inspect {
 
-// Sends a JSON object with a "kind" to a node rank, or to Note::everyone.
-using SendNote = std::function<void(int to, const nlohmann::json& note)>;
+using SendNote = std::function<void(membership::Note)>;
 
 // Must live as long as the event loop runs.
 class Survey {
@@ -20,10 +17,9 @@ class Survey {
   Survey(const boost::asio::any_io_executor& executor, LocalRanks& local, SendNote send);
 
   void begin(const job::RankAssignment& assignment);
-  void ask(const Question& question, Done done);
+  void ask(const membership::SurveyScope& scope, Done done);
 
-  // Throws nlohmann::json::exception for a malformed note.
-  void hear(int from, const std::string& kind, const nlohmann::json& note);
+  void hear(const membership::Note& note);
 
  private:
   struct Round {
@@ -33,7 +29,7 @@ class Survey {
     int missing = 0;
   };
 
-  void reply(int to, int round, const LocalRanks::States& states);
+  void reply(int to, int round, LocalRanks::States states);
   void take(int round, int node, LocalRanks::States states);
   void finish(int round);
   void on_alarm();

@@ -52,18 +52,17 @@ std::vector<int> home_nodes(std::size_t workers, const Cpus& cpus, const std::ve
 
 std::vector<CpuSet> bind_workers(Binding binding, int workers, const Cpus& cpus, const std::vector<Device>& devices) {
   if (cpus.empty()) return {};
-  Cpus instructed = cpus;
-  std::ranges::sort(instructed, {},
-                    [](const Cpu& cpu) { return std::tuple(cpu.numa_node, cpu.cache, cpu.core, cpu.id); });
-  const auto homes = home_nodes(workers, instructed, devices);
+  Cpus sorted = cpus;
+  std::ranges::sort(sorted, {}, [](const Cpu& cpu) { return std::tuple(cpu.numa_node, cpu.cache, cpu.core, cpu.id); });
+  const auto homes = home_nodes(workers, sorted, devices);
 
   std::vector<CpuSet> sets;
   std::map<int, std::size_t> placed;
   for (const int home : homes) {
     const std::size_t neighbour = placed[home]++;
-    Cpus chosen = having(instructed, &Cpu::numa_node, home);
-    if (binding == Binding::core) chosen = share(instructed, sets.size(), homes.size());
-    if (binding == Binding::socket) chosen = having(instructed, &Cpu::socket, chosen.front().socket);
+    Cpus chosen = having(sorted, &Cpu::numa_node, home);
+    if (binding == Binding::core) chosen = share(sorted, sets.size(), homes.size());
+    if (binding == Binding::socket) chosen = having(sorted, &Cpu::socket, chosen.front().socket);
     if (binding == Binding::exclusive) chosen = share(chosen, neighbour, std::ranges::count(homes, home));
     if (binding == Binding::core_complex) {
       const auto caches = grouped(chosen, &Cpu::cache);

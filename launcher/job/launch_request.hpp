@@ -9,13 +9,13 @@
 
 namespace idistrun::job {
 
-// A node's place in a job that somebody else has laid out: SLURM, or a remote launcher.
+// A node's rank in a job that somebody else has laid out: SLURM, or a remote launcher.
 struct PresetRank {
   std::string job;  // a name that no other job has
   int node_rank = 0;
   std::vector<std::string> hosts;  // the ways to reach the node that listens, best first
   bool listens = false;
-  std::vector<std::string> contacts;  // for a late node: others that may have become the coordinator when it calls
+  std::vector<std::string> contacts;  // for a late node: others that may have become the coordinator when it connects
 };
 
 // Complete in itself: the remote launcher has read every file that an option names, and every PET_* variable.

@@ -5,7 +5,7 @@
 namespace idistrun::job {
 namespace {
 
-// For two values of `number`, the seats differ in all that a rendezvous could settle in more than one way.
+// For two values of `number`, the assignments differ in all that a rendezvous could settle in more than one way.
 RankAssignment made_up_assignment(const JobSpec& spec, int number) {
   RankAssignment assignment{.generation = number,
                             .restarts = number,
@@ -38,7 +38,7 @@ SharedVariables shared_variables(const JobSpec& spec) {
   SharedVariables shared;
   // The second has every name of the first, since its world is no smaller.
   for (const auto& [name, value] : other) {
-    // An import that found PMI_FD would talk MPI on the server's own line.
+    // An import that found PMI_FD would talk MPI on the server's own socket.
     if (one.contains(name) && one.at(name) == value && !name.starts_with("PMI_")) {
       shared.common.emplace(name, value);
     } else {

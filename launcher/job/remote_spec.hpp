@@ -1,4 +1,4 @@
-// What a remote launcher is to do: start a launcher on each of the job's nodes, and stand for them all.
+// What a remote launcher is to do: start a launcher on each of the job's nodes, and report for them all.
 #pragma once
 
 #include <functional>
@@ -29,7 +29,7 @@ struct RemoteSpec {
   std::vector<Node> nodes;             // to reach through ssh
   std::optional<Discovery> discovery;  // which lists those instead
   int node_count = 0;
-  std::string process;  // the path of ssh or srun
+  std::string ssh_or_srun;  // its path
   std::string ssh_port;
   std::string ssh_identity;
   bool is_inside_step = false;               // as the shell of `srun --pty` is

@@ -48,8 +48,8 @@ struct RendezvousSpec {
   // taken.
   std::vector<std::string> more_hosts;
   std::vector<int> more_ports;
-  std::string posted_job;
-  bool is_closed = false;  // to nodes that were not posted
+  std::string preset_job;  // PresetRank::job, if SLURM or a remote launcher has laid out the job
+  bool is_closed = false;  // to nodes that lack the same preset_job
   std::optional<bool> is_host;
   std::optional<int> node_rank;
   std::optional<int> scheduler_order;

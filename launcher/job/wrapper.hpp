@@ -1,4 +1,4 @@
-// What a wrapper script makes of PYTHONPATH, which the hook in Python sets although the user has not.
+// How a wrapper script uses PYTHONPATH. The Python hook sets that variable, which can change what such a script does.
 #pragma once
 
 #include <string_view>

@@ -1,6 +1,7 @@
 #include "launcher/machine/this_machine.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <net/if.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -38,7 +39,7 @@ std::string read_hostname() {
   return gethostname(name.data(), name.size() - 1) == 0 && name[0] != '\0' ? name.data() : "localhost";
 }
 
-// By the user's own way to it, since what a link leads to may differ between hosts.
+// As the user's shell names it, since a symbolic link may have different targets on different hosts.
 std::string working_folder(const cli::Environment& environment) {
   std::error_code ignored;
   const auto named = cli::variable_setting(environment, "PWD");
@@ -88,9 +89,8 @@ std::string output_of(const std::vector<std::string>& words) try {
 }  // namespace
 
 std::string random_digits(std::size_t bytes) {
-  std::string digits;
-  for (const char byte : net::random_bytes(bytes)) digits += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-  return digits;
+  const auto random = net::random_bytes(bytes);
+  return fmt::format("{:02x}", fmt::join(std::vector<unsigned char>(random.begin(), random.end()), ""));
 }
 
 job::Machine this_machine() {

@@ -1,10 +1,11 @@
+// The facts about the real machine that planning needs.
 #pragma once
 
 #include "launcher/job/machine.hpp"
 
 namespace idistrun::machine {
 
-// The real one, for planning a job. Asking for its GPUs forks, so no thread may exist by then.
+// Asking for its GPUs forks, so no thread may exist by then.
 job::Machine this_machine();
 
 // That many random bytes, in hexadecimal.

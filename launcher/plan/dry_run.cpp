@@ -44,13 +44,13 @@ std::string describe_nodes(const job::JobSpec& spec, const job::RankAssignment& 
     return fmt::format("nodes: 1 ({}), on {}, {}\n", spec.hostname,
                        idist::is_loopback(nodes.host) ? "loopback" : "all addresses", port);
   const std::string least = nodes.min_nodes == nodes.max_nodes ? "" : fmt::format("{} to ", nodes.min_nodes);
-  std::string place = nodes.registry ? "through " + describe_registry(*nodes.registry) + ", and listen on " + port
+  std::string where = nodes.registry ? "through " + describe_registry(*nodes.registry) + ", and listen on " + port
                                      : fmt::format("at {}, {}", nodes.host, port);
-  for (const auto& [host, number] : nodes.more_endpoints) place += fmt::format(", or at {}, port {}", host, number);
+  for (const auto& [host, number] : nodes.more_endpoints) where += fmt::format(", or at {}, port {}", host, number);
   return fmt::format(
       "nodes: {}{}, which meet {}\nthis node: {}, {}node rank {}; the figures below assume {} "
       "workers on every node\n",
-      least, nodes.max_nodes, place, spec.hostname, nodes.node_rank ? "" : "shown as ", assignment.node_rank,
+      least, nodes.max_nodes, where, spec.hostname, nodes.node_rank ? "" : "shown as ", assignment.node_rank,
       spec.workers);
 }
 

@@ -1,3 +1,4 @@
+// What --dry-run prints.
 #pragma once
 
 #include <string>
@@ -6,7 +7,7 @@
 
 namespace idistrun::plan {
 
-// What --dry-run prints: this node's workers, as they would start if every node were like it.
+// This node's workers, as they would start if every node were like it.
 std::string describe_job(const job::JobSpec& spec);
 
 // The same for every node, as far as the remote launcher knows them.

@@ -45,8 +45,7 @@ void plan_elastic(const PlanInput& input, job::RendezvousSpec& spec) {
 }
 
 std::optional<cli::Duration> elastic_timeout(const PlanInput& input) {
-  auto timeout = input.settings.find("elastic-timeout");
-  if (!timeout) timeout = cli::variable_setting(input.machine.environment, "HOROVOD_ELASTIC_TIMEOUT");
+  const auto timeout = input.find("elastic-timeout", "HOROVOD_ELASTIC_TIMEOUT");
   if (timeout) return timeout->duration();
   return elastic_option(input.settings) ? std::optional<cli::Duration>(600s) : std::nullopt;
 }

@@ -1,3 +1,4 @@
+// Where the workers' output goes, with which prefixes, and who reads stdin.
 #include <climits>
 
 #include "launcher/plan/plan.hpp"
@@ -69,8 +70,7 @@ void plan_prefixes(const PlanInput& input, job::OutputSpec& spec) {
   }
   const bool tagged = input.settings.is_on("tag-output");
   if (tagged) spec.plain_out_template = spec.plain_err_template = "[${rank}] ";
-  auto chosen = input.settings.find("log-line-prefix-template");
-  if (!chosen) chosen = cli::variable_setting(input.machine.environment, "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
+  const auto chosen = input.find("log-line-prefix-template", "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
   spec.prefix_template = chosen ? chosen->value : tagged ? spec.plain_out_template : "[${role_name}${local_rank}]:";
 }
 

@@ -59,8 +59,7 @@ void plan_stopping(const PlanInput& input, job::JobSpec& spec) {
   // Under horovodrun, an elastic job outlives a failed worker.
   if (elastic_option(settings)) spec.max_restarts = spec.rendezvous.max_regroupings.value_or(3);
   if (const auto setting = settings.find("max-restarts")) spec.max_restarts = setting->integer(0, INT_MAX);
-  auto grace = settings.find("shutdown-timeout");
-  if (!grace) grace = cli::variable_setting(input.machine.environment, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
+  const auto grace = input.find("shutdown-timeout", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
   spec.grace = grace ? grace->duration() : input.persona == Persona::horovodrun ? 5s : 30s;
   if (const auto limit = settings.find("time-limit")) {
     spec.time_limit = limit->duration();
@@ -96,10 +95,10 @@ std::vector<job::CpuSet> plan_binding(const PlanInput& input, int workers) {
       {"core", job::Binding::core},           {"numa", job::Binding::numa_node},
       {"node", job::Binding::numa_node},      {"socket", job::Binding::socket},
       {"exclusive", job::Binding::exclusive}, {"core-complex", job::Binding::core_complex}};
-  std::string name = input.settings.choice("bind", {"none", "core", "numa"});
+  std::string name = input.settings.choice("bind");
   if (const auto near_gpu = input.settings.find("numa-binding")) {
     if (name != "none") near_gpu->reject("this and --bind both choose CPUs; give one of them");
-    name = input.settings.choice("numa-binding", {"node", "socket", "exclusive", "core-complex"});
+    name = input.settings.choice("numa-binding");
   }
   if (name == "none") return {};
   return job::bind_workers(bindings.at(name), workers, input.machine.cpus(),
@@ -131,8 +130,8 @@ void note_what_has_no_effect(const PlanInput& input, std::vector<std::string>& n
 
 std::string line_for_other_nodes(const PlanInput& input, const job::RendezvousSpec& nodes) {
   std::vector<std::string> words{input.line.launcher};
-  for (const std::string& option : input.line.options) {
-    words.push_back(option.starts_with("--node-rank=") ? "--node-rank=ITS_RANK" : without_variables_value(option));
+  for (const std::string& option : printable_options(input.line)) {
+    words.push_back(option.starts_with("--node-rank=") ? "--node-rank=ITS_RANK" : option);
   }
   const cli::Settings& typed = input.line.settings;
   if (!typed.find("nnodes") && nodes.min_nodes == nodes.max_nodes) {
@@ -215,8 +214,17 @@ std::string PlanInput::read(const cli::Setting& path, std::size_t limit) const {
   return content;
 }
 
-std::string without_variables_value(const std::string& option) {
-  return option.starts_with("--env=") ? option.substr(0, option.find('=', option.find('=') + 1)) : option;
+std::optional<cli::Setting> PlanInput::find(std::string_view option, const std::string& variable_name) const {
+  const auto given = settings.find(option);
+  return given ? given : variable(variable_name);
+}
+
+std::vector<std::string> printable_options(const cli::CommandLine& line) {
+  std::vector<std::string> options = line.options;
+  for (std::string& option : options) {
+    if (option.starts_with("--env=")) option = option.substr(0, option.find('=', option.find('=') + 1));
+  }
+  return options;
 }
 
 cli::Environment added_variables(const PlanInput& input) {

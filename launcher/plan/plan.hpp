@@ -26,11 +26,18 @@ struct PlanInput {
   Persona persona;
   const job::LaunchRequest* request = nullptr;
 
+  std::optional<cli::Setting> variable(const std::string& name) const {
+    return cli::variable_setting(machine.environment, name);
+  }
+
+  // The option if it is given, and else the variable.
+  std::optional<cli::Setting> find(std::string_view option, const std::string& variable_name) const;
+
   // The content of the file that `path` names.
   std::string read(const cli::Setting& path, std::size_t limit) const;
 };
 
-// The parts of those two.
+// The steps of those two functions.
 std::optional<job::RemoteSpec> plan_remote(const PlanInput& input);
 job::RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>& notices);
 job::ProgramSpec plan_program(const PlanInput& input);
@@ -52,7 +59,7 @@ void plan_worker_bounds(const cli::Settings& settings, job::RendezvousSpec& spec
 std::optional<cli::Duration> elastic_timeout(const PlanInput& input);
 void plan_cooldown(const cli::Settings& settings, job::RemoteSpec& spec);
 
-// This node's place, if the tasks of the srun step that it is in are the job's nodes. May set their number in `spec`.
+// This node's rank, if the tasks of the srun step that it is in are the job's nodes. May set their number in `spec`.
 std::optional<job::PresetRank> plan_step(const PlanInput& input, job::RendezvousSpec& spec);
 void note_idle_nodes(const PlanInput& input, job::JobSpec& spec);
 std::optional<idist::slurm::Step> slurm_step(const job::Machine& machine);
@@ -63,24 +70,24 @@ bool is_worker(const cli::Environment& environment);
 // In a SLURM job that a worker has submitted, removes what would tie us to that worker's job.
 void forget_submitting_worker(cli::Environment& environment);
 
-// No other node can know a port that the kernel chooses.
+// Such a job has one node, since no other could know a port that the kernel chooses.
 bool meets_on_free_port(const cli::Settings& settings);
 
-// Such a job has one node, and --standalone overrules all that says where nodes meet.
+// Makes such a job one of one node. --standalone also overrules every option that says where nodes meet.
 void drop_what_torchrun_ignores(cli::Settings& settings);
 
 // What --env-file and then -x add.
 cli::Environment added_variables(const PlanInput& input);
 
-// For showing an option, since the value in --env=NAME=VALUE may be a secret.
-std::string without_variables_value(const std::string& option);
+// The options for a message. The value in --env=NAME=VALUE is left out, since it may be a secret.
+std::vector<std::string> printable_options(const cli::CommandLine& line);
 
-// Editors add a byte order mark or a line end on one node and not on another.
+// Without the byte order mark or line end that an editor may have added on one node and not on another.
 std::string secret_in(std::string_view content);
 
 std::pair<int, int> node_bounds(const cli::Setting& nnodes);
 
-// As a shell would: the first that can run, else the first that is there at all.
+// Searches PATH as a shell would: the first that can run, else the first that is there at all.
 std::optional<std::string> locate(const std::string& name, const job::Machine& machine);
 
 // For ssh only.

@@ -1,3 +1,4 @@
+// Whether --preload can fork the workers, and from which Python.
 #include <fmt/format.h>
 
 #include <algorithm>

@@ -1,3 +1,4 @@
+// Finds PROGRAM, decides whether Python runs it, and explains why it cannot start.
 #include <fmt/format.h>
 
 #include <algorithm>

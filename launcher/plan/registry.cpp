@@ -66,7 +66,7 @@ job::RegistrySpec plan_etcd(const PlanInput& input, const config::Conf& conf) {
       text.erase(0, text.find("//") + 2);
       if (text.ends_with('/')) text.pop_back();
     }
-    const config::Endpoint endpoint = config::parse_endpoint(list, text);
+    const config::HostPort endpoint = config::parse_endpoint(list, text);
     spec.endpoints.emplace_back(endpoint.host,
                                 endpoint.port ? endpoint.port->integer(1, config::highest_port) : etcd_port);
   }

@@ -1,3 +1,4 @@
+// Whether this launcher is to start the others, through ssh or srun, and on which hosts.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -14,8 +15,8 @@ namespace idistrun::plan {
 namespace {
 
 // They describe one machine or one login, and would mislead on another.
-constexpr std::array bound_prefixes{"SSH_", "XDG_RUNTIME_DIR", "XDG_SESSION_", "DBUS_SESSION_"};
-constexpr std::array bound_names{"HOSTNAME", "HOST", "DISPLAY", "KRB5CCNAME"};
+constexpr std::array local_prefixes{"SSH_", "XDG_RUNTIME_DIR", "XDG_SESSION_", "DBUS_SESSION_"};
+constexpr std::array local_names{"HOSTNAME", "HOST", "DISPLAY", "KRB5CCNAME"};
 constexpr std::array account_names{"HOME", "USER", "LOGNAME"};
 
 std::optional<cli::Setting> host_option(const cli::Settings& settings) {
@@ -51,13 +52,14 @@ job::RemoteSpec::Discovery plan_discovery(const PlanInput& input, const cli::Set
   const std::string path = script.value.find('/') == std::string::npos ? "./" + script.value : script.value;
   const auto read = [settings = input.settings, machine = input.machine](std::string_view output) {
     std::vector<config::Host> hosts = config::parse_discovered_hosts(output);
-    share_out_elastic(settings, hosts);
+    assign_elastic_slots(settings, hosts);
     return as_nodes(hosts, machine);
   };
   return {is_file ? cli::shell_line({path}) : script.value, read};
 }
 
-// As --nnodes, for the launchers. Its top is no more than can come, so that a job which has them all starts at once.
+// The --nnodes that the nodes get. Its maximum is at most the number of hosts, so that the job starts once all are
+// there.
 std::string node_count_text(const PlanInput& input, const job::RemoteSpec& spec) {
   const cli::Settings& settings = input.settings;
   if (!is_elastic(settings)) return std::to_string(spec.node_count);
@@ -89,7 +91,7 @@ std::vector<job::RemoteSpec::Node> plan_nodes(const PlanInput& input, const cli:
   std::vector<config::Host> hosts =
       settings.find("hosts") ? config::parse_hosts(settings.all("hosts"))
                              : config::parse_host_file(input.read(option, config::text_file_limit), option.value);
-  is_elastic(settings) ? share_out_elastic(settings, hosts) : share_out(settings, hosts);
+  is_elastic(settings) ? assign_elastic_slots(settings, hosts) : assign_slots(settings, hosts);
   return as_nodes(hosts, input.machine);
 }
 
@@ -105,15 +107,15 @@ void plan_ssh(const PlanInput& input, const cli::Setting& option, job::RemoteSpe
     spec.ssh_identity = identity->value;
   }
   if (spec.discovery || !std::ranges::all_of(spec.nodes, &job::RemoteSpec::Node::is_local)) {
-    spec.process = locate("ssh", input.machine).value_or("");
-    if (spec.process.empty()) option.reject("ssh is not on PATH; install OpenSSH's client");
+    spec.ssh_or_srun = locate("ssh", input.machine).value_or("");
+    if (spec.ssh_or_srun.empty()) option.reject("ssh is not on PATH; install OpenSSH's client");
   }
 
   for (const auto& [name, value] : input.machine.environment) {
     const auto starts = [&name = name](const char* prefix) { return name.starts_with(prefix); };
-    const bool bound = std::ranges::any_of(bound_prefixes, starts) || std::ranges::count(bound_names, name) > 0 ||
-                       (input.persona == Persona::horovodrun && name.ends_with("CUDA_VISIBLE_DEVICES"));
-    if (!bound && name != "IDIST_SECRET") spec.request.environment.emplace(name, value);
+    const bool is_local = std::ranges::any_of(local_prefixes, starts) || std::ranges::count(local_names, name) > 0 ||
+                          (input.persona == Persona::horovodrun && name.ends_with("CUDA_VISIBLE_DEVICES"));
+    if (!is_local && name != "IDIST_SECRET") spec.request.environment.emplace(name, value);
   }
 }
 
@@ -161,8 +163,8 @@ void keep_to_one_node(job::RemoteSpec& spec) {
   settings.remove("max-np");
 }
 
-// Options are checked here, before any node is called. What only a node can know is taken on trust.
-job::JobSpec rehearse(job::LaunchRequest request, job::Machine machine) {
+// Options are checked here, before any node is started. What only a node can know is taken on trust.
+job::JobSpec plan_first_node(job::LaunchRequest request, job::Machine machine) {
   machine.has_interface = [](const std::string& /*name*/) { return true; };
   machine.gpus = machine.xpus = [](const cli::Environment& /*workers*/) { return std::vector<job::Device>(1); };
   if (!request.preset) request.preset = job::PresetRank{"slurm", 0, {machine.hostname}, true};
@@ -207,8 +209,8 @@ std::optional<job::RemoteSpec> plan_remote(const PlanInput& input) {
   const config::Host first = spec.discovery     ? spec.discovery->read("host").at(0).host
                              : spec.uses_srun() ? config::Host()
                                                 : spec.nodes[0].host;
-  spec.first =
-      rehearse(spec.uses_srun() ? spec.request : request_for(spec, first, {spec.id, 0, {first.name}, true}), machine);
+  spec.first = plan_first_node(
+      spec.uses_srun() ? spec.request : request_for(spec, first, {spec.id, 0, {first.name}, true}), machine);
   return spec;
 }
 

@@ -1,3 +1,4 @@
+// How many nodes there are, where they meet, and how they tell their job from another.
 #include <arpa/inet.h>
 #include <fmt/format.h>
 
@@ -34,23 +35,23 @@ void plan_node_count(const cli::Settings& settings, job::RendezvousSpec& spec) {
 }
 
 void plan_backend(const cli::Settings& settings, job::RendezvousSpec& spec) {
-  const std::string name = settings.choice("rdzv-backend", {"static", "c10d", "etcd", "etcd-v2", "file"});
+  const std::string name = settings.choice("rdzv-backend");
   if (name != "static" || settings.is_on("standalone")) spec.backend = Backend::c10d;
 }
 
 int default_port(const job::RendezvousSpec& spec) { return spec.backend == Backend::c10d ? 29400 : 29500; }
 
-// In an elastic job, ranks close up as nodes go.
-void take_place(const job::PresetRank& preset, job::RendezvousSpec& spec) {
+// In an elastic job it only orders the nodes, since they are renumbered when one leaves.
+void adopt_rank(const job::PresetRank& preset, job::RendezvousSpec& spec) {
   (spec.is_elastic ? spec.scheduler_order : spec.node_rank) = preset.node_rank;
 }
 
-// Fills in what the user has left open of where the nodes meet.
-void take_up(const job::PresetRank& preset, bool has_port, job::RendezvousSpec& spec) {
+// Takes the address and the port from the preset, unless the user has given them.
+void adopt_preset(const job::PresetRank& preset, bool has_port, job::RendezvousSpec& spec) {
   if (spec.host.empty()) {
     spec.host = preset.hosts.front();
     spec.more_hosts.assign(preset.hosts.begin() + 1, preset.hosts.end());
-    take_place(preset, spec);
+    adopt_rank(preset, spec);
     spec.is_host = preset.listens;
   }
   if (has_port) return;
@@ -63,7 +64,7 @@ void plan_endpoint(const PlanInput& input, const std::optional<job::PresetRank>&
   const cli::Settings& settings = input.settings;
   auto address = settings.find("master-addr");
   auto port = settings.find("master-port");
-  std::vector<config::Endpoint> endpoints;
+  std::vector<config::HostPort> endpoints;
   if (const auto list = settings.find("rdzv-endpoint")) {
     for (const std::string& text : config::endpoint_texts(*list))
       endpoints.push_back(config::parse_endpoint(*list, text));
@@ -72,12 +73,12 @@ void plan_endpoint(const PlanInput& input, const std::optional<job::PresetRank>&
   }
   // Over ssh, those variables are the remote launcher's, and left from some other job.
   if (spec.max_nodes > 1 && input.persona != Persona::torchrun && !(input.request && input.request->preset)) {
-    const auto exported = cli::variable_setting(input.machine.environment, "MASTER_ADDR");
+    const auto exported = input.variable("MASTER_ADDR");
     // Loopback cannot serve a step's nodes. It is left from a job on one node.
     if (!address && exported && !(preset && idist::is_loopback(exported->value))) address = exported;
     // With c10d, scripts often export a MASTER_PORT that torchrun never uses, and give the endpoint no port.
     if (!port && (spec.host.empty() || spec.backend == Backend::fixed)) {
-      port = cli::variable_setting(input.machine.environment, "MASTER_PORT");
+      port = input.variable("MASTER_PORT");
     }
   }
   if (spec.host.empty() && address) spec.host = config::checked_host(*address, address->value);
@@ -88,13 +89,13 @@ void plan_endpoint(const PlanInput& input, const std::optional<job::PresetRank>&
   if (!settings.is_on("standalone")) spec.stated_host = spec.host;
   if (preset && spec.max_nodes > 1) {
     if (idist::means_localhost(spec.host) && endpoints.size() <= 1) spec.host.clear();
-    take_up(*preset, port || is_open, spec);
+    adopt_preset(*preset, port || is_open, spec);
   }
   if (spec.max_nodes == 1) spec.host = spec.stated_host;
   if (spec.host.empty()) spec.host = "127.0.0.1";
   if (spec.max_nodes > 1 && spec.port == 0) spec.port = default_port(spec);
 
-  // An endpoint's port must not depend on its place in the list, which may differ from node to node.
+  // An endpoint's port must not depend on its position in the list, which may differ from node to node.
   const auto stated = settings.find("master-port");
   for (std::size_t i = 1; i < endpoints.size() && spec.max_nodes > 1; ++i) {
     const auto own = endpoints[i].port ? endpoints[i].port : endpoints[0].port ? stated : std::nullopt;
@@ -114,17 +115,16 @@ void plan_own_port(const cli::Settings& settings, const std::optional<job::Prese
   if (!spec.registry) return;
   const auto port = settings.find("master-port");
   spec.port = port ? port->integer(1, config::highest_port) : default_port(spec);
-  if (preset) take_place(*preset, spec);
+  if (preset) adopt_rank(*preset, spec);
 }
 
 void plan_conf(const PlanInput& input, job::RendezvousSpec& spec, std::vector<std::string>& notices) {
   const cli::Settings& settings = input.settings;
-  auto timeout = settings.find("start-timeout");
-  if (!timeout) timeout = cli::variable_setting(input.machine.environment, "HOROVOD_START_TIMEOUT");
+  const auto timeout = input.find("start-timeout", "HOROVOD_START_TIMEOUT");
   spec.join_timeout = input.persona == Persona::horovodrun ? 30s : spec.backend == Backend::c10d ? 600s : 900s;
   if (timeout) spec.join_timeout = timeout->duration();
   if (spec.is_elastic) spec.join_timeout = elastic_timeout(input).value_or(spec.join_timeout);
-  // An ssh remote launcher has itself waited for the slow hosts.
+  // Over ssh, the remote launcher has already waited for the slow hosts.
   spec.last_call = input.request && input.request->preset ? 2s : 30s;
   const config::Conf conf = config::parse_conf(settings);
   for (const auto& [key, value] : conf) {
@@ -155,10 +155,10 @@ void plan_identity(const PlanInput& input, const std::optional<job::PresetRank>&
     }
   }
   for (const char* name : scheduler_variables) {
-    const auto request = cli::variable_setting(input.machine.environment, name);
-    if (request && !spec.scheduler_order) spec.scheduler_order = cli::parse_integer(request->value, 0, INT_MAX);
+    const auto order = input.variable(name);
+    if (order && !spec.scheduler_order) spec.scheduler_order = cli::parse_integer(order->value, 0, INT_MAX);
   }
-  if (input.request && input.request->preset) take_place(*preset, spec);
+  if (input.request && input.request->preset) adopt_rank(*preset, spec);
 
   spec.run_id = settings.text("rdzv-id", "none");
   // Other steps may be meant to join a job that is not full yet.
@@ -180,8 +180,8 @@ bool expects_node_0_here(const PlanInput& input, const job::RendezvousSpec& spec
   const config::Conf conf = config::parse_conf(input.settings);
   const bool states_wait =
       conf.contains("timeout") || conf.contains("join_timeout") || input.settings.find("start-timeout");
-  const auto place = spec.node_rank ? (spec.backend == Backend::fixed ? spec.node_rank : 0) : spec.scheduler_order;
-  return spec.min_nodes > 1 && place > 0 && !states_wait && !spec.is_host && !spec.registry &&
+  const auto rank = spec.node_rank ? (spec.backend == Backend::fixed ? spec.node_rank : 0) : spec.scheduler_order;
+  return spec.min_nodes > 1 && rank > 0 && !states_wait && !spec.is_host && !spec.registry &&
          idist::means_localhost(spec.host) && spec.more_endpoints.empty();
 }
 
@@ -190,7 +190,7 @@ std::string plan_secret(const PlanInput& input) {
   const auto given = input.settings.all("secret-file");
   const auto file = input.settings.find("secret-file");
   if (!given.empty() && !file) given.back().reject("expected a file");
-  const auto variable = cli::variable_setting(input.machine.environment, "IDIST_SECRET");
+  const auto variable = input.variable("IDIST_SECRET");
   const std::string secret = secret_in(file ? input.read(*file, secret_size_limit) : variable ? variable->value : "");
   if (file && secret.empty()) file->reject("the file is empty; fill it with: head -c 32 /dev/urandom | base64");
   return secret;
@@ -221,11 +221,10 @@ void plan_network(const PlanInput& input, job::RendezvousSpec& spec) {
       spec.store_networks.push_back(parts.size() == 2 ? parts[0] + "/" + parts[1] : parts[0]);
     }
   }
-  const auto unshared = cli::variable_setting(input.machine.environment, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE");
-  spec.launcher_serves_store = settings.find("store") ? settings.choice("store", {"launcher", "rank0"}) == "launcher"
-                                                      : !unshared || unshared->value != "1";
-  const auto trust = cli::variable_setting(input.machine.environment, "IDIST_TRUST_NETWORK");
-  spec.trusts_network = settings.find("trust-network") ? settings.is_on("trust-network") : trust && trust->boolean();
+  const auto unshared = input.variable("TORCH_DISABLE_SHARE_RDZV_TCP_STORE");
+  spec.launcher_serves_store =
+      settings.find("store") ? settings.choice("store") == "launcher" : !unshared || unshared->value != "1";
+  if (const auto trust = input.find("trust-network", "IDIST_TRUST_NETWORK")) spec.trusts_network = trust->boolean();
   const auto timeout = settings.find("node-timeout");
   spec.node_timeout = timeout ? timeout->duration() : 60s;
   if (spec.node_timeout == 0s) timeout->reject("expected a time above zero");
@@ -251,7 +250,7 @@ job::RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::str
   plan_node_count(input.settings, spec);
   plan_elastic(input, spec);
   const auto preset = input.request && input.request->preset ? input.request->preset : plan_step(input, spec);
-  if (preset) spec.posted_job = preset->job;
+  if (preset) spec.preset_job = preset->job;
   plan_backend(input.settings, spec);
   if (plan_registry(input, spec, notices)) {
     plan_own_port(input.settings, preset, spec);

@@ -76,12 +76,12 @@ void check_stated_size(const cli::Settings& settings) {
   }
 }
 
-void share_out(const cli::Settings& settings, std::vector<config::Host>& hosts) {
+void assign_slots(const cli::Settings& settings, std::vector<config::Host>& hosts) {
   fill_slots(settings, hosts);
   check_size(workers_on(hosts, hosts.size()), "-np");
 }
 
-void share_out_elastic(cli::Settings settings, std::vector<config::Host>& hosts) {
+void assign_elastic_slots(cli::Settings settings, std::vector<config::Host>& hosts) {
   const auto nodes = settings.find("nnodes"), most = settings.find("max-np");
   settings.remove("nnodes");
   const bool spreads = !settings.find("host-discovery-script") && !settings.find("slots-per-host") &&

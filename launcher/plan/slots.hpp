@@ -12,9 +12,9 @@ namespace idistrun::plan {
 void check_stated_size(const cli::Settings& settings);
 
 // Drops the hosts that get no workers.
-void share_out(const cli::Settings& settings, std::vector<config::Host>& hosts);
+void assign_slots(const cli::Settings& settings, std::vector<config::Host>& hosts);
 
 // In an elastic job every host keeps its slots, and those that are not needed wait as spares.
-void share_out_elastic(cli::Settings settings, std::vector<config::Host>& hosts);
+void assign_elastic_slots(cli::Settings settings, std::vector<config::Host>& hosts);
 
 }  // namespace idistrun::plan

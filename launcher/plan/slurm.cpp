@@ -1,3 +1,4 @@
+// Running inside a SLURM job: whether the tasks of an srun step are the nodes, and notices about unused nodes.
 #include <fmt/format.h>
 
 #include "launcher/plan/plan.hpp"
@@ -11,14 +12,14 @@ namespace {
   std::vector<std::string> words{"srun", fmt::format("--nodes={}", nodes), fmt::format("--ntasks={}", nodes),
                                  "--ntasks-per-node=1"};
   // The one task must get the GPUs of all that it replaces.
-  if (const auto gpus = cli::variable_setting(input.machine.environment, "SLURM_GPUS_ON_NODE")) {
+  if (const auto gpus = input.variable("SLURM_GPUS_ON_NODE")) {
     words.insert(words.end(), {"--gpus-per-node=" + gpus->value, "--gpu-bind=none"});
   }
   words.push_back(input.line.launcher);
   if (!input.settings.find("nproc-per-node") && !input.settings.find("num-proc")) {
     words.push_back(fmt::format("--nproc-per-node={}", (step.task_count + nodes - 1) / nodes));
   }
-  for (const std::string& option : input.line.options) words.push_back(without_variables_value(option));
+  for (const std::string& option : printable_options(input.line)) words.push_back(option);
   words.push_back(input.line.program.value_or("PROGRAM"));
   if (!input.line.arguments.empty()) words.emplace_back("...");
   throw cli::UsageError(
@@ -56,7 +57,7 @@ std::optional<idist::slurm::Step> slurm_step(const job::Machine& machine) {
 
 void note_idle_nodes(const PlanInput& input, job::JobSpec& spec) {
   const cli::Settings& settings = input.settings;
-  const auto allocated = cli::variable_setting(input.machine.environment, "SLURM_JOB_NUM_NODES");
+  const auto allocated = input.variable("SLURM_JOB_NUM_NODES");
   if (!allocated || allocated->value == "1" || input.request || settings.is_on("standalone")) return;
   if (is_worker(input.machine.environment) || slurm_step(input.machine)) return;
   if (!settings.find("nnodes")) {
@@ -82,8 +83,8 @@ std::optional<job::PresetRank> plan_step(const PlanInput& input, job::Rendezvous
   if (!stated && input.persona != Persona::torchrun) spec.min_nodes = spec.max_nodes = step->task_count;
   if (spec.max_nodes == 1) return std::nullopt;
   if (step->task_count >= spec.min_nodes && (step->task_count <= spec.max_nodes || spec.is_elastic)) {
-    const int place = crowded ? step->task : step->node;
-    return job::PresetRank{step->name, place, {step->hosts.front()}, place == 0};
+    const int rank = crowded ? step->task : step->node;
+    return job::PresetRank{step->name, rank, {step->hosts.front()}, rank == 0};
   }
   // A job may be made of several steps, if the user says where they meet.
   if (!settings.find("master-addr") && !settings.find("rdzv-endpoint") && !environment.contains("MASTER_ADDR")) {

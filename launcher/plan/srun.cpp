@@ -8,7 +8,7 @@
 namespace idistrun::plan {
 namespace {
 
-// srun would take these for the step's own wishes. Scripts read them too, as to size their data loaders.
+// srun would read these as requests for the step. Scripts need them too, for example to size their data loaders.
 constexpr std::array job_requests{"SLURM_CPUS_PER_TASK", "SLURM_CPUS_PER_GPU",    "SLURM_GPUS",
                                   "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_SOCKET", "SLURM_GRES",
                                   "SLURM_MEM_PER_CPU",   "SLURM_MEM_PER_GPU",     "SLURM_MEM_PER_NODE"};
@@ -61,8 +61,9 @@ void plan_resources(const job::Machine& machine, job::RemoteSpec& spec) {
 }  // namespace
 
 void plan_srun(const job::Machine& machine, job::RemoteSpec& spec) {
-  spec.process = locate("srun", machine).value_or("");
-  if (spec.process.empty()) throw cli::UsageError("srun is not on PATH, and is needed to start on SLURM's other nodes");
+  spec.ssh_or_srun = locate("srun", machine).value_or("");
+  if (spec.ssh_or_srun.empty())
+    throw cli::UsageError("srun is not on PATH, and is needed to start on SLURM's other nodes");
   spec.is_inside_step = machine.environment.contains("SLURM_STEP_NODELIST") &&
                         !idist::slurm::is_step_inherited(cli::variables_of(machine.environment), machine.lineage);
   plan_resources(machine, spec);

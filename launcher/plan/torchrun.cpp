@@ -71,7 +71,7 @@ void plan_torchrun(const PlanInput& input, job::JobSpec& spec) {
   plan_visible_devices(input, spec);
   plan_watchdog(input.machine, spec);
 
-  const auto level = cli::variable_setting(input.machine.environment, "LOGLEVEL");
+  const auto level = input.variable("LOGLEVEL");
   if (level && (level->value == "INFO" || level->value == "DEBUG") && !settings.is_on("quiet")) {
     spec.output.verbosity = job::OutputSpec::Verbosity::verbose;
   }
@@ -82,7 +82,7 @@ void plan_torchrun(const PlanInput& input, job::JobSpec& spec) {
   }
   check_exit_barrier(settings);
   if (const auto interval = settings.find("monitor-interval")) interval->duration();
-  settings.choice("start-method", {"spawn", "fork", "forkserver"});
+  settings.choice("start-method");
   for (const char* name : {"start-method", "logs-specs", "event-log-handler"}) {
     if (const auto setting = settings.find(name)) {
       spec.notices.push_back(setting->origin + " has no effect, since this launcher runs no Python of its own");

@@ -61,7 +61,7 @@ void ProcessPool::start_srun() {
   const control::NodeReport missing{
       control::NodeReport::Kind::gave_up, 0, idist::exit_codes::launcher_failure,
       "a node lacks " + binary_.path + "; put idistrun on a file system that all nodes share"};
-  spawn(0, control::srun_command(spec_, binary_.path, encode(missing, context_.mark)), spec_.process,
+  spawn(0, control::srun_command(spec_, binary_.path, encode(missing, context_.mark)), spec_.ssh_or_srun,
         control::srun_environment(spec_));
 }
 
@@ -71,7 +71,7 @@ void ProcessPool::connect(int process, const job::RemoteSpec::Node& node) {
     environment.erase("SSH_CONNECTION");
     return spawn(process, {"idistrun", std::string(control::serve_flag)}, binary_.path, environment);
   }
-  spawn(process, control::ssh_command(spec_, node.host, script_), spec_.process, spec_.environment);
+  spawn(process, control::ssh_command(spec_, node.host, script_), spec_.ssh_or_srun, spec_.environment);
   alive_.at(process)->send_bytes(binary_.path.substr(0, binary_.path.find('\n')) + "\n");
 }
 

@@ -120,7 +120,8 @@ class RemoteLauncher {
       return;
     }
     if (fleet_) fleet_->hear(process, report, Clock::now());
-    if (const auto message = outcome_.hear(report, process); message && !ending_) journal_.say(*message);
+    if (const auto message = outcome_.hear(report, process); message && !ending_)
+      journal_.log(events::LogLevel::error, *message);
     if (report.kind == NodeReport::Kind::stream_end && outcome_.has_all_output(report.node)) release(report.node);
     if (outcome_.is_doomed()) advance();
   }
@@ -219,7 +220,7 @@ class RemoteLauncher {
     }
     finished_ = outcome_.result();
     alarm_.set(std::nullopt);
-    if (!finished_->text.empty()) journal_.say(finished_->text, true);
+    if (!finished_->text.empty()) journal_.log(events::LogLevel::critical, finished_->text);
     journal_.close(finished_->code, [](int code) { std::exit(code); });
   }
 

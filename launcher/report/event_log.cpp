@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <ranges>
 #include <utility>
 
@@ -22,41 +21,14 @@ constexpr double latest_time = 1e11;
 }
 
 template <typename Test>
-Launcher* newest_that(const std::vector<Launcher*>& live, Test test) {
-  const auto found = std::find_if(live.rbegin(), live.rend(), [&](const Launcher* each) { return test(*each); });
+LauncherRun* newest_that(const std::vector<LauncherRun*>& live, Test test) {
+  const auto found = std::find_if(live.rbegin(), live.rend(), [&](const LauncherRun* each) { return test(*each); });
   return found == live.rend() ? nullptr : *found;
 }
 
-bool is_idle(const Launcher& launcher) { return launcher.attempts.empty() || launcher.attempts.back().running <= 0; }
-
-// The warning that comes with each later generation. Logs from before `reason` have only that.
-std::optional<std::string_view> reason_in(std::string_view warning) {
-  const std::size_t colon = warning.find(": ");
-  const std::string_view lead = warning.substr(0, colon);
-  const bool matches = (lead.starts_with("restart ") && lead.find(" of ") != std::string_view::npos) ||
-                       (lead.starts_with("generation ") && lead.find(" regroups ") != std::string_view::npos);
-  if (!matches || colon == std::string_view::npos) return std::nullopt;
-  return warning.substr(colon + 2);
-}
+bool is_idle(const LauncherRun& launcher) { return launcher.attempts.empty() || launcher.attempts.back().running <= 0; }
 
 }  // namespace
-
-// A field that is missing, or of another type, reads as empty or as 0.
-struct EventLog::Event {
-  nlohmann::json fields;
-
-  std::string_view text(const char* name) const {
-    const auto found = fields.find(name);
-    return found != fields.end() && found->is_string() ? found->get_ref<const std::string&>() : std::string_view();
-  }
-  double number(const char* name) const {
-    const auto found = fields.find(name);
-    return found != fields.end() && found->is_number() ? std::clamp(found->get<double>(), 0.0, 1e15) : 0;
-  }
-  int count(const char* name) const { return static_cast<int>(std::min(number(name), 1e9)); }
-  std::string_view kind() const { return text("event"); }
-  Seconds time() const { return Seconds(number("time")); }
-};
 
 void EventLog::begin_file(std::string name) { file_ = {.name = std::move(name)}; }
 
@@ -84,7 +56,7 @@ void EventLog::end_file() {
     throw BadLog(
         fmt::format("{} has events of format version {}, and this idistrun reads version {}; use the one "
                     "that wrote it",
-                    file_.name, file_.newest_version, readable_version));
+                    file_.name, file_.newest_version, events::log_version));
   }
   if (file_.events == 0 && file_.damaged > 0) reject_foreign(file_.name);
 
@@ -107,7 +79,7 @@ void EventLog::end_file() {
   }
 }
 
-const std::deque<Launcher>& EventLog::launchers() const {
+const std::deque<LauncherRun>& EventLog::launchers() const {
   if (!launchers_.empty()) return launchers_;
   throw BadLog((omissions_.size() == 1 ? omissions_[0] : "these files have no events") +
                "; a job writes them if it is started with --events FILE");
@@ -125,125 +97,120 @@ bool EventLog::take_line() {
 }
 
 bool EventLog::take_text(std::string_view text) {
-  const Event event{nlohmann::json::parse(text, nullptr, false)};
-  const int version = event.count("version");
-  if (version == 0 || event.kind().empty()) return false;
-  if (version > readable_version) {
+  events::LogLine line = events::decode_line(text);
+  if (line.version == 0 || line.event.empty()) return false;
+  if (line.version > events::log_version) {
     ++file_.newer;
-    file_.newest_version = std::max(file_.newest_version, version);
+    file_.newest_version = std::max(file_.newest_version, line.version);
     return true;
   }
-  if (event.time().count() <= 0 || event.time().count() > latest_time) return false;
+  if (line.time <= 0 || line.time > latest_time) return false;
   ++file_.events;
-  take(event);
+  if (!line.body) {
+    ++file_.unknown;
+    return true;
+  }
+  migration_.apply(line);
+  const std::string_view host = keep(line.host), run_id = keep(line.run_id);
+  const Origin from{host, run_id, Seconds(line.time), live_[{host, run_id}]};
+  std::visit([&](const auto& event) { this->take(from, event); }, *line.body);
   return true;
 }
 
-void EventLog::take(const Event& event) {
-  const std::string_view kind = event.kind();
-  Candidates& live = live_[{keep(event.text("host")), keep(event.text("run_id"))}];
-  if (kind == "generation") return take_generation(event, live);
-  if (kind == "start" || kind == "exit") return take_worker(event, live);
-  if (kind == "launch") {
-    launch(event, live).program = keep(event.text("program"));
-    return;
-  }
-  if (kind == "lost_output") return take_loss(event);
-  if (kind != "join" && kind != "signal" && kind != "warning" && kind != "verdict") {
-    ++file_.unknown;
-    return;
-  }
+void EventLog::take(const Origin& from, const events::Launched& event) { launch(from).program = keep(event.program); }
 
-  Launcher* idle = kind == "verdict" ? newest_that(live, is_idle) : nullptr;
-  Launcher& launcher = idle ? *idle : live.empty() ? launch(event, live) : *live.back();
-  launcher.last_event = std::max(launcher.last_event, event.time());
-  if (kind == "join") {
-    launcher.peers.insert(keep(event.text("node")));
-  } else if (kind == "signal") {
-    launcher.remarks.push_back({event.time(), keep(fmt::format("received {}", event.text("signal")))});
-  } else if (kind == "verdict") {
-    launcher.verdict = {{event.time(), keep(event.text("text"))}, event.count("code")};
-    std::erase(live, &launcher);
-  } else if (const auto reason = reason_in(event.text("text"))) {
-    launcher.next_reason = keep(*reason);
-  } else {
-    launcher.remarks.push_back({event.time(), keep(event.text("text"))});
-  }
+void EventLog::take(const Origin& from, const events::NodeJoined& event) {
+  author(from).peers.insert(keep(event.node));
 }
 
-// It follows the verdict of a success, and takes its place.
-void EventLog::take_loss(const Event& event) {
-  constexpr std::size_t most_searched = 4096;
-  for (Launcher& launcher : launchers_ | std::views::reverse | std::views::take(most_searched)) {
-    if (launcher.host != event.text("host") || launcher.run_id != event.text("run_id")) continue;
-    if (!launcher.verdict || launcher.verdict->code != 0) continue;
-    launcher.verdict = {{launcher.verdict->time, keep(event.text("text"))}, event.count("code")};
-    return;
-  }
-}
-
-void EventLog::take_generation(const Event& event, Candidates& live) {
-  const Seconds now = event.time();
-  NodeAttempt attempt{.generation = event.count("generation"),
-                      .restarts = event.count("restarts"),
-                      .nodes = event.count("nodes"),
-                      .world_size = event.count("world_size"),
-                      .node_rank = event.count("node_rank"),
-                      .first_rank = event.count("first_rank"),
-                      .workers = event.count("workers"),
-                      .reason = keep(event.text("reason")),
-                      .began = now,
-                      .last_start = now,
-                      .last_exit = now};
-  const auto could_be = [&](const Launcher& each) {
-    return each.attempts.empty() || each.attempts.back().generation < attempt.generation;
+void EventLog::take(const Origin& from, const events::GenerationStarted& event) {
+  const auto could_be = [&](const LauncherRun& each) {
+    return each.attempts.empty() || each.attempts.back().generation < event.generation;
   };
-  Launcher* launcher = newest_that(live, [&](const Launcher& each) {
-    return is_idle(each) && !each.attempts.empty() && each.attempts.back().generation == attempt.generation - 1 &&
-           each.attempts.back().node_rank == attempt.node_rank;
+  LauncherRun* launcher = newest_that(from.live, [&](const LauncherRun& each) {
+    return is_idle(each) && !each.attempts.empty() && each.attempts.back().generation == event.generation - 1 &&
+           each.attempts.back().node_rank == event.node_rank;
   });
-  if (!launcher) launcher = newest_that(live, [&](const Launcher& each) { return could_be(each) && is_idle(each); });
-  if (!launcher) launcher = newest_that(live, could_be);
-  if (!launcher) launcher = &launch(event, live);
-  if (attempt.reason.empty() && attempt.generation > 0) attempt.reason = launcher->next_reason;
-  launcher->attempts.push_back(attempt);
-  launcher->last_event = std::max(launcher->last_event, now);
+  if (!launcher) launcher = newest_that(from.live, [&](const auto& each) { return could_be(each) && is_idle(each); });
+  if (!launcher) launcher = newest_that(from.live, could_be);
+  author(from, launcher ? launcher : &launch(from))
+      .attempts.push_back({.generation = event.generation,
+                           .restarts = event.restarts,
+                           .nodes = event.nodes,
+                           .world_size = event.world_size,
+                           .node_rank = event.node_rank,
+                           .first_rank = event.first_rank,
+                           .workers = event.workers,
+                           .reason = keep(event.reason),
+                           .cause = event.cause,
+                           .began = from.time,
+                           .last_start = from.time,
+                           .last_exit = from.time});
 }
 
-void EventLog::take_worker(const Event& event, const Candidates& live) {
-  const int generation = event.count("generation"), rank = event.count("rank");
-  Launcher* launcher = newest_that(live, [&](const Launcher& each) {
+void EventLog::take(const Origin& from, const events::WorkerStarted& event) {
+  NodeAttempt* attempt = attempt_of(from, event.generation, event.rank);
+  if (!attempt) return;
+  ++attempt->running;
+  attempt->last_start = from.time;
+}
+
+void EventLog::take(const Origin& from, const events::WorkerExited& event) {
+  NodeAttempt* attempt = attempt_of(from, event.generation, event.rank);
+  if (!attempt) return;
+  // A worker that could not start has an exit and no start.
+  attempt->running = std::max<std::int64_t>(attempt->running - 1, 0);
+  attempt->last_exit = from.time;
+  attempt->cpu_time += Seconds(event.cpu_seconds);
+  attempt->peak_memory_bytes = std::max(attempt->peak_memory_bytes, event.peak_memory_bytes);
+  if (!attempt->first_failure && (event.code.value_or(0) != 0 || event.signal)) attempt->first_failure = from.time;
+}
+
+void EventLog::take(const Origin& from, const events::SignalReceived& event) {
+  author(from).remarks.push_back({from.time, keep("received " + event.signal)});
+}
+
+void EventLog::take(const Origin& from, const events::Warned& event) {
+  LauncherRun& launcher = author(from);
+  if (!event.announces_generation) launcher.remarks.push_back({from.time, keep(event.text), event.cause});
+}
+
+void EventLog::take(const Origin& from, const events::Finished& event) {
+  LauncherRun& launcher = author(from, newest_that(from.live, is_idle));
+  launcher.verdict = {{from.time, keep(event.text), event.cause}, event.code, event.left_job};
+  std::erase(from.live, &launcher);
+}
+
+void EventLog::take(const Origin& from, const events::OutputLost& event) {
+  constexpr std::size_t most_searched = 4096;
+  for (LauncherRun& launcher : launchers_ | std::views::reverse | std::views::take(most_searched)) {
+    if (launcher.host != from.host || launcher.run_id != from.run_id) continue;
+    if (!launcher.verdict || launcher.verdict->code != 0) continue;
+    launcher.verdict = {{launcher.verdict->time, keep(event.text)}, event.code};
+    return;
+  }
+}
+
+NodeAttempt* EventLog::attempt_of(const Origin& from, int generation, int rank) {
+  LauncherRun* launcher = newest_that(from.live, [&](const LauncherRun& each) {
     return !each.attempts.empty() && each.attempts.back().generation == generation &&
            each.attempts.back().has_rank(rank);
   });
-  if (!launcher) {
-    ++file_.orphans;
-    return;
-  }
-  const Seconds now = event.time();
-  NodeAttempt& attempt = launcher->attempts.back();
-  launcher->last_event = std::max(launcher->last_event, now);
-  if (event.kind() == "start") {
-    ++attempt.running;
-    attempt.last_start = now;
-    return;
-  }
-  // A worker that could not start has an exit and no start.
-  attempt.running = std::max<std::int64_t>(attempt.running - 1, 0);
-  attempt.last_exit = now;
-  attempt.cpu_time += Seconds(event.number("cpu_seconds"));
-  attempt.peak_memory_bytes = std::max(attempt.peak_memory_bytes, event.number("peak_memory_bytes"));
-  if (!attempt.first_failure && (event.count("code") != 0 || !event.text("signal").empty()))
-    attempt.first_failure = now;
+  if (!launcher) ++file_.orphans;
+  return launcher ? &author(from, launcher).attempts.back() : nullptr;
 }
 
-Launcher& EventLog::launch(const Event& event, Candidates& live) {
-  if (live.size() == live_launcher_limit) live.erase(live.begin());
-  launchers_.push_back({.host = keep(event.text("host")),
-                        .run_id = keep(event.text("run_id")),
-                        .began = event.time(),
-                        .last_event = event.time()});
-  return *live.emplace_back(&launchers_.back());
+// Credits the event to `likeliest`, or else to the newest launcher.
+LauncherRun& EventLog::author(const Origin& from, LauncherRun* likeliest) {
+  LauncherRun& launcher = likeliest ? *likeliest : from.live.empty() ? launch(from) : *from.live.back();
+  launcher.last_event = std::max(launcher.last_event, from.time);
+  return launcher;
+}
+
+LauncherRun& EventLog::launch(const Origin& from) {
+  if (from.live.size() == live_launcher_limit) from.live.erase(from.live.begin());
+  launchers_.push_back({.host = from.host, .run_id = from.run_id, .began = from.time, .last_event = from.time});
+  return *from.live.emplace_back(&launchers_.back());
 }
 
 std::string_view EventLog::keep(std::string_view text) {

@@ -13,9 +13,11 @@
 #include <string_view>
 #include <vector>
 
+#include "launcher/events/migration.hpp"
+
 namespace idistrun::report {
 
-inline constexpr int readable_version = 1;
+using events::LoggedCause;
 
 // Points in time count from the epoch, by the clock of the node that logged them.
 using Seconds = std::chrono::duration<double>;
@@ -30,13 +32,14 @@ struct NodeAttempt {
   int first_rank = 0;
   int workers = 0;
   std::string_view reason;  // why the generation before it ended
+  LoggedCause cause;
   Seconds began{};
   Seconds last_start{};
   Seconds last_exit{};
   std::optional<Seconds> first_failure;
   std::int64_t running = 0;  // workers that have a start and no exit
   Seconds cpu_time{};
-  double peak_memory_bytes = 0;
+  std::int64_t peak_memory_bytes = 0;
 
   bool has_rank(int rank) const { return rank >= first_rank && rank - first_rank < workers; }
 };
@@ -44,14 +47,16 @@ struct NodeAttempt {
 struct Remark {
   Seconds time{};
   std::string_view text;
+  LoggedCause cause;
 };
 
-struct Verdict : Remark {
+struct LoggedVerdict : Remark {
   int code = 0;
+  bool left_job = false;
 };
 
 // One run of idistrun on one node.
-struct Launcher {
+struct LauncherRun {
   std::string_view host;
   std::string_view run_id;
   std::string_view program;
@@ -60,8 +65,7 @@ struct Launcher {
   std::vector<NodeAttempt> attempts;  // by rising generation
   std::vector<Remark> remarks;
   std::set<std::string_view> peers;  // that joined it
-  std::optional<Verdict> verdict;
-  std::string_view next_reason;
+  std::optional<LoggedVerdict> verdict;
 };
 
 // One line, which names the file, the cause and the remedy.
@@ -77,13 +81,18 @@ class EventLog {
   void end_file();
 
   // There is at least one.
-  const std::deque<Launcher>& launchers() const;
+  const std::deque<LauncherRun>& launchers() const;
   // What was left out of each file.
   const std::vector<std::string>& omissions() const { return omissions_; }
 
  private:
-  struct Event;
-  using Candidates = std::vector<Launcher*>;
+  using Candidates = std::vector<LauncherRun*>;
+  // Who logged an event, and when.
+  struct Origin {
+    std::string_view host, run_id;
+    Seconds time;
+    Candidates& live;
+  };
   struct File {
     std::string name;
     std::string line;
@@ -93,17 +102,25 @@ class EventLog {
 
   bool take_line();
   bool take_text(std::string_view text);
-  void take(const Event& event);
-  void take_loss(const Event& event);
-  void take_generation(const Event& event, Candidates& live);
-  void take_worker(const Event& event, const Candidates& live);
-  Launcher& launch(const Event& event, Candidates& live);
+  void take(const Origin& from, const events::Launched& event);
+  void take(const Origin& from, const events::NodeJoined& event);
+  void take(const Origin& from, const events::GenerationStarted& event);
+  void take(const Origin& from, const events::WorkerStarted& event);
+  void take(const Origin& from, const events::WorkerExited& event);
+  void take(const Origin& from, const events::SignalReceived& event);
+  void take(const Origin& from, const events::Warned& event);
+  void take(const Origin& from, const events::Finished& event);
+  void take(const Origin& from, const events::OutputLost& event);
+  NodeAttempt* attempt_of(const Origin& from, int generation, int rank);
+  LauncherRun& author(const Origin& from, LauncherRun* likeliest = nullptr);
+  LauncherRun& launch(const Origin& from);
   std::string_view keep(std::string_view text);
 
   File file_;
+  events::LogMigration migration_;
   std::uint64_t bytes_ = 0;
   std::set<std::string, std::less<>> texts_;
-  std::deque<Launcher> launchers_;
+  std::deque<LauncherRun> launchers_;
   // Those without a verdict, by host and run id, oldest first. An event does not say which of them wrote it.
   std::map<std::pair<std::string_view, std::string_view>, Candidates> live_;
   std::vector<std::string> omissions_;

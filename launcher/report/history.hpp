@@ -5,13 +5,12 @@
 #include <string>
 #include <vector>
 
-#include "launcher/report/cause.hpp"
 #include "launcher/report/jobs.hpp"
 
 namespace idistrun::report {
 
-struct Generation {
-  enum class Sequel { none, restart, regrouping, not_logged };
+struct GenerationHistory {
+  enum class Next { none, restart, regrouping, not_logged };
 
   NodeAttempt first;  // for what all of its nodes share
   int logged_nodes = 0;
@@ -20,22 +19,22 @@ struct Generation {
   Seconds stopped{};  // its work stopped: a worker failed, a hang or a silence began, or else the last worker exited
   Seconds ended{};    // the next one began, or the job ended
   bool is_running = false;
-  Sequel sequel = Sequel::none;
+  Next next_is = Next::none;
   std::string_view reason;  // why it ended
-  Cause cause;
+  LoggedCause cause;
   Seconds lost{};  // from `stopped` until the next one was ready
 };
 
 // One launcher after another on a host. A host that is only named in others' logs has none.
-struct Node {
-  std::string_view host;
+struct NodeHistory {
+  std::string host;
   int twin = 1;  // counts launchers that ran on the host side by side
   Launchers launchers;
   int faults = 0;
 };
 
 // The same words from several nodes at one time count once.
-struct Message : Remark {
+struct MergedRemark : Remark {
   std::vector<std::string_view> hosts;
   std::optional<int> code;  // of a launcher that ended otherwise than the job
 };
@@ -43,7 +42,7 @@ struct Message : Remark {
 // A generation's end, or a hang report.
 struct Incident {
   Seconds time{};
-  Cause cause;
+  LoggedCause cause;
   std::string_view text;
   std::optional<std::size_t> node;  // in History::nodes
   std::optional<int> generation;    // that it ended
@@ -54,16 +53,16 @@ struct History {
   std::string_view run_id;
   Seconds began{};
   Seconds ended{};
-  std::optional<Verdict> verdict;
-  std::vector<Generation> generations;
-  std::vector<Node> nodes;
-  std::vector<Message> messages;
+  std::optional<LoggedVerdict> verdict;
+  std::vector<GenerationHistory> generations;
+  std::vector<NodeHistory> nodes;
+  std::vector<MergedRemark> messages;
   std::vector<Incident> incidents;
   std::vector<std::string> gaps;  // what the logs cannot tell
 
   Seconds lost() const;
-  std::size_t count(Generation::Sequel sequel) const;
-  const Generation& generation(int number) const;
+  std::size_t count(GenerationHistory::Next next_is) const;
+  const GenerationHistory& generation(int number) const;
 };
 
 History history_of(const Launchers& launchers);

@@ -13,12 +13,12 @@ constexpr Seconds clock_tolerance = 10min;
 // Of one run id, only so many are tried for each launcher.
 constexpr std::size_t recent_jobs = 64;
 
-class Draft {
+class JobCandidate {
  public:
-  explicit Draft(const Launcher& first) : began_(first.began), last_event_(first.last_event) { add(first); }
+  explicit JobCandidate(const LauncherRun& first) : began_(first.began), last_event_(first.last_event) { add(first); }
 
   // How badly a launcher fits, or nothing if it cannot be of this job.
-  std::optional<Seconds> distance(const Launcher& launcher) const {
+  std::optional<Seconds> distance(const LauncherRun& launcher) const {
     const Seconds apart = std::max({launcher.began - last_event_, began_ - launcher.last_event, Seconds()});
     const auto if_at_once = apart == Seconds() ? std::optional(apart) : std::nullopt;
     if (launcher.attempts.empty()) return if_at_once;
@@ -36,7 +36,7 @@ class Draft {
     return goes_on && (!is_over_ || if_at_once) ? std::optional(apart) : std::nullopt;
   }
 
-  void add(const Launcher& launcher) {
+  void add(const LauncherRun& launcher) {
     launchers.push_back(&launcher);
     began_ = std::min(began_, launcher.began);
     last_event_ = std::max(last_event_, launcher.last_event);
@@ -59,20 +59,20 @@ class Draft {
   bool is_over_ = false;
   std::map<int, const NodeAttempt*> generations_;
   std::set<std::pair<int, int>> assignments_;
-  std::map<std::string_view, const Launcher*> last_on_host_;
+  std::map<std::string_view, const LauncherRun*> last_on_host_;
 };
 
 // Spares come last, since only their times can place them.
-Launchers in_order_of_work(const std::deque<Launcher>& launchers) {
-  std::map<std::tuple<std::string_view, std::string_view, Seconds>, const Launcher*> distinct;
-  for (const Launcher& launcher : launchers) {
-    const Launcher*& kept = distinct[{launcher.host, launcher.run_id, launcher.began}];
+Launchers in_order_of_work(const std::deque<LauncherRun>& launchers) {
+  std::map<std::tuple<std::string_view, std::string_view, Seconds>, const LauncherRun*> distinct;
+  for (const LauncherRun& launcher : launchers) {
+    const LauncherRun*& kept = distinct[{launcher.host, launcher.run_id, launcher.began}];
     if (!kept || kept->last_event < launcher.last_event) kept = &launcher;
   }
   Launchers order;
   order.reserve(distinct.size());
   for (const auto& [_, launcher] : distinct) order.push_back(launcher);
-  std::ranges::stable_sort(order, {}, [](const Launcher* each) {
+  std::ranges::stable_sort(order, {}, [](const LauncherRun* each) {
     return std::pair(each->attempts.empty(), each->attempts.empty() ? each->began : each->attempts.front().began);
   });
   return order;
@@ -80,12 +80,12 @@ Launchers in_order_of_work(const std::deque<Launcher>& launchers) {
 
 }  // namespace
 
-std::vector<Launchers> sort_into_jobs(const std::deque<Launcher>& launchers) {
-  std::deque<Draft> drafts;
-  std::map<std::string_view, std::vector<Draft*>> by_run_id;
-  for (const Launcher* launcher : in_order_of_work(launchers)) {
-    std::vector<Draft*>& namesakes = by_run_id[launcher->run_id];
-    Draft* best = nullptr;
+std::vector<Launchers> sort_into_jobs(const std::deque<LauncherRun>& launchers) {
+  std::deque<JobCandidate> drafts;
+  std::map<std::string_view, std::vector<JobCandidate*>> by_run_id;
+  for (const LauncherRun* launcher : in_order_of_work(launchers)) {
+    std::vector<JobCandidate*>& namesakes = by_run_id[launcher->run_id];
+    JobCandidate* best = nullptr;
     Seconds least = Seconds::max();
     for (std::size_t i = namesakes.size() - std::min(namesakes.size(), recent_jobs); i < namesakes.size(); ++i) {
       if (const auto distance = namesakes[i]->distance(*launcher); distance && *distance <= least) {
@@ -96,7 +96,7 @@ std::vector<Launchers> sort_into_jobs(const std::deque<Launcher>& launchers) {
     best ? best->add(*launcher) : namesakes.push_back(&drafts.emplace_back(*launcher));
   }
   std::multimap<Seconds, Launchers*> by_age;
-  for (Draft& draft : drafts) by_age.emplace(draft.began(), &draft.launchers);
+  for (JobCandidate& draft : drafts) by_age.emplace(draft.began(), &draft.launchers);
   std::vector<Launchers> jobs;
   jobs.reserve(by_age.size());
   for (const auto& [_, each] : by_age) jobs.push_back(std::move(*each));

@@ -9,9 +9,9 @@
 namespace idistrun::report {
 
 // Not empty, and in the order in which they first got workers.
-using Launchers = std::vector<const Launcher*>;
+using Launchers = std::vector<const LauncherRun*>;
 
 // Oldest first. A launcher whose log was given twice counts once.
-std::vector<Launchers> sort_into_jobs(const std::deque<Launcher>& launchers);
+std::vector<Launchers> sort_into_jobs(const std::deque<LauncherRun>& launchers);
 
 }  // namespace idistrun::report

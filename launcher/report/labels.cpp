@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::size_t nodes_at_a_glance = 16;
 
-// In the order of Cause::Kind.
+// In the order of LoggedCause::Kind.
 constexpr std::array<std::pair<std::string_view, std::string_view>, 7> cause_labels{{
     {"Worker failed", "failure"},
     {"Hang", "hang"},
@@ -31,7 +31,7 @@ std::string moment_text(const History& job, Seconds time) {
   return utc_text(time, job.ended - job.began > std::chrono::hours(12) ? "%b %d %H:%M:%S" : "%H:%M:%S");
 }
 
-std::string node_name(const Node& node) {
+std::string node_name(const NodeHistory& node) {
   return shortened(node.host, 100) + (node.twin == 1 ? "" : fmt::format(" ({})", node.twin));
 }
 
@@ -43,11 +43,11 @@ std::vector<std::size_t> node_order(const History& job) {
   return order;
 }
 
-std::string_view cause_name(Cause::Kind kind) { return cause_labels.at(static_cast<std::size_t>(kind)).first; }
+std::string_view cause_name(LoggedCause::Kind kind) { return cause_labels.at(static_cast<std::size_t>(kind)).first; }
 
-std::string_view cause_class(Cause::Kind kind) { return cause_labels.at(static_cast<std::size_t>(kind)).second; }
+std::string_view cause_class(LoggedCause::Kind kind) { return cause_labels.at(static_cast<std::size_t>(kind)).second; }
 
-Markup cause_label(Cause::Kind kind) {
+Markup cause_label(LoggedCause::Kind kind) {
   return markup(R"(<span class="label"><i class="mark {}"></i>{}</span>)", cause_class(kind), cause_name(kind));
 }
 

@@ -1,7 +1,6 @@
 #include "launcher/report/markup.hpp"
 
 namespace idistrun::report {
-
 namespace {
 
 // U+202A to U+202E and U+2066 to U+2069 make a browser show the text after them in another order. 0 for any other.

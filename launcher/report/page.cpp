@@ -15,24 +15,24 @@ constexpr std::size_t job_limit = 100;
 constexpr std::size_t page_bar_budget = 40000;
 constexpr const char* date_and_time = "%Y-%m-%d %H:%M:%S UTC";
 
-struct Outcome {
+struct Badge {
   std::string_view style;
   std::string name;
 };
 
-Outcome outcome_of(const History& job) {
+Badge badge_of(const History& job) {
   if (!job.verdict) return {"open", "No verdict"};
   const int code = job.verdict->code;
   if (code == 0) return {"good", "Succeeded"};
-  if (cause_in(job.verdict->text).kind == Cause::Kind::stop) return {"halted", fmt::format("Stopped, code {}", code)};
+  if (job.verdict->cause.kind == LoggedCause::Kind::stopped) return {"halted", fmt::format("Stopped, code {}", code)};
   return {"bad", fmt::format("Failed, code {}", code)};
 }
 
 std::string job_name(const History& job) { return job.program.empty() ? "Job" : shortened(job.program, 200); }
 
 Markup badge(const History& job) {
-  const Outcome outcome = outcome_of(job);
-  return markup(R"(<span class="badge {}">{}</span>)", outcome.style, outcome.name);
+  const auto [style, name] = badge_of(job);
+  return markup(R"(<span class="badge {}">{}</span>)", style, name);
 }
 
 Markup verdict_box(const History& job) {
@@ -48,7 +48,7 @@ Markup verdict_box(const History& job) {
     const std::string_view text = job.verdict->text, lead = first_line(text);
     content = markup("<pre><b>{}</b>{}</pre>", lead, text.substr(lead.size()));
   }
-  return markup(R"(<div class="verdict {}">{}</div>)", outcome_of(job).style, content);
+  return markup(R"(<div class="verdict {}">{}</div>)", badge_of(job).style, content);
 }
 
 Markup figures(const History& job) {
@@ -56,18 +56,18 @@ Markup figures(const History& job) {
     return markup("<div><dt>{}<dd>{} <small>{}</small></div>", name, value, detail);
   };
   const auto range = [&](int NodeAttempt::* field) {
-    const auto [low, high] =
-        std::ranges::minmax_element(job.generations, {}, [&](const Generation& each) { return each.first.*field; });
+    const auto [low, high] = std::ranges::minmax_element(
+        job.generations, {}, [&](const GenerationHistory& each) { return each.first.*field; });
     const int least = low->first.*field, most = high->first.*field;
     return least == most ? std::to_string(most) : fmt::format("{}–{}", least, most);
   };
   const Seconds duration = job.ended - job.began, lost = job.lost();
   Markup all = figure(job.verdict ? "Duration" : "Logged so far", duration_text(duration));
-  const std::size_t regroupings = job.count(Generation::Sequel::regrouping);
+  const std::size_t regroupings = job.count(GenerationHistory::Next::regrouping);
   all +=
       figure(regroupings > 0 ? "Time lost to restarts and regroupings" : "Time lost to restarts", duration_text(lost),
              lost > Seconds() && duration > Seconds() ? fmt::format("{:.1f}%", 100 * (lost / duration)) : "");
-  all += figure("Restarts", std::to_string(job.count(Generation::Sequel::restart)));
+  all += figure("Restarts", std::to_string(job.count(GenerationHistory::Next::restart)));
   if (regroupings > 0) all += figure("Regroupings", std::to_string(regroupings));
   if (!job.generations.empty()) {
     all += figure("Nodes", range(&NodeAttempt::nodes));
@@ -120,7 +120,7 @@ std::string page(const EventLog& log) {
   for (std::size_t number = jobs.size(); number > jobs.size() - shown; --number) {
     const History job = history_of(jobs[number - 1]);
     const std::string anchor = fmt::format("job{}", number);
-    if (jobs.size() == 1) title = fmt::format("{}: {}", job_name(job), outcome_of(job).name);
+    if (jobs.size() == 1) title = fmt::format("{}: {}", job_name(job), badge_of(job).name);
     rows.push_back(index_row(job, anchor));
     sections += section(job, anchor, page_bar_budget / shown);
   }

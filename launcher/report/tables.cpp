@@ -8,7 +8,7 @@
 namespace idistrun::report {
 namespace {
 
-using Sequel = Generation::Sequel;
+using Next = GenerationHistory::Next;
 
 constexpr std::size_t row_limit = 2000;
 constexpr std::size_t text_limit = 8192;
@@ -23,16 +23,16 @@ Markup words(std::string_view text, bool unfolded) {
                 shortened(lead, text_limit), shortened(text.substr(lead.size() + 1), text_limit));
 }
 
-Markup ending(const History& job, const Generation& generation) {
-  if (generation.sequel == Sequel::not_logged) return markup("Not in the logs");
-  if (generation.sequel == Sequel::none) {
+Markup ending(const History& job, const GenerationHistory& generation) {
+  if (generation.next_is == Next::not_logged) return markup("Not in the logs");
+  if (generation.next_is == Next::none) {
     if (!job.verdict) return markup("{}", generation.is_running ? "Running at the last event" : "Not in the logs");
     if (job.verdict->text.empty()) return markup("Every worker succeeded");
     return markup("{} <small>· the job ended</small>{}", cause_label(generation.cause.kind),
                   words(first_line(generation.reason), false));
   }
   return markup("{} <small>· {}</small>{}", cause_label(generation.cause.kind),
-                generation.sequel == Sequel::restart ? "restart" : "regrouping",
+                generation.next_is == Next::restart ? "restart" : "regrouping",
                 words(generation.reason, job.generations.size() <= rows_unfolded));
 }
 
@@ -52,24 +52,24 @@ Markup table(const Markup& headings, std::size_t count, const std::function<Mark
 }
 
 Markup loss_table(const History& job) {
-  struct Loss {
-    Cause::Kind kind{};
+  struct LostTime {
+    LoggedCause::Kind kind{};
     int times = 0;
     Seconds sum{}, longest{};
   };
-  std::vector<Loss> losses;
-  for (const Generation& each : job.generations) {
-    if (each.sequel != Sequel::restart && each.sequel != Sequel::regrouping) continue;
-    const auto found = std::ranges::find(losses, each.cause.kind, &Loss::kind);
-    Loss& loss = found == losses.end() ? losses.emplace_back(Loss{each.cause.kind}) : *found;
+  std::vector<LostTime> losses;
+  for (const GenerationHistory& each : job.generations) {
+    if (each.next_is != Next::restart && each.next_is != Next::regrouping) continue;
+    const auto found = std::ranges::find(losses, each.cause.kind, &LostTime::kind);
+    LostTime& loss = found == losses.end() ? losses.emplace_back(LostTime{each.cause.kind}) : *found;
     ++loss.times;
     loss.sum += each.lost;
     loss.longest = std::max(loss.longest, each.lost);
   }
   if (losses.empty()) return {};
-  std::ranges::sort(losses, std::greater(), &Loss::sum);
+  std::ranges::sort(losses, std::greater(), &LostTime::sum);
   const auto row = [&](std::size_t i) {
-    const Loss& loss = losses[i];
+    const LostTime& loss = losses[i];
     return markup(R"(<tr><th>{}<td data-name="Times">{}<td data-name="Longest">{})"
                   R"(<td data-name="In all">{}<td class="wide"><i class="share" style="width:{:.1f}%"></i>)",
                   cause_label(loss.kind), loss.times, duration_text(loss.longest), duration_text(loss.sum),
@@ -85,7 +85,7 @@ Markup loss_table(const History& job) {
 Markup generation_table(const History& job, std::string_view anchor) {
   if (job.generations.empty()) return {};
   const auto row = [&](std::size_t i) {
-    const Generation& each = job.generations[i];
+    const GenerationHistory& each = job.generations[i];
     return markup(R"(<tr id="{0}-g{1}"><th>{1}<td data-name="Began">{2}<td data-name="Size">{3}, {4})"
                   R"(<td data-name="Ran for">{5}<td data-name="Lost">{6}<td class="wide">{7})",
                   anchor, each.first.generation, moment_text(job, each.began), counted(each.first.nodes, "node"),
@@ -100,13 +100,13 @@ Markup generation_table(const History& job, std::string_view anchor) {
 Markup node_table(const History& job) {
   const std::vector<std::size_t> order = node_order(job);
   const auto row = [&](std::size_t i) {
-    const Node& node = job.nodes[order[i]];
+    const NodeHistory& node = job.nodes[order[i]];
     const Markup start = markup(R"(<tr><th class="host">{}<td data-name="Faults">{})", node_name(node), node.faults);
     if (node.launchers.empty()) return markup(R"({}<td colspan="4">no log)", start);
     std::size_t generations = 0;
     Seconds cpu_time{};
-    double memory = 0;
-    for (const Launcher* launcher : node.launchers) {
+    std::int64_t memory = 0;
+    for (const LauncherRun* launcher : node.launchers) {
       generations += launcher->attempts.size();
       for (const NodeAttempt& attempt : launcher->attempts) {
         cpu_time += attempt.cpu_time;
@@ -118,7 +118,7 @@ Markup node_table(const History& job) {
     return markup(R"({}<td data-name="Launches">{}<td data-name="Generations">{})"
                   R"(<td data-name="CPU time">{}<td data-name="Largest worker">{})",
                   start, node.launchers.size(), generations, if_known(duration_text(cpu_time)),
-                  if_known(diagnosis::size_text(static_cast<std::int64_t>(memory))));
+                  if_known(diagnosis::size_text(memory)));
   };
   return markup(
       "<h3>Nodes <small>{}</small></h3>{}", order.size(),
@@ -128,7 +128,7 @@ Markup node_table(const History& job) {
 Markup message_table(const History& job, std::string_view anchor) {
   if (job.messages.empty()) return {};
   const auto row = [&](std::size_t i) {
-    const Message& message = job.messages[i];
+    const MergedRemark& message = job.messages[i];
     std::string hosts;
     for (std::size_t at = 0; at < message.hosts.size() && message.hosts.size() <= hosts_named; ++at)
       hosts += (at == 0 ? "" : ", ") + shortened(message.hosts[at], 100);

@@ -30,7 +30,7 @@ double tick_step(double span) {
 class Timeline {
  public:
   Timeline(const History& job, std::string_view anchor, std::size_t bar_budget) : job_(job), anchor_(anchor) {
-    for (const Generation& each : job.generations) most_ranks_ = std::max(most_ranks_, each.first.world_size);
+    for (const GenerationHistory& each : job.generations) most_ranks_ = std::max(most_ranks_, each.first.world_size);
     // With no verdict, the bars run on past the last event.
     span_ = std::max(job.ended - job.began, Seconds(0.001)) * (job.verdict ? 1 : 1.08);
     const auto lanes = static_cast<double>(std::min(job.nodes.size(), lane_limit));
@@ -103,7 +103,7 @@ class Timeline {
   // Of those that would hide each other, only the first of a kind.
   Markup marks(const std::vector<const Incident*>& incidents) const {
     Markup all;
-    std::set<std::pair<long, Cause::Kind>> taken;
+    std::set<std::pair<long, LoggedCause::Kind>> taken;
     for (const Incident* each : incidents) {
       if (!taken.emplace(std::lround(percent(each->time) / 100 * columns), each->cause.kind).second) continue;
       const std::string target =
@@ -115,13 +115,13 @@ class Timeline {
     return all;
   }
 
-  Markup height(const Generation& generation) const {
+  Markup height(const GenerationHistory& generation) const {
     return markup(";height:{:.0f}%", 100.0 * generation.first.world_size / most_ranks_);
   }
 
   Markup generations() const {
     Markup bars;
-    for (const Generation& each : job_.generations) {
+    for (const GenerationHistory& each : job_.generations) {
       const int number = each.first.generation;
       const std::string ranks = counted(each.first.world_size, "rank");
       const double width = 2 * each.first.world_size < most_ranks_ ? 0 : percent(each.stopped) - percent(each.began);
@@ -133,9 +133,9 @@ class Timeline {
       if (each.lost > Seconds()) {
         bars += markup(R"(<a class="down" style="{}" href="#{}-g{}" title="{} lost"></a>)",
                        extent(each.stopped, each.stopped + each.lost), anchor_, number, duration_text(each.lost));
-      } else if (each.sequel == Generation::Sequel::not_logged) {
+      } else if (each.next_is == GenerationHistory::Next::not_logged) {
         bars += unknown(each.stopped, each.ended);
-      } else if (each.sequel == Generation::Sequel::none && !job_.verdict) {
+      } else if (each.next_is == GenerationHistory::Next::none && !job_.verdict) {
         bars += unknown(each.stopped, job_.began + span_, height(each));
       } else if (each.cause.is_fault()) {
         bars += markup(R"(<i class="last" style="{}{}" title="From the fault to the end"></i>)",
@@ -150,11 +150,11 @@ class Timeline {
     Markup bars;
     for (auto first = job_.generations.begin(); first != job_.generations.end();) {
       auto last = first;
-      while (last->sequel != Generation::Sequel::not_logged && last + 1 != job_.generations.end() &&
+      while (last->next_is != GenerationHistory::Next::not_logged && last + 1 != job_.generations.end() &&
              (last[1].first.world_size == first->first.world_size || last[1].ended - first->began < span_ / columns)) {
         ++last;
       }
-      const bool is_cut = last->sequel == Generation::Sequel::not_logged;
+      const bool is_cut = last->next_is == GenerationHistory::Next::not_logged;
       bars += markup(R"(<a class="run" style="{0}{1}" href="#{2}-g{3}" title="{4} from generation {3}"></a>)",
                      extent(first->began, is_cut ? last->stopped : last->ended), height(*first), anchor_,
                      first->first.generation, counted(first->first.world_size, "rank"));
@@ -170,7 +170,7 @@ class Timeline {
     const Seconds bucket = span_ / loss_buckets;
     const auto start = [&](std::size_t index) { return job_.began + bucket * static_cast<double>(index); };
     std::array<Seconds, loss_buckets> lost{};
-    for (const Generation& each : job_.generations) {
+    for (const GenerationHistory& each : job_.generations) {
       for (std::size_t i = 0; i < lost.size(); ++i)
         lost[i] +=
             std::max(std::min(each.stopped + each.lost, start(i + 1)) - std::max(each.stopped, start(i)), Seconds());
@@ -190,10 +190,10 @@ class Timeline {
     return markup(R"(<i class="unknown" style="{}{}" title="Not in the logs"></i>)", extent(from, to), more_style);
   }
 
-  Markup node_bars(const Node& node) const {
+  Markup node_bars(const NodeHistory& node) const {
     if (node.launchers.empty()) return markup(R"(<span class="absent">no log</span>)");
     Markup bars;
-    for (const Launcher* launcher : node.launchers) {
+    for (const LauncherRun* launcher : node.launchers) {
       bars += markup(R"(<i class="idle" style="{}"></i>)", extent(launcher->began, launcher->last_event));
       for (auto first = launcher->attempts.begin(); first != launcher->attempts.end();) {
         auto last = first;
@@ -223,12 +223,12 @@ class Timeline {
     Markup keys = key("run", "Workers running");
     keys += key("idle", "Launcher waiting");
     if (job_.lost() > Seconds()) keys += key("down", "Time lost");
-    if (!job_.verdict || job_.count(Generation::Sequel::not_logged) > 0) keys += key("unknown", "Not in the logs");
-    std::set<Cause::Kind> kinds;
+    if (!job_.verdict || job_.count(GenerationHistory::Next::not_logged) > 0) keys += key("unknown", "Not in the logs");
+    std::set<LoggedCause::Kind> kinds;
     for (const Incident& each : job_.incidents) {
       if (each.generation) kinds.insert(each.cause.kind);
     }
-    for (const Cause::Kind kind : kinds) keys += cause_label(kind);
+    for (const LoggedCause::Kind kind : kinds) keys += cause_label(kind);
     if (!std::ranges::all_of(job_.incidents, [](const Incident& each) { return each.generation.has_value(); }))
       keys += markup(R"(<span class="label"><i class="mark hang warned"></i>Hang report</span>)");
     return markup(R"(<p class="legend">{}</p>)", keys);

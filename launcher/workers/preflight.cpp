@@ -36,8 +36,8 @@ void Preflight::run(const std::string& own_address) {
   port_.open(endpoint.protocol());
   port_.bind(endpoint);
   port_.listen();
-  store_ = services::Client::connect(port_.get_executor(), assignment_.store_address, assignment_.store_port,
-                                     [this](const std::string& reason) { finish(failed_check(reason)); });
+  store_ = services::StoreClient::connect(port_.get_executor(), assignment_.store_address, assignment_.store_port,
+                                          [this](const std::string& reason) { finish(failed_check(reason)); });
   store_->set(fmt::format("check/{}", assignment_.node_rank),
               fmt::format("{} {} {}", own_address, port_.local_endpoint().port(), spec_.hostname));
   store_->barrier("check/listening", assignment_.node_count, [this] {

@@ -36,7 +36,7 @@ class Preflight : public std::enable_shared_from_this<Preflight> {
   events::Journal& journal_;
   Done done_;
   boost::asio::ip::tcp::acceptor port_;
-  std::shared_ptr<services::Client> store_;
+  std::shared_ptr<services::StoreClient> store_;
   int unanswered_ = 0;
   std::string reached_;
 };

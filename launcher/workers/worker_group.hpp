@@ -18,7 +18,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/diagnosis/evidence.hpp"
+#include "launcher/diagnosis/finding.hpp"
 #include "launcher/process/dead_man_switch.hpp"
 #include "launcher/process/oom_watch.hpp"
 #include "launcher/workers/worker_start.hpp"
@@ -31,7 +31,7 @@ class WorkerGroup {
   struct Handlers {
     std::function<void(bool certain)> failed;
     // If something `lingers`, it is called again once that is gone too.
-    std::function<void(const std::string& evidence, bool lingers)> gone;
+    std::function<void(const diagnosis::Evidence& evidence, bool lingers)> gone;
     std::function<void()> began_mpi;
   };
 

@@ -140,7 +140,7 @@ void WorkerGroup::spare_leftovers() {
   phase_ = Phase::sparing;
   context_.journal.detail("what the workers started is still running, and spared unless the job fails");
   close_services();
-  handlers_.gone(diagnosis::encode(evidence_), true);
+  handlers_.gone(evidence_, true);
 }
 
 const std::vector<std::shared_ptr<output::Relay>>& WorkerGroup::release_leftovers() {
@@ -194,7 +194,7 @@ void WorkerGroup::finish() {
   groups_.clear();
   switches_.clear();
   close_services();
-  handlers_.gone(diagnosis::encode(evidence_), false);
+  handlers_.gone(evidence_, false);
 }
 
 }  // namespace idistrun::workers

@@ -58,7 +58,7 @@ std::shared_ptr<services::PmiServer> make_pmi_server(const WorkerContext& contex
   if (assignment.launcher_serves_store) {
     settings.connect = [&context, assignment] {
       const auto warn = [&journal = context.journal](const std::string& reason) { journal.warn("PMI " + reason); };
-      return services::Client::connect(context.executor, assignment.store_address, assignment.store_port, warn);
+      return services::StoreClient::connect(context.executor, assignment.store_address, assignment.store_port, warn);
     };
   }
   return std::make_shared<services::PmiServer>(context.executor, std::move(settings));

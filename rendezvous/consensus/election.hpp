@@ -5,14 +5,25 @@
 #include <optional>
 #include <string>
 
-#include "rendezvous/consensus/leadership.hpp"
+#include "rendezvous/consensus/local_state.hpp"
 #include "rendezvous/protocol/context.hpp"
 
 namespace idistrun::membership {
 
+// How an agent came to be coordinator.
+struct ElectionResult {
+  ClusterState cluster_state;  // its predecessor's last; with no voter set if there was none
+  Time confirmed;
+  Time vacated;              // when the workers that its predecessors allowed are sure to be gone
+  std::int64_t version = 0;  // of the registry's entry, which is now its own
+  std::string own_addresses;
+  bool is_newcomer = false;  // it has not been part of the job that the cluster state tells of
+  bool is_founder = false;   // that job has never had a generation
+};
+
 class Election {
  public:
-  explicit Election(Context& context) : context_(context) {}
+  Election(Context& context, LocalState& local) : context_(context), local_(local) {}
   Election(const Election&) = delete;
   Election& operator=(const Election&) = delete;
   virtual ~Election() = default;
@@ -22,7 +33,7 @@ class Election {
   virtual void tick() = 0;
   virtual Time deadline() const = 0;
   virtual void end() {}
-  virtual std::optional<VoteResponse> vote(const VoteRequest& /*vote request*/) { return std::nullopt; }
+  virtual std::optional<VoteResponse> vote(const VoteRequest& /*request*/) { return std::nullopt; }
 
   // The port of an agent that it has led to refuses calls.
   virtual void note_refusal(const NodeId& /*id*/) {}
@@ -35,12 +46,11 @@ class Election {
 
  protected:
   Context& context_;
+  LocalState& local_;
 };
 
-// For an agent that has a cluster state.
-std::unique_ptr<Election> elect_by_raft(Context& context);
-
-// `job_state` is what the agent knows of a job that it has been part of.
-std::unique_ptr<Election> elect_by_registry(Context& context, std::optional<JobState> job_state);
+std::unique_ptr<Election> elect_by_raft(Context& context, LocalState& local);
+std::unique_ptr<Election> elect_by_registry(Context& context, LocalState& local, std::optional<JobState> job_state,
+                                            Time lease_start);
 
 }  // namespace idistrun::membership

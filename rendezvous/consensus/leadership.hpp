@@ -1,85 +1,65 @@
-// A coordinator's right to decide, and the record that it leaves for a successor. The voter set or a registry keeps
-// both.
-//
-// With a voter set this is Raft's leader, for a log whose every entry is the whole cluster state: one change at a time,
-// each acknowledged by a majority, and a change of voter set through a cluster state that names both.
+// A coordinator's right to decide, and the record that it leaves for a successor. The record is like a log whose every
+// entry is the whole cluster state. It changes one step at a time, each committed before the next.
 #pragma once
 
-#include <map>
 #include <optional>
-#include <set>
-#include <string>
 #include <utility>
 #include <vector>
 
-#include "rendezvous/protocol/context.hpp"
+#include "rendezvous/consensus/election.hpp"
 
 namespace idistrun::membership {
 
-// How an agent came to be coordinator.
-struct ElectionResult {
-  ClusterState cluster_state;  // its predecessor's last; with no voter set if there was none
-  Time confirmed;
-  Time vacated;              // when the workers that its predecessors allowed are sure to be gone
-  std::int64_t version = 0;  // of the registry's entry, which is now its own
-  std::string own_addresses;
-  bool is_newcomer = false;  // it has not been part of the job that the cluster state tells of
-};
-
-inline std::string loss_of(const Contact& holder) { return holder.host + ", the coordinator, was lost"; }
-
 class Leadership {
  public:
-  Leadership(Context& context, const ElectionResult& victory);
+  Leadership(Context& context, LocalState& local, const ElectionResult& victory);
+  Leadership(const Leadership&) = delete;
+  Leadership& operator=(const Leadership&) = delete;
+  virtual ~Leadership() = default;
 
-  // `candidates` come best first. The voter set is the largest odd number of them, since a fourth adds no safety to
-  // three. With a registry the voter set has no vote, and only keeps watch.
-  void propose(const JobState& job_state, std::vector<Contact> candidates);
+  // `candidates` for the voter set come best first.
+  virtual void propose(const JobState& job_state, std::vector<Contact> candidates);
   // Whether the last proposal will outlive this coordinator.
   bool is_settled() const;
   // Who has yet to be sent the cluster state. Members without a vote use it only to find the voter set, and sending
   // them each one would cost the square of their number when many come or go.
   enum class Audience { nobody, voters, everyone };
   Audience take_audience() { return std::exchange(audience_, Audience::nobody); }
-  const ClusterState& cluster_state() const { return *context_.cluster_state; }
+  const ClusterState& cluster_state() const { return *local_.cluster_state; }
+  // The time since its right to decide was last confirmed.
+  Duration age() const { return context_.since(confirmed()); }
+  // Why it may decide no more.
+  const std::optional<Disconnect>& lapse() const { return lapse_; }
 
-  void acknowledge(const NodeId& id, int index);
-  void echo(const NodeId& id, ClockReading stamp);
-  void attend(const NodeId& id) { departed_.erase(id); }
-  void depart(const NodeId& id);
-  void on(const Exchanged& event);
-  void lapse(std::string reason) { lapse_ = std::move(reason); }
-  void tick();
-  Time deadline() const;
+  // For a node that comes from another coordinator.
+  virtual bool admits(const Hello& /*hello*/) { return true; }
+  virtual void attend(const NodeId& /*id*/) {}
+  virtual void hear(const NodeId& /*id*/, const Message& /*message*/) {}
+  virtual void depart(const NodeId& /*id*/) {}
+  virtual void on(const Exchanged& /*event*/) {}
+  virtual void tick() = 0;
+  virtual Time deadline() const = 0;
 
-  Duration age() const;
-  const std::optional<std::string>& lapse() const { return lapse_; }
+  // Whether a voter may still need the voter set to find the way here.
+  virtual bool awaits_voter() const { return false; }
+  // Whether the record stays when all nodes are gone, and so has to say that the job is over.
+  virtual bool outlives_job() const { return false; }
 
- private:
-  bool by_registry() const { return context_.config.has_registry; }
-  bool is_committed() const;
-  Time confirmed() const;
-  Time end() const;
+ protected:
+  virtual bool is_committed() const = 0;
+  virtual Time confirmed() const = 0;
+  // Issues the next step towards the proposal.
+  virtual void step() = 0;
+
   void advance();
-  void issue(const JobState& job_state, std::vector<Contact> voters, std::vector<Contact> former);
+  void issue(const JobState& job_state, std::vector<Contact> voters, std::vector<Contact> old_voters = {});
 
   Context& context_;
-  JobState job_state_;
+  LocalState& local_;
+  JobState job_state_;  // as proposed
   std::vector<Contact> voters_;
   Audience audience_ = Audience::nobody;
-  Time confirmed_;
-  Time probation_end_;  // for a winner whose voters have gone over to a later one
-  std::optional<std::string> lapse_;
-
-  std::map<NodeId, int> acknowledged_;
-  std::map<NodeId, Time> echoed_;
-  std::set<NodeId> departed_;
-
-  std::int64_t version_;
-  int recorded_index_ = unstated;
-  std::optional<Time> writing_since_;
-  Time next_write_;
-  std::string registry_error_;
+  std::optional<Disconnect> lapse_;
 };
 
 }  // namespace idistrun::membership

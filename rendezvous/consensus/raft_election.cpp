@@ -1,4 +1,4 @@
-// Raft's election, with a trial round so that a node which was cut off does not unseat a coordinator on its return.
+// Raft's election, with a pre-vote so that a node which was cut off does not unseat a coordinator on its return.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "rendezvous/consensus/election.hpp"
-#include "rendezvous/protocol/quorum.hpp"
 
 namespace idistrun::membership {
 namespace {
@@ -25,8 +24,9 @@ constexpr Duration rival_time = 300ms;
 
 class RaftElection : public Election {
  public:
-  explicit RaftElection(Context& context) : Election(context), next_round_(context.now + context.jitter(gap_)) {
-    for (const auto* voters : {&cluster_state().voters, &cluster_state().former}) {
+  RaftElection(Context& context, LocalState& local)
+      : Election(context, local), next_round_(context.now + context.jitter(gap_)) {
+    for (const auto* voters : {&cluster_state().voters, &cluster_state().old_voters}) {
       for (const Contact& each : *voters) {
         const auto is_listed = [&](const Contact& other) { return other.id == each.id; };
         if (each.id != context.id() && std::ranges::none_of(contacts_, is_listed)) contacts_.push_back(each);
@@ -35,7 +35,7 @@ class RaftElection : public Election {
     std::vector<std::string> hosts;
     for (const Contact& each : cluster_state().voters) hosts.push_back(each.host);
     voter_names_ = fmt::format("{}", fmt::join(hosts, ", "));
-    status = fmt::format("the job has no coordinator, and needs most of its council ({}) to elect one", voter_names_);
+    status = fmt::format("the job has no coordinator, and needs most of its voters ({}) to elect one", voter_names_);
     // Where rank 0 serves the store, the endpoints are not launchers.
     if (cluster_state().job_state.serves_store) {
       contacts_.insert(contacts_.end(), context.config.endpoints.begin(), context.config.endpoints.end());
@@ -61,30 +61,30 @@ class RaftElection : public Election {
       hope_end_ = std::min(hope_end_, context_.now + last_hope);
     }
     if (context_.now >= hope_end_) {
-      dead_end = fmt::format("most of the job's council ({}) is gone, so no node can take over", voter_names_);
+      dead_end = fmt::format("most of the job's voters ({}) are gone, so no node can take over", voter_names_);
     }
     if (context_.now >= next_round_) begin_round(false);
   }
 
   Time deadline() const override { return std::min(next_round_, hope_end_); }
 
-  std::optional<VoteResponse> vote(const VoteRequest& vote_request) override {
+  std::optional<VoteResponse> vote(const VoteRequest& request) override {
     const Time now = context_.now;
-    const bool is_informed = std::pair(vote_request.state_term, vote_request.state_index) >= context_.backed;
-    const bool is_free = vote_request.binding ? vote_request.term > context_.term : now >= bound_until_ && !binding_;
-    VoteResponse vote_response{context_.id(), context_.term, is_informed && is_free,
-                               std::chrono::floor<Duration>(now - context_.heard)};
-    if (vote_response.granted && vote_request.binding) {
-      context_.term = vote_request.term;
-      context_.heard = now;
+    const bool is_informed = std::pair(request.state_term, request.state_index) >= local_.backed;
+    const bool is_free = !request.is_pre_vote ? request.term > local_.term : now >= bound_until_ && !is_candidate_;
+    VoteResponse response{context_.id(), local_.term, is_informed && is_free,
+                          std::chrono::floor<Duration>(now - local_.heard)};
+    if (response.granted && !request.is_pre_vote) {
+      local_.term = request.term;
+      local_.heard = now;
       yield_until_ = bound_until_ = now + winner_time;
-      binding_ = false;
+      is_candidate_ = false;
       gap_ = first_round_gap;
       next_round_ = now + gap_;
-    } else if (vote_response.granted && vote_request.candidate < context_.id()) {
+    } else if (response.granted && request.candidate < context_.id()) {
       yield_until_ = std::max(yield_until_, now + rival_time);
     }
-    return vote_response;
+    return response;
   }
 
   void end() override {
@@ -98,19 +98,19 @@ class RaftElection : public Election {
     int round = 0;  // in which the vote request was sent
   };
 
-  const ClusterState& cluster_state() const { return *context_.cluster_state; }
+  const ClusterState& cluster_state() const { return *local_.cluster_state; }
 
-  void begin_round(bool binding) {
+  void begin_round(bool as_candidate) {
     ++round_;
-    binding_ = binding;
+    is_candidate_ = as_candidate;
     // A slow network must not see every round cut short by the next.
-    next_round_ = context_.now +
-                  (binding ? std::min<Duration>(call_timeout, context_.timing.doubt()) : gap_ + context_.jitter(gap_));
+    next_round_ = context_.now + (as_candidate ? std::min<Duration>(call_timeout, context_.timing.doubt())
+                                               : gap_ + context_.jitter(gap_));
     gap_ = std::min(2 * gap_, longest_round_gap);
-    if (binding) {
-      campaign_term_ = context_.term = std::max(context_.term, highest_term_) + 1;
+    if (as_candidate) {
+      campaign_term_ = local_.term = std::max(local_.term, highest_term_) + 1;
       asked_ = context_.now;
-      last_heard_ = std::exchange(context_.heard, context_.now);
+      last_heard_ = std::exchange(local_.heard, context_.now);
     }
     votes_ = {context_.id()};
     denials_.clear();
@@ -118,21 +118,21 @@ class RaftElection : public Election {
     std::set<std::size_t> busy;
     for (auto next = inquiries_.begin(); next != inquiries_.end();) {
       const auto [connection, inquiry] = *next++;
-      const bool is_stale = context_.now > inquiry.began + 2 * call_timeout || (binding && inquiry.round != 0);
+      const bool is_stale = context_.now > inquiry.began + 2 * call_timeout || (as_candidate && inquiry.round != 0);
       is_stale ? finish(connection) : void(busy.insert(inquiry.contact));
     }
     for (std::size_t index = 0; index < contacts_.size(); ++index) {
       const Contact& contact = contacts_[index];
-      if (busy.contains(index) || context_.is_gone(contact.id) || (binding && contact.id.empty())) continue;
+      if (busy.contains(index) || context_.is_gone(contact.id) || (as_candidate && contact.id.empty())) continue;
       inquiries_[context_.call(contact)] = {index, context_.now};
     }
     tally();
   }
 
-  void on(const Answered& event, const Inquiry& /*errand*/) {
+  void on(const Answered& event, const Inquiry& /*inquiry*/) {
     inquiries_.at(event.connection).round = round_;
     context_.send(event.connection, VoteRequest{cluster_state().job, context_.id(), campaign_term_,
-                                                cluster_state().term, cluster_state().index, binding_});
+                                                cluster_state().term, cluster_state().index, !is_candidate_});
   }
 
   void on(const Unanswered& event, const Inquiry& inquiry) {
@@ -150,12 +150,12 @@ class RaftElection : public Election {
       if (contact.address.empty()) contact.address = event.route.address;
       if (contact.id != context_.id() && !context_.is_gone(contact.id)) lead = contact;
     }
-    const auto* vote_response = std::get_if<VoteResponse>(&event.message);
-    if (vote_response) highest_term_ = std::max(highest_term_, vote_response->term);
-    if (binding_ && inquiry.round != round_) return;
-    if (vote_response && vote_response->granted) {
-      votes_.insert(vote_response->voter);
-      if (binding_) last_heard_ = std::max(last_heard_, context_.now - vote_response->quiet);
+    const auto* response = std::get_if<VoteResponse>(&event.message);
+    if (response) highest_term_ = std::max(highest_term_, response->term);
+    if (is_candidate_ && inquiry.round != round_) return;
+    if (response && response->granted) {
+      votes_.insert(response->voter);
+      if (is_candidate_) last_heard_ = std::max(last_heard_, context_.now - response->quiet);
     } else {
       denials_.insert(contacts_[inquiry.contact].id);
     }
@@ -167,15 +167,15 @@ class RaftElection : public Election {
     const auto is_possible = [&](const NodeId& id) {
       return votes_.contains(id) || (!context_.is_gone(id) && !denials_.contains(id));
     };
-    if (binding_ && !by_majority(cluster_state(), is_possible)) {
-      binding_ = false;
+    if (is_candidate_ && !by_majority(cluster_state(), is_possible)) {
+      is_candidate_ = false;
       votes_ = {context_.id()};
       next_round_ = context_.now + context_.jitter(gap_);
     } else if (by_majority(cluster_state(), [&](const NodeId& id) { return votes_.contains(id); })) {
-      if (!binding_) return context_.now >= yield_until_ ? begin_round(true) : void();
+      if (!is_candidate_) return context_.now >= yield_until_ ? begin_round(true) : void();
       won = {cluster_state(), asked_, last_heard_ + context_.timing.vacated()};
       if (cluster_state().job_state.node_count > 0)
-        won->cluster_state.job_state.reason = loss_of(cluster_state().holder);
+        won->cluster_state.job_state.reason = {Reason::Kind::coordinator_replaced, cluster_state().leader.host};
     }
   }
 
@@ -188,7 +188,7 @@ class RaftElection : public Election {
   std::string voter_names_;
   std::map<ConnectionId, Inquiry> inquiries_;
   int round_ = 0;
-  bool binding_ = false;
+  bool is_candidate_ = false;  // past the pre-vote
   int campaign_term_ = 0;
   int highest_term_ = 0;
   std::set<NodeId> votes_;
@@ -204,6 +204,8 @@ class RaftElection : public Election {
 
 }  // namespace
 
-std::unique_ptr<Election> elect_by_raft(Context& context) { return std::make_unique<RaftElection>(context); }
+std::unique_ptr<Election> elect_by_raft(Context& context, LocalState& local) {
+  return std::make_unique<RaftElection>(context, local);
+}
 
 }  // namespace idistrun::membership

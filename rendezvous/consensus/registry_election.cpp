@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "rendezvous/consensus/election.hpp"
-#include "rendezvous/protocol/quorum.hpp"
 
 namespace idistrun::membership {
 namespace {
@@ -15,8 +14,8 @@ constexpr Duration shortest_poll_gap{50};
 
 class RegistryElection : public Election {
  public:
-  RegistryElection(Context& context, std::optional<JobState> job_state)
-      : Election(context), job_state_(std::move(job_state)), next_poll_(context.now) {
+  RegistryElection(Context& context, LocalState& local, std::optional<JobState> job_state, Time lease_start)
+      : Election(context, local), job_state_(std::move(job_state)), lease_start_(lease_start), next_poll_(context.now) {
     status = "asking the registry for the coordinator";
   }
 
@@ -27,13 +26,14 @@ class RegistryElection : public Election {
   }
 
   void tick() override {
-    if (context_.is_exchanging || context_.now < next_poll_) return;
+    if (local_.is_exchanging || context_.now < next_poll_) return;
     asked_ = context_.now;
     claim_ = is_open() ? std::optional(claim()) : std::nullopt;
-    context_.exchange(seen_ ? seen_->version : 0, claim_);
+    local_.is_exchanging = true;
+    context_.actions.emplace_back(Exchange{seen_ ? seen_->version : 0, claim_});
   }
 
-  Time deadline() const override { return context_.is_exchanging ? never : next_poll_; }
+  Time deadline() const override { return local_.is_exchanging ? never : next_poll_; }
 
   void note_refusal(const NodeId& id) override { refused_by_ = id; }
 
@@ -44,7 +44,7 @@ class RegistryElection : public Election {
     if (!seen_ || dead_end) return false;
     if (is_vacant()) return true;
     const ClusterState& entry = *seen_->cluster_state;
-    const NodeId& holder = entry.holder.id;
+    const NodeId& holder = entry.leader.id;
     if (holder == context_.id() || read_ >= context_.lease_end(changed_)) return true;
     const bool is_gone = context_.is_gone(holder);
     if (!context_.is_elastic()) return is_gone || refused_by_ == holder;
@@ -56,7 +56,7 @@ class RegistryElection : public Election {
 
   ClusterState claim() const {
     const Hello& own = context_.config.hello;
-    ClusterState cluster_state{.job = job_state_ && context_.cluster_state ? context_.cluster_state->job : own.id};
+    ClusterState cluster_state{.job = job_state_ && local_.cluster_state ? local_.cluster_state->job : own.id};
     if (!is_vacant()) {
       cluster_state = *seen_->cluster_state;
     } else if (job_state_) {
@@ -64,9 +64,9 @@ class RegistryElection : public Election {
     }
     // So that a successor's announcement names the coordinator that was lost.
     if (!is_vacant() && cluster_state.job_state.node_count > 0)
-      cluster_state.job_state.reason = loss_of(cluster_state.holder);
-    cluster_state.term = std::max(cluster_state.term, context_.term) + 1;
-    cluster_state.holder = {own.id, own.host, seen_->own_addresses, own.peer_port};
+      cluster_state.job_state.reason = {Reason::Kind::coordinator_replaced, cluster_state.leader.host};
+    cluster_state.term = std::max(cluster_state.term, local_.term) + 1;
+    cluster_state.leader = {own.id, own.host, seen_->own_addresses, own.peer_port};
     return cluster_state;
   }
 
@@ -80,8 +80,9 @@ class RegistryElection : public Election {
       return;
     }
     if (event.replaced && claim_) {
-      context_.term = claim_->term;
+      local_.term = claim_->term;
       won = {*claim_, asked, changed_ + context_.timing.vacated(), event.version, seen_->own_addresses, !job_state_};
+      won->is_founder = claim_->job_state.generation == unstated;
       return;
     }
     if (!seen_ || seen_->version != event.version) changed_ = context_.now;
@@ -89,27 +90,27 @@ class RegistryElection : public Election {
     seen_ = event;
     const auto& cluster_state = event.cluster_state;
     // After so long, the entry may have said that the job is over, and expired.
-    const bool is_long_ago =
-        context_.now > context_.lease_start + context_.config.join_timeout + context_.timing.vacated();
+    const bool is_long_ago = context_.now > lease_start_ + context_.config.join_timeout + context_.timing.vacated();
     if (job_state_ && (cluster_state ? cluster_state->job_state.is_over ||
-                                           (context_.cluster_state && cluster_state->job != context_.cluster_state->job)
+                                           (local_.cluster_state && cluster_state->job != local_.cluster_state->job)
                                      : is_long_ago)) {
       dead_end = "the job has ended without this node";
-      if (cluster_state && cluster_state->job_state.has_succeeded && context_.cluster_state &&
-          cluster_state->job == context_.cluster_state->job) {
-        context_.succeeded = cluster_state->job_state.generation;
+      if (cluster_state && cluster_state->job_state.has_succeeded && local_.cluster_state &&
+          cluster_state->job == local_.cluster_state->job) {
+        local_.succeeded = cluster_state->job_state.generation;
       }
     } else if (is_open()) {
       next_poll_ = context_.now;
     } else {
-      lead = cluster_state->holder;
+      lead = cluster_state->leader;
       status = fmt::format("the registry names {} as the coordinator, which does not answer at {}, port {}", lead->host,
                            lead->address.empty() ? "localhost" : lead->address, lead->port);
-      if (!job_state_) context_.cluster_state = cluster_state;
+      if (!job_state_) local_.cluster_state = cluster_state;
     }
   }
 
   std::optional<JobState> job_state_;
+  Time lease_start_;
   std::optional<Exchanged> seen_;
   std::optional<ClusterState> claim_;
   std::optional<Time> asked_;
@@ -122,8 +123,9 @@ class RegistryElection : public Election {
 
 }  // namespace
 
-std::unique_ptr<Election> elect_by_registry(Context& context, std::optional<JobState> job_state) {
-  return std::make_unique<RegistryElection>(context, std::move(job_state));
+std::unique_ptr<Election> elect_by_registry(Context& context, LocalState& local, std::optional<JobState> job_state,
+                                            Time lease_start) {
+  return std::make_unique<RegistryElection>(context, local, std::move(job_state), lease_start);
 }
 
 }  // namespace idistrun::membership

@@ -5,7 +5,7 @@
 #include <csignal>
 #include <utility>
 
-#include "rendezvous/protocol/quorum.hpp"
+#include "rendezvous/protocol/wording.hpp"
 
 namespace idistrun::membership {
 namespace {
@@ -15,37 +15,31 @@ using State = Roster::State;
 
 // A node that is restarted in a loop must not fill the log of a week-long job.
 constexpr int refusals_shown = 10;
-// The founder of an elastic job may be a restarted node of one that goes on, which needs this long to find it.
-constexpr auto founder_wait = 1500ms;
-// For all nodes to find a new coordinator.
-constexpr auto successor_wait = 3s;
 // Late nodes tend to come together, and each regrouping costs the job its progress since the last checkpoint.
 constexpr Duration longest_growth_wait = 5s;
 
 }  // namespace
 
-Coordinator::Coordinator(Context& context, const std::optional<ElectionResult>& victory)
+Coordinator::Coordinator(Context& context, Consensus& consensus, const std::optional<ElectionResult>& victory)
     : context_(context),
-      sessions_(context),
+      consensus_(consensus),
+      sessions_(context, consensus),
       roster_(context.config.hello),
       job_state_{.max_restarts = context.config.max_restarts, .serves_store = context.config.serves_store},
-      stale_workers_(context),
-      join_deadline_(context.began + context.config.join_timeout),
-      earliest_start_(context.now + (context.is_elastic() && !context.config.has_registry ? founder_wait : 0ms)),
-      next_status_(context.now + context.timing.beat()) {
+      gathering_(context),
+      stale_workers_(context) {
+  if (context.is_elastic() && consensus.meets_at_endpoints()) gathering_.wait_at_least(founder_wait);
   if (!victory) return;
-  leadership_.emplace(context, *victory);
+  leadership_ = consensus.lead(*victory);
   has_changed_ = true;
   const ClusterState& last = victory->cluster_state;
-  if (!context.is_elastic() || (context.config.has_registry && last.job_state.generation == unstated)) return;
+  if (!context.is_elastic() || victory->is_founder) return;
   job_state_ = last.job_state;
   for (const SampledNode& sampled_node : last.job_state.sampled_nodes) {
     if (sampled_node.has_finished)
       note_finished({job_state_.generation, sampled_node.node_rank, job_state_.node_count});
   }
-  earliest_start_ = context.now + successor_wait;
-  if (!context.config.has_registry) electors_ = last.voters;
-  electors_awaited_until_ = earliest_start_ + call_timeout;
+  gathering_.wait_at_least(successor_wait);
   // A registry's entry may be all that is left of its job. That shows when a node of it turns up.
   if (!victory->is_newcomer) begin();
   for (int node_rank = 0; node_rank < job_state_.node_count; ++node_rank)
@@ -55,15 +49,9 @@ Coordinator::Coordinator(Context& context, const std::optional<ElectionResult>& 
 void Coordinator::admit(ConnectionId connection, const Hello& hello, const Route& route) {
   // A node that has gone straight on to its next job searches again, and finds the port free.
   if (phase_ == Phase::finished) return context_.hang_up(connection);
-  if (!hello.job.empty() && !context_.config.has_registry) {
-    if (!leadership_ || hello.job != leadership_->cluster_state().job) return context_.hang_up(connection);
-    if (hello.term > context_.term) {
-      leadership_->lapse("an election has been called");
-      return context_.hang_up(connection);
-    }
-  }
+  if (!hello.job.empty() && !(leadership_ && leadership_->admits(hello))) return context_.hang_up(connection);
   if (const auto earlier = sessions_.peer_named(hello.id)) {
-    sessions_.dismiss(*earlier, "it had given the coordinator up", false);
+    sessions_.dismiss(*earlier, {Disconnect::Kind::gave_up}, false);
     take_losses();
   }
   if (const auto objection = roster_.objection(hello, has_begun_); objection && hello.id != context_.id()) {
@@ -72,35 +60,32 @@ void Coordinator::admit(ConnectionId connection, const Hello& hello, const Route
   const PeerId peer = sessions_.open(connection, hello, route);
   roster_.add(peer, hello, route);
   context_.assign(Joined{hello.host, hello.workers});
-  has_changed_ = has_status_ = true;
+  note_change();
   if (leadership_) leadership_->attend(hello.id);
   if (!has_begun_ && hello.last_generation.generation != unstated) begin();
   if (shares_cluster_state()) sessions_.send(peer, cluster_state_for(hello.id, leadership_->cluster_state()));
-  if (has_begun_ && std::ssize(roster_.nodes()) >= job_state_.other_nodes)
-    earliest_start_ = std::min(earliest_start_, context_.now);
+  if (has_begun_ && std::ssize(roster_.nodes()) >= job_state_.other_nodes) gathering_.expect_no_more();
   if (hello.is_leaving) let_leave(peer);
   if (hello.has_finished) note_finished(hello.last_generation);
   if (!hello.is_working) note_ready(peer);
-  had_pause_signal_ = had_pause_signal_ || hello.had_pause_signal;
+  pause_.was_signalled = pause_.was_signalled || hello.had_pause_signal;
   if (hello.wants_pause) on(peer, Notify{pause_signal});
 }
 
-void Coordinator::hold_back(const std::string& host) {
-  has_status_ = has_status_ || context_.now >= held_until_;
-  held_by_ = host;
-  held_until_ = context_.now + 3 * founder_wait;
+void Coordinator::note_change() {
+  has_changed_ = true;
+  gathering_.note_news();
 }
 
 void Coordinator::refuse(ConnectionId connection, const std::string& reason) {
-  context_.reply(connection,
-                 Finish{.code = rendezvous_failure_code, .verdict = "refused: " + reason, .node_only = true});
+  context_.reply(connection, node_failure(Finish::Kind::refused, reason));
   if (++refusals_ <= refusals_shown) context_.warn("refused a node: " + reason);
 }
 
 void Coordinator::note_finished(const LastGeneration& last_generation) {
   if (last_generation.generation != job_state_.generation) return;
-  finished_.insert(last_generation.node_rank);
-  last_node_count_ = std::max(last_node_count_, last_generation.node_count);
+  finished_.node_ranks.insert(last_generation.node_rank);
+  finished_.node_count = std::max(finished_.node_count, last_generation.node_count);
   for (SampledNode& sampled_node : job_state_.sampled_nodes) {
     if (sampled_node.node_rank == last_generation.node_rank) sampled_node.has_finished = has_changed_ = true;
   }
@@ -114,9 +99,9 @@ void Coordinator::note_ready(PeerId peer) {
   for (const SampledNode& sampled_node : job_state_.sampled_nodes) {
     if (sampled_node.contact.id == node.hello.id) stale_workers_.clear(sampled_node.node_rank);
   }
-  has_changed_ = has_status_ = true;
+  note_change();
   if (phase_ == Phase::gathering || node.state == State::leaving) return;
-  sessions_.send(peer, news_for_spares());
+  sessions_.send(peer, Waiting{.what = Waiting::For::vacancy});
   const Duration wait = roster_.is_full() ? 0s : std::min(context_.config.last_call, longest_growth_wait);
   growth_at_ = std::min(growth_at_, context_.now + wait);
 }
@@ -143,10 +128,7 @@ bool Coordinator::take(const Event& event) {
 }
 
 void Coordinator::hear(PeerId peer, const Message& message) {
-  const NodeId& id = roster_.nodes().at(peer).hello.id;
-  if (const auto* ping = std::get_if<Ping>(&message); ping && leadership_) leadership_->echo(id, ping->echo);
-  if (const auto* seen = std::get_if<Acknowledge>(&message); seen && leadership_)
-    leadership_->acknowledge(id, seen->index);
+  if (leadership_) leadership_->hear(roster_.nodes().at(peer).hello.id, message);
   sessions_.hear(peer, message, leadership_ && context_.is_elastic() ? leadership_->age() : 0s);
   if (phase_ == Phase::finished) return;
   std::visit(
@@ -161,10 +143,10 @@ void Coordinator::on(PeerId peer, const Failed& message) {
   generation_.note_failure(peer);
   if (phase_ != Phase::running) return;
   if (message.certain) {
-    has_certain_failure_ = true;
+    teardown_.has_certain_failure = true;
     stop(SIGTERM, false);
   } else {
-    culprit_deadline_ = std::min(culprit_deadline_, context_.now + culprit_wait);
+    teardown_.culprit_deadline = std::min(teardown_.culprit_deadline, context_.now + culprit_wait);
   }
 }
 
@@ -182,19 +164,17 @@ void Coordinator::on(PeerId peer, const Done& message) {
 void Coordinator::on(PeerId peer, const Interrupt& message) {
   if ((message.leaves && let_leave(peer)) || !has_begun_) return;
   if (phase_ == Phase::gathering || phase_ == Phase::recording) {
-    return finish({message.time_limit ? time_limit_code : 128 + message.signal,
-                   fmt::format("{} on {} while the job was regrouping",
-                               message.time_limit ? "--time-limit ran out" : "interrupted", roster_.host(peer))});
+    return finish(interrupted(message, roster_.host(peer), Finish::Stage::regrouping));
   }
-  const bool first = !ending_.interruption;
+  const bool first = !teardown_.ending.interruption;
   if (first) {
-    ending_.interruption = {message, roster_.host(peer), generation_.has_failures()};
-    interrupted_at_ = context_.now;
+    teardown_.ending.interruption = {message, roster_.host(peer), generation_.has_failures()};
+    teardown_.interrupted_at = context_.now;
   }
   // A second Ctrl-C on another node, as opposed to one that was sent to all nodes together.
-  const bool insists =
-      message.signal == SIGKILL || (message.signal == SIGINT && context_.now - interrupted_at_ > SignalMerger::window);
-  if (insists && !std::exchange(has_killed_, true)) {
+  const bool insists = message.signal == SIGKILL ||
+                       (message.signal == SIGINT && context_.now - teardown_.interrupted_at > SignalMerger::window);
+  if (insists && !std::exchange(teardown_.has_killed, true)) {
     sessions_.hurry();
     stop(SIGKILL, message.delivered);
   } else if (first) {
@@ -208,14 +188,15 @@ bool Coordinator::let_leave(PeerId peer) {
   // Also when its own workers have finished, the others need the coordinator and the store.
   const bool is_needed =
       is_under_way && (generation_.is_busy(peer) || peer == local_peer || generation_.has_store(peer));
-  if (!context_.is_elastic() || (is_needed && (ending_.interruption || !may_regroup() || !roster_.can_spare(peer)))) {
+  if (!context_.is_elastic() ||
+      (is_needed && (teardown_.ending.interruption || !may_regroup() || !roster_.can_spare(peer)))) {
     return false;
   }
   roster_.set(peer, State::leaving);
   leavers_.insert(peer);
-  holds_all_leavers_ = holds_all_leavers_ && generation_.has(peer);
-  has_changed_ = has_status_ = true;
-  if (is_needed) regroup(roster_.host(peer) + " has left");
+  teardown_.holds_all_leavers = teardown_.holds_all_leavers && generation_.has(peer);
+  note_change();
+  if (is_needed) regroup({Reason::Kind::node_left, roster_.host(peer)});
   if (phase_ == Phase::recording) {
     phase_ = Phase::gathering;
     generation_ = {};
@@ -225,8 +206,8 @@ bool Coordinator::let_leave(PeerId peer) {
 
 void Coordinator::on(PeerId peer, const Notify& message) {
   if (message.signal == pause_signal) {
-    if (!std::exchange(had_pause_signal_, true)) saving_end_ = context_.now + saving_time;
-    is_pausing_ = is_pausing_ || phase_ != Phase::running || generation_.has_failures();
+    if (!std::exchange(pause_.was_signalled, true)) pause_.saving_end = context_.now + saving_time;
+    pause_.is_final = pause_.is_final || phase_ != Phase::running || generation_.has_failures();
   }
   if (!message.delivered && signals_.is_new(message.signal, peer, context_.now)) sessions_.broadcast(message);
 }
@@ -254,7 +235,7 @@ void Coordinator::lose(const ServerSessions::Loss& loss) {
   const bool was_leaving = roster_.nodes().at(peer).state == State::leaving;
   roster_.remove(peer);
   leavers_.erase(peer);
-  has_changed_ = has_status_ = true;
+  note_change();
   if (phase_ == Phase::finished) return;
   if (phase_ == Phase::recording && generation_.has(peer)) {
     phase_ = Phase::gathering;
@@ -266,39 +247,26 @@ void Coordinator::lose(const ServerSessions::Loss& loss) {
   if (!generation_.is_busy(peer)) {
     // If its workers have finished, the others may finish too.
     if (was_leaving || generation_.has(peer)) return;
-    return context_.warn(has_begun_ ? fmt::format("{}, which had no workers, was lost: {}", host, how)
-                                    : fmt::format("{} left before the job started: {}", host, how));
+    return context_.warn(has_begun_ ? fmt::format("{}, which had no workers, was lost: {}", host, describe(how))
+                                    : fmt::format("{} left before the job started: {}", host, describe(how)));
   }
   const NodeAssignment& place = generation_.participations().at(peer).start.place;
-  ending_.lost.push_back({place, how});
+  teardown_.ending.lost.push_back({place, how});
   if (context_.is_elastic()) stale_workers_.add(place.node_rank, vacated);
   generation_.note_end(peer, std::nullopt);
   if (phase_ == Phase::running) stop(SIGTERM, false);
 }
 
-Waiting Coordinator::news_for_spares() const {
-  return {fmt::format("the job on {} is running, and this node waits until it is needed", context_.config.hello.host),
-          Waiting::For::vacancy};
-}
-
-// News of the roster rides on the beat. Sent at each join, it would cost the square of the node count.
 void Coordinator::tell_of_wait() {
-  if (!has_status_ || context_.now < next_status_) return;
-  has_status_ = false;
-  next_status_ = context_.now + context_.timing.beat();
-  std::string status = roster_.status();
-  if (!stale_workers_.is_empty()) {
-    status += fmt::format("; node {} of the last generation is out of touch, and its workers get time to stop",
-                          stale_workers_.first());
-  }
-  if (context_.now < held_until_)
-    status += fmt::format("; {} has this job running, and looks for its coordinator", held_by_);
-  const auto left = std::chrono::ceil<Duration>(std::max(join_deadline_, context_.now) - context_.now);
+  if (!gathering_.take_news()) return;
+  JoinStatus status = roster_.status();
+  if (!stale_workers_.is_empty()) status.stale_node_rank = stale_workers_.first();
+  status.running_on = gathering_.held_by();
   sessions_.broadcast(
-      Waiting{status, has_begun_ ? Waiting::For::next_generation : Waiting::For::first_generation, left});
+      Waiting{status, has_begun_ ? Waiting::For::next_generation : Waiting::For::first_generation, gathering_.left()});
 }
 
-std::optional<std::string> Coordinator::lapse() const {
+std::optional<Disconnect> Coordinator::lapse() const {
   // A job that keeps its size needs the registry only to meet.
   if (!leadership_ || phase_ == Phase::finished || (has_begun_ && !context_.is_elastic())) return std::nullopt;
   return leadership_->lapse();
@@ -306,7 +274,7 @@ std::optional<std::string> Coordinator::lapse() const {
 
 bool Coordinator::is_done() const {
   if (phase_ != Phase::finished || !sessions_.is_empty()) return false;
-  return !context_.config.has_registry || leadership_->is_settled() || leadership_->lapse() ||
+  return !leadership_ || !leadership_->outlives_job() || leadership_->is_settled() || leadership_->lapse() ||
          context_.now >= farewell_end_;
 }
 

@@ -8,13 +8,14 @@
 // coordinator.cpp deals with nodes and what they say, and coordinator_generations.cpp with what follows from that.
 #pragma once
 
-#include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "rendezvous/consensus/leadership.hpp"
+#include "rendezvous/consensus/consensus.hpp"
+#include "rendezvous/membership/gathering.hpp"
 #include "rendezvous/membership/generation.hpp"
 #include "rendezvous/membership/roster.hpp"
 #include "rendezvous/membership/stale_workers.hpp"
@@ -32,13 +33,12 @@ inline constexpr int failures_until_swapped = 2;
 
 class Coordinator {
  public:
-  // Without an accession it founds a job.
-  Coordinator(Context& context, const std::optional<ElectionResult>& victory);
+  // Without a victory it founds a job.
+  Coordinator(Context& context, Consensus& consensus, const std::optional<ElectionResult>& victory);
 
   void admit(ConnectionId connection, const Hello& hello, const Route& route);
   void resume(ConnectionId connection, const Resume& message) { sessions_.resume(connection, message); }
-  // A node on `host` says that this job has started elsewhere, and has no coordinator for now.
-  void hold_back(const std::string& host);
+  void hold_back(const std::string& host) { gathering_.hold_back(host); }
   // Returns whether the event was its own.
   bool take(const Event& event);
   // Owed after every other call, and at the deadline.
@@ -53,12 +53,33 @@ class Coordinator {
   // Every node has had the last word.
   bool is_done() const;
   // Why it may decide no more.
-  std::optional<std::string> lapse() const;
+  std::optional<Disconnect> lapse() const;
   // Why it is a node of another job.
   std::optional<std::string> contradiction(const Hello& hello) const { return roster_.contradiction(hello); }
 
  private:
   enum class Phase { gathering, recording, running, stopping, finished };
+
+  // What is known of the end of the generation under way.
+  struct Teardown {
+    Ending ending;
+    std::optional<Reason> regroup_reason;
+    bool has_certain_failure = false;
+    bool has_killed = false;
+    bool holds_all_leavers = false;  // until the generation has stopped
+    Time interrupted_at;
+    Time culprit_deadline = never;
+  };
+  // The node ranks whose workers have succeeded in the last generation, and how many it had.
+  struct FinishedNodes {
+    std::set<int> node_ranks;
+    int node_count = 0;
+  };
+  struct Pause {
+    bool was_signalled = false;
+    bool is_final = false;  // no generation may follow
+    Time saving_end;
+  };
 
   void hear(PeerId peer, const Message& message);
   void on(PeerId peer, const Failed& message);
@@ -67,27 +88,25 @@ class Coordinator {
   void on(PeerId peer, const Notify& message);
   void on(PeerId peer, const Note& message);
   void refuse(ConnectionId connection, const std::string& reason);
+  void note_change();
   void note_ready(PeerId peer);
   void note_finished(const LastGeneration& last_generation);
   bool let_leave(PeerId peer);
   void take_losses();
   void lose(const ServerSessions::Loss& loss);
   void tell_of_wait();
-  Waiting news_for_spares() const;
 
   void begin();
   void gather();
   void pause();
-  Time gathering_end() const;
   JobState next_job_state() const;
   void record();
   bool shares_cluster_state() const;
   void publish_cluster_state();
-  bool awaits_voter() const;
   void release_leavers();
   void start_generation();
   void consider_growth();
-  void regroup(const std::string& reason);
+  void regroup(const Reason& reason);
   void stop(int signal, bool delivered);
   void conclude();
   bool swap_out(const Ruling& ruling);
@@ -96,45 +115,27 @@ class Coordinator {
   bool may_regroup() const;
 
   Context& context_;
+  Consensus& consensus_;
+  std::unique_ptr<Leadership> leadership_;
   ServerSessions sessions_;
   Roster roster_;
-  std::optional<Leadership> leadership_;
+  std::set<PeerId> leavers_;  // that have not been released
   SignalMerger signals_;
+  int refusals_ = 0;
+
   Phase phase_ = Phase::gathering;
+  JobState job_state_;
   bool has_begun_ = false;
   bool has_changed_ = false;  // since the last proposal
-  bool has_status_ = false;   // that the nodes have not heard
-  int refusals_ = 0;
-  std::string held_by_;
-
-  JobState job_state_;
   bool is_regrouping_ = false;
-  bool had_pause_signal_ = false;
-  bool is_pausing_ = false;  // no generation may follow
+  Pause pause_;
+
+  Gathering gathering_;
   StaleWorkers stale_workers_;
-  // The node ranks whose workers have succeeded in the last generation, and how many it had.
-  std::set<int> finished_;
-  int last_node_count_ = 0;
-  std::vector<Contact> electors_;   // the voter set that it has inherited
-  std::set<PeerId> leavers_;        // that have not been released
-  bool holds_all_leavers_ = false;  // until the generation has stopped
-
   Generation generation_;
-  Ending ending_;
-  bool has_certain_failure_ = false;
-  bool has_killed_ = false;
-  std::optional<std::string> regroup_reason_;
-
-  Time join_deadline_;
-  Time earliest_start_;  // of a new job, or else of one that is not full
-  Time next_status_;
-  Time held_until_;
-  Time electors_awaited_until_;
-  Time interrupted_at_;
-  Time last_call_end_ = never;
-  Time culprit_deadline_ = never;
   Time growth_at_ = never;
-  Time saving_end_;
+  Teardown teardown_;
+  FinishedNodes finished_;
   Time farewell_end_ = never;
 };
 

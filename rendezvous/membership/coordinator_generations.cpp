@@ -1,11 +1,10 @@
-#include <fmt/format.h>
-
+// The part of the coordinator that gathers, starts and concludes generations.
 #include <algorithm>
 #include <csignal>
 #include <utility>
 
 #include "rendezvous/membership/coordinator.hpp"
-#include "rendezvous/protocol/quorum.hpp"
+#include "rendezvous/protocol/wording.hpp"
 
 namespace idistrun::membership {
 
@@ -17,33 +16,26 @@ void Coordinator::advance() {
   take_losses();
   if (leadership_) leadership_->tick();
   if (lapse()) return;
-  if (context_.now >= culprit_deadline_) stop(SIGTERM, false);
+  if (context_.now >= teardown_.culprit_deadline) stop(SIGTERM, false);
   if (phase_ == Phase::running && context_.now >= growth_at_) consider_growth();
   if ((phase_ == Phase::running || phase_ == Phase::stopping) && generation_.is_over()) conclude();
-  if (is_pausing_) pause();
-  if (phase_ == Phase::gathering && !is_pausing_) gather();
-  if (phase_ == Phase::finished && context_.config.has_registry) close_entry();
+  if (pause_.is_final) pause();
+  if (phase_ == Phase::gathering && !pause_.is_final) gather();
+  if (phase_ == Phase::finished && leadership_ && leadership_->outlives_job()) close_entry();
   if (leadership_) record();
 
   const bool is_settled = !context_.is_elastic() || !leadership_ || leadership_->is_settled();
   if (phase_ == Phase::recording && is_settled) start_generation();
   // Not before the voter set can do without them.
-  if (phase_ != Phase::finished && is_settled && !has_changed_ && !awaits_voter()) release_leavers();
+  if (phase_ != Phase::finished && is_settled && !has_changed_ && !(leadership_ && leadership_->awaits_voter()))
+    release_leavers();
   if (leadership_) leadership_->tick();
-}
-
-// One that won an earlier round takes a while to give up its office. It then asks the old voter set for the way here.
-bool Coordinator::awaits_voter() const {
-  return context_.now < electors_awaited_until_ &&
-         std::ranges::any_of(
-             electors_,
-             [&](const Contact& each) { return !sessions_.peer_named(each.id) && !context_.is_gone(each.id); });
 }
 
 // While the job stops they stay, since the TERM may be on its way to all nodes, and they are owed the verdict then.
 void Coordinator::release_leavers() {
   // Each node's last word would else go through them all.
-  if (std::exchange(holds_all_leavers_, phase_ == Phase::stopping) && phase_ == Phase::stopping) return;
+  if (std::exchange(teardown_.holds_all_leavers, phase_ == Phase::stopping) && phase_ == Phase::stopping) return;
   std::erase_if(leavers_, [&](PeerId peer) {
     const bool is_held =
         peer == local_peer || generation_.is_busy(peer) || (phase_ == Phase::stopping && generation_.has(peer));
@@ -54,58 +46,44 @@ void Coordinator::release_leavers() {
 }
 
 Time Coordinator::deadline() const {
-  Time earliest = std::min({sessions_.deadline(), culprit_deadline_, leadership_ ? leadership_->deadline() : never});
+  Time earliest =
+      std::min({sessions_.deadline(), teardown_.culprit_deadline, leadership_ ? leadership_->deadline() : never});
   if (phase_ == Phase::finished && farewell_end_ > context_.now) earliest = std::min(earliest, farewell_end_);
   if (phase_ == Phase::running) earliest = std::min(earliest, growth_at_);
   if (phase_ != Phase::gathering) return earliest;
-  if (is_pausing_) return std::min(earliest, earliest_start_ > context_.now ? earliest_start_ : never);
-  if (has_status_) earliest = std::min(earliest, next_status_);
-  if (earliest_start_ > context_.now) earliest = std::min(earliest, earliest_start_);
-  // These are looked at with each beat, however many nodes they concern.
-  if (!stale_workers_.is_empty() || context_.now < held_until_)
-    return std::min(earliest, context_.now + context_.timing.beat());
-  const Time end = gathering_end();
-  if (end > context_.now) return std::min(earliest, end);
-  return join_deadline_ > context_.now ? std::min(earliest, join_deadline_) : earliest;
+  return std::min(earliest, pause_.is_final ? gathering_.wait_end() : gathering_.deadline(!stale_workers_.is_empty()));
 }
 
 void Coordinator::begin() {
   has_begun_ = is_regrouping_ = true;
-  join_deadline_ = context_.now + context_.config.join_timeout;
+  gathering_.renew_timeout();
   if (leadership_ || !context_.is_elastic()) return;
-  context_.term = 1;
-  leadership_.emplace(context_, ElectionResult{.cluster_state = {.job_state = job_state_}, .confirmed = context_.now});
-}
-
-Time Coordinator::gathering_end() const {
-  return last_call_end_ == never ? join_deadline_ : std::min(std::max(last_call_end_, earliest_start_), join_deadline_);
+  leadership_ = consensus_.lead({.cluster_state = {.job_state = job_state_}, .confirmed = context_.now});
 }
 
 void Coordinator::gather() {
-  const Time now = context_.now;
   // A node was lost, or the coordinator, but only after its workers were done.
-  if (has_begun_ && last_node_count_ > 0 && std::ssize(finished_) == last_node_count_) {
+  if (has_begun_ && finished_.node_count > 0 && std::ssize(finished_.node_ranks) == finished_.node_count) {
     return finish(context_.config.judge({.restarts = job_state_.restarts}).finish);
   }
   stale_workers_.look(job_state_.sampled_nodes);
   if (!has_begun_ && !stale_workers_.is_empty()) stale_workers_.look_for_survivors(job_state_.sampled_nodes);
-  if (stale_workers_.is_empty() && std::exchange(job_state_.node_count, 0) > 0) has_changed_ = has_status_ = true;
+  if (stale_workers_.is_empty() && std::exchange(job_state_.node_count, 0) > 0) note_change();
   const auto own = roster_.nodes().find(local_peer);
   if (own == roster_.nodes().end() || own->second.state == State::leaving) return tell_of_wait();
 
   const Roster::Size size = roster_.available();
   const bool suffices = roster_.suffices(size) && (has_begun_ || size.workers >= context_.config.first_workers);
-  if (!suffices) last_call_end_ = never;
-  if (suffices) last_call_end_ = std::min(last_call_end_, now + (has_begun_ ? Duration() : context_.config.last_call));
+  suffices ? gathering_.call_last(has_begun_ ? Duration() : context_.config.last_call) : gathering_.cancel_last_call();
   const bool is_due =
-      now >= gathering_end() || (suffices && roster_.is_full() && (has_begun_ || now >= earliest_start_));
-  if (!is_due || !stale_workers_.is_empty() || now < held_until_) return tell_of_wait();
+      gathering_.is_over() || (suffices && roster_.is_full() && (has_begun_ || gathering_.has_waited()));
+  if (!is_due || !stale_workers_.is_empty() || gathering_.is_held()) return tell_of_wait();
 
   const std::vector<PeerId> chosen = roster_.choose();
   if (suffices && roster_.suffices(roster_.size_of(chosen))) {
     if (!has_begun_) {
       job_state_ = {.max_restarts = context_.config.max_restarts, .serves_store = context_.config.serves_store};
-      finished_.clear();
+      finished_ = {};
       begin();
       is_regrouping_ = false;
     }
@@ -117,24 +95,28 @@ void Coordinator::gather() {
     generation_ = Generation(roster_.assign(chosen));
     phase_ = Phase::recording;
     has_changed_ = true;
-  } else if (now < join_deadline_) {
+  } else if (!gathering_.has_timed_out()) {
     tell_of_wait();
-  } else if (has_begun_) {
-    finish({rendezvous_failure_code, fmt::format("root cause: {}\ntoo few nodes were left, and no more came: {}",
-                                                 job_state_.reason, roster_.status())});
   } else {
-    finish({rendezvous_failure_code, "rendezvous timed out: " + roster_.status()});
+    finish({.code = rendezvous_failure_code,
+            .kind = has_begun_ ? Finish::Kind::too_few_nodes : Finish::Kind::timed_out,
+            .reason = has_begun_ ? job_state_.reason : Reason(),
+            .text = describe(roster_.status())});
   }
 }
 
 void Coordinator::pause() {
   // A successor first lets the other nodes find it, so that they hear the result.
-  const bool has_gathered = phase_ == Phase::gathering && (!has_begun_ || context_.now >= earliest_start_);
+  const bool has_gathered = phase_ == Phase::gathering && (!has_begun_ || gathering_.has_waited());
   if (!has_gathered && phase_ != Phase::recording) return;
-  if (job_state_.generation == unstated) return finish(pause_result("before the job started", roster_.status()));
-  finish(pause_result(is_regrouping_ ? "before a regrouping" : "before a restart",
-                      ending_.evidence.empty() && ending_.lost.empty() ? "the job had lost its coordinator"
-                                                                       : "before that, " + job_state_.reason));
+  Finish result{pause_code, Finish::Kind::paused};
+  if (job_state_.generation == unstated) {
+    result.text = describe(roster_.status());
+  } else {
+    result.stage = is_regrouping_ ? Finish::Stage::regrouping : Finish::Stage::restarting;
+    if (!teardown_.ending.evidence.empty() || !teardown_.ending.lost.empty()) result.reason = job_state_.reason;
+  }
+  finish(result);
 }
 
 JobState Coordinator::next_job_state() const {
@@ -154,8 +136,7 @@ JobState Coordinator::next_job_state() const {
 void Coordinator::record() {
   const auto own = roster_.nodes().find(local_peer);
   // Until then its inherited voter set is all that stands for the nodes that have yet to find it.
-  const bool has_gathered =
-      own != roster_.nodes().end() && (phase_ != Phase::gathering || context_.now >= earliest_start_);
+  const bool has_gathered = own != roster_.nodes().end() && (phase_ != Phase::gathering || gathering_.has_waited());
   if ((has_gathered || phase_ == Phase::finished) && std::exchange(has_changed_, false)) {
     JobState job_state = phase_ == Phase::recording ? next_job_state() : job_state_;
     const int others =
@@ -166,7 +147,7 @@ void Coordinator::record() {
       Contact& contact = sampled_node.contact;
       if (!contact.address.empty() || contact.host != context_.config.hello.host) continue;
       if (own != roster_.nodes().end()) contact.address = roster_.contact(local_peer).address;
-      if (contact.address.empty()) contact.address = leadership_->cluster_state().holder.address;
+      if (contact.address.empty()) contact.address = leadership_->cluster_state().leader.address;
     }
     // By age, so that the voter set changes only when it loses a member or has room.
     std::vector<Contact> candidates;
@@ -200,17 +181,14 @@ void Coordinator::start_generation() {
   phase_ = Phase::running;
   job_state_ = next_job_state();
   stale_workers_.end();
-  finished_.clear();
-  last_node_count_ = 0;
-  ending_ = {.restarts = job_state_.restarts};
-  has_certain_failure_ = has_killed_ = holds_all_leavers_ = false;
-  regroup_reason_.reset();
+  finished_ = {};
+  teardown_ = {.ending = {.restarts = job_state_.restarts}};
 
   const int store_port = context_.job_port != 0 ? context_.job_port : context_.config.endpoints.front().port;
   if (!job_state_.serves_store) context_.actions.emplace_back(LeavePortToRank0{});
   for (const auto& [peer, node] : roster_.nodes()) {
     if (!generation_.has(peer)) {
-      if (node.state != State::leaving) sessions_.send(peer, news_for_spares());
+      if (node.state != State::leaving) sessions_.send(peer, Waiting{.what = Waiting::For::vacancy});
       continue;
     }
     Start start = generation_.participations().at(peer).start;
@@ -221,8 +199,8 @@ void Coordinator::start_generation() {
     start.store_port = store_port;
     start.reason = job_state_.reason;
     start.is_regrouping = is_regrouping_;
-    start.repeats_pause_signal = had_pause_signal_;
-    roster_.participation(peer, {start.generation, start.place.node_rank, start.node_count});
+    start.repeats_pause_signal = pause_.was_signalled;
+    roster_.note_generation(peer, {start.generation, start.place.node_rank, start.node_count});
     sessions_.send(peer, start);
   }
 }
@@ -233,7 +211,7 @@ bool Coordinator::may_regroup() const {
 }
 
 void Coordinator::consider_growth() {
-  growth_at_ = context_.now < saving_end_ ? saving_end_ : never;
+  growth_at_ = context_.now < pause_.saving_end ? pause_.saving_end : never;
   if (growth_at_ != never) return;
   // Once a node's workers have ended, the job is about to end or to restart.
   if (!may_regroup() || generation_.is_ending()) return;
@@ -244,59 +222,61 @@ void Coordinator::consider_growth() {
   std::vector<PeerId> chosen = roster_.choose();
   if (roster_.size_of(chosen).workers <= generation_.world_size()) return;
   std::erase_if(chosen, [&](PeerId peer) { return generation_.has(peer); });
-  regroup(chosen.size() == 1 ? roster_.host(chosen[0]) + " has joined"
-                             : fmt::format("{} and {} more have joined", roster_.host(chosen[0]), chosen.size() - 1));
+  regroup({.kind = Reason::Kind::nodes_joined,
+           .host = roster_.host(chosen[0]),
+           .more_nodes = static_cast<int>(chosen.size()) - 1});
 }
 
-void Coordinator::regroup(const std::string& reason) {
-  if (!regroup_reason_) regroup_reason_ = reason;
+void Coordinator::regroup(const Reason& reason) {
+  if (!teardown_.regroup_reason) teardown_.regroup_reason = reason;
   if (phase_ == Phase::running) stop(SIGTERM, false);
 }
 
 void Coordinator::stop(int signal, bool delivered) {
   phase_ = Phase::stopping;
-  culprit_deadline_ = never;
-  sessions_.broadcast(Stop{job_state_.generation, signal, delivered, ending_.interruption.has_value()});
+  teardown_.culprit_deadline = never;
+  sessions_.broadcast(Stop{job_state_.generation, signal, delivered, teardown_.ending.interruption.has_value()});
 }
 
 void Coordinator::conclude() {
   if (generation_.lingers() && phase_ == Phase::stopping) return;
-  ending_.evidence = generation_.evidence();
-  ending_.had_pause_signal = had_pause_signal_;
-  const Ruling ruling = context_.config.judge(ending_);
+  teardown_.ending.evidence = generation_.evidence();
+  teardown_.ending.had_pause_signal = pause_.was_signalled;
+  const Ruling ruling = context_.config.judge(teardown_.ending);
   // What workers left running outlives only a success.
   if (generation_.lingers() && ruling.finish.code != 0) return stop(SIGTERM, false);
-  const bool is_lost = !ending_.lost.empty();
-  const bool is_cut_short =
-      is_lost || (regroup_reason_ && !has_certain_failure_ && ruling.finished_workers < generation_.world_size());
+  int finished_workers = 0;
+  for (const Evidence& each : teardown_.ending.evidence) finished_workers += static_cast<int>(each.finished.size());
+  const bool is_lost = !teardown_.ending.lost.empty();
+  const bool is_cut_short = is_lost || (teardown_.regroup_reason && !teardown_.has_certain_failure &&
+                                        finished_workers < generation_.world_size());
   const bool is_whole = std::ranges::all_of(generation_.participations(), [&](const auto& participation) {
     return roster_.nodes().contains(participation.first);
   });
 
-  if (ending_.interruption) return finish(ruling.finish);
+  if (teardown_.ending.interruption) return finish(ruling.finish);
   is_regrouping_ = true;
   if (is_cut_short && may_regroup()) {
     job_state_.reason =
-        is_lost ? fmt::format("{} was lost: {}", ending_.lost[0].place.host, ending_.lost[0].how) : *regroup_reason_;
+        is_lost ? lost(Reason::Kind::node_lost, teardown_.ending.lost[0].place.host, teardown_.ending.lost[0].how)
+                : *teardown_.regroup_reason;
   } else if (ruling.could_not_start && job_state_.generation > 0 && may_regroup() && swap_out(ruling)) {
-    job_state_.reason = roster_.host(*generation_.node_of(*ruling.blamed_rank)) + " could not start its workers";
+    job_state_.reason = {Reason::Kind::could_not_start, roster_.host(*generation_.node_of(*ruling.blamed_rank))};
   } else if (ruling.restart_reason && job_state_.restarts < job_state_.max_restarts &&
              (is_whole || context_.is_elastic())) {
     is_regrouping_ = false;
     ++job_state_.restarts;
     job_state_.reason = *ruling.restart_reason;
-    if (swap_out(ruling)) job_state_.reason += "\nthat node has failed before, so a spare takes its place";
+    job_state_.reason.is_node_replaced = swap_out(ruling);
   } else {
     return finish(ruling.finish);
   }
-  is_pausing_ = is_pausing_ || (is_regrouping_ && ruling.is_pause);
+  pause_.is_final = pause_.is_final || (is_regrouping_ && ruling.is_pause);
   phase_ = Phase::gathering;
   generation_ = {};
-  culprit_deadline_ = growth_at_ = never;
-  earliest_start_ = context_.now;
-  next_status_ = context_.now + context_.timing.beat();
-  join_deadline_ = context_.now + context_.config.join_timeout;
-  has_changed_ = has_status_ = true;
+  teardown_.culprit_deadline = growth_at_ = never;
+  gathering_.restart();
+  note_change();
 }
 
 bool Coordinator::swap_out(const Ruling& ruling) {
@@ -317,7 +297,7 @@ bool Coordinator::swap_out(const Ruling& ruling) {
 
 void Coordinator::finish(const Finish& result) {
   phase_ = Phase::finished;
-  culprit_deadline_ = never;
+  teardown_.culprit_deadline = never;
   sessions_.broadcast(result);
   job_state_.has_succeeded = result.code == 0;
 }

@@ -71,9 +71,7 @@ void DeathWatch::on(const Received& event) {
   const auto* goodbye = std::get_if<Goodbye>(&event.message);
   if (!goodbye) return;
   context_.note_gone(drop(event.connection).peer.id);
-  if (context_.cluster_state && goodbye->job == context_.cluster_state->job) {
-    context_.succeeded = std::max(context_.succeeded, goodbye->succeeded);
-  }
+  consensus_.note_success(goodbye->job, goodbye->succeeded);
 }
 
 void DeathWatch::tick() {

@@ -10,13 +10,13 @@
 #include <map>
 #include <optional>
 
-#include "rendezvous/protocol/context.hpp"
+#include "rendezvous/consensus/consensus.hpp"
 
 namespace idistrun::membership {
 
 class DeathWatch {
  public:
-  explicit DeathWatch(Context& context) : context_(context) {}
+  DeathWatch(Context& context, Consensus& consensus) : context_(context), consensus_(consensus) {}
 
   // Owed again and again while `contact` matters, which replaces a connection that has broken. A connection that holds
   // is kept.
@@ -52,6 +52,7 @@ class DeathWatch {
   Connection drop(ConnectionId connection);
 
   Context& context_;
+  Consensus& consensus_;
   std::map<ConnectionId, Connection> connections_;
   std::map<NodeId, Watched> watched_;  // those that this agent calls
   std::map<NodeId, Suspect> suspects_;

@@ -27,7 +27,7 @@ class Generation {
   struct Participation {
     Start start;
     bool is_over = false;
-    std::optional<std::string> evidence;
+    std::optional<Evidence> evidence;
     int failure_order = INT_MAX;
   };
 
@@ -47,7 +47,7 @@ class Generation {
     if (int& order = participations_.at(peer).failure_order; order == INT_MAX) order = failures_++;
   }
   // Without evidence if the node is lost.
-  void note_end(PeerId peer, std::optional<std::string> evidence) {
+  void note_end(PeerId peer, std::optional<Evidence> evidence) {
     participations_.at(peer).is_over = true;
     participations_.at(peer).evidence = std::move(evidence);
     --busy_;
@@ -59,15 +59,15 @@ class Generation {
   bool lingers() const { return !lingering_.empty(); }
 
   // Nodes that reported a failure come first, in the order in which they did.
-  std::vector<std::string> evidence() const {
-    std::multimap<int, std::string> ordered;
+  std::vector<Evidence> evidence() const {
+    std::multimap<int, Evidence> ordered;
     for (const auto& [_, participation] : participations_) {
       if (participation.evidence) ordered.emplace(participation.failure_order, *participation.evidence);
     }
-    std::vector<std::string> texts;
-    texts.reserve(ordered.size());
-    for (auto& [_, text] : ordered) texts.push_back(std::move(text));
-    return texts;
+    std::vector<Evidence> all;
+    all.reserve(ordered.size());
+    for (auto& [_, each] : ordered) all.push_back(std::move(each));
+    return all;
   }
 
   std::optional<PeerId> node_of(int rank) const {

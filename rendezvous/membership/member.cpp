@@ -6,8 +6,8 @@
 #include <csignal>
 #include <utility>
 
-#include "rendezvous/protocol/quorum.hpp"
 #include "rendezvous/protocol/signal_merger.hpp"
+#include "rendezvous/protocol/wording.hpp"
 
 namespace idistrun::membership {
 namespace {
@@ -20,14 +20,14 @@ constexpr auto longest_report_gap = 5min;
 // The coordinator knows better who is missing, and may still start a smaller job, so it gets to speak first.
 constexpr auto courtesy = 1s;
 
-int code_of(const Interrupt& request) { return request.time_limit ? time_limit_code : 128 + request.signal; }
-
 }  // namespace
 
-Member::Member(Context& context, std::optional<ClientSession>& session)
+Member::Member(Context& context, const Consensus& consensus, std::optional<ClientSession>& session)
     : context_(context),
+      consensus_(consensus),
       session_(session),
       status_("looking for the other nodes"),
+      lease_start_(context.now),
       time_limit_(context.config.time_limit ? context.now + *context.config.time_limit : never),
       waiting_since_(context.now),
       wait_end_(context.now + context.config.join_timeout),
@@ -35,8 +35,8 @@ Member::Member(Context& context, std::optional<ClientSession>& session)
 
 Hello Member::hello() const {
   Hello hello = context_.config.hello;
-  if (context_.cluster_state) hello.job = context_.cluster_state->job;
-  hello.term = context_.term;
+  if (consensus_.cluster_state()) hello.job = consensus_.cluster_state()->job;
+  hello.term = consensus_.term();
   if (start_ && is_forsaken_) hello.twin_generation = start_->generation;
   if (start_ && !is_forsaken_)
     hello.last_generation = {start_->generation, start_->place.node_rank, start_->node_count};
@@ -49,10 +49,10 @@ Hello Member::hello() const {
 }
 
 Goodbye Member::goodbye() const {
-  if (!has_succeeded_ || !context_.cluster_state) return {};
+  if (!has_succeeded_ || !consensus_.cluster_state()) return {};
   const int own = start_ && !is_forsaken_ ? start_->generation : unstated;
-  return {.job = context_.cluster_state->job,
-          .succeeded = std::max({own, context_.cluster_state->job_state.generation, context_.succeeded})};
+  return {.job = consensus_.cluster_state()->job,
+          .succeeded = std::max({own, consensus_.cluster_state()->job_state.generation, consensus_.succeeded()})};
 }
 
 std::optional<JobState> Member::job_state() const {
@@ -64,7 +64,7 @@ std::optional<JobState> Member::job_state() const {
                   .restarts = start_->restarts,
                   .max_restarts = start_->max_restarts,
                   .serves_store = start_->serves_store,
-                  .reason = "the registry's entry was lost"};
+                  .reason = {Reason::Kind::entry_lost}};
 }
 
 void Member::note_welcome() {
@@ -88,7 +88,10 @@ void Member::hear(const Message& message) {
 }
 
 void Member::hear(const Waiting& message) {
-  status_ = message.status;
+  status_ = message.what != Waiting::For::vacancy
+                ? describe(message.status)
+                : fmt::format("the job on {} is running, and this node waits until it is needed",
+                              session_->coordinator().host);
   if (message.what == Waiting::For::first_generation) return;
   has_begun_ = true;
   const bool was_spare = std::exchange(is_spare_, message.what == Waiting::For::vacancy);
@@ -105,7 +108,8 @@ void Member::wait_until(Time end) {
 }
 
 void Member::hear(const Start& message) {
-  if (phase_ == Phase::working) return end_with({rendezvous_failure_code, "the coordinator broke the protocol"});
+  if (phase_ == Phase::working)
+    return end_with({.code = rendezvous_failure_code, .text = "the coordinator broke the protocol"});
   phase_ = Phase::working;
   has_begun_ = is_assigned_ = true;
   is_spare_ = is_forsaken_ = has_finished_ = false;
@@ -117,7 +121,7 @@ void Member::hear(const Start& message) {
   // So that MASTER_PORT stays the job's port when the store moves to this node.
   const bool inherits_store =
       message.serves_store && message.generation > 0 && message.store_node == message.place.node_rank;
-  if (inherits_store && context_.is_elastic() && !context_.config.has_registry && context_.job_port == 0) {
+  if (inherits_store && context_.is_elastic() && consensus_.meets_at_endpoints() && context_.job_port == 0) {
     context_.actions.emplace_back(TakePort{});
   }
   context_.assign(Launch{message, session_->route_for(message)});
@@ -144,8 +148,8 @@ void Member::on(const WorkerFailed& event) { send(Failed{start_->generation, eve
 
 void Member::on(const WorkersGone& event) {
   is_lingering_ = event.lingers;
-  has_finished_ = context_.is_elastic() && !is_forsaken_ &&
-                  context_.config.judge({.evidence = {event.evidence}}).finished_workers == start_->place.workers;
+  has_finished_ =
+      context_.is_elastic() && !is_forsaken_ && std::ssize(event.evidence.finished) == start_->place.workers;
   if (event.lingers) return send(Done{start_->generation, event.evidence, true, has_finished_});
   phase_ = wait_end_ == never && !is_spare_ ? Phase::idle : Phase::waiting;
   fence_ = never;
@@ -159,10 +163,10 @@ void Member::on(const WorkersGone& event) {
 
 void Member::on(const Interrupt& event) {
   if (!has_begun_) {
-    return end_with({.code = code_of(event),
-                     .verdict = (event.time_limit ? "--time-limit ran out" : "interrupted") +
-                                (" before the job started: " + status_),
-                     .node_only = true});
+    Finish result = interrupted(event, context_.config.hello.host, Finish::Stage::before_start);
+    result.text = status_;
+    result.node_only = true;
+    return end_with(std::move(result));
   }
   Interrupt request = event;
   if (!interrupt_) {
@@ -201,34 +205,35 @@ void Member::await_pause() {
   } else if (context_.now >= pause_by_) {
     pause_alone();
   } else {
-    const bool awaits_claim = has_begun_ && context_.config.has_registry;
-    pause_by_ = std::min(pause_by_, context_.now + 2 * call_timeout + (awaits_claim ? context_.timing.lease() : 0s));
+    pause_by_ = std::min(pause_by_, context_.now + (has_begun_ ? consensus_.succession_time() : 2 * call_timeout));
   }
 }
 
 void Member::pause_alone() {
-  Finish result = pause_result(has_begun_ ? "while the job had no coordinator" : "before the job started", status_);
-  result.node_only = true;
   wants_pause_ = false;
   pause_by_ = never;
-  end_with(std::move(result));
+  end_with({.code = pause_code,
+            .kind = Finish::Kind::paused,
+            .stage = has_begun_ ? Finish::Stage::without_coordinator : Finish::Stage::before_start,
+            .text = status_,
+            .node_only = true});
 }
 
 void Member::on(const Note& event) {
-  if (start_) send(Note{event.to, event.text, start_->place.node_rank, start_->generation, event.topic});
+  if (start_) send(Note{event.to, event.body, start_->place.node_rank, start_->generation});
 }
 
-void Member::lose_coordinator(const std::string& host, const std::string& how, Time lease_start) {
+void Member::lose_coordinator(const std::string& host, const Disconnect& how, Time lease_start) {
   if (phase_ == Phase::finished) return;
-  context_.lease_start = lease_start;
-  if (!has_begun_) return set_status("the listening node left: " + how);
+  lease_start_ = lease_start;
+  if (!has_begun_) return set_status("the listening node left: " + describe(how));
   const bool is_assigned = start_ && start_->coordinator.host == host;
   ending_.lost = {{is_assigned ? start_->coordinator : NodeAssignment{host, unstated}, how}};
   fence_workers(lease_start);
   if (has_last_stop_) is_hurried_ = true;
   if (!context_.is_elastic() || interrupt_ || has_last_stop_) return go_on_alone();
-  context_.warn(host == context_.config.hello.host ? "this node is no longer the coordinator: " + how
-                                                   : fmt::format("lost the coordinator on {}: {}", host, how));
+  context_.warn(lost(host == context_.config.hello.host ? Reason::Kind::stepped_down : Reason::Kind::coordinator_lost,
+                     host, how));
   is_spare_ = false;
   wait_until(context_.now + context_.config.join_timeout);
 }
@@ -266,10 +271,10 @@ void Member::forsake_job(const std::string& host, Time lease_start) {
 
 // For a node whose coordinator was lost while it sent out the verdict.
 void Member::take_over_success() {
-  if (context_.succeeded == unstated || ending_.lost.empty()) return;
-  if (!is_assigned_ || start_->generation == context_.succeeded) {
+  if (consensus_.succeeded() == unstated || ending_.lost.empty()) return;
+  if (!is_assigned_ || start_->generation == consensus_.succeeded()) {
     end_with(context_.config.judge({.restarts = ending_.restarts}).finish);
-  } else if (start_->generation < context_.succeeded) {
+  } else if (start_->generation < consensus_.succeeded()) {
     give_up("the job has ended without this node");
   }
 }
@@ -280,32 +285,37 @@ void Member::give_up(const std::string& reason) {
     is_hurried_ = true;
     return go_on_alone();
   }
-  const std::string cause =
-      ending_.lost.empty() ? "" : context_.config.judge({.lost = ending_.lost}).finish.verdict + "\n";
-  end_with({.code = rendezvous_failure_code, .verdict = cause + reason, .node_only = true});
+  Finish result = node_failure(Finish::Kind::stated, reason);
+  if (!ending_.lost.empty()) {
+    const Finish loss = context_.config.judge({.lost = ending_.lost}).finish;
+    result.reason = loss.reason;
+    result.text = loss.text + "\n" + reason;
+  }
+  end_with(std::move(result));
 }
 
 Finish Member::own_result() const {
   if (!is_leaving()) {
     Finish result = context_.config.judge(ending_).finish;
     if (interrupt_ && context_.is_elastic())
-      result = {code_of(*interrupt_), "interrupted while the job had no coordinator"};
+      result = interrupted(*interrupt_, context_.config.hello.host, Finish::Stage::without_coordinator);
     result.node_only = context_.is_elastic();
     return result;
   }
-  Finish result{.code = code_of(*interrupt_), .verdict = "this node has left the job", .node_only = true};
-  if (!is_assigned_) return result;
-  const Finish own = context_.config.judge({.evidence = ending_.evidence, .interruption = ending_.interruption}).finish;
-  result.code = own.code;
-  if (own.code == 128 + SIGKILL) result.verdict += ", but its workers had to be killed before they were done";
+  Finish result{.code = idist::exit_codes::of_signal(interrupt_->signal),
+                .kind = Finish::Kind::left,
+                .reason = {Reason::Kind::node_left, context_.config.hello.host},
+                .node_only = true};
+  if (interrupt_->time_limit) result.code = time_limit_code;
+  if (is_assigned_)
+    result.code =
+        context_.config.judge({.evidence = ending_.evidence, .interruption = ending_.interruption}).finish.code;
   return result;
 }
 
 // A voter set that loses a vote while it has no coordinator may never elect one, so a leaver stays for the election.
 void Member::go_on_alone() {
-  const bool has_vote =
-      context_.cluster_state && !context_.config.has_registry && has_a_vote(*context_.cluster_state, context_.id());
-  if (is_leaving() && has_vote && !is_hurried_ && context_.now < leave_by_) {
+  if (is_leaving() && consensus_.is_voter() && !is_hurried_ && context_.now < leave_by_) {
     leave_by_ = std::min(leave_by_, context_.now + 2 * call_timeout);
     return;
   }
@@ -346,9 +356,8 @@ void Member::tick() {
   take_over_success();
   if (phase_ != Phase::waiting || is_spare_) return;
   if (context_.now >= wait_end()) {
-    has_begun_
-        ? give_up("this node found no way back into the job: " + status_)
-        : end_with({.code = rendezvous_failure_code, .verdict = "rendezvous timed out: " + status_, .node_only = true});
+    has_begun_ ? give_up("this node found no way back into the job: " + status_)
+               : end_with(node_failure(Finish::Kind::timed_out, status_));
   } else if (context_.now >= next_report_) {
     report_wait();
   }

@@ -18,7 +18,7 @@ namespace idistrun::membership {
 class Member {
  public:
   // `session` is the session with the coordinator, whenever there is one.
-  Member(Context& context, std::optional<ClientSession>& session);
+  Member(Context& context, const Consensus& consensus, std::optional<ClientSession>& session);
 
   Hello hello() const;
   void hear(const Message& message);
@@ -36,7 +36,7 @@ class Member {
   void set_status(std::string status) { status_ = std::move(status); }
   void note_welcome();
   // Its workers' lease began at `lease_start`.
-  void lose_coordinator(const std::string& host, const std::string& how, Time lease_start);
+  void lose_coordinator(const std::string& host, const Disconnect& how, Time lease_start);
   // Its job has merged into an older twin, which it joins as a newcomer.
   void forsake_job(const std::string& host, Time lease_start);
   // There will be no other coordinator.
@@ -47,6 +47,8 @@ class Member {
   bool wants_coordinator() const { return phase_ != Phase::finished && !result_ && !is_last_; }
   bool is_finished() const { return phase_ == Phase::finished; }
   Goodbye goodbye() const;
+  // Under the last coordinator that it has lost.
+  Time lease_start() const { return lease_start_; }
   // What it knows of the job by itself, once that has begun.
   std::optional<JobState> job_state() const;
 
@@ -71,6 +73,7 @@ class Member {
   void pause_alone();
 
   Context& context_;
+  const Consensus& consensus_;
   std::optional<ClientSession>& session_;
   Phase phase_ = Phase::waiting;
   bool has_begun_ = false;
@@ -95,6 +98,7 @@ class Member {
   std::optional<Finish> result_;
   Ending ending_;  // what to judge by without a coordinator
 
+  Time lease_start_;
   Time time_limit_;
   Time waiting_since_;
   Time wait_end_;

@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "rendezvous/protocol/quorum.hpp"
-
 namespace idistrun::membership {
 namespace {
 
@@ -27,7 +25,11 @@ bool take_own(const Event& event, const auto& owner, const auto& take) {
 }  // namespace
 
 Participant::Participant(Config config, Time now)
-    : context_(std::move(config), now), member_(context_, session_), watch_(context_), deadline_(now) {}
+    : context_(std::move(config), now),
+      consensus_(context_.config.has_registry ? registry_consensus(context_) : raft_consensus(context_)),
+      member_(context_, *consensus_, session_),
+      watch_(context_, *consensus_),
+      deadline_(now) {}
 
 std::optional<Time> Participant::deadline() const {
   return deadline_ == never ? std::nullopt : std::optional(deadline_);
@@ -63,10 +65,10 @@ std::vector<Action> Participant::step(const Event& event, Time now) {
 }
 
 void Participant::route(const Event& event) {
-  if (std::holds_alternative<Exchanged>(event)) context_.is_exchanging = false;
+  if (std::holds_alternative<Exchanged>(event)) consensus_->note_exchange();
   const auto* received = std::get_if<Received>(&event);
   if (const auto* order = received ? std::get_if<Merge>(&received->message) : nullptr;
-      order && context_.cluster_state && order->job == context_.cluster_state->job) {
+      order && consensus_->is_of(order->job)) {
     return merge(*order);
   }
   if (take_own(event, &watch_, [this](const auto& each) { watch_.on(each); })) return;
@@ -118,9 +120,7 @@ bool Participant::take_for_recruiter(const Event& event) {
 // Each owner of a listed endpoint would else gather the job for itself.
 void Participant::note_mismatch(const std::string& how) {
   if (!coordinator_ || coordinator_->has_begun()) return;
-  member_.end_with({.code = rendezvous_failure_code,
-                    .verdict = "refused by another node of --rdzv-endpoint: " + how,
-                    .node_only = true});
+  member_.end_with(node_failure(Finish::Kind::stated, "refused by another node of --rdzv-endpoint: " + how));
 }
 
 void Participant::on(const Listening& event) {
@@ -133,7 +133,7 @@ void Participant::on(const Found& event) {
   is_searching_ = false;
   // Its first guess at the port may have been wrong.
   if (context_.config.endpoints.size() == 1) context_.config.endpoints[0].port = event.route.port;
-  session_.emplace(context_, event, [this] { return member_.hello(); });
+  session_.emplace(context_, *consensus_, event, [this] { return member_.hello(); });
 }
 
 // The first message on a connection that another agent has opened.
@@ -147,8 +147,8 @@ void Participant::on(const Received& event) {
   } else if (const auto* resume = std::get_if<Resume>(&message)) {
     if (coordinator_) return coordinator_->resume(event.connection, *resume);
     context_.send(event.connection, Dismissed{});
-  } else if (const auto* vote_request = std::get_if<VoteRequest>(&message)) {
-    answer(event, *vote_request);
+  } else if (const auto* request = std::get_if<VoteRequest>(&message)) {
+    answer(event, *request);
   } else if (const auto* invite = std::get_if<Invite>(&message)) {
     if (const auto own = own_invite()) context_.send(event.connection, *own);
     weigh(*invite, event.route);
@@ -156,15 +156,14 @@ void Participant::on(const Received& event) {
   context_.hang_up(event.connection);
 }
 
-void Participant::answer(const Received& event, const VoteRequest& vote_request) {
-  if (merged_.contains(vote_request.job)) return context_.send(event.connection, merged_.at(vote_request.job));
-  if (!context_.cluster_state || vote_request.job != context_.cluster_state->job || context_.config.has_registry)
-    return;
+void Participant::answer(const Received& event, const VoteRequest& request) {
+  if (merged_.contains(request.job)) return context_.send(event.connection, merged_.at(request.job));
+  if (!consensus_->is_of(request.job)) return;
   if (coordinator_ || is_welcome_) {
     context_.send(event.connection,
                   Redirect{coordinator_ ? own_invite()->coordinator : session_->coordinator_for_others()});
-  } else if (const auto vote_response = election_ ? election_->vote(vote_request) : std::nullopt) {
-    context_.send(event.connection, *vote_response);
+  } else if (const auto response = election_ ? election_->vote(request) : std::nullopt) {
+    context_.send(event.connection, *response);
   }
 }
 
@@ -191,10 +190,7 @@ void Participant::advance_session() {
   for (const Message& message : session_->take_messages()) {
     // The coordinator keeps its own.
     if (const auto* cluster_state = std::get_if<ClusterState>(&message); cluster_state && !session_->is_local()) {
-      context_.cluster_state = *cluster_state;
-      context_.back_cluster_state();
-      context_.term = std::max(context_.term, cluster_state->term);
-      if (has_a_vote(*cluster_state, context_.id())) session_->send(Acknowledge{cluster_state->index});
+      if (consensus_->adopt(*cluster_state)) session_->send(Acknowledge{cluster_state->index});
     }
     member_.hear(message);
   }
@@ -210,9 +206,8 @@ void Participant::advance_session() {
   if (was_welcome) {
     member_.lose_coordinator(coordinator.host, loss.how, lease_start);
   } else if (loss.is_mismatch && !member_.has_begun() && !coordinator.id.empty()) {
-    member_.end_with({.code = rendezvous_failure_code,
-                      .verdict = fmt::format("refused by {}: {}", coordinator.host, loss.how),
-                      .node_only = true});
+    member_.end_with(
+        node_failure(Finish::Kind::stated, fmt::format("refused by {}: {}", coordinator.host, loss.how.error)));
   }
 }
 
@@ -221,15 +216,14 @@ void Participant::advance_watch() {
   watch_.tick();
   if (!is_welcome_) return;
   watch_.watch(session_->coordinator());
-  if (!context_.cluster_state || !member_.has_begun()) return;
-  for (const Contact& each : context_.cluster_state->voters) watch_.watch(each);
+  if (!consensus_->cluster_state() || !member_.has_begun()) return;
+  for (const Contact& each : consensus_->cluster_state()->voters) watch_.watch(each);
 }
 
 void Participant::advance_search() {
   if (!member_.wants_coordinator()) return end_election();
   if (coordinator_ || is_welcome_) return;
-  if (!election_ && context_.config.has_registry) election_ = elect_by_registry(context_, member_.job_state());
-  if (!election_ && context_.cluster_state) election_ = elect_by_raft(context_);
+  if (!election_) election_ = consensus_->elect(member_.job_state(), member_.lease_start());
   if (!election_) {
     if (!session_ && !std::exchange(is_searching_, true)) context_.actions.emplace_back(Search{});
     return;
@@ -250,16 +244,16 @@ void Participant::advance_search() {
 
 void Participant::follow(const Contact& coordinator) {
   drop_session({.gone = false});
-  session_.emplace(context_, coordinator, [this] { return member_.hello(); });
+  session_.emplace(context_, *consensus_, coordinator, [this] { return member_.hello(); });
 }
 
 void Participant::take_office(const std::optional<ElectionResult>& victory) {
   end_election();
-  if (victory && !context_.config.has_registry && victory->cluster_state.job_state.serves_store &&
+  if (victory && consensus_->meets_at_endpoints() && victory->cluster_state.job_state.serves_store &&
       context_.job_port == 0) {
     context_.actions.emplace_back(TakePort{});
   }
-  coordinator_.emplace(context_, victory);
+  coordinator_.emplace(context_, *consensus_, victory);
   follow({context_.id(), context_.config.hello.host});
   advance_coordinator();
 }
@@ -268,7 +262,7 @@ void Participant::step_down(const Goodbye& goodbye) {
   end_recruiter();
   coordinator_->end(goodbye);
   coordinator_.reset();
-  context_.heard = context_.now;
+  consensus_->note_contact();
 }
 
 void Participant::drop_session(const Goodbye& goodbye) {

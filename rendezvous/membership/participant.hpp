@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "rendezvous/consensus/election.hpp"
+#include "rendezvous/consensus/consensus.hpp"
 #include "rendezvous/membership/coordinator.hpp"
 #include "rendezvous/membership/death_watch.hpp"
 #include "rendezvous/membership/member.hpp"
@@ -34,7 +34,7 @@ class Participant {
   void on(const Listening& event);
   void on(const Found& event);
   void on(const Received& event);
-  void answer(const Received& event, const VoteRequest& vote_request);
+  void answer(const Received& event, const VoteRequest& request);
 
   std::optional<Invite> own_invite() const;
   void note_mismatch(const std::string& how);
@@ -56,6 +56,7 @@ class Participant {
   void end_election();
 
   Context context_;
+  std::unique_ptr<Consensus> consensus_;
   std::optional<ClientSession> session_;
   Member member_;
   std::optional<Coordinator> coordinator_;

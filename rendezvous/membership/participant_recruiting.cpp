@@ -1,14 +1,14 @@
 #include <tuple>
 
 #include "rendezvous/membership/participant.hpp"
-#include "rendezvous/protocol/quorum.hpp"
 
 namespace idistrun::membership {
 
 std::optional<Invite> Participant::own_invite() const {
   Hello own = context_.config.hello;
   // There is no merging into a job that is over.
-  if (context_.cluster_state && !(coordinator_ && coordinator_->is_finished())) own.job = context_.cluster_state->job;
+  if (consensus_->cluster_state() && !(coordinator_ && coordinator_->is_finished()))
+    own.job = consensus_->cluster_state()->job;
   if (coordinator_) {
     return Invite{{own.id, own.host, "", own.peer_port != 0 ? own.peer_port : context_.job_port},
                   coordinator_->has_begun() ? Invite::started : own_endpoint_.value_or(0),
@@ -21,22 +21,21 @@ std::optional<Invite> Participant::own_invite() const {
 }
 
 void Participant::weigh(Invite invite, const Route& route) {
-  if (!coordinator_ || coordinator_->is_finished() || context_.config.has_registry) return;
+  if (!coordinator_ || coordinator_->is_finished() || !consensus_->meets_at_endpoints()) return;
   const Invite own = *own_invite();
   const Hello& other = invite.terms;
   const auto contradiction = coordinator_->contradiction(other);
   if (invite.coordinator.id == context_.id() || other.run_id != own.terms.run_id) return;
   if (invite.coordinator.address.empty()) invite.coordinator.address = route.address;
   if (coordinator_->has_begun()) {
-    if (!contradiction && context_.cluster_state) meet_twin(invite);
+    if (!contradiction && consensus_->cluster_state()) meet_twin(invite);
     return;
   }
   if (std::tie(invite.precedence, invite.coordinator.id) >= std::tie(own.precedence, own.coordinator.id)) return;
   if (contradiction) {
     // With no id, the endpoint may have passed to an unrelated job.
     if (other.run_id.empty() && (other.bounds != own.terms.bounds || other.program != own.terms.program)) return;
-    return member_.end_with(
-        {.code = rendezvous_failure_code, .verdict = "refused: " + *contradiction, .node_only = true});
+    return member_.end_with(node_failure(Finish::Kind::refused, *contradiction));
   }
   if (invite.coordinator.id.empty()) return coordinator_->hold_back(invite.terms.host);
   step_down({.gone = false});
@@ -46,15 +45,15 @@ void Participant::weigh(Invite invite, const Route& route) {
 // Two jobs of one id have started apart. All agree on which is the older, and that one goes on.
 void Participant::meet_twin(const Invite& invite) {
   const NodeId& job = invite.terms.job;
-  if (job.empty() || invite.coordinator.id.empty() || job == context_.cluster_state->job) return;
-  if (job < context_.cluster_state->job) return merge({context_.cluster_state->job, invite.coordinator});
+  if (job.empty() || invite.coordinator.id.empty() || job == consensus_->cluster_state()->job) return;
+  if (job < consensus_->cluster_state()->job) return merge({consensus_->cluster_state()->job, invite.coordinator});
   if (recruiter_) recruiter_->call(invite.coordinator);
 }
 
 void Participant::merge(const Merge& order) {
   merged_[order.job] = order;
   for (auto& [_, earlier] : merged_) earlier.coordinator = order.coordinator;
-  const Time lease_start = is_welcome_ ? session_->lease_start() : context_.lease_start;
+  const Time lease_start = is_welcome_ ? session_->lease_start() : member_.lease_start();
   if (coordinator_) {
     coordinator_->announce(order);
     step_down({.gone = false});
@@ -62,27 +61,24 @@ void Participant::merge(const Merge& order) {
   drop_session({.gone = false});
   end_election();
   member_.forsake_job(order.coordinator.host, lease_start);
-  context_.cluster_state.reset();
-  context_.term = 0;
-  context_.backed = {};
-  context_.succeeded = unstated;
+  consensus_->forget_job();
   if (member_.wants_coordinator()) follow(order.coordinator);
 }
 
 bool Participant::is_adrift() const {
-  return !coordinator_ && context_.cluster_state && member_.wants_coordinator() &&
+  return !coordinator_ && consensus_->cluster_state() && member_.wants_coordinator() &&
          (!is_welcome_ || session_->is_in_doubt());
 }
 
 void Participant::advance_recruiter() {
-  const Config& config = context_.config;
   bool recruits = false;
   if (coordinator_ && !coordinator_->has_begun()) {
-    recruits = config.endpoints.size() > 1;
-  } else if (context_.cluster_state && context_.cluster_state->job_state.serves_store) {
-    recruits = coordinator_ || (is_adrift() && has_a_vote(*context_.cluster_state, context_.id()));
+    recruits = context_.config.endpoints.size() > 1;
+  } else if (consensus_->cluster_state() && consensus_->cluster_state()->job_state.serves_store) {
+    recruits = coordinator_ || (is_adrift() && consensus_->is_voter());
   }
-  if (!recruits || config.has_registry || (coordinator_ && coordinator_->is_finished())) return end_recruiter();
+  if (!recruits || !consensus_->meets_at_endpoints() || (coordinator_ && coordinator_->is_finished()))
+    return end_recruiter();
   if (!recruiter_) recruiter_.emplace(context_, own_endpoint_);
   recruiter_->tick();
 }

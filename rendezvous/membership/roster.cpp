@@ -1,7 +1,6 @@
 #include "rendezvous/membership/roster.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <tuple>
@@ -9,8 +8,6 @@
 
 namespace idistrun::membership {
 namespace {
-
-constexpr std::size_t names_shown = 8;
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
@@ -37,14 +34,6 @@ auto seniority(const LastGeneration& last_generation) {
 
 std::string run_id(const Hello& hello) {
   return hello.run_id.empty() ? "no --rdzv-id" : fmt::format("--rdzv-id '{}'", hello.run_id);
-}
-
-std::string some_of(std::vector<std::string> names) {
-  if (names.size() > names_shown) {
-    names.resize(names_shown);
-    names.emplace_back("...");
-  }
-  return fmt::format("{}", fmt::join(names, ", "));
 }
 
 }  // namespace
@@ -205,31 +194,18 @@ Contact Roster::contact(PeerId peer) const {
           node.hello.peer_port};
 }
 
-std::string Roster::status() const {
-  std::vector<std::string> hosts;
-  for (auto node = nodes_.begin(); node != nodes_.end() && hosts.size() <= names_shown; ++node) {
-    if (node->second.state != State::leaving) hosts.push_back(node->second.hello.host);
+JoinStatus Roster::status() const {
+  JoinStatus status{bounds(), available_.nodes, available_.workers};
+  // One more than are shown, which tells that there are more.
+  const auto has_room = [](const auto& list) { return list.size() <= JoinStatus::names_shown; };
+  for (auto node = nodes_.begin(); node != nodes_.end() && has_room(status.hosts); ++node) {
+    if (node->second.state != State::leaving) status.hosts.push_back(node->second.hello.host);
   }
-  const int joined = available_.nodes;
-  if (joined >= bounds().min_nodes && available_.workers < bounds().min_workers) {
-    return fmt::format("{} of at least {} workers joined ({})", available_.workers, bounds().min_workers,
-                       some_of(hosts));
+  if (claims_.size() < nodes_.size()) return status;
+  for (int rank = 0; rank < bounds().max_nodes && has_room(status.missing_node_ranks); ++rank) {
+    if (!claims_.contains(rank)) status.missing_node_ranks.push_back(rank);
   }
-  if (bounds().min_nodes < bounds().max_nodes) {
-    return fmt::format("{} of {} to {} nodes joined ({})", joined, bounds().min_nodes, bounds().max_nodes,
-                       some_of(hosts));
-  }
-  const int wanted = bounds().max_nodes;
-  if (joined > wanted) return fmt::format("{} nodes joined ({})", joined, some_of(hosts));
-  std::string text = fmt::format("{} of {} nodes joined ({})", joined, wanted, some_of(hosts));
-  if (joined >= wanted) return text;
-  if (claims_.size() < nodes_.size()) return text + fmt::format("; missing: {} more", wanted - joined);
-
-  std::vector<std::string> missing;
-  for (int rank = 0; rank < wanted && missing.size() <= names_shown; ++rank) {
-    if (!claims_.contains(rank)) missing.push_back(std::to_string(rank));
-  }
-  return text + fmt::format("; missing: node rank{} {}", missing.size() == 1 ? "" : "s", some_of(missing));
+  return status;
 }
 
 std::vector<PeerId> Roster::in_rank_order(const std::vector<PeerId>& peers) const {

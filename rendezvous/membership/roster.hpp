@@ -43,15 +43,16 @@ class Roster {
   void add(PeerId peer, const Hello& hello, const Route& route);
   void remove(PeerId peer);
   void set(PeerId peer, State state);
-  void participation(PeerId peer, LastGeneration last_generation) { nodes_.at(peer).last_generation = last_generation; }
+  void note_generation(PeerId peer, LastGeneration last_generation) {
+    nodes_.at(peer).last_generation = last_generation;
+  }
   // Returns how often the node has now been to blame.
   int blame(PeerId peer) { return ++nodes_.at(peer).failures; }
 
   const std::map<PeerId, Node>& nodes() const { return nodes_; }
   const std::string& host(PeerId peer) const { return nodes_.at(peer).hello.host; }
   Contact contact(PeerId peer) const;
-  // Such as "2 of 4 nodes joined (n1, n2); missing: node ranks 2, 3".
-  std::string status() const;
+  JoinStatus status() const;
 
   // These three take constant time.
   Size available() const { return available_; }

@@ -36,7 +36,7 @@ class StaleWorkers {
     return true;
   }
 
-  // Owed at each beat. The workers of a witness that is gone have gone with it.
+  // Owed at each beat. The workers of a sampled node that is gone have gone with it.
   void look(const std::vector<SampledNode>& sampled_nodes) {
     while (!is_empty() && vacated_.begin()->second <= context_.now) vacated_.erase(vacated_.begin());
     if (is_empty()) return;
@@ -46,7 +46,7 @@ class StaleWorkers {
   }
 
   // Owed at each beat by a newcomer that has found a job in a registry, and has met none of its nodes. It has watched
-  // none of them, so it takes the job for dead if every witness refuses calls.
+  // none of them, so it takes the job for dead if every sampled node refuses calls.
   void look_for_survivors(const std::vector<SampledNode>& sampled_nodes) {
     if (std::ranges::all_of(sampled_nodes,
                             [&](const SampledNode& each) { return refusing_.contains(each.node_rank); })) {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "rendezvous/net/address.hpp"
-#include "rendezvous/net/codec.hpp"
+#include "rendezvous/protocol/codec.hpp"
 
 namespace idistrun::net {
 namespace {
@@ -33,7 +33,7 @@ Connections::ConnectionId Connections::adopt(Greeted greeted) {
 void Connections::open(ConnectionId connection, Greeted greeted) {
   const membership::Route route = route_of(greeted.socket);
   const auto frame = [this, connection, route](const std::string& payload) {
-    deliver_(membership::Received{connection, decode(payload), route});
+    deliver_(membership::Received{connection, membership::decode(payload), route});
   };
   const auto closed = [this, connection](const std::string& how, membership::Closed::Kind kind) {
     connections_.erase(connection) > 0 ? deliver_(membership::Closed{connection, how, kind}) : forget(connection);
@@ -69,11 +69,12 @@ void Connections::send(ConnectionId connection, const membership::Message& messa
   const auto found = connections_.find(connection);
   if (found == connections_.end()) return;  // its end is yet to be heard of
   const Connection& entry = found->second;
-  if (entry.channel) entry.channel->send(encode(message));
+  if (entry.channel) entry.channel->send(membership::encode(message));
   if (entry.channel && std::holds_alternative<membership::Watch>(message)) entry.channel->keep_alive();
   // Through the codec, so that text which is not UTF-8 changes in the same way as the other nodes' does.
   if (entry.other_end)
-    post(*entry.other_end, membership::Received{*entry.other_end, decode(encode(message)), entry.route});
+    post(*entry.other_end,
+         membership::Received{*entry.other_end, membership::decode(membership::encode(message)), entry.route});
 }
 
 void Connections::post(ConnectionId connection, membership::Event event) {

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "rendezvous/net/address.hpp"
-#include "rendezvous/net/codec.hpp"
+#include "rendezvous/protocol/codec.hpp"
 
 namespace idistrun::net {
 
@@ -68,7 +68,7 @@ void RendezvousDriver::perform(const membership::AgentAction& duty) {
 
 void RendezvousDriver::fail(const std::string& reason) {
   if (has_exited_ || std::exchange(is_retired_, true)) return;
-  perform(membership::Exit{{.code = membership::rendezvous_failure_code, .verdict = reason, .node_only = true}});
+  perform(membership::Exit{membership::node_failure(membership::Finish::Kind::stated, reason)});
 }
 
 void RendezvousDriver::perform(const membership::Search& /*action*/) {
@@ -123,15 +123,16 @@ void RendezvousDriver::perform(const membership::Dial& action) {
 std::unique_ptr<Port> RendezvousDriver::open_port(Listener listener) {
   const auto launcher = [this](Greeted greeted, const std::string& payload) {
     loneliness_.set(std::nullopt);
-    membership::Message first = decode(payload);
+    membership::Message first = membership::decode(payload);
     const membership::Route route = route_of(greeted.socket);
     handle(membership::Received{connections_.adopt(std::move(greeted)), std::move(first), route});
   };
   return std::make_unique<Port>(
       std::move(listener), settings_.meeting.secret,
-      Port::Handlers{.launcher = launcher,
-                     .store_client = handlers_.store_client,
-                     .warn = [this](const std::string& text) { perform(membership::Warn{text}); }});
+      Port::Handlers{
+          .launcher = launcher, .store_client = handlers_.store_client, .warn = [this](const std::string& text) {
+            perform(membership::Warn{{.kind = membership::Reason::Kind::other, .text = text}});
+          }});
 }
 
 void RendezvousDriver::take_job_port(Listener listener, int endpoint) {
@@ -169,16 +170,16 @@ void RendezvousDriver::perform(const membership::LeavePortToRank0& /*action*/) {
 }
 
 void RendezvousDriver::perform(const membership::Exchange& action) {
-  std::optional<registry::Entry> proposal;
-  if (action.proposal) proposal = {action.version, encode_entry(*action.proposal)};
+  std::optional<registry::RegistryEntry> proposal;
+  if (action.proposal) proposal = {action.version, membership::encode_entry(*action.proposal)};
   registry_->exchange(std::move(proposal), std::bind_front(&RendezvousDriver::on_exchanged, this));
 }
 
-void RendezvousDriver::on_exchanged(const registry::Outcome& outcome) {
+void RendezvousDriver::on_exchanged(const registry::ExchangeResult& outcome) {
   membership::Exchanged event{.version = outcome.entry.version, .replaced = outcome.replaced, .error = outcome.error};
   bool is_hopeless = outcome.is_hopeless;
   try {
-    if (event.error.empty() && event.version != 0) event.cluster_state = decode_entry(outcome.entry.text);
+    if (event.error.empty() && event.version != 0) event.cluster_state = membership::decode_entry(outcome.entry.text);
   } catch (const ProtocolError&) {
     event.error =
         "the registry's entry for this job is from another version of idistrun; give this job another --rdzv-id";

@@ -59,7 +59,7 @@ class RendezvousDriver {
   void take_job_port(Listener listener, int endpoint);
   void give_up_on_node_0();
   void on_connection(membership::Event event);
-  void on_exchanged(const registry::Outcome& outcome);
+  void on_exchanged(const registry::ExchangeResult& outcome);
   void fail(const std::string& reason);
 
   boost::asio::any_io_executor executor_;

@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include "rendezvous/protocol/codec.hpp"
 
 namespace idistrun::net {
 
@@ -21,9 +22,7 @@ inline constexpr std::size_t frame_limit = std::size_t{2} << 20;
 // An empty frame, which says that the first one's MAC was wrong and gives away nothing about the secret.
 inline constexpr std::string_view rejection("\0\0\0\0", 4);
 
-struct ProtocolError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
+using membership::ProtocolError;
 
 // The peer is a launcher, but has another version or secret.
 struct Mismatch : ProtocolError {

@@ -5,23 +5,19 @@
 #include <algorithm>
 #include <boost/asio/post.hpp>
 #include <chrono>
-#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "rendezvous/net/address.hpp"
-#include "rendezvous/protocol/messages.hpp"
 
 namespace idistrun::net {
 namespace {
 
 using boost::asio::ip::tcp;
-using nlohmann::json;
+using Owner = membership::OwnerResponse::Owner;
 
 constexpr std::chrono::seconds question_gap{1};
 constexpr std::size_t questions_per_note = 1024;
 constexpr std::size_t waiting_callers_limit = std::size_t{1} << 16;
-
-enum class Word { owners, anothers, not_here };
 
 // Without a zone, which means nothing on another machine.
 std::string plain_address(const tcp::endpoint& endpoint) {
@@ -92,17 +88,17 @@ void StoreGate::ask_soon() {
 
 void StoreGate::ask() {
   is_asking_ = false;
-  std::map<int, json> questions;
-  const auto send = [&](int node) { handlers_.tell(node, json{{"ask", std::exchange(questions[node], {})}}.dump()); };
+  std::map<int, membership::OwnerRequest> requests;
+  const auto send = [&](int node) { handlers_.send({node, std::exchange(requests[node], {})}); };
   for (auto& [ticket, caller] : callers_) {
     if (!std::exchange(caller.is_due, false)) continue;
     const auto& [from, to] = caller.ends;
     const int node = caller.node.value_or(membership::Note::everyone);
-    questions[node].push_back({ticket, plain_address(from), from.port(), plain_address(to), to.port()});
-    if (questions[node].size() == questions_per_note) send(node);
+    requests[node].items.push_back({ticket, plain_address(from), from.port(), plain_address(to), to.port()});
+    if (requests[node].items.size() == questions_per_note) send(node);
   }
-  for (const auto& [node, list] : questions) {
-    if (!list.empty()) send(node);
+  for (const auto& [node, request] : requests) {
+    if (!request.items.empty()) send(node);
   }
   if (!callers_.empty() && !std::exchange(will_repeat_, true)) {
     alarm_.set(std::chrono::steady_clock::now() + question_gap);
@@ -118,34 +114,34 @@ void StoreGate::repeat() {
   ask();
 }
 
-void StoreGate::hear(int node_rank, const json& note) {
-  if (note.contains("ask")) answer(node_rank, note.at("ask"));
-  if (note.contains("answer")) weigh(node_rank, note.at("answer"));
+void StoreGate::hear(const membership::Note& note) {
+  if (const auto* request = std::get_if<membership::OwnerRequest>(&note.body)) answer(note.from, *request);
+  if (const auto* response = std::get_if<membership::OwnerResponse>(&note.body)) weigh(note.from, *response);
 }
 
-void StoreGate::answer(int node_rank, const json& questions) const {
-  json answers = json::array();
-  for (const json& question : questions) {
-    const Ends ends{endpoint_at(question.at(1), question.at(2)), endpoint_at(question.at(3), question.at(4))};
-    const Word word = is_ours(ends) ? Word::owners : interface_of(question.at(1)) ? Word::anothers : Word::not_here;
-    answers.push_back({question.at(0), word});
+void StoreGate::answer(int node_rank, const membership::OwnerRequest& request) const {
+  membership::OwnerResponse response;
+  for (const auto& item : request.items) {
+    const Ends ends{endpoint_at(item.from_address, item.from_port), endpoint_at(item.to_address, item.to_port)};
+    response.items.push_back({item.ticket, is_ours(ends)                     ? Owner::this_user
+                                           : interface_of(item.from_address) ? Owner::another_user
+                                                                             : Owner::another_machine});
   }
-  handlers_.tell(node_rank, json{{"answer", std::move(answers)}}.dump());
+  handlers_.send({node_rank, std::move(response)});
 }
 
-void StoreGate::weigh(int node_rank, const json& answers) {
-  for (const json& answer : answers) {
-    const auto entry = callers_.find(answer.at(0).get<Ticket>());
+void StoreGate::weigh(int node_rank, const membership::OwnerResponse& response) {
+  for (const auto& [ticket, owner] : response.items) {
+    const auto entry = callers_.find(ticket);
     if (entry == callers_.end()) continue;
     Caller& caller = entry->second;
     const std::string address = plain_address(caller.ends.from);
-    const Word word = answer.at(1);
-    if (word == Word::owners) {
+    if (owner == Owner::this_user) {
       note_node(node_rank, address);
       handlers_.admit(std::move(callers_.extract(entry).mapped().socket));
       continue;
     }
-    caller.is_on_a_node = caller.is_on_a_node || word == Word::anothers;
+    caller.is_on_a_node = caller.is_on_a_node || owner == Owner::another_user;
     caller.denials.insert(node_rank);
     if (std::ssize(caller.denials) < node_count_) {
       // Several nodes may share that address.

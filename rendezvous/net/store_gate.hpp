@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <functional>
 #include <map>
-#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <set>
 #include <string>
@@ -17,6 +16,7 @@
 #include "rendezvous/net/alarm.hpp"
 #include "rendezvous/net/framed_socket.hpp"
 #include "rendezvous/net/socket_owner.hpp"
+#include "rendezvous/protocol/notes.hpp"
 
 namespace idistrun::net {
 
@@ -30,7 +30,7 @@ class StoreGate {
   using Address = std::pair<std::string, int>;  // a literal, and a port
   struct Handlers {
     std::function<void(Socket socket)> admit;
-    std::function<void(int node_rank, std::string text)> tell;
+    std::function<void(membership::Note)> send;
     std::function<void(const std::string& text)> warn;
   };
 
@@ -43,7 +43,7 @@ class StoreGate {
   void note_forwarding(const Address& called, const Address& reached);
 
   void accept(Socket socket);
-  void hear(int node_rank, const nlohmann::json& note);
+  void hear(const membership::Note& note);
   void close();
 
  private:
@@ -61,8 +61,8 @@ class StoreGate {
   void ask_soon();
   void ask();
   void repeat();
-  void answer(int node_rank, const nlohmann::json& questions) const;
-  void weigh(int node_rank, const nlohmann::json& answers);
+  void answer(int node_rank, const membership::OwnerRequest& request) const;
+  void weigh(int node_rank, const membership::OwnerResponse& response);
   void refuse(Caller& caller);
 
   boost::asio::any_io_executor executor_;

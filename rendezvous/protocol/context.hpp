@@ -1,4 +1,4 @@
-// What the parts of one agent's state machine share: its settings, its promises, the time, and the actions so far.
+// What the parts of one agent's state machine share: its settings, the time, who is gone, and the actions so far.
 #pragma once
 
 #include <deque>
@@ -12,7 +12,6 @@
 
 #include "rendezvous/protocol/effects.hpp"
 #include "rendezvous/protocol/judge.hpp"
-#include "rendezvous/protocol/quorum.hpp"
 #include "rendezvous/protocol/timing.hpp"
 
 namespace idistrun::membership {
@@ -43,8 +42,6 @@ struct Context {
         now(start),
         began(start),
         woke(start),
-        heard(start),
-        lease_start(start),
         random_(std::hash<std::string>()(id())) {}
 
   const NodeId& id() const { return config.hello.id; }
@@ -68,13 +65,9 @@ struct Context {
     send(connection, std::move(message));
     hang_up(connection);
   }
-  // One at a time, also between parts that come and go.
-  void exchange(std::int64_t version, std::optional<ClusterState> proposal) {
-    is_exchanging = true;
-    actions.emplace_back(Exchange{version, std::move(proposal)});
-  }
   void assign(AgentAction duty) { actions.emplace_back(std::move(duty)); }
-  void warn(std::string text) { assign(Warn{std::move(text)}); }
+  void warn(Reason reason) { assign(Warn{std::move(reason)}); }
+  void warn(std::string text) { warn(Reason{.kind = Reason::Kind::other, .text = std::move(text)}); }
 
   void note_gone(const NodeId& id) {
     if (!gone_.try_emplace(id, now).second) return;
@@ -88,29 +81,12 @@ struct Context {
   bool is_gone(const NodeId& id) const { return gone_.contains(id); }
   Time gone_since(const NodeId& id) const { return gone_.at(id); }
 
-  // Owed after each change of `cluster_state`.
-  void back_cluster_state() {
-    if (has_a_vote(*cluster_state, id())) backed = {cluster_state->term, cluster_state->index};
-  }
-
   Config config;
   Timing timing;
   Time now;
   Time began;
   Time woke;
   int job_port = 0;  // while this agent has it
-  bool is_exchanging = false;
-
-  int term = 0;  // it follows no coordinator of an earlier one, and votes only in later ones
-  std::optional<ClusterState> cluster_state;
-  // The term and index of the last cluster state in which it had a vote, by which it judges candidates. By a later one
-  // it could turn down all who still need its vote, and yet not stand itself (Raft thesis, 4.2.2).
-  std::pair<int, int> backed;
-  Time heard;  // any coordinator, or gave a vote. No lease that this agent has backed counts from a later time
-
-  Time lease_start;  // under the last coordinator that it has lost
-
-  int succeeded = unstated;  // the generation with which the job has, by another node's Goodbye or the registry
 
   std::vector<Contact> suspects;  // that have closed a connection in order, for the DeathWatch to take
   std::vector<NodeId> deaths;     // for the coordinator to take

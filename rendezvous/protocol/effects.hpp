@@ -70,7 +70,7 @@ struct WorkerFailed {
   bool certain;
 };
 struct WorkersGone {
-  std::string evidence;
+  Evidence evidence;
   bool lingers = false;  // as in Done
 };
 struct Tick {};
@@ -103,7 +103,7 @@ struct Joined {
   int workers;
 };
 struct Warn {
-  std::string text;
+  Reason reason;
 };
 struct Launch {
   Start start;

@@ -1,49 +1,17 @@
 // What agents say to each other. No message grows with the number of like nodes.
 #pragma once
 
-#include <chrono>
-#include <csignal>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
+#include "rendezvous/protocol/basics.hpp"
+#include "rendezvous/protocol/evidence.hpp"
+#include "rendezvous/protocol/notes.hpp"
+#include "rendezvous/protocol/reason.hpp"
 
 namespace idistrun::membership {
-
-using Time = std::chrono::steady_clock::time_point;
-using Duration = std::chrono::milliseconds;
-
-// A reading of one agent's clock. Others only hand it back.
-using ClockReading = Duration;
-
-// Random, and new each time an agent starts. So an agent that has forgotten its promises is somebody else.
-using NodeId = std::string;
-
-inline constexpr int unstated = -1;
-inline constexpr int world_size_limit = 1 << 20;
-// A scheduler's warning to save and stop. Running workers decide what it means; with none, it ends the job.
-inline constexpr int pause_signal = SIGUSR1;
-
-struct Contact {
-  NodeId id;  // empty for whoever has the port
-  std::string host;
-  std::string address;  // or a name, or a comma list of them. Empty for the machine of the agent that says so
-  int port = 0;
-
-  bool operator==(const Contact&) const = default;
-};
-
-// All nodes of a job state the same.
-struct Bounds {
-  int min_nodes = 1;
-  int max_nodes = 1;
-  bool is_elastic = false;
-  int min_workers = 1;
-  int max_workers = world_size_limit;
-
-  bool operator==(const Bounds&) const = default;
-};
 
 // The last generation that a node took part in.
 struct LastGeneration {
@@ -132,10 +100,10 @@ struct Failed {
   bool certain = true;
 };
 
-// Every process of the generation is gone from the sender's node. Only the judge can read `evidence`.
+// Every process of the generation is gone from the sender's node.
 struct Done {
   int generation = 0;
-  std::string evidence;
+  Evidence evidence;
   bool lingers = false;  // but for what its successful workers left running. Another Done follows when that is gone
   bool has_finished = false;  // all its workers succeeded without being told to stop; said in elastic jobs only
 };
@@ -154,23 +122,10 @@ struct Notify {
   bool delivered = false;  // the scheduler has signalled every worker itself
 };
 
-// Text from one agent of a generation to another, which membership does not read. A broken connection may lose it.
-struct Note {
-  enum class Topic { inspection, store };
-  static constexpr int everyone = -1;
-  static constexpr std::size_t size_limit = std::size_t{256} << 10;
-
-  int to = everyone;  // a node rank
-  std::string text;
-  int from = 0;  // membership fills in this and the generation
-  int generation = 0;
-  Topic topic = Topic::inspection;
-};
-
 struct Waiting {
   enum class For { first_generation, next_generation, vacancy };
 
-  std::string status;
+  JoinStatus status;
   For what = For::first_generation;
   Duration left{};  // for the next generation
 };
@@ -185,8 +140,8 @@ struct NodeAssignment {
 
 // Consecutive nodes with as many workers each.
 struct Run {
-  int nodes = 0;
-  int workers = 0;
+  int nodes = 1;
+  int workers = 1;
 };
 
 struct Start {
@@ -206,7 +161,7 @@ struct Start {
   std::string coordinator_address;    // where other machines reached it; empty if all nodes share one machine
   std::string seen_address;           // of this node, by the coordinator
   std::string reached_address;        // where this node's call arrived
-  std::string reason;                 // why the last generation ended
+  Reason reason;                      // why the last generation ended
   bool is_regrouping = false;         // which cost no restart
   bool repeats_pause_signal = false;  // earlier workers have had it, and these are owed it
 };
@@ -223,11 +178,31 @@ struct Released {};
 
 // The last word to a node: the job's result, or the reason why the node may not join.
 struct Finish {
+  enum class Kind {
+    stated,   // `text` is all of it: the diagnosis, or an error of the launcher
+    refused,  // for the reason in `text`
+    // With these `text` is what the node was waiting for, if anything.
+    timed_out,
+    too_few_nodes,
+    interrupted,
+    paused,
+    left,  // this node has, on request
+  };
+  // When a job that had no running workers was interrupted or paused.
+  enum class Stage { before_start, restarting, regrouping, without_coordinator };
+
   int code = 0;
-  std::string verdict;
-  std::string details;     // the judge's, for programs
-  bool node_only = false;  // the job may go on elsewhere
+  Kind kind = Kind::stated;
+  Reason reason;  // after a pause, why the last generation had ended
+  Stage stage = Stage::before_start;
+  std::string text;
+  std::optional<ErrorRecord> record;  // the culprit's
+  bool node_only = false;             // the job may go on elsewhere
 };
+
+inline Reason root_cause(const Finish& finish) {
+  return finish.kind == Finish::Kind::paused ? Reason{Reason::Kind::paused} : finish.reason;
+}
 
 struct SampledNode {
   Contact contact;
@@ -248,7 +223,7 @@ struct JobState {
   int max_restarts = 0;
   bool serves_store = true;
   bool is_over = false;
-  std::string reason;
+  Reason reason;
   bool has_succeeded = false;
 
   bool operator==(const JobState&) const = default;
@@ -259,24 +234,24 @@ struct ClusterState {
   NodeId job;  // its founder; with a voter set, after the time of day at which it began
   int term = 0;
   int index = 0;
-  Contact holder;
+  Contact leader;  // the coordinator
   JobState job_state;
   std::vector<Contact> voters;
-  std::vector<Contact> former;  // while the voter set changes, a decision needs a majority of both
+  std::vector<Contact> old_voters;  // while the voter set changes, a decision needs a majority of both
 };
 
 struct Acknowledge {
   int index = 0;
 };
 
-// Asks for a vote, or for the way to the coordinator. A vote request that is not `binding` changes nothing.
+// Asks for a vote, or for the way to the coordinator. A pre-vote changes nothing.
 struct VoteRequest {
   NodeId job;
   NodeId candidate;
   int term = 0;
   int state_term = 0;
   int state_index = 0;
-  bool binding = false;
+  bool is_pre_vote = true;
 };
 
 struct VoteResponse {

@@ -12,6 +12,8 @@
 namespace idistrun::membership {
 
 inline constexpr std::chrono::seconds call_timeout{5};
+// For all nodes to find a new coordinator.
+inline constexpr std::chrono::seconds successor_wait{3};
 
 class Timing {
  public:
@@ -30,7 +32,7 @@ class Timing {
   // An agent that is this late was suspended.
   Duration pause() const { return std::max<Duration>(timeout_ / 2, 2 * beat()); }
 
-  long seconds() const { return std::chrono::floor<std::chrono::seconds>(timeout_).count(); }
+  Duration node_timeout() const { return timeout_; }
 
  private:
   Duration timeout_;

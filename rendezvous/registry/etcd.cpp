@@ -23,7 +23,7 @@ std::string recode(decltype(&mbedtls_base64_encode) convert, const std::string& 
   std::size_t size = 0;
   if (convert(reinterpret_cast<unsigned char*>(result.data()), result.size(), &size,
               reinterpret_cast<const unsigned char*>(text.data()), text.size()) != 0) {
-    throw Failure("it sent a value that is not base64");
+    throw RegistryError("it sent a value that is not base64");
   }
   result.resize(size);
   return result;
@@ -32,32 +32,33 @@ std::string recode(decltype(&mbedtls_base64_encode) convert, const std::string& 
 // The gateway writes 64-bit numbers as text, and leaves out what is zero or empty.
 std::int64_t number_in(const Json& object, const char* name) { return std::stoll(object.value(name, "0")); }
 
-Entry entry_in(const Json& range) {
+RegistryEntry entry_in(const Json& range) {
   if (!range.contains("kvs")) return {};
   const Json& pair = range.at("kvs").at(0);
   return {number_in(pair, "mod_revision"), recode(mbedtls_base64_decode, pair.value("value", ""))};
 }
 
-Failure refusal(const Json& error) {
+RegistryError refusal(const Json& error) {
   const std::string text = error.value("message", "").substr(0, quoted_limit);
   const int code = error.value("code", error.value("grpc_code", 0));
   if (code == permission_denied || code == unauthenticated || text.find("user name is empty") != std::string::npos) {
-    return Failure(
+    return RegistryError(
         "it demands a login, which idistrun cannot give; use an etcd that admits clients by certificate alone", true);
   }
   if (text.find("space exceeded") != std::string::npos) {
-    return Failure("its database is full; compact it, and run it with --auto-compaction-retention");
+    return RegistryError("its database is full; compact it, and run it with --auto-compaction-retention");
   }
-  return Failure(text, code == invalid_argument);
+  return RegistryError(text, code == invalid_argument);
 }
 
 class Etcd {
  public:
-  Etcd(const EtcdConfig& config, Timing timing) : key_(recode(mbedtls_base64_encode, config.key)), timing_(timing) {
+  Etcd(const EtcdConfig& config, RegistryTiming timing)
+      : key_(recode(mbedtls_base64_encode, config.key)), timing_(timing) {
     for (const auto& [host, port] : config.endpoints) members_.emplace_back(host, port, config.tls);
   }
 
-  Outcome exchange(const std::optional<Entry>& proposal, Clock::time_point deadline) {
+  ExchangeResult exchange(const std::optional<RegistryEntry>& proposal, Clock::time_point deadline) {
     std::string errors;
     std::size_t hopeless = 0;
     may_have_written_ = false;
@@ -66,32 +67,33 @@ class Etcd {
       deadline_ = left > 1 ? deadline - (deadline - Clock::now()) / 2 : deadline;
       try {
         return ask_member(proposal);
-      } catch (const Failure& failure) {
+      } catch (const RegistryError& failure) {
         errors += fmt::format("{}etcd at {}: {}", errors.empty() ? "" : "; ", member().name(), failure.what());
         hopeless += failure.is_hopeless ? 1 : 0;
       }
       current_ = (current_ + 1) % members_.size();
       if (Clock::now() >= deadline) break;
     }
-    throw Failure(errors, hopeless == members_.size());
+    throw RegistryError(errors, hopeless == members_.size());
   }
 
  private:
   HttpClient& member() { return members_[current_]; }
 
-  Outcome ask_member(const std::optional<Entry>& proposal) {
+  ExchangeResult ask_member(const std::optional<RegistryEntry>& proposal) {
     try {
-      Outcome outcome = proposal ? replace(*proposal) : Outcome{entry_in(call("kv/range", {{"key", key_}}))};
-      outcome.own_address = member().own_address();
-      return outcome;
+      ExchangeResult result =
+          proposal ? replace(*proposal) : ExchangeResult{entry_in(call("kv/range", {{"key", key_}}))};
+      result.own_address = member().own_address();
+      return result;
     } catch (const Json::exception&) {
-      throw Failure("its answer is not one of etcd's v3 API", true);
+      throw RegistryError("its answer is not one of etcd's v3 API", true);
     } catch (const std::logic_error&) {
-      throw Failure("its answer holds a bad number", true);
+      throw RegistryError("its answer holds a bad number", true);
     }
   }
 
-  Outcome replace(const Entry& proposal) {
+  ExchangeResult replace(const RegistryEntry& proposal) {
     renew_lease();
     const Json same{{"key", key_}, {"target", "MOD"}, {"mod_revision", std::to_string(proposal.version)}};
     const Json put{{"key", key_}, {"value", recode(mbedtls_base64_encode, proposal.text)}, {"lease", lease_}};
@@ -120,27 +122,29 @@ class Etcd {
     if (reply.status == 200 && answer.contains("header")) return answer;
     if (reply.status != 404 && answer.contains("message")) throw refusal(answer);
     if (reply.status == 404 && answer.contains("message") && may_have_written_) throw refusal(answer);
-    throw stranger(reply);
+    throw explain_unexpected(reply);
   }
 
-  Failure stranger(const HttpReply& reply) {
-    if (reply.status >= 500 && reply.status != 501) return Failure(fmt::format("it answers HTTP {}", reply.status));
+  RegistryError explain_unexpected(const HttpReply& reply) {
+    if (reply.status >= 500 && reply.status != 501)
+      return RegistryError(fmt::format("it answers HTTP {}", reply.status));
     if (reply.body.find("CommonName") != std::string::npos) return refusal({{"code", unauthenticated}});
     if (reply.body.find("HTTPS server") != std::string::npos) {
-      return Failure("it serves TLS; give --rdzv-conf protocol=https", true);
+      return RegistryError("it serves TLS; give --rdzv-conf protocol=https", true);
     }
     if (Json::parse(member().request("/version", "", true, deadline_).body, nullptr, false).contains("etcdserver")) {
-      return Failure(
+      return RegistryError(
           "it serves no v3 gateway here; give the client port of etcd 3.4 or later, run with --enable-grpc-gateway",
           true);
     }
-    return Failure(fmt::format("this is not etcd (it answers HTTP {}); check --rdzv-endpoint", reply.status), true);
+    return RegistryError(fmt::format("this is not etcd (it answers HTTP {}); check --rdzv-endpoint", reply.status),
+                         true);
   }
 
   std::vector<HttpClient> members_;
   std::size_t current_ = 0;
   std::string key_;
-  Timing timing_;
+  RegistryTiming timing_;
   std::string lease_;
   Clock::time_point deadline_;
   bool may_have_written_ = false;
@@ -149,8 +153,8 @@ class Etcd {
 }  // namespace
 
 std::unique_ptr<Registry> open_etcd(const boost::asio::any_io_executor& executor, const EtcdConfig& config,
-                                    Timing timing) {
-  const auto exchange = [etcd = std::make_shared<Etcd>(config, timing)](const std::optional<Entry>& proposal,
+                                    RegistryTiming timing) {
+  const auto exchange = [etcd = std::make_shared<Etcd>(config, timing)](const std::optional<RegistryEntry>& proposal,
                                                                         Clock::time_point deadline) {
     return etcd->exchange(proposal, deadline);
   };

@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "rendezvous/registry/connection.hpp"
+#include "rendezvous/registry/byte_stream.hpp"
 
 namespace idistrun::registry {
 
@@ -15,6 +15,6 @@ struct EtcdConfig {
 };
 
 std::unique_ptr<Registry> open_etcd(const boost::asio::any_io_executor& executor, const EtcdConfig& config,
-                                    Timing timing);
+                                    RegistryTiming timing);
 
 }  // namespace idistrun::registry

@@ -1,11 +1,9 @@
-// Blocking HTTP requests to one server, over a connection that is kept. Throws Failure.
+// Blocking HTTP requests to one server, over a connection that is kept. Throws RegistryError.
 #pragma once
 
-#include "rendezvous/registry/connection.hpp"
+#include "rendezvous/registry/byte_stream.hpp"
 
 namespace idistrun::registry {
-
-inline constexpr std::size_t reply_limit = 2 * entry_limit;
 
 struct HttpReply {
   unsigned status = 0;
@@ -20,15 +18,15 @@ class HttpClient {
   HttpReply request(const std::string& path, const std::string& body, bool may_repeat, Clock::time_point deadline);
 
   std::string name() const;
-  const std::string& own_address() const { return own_address_; }
+  const std::string& own_address() const { return own_address_; }  // empty for loopback
 
  private:
-  HttpReply converse(const std::string& request, Clock::time_point deadline);
+  HttpReply round_trip(const std::string& request, Clock::time_point deadline);
 
   std::string host_;
   int port_;
   std::optional<TlsFiles> tls_;
-  std::unique_ptr<Connection> connection_;
+  std::unique_ptr<ByteStream> connection_;
   std::string own_address_;
 };
 

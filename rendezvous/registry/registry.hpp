@@ -1,4 +1,5 @@
-// One entry, kept outside the job, that all its nodes can read and replace atomically. They elect by it.
+// One entry, kept outside the job, that all its nodes can read and replace atomically. They elect their coordinator
+// through it.
 #pragma once
 
 #include <boost/asio/any_io_executor.hpp>
@@ -14,13 +15,13 @@ namespace idistrun::registry {
 
 inline constexpr std::size_t entry_limit = std::size_t{2} << 20;
 
-struct Entry {
+struct RegistryEntry {
   std::int64_t version = 0;  // 0 if there is no entry. Each write gives it a value that it never had
   std::string text;
 };
 
-struct Outcome {
-  Entry entry;  // as it is now
+struct ExchangeResult {
+  RegistryEntry entry;  // as it is now
   bool replaced = false;
   std::string own_address;   // from which this node reached the registry, if that is a server on another machine
   std::string error;         // if set, the rest says nothing, and the write may or may not have happened
@@ -33,10 +34,10 @@ class Registry {
 
   // Reads the entry. With a `proposal`, first replaces it if it still has the proposal's version.
   // One at a time. `done` is called from the event loop, within `timeout` even if the server or file system hangs.
-  virtual void exchange(std::optional<Entry> proposal, std::function<void(const Outcome&)> done) = 0;
+  virtual void exchange(std::optional<RegistryEntry> proposal, std::function<void(const ExchangeResult&)> done) = 0;
 };
 
-struct Timing {
+struct RegistryTiming {
   std::chrono::milliseconds lifetime;  // an entry vanishes once it has not been written for at least this long
   std::chrono::milliseconds timeout;
 };

@@ -34,9 +34,9 @@ constexpr auto lock_retry = 10ms;
 [[noreturn]] void fail_on(std::string_view action, const std::string& path, int error = errno) {
   const bool lasts = error == EACCES || error == EPERM || error == EROFS || error == ENOTDIR || error == ELOOP ||
                      error == ENAMETOOLONG;
-  throw Failure(fmt::format("cannot {} {}: {}{}", action, path, std::generic_category().message(error),
-                            lasts ? "; give a path that you can write to on every node" : ""),
-                lasts);
+  throw RegistryError(fmt::format("cannot {} {}: {}{}", action, path, std::generic_category().message(error),
+                                  lasts ? "; give a path that you can write to on every node" : ""),
+                      lasts);
 }
 
 FileTime written_at(const struct stat& facts) {
@@ -66,32 +66,32 @@ bool is_draft_name(std::string_view name) {
 }
 
 // A new file, FILE+NAME/NAME, on its way through the lock. It leaves nothing behind.
-class Draft {
+class DraftFile {
  public:
-  explicit Draft(const std::string& file) : file_(file), lock_(file + "+lock") {
+  explicit DraftFile(const std::string& file) : file_(file), lock_(file + "+lock") {
     std::random_device random;
     name_ = fmt::format("{:08x}{:08x}", random(), random());
     folder_ = file + "+" + name_;
     if (mkdir(folder_.c_str(), 0700) != 0) fail_on("write beside", file);
   }
-  Draft(const Draft&) = delete;
-  ~Draft() {
+  DraftFile(const DraftFile&) = delete;
+  ~DraftFile() {
     unlink(path().c_str());
     rmdir(folder_.c_str());
   }
 
   // Returns the file system's time.
   FileTime write(std::string_view bytes) {
-    idist::Descriptor handle(open(path().c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
-    if (!handle) fail_on("write beside", file_);
+    idist::Descriptor descriptor(open(path().c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+    if (!descriptor) fail_on("write beside", file_);
     while (!bytes.empty()) {
-      const ssize_t size = ::write(handle.get(), bytes.data(), bytes.size());
+      const ssize_t size = ::write(descriptor.get(), bytes.data(), bytes.size());
       if (size < 0) fail_on("write beside", file_);
       bytes.remove_prefix(size);
     }
     // NFS sends the data, and reports a full disk, on closing.
     struct stat facts{};
-    if (close(handle.release()) != 0 || stat(path().c_str(), &facts) != 0) fail_on("write beside", file_);
+    if (close(descriptor.release()) != 0 || stat(path().c_str(), &facts) != 0) fail_on("write beside", file_);
     return written_at(facts);
   }
 
@@ -119,24 +119,24 @@ class Draft {
 
 class SharedFile {
  public:
-  SharedFile(std::string path, const std::string& job, Timing timing)
+  SharedFile(std::string path, const std::string& job, RegistryTiming timing)
       : given_(std::move(path)), suffix_(file_suffix(job)), timing_(timing) {}
 
-  Outcome operator()(const std::optional<Entry>& proposal, Clock::time_point deadline) {
+  ExchangeResult operator()(const std::optional<RegistryEntry>& proposal, Clock::time_point deadline) {
     if (file_.empty()) locate();
     for (Stored stored = read();; stored = read()) {
-      const Entry now = has_expired(stored) ? Entry() : stored.entry;
+      const RegistryEntry now = has_expired(stored) ? RegistryEntry() : stored.entry;
       if (!proposal || proposal->version != now.version) return {.entry = now};
       // The time keeps versions apart when somebody removes the file.
       const auto time = std::chrono::system_clock::now().time_since_epoch() / 1us;
-      const Entry next{std::max<std::int64_t>(stored.entry.version + 1, time), proposal->text};
+      const RegistryEntry next{std::max<std::int64_t>(stored.entry.version + 1, time), proposal->text};
       if (replace(stored.entry.version, next, deadline)) return {.entry = next, .replaced = true};
     }
   }
 
  private:
   struct Stored {
-    Entry entry;
+    RegistryEntry entry;
     FileTime written{};
     Clock::time_point asked;  // it was the entry at some time after this
   };
@@ -149,7 +149,8 @@ class SharedFile {
     const std::string folder = path.parent_path(), file = path.string() + suffix_;
     if (access(folder.c_str(), F_OK) != 0) {
       if (errno != ENOENT) fail_on("find", folder);
-      throw Failure(fmt::format("there is no folder {}; make it, on a file system that all nodes share", folder), true);
+      throw RegistryError(fmt::format("there is no folder {}; make it, on a file system that all nodes share", folder),
+                          true);
     }
     read_clock(file);
     folder_ = folder;
@@ -172,7 +173,7 @@ class SharedFile {
   }
 
   void read_clock(const std::string& file) {
-    clock_ = Draft(file).write("");
+    clock_ = DraftFile(file).write("");
     clock_read_at_ = Clock::now();
   }
 
@@ -180,27 +181,28 @@ class SharedFile {
     const auto asked = Clock::now();
     // Opening the folder makes an NFS client drop the names that it has cached, and opening the file its data.
     const idist::Descriptor folder(open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-    const idist::Descriptor handle(open(file_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
-    if (!handle && errno == ENOENT) return {};
+    const idist::Descriptor descriptor(open(file_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+    if (!descriptor && errno == ENOENT) return {};
     struct stat facts{};
-    if (!handle || fstat(handle.get(), &facts) != 0) fail_on("read", file_);
+    if (!descriptor || fstat(descriptor.get(), &facts) != 0) fail_on("read", file_);
     if (!S_ISREG(facts.st_mode) || std::cmp_greater(facts.st_size, file_limit)) reject();
     std::string bytes(facts.st_size, '\0');
     for (std::size_t got = 0; got < bytes.size();) {
-      const ssize_t size = ::read(handle.get(), &bytes[got], bytes.size() - got);
+      const ssize_t size = ::read(descriptor.get(), &bytes[got], bytes.size() - got);
       if (size <= 0) fail_on("read", file_, size == 0 ? ESTALE : errno);
       got += size;
     }
     return {parse(bytes), written_at(facts), asked};
   }
 
-  Entry parse(const std::string& bytes) const {
+  RegistryEntry parse(const std::string& bytes) const {
     if (bytes.empty()) return {};  // as mktemp makes it
     if (!bytes.starts_with(file_mark)) reject();
     if (!bytes.starts_with(file_start)) {
-      throw Failure(file_ + " is from a newer idistrun; run one version on all nodes, or give another path", true);
+      throw RegistryError(file_ + " is from a newer idistrun; run one version on all nodes, or give another path",
+                          true);
     }
-    Entry entry;
+    RegistryEntry entry;
     const char* end = std::from_chars(&bytes[file_start.size()], bytes.data() + bytes.size(), entry.version).ptr;
     if (entry.version <= 0 || entry.version > INT64_MAX / 2 || *end != '\n') reject();
     entry.text = bytes.substr(end + 1 - bytes.data());
@@ -208,7 +210,7 @@ class SharedFile {
   }
 
   [[noreturn]] void reject() const {
-    throw Failure(file_ + " is not a rendezvous file of idistrun, and is left as it is; give another path", true);
+    throw RegistryError(file_ + " is not a rendezvous file of idistrun, and is left as it is; give another path", true);
   }
 
   bool has_expired(const Stored& stored) {
@@ -226,12 +228,12 @@ class SharedFile {
     return clock_ > expiry;
   }
 
-  bool replace(std::int64_t version, const Entry& next, Clock::time_point deadline) {
-    Draft draft(file_);
+  bool replace(std::int64_t version, const RegistryEntry& next, Clock::time_point deadline) {
+    DraftFile draft(file_);
     draft.write(fmt::format("{}{}\n{}", file_start, next.version, next.text));
     while (!draft.take_lock()) {
       if (read().entry.version != version) return false;
-      if (Clock::now() > deadline) throw Failure(file_ + "+lock stays taken; remove it if no job is running");
+      if (Clock::now() > deadline) throw RegistryError(file_ + "+lock stays taken; remove it if no job is running");
       evict_slow_holder();
       std::this_thread::sleep_for(lock_retry);
     }
@@ -251,7 +253,7 @@ class SharedFile {
 
   std::string given_;
   std::string suffix_;
-  Timing timing_;
+  RegistryTiming timing_;
   std::string folder_;
   std::string file_;
   FileTime clock_{};
@@ -265,7 +267,7 @@ class SharedFile {
 }  // namespace
 
 std::unique_ptr<Registry> open_shared_file(const boost::asio::any_io_executor& executor, const std::string& path,
-                                           const std::string& job, Timing timing) {
+                                           const std::string& job, RegistryTiming timing) {
   return run_on_thread(executor, SharedFile(path, job, timing), "the file system of " + path, timing.timeout);
 }
 

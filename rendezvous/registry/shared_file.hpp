@@ -13,6 +13,6 @@ namespace idistrun::registry {
 
 // A job with a name has a file of its own beside `path`. If `path` is a folder, the files lie in it.
 std::unique_ptr<Registry> open_shared_file(const boost::asio::any_io_executor& executor, const std::string& path,
-                                           const std::string& job, Timing timing);
+                                           const std::string& job, RegistryTiming timing);
 
 }  // namespace idistrun::registry

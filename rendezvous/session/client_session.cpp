@@ -7,8 +7,9 @@
 
 namespace idistrun::membership {
 
-ClientSession::ClientSession(Context& context, Contact coordinator, std::function<Hello()> hello)
+ClientSession::ClientSession(Context& context, Consensus& consensus, Contact coordinator, std::function<Hello()> hello)
     : context_(context),
+      consensus_(consensus),
       coordinator_(std::move(coordinator)),
       hello_(std::move(hello)),
       calls_{context.call(coordinator_)},
@@ -16,8 +17,9 @@ ClientSession::ClientSession(Context& context, Contact coordinator, std::functio
       heard_(context.now),
       next_beat_(context.now) {}
 
-ClientSession::ClientSession(Context& context, const Found& found, std::function<Hello()> hello)
+ClientSession::ClientSession(Context& context, Consensus& consensus, const Found& found, std::function<Hello()> hello)
     : context_(context),
+      consensus_(consensus),
       coordinator_{.host = "the listening node", .address = found.route.address, .port = found.route.port},
       hello_(std::move(hello)),
       found_port_(found.route.port),
@@ -49,21 +51,21 @@ void ClientSession::introduce() {
 void ClientSession::on(const Unanswered& event) {
   calls_.erase(event.connection);
   if (!event.objection.empty()) {
-    loss_ = {is_welcome_ ? broke_ : event.objection, false, !is_welcome_};
+    loss_ = {is_welcome_ ? broke_ : Disconnect{Disconnect::Kind::broken, event.objection}, false, !is_welcome_};
   } else if (event.refused && (!is_welcome_ || !context_.is_elastic())) {
     // It may be a firewall's, which matters only where another generation could follow.
     loss_ = {broke_, true};
   } else if (!is_welcome_) {
-    loss_ = {"it does not answer"};
+    loss_ = {Disconnect{Disconnect::Kind::unanswered}};
   }
 }
 
 void ClientSession::on(const Closed& event) {
   connection_.reset();
   if (!is_welcome_) {
-    loss_ = {event.how, false, event.kind == Closed::Kind::mismatch};
+    loss_ = {{Disconnect::Kind::broken, event.how}, false, event.kind == Closed::Kind::mismatch};
   } else if (std::exchange(is_connection_welcome_, false)) {
-    broke_ = event.how;
+    broke_ = {Disconnect::Kind::broken, event.how};
     if (context_.is_elastic() && event.kind == Closed::Kind::by_peer) context_.suspects.push_back(coordinator_);
     calls_.insert(context_.call(coordinator_));
   }
@@ -74,10 +76,10 @@ void ClientSession::on(const Received& event) {
   const Message& message = event.message;
   if (const auto* welcome = std::get_if<Welcome>(&message)) return hear(*welcome);
   if (const auto* goodbye = std::get_if<Goodbye>(&message)) {
-    loss_ = {goodbye->gone ? "it has left" : "it has stepped down"};
+    loss_ = {Disconnect{goodbye->gone ? Disconnect::Kind::left : Disconnect::Kind::stepped_down}};
     if (goodbye->gone && is_welcome_) context_.note_gone(coordinator_.id);
   } else if (std::holds_alternative<Dismissed>(message)) {
-    loss_ = {"it had given this node up"};
+    loss_ = {Disconnect{Disconnect::Kind::dismissed_us}};
   } else if (!is_connection_welcome_) {
     if (!is_welcome_ && std::holds_alternative<Finish>(message)) messages_.push_back(message);
   } else if (const auto* pong = std::get_if<Pong>(&message)) {
@@ -90,8 +92,8 @@ void ClientSession::on(const Received& event) {
 
 void ClientSession::hear(const Welcome& message) {
   if (is_connection_welcome_) return;
-  if (context_.cluster_state && !context_.config.has_registry && message.term < context_.term) {
-    loss_ = {"it has been voted out"};
+  if (consensus_.is_outdated(message.term)) {
+    loss_ = {Disconnect{Disconnect::Kind::voted_out}};
     return;
   }
   is_welcome_ = is_connection_welcome_ = true;
@@ -101,7 +103,8 @@ void ClientSession::hear(const Welcome& message) {
   hang_up_others();
   backlog_.confirm(message.received);
   for (const Message& each : backlog_.unconfirmed()) context_.send(*connection_, each);
-  context_.heard = heard_ = context_.now;
+  consensus_.note_contact();
+  heard_ = context_.now;
   echo_ = message.sent;
   // A new lease is only as good as the coordinator's leadership, which its first answer tells.
   if (attempt_ == 0 && context_.is_elastic()) is_leased_ = false;
@@ -110,7 +113,8 @@ void ClientSession::hear(const Welcome& message) {
 }
 
 void ClientSession::hear(const Pong& message) {
-  context_.heard = heard_ = context_.now;
+  consensus_.note_contact();
+  heard_ = context_.now;
   echo_ = message.sent;
   backlog_.confirm(message.received);
   const Time start = context_.time_of(message.echo) - message.age;
@@ -137,8 +141,8 @@ void ClientSession::tick() {
   }
   if (context_.now >= expiry()) {
     const bool is_heard = context_.now - heard_ < context_.timing.doubt();
-    loss_ = {is_heard ? "it is cut off from the other nodes"
-                      : silence_verdict(context_.since(heard_), context_.timing)};
+    loss_ = {is_heard ? Disconnect{Disconnect::Kind::cut_off}
+                      : lost_to_silence(context_.since(heard_), context_.timing)};
     return;
   }
   if (!is_welcome_ || context_.now < next_beat_) return;

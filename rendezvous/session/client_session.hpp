@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "rendezvous/protocol/context.hpp"
+#include "rendezvous/consensus/consensus.hpp"
 #include "rendezvous/session/backlog.hpp"
 
 namespace idistrun::membership {
@@ -16,14 +16,14 @@ namespace idistrun::membership {
 class ClientSession {
  public:
   struct Loss {
-    std::string how;
+    Disconnect how;
     bool is_refusal = false;
     bool is_mismatch = false;
   };
 
   // `hello` is asked for when the connection is up.
-  ClientSession(Context& context, Contact coordinator, std::function<Hello()> hello);
-  ClientSession(Context& context, const Found& found, std::function<Hello()> hello);
+  ClientSession(Context& context, Consensus& consensus, Contact coordinator, std::function<Hello()> hello);
+  ClientSession(Context& context, Consensus& consensus, const Found& found, std::function<Hello()> hello);
 
   bool owns(ConnectionId connection) const { return connection == connection_ || calls_.contains(connection); }
   void on(const Answered& event);
@@ -63,6 +63,7 @@ class ClientSession {
   void hang_up_others();
 
   Context& context_;
+  Consensus& consensus_;
   Contact coordinator_;
   std::function<Hello()> hello_;
   Route route_;
@@ -85,7 +86,7 @@ class ClientSession {
   Time hurry_end_ = never;
   ClockReading echo_{};
   bool is_reported_ = false;
-  std::string broke_ = "its port refuses calls";
+  Disconnect broke_;
   std::optional<Loss> loss_;
 };
 

@@ -13,14 +13,13 @@ inline constexpr std::chrono::seconds silence_reported_after{10};
 // After a second Ctrl-C.
 inline constexpr std::chrono::seconds hurried_timeout{2};
 
-inline std::string silence_warning(const std::string& host) {
-  return host + " has been silent for " + std::to_string(silence_reported_after.count()) +
-         " s; it is given up at --node-timeout";
+inline Reason silence_warning(const std::string& host) {
+  return {.kind = Reason::Kind::node_silent, .host = host, .stall = silence_reported_after};
 }
 
-// How a peer was lost. The beats by which a lease outlasts the timeout would only puzzle the user.
-inline std::string silence_verdict(Duration silence, const Timing& timing) {
-  return "it was silent for " + std::to_string(std::min<long>(timing.seconds(), silence.count() / 1000)) + " s";
+// The beats by which a lease outlasts the timeout would only puzzle the user.
+inline Disconnect lost_to_silence(Duration silence, const Timing& timing) {
+  return {.kind = Disconnect::Kind::silent, .silence = std::min(silence, timing.node_timeout())};
 }
 
 // For the connection between a remote launcher and a launcher. Silence is counted in one's own beats and not by the

@@ -51,14 +51,14 @@ void ServerSessions::welcome(PeerId peer, ConnectionId connection) {
   session.gone_at = never;
   connections_[connection] = peer;
   const Hello& own = context_.config.hello;
-  context_.send(connection,
-                Welcome{own.peer_port, own.id, own.host, context_.term, session.backlog.received(), context_.stamp()});
+  context_.send(connection, Welcome{own.peer_port, own.id, own.host, consensus_.term(), session.backlog.received(),
+                                    context_.stamp()});
 }
 
 void ServerSessions::hear(PeerId peer, const Message& message, Duration age) {
   Session& session = sessions_.at(peer);
   if (const auto* goodbye = std::get_if<Goodbye>(&message)) {
-    return dismiss(peer, goodbye->gone ? "its launcher has ended" : "it had given the coordinator up", goodbye->gone);
+    return dismiss(peer, {goodbye->gone ? Disconnect::Kind::launcher_ended : Disconnect::Kind::gave_up}, goodbye->gone);
   }
   session.heard = context_.now;
   session.backlog.count(message);
@@ -73,8 +73,8 @@ void ServerSessions::on(const Closed& event, bool patient) {
   const PeerId peer = connections_.extract(event.connection).mapped();
   Session& session = sessions_.at(peer);
   session.connection.reset();
-  session.broke = event.how;
-  if (!patient || context_.is_gone(session.peer_port.id)) return dismiss(peer, event.how, true);
+  session.broke = {Disconnect::Kind::broken, event.how};
+  if (!patient || context_.is_gone(session.peer_port.id)) return dismiss(peer, session.broke, true);
   const bool is_orderly = event.kind == Closed::Kind::by_peer;
   if (session.peer_port.port == 0 && (is_orderly || event.kind == Closed::Kind::reset)) {
     session.gone_at = context_.now + context_.timing.beat() + call_back_time;
@@ -88,7 +88,7 @@ void ServerSessions::note_gone(const NodeId& id) {
   const auto peer = peer_named(id);
   if (!peer) return;
   Session& session = sessions_.at(*peer);
-  if (!session.connection) return dismiss(*peer, std::string(session.broke), true);
+  if (!session.connection) return dismiss(*peer, session.broke, true);
   // Its last words may still be on the session's connection.
   session.gone_at = context_.now + context_.timing.beat();
 }
@@ -109,7 +109,7 @@ void ServerSessions::on(const Unanswered& event) {
   const PeerId peer = probes_.extract(event.connection).mapped();
   Session& session = sessions_.at(peer);
   session.probe.reset();
-  if (event.refused) dismiss(peer, std::string(session.broke), true);
+  if (event.refused) dismiss(peer, session.broke, true);
 }
 
 void ServerSessions::tick() {
@@ -123,11 +123,11 @@ void ServerSessions::tick() {
 
 void ServerSessions::check(PeerId peer, Session& session) {
   const Time now = context_.now;
-  if (now >= session.gone_at) return dismiss(peer, std::string(session.broke), true);
+  if (now >= session.gone_at) return dismiss(peer, session.broke, true);
   next_beat_ = std::min(next_beat_, session.gone_at);
   const auto silence = now - std::max(session.heard, context_.woke);
   if (now >= context_.lease_end(session.heard) || (now >= hurry_end_ && silence >= hurried_timeout)) {
-    return dismiss(peer, silence_verdict(context_.since(session.heard), context_.timing), false);
+    return dismiss(peer, lost_to_silence(context_.since(session.heard), context_.timing), false);
   }
   if (!session.connection || silence >= context_.timing.doubt()) probe(peer, session);
   if (silence >= silence_reported_after && !std::exchange(session.is_reported, true)) {
@@ -149,7 +149,7 @@ void ServerSessions::broadcast(const Message& message) {
   for (const auto& [peer, _] : sessions_) send(peer, message);
 }
 
-void ServerSessions::dismiss(PeerId peer, const std::string& how, bool is_gone) {
+void ServerSessions::dismiss(PeerId peer, Disconnect how, bool is_gone) {
   const Session session = std::move(sessions_.extract(peer).mapped());
   names_.erase(session.peer_port.id);
   if (session.connection) {
@@ -160,7 +160,7 @@ void ServerSessions::dismiss(PeerId peer, const std::string& how, bool is_gone) 
     probes_.erase(*session.probe);
     context_.hang_up(*session.probe);
   }
-  losses_.push_back({peer, how, is_gone ? context_.now : session.heard + context_.timing.vacated()});
+  losses_.push_back({peer, std::move(how), is_gone ? context_.now : session.heard + context_.timing.vacated()});
 }
 
 void ServerSessions::end(const Goodbye& goodbye) {

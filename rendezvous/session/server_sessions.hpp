@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "rendezvous/protocol/context.hpp"
+#include "rendezvous/consensus/consensus.hpp"
 #include "rendezvous/session/backlog.hpp"
 #include "rendezvous/session/liveness.hpp"
 
@@ -21,11 +21,11 @@ class ServerSessions {
  public:
   struct Loss {
     PeerId peer;
-    std::string how;
+    Disconnect how;
     Time vacated;  // when its workers are sure to be gone
   };
 
-  explicit ServerSessions(Context& context) : context_(context) {}
+  ServerSessions(Context& context, const Consensus& consensus) : context_(context), consensus_(consensus) {}
 
   PeerId open(ConnectionId connection, const Hello& hello, const Route& route);
   void resume(ConnectionId connection, const Resume& message);
@@ -46,7 +46,7 @@ class ServerSessions {
   void send(PeerId peer, const Message& message);
   void broadcast(const Message& message);
   void hurry() { hurry_end_ = std::min(hurry_end_, context_.now + hurried_timeout); }
-  void dismiss(PeerId peer, const std::string& how, bool is_gone);
+  void dismiss(PeerId peer, Disconnect how, bool is_gone);
   void end(const Goodbye& goodbye);
 
   std::vector<Loss> take_losses() { return std::exchange(losses_, {}); }
@@ -62,7 +62,7 @@ class ServerSessions {
     Time heard;
     Time gone_at = never;
     bool is_reported = false;
-    std::string broke = "its port refuses calls";
+    Disconnect broke;
   };
 
   bool beats() const { return sessions_.size() > sessions_.count(local_peer); }
@@ -71,6 +71,7 @@ class ServerSessions {
   void check(PeerId peer, Session& session);
 
   Context& context_;
+  const Consensus& consensus_;
   std::map<PeerId, Session> sessions_;
   std::unordered_map<ConnectionId, PeerId> connections_;
   std::unordered_map<ConnectionId, PeerId> probes_;

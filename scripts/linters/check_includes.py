@@ -17,8 +17,8 @@ def within(parent: str, names: str) -> set[str]:
 ALLOWED = {
     BASE: set(),
     "rendezvous/protocol": set(),
-    "rendezvous/session": within("rendezvous", "protocol"),
     "rendezvous/consensus": within("rendezvous", "protocol"),
+    "rendezvous/session": within("rendezvous", "protocol consensus"),
     "rendezvous/membership": within("rendezvous", "protocol session consensus"),
     "rendezvous/registry": set(),
     "rendezvous/services": set(),
@@ -29,7 +29,7 @@ ALLOWED = {
     "launcher/job": within("launcher", "cli config"),
     "launcher/plan": within("launcher", "cli config job"),
     "launcher/control": within("launcher", "cli config job"),
-    "launcher/diagnosis": set(),
+    "launcher/diagnosis": within("rendezvous", "protocol"),
     "launcher/process": within("rendezvous", "protocol"),
     "launcher/machine": within("launcher", "job process") | within("rendezvous", "net"),
     "launcher/output": within("launcher", "process") | within("rendezvous", "net"),
@@ -40,7 +40,7 @@ ALLOWED = {
     "launcher/preload": within("launcher", "events hook job output process"),
     "launcher/workers": within("launcher", "config diagnosis events hook input job machine output preload process")
     | within("rendezvous", "net services"),
-    "launcher/inspect": within("launcher", "cli diagnosis output process workers"),
+    "launcher/inspect": within("launcher", "cli diagnosis output process workers") | within("rendezvous", "protocol"),
     "launcher/remote": within("launcher", "config control events input job output plan process")
     | within("rendezvous", "net session"),
     PUBLIC: set(),

@@ -27,6 +27,8 @@ def read_entries(paths: list[Path]) -> dict[str, Entry]:
             sys.exit(f"cannot tell which sources {unit} stands for; build with IDIST_UNITY=OFF")
         command = re.sub(r" -Winvalid-pch| -include \S+cmake_pch.hxx", "", entry["command"])
         for file in sources:
-            if any(Path(file).is_relative_to(path.resolve()) for path in paths) and not Path(file).is_relative_to(BUILD):
+            if any(Path(file).is_relative_to(path.resolve()) for path in paths) and not Path(file).is_relative_to(
+                BUILD
+            ):
                 entries[file] = entry | {"file": file, "command": command.replace(unit, file)}
     return entries

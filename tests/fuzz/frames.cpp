@@ -1,10 +1,11 @@
-// The input is tried as raw bytes on a connection, and connection by connection as messages to a running coordinator
+// The input is tried as raw bytes on a connection, and line by line as messages to a running coordinator
 // and member.
 #include <deque>
 
+#include "launcher/diagnosis/verdict.hpp"
 #include "rendezvous/membership/participant.hpp"
-#include "rendezvous/net/codec.hpp"
 #include "rendezvous/net/framing.hpp"
+#include "rendezvous/protocol/codec.hpp"
 #include "tests/fuzz/input.hpp"
 
 using namespace idistrun;
@@ -25,14 +26,14 @@ void try_bytes(std::string_view input, const net::Secret& secret) {
   }
 }
 
-std::optional<Message> try_decoding(std::string_view connection) {
+std::optional<Message> try_decoding(std::string_view line) {
   std::optional<Message> message;
   try {
-    message = net::decode(connection);
+    message = membership::decode(line);
   } catch (const net::ProtocolError&) {
     return std::nullopt;
   }
-  require(net::encode(net::decode(net::encode(*message))) == net::encode(*message));
+  require(membership::encode(membership::decode(membership::encode(*message))) == membership::encode(*message));
   return message;
 }
 
@@ -44,7 +45,7 @@ class Subject {
                   .endpoints = {{}},
                   .join_timeout = 1h,
                   .max_restarts = 2,
-                  .judge = [](const Ending& /*ending*/) { return Ruling{{1}, "again", 1}; }},
+                  .judge = diagnosis::decide},
                  Time()) {
     step(Tick{}, Time());
     step(first, Time());
@@ -62,7 +63,7 @@ class Subject {
         if (send && send->connection == far_end()) events.emplace_back(Received{own_connection_, send->message});
         if (duty && std::holds_alternative<Launch>(*duty)) is_working_ = true;
         if (duty && std::holds_alternative<StopWorkers>(*duty) && std::exchange(is_working_, false)) {
-          events.emplace_back(WorkersGone{});
+          events.emplace_back(WorkersGone{{.suspects = {{.cause = Cause::own_error, .exit_code = 1}}}});
         }
       }
     }
@@ -84,7 +85,7 @@ void try_input(std::string_view input) {
 
   Time now;
   Subject fixed(false, Listening{}), elastic(true, Listening{}), member(true, Found{1});
-  // An empty connection of input moves on to a new connection.
+  // An empty line of input moves on to a new connection.
   for (ConnectionId connection = 1; !input.empty(); now += 300ms) {
     const std::string_view text = input.substr(0, input.find('\n'));
     input.remove_prefix(std::min(text.size() + 1, input.size()));

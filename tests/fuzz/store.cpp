@@ -12,7 +12,7 @@ namespace {
 std::string replies_to(std::string_view input, std::size_t piece_size) {
   RequestParser parser;
   KeyStore keys(1 << 20);
-  std::vector<Reply> replies;
+  std::vector<StoreReply> replies;
   std::string all;
   ClientId turn = 0;
   try {
@@ -23,7 +23,7 @@ std::string replies_to(std::string_view input, std::size_t piece_size) {
   } catch (const BadRequest& bad) {
     all = bad.what();
   }
-  for (const Reply& reply : replies) all += std::to_string(reply.client) + reply.bytes;
+  for (const StoreReply& reply : replies) all += std::to_string(reply.client) + reply.bytes;
   return all;
 }
 

@@ -3,6 +3,7 @@
 #include "launcher/output/line_merger.hpp"
 #include "launcher/output/message.hpp"
 #include "launcher/report/page.hpp"
+#include "rendezvous/protocol/codec.hpp"
 #include "tests/fuzz/input.hpp"
 
 using namespace idistrun;
@@ -12,9 +13,9 @@ namespace {
 void try_report(const std::string& text) {
   diagnosis::Evidence evidence;
   evidence.add(diagnosis::examine({.exit_code = 1, .at_exit = {text, text, text}}));
-  const diagnosis::Verdict verdict = diagnosis::decide({.nodes = {diagnosis::decode(encode(evidence))}});
-  require(verdict.exit_code == 1 && output::message_lines(verdict.text).find('\x1b') == std::string::npos);
-  diagnosis::decide({.nodes = {diagnosis::decode(text)}});
+  const auto done = std::get<membership::Done>(membership::decode(encode(membership::Done{.evidence = evidence})));
+  const membership::Finish result = diagnosis::decide({.evidence = {done.evidence}}).finish;
+  require(result.code == 1 && output::message_lines(result.text).find('\x1b') == std::string::npos);
 }
 
 void try_merging(std::string_view input, bool terminal) {

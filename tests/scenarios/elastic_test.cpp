@@ -40,7 +40,7 @@ TEST_CASE("a spare that is never needed has the job's result") {
   nodes[2].starts_at = 5s;
   nodes[1].fates = {{Fate::Kind::fail, 20min}};
   const Node spare = Simulator(nodes, {.work_end = 1h}).run()[2];
-  CHECK((spare.launches.empty() && spare.result->verdict == "failed n1"));
+  CHECK((spare.launches.empty() && spare.verdict() == "failed n1"));
 }
 
 TEST_CASE("a restarted first node joins the job that went on without it") {
@@ -112,7 +112,7 @@ TEST_CASE("nodes leave on TERM down to the last, the coordinator among them") {
   const auto& ended = simulator.run();
   CHECK(last_order(ended) == "n3");
   CHECK((ended[3].result->code == 0 && ended[3].launched_at.back() < 66s));
-  CHECK((ended[0].result->node_only && ended[0].result->verdict == "this node has left the job"));
+  CHECK((ended[0].result->node_only && ended[0].verdict() == "this node has left the job"));
 }
 
 TEST_CASE("a node that is told to leave during a handover does not strand the last") {
@@ -183,7 +183,7 @@ TEST_CASE("a job with too few nodes waits for more, and then says what it lost")
   simulator.crash(2, 60s);
   const Node& node = simulator.run()[1];
   CHECK(node.was_told("2 of 3 to 4 nodes joined (n0, n1); giving up in"));
-  CHECK(node.result->verdict.starts_with("root cause: n2 was lost"));
+  CHECK(node.verdict().starts_with("root cause: n2 was lost"));
   CHECK((node.exited_at > 660s && node.exited_at < 670s));
 }
 
@@ -209,7 +209,7 @@ TEST_CASE("a node that wakes after its job's entry has expired does not revive t
   Simulator simulator(elastic_nodes(2, 1, 2), {.work_end = 5min, .has_registry = true});
   simulator.pause(1, 60s, 1h);
   const Node& node = simulator.run()[1];
-  CHECK((node.launches.size() == 1 && node.result->verdict.ends_with("the job has ended without this node")));
+  CHECK((node.launches.size() == 1 && node.verdict().ends_with("the job has ended without this node")));
 }
 
 TEST_CASE("a node that wakes to find itself replaced kills its workers at once, and rejoins") {
@@ -235,5 +235,5 @@ TEST_CASE("bounds in workers take whole nodes, and regroupings can be limited") 
   simulator.crash(2, 120s);
   const auto& ended = simulator.run();
   CHECK(last_order(ended) == "n0 n2 n3");
-  CHECK(ended[0].result->verdict == "lost n2");
+  CHECK(ended[0].verdict() == "lost n2");
 }

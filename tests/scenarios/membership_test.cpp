@@ -13,7 +13,7 @@ void check_all_end_with(const std::vector<Node>& nodes, int code, const std::str
   for (const Node& node : nodes) {
     if (node.crashed) continue;
     CHECK(node.result->code == code);
-    CHECK(node.result->verdict == verdict);
+    CHECK(node.verdict() == verdict);
   }
 }
 

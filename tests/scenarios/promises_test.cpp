@@ -27,7 +27,7 @@ TEST_CASE("a node that has just lost its vote does not block the election") {
   int joint_index = unstated;
   simulator.observe([&](int node, const Message& message) {
     const auto* cluster_state = std::get_if<ClusterState>(&message);
-    if (cluster_state && node == 0 && cluster_state->former.size() == 5) joint_index = cluster_state->index;
+    if (cluster_state && node == 0 && cluster_state->old_voters.size() == 5) joint_index = cluster_state->index;
     const auto* acknowledge = std::get_if<Acknowledge>(&message);
     if (!acknowledge || acknowledge->index != joint_index || ++acknowledgements != 2) return;
     for (const int host : {1, 2}) simulator.cut(0, host, simulator.now(), 24h);
@@ -39,7 +39,7 @@ TEST_CASE("a node that has just lost its vote does not block the election") {
     CHECK((ended[node].result->code == 0 && ended[node].launches.back().node_count == 3));
 }
 
-TEST_CASE("killed nodes cost no lease, the coordinator and one off the council among them") {
+TEST_CASE("killed nodes cost no lease, the coordinator and one without a vote among them") {
   for (const bool has_registry : {false, true}) {
     Simulator simulator(nodes_in_order(8, 2), {.work_end = 5min, .has_registry = has_registry});
     simulator.crash(0, 60s);

@@ -39,7 +39,7 @@ class Schedule {
     const bool succeeded =
         std::ranges::any_of(ended, [](const Node& node) { return node.result && node.result->code == 0; });
     for (const Node& node : ended) {
-      if (faults == 0) require(node.result->verdict == ended[0].result->verdict, "all nodes have one verdict");
+      if (faults == 0) require(node.verdict() == ended[0].verdict(), "all nodes have one verdict");
       if (succeeded) require(node.last_evidence.starts_with("fine"), "a success is everyone's");
       for (const Start& start : node.launches) {
         require(node.hello.node_rank == unstated || start.place.node_rank == node.hello.node_rank,

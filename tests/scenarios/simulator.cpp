@@ -6,30 +6,30 @@
 #include <csignal>
 #include <cstdlib>
 #include <utility>
+#include "rendezvous/protocol/wording.hpp"
 
 namespace simulation {
 namespace {
 
-// Evidence is a word, the host, its first rank and its number of workers.
+// A suspect's `what` is one of these words.
 Ruling judge(const Ending& ending) {
-  Ruling ruling;
-  for (const std::string& evidence : ending.evidence) {
-    if (evidence.starts_with("fine ")) ruling.finished_workers += std::stoi(evidence.substr(evidence.rfind('/') + 1));
-  }
-  if (!ending.lost.empty()) return {{rendezvous_failure_code, "lost " + ending.lost.front().place.host}};
-  for (const std::string kind : {"failed ", "victim ", "stopped "}) {
-    for (const std::string& evidence : ending.evidence) {
-      if (!evidence.starts_with(kind)) continue;
-      ruling.finish = {1, evidence.substr(0, evidence.find('/'))};
-      ruling.restart_reason = ruling.finish.verdict;
-      if (kind == "failed ") ruling.blamed_rank = std::stoi(evidence.substr(evidence.find('/') + 1));
-      return ruling;
+  if (!ending.lost.empty())
+    return {{.code = rendezvous_failure_code, .text = "lost " + ending.lost.front().place.host}};
+  for (const std::string word : {"failed ", "victim ", "stopped "}) {
+    for (const Evidence& evidence : ending.evidence) {
+      if (evidence.suspects.empty() || evidence.suspects[0].what != word) continue;
+      const std::string text = word + evidence.host;
+      return {{.code = 1, .text = text},
+              Reason{.kind = Reason::Kind::worker_failed, .text = text},
+              word == "failed " ? std::optional(evidence.suspects[0].rank) : std::nullopt};
     }
   }
-  return ruling;
+  return {};
 }
 
 }  // namespace
+
+std::string Node::verdict() const { return describe(result.value()); }
 
 bool Node::was_told(std::string_view text) const {
   return std::ranges::any_of(warnings, [&](const std::string& each) { return each.find(text) != std::string::npos; });
@@ -234,11 +234,11 @@ void Simulator::perform_duty(int node, const AgentAction& duty) {
     agents_[node].is_holding = hold->is_held;
     state.was_held = true;
   } else if (const auto* warning = std::get_if<Warn>(&duty)) {
-    trace(node, warning->text);
-    state.warnings.push_back(warning->text);
+    trace(node, describe(warning->reason));
+    state.warnings.push_back(describe(warning->reason));
   } else if (const auto* exit = std::get_if<Exit>(&duty)) {
     require(!state.working && !state.result, "a node exits once, and not before its workers");
-    trace(node, fmt::format("exits with {}: {}", exit->result.code, exit->result.verdict));
+    trace(node, fmt::format("exits with {}: {}", exit->result.code, describe(exit->result)));
     state.result = exit->result;
     state.exited_at = agenda_.elapsed();
   }
@@ -247,7 +247,7 @@ void Simulator::perform_duty(int node, const AgentAction& duty) {
 void Simulator::launch(int node, const Start& start) {
   Node& state = nodes_[node];
   trace(node, fmt::format("starts generation {} as node {} of {} under {}: {}", start.generation, start.place.node_rank,
-                          start.node_count, start.coordinator.host, start.reason));
+                          start.node_count, start.coordinator.host, describe(start.reason)));
   require(!state.working && (state.launches.empty() || start.generation > state.launches.back().generation),
           "generations follow one another");
   agents_[node].job = agents_[node].recorded_job;
@@ -296,7 +296,7 @@ void Simulator::check_chain(int node, const Start& start) {
 
   auto& generations = starts_[job];
   // Where a registry's entry outlives all its nodes, others may begin the job anew.
-  if (settings_.has_registry && start.generation == 0 && start.reason.empty() &&
+  if (settings_.has_registry && start.generation == 0 && !start.reason &&
       (generations.size() > 1 || generations[0].contains(start.place.node_rank) ||
        (!generations[0].empty() && working_[{job, 0}] == 1))) {
     generations.clear();
@@ -330,10 +330,15 @@ void Simulator::end_workers(int node, Duration after, Fate::Kind kind, const std
       ++agents_[node].pending_end;
       state.working = false;
       --working_[{agents_[node].job, start.generation}];
-      state.last_evidence =
-          fmt::format("{}{}/{}/{}", word, state.hello.host, start.place.first_rank, start.place.workers);
+      state.last_evidence = word + state.hello.host;
       trace(node, state.last_evidence);
-      return WorkersGone{state.last_evidence};
+      Evidence evidence{.host = state.hello.host};
+      for (int rank = start.place.first_rank; rank < start.place.first_rank + start.place.workers; ++rank)
+        evidence.add({.cause = word == "fine " ? Cause::none : Cause::own_error,
+                      .rank = rank,
+                      .unprompted = true,
+                      .what = word});
+      return WorkersGone{evidence};
     });
   });
 }

@@ -40,6 +40,7 @@ struct Node {
   bool was_held = false;
   std::string last_evidence;
 
+  std::string verdict() const;
   bool was_told(std::string_view text) const;
 };
 

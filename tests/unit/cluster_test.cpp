@@ -2,6 +2,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
+#include "launcher/config/config_file.hpp"
 #include "launcher/config/env_file.hpp"
 #include "launcher/config/horovod.hpp"
 #include "launcher/config/text_file.hpp"
@@ -173,6 +174,21 @@ TEST_CASE("a config file's value is taken as it is written, or refused") {
                             "timeline: {filename: !ENV T}", "{controller: gloo, controller: mpi}", "params\u00a0:"}) {
     CHECK_THROWS_WITH(parse_horovod_config(wrong, "F"), StartsWith("F:1:"));
   }
+}
+
+TEST_CASE("TOML that would derail its parser is refused, and the same text in quotes is not") {
+  for (const char* wrong : {"[=", "[[ .", "role = [}", "role = {", "role = 1979-05-27T:00:00", "role = \u00e9",
+                            "role\u00e9 = 1", "role = \"\"\"\\\u00e9\"\"\""}) {
+    CHECK_THROWS_WITH(parse_config(std::string("nnodes = 1 # \u00e9 [:\n") + wrong, "F"), StartsWith("F:2:"));
+  }
+  std::string dotted;
+  for (int i = 0; i < 100000; ++i) dotted += "a.";
+  CHECK_THROWS_WITH(parse_config(dotted + "a = 1", "F"), ContainsSubstring("too many dots"));
+  CHECK(parse_config("role = '" + dotted + "'", "F").text("role") == dotted);
+  for (const char* quoted : {"'[\u00e9:{\"}'", "\"[\u00e9:{\\\"}\"", "'''\n[\u00e9:{\"}'''"}) {
+    CHECK(parse_config(std::string("role = ") + quoted, "F").text("role") == "[\u00e9:{\"}");
+  }
+  CHECK(parse_config("env = [\n  'A=1', # it's\n  'B=:',\n]", "F").all("env").size() == 2);
 }
 
 TEST_CASE("an env file means the same however it is saved, and no message shows a value") {

@@ -3,8 +3,10 @@
 #include <csignal>
 
 #include "launcher/diagnosis/verdict.hpp"
+#include "rendezvous/protocol/codec.hpp"
 
 using namespace idistrun::diagnosis;
+using namespace idistrun::membership;
 using Lines = std::vector<std::string>;
 
 namespace {
@@ -22,12 +24,12 @@ Observation exited(int rank, int code, const std::string& stderr_tail = "") {
 }
 
 // One worker on each node, with its evidence taken through the wire's format.
-Case case_of(const std::vector<Observation>& workers) {
-  Case facts;
+Ending case_of(const std::vector<Observation>& workers) {
+  Ending facts;
   for (const Observation& worker : workers) {
     Evidence evidence{.host = "n" + std::to_string(worker.rank)};
     evidence.add(examine(worker));
-    facts.nodes.push_back(decode(encode(evidence)));
+    facts.evidence.push_back(std::get<Done>(decode(encode(Done{.evidence = evidence}))).evidence);
   }
   return facts;
 }
@@ -41,9 +43,9 @@ TEST_CASE("the culprit is found in whatever order the exits arrive") {
                                    {.rank = 3, .exit_code = 9, .stop_signal = SIGTERM},
                                    {.rank = 4, .signal = SIGABRT, .at_exit = {.stderr_tail = "what(): " + closed}}};
   do {
-    const Verdict verdict = decide(case_of(workers));
-    REQUIRE(verdict.exit_code == 3);
-    REQUIRE(verdict.text ==
+    const Ruling verdict = decide(case_of(workers));
+    REQUIRE(verdict.finish.code == 3);
+    REQUIRE(verdict.finish.text ==
             "root cause: rank 1 on n1 (pid 101) exited with code 3\n"
             "      File \"train.py\", line 9, in step\n        go()\n    ValueError: nan\n"
             "ranks 0,2-4 then lost their connection or were stopped");
@@ -51,22 +53,22 @@ TEST_CASE("the culprit is found in whatever order the exits arrive") {
 }
 
 TEST_CASE("a lost node outranks a crash, and a crash an error that may be its echo") {
-  Case facts = case_of({exited(0, 1, "MPI says no"), {.rank = 1, .signal = SIGSEGV}});
-  CHECK(decide(facts).exit_code == 139);
-  CHECK(decide(facts).text.ends_with("\nrank 0 also failed"));
-  facts.lost.push_back({"n7", 2, 2, 4, "it was silent"});
-  CHECK(decide(facts).text.starts_with("root cause: node 2 on n7 (ranks 2-5) was lost: it was silent\n"));
+  Ending facts = case_of({exited(0, 1, "MPI says no"), {.rank = 1, .signal = SIGSEGV}});
+  CHECK(decide(facts).finish.code == 139);
+  CHECK(decide(facts).finish.text.ends_with("\nrank 0 also failed"));
+  facts.lost.push_back({{"n7", 2, 2, 4}, {Disconnect::Kind::left}});
+  CHECK(decide(facts).finish.text.starts_with("root cause: node 2 on n7 (ranks 2-5) was lost: it has left\n"));
   CHECK_FALSE(decide(facts).restart_reason);
 }
 
 TEST_CASE("code 75 after a signal is a stop on request, which a victim does not hide and a crash does") {
   const Observation paused{.rank = 0, .exit_code = 75, .notice = SIGUSR1};
-  const Verdict verdict = decide(case_of({exited(1, 1, traceback(closed)), paused}));
-  CHECK(verdict.text ==
+  const Ruling verdict = decide(case_of({exited(1, 1, traceback(closed)), paused}));
+  CHECK(verdict.finish.text ==
         "stopped on request: rank 0 exited with code 75 after SIGUSR1; start the job again to go on\n"
         "rank 1 ended otherwise, and may not have saved");
-  const Verdict crash = decide(case_of({paused, exited(1, 3)}));
-  CHECK(std::pair(verdict.exit_code, crash.exit_code) == std::pair(75, 3));
+  const Ruling crash = decide(case_of({paused, exited(1, 3)}));
+  CHECK(std::pair(verdict.finish.code, crash.finish.code) == std::pair(75, 3));
   CHECK_FALSE((verdict.restart_reason || crash.restart_reason));
 }
 
@@ -77,24 +79,24 @@ TEST_CASE("code 75 with no signal, or after the stop that a failure began, preve
                           .at_exit = {.error_file = R"({"message": "stopped on request, after SIGTERM"})"}};
   CHECK_FALSE(decide(case_of({quick})).restart_reason);
   CHECK(decide(case_of({quick, {.rank = 1, .exit_code = 75, .stop_signal = SIGTERM}})).restart_reason);
-  const Verdict verdict =
+  const Ruling verdict =
       decide(case_of({{.rank = 0, .exit_code = 75, .stop_signal = SIGTERM}, exited(1, 1, traceback(closed))}));
-  CHECK(verdict.exit_code == 1);
+  CHECK(verdict.finish.code == 1);
   CHECK(verdict.restart_reason);
 }
 
 TEST_CASE("when there are only victims, the report says so") {
-  const Verdict verdict = decide(case_of({exited(0, 0), exited(1, 1, traceback(closed))}));
-  CHECK(verdict.culprit->rank == 1);
-  CHECK(verdict.text.find("no rank failed for another reason: rank 0 exited with code 0") != std::string::npos);
+  const Ruling verdict = decide(case_of({exited(0, 0), exited(1, 1, traceback(closed))}));
+  CHECK(verdict.finish.reason.rank == 1);
+  CHECK(verdict.finish.text.find("no rank failed for another reason: rank 0 exited with code 0") != std::string::npos);
 }
 
 TEST_CASE("after the user's signal, a victim's error does not hide it") {
   Observation victim = exited(0, 1, traceback(closed));
   victim.stop_signal = SIGINT;
-  Case facts = case_of({victim, {.rank = 1, .signal = SIGINT, .stop_signal = SIGINT}});
-  facts.interruption = {"n0", SIGINT};
-  CHECK(decide(facts).exit_code == 130);
+  Ending facts = case_of({victim, {.rank = 1, .signal = SIGINT, .stop_signal = SIGINT}});
+  facts.interruption = {{SIGINT}, "n0"};
+  CHECK(decide(facts).finish.code == 130);
 }
 
 TEST_CASE("the first exception of a chain is the cause") {
@@ -151,4 +153,10 @@ TEST_CASE("error files are read in each of their forms") {
   }
 }
 
-TEST_CASE("evidence that cannot be read is no success") { CHECK(decide({.nodes = {decode("{")}}).exit_code == 125); }
+TEST_CASE("a verdict names its cause in fields as well") {
+  const Reason crash = decide(case_of({exited(0, 0), {.rank = 1, .signal = SIGSEGV}})).finish.reason;
+  CHECK(crash == Reason{.kind = Reason::Kind::worker_failed, .host = "n1", .rank = 1, .signal = SIGSEGV});
+  Ending facts = case_of({{.signal = SIGTERM, .stop_signal = SIGTERM}});
+  facts.interruption = {{.signal = SIGTERM, .time_limit = true}, "n0"};
+  CHECK(decide(facts).finish.reason == Reason{Reason::Kind::time_limit, "n0"});
+}

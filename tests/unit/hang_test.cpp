@@ -47,7 +47,7 @@ TEST_CASE("a hang names the absent rank, the call and the user's own frame") {
   enter_next(job, {0, 1, 3});
   job.ranks[2].said.stack = {{"get", "/usr/lib/python3.11/queue.py", 5}, {"load_batch", "/home/data.py", 88}};
   const Hang hang = find_hang(job, 120).value();
-  CHECK(hang.text ==
+  CHECK(hang.report.text ==
         "hang: rank 2 on n1 has not entered all_reduce #118 (float32[4]); ranks 0-1,3 have waited 130 s\n"
         "    rank 2 is in load_batch (data.py:88)");
   CHECK(hang.failure.value().rank == 2);
@@ -59,7 +59,8 @@ TEST_CASE("a hang names the absent rank, the call and the user's own frame") {
 TEST_CASE("a second initialisation waits for the ranks that are still in the first world") {
   Snapshot job = quiet_job(2);
   job.ranks[0].said = {.wait = {.operation = "init_process_group", .joining = true}};
-  CHECK(find_hang(job, 120).value().text.starts_with("hang: rank 1 on n0 has not called init_process_group again"));
+  CHECK(find_hang(job, 120).value().report.text.starts_with(
+      "hang: rank 1 on n0 has not called init_process_group again"));
   job.ranks[1].idle = 3;
   CHECK_FALSE(find_hang(job, 120));
 }
@@ -72,8 +73,8 @@ TEST_CASE("a chain of waits is followed to its end") {
   add_subgroup(job, {2, 3});
   enter_next(job, {2});
   const Hang hang = find_hang(job, 120).value();
-  CHECK(hang.text.starts_with("hang: rank 3 on n1 has not entered all_reduce #118"));
-  CHECK(hang.text.ends_with("rank 2 waits in all_reduce #1 (float32[4]) of group 1 for rank 3"));
+  CHECK(hang.report.text.starts_with("hang: rank 3 on n1 has not entered all_reduce #118"));
+  CHECK(hang.report.text.ends_with("rank 2 waits in all_reduce #1 (float32[4]) of group 1 for rank 3"));
   job.ranks[3].idle = 3;
   CHECK_FALSE(find_hang(job, 120));
 }
@@ -90,7 +91,8 @@ TEST_CASE("ranks in different calls are blamed by the minority") {
   enter_next(job, {0, 2});
   enter_next(job, {1}, "broadcast");
   const Hang hang = find_hang(job, 120).value();
-  CHECK(hang.text.starts_with("hang: rank 1 on n0 is in broadcast #118 (float32[4]), but ranks 0,2 are in all_reduce"));
+  CHECK(hang.report.text.starts_with(
+      "hang: rank 1 on n0 is in broadcast #118 (float32[4]), but ranks 0,2 are in all_reduce"));
   CHECK(hang.failure.value().rank == 1);
 }
 
@@ -101,15 +103,15 @@ TEST_CASE("messages can wait in a circle, and one from anybody needs just one li
   CHECK_FALSE(find_hang(job, 120));
   job.ranks[0].said.wait = {.operation = "recv", .peers = {2}};
   job.ranks[2].said.wait = {.operation = "recv", .peers = {0}};
-  CHECK(find_hang(job, 120).value().text.find("rank 2 waits in recv for rank 0") != std::string::npos);
+  CHECK(find_hang(job, 120).value().report.text.find("rank 2 waits in recv for rank 0") != std::string::npos);
 }
 
 TEST_CASE("a call that all have entered is held up by a stopped rank, or else by the network") {
   Snapshot job = quiet_job(3);
   enter_next(job, {0, 1, 2});
-  CHECK(find_hang(job, 120).value().text.find("look at the network") != std::string::npos);
+  CHECK(find_hang(job, 120).value().report.text.find("look at the network") != std::string::npos);
   job.ranks[1].condition = Condition::stopped;
-  CHECK(find_hang(job, 120).value().text.starts_with("hang: rank 1 on n0 has not finished all_reduce #118"));
+  CHECK(find_hang(job, 120).value().report.text.starts_with("hang: rank 1 on n0 has not finished all_reduce #118"));
 }
 
 TEST_CASE("a call that was left to a GPU counts only while a member is absent") {
@@ -130,7 +132,7 @@ TEST_CASE("a slow reader and a silent node are reported, and fail nobody") {
   CHECK_FALSE(find_hang(job, 120).value().failure);
   job.ranks[2] = {.rank = 2, .node = 1};
   const Hang hang = find_hang(job, 120).value();
-  CHECK(hang.text.ends_with("rank 2 is on node 1, which does not answer"));
+  CHECK(hang.report.text.ends_with("rank 2 is on node 1, which does not answer"));
   CHECK_FALSE(hang.failure);
 }
 

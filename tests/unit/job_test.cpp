@@ -2,6 +2,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <climits>
 
+#include "launcher/cli/options.hpp"
 #include "tests/unit/plan_job.hpp"
 
 using namespace idistrun::cli;
@@ -19,7 +20,7 @@ std::string endpoint(const std::string& options, const Environment& environment 
 
 }  // namespace
 
-TEST_CASE("options are read in argparse's dialect") {
+TEST_CASE("options are read in argparse's spellings") {
   for (const char* form :
        {"--nproc-per-node 2", "--nproc_per_node=2", "--nproc_per 2", "--nproc-per-node 9 --nproc 2", "-np=2"}) {
     CHECK(planned(std::string(form) + " a.py").workers == 2);
@@ -28,8 +29,31 @@ TEST_CASE("options are read in argparse's dialect") {
     CHECK(planned(std::string(form) + " a.py").output.route(0, Stream::err).to_file);
   }
   CHECK(planned("--rdzv-conf= --rdzv-id= a.py").rendezvous.run_id == "fresh");
-  CHECK(planned("--role=[a,b] a.py").role == "[a,b]");
+  for (const std::string role : {"[a,b]", "[[11]]", "{}", "=a="})
+    CHECK(planned("--role=" + role + " a.py").role == role);
   CHECK(planned("--node 0 a.py").rendezvous.node_rank == 0);  // in spite of our own --node-timeout
+}
+
+TEST_CASE("the last of a switch and its negation wins, and both can be given to another node") {
+  CHECK_FALSE(planned("--keep-descendants --no_keep_descendants a.py").keep_descendants);
+  CHECK(planned("--no-keep-descendants --keep-descendants a.py").keep_descendants);
+  CHECK(planned("--nnodes 2 --rdzv-endpoint n1 --no-pmi a.py").line_for_other_nodes ==
+        "idistrun --nnodes=2 --rdzv-endpoint=n1 --no-pmi a.py");
+}
+
+TEST_CASE("an abbreviation means torchrun's option, else horovodrun's, else ours") {
+  using Names = std::vector<std::string_view>;
+  CHECK(expand_abbreviation("pr") == Names{"print-completion"});
+  CHECK(expand_abbreviation("pre") == Names{"prefix-output-with-timestamp"});
+  CHECK(expand_abbreviation("prel") == Names{"preload"});
+  CHECK(expand_abbreviation("ver") == Names{"verbose", "version"});
+  for (const Option& option : all_options()) {
+    CHECK(find_option(option.name) == &option);
+    for (std::string_view prefix = option.name; !prefix.empty(); prefix.remove_suffix(1)) {
+      const auto fits = [&](const Option& other) { return other.name.starts_with(prefix); };
+      if (std::ranges::count_if(all_options(), fits) == 1) CHECK(expand_abbreviation(prefix) == Names{option.name});
+    }
+  }
 }
 
 TEST_CASE("one -- next to the program is dropped") {

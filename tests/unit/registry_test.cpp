@@ -13,15 +13,16 @@ using Endpoints = std::vector<std::pair<std::string, int>>;
 TEST_CASE("a hung file system delays neither the answer nor the end") {
   using namespace idistrun::registry;
   std::promise<void> mount;
-  const auto hang = [back = mount.get_future().share()](const std::optional<Entry>& proposal, Clock::time_point) {
+  const auto hang = [back = mount.get_future().share()](const std::optional<RegistryEntry>& proposal,
+                                                        Clock::time_point) {
     back.wait();
-    return Outcome{*proposal};
+    return ExchangeResult{*proposal};
   };
   boost::asio::io_context loop;
   auto registry = run_on_thread(loop.get_executor(), hang, "the mount", std::chrono::milliseconds(50));
   const auto ask = [&](const std::string& text) {
-    Outcome outcome;
-    registry->exchange(Entry{1, text}, [&](const Outcome& result) { outcome = result; });
+    ExchangeResult outcome;
+    registry->exchange(RegistryEntry{1, text}, [&](const ExchangeResult& result) { outcome = result; });
     loop.restart();
     loop.run();
     return outcome;
@@ -30,7 +31,7 @@ TEST_CASE("a hung file system delays neither the answer nor the end") {
   CHECK(ask("second").error == "the mount gave no answer in 0.05 s");
   SECTION("an answer that comes late is not taken for the next") {
     mount.set_value();
-    Outcome outcome = ask("third");
+    ExchangeResult outcome = ask("third");
     while (!outcome.error.empty()) outcome = ask("third");
     CHECK(outcome.entry.text == "third");
   }

@@ -3,7 +3,6 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
-#include "launcher/diagnosis/verdict.hpp"
 #include "launcher/report/history.hpp"
 #include "launcher/report/markup.hpp"
 #include "launcher/report/page.hpp"
@@ -13,7 +12,7 @@ namespace idistrun::report {
 namespace {
 
 using Catch::Matchers::ContainsSubstring;
-using Kind = Cause::Kind;
+using Kind = LoggedCause::Kind;
 
 // Writes a log in which each node has one worker. Times are seconds since its start.
 struct Story {
@@ -74,7 +73,7 @@ TEST_CASE("time is lost from the first failure until the last new worker, and no
   story.begin(110, "n1", 1, 0, 2, reason, 1).begin(111, "n2", 1, 1, 2, reason, 1);
   const History job = story.job();
   CHECK(job.lost().count() == 12);
-  CHECK(job.count(Generation::Sequel::restart) == 1);
+  CHECK(job.count(GenerationHistory::Next::restart) == 1);
   CHECK((job.nodes[0].faults == 0 && job.nodes[1].faults == 1));
   CHECK((!job.verdict && job.generations[1].is_running && job.gaps.empty()));
 }
@@ -95,17 +94,27 @@ TEST_CASE("a hang and a silence are lost time from their start") {
   }
 }
 
-TEST_CASE("the launcher's words give the cause, and a worker's do not") {
-  using namespace idistrun::diagnosis;
-  const std::string lost = decide({.lost = {{"n2", 1, 4, 4, "it was silent for 60 s"}}}).text;
-  CHECK((cause_in(lost).kind == Kind::lost_node && cause_in(lost).host == "n2" && cause_in(lost).stall.count() == 60));
-  CHECK(cause_in(decide({.lost = {{"n1", -1, 0, 0, "it closed"}}}).text).host == "n1");
-  CHECK(cause_in(decide({.interruption = Interruption{"n1", 15, true}}).text).kind == Kind::stop);
-  CHECK(cause_in("n3 and 2 more have joined").kind == Kind::new_node);
-  CHECK(cause_in("n3 has left").kind == Kind::left_node);
-  const Cause failure = cause_in("rank 5 on n2 (pid 1) exited with code 1\n    n1 was lost: it was silent for 9 s");
-  CHECK((failure.kind == Kind::failure && failure.host == "n2" && failure.rank == 5 && failure.stall.count() == 0));
-  CHECK(cause_in("words of a later release").kind == Kind::other);
+TEST_CASE("in a log without causes the launcher's words give them, and a worker's do not") {
+  const auto cause_in = [](const std::string& words) {
+    return two_nodes().end(9, "n1", 1, words).job().verdict->cause;
+  };
+  const LoggedCause lost = cause_in("root cause: node 1 on n2 (ranks 4-7) was lost: it was silent for 60 s");
+  CHECK((lost.kind == Kind::node_lost && lost.node == "n2" && lost.stall_seconds == 60));
+  CHECK(cause_in("root cause: the launcher on n1 received SIGTERM").kind == Kind::stopped);
+  CHECK(cause_in("--time-limit ran out before the job started").kind == Kind::stopped);
+  CHECK(cause_in("n3 and 2 more have joined").kind == Kind::node_joined);
+  CHECK(cause_in("n3 has left").kind == Kind::node_left);
+  const LoggedCause failure =
+      cause_in(R"(rank 5 on n2 (pid 1) exited with code 1\n  n1 was lost: it was silent for 9 s)");
+  CHECK(
+      (failure.kind == Kind::worker_failed && failure.node == "n2" && failure.rank == 5 && failure.stall_seconds == 0));
+  CHECK(cause_in("other words").kind == Kind::other);
+}
+
+TEST_CASE("a logged cause counts, whatever the words say") {
+  const std::string fields = R"("code":124,"text":"n2 was lost","cause":{"kind":"hang","node":"n1","rank":0})";
+  const LoggedCause cause = two_nodes().event(9, "n1", "verdict", fields).job().verdict->cause;
+  CHECK((cause.kind == Kind::hang && cause.node == "n1" && cause.rank == 0));
 }
 
 TEST_CASE("jobs of one run id are told apart, and a node that comes back is not a new job") {

@@ -32,7 +32,7 @@ PmiRequest read_pmi(std::string_view line, const PmiWorld& world);
 // The files that MPICH 5 leaves on a node unless its ranks reach MPI_Finalize.
 std::vector<std::string> mpich_segments(std::string_view world_name, int node_rank);
 
-// A process that has called the port in PMI_PORT greets with its PMI_ID, and learns its place from this.
+// A process that has connected to the port in PMI_PORT greets with its PMI_ID, and learns its rank from this.
 std::string pmi_greeting_reply(int rank, const PmiWorld& world);
 
 // `value` is null if the key was never put.

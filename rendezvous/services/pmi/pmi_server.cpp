@@ -6,7 +6,6 @@
 
 #include <array>
 #include <boost/asio/write.hpp>
-#include <cerrno>
 #include <numeric>
 #include <system_error>
 #include <utility>
@@ -31,17 +30,15 @@ PmiServer::PmiServer(const asio::any_io_executor& executor, Settings settings)
 }
 
 void PmiServer::add(int rank, int descriptor) {
-  lines_.push_back(std::make_shared<Connection>(Connection{{port_.get_executor(), {AF_UNIX, 0}, descriptor}}));
-  lines_.back()->socket.non_blocking(true);
-  join(lines_.back(), rank);
+  peers_.push_back(std::make_shared<Peer>(Peer{{port_.get_executor(), {AF_UNIX, 0}, descriptor}}));
+  peers_.back()->socket.non_blocking(true);
+  join(peers_.back(), rank);
 }
 
 int PmiServer::listen() {
-  const int number = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-  if (number < 0) throw std::system_error(errno, std::generic_category(), "socket");
-  port_.assign(tcp::v4(), number);
   error_code error;
-  port_.bind({asio::ip::address_v4::loopback(), 0}, error);
+  port_.open(tcp::v4(), error);
+  if (!error) port_.bind({asio::ip::address_v4::loopback(), 0}, error);
   if (!error) port_.listen(tcp::acceptor::max_listen_connections, error);
   if (error) throw std::system_error(error.value(), std::generic_category(), "listen");
   return port_.local_endpoint().port();
@@ -49,34 +46,31 @@ int PmiServer::listen() {
 
 void PmiServer::start(Handlers handlers) {
   handlers_ = std::move(handlers);
-  for (const ConnectionPointer& line : std::list(lines_)) serve(line);
+  for (const PeerPointer& peer : std::list(peers_)) serve(peer);
   accept();
 }
 
 void PmiServer::accept() {
   if (!port_.is_open()) return;
-  port_.async_wait(tcp::acceptor::wait_read, [this, self = shared_from_this()](error_code /*error*/) {
+  port_.async_accept([this, self = shared_from_this()](error_code error, tcp::socket caller) {
     if (!port_.is_open()) return;
-    const int number = accept4(port_.native_handle(), nullptr, nullptr, SOCK_CLOEXEC);
-    if (number < 0 && errno != EAGAIN) {
+    if (error) {
       accept_again_.expires_after(std::chrono::seconds(1));
       return accept_again_.async_wait([self](error_code /*error*/) { self->accept(); });
     }
     accept();
-    if (number < 0) return;
-    tcp::socket caller(port_.get_executor(), tcp::v4(), number);
-    if (lines_.size() >= pmi_lines_per_worker * ranks_.size() || !settings_.admits(caller)) return;
-    const auto line = lines_.emplace_back(std::make_shared<Connection>(Connection{std::move(caller)}));
-    line->socket.non_blocking(true);
-    serve(line);
+    if (peers_.size() >= pmi_connections_per_worker * ranks_.size() || !settings_.admits(caller)) return;
+    const auto peer = peers_.emplace_back(std::make_shared<Peer>(Peer{std::move(caller)}));
+    peer->socket.non_blocking(true);
+    serve(peer);
   });
 }
 
-void PmiServer::join(const ConnectionPointer& line, int rank) {
-  line->rank = rank;
-  line->world = ranks_.at(rank).worlds++;
-  line->is_helper = ranks_.at(rank).fate.under_way;
-  worlds_.try_emplace(line->world, World{{settings_.node_sizes}}).first->second.lines.push_back(line);
+void PmiServer::join(const PeerPointer& peer, int rank) {
+  peer->rank = rank;
+  peer->world = ranks_.at(rank).worlds++;
+  peer->is_helper = ranks_.at(rank).fate.under_way;
+  worlds_.try_emplace(peer->world, World{{settings_.node_sizes}}).first->second.peers.push_back(peer);
 }
 
 // A world's store is closed when the world ends, so its handlers always find that world.
@@ -91,8 +85,8 @@ void PmiServer::begin(int number) {
                          [this, &world, number] {
                            world.store->get(key_in(number, "name"), [this, &world](const std::string& name) {
                              world.facts.name = name;
-                             for (const ConnectionPointer& line : std::vector(world.lines)) {
-                               if (line->has_spoken) serve(line);
+                             for (const PeerPointer& peer : std::vector(world.peers)) {
+                               if (peer->has_spoken) serve(peer);
                              }
                            });
                          });
@@ -103,28 +97,28 @@ void PmiServer::begin(int number) {
 std::optional<int> PmiServer::waiting_rank() const {
   for (const auto& [_, world] : worlds_) {
     if (world.barriers > 0 || (!world.facts.name.empty() && world.at_barrier == 0)) continue;
-    for (const ConnectionPointer& line : world.lines) {
-      if (line->has_spoken && line->socket.is_open()) return line->rank;
+    for (const PeerPointer& peer : world.peers) {
+      if (peer->has_spoken && peer->socket.is_open()) return peer->rank;
     }
   }
   return std::nullopt;
 }
 
 PmiServer::Fate PmiServer::fate_of(int rank) {
-  for (const ConnectionPointer& line : lines_) {
-    if (line->rank == rank && receive(*line)) take_request(*line);
+  for (const PeerPointer& peer : peers_) {
+    if (peer->rank == rank && receive(*peer)) take_request(*peer);
   }
   return ranks_.at(rank).fate;
 }
 
-void PmiServer::hang_up(const ConnectionPointer& line) {
+void PmiServer::disconnect(const PeerPointer& peer) {
   error_code ignored;
-  line->socket.close(ignored);
-  if (lines_.remove(line) == 0 || line->rank < 0) return;
-  World& world = worlds_.at(line->world);
-  if (++world.hung_up < node_size()) return;
+  peer->socket.close(ignored);
+  if (peers_.remove(peer) == 0 || peer->rank < 0) return;
+  World& world = worlds_.at(peer->world);
+  if (++world.disconnected < node_size()) return;
   end(world);
-  worlds_.erase(line->world);
+  worlds_.erase(peer->world);
 }
 
 void PmiServer::end(World& world) const {
@@ -136,85 +130,85 @@ void PmiServer::end(World& world) const {
 void PmiServer::close() {
   error_code ignored;
   port_.close(ignored);
-  for (const ConnectionPointer& line : std::exchange(lines_, {})) line->socket.close(ignored);
+  for (const PeerPointer& peer : std::exchange(peers_, {})) peer->socket.close(ignored);
   for (auto& [_, world] : std::exchange(worlds_, {})) end(world);
 }
 
-void PmiServer::serve(const ConnectionPointer& line) {
-  if (!receive(*line)) {
-    if (!line->socket.is_open()) return hang_up(line);
-    return line->socket.async_wait(asio::socket_base::wait_read,
-                                   [self = shared_from_this(), line](error_code /*error*/) { self->serve(line); });
+void PmiServer::serve(const PeerPointer& peer) {
+  if (!receive(*peer)) {
+    if (!peer->socket.is_open()) return disconnect(peer);
+    return peer->socket.async_wait(asio::socket_base::wait_read,
+                                   [self = shared_from_this(), peer](error_code /*error*/) { self->serve(peer); });
   }
-  if (line->rank >= 0) {
-    line->has_spoken = true;
-    if (worlds_.at(line->world).facts.name.empty()) return begin(line->world);
+  if (peer->rank >= 0) {
+    peer->has_spoken = true;
+    if (worlds_.at(peer->world).facts.name.empty()) return begin(peer->world);
   }
-  answer(line, take_request(*line));
+  answer(peer, take_request(*peer));
 }
 
 // Whether a whole request is there. Closes the socket at its end.
-bool PmiServer::receive(Connection& line) {
-  while (line.socket.is_open() && line.input.find('\n') == std::string::npos) {
+bool PmiServer::receive(Peer& peer) {
+  while (peer.socket.is_open() && peer.input.find('\n') == std::string::npos) {
     std::array<char, 2048> buffer;
     error_code error;
-    line.input.append(buffer.data(), line.socket.read_some(asio::buffer(buffer), error));
+    peer.input.append(buffer.data(), peer.socket.read_some(asio::buffer(buffer), error));
     if (error == asio::error::would_block) return false;
-    if (error || line.input.size() > pmi_line_limit) line.socket.close(error);
+    if (error || peer.input.size() > pmi_line_limit) peer.socket.close(error);
   }
-  return line.socket.is_open();
+  return peer.socket.is_open();
 }
 
-PmiRequest PmiServer::take_request(Connection& line) {
-  const std::size_t end = line.input.find('\n');
-  const std::string text = line.input.substr(0, end);
-  line.input.erase(0, end + 1);
-  if (line.rank < 0) {
+PmiRequest PmiServer::take_request(Peer& peer) {
+  const std::size_t end = peer.input.find('\n');
+  const std::string text = peer.input.substr(0, end);
+  peer.input.erase(0, end + 1);
+  if (peer.rank < 0) {
     const PmiRequest request = read_pmi(text, {});
     return request.kind == Kind::greeting && ranks_.contains(request.rank) ? request : PmiRequest{Kind::junk};
   }
-  PmiRequest request = read_pmi(text, worlds_.at(line.world).facts);
-  Fate& fate = ranks_.at(line.rank).fate;
+  PmiRequest request = read_pmi(text, worlds_.at(peer.world).facts);
+  Fate& fate = ranks_.at(peer.rank).fate;
   if (request.kind == Kind::greeting) request.kind = Kind::junk;
-  if (request.kind == Kind::init && !line.is_helper) fate.under_way = true;
-  if (request.kind == Kind::finalize && !line.is_helper) fate.under_way = false;
+  if (request.kind == Kind::init && !peer.is_helper) fate.under_way = true;
+  if (request.kind == Kind::finalize && !peer.is_helper) fate.under_way = false;
   if (request.kind == Kind::abort && !fate.abort_code) fate.abort_code = request.code;
   return request;
 }
 
-void PmiServer::answer(const ConnectionPointer& line, PmiRequest request) {
-  const std::string key = key_in(line->world, "key/" + request.key);
+void PmiServer::answer(const PeerPointer& peer, PmiRequest request) {
+  const std::string key = key_in(peer->world, "key/" + request.key);
   switch (request.kind) {
     case Kind::junk:
-      return hang_up(line);
+      return disconnect(peer);
     case Kind::greeting:
-      join(line, request.rank);
-      return reply(line, pmi_greeting_reply(request.rank, worlds_.at(line->world).facts));
+      join(peer, request.rank);
+      return reply(peer, pmi_greeting_reply(request.rank, worlds_.at(peer->world).facts));
     case Kind::abort:
-      return handlers_.aborted(line->rank);
+      return handlers_.aborted(peer->rank);
     case Kind::barrier:
-      return enter_barrier(line->world);
+      return enter_barrier(peer->world);
     case Kind::get:
-      return worlds_.at(line->world).store->get(key, [this, line](const std::string& stored) {
+      return worlds_.at(peer->world).store->get(key, [this, peer](const std::string& stored) {
         const std::string value = stored.substr(stored.empty() ? 0 : 1);
-        reply(line, pmi_get_reply(stored.empty() ? nullptr : &value));
+        reply(peer, pmi_get_reply(stored.empty() ? nullptr : &value));
       });
     case Kind::put:
-      worlds_.at(line->world).store->set(key, "=" + request.value);  // so that an empty value differs from none
+      worlds_.at(peer->world).store->set(key, "=" + request.value);  // so that an empty value differs from none
       break;
     case Kind::init:
     case Kind::finalize:
     case Kind::other:
       break;
   }
-  reply(line, std::move(request.reply));
+  reply(peer, std::move(request.reply));
 }
 
-void PmiServer::reply(const ConnectionPointer& line, std::string text) {
-  line->output = std::move(text);
-  asio::async_write(line->socket, asio::buffer(line->output),
-                    [self = shared_from_this(), line](error_code error, std::size_t /*size*/) {
-                      error ? self->hang_up(line) : self->serve(line);
+void PmiServer::reply(const PeerPointer& peer, std::string text) {
+  peer->output = std::move(text);
+  asio::async_write(peer->socket, asio::buffer(peer->output),
+                    [self = shared_from_this(), peer](error_code error, std::size_t /*size*/) {
+                      error ? self->disconnect(peer) : self->serve(peer);
                     });
 }
 
@@ -226,7 +220,7 @@ void PmiServer::enter_barrier(int number) {
   world.store->barrier(key, static_cast<int>(settings_.node_sizes.size()), [this, &world] {
     world.at_barrier = 0;
     ++world.barriers;
-    for (const ConnectionPointer& line : world.lines) reply(line, std::string(pmi_barrier_reply));
+    for (const PeerPointer& peer : world.peers) reply(peer, std::string(pmi_barrier_reply));
   });
 }
 

@@ -1,7 +1,7 @@
 // Serves PMI-1 to one node's workers for one generation, and keeps their keys in the job's store.
 //
-// A worker either inherits a line, or its processes call a port. A wrapper may run several MPI programs, so each rank's
-// n-th call belongs to the job's n-th world. The store is left alone until a process speaks.
+// A worker either inherits a socket, or its processes connect to a port. A wrapper may run several MPI programs, so
+// each rank's n-th connection belongs to the job's n-th world. The store is left alone until a process speaks.
 #pragma once
 
 #include <boost/asio/generic/stream_protocol.hpp>
@@ -20,7 +20,7 @@
 
 namespace idistrun::services {
 
-inline constexpr std::size_t pmi_lines_per_worker = 64;
+inline constexpr std::size_t pmi_connections_per_worker = 64;
 
 class PmiServer : public std::enable_shared_from_this<PmiServer> {
  public:
@@ -29,7 +29,7 @@ class PmiServer : public std::enable_shared_from_this<PmiServer> {
     int node_rank = 0;
     std::string random_name;  // node 0's becomes part of each world's
     // Empty if the job has no store. Nobody then gets through MPI_Init.
-    std::function<std::shared_ptr<Client>()> connect;
+    std::function<std::shared_ptr<StoreClient>()> connect;
     std::function<bool(boost::asio::ip::tcp::socket& caller)> admits;
   };
   struct Handlers {
@@ -59,7 +59,8 @@ class PmiServer : public std::enable_shared_from_this<PmiServer> {
   void close();
 
  private:
-  struct Connection {
+  // One process's connection.
+  struct Peer {
     boost::asio::generic::stream_protocol::socket socket;
     int rank = -1;  // until its greeting
     int world = 0;
@@ -68,13 +69,13 @@ class PmiServer : public std::enable_shared_from_this<PmiServer> {
     std::string input;
     std::string output;
   };
-  using ConnectionPointer = std::shared_ptr<Connection>;
+  using PeerPointer = std::shared_ptr<Peer>;
   struct World {
-    PmiWorld facts;                 // with no name until every node has begun
-    std::shared_ptr<Client> store;  // its own, since a barrier holds up the connection
-    std::vector<ConnectionPointer> lines;
+    PmiWorld facts;                      // with no name until every node has begun
+    std::shared_ptr<StoreClient> store;  // its own, since a barrier holds up the connection
+    std::vector<PeerPointer> peers;
     bool has_begun = false;
-    int hung_up = 0;
+    int disconnected = 0;
     int at_barrier = 0;
     long barriers = 0;  // that have opened
   };
@@ -85,24 +86,24 @@ class PmiServer : public std::enable_shared_from_this<PmiServer> {
 
   int node_size() const { return settings_.node_sizes.at(settings_.node_rank); }
   void accept();
-  void join(const ConnectionPointer& line, int rank);
+  void join(const PeerPointer& peer, int rank);
   void begin(int number);
-  void hang_up(const ConnectionPointer& line);
+  void disconnect(const PeerPointer& peer);
   void end(World& world) const;
 
-  // A line's next request is taken only once its last one has been answered.
-  void serve(const ConnectionPointer& line);
-  static bool receive(Connection& line);
-  PmiRequest take_request(Connection& line);
-  void answer(const ConnectionPointer& line, PmiRequest request);
-  void reply(const ConnectionPointer& line, std::string text);
+  // A peer's next request is taken only once its last one has been answered.
+  void serve(const PeerPointer& peer);
+  static bool receive(Peer& peer);
+  PmiRequest take_request(Peer& peer);
+  void answer(const PeerPointer& peer, PmiRequest request);
+  void reply(const PeerPointer& peer, std::string text);
   void enter_barrier(int number);
 
   Settings settings_;
   Handlers handlers_;
   boost::asio::ip::tcp::acceptor port_;
   boost::asio::steady_timer accept_again_;
-  std::list<ConnectionPointer> lines_;
+  std::list<PeerPointer> peers_;
   std::map<int, Rank> ranks_;
   std::map<int, World> worlds_;
 };

@@ -12,14 +12,14 @@ namespace {
 namespace asio = boost::asio;
 using boost::system::error_code;
 
-std::string opening(Op op, const std::string& key) { return bytes_of(op) + blob(key); }
+std::string opening(StoreOp op, const std::string& key) { return bytes_of(op) + blob(key); }
 
 }  // namespace
 
-std::shared_ptr<Client> Client::connect(const asio::any_io_executor& executor, const std::string& address, int port,
-                                        Failed failed) {
-  auto client = std::make_shared<Client>(executor);
-  client->calls_.push_back({std::string(validation)});
+std::shared_ptr<StoreClient> StoreClient::connect(const asio::any_io_executor& executor, const std::string& address,
+                                                  int port, Failed failed) {
+  auto client = std::make_shared<StoreClient>(executor);
+  client->pending_.push_back({std::string(validation)});
   const asio::ip::tcp::endpoint endpoint(asio::ip::make_address(address), static_cast<asio::ip::port_type>(port));
   client->socket_.async_connect(endpoint, [client, failed = std::move(failed)](error_code error) {
     if (error == asio::error::operation_aborted || (!error && !client->socket_.is_open())) return;
@@ -30,47 +30,47 @@ std::shared_ptr<Client> Client::connect(const asio::any_io_executor& executor, c
   return client;
 }
 
-void Client::set(const std::string& key, const std::string& value) { enqueue({opening(Op::set, key) + blob(value)}); }
-
-void Client::get(const std::string& key, std::function<void(const std::string&)> done) {
-  enqueue({opening(Op::get, key), sizeof(std::uint64_t), true, std::move(done)});
+void StoreClient::set(const std::string& key, const std::string& value) {
+  enqueue({opening(StoreOp::set, key) + blob(value)});
 }
 
-void Client::barrier(const std::string& key, int size, std::function<void()> done) {
-  enqueue({opening(Op::barrier, key) + bytes_of<std::int64_t>(size), 1, false,
+void StoreClient::get(const std::string& key, std::function<void(const std::string&)> done) {
+  enqueue({opening(StoreOp::get, key), sizeof(std::uint64_t), true, std::move(done)});
+}
+
+void StoreClient::barrier(const std::string& key, int size, std::function<void()> done) {
+  enqueue({opening(StoreOp::barrier, key) + bytes_of<std::int64_t>(size), 1, false,
            [done = std::move(done)](const std::string& /*reply*/) { done(); }});
 }
 
-void Client::close() {
+void StoreClient::close() {
   error_code ignored;
   socket_.close(ignored);
 }
 
-void Client::enqueue(PendingRequest call) {
-  calls_.push_back(std::move(call));
-  if (calls_.size() == 1) send();
+void StoreClient::enqueue(PendingRequest call) {
+  pending_.push_back(std::move(call));
+  if (pending_.size() == 1) send();
 }
 
-void Client::send() {
-  asio::async_write(socket_, asio::buffer(calls_.front().request),
+void StoreClient::send() {
+  asio::async_write(socket_, asio::buffer(pending_.front().request),
                     [self = shared_from_this()](error_code error, std::size_t /*size*/) {
                       if (!error) self->receive();
                     });
 }
 
-void Client::receive() {
-  reply_.resize(calls_.front().reply_size);
+void StoreClient::receive() {
+  reply_.resize(pending_.front().reply_size);
   asio::async_read(socket_, asio::buffer(reply_), [this, self = shared_from_this()](error_code error, std::size_t) {
     if (error || !socket_.is_open()) return;
-    if (PendingRequest& call = calls_.front(); std::exchange(call.reply_is_length, false)) {
-      std::uint64_t length = 0;
-      reply_.copy(reinterpret_cast<char*>(&length), sizeof length);
-      call.reply_size = length;
-      return length > value_limit ? close() : receive();
+    if (PendingRequest& call = pending_.front(); std::exchange(call.reply_is_length, false)) {
+      call.reply_size = idist::value_at<std::uint64_t>(reply_.data());
+      return call.reply_size > value_limit ? close() : receive();
     }
-    const auto done = std::move(calls_.front().done);
-    calls_.pop_front();
-    if (!calls_.empty()) send();
+    const auto done = std::move(pending_.front().done);
+    pending_.pop_front();
+    if (!pending_.empty()) send();
     if (done) done(reply_);
   });
 }

@@ -1,4 +1,5 @@
-// The agent's own line to the generation's store, for what the nodes must tell each other on their workers' behalf.
+// The agent's own connection to the generation's store, for what the nodes must tell each other on their workers'
+// behalf.
 #pragma once
 
 #include <boost/asio/ip/tcp.hpp>
@@ -10,14 +11,14 @@
 namespace idistrun::services {
 
 // Requests take effect in the order in which they are made. No handler is called from inside a call, or after close().
-class Client : public std::enable_shared_from_this<Client> {
+class StoreClient : public std::enable_shared_from_this<StoreClient> {
  public:
   using Failed = std::function<void(const std::string& reason)>;
 
   // `failed` hears only of a store that cannot be reached. One that goes away means that the job is ending.
-  static std::shared_ptr<Client> connect(const boost::asio::any_io_executor& executor, const std::string& address,
-                                         int port, Failed failed);
-  explicit Client(const boost::asio::any_io_executor& executor) : socket_(executor) {}
+  static std::shared_ptr<StoreClient> connect(const boost::asio::any_io_executor& executor, const std::string& address,
+                                              int port, Failed failed);
+  explicit StoreClient(const boost::asio::any_io_executor& executor) : socket_(executor) {}
 
   void set(const std::string& key, const std::string& value);
   // The value is empty if there is none.
@@ -38,7 +39,7 @@ class Client : public std::enable_shared_from_this<Client> {
   void receive();
 
   boost::asio::ip::tcp::socket socket_;
-  std::deque<PendingRequest> calls_;  // the first is under way
+  std::deque<PendingRequest> pending_;  // the first is under way
   std::string reply_;
 };
 

@@ -18,38 +18,38 @@ void append_blob(std::string& reply, const std::string& bytes) {
 
 }  // namespace
 
-void KeyStore::apply(ClientId client, Request request, std::vector<Reply>& replies) {
+void KeyStore::apply(ClientId client, StoreRequest request, std::vector<StoreReply>& replies) {
   replies_ = &replies;
   if (std::string bytes = answer(client, request); !bytes.empty()) replies.push_back({client, std::move(bytes)});
 }
 
-std::string KeyStore::answer(ClientId client, Request& request) {
+std::string KeyStore::answer(ClientId client, StoreRequest& request) {
   const auto& keys = request.keys;
   auto& values = request.values;
   switch (request.op) {
-    case Op::validate:
+    case StoreOp::validate:
       break;
-    case Op::set:
-    case Op::multi_set:
+    case StoreOp::set:
+    case StoreOp::multi_set:
       for (std::size_t i = 0; i < keys.size(); ++i) put(keys[i], std::move(values[i]));
       break;
-    case Op::compare_set:
+    case StoreOp::compare_set:
       return blob(compare_set(keys[0], values[0], std::move(values[1])));
-    case Op::get:
-    case Op::multi_get:
+    case StoreOp::get:
+    case StoreOp::multi_get:
       return multi_get(keys);
-    case Op::add:
+    case StoreOp::add:
       return bytes_of(add(keys[0], request.number));
-    case Op::check:
+    case StoreOp::check:
       return flag(!std::ranges::all_of(keys, [this](const auto& key) { return has(key); }));
-    case Op::wait:
+    case StoreOp::wait:
       wait(client, keys);
       break;
-    case Op::count_keys:
+    case StoreOp::count_keys:
       return size_of(values_.size());
-    case Op::delete_key:
+    case StoreOp::delete_key:
       return size_of(erase(keys[0]) ? 1 : 0);
-    case Op::append:
+    case StoreOp::append:
       if (values_.contains(keys[0])) {
         charge(values[0].size(), 0);
         values_[keys[0]] += values[0];
@@ -57,21 +57,21 @@ std::string KeyStore::answer(ClientId client, Request& request) {
         put(keys[0], std::move(values[0]));
       }
       break;
-    case Op::cancel_wait:
+    case StoreOp::cancel_wait:
       forget(client);
       return flag(true);
-    case Op::ping:
+    case StoreOp::ping:
       return bytes_of(static_cast<std::uint32_t>(request.number));
-    case Op::queue_push:
+    case StoreOp::queue_push:
       push(keys[0], std::move(values[0]));
       break;
-    case Op::queue_pop:
+    case StoreOp::queue_pop:
       return pop(keys[0]);
-    case Op::queue_length:
+    case StoreOp::queue_length:
       return size_of(queues_.contains(keys[0]) ? queues_[keys[0]].size() : 0);
-    case Op::list_keys:
+    case StoreOp::list_keys:
       return list_keys();
-    case Op::barrier:
+    case StoreOp::barrier:
       enter_barrier(client, keys[0], request.number);
       break;
   }

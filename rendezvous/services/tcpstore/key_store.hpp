@@ -17,7 +17,7 @@ inline constexpr std::size_t store_limit = std::size_t{2} << 30;
 
 using ClientId = std::uint64_t;
 
-struct Reply {
+struct StoreReply {
   ClientId client;
   std::string bytes;
 };
@@ -27,7 +27,7 @@ class KeyStore {
   explicit KeyStore(std::size_t capacity = store_limit) : capacity_(capacity) {}
 
   // Appends to `replies`, also when it throws BadRequest.
-  void apply(ClientId client, Request request, std::vector<Reply>& replies);
+  void apply(ClientId client, StoreRequest request, std::vector<StoreReply>& replies);
 
   // Drops the client's wait, if it has one.
   void forget(ClientId client);
@@ -41,7 +41,7 @@ class KeyStore {
     std::int64_t barrier_size = 0;
   };
 
-  std::string answer(ClientId client, Request& request);
+  std::string answer(ClientId client, StoreRequest& request);
   std::string compare_set(const std::string& key, const std::string& expected, std::string desired);
   std::string multi_get(const std::vector<std::string>& keys) const;
   std::string list_keys() const;
@@ -67,7 +67,7 @@ class KeyStore {
   std::unordered_map<ClientId, Wait> waits_;
   std::unordered_map<std::string, std::map<std::uint64_t, ClientId>> key_waiters_;
   std::unordered_map<std::string, std::set<std::pair<std::int64_t, ClientId>>> barrier_waiters_;
-  std::vector<Reply>* replies_ = nullptr;  // during apply()
+  std::vector<StoreReply>* replies_ = nullptr;  // during apply()
 };
 
 }  // namespace idistrun::services

@@ -43,46 +43,46 @@ class Cursor {
   std::size_t position_ = 0;
 };
 
-void read_entries(Cursor& in, Request& request, std::size_t count, int values_each) {
+void read_entries(Cursor& in, StoreRequest& request, std::size_t count, int values_each) {
   for (std::size_t i = 0; i < count && !in.starved(); ++i) {
     request.keys.push_back(in.key());
     for (int v = 0; v < values_each; ++v) request.values.push_back(in.value());
   }
 }
 
-void read_fields(Cursor& in, Request& request) {
+void read_fields(Cursor& in, StoreRequest& request) {
   switch (request.op) {
-    case Op::validate:
+    case StoreOp::validate:
       if (in.number<std::uint32_t>() != magic && !in.starved()) throw BadRequest("a wrong validation number");
       return;
-    case Op::ping:
+    case StoreOp::ping:
       request.number = in.number<std::uint32_t>();
       return;
-    case Op::get:
-    case Op::delete_key:
-    case Op::queue_pop:
-    case Op::queue_length:
+    case StoreOp::get:
+    case StoreOp::delete_key:
+    case StoreOp::queue_pop:
+    case StoreOp::queue_length:
       return read_entries(in, request, 1, 0);
-    case Op::set:
-    case Op::append:
-    case Op::queue_push:
+    case StoreOp::set:
+    case StoreOp::append:
+    case StoreOp::queue_push:
       return read_entries(in, request, 1, 1);
-    case Op::compare_set:
+    case StoreOp::compare_set:
       return read_entries(in, request, 1, 2);
-    case Op::add:
-    case Op::barrier:
+    case StoreOp::add:
+    case StoreOp::barrier:
       read_entries(in, request, 1, 0);
       request.number = in.number<std::int64_t>();
       return;
-    case Op::check:
-    case Op::wait:
-    case Op::multi_get:
+    case StoreOp::check:
+    case StoreOp::wait:
+    case StoreOp::multi_get:
       return read_entries(in, request, in.count(), 0);
-    case Op::multi_set:
+    case StoreOp::multi_set:
       return read_entries(in, request, in.count(), 1);
-    case Op::count_keys:
-    case Op::cancel_wait:
-    case Op::list_keys:
+    case StoreOp::count_keys:
+    case StoreOp::cancel_wait:
+    case StoreOp::list_keys:
       return;
   }
 }
@@ -95,22 +95,22 @@ void RequestParser::feed(std::string_view bytes) {
   buffer_ += bytes;
 }
 
-std::optional<Request> RequestParser::next() {
+std::optional<StoreRequest> RequestParser::next() {
   const std::string_view bytes = std::string_view(buffer_).substr(consumed_);
   if (bytes.size() < needed_) return std::nullopt;
-  if (dialect_ == Dialect::unknown) {
+  if (protocol_ == Protocol::unknown) {
     if (bytes.size() < validation.size() && validation.starts_with(bytes)) return std::nullopt;
-    dialect_ = bytes.starts_with(validation) ? Dialect::current : Dialect::torch_2_1;
+    protocol_ = bytes.starts_with(validation) ? Protocol::current : Protocol::torch_2_1;
   }
 
   // PyTorch 2.1 has no VALIDATE, so each of its opcodes is one lower.
   Cursor in(bytes);
   const int opcode = in.number<std::uint8_t>();
   const int op = validated() ? opcode : opcode + 1;
-  if (op > static_cast<int>(validated() ? Op::barrier : Op::cancel_wait)) {
+  if (op > static_cast<int>(validated() ? StoreOp::barrier : StoreOp::cancel_wait)) {
     throw BadRequest("the unknown opcode " + std::to_string(opcode));
   }
-  Request request{.op = static_cast<Op>(op)};
+  StoreRequest request{.op = static_cast<StoreOp>(op)};
   read_fields(in, request);
   if (in.starved()) {
     needed_ = in.position();

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/base/bytes.hpp"
+
 namespace idistrun::services {
 
 // The first three are PyTorch's own.
@@ -20,17 +22,14 @@ inline constexpr std::size_t message_limit = std::size_t{256} << 20;
 // Roughly what an entry costs besides its bytes, so that a store's capacity also bounds tiny entries.
 inline constexpr std::size_t entry_overhead = 128;
 
-// How a client opens.
+// The first request of a client: VALIDATE and its magic number.
 inline constexpr std::string_view validation("\x00\xce\xf7\x85\x3c", 5);
 
-template <class Number>
-std::string bytes_of(Number number) {
-  return {reinterpret_cast<const char*>(&number), sizeof number};
-}
+using idist::bytes_of;
 
 inline std::string blob(const std::string& bytes) { return bytes_of<std::uint64_t>(bytes.size()) + bytes; }
 
-enum class Op : std::uint8_t {
+enum class StoreOp : std::uint8_t {
   validate,
   set,
   compare_set,
@@ -52,8 +51,8 @@ enum class Op : std::uint8_t {
   barrier,
 };
 
-struct Request {
-  Op op{};
+struct StoreRequest {
+  StoreOp op{};
   std::vector<std::string> keys;
   std::vector<std::string> values;
   std::int64_t number = 0;
@@ -67,18 +66,18 @@ struct BadRequest : std::runtime_error {
 class RequestParser {
  public:
   void feed(std::string_view bytes);
-  std::optional<Request> next();
+  std::optional<StoreRequest> next();
 
   // Whether the client opened as PyTorch 2.3 and later do, and so is no stray connection.
-  bool validated() const { return dialect_ == Dialect::current; }
+  bool validated() const { return protocol_ == Protocol::current; }
 
  private:
-  enum class Dialect { unknown, current, torch_2_1 };
+  enum class Protocol { unknown, current, torch_2_1 };
 
   std::string buffer_;
   std::size_t consumed_ = 0;
   std::size_t needed_ = 1;  // by the next request, at least; parsing again any sooner is futile
-  Dialect dialect_ = Dialect::unknown;
+  Protocol protocol_ = Protocol::unknown;
 };
 
 }  // namespace idistrun::services

@@ -17,9 +17,10 @@ using boost::system::error_code;
 // Holds a buffer for no more than the usual request, so that thousands of idle clients cost almost nothing. Waiting for
 // readiness would need none, but Asio pays a call to epoll_ctl for each such wait. While a reply is stuck it takes no
 // further request, which bounds the outbox to one reply.
-class Server::Connection : public std::enable_shared_from_this<Connection> {
+class StoreServer::Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(Server& server, ClientId id, tcp::socket socket) : server_(&server), id_(id), socket_(std::move(socket)) {
+  Connection(StoreServer& server, ClientId id, tcp::socket socket)
+      : server_(&server), id_(id), socket_(std::move(socket)) {
     error_code ignored;
     socket_.set_option(tcp::no_delay(true), ignored);
     socket_.non_blocking(true, ignored);
@@ -95,7 +96,7 @@ class Server::Connection : public std::enable_shared_from_this<Connection> {
     detach();
   }
 
-  Server* server_;  // null once closed
+  StoreServer* server_;  // null once closed
   ClientId id_;
   tcp::socket socket_;
   std::array<char, 256> inbox_{};
@@ -105,11 +106,11 @@ class Server::Connection : public std::enable_shared_from_this<Connection> {
   bool reading_ = false;
 };
 
-Server::~Server() {
+StoreServer::~StoreServer() {
   for (const auto& [_, connection] : connections_) connection->detach();
 }
 
-void Server::serve(tcp::socket socket) {
+void StoreServer::serve(tcp::socket socket) {
   char first = 0;
   recv(socket.native_handle(), &first, 1, MSG_PEEK | MSG_DONTWAIT);
   if (starts_http(first)) return http_.serve(std::move(socket));
@@ -118,13 +119,13 @@ void Server::serve(tcp::socket socket) {
   connection->await_requests();
 }
 
-void Server::apply(ClientId client, Request request) {
+void StoreServer::apply(ClientId client, StoreRequest request) {
   keys_.apply(client, std::move(request), replies_);
   deliver();
 }
 
-void Server::deliver() {
-  for (const Reply& reply : replies_) connections_.at(reply.client)->send(reply.bytes);
+void StoreServer::deliver() {
+  for (const StoreReply& reply : replies_) connections_.at(reply.client)->send(reply.bytes);
   replies_.clear();
 }
 

@@ -12,13 +12,13 @@
 
 namespace idistrun::services {
 
-class Server {
+class StoreServer {
  public:
   // `warn` hears of the first request that a real client made and the store could not serve.
-  explicit Server(std::function<void(const std::string&)> warn) : warn_(std::move(warn)) {}
-  Server(const Server&) = delete;
-  Server& operator=(const Server&) = delete;
-  ~Server();
+  explicit StoreServer(std::function<void(const std::string&)> warn) : warn_(std::move(warn)) {}
+  StoreServer(const StoreServer&) = delete;
+  StoreServer& operator=(const StoreServer&) = delete;
+  ~StoreServer();
 
   // The client's first byte must have arrived.
   void serve(boost::asio::ip::tcp::socket socket);
@@ -26,13 +26,13 @@ class Server {
  private:
   class Connection;
 
-  void apply(ClientId client, Request request);
+  void apply(ClientId client, StoreRequest request);
   void deliver();
 
   std::function<void(const std::string&)> warn_;
   KeyStore keys_;
   HttpStore http_;
-  std::vector<Reply> replies_;
+  std::vector<StoreReply> replies_;
   ClientId next_client_ = 0;
   std::unordered_map<ClientId, std::shared_ptr<Connection>> connections_;
 };

@@ -150,7 +150,9 @@ def test_a_node_that_wakes_past_its_lease_holds_its_workers(cluster):
     for pid in processes:
         os.kill(pid, signal.SIGSTOP)
     nodes[2].cut_off()
-    job.wait_for_nodes("n1", "n2")
+    # The new workers look for old ones as they start, and this test is about to wake one.
+    for event in job.wait_for_nodes("n1", "n2"):
+        job.worker_on(event)
     for pid in reversed(processes):
         os.kill(pid, signal.SIGCONT)
     wait_until(lambda: status_of(worker, "State") == "T", "the worker is held")
@@ -275,7 +277,7 @@ def test_a_job_that_has_lost_too_much_ends_and_says_why(cluster):
     job, _, _ = started(cluster, "1:2", 2, *NEVER)
     job["n1"].signal(signal.SIGKILL)
     verdict = verdict_of(job["n2"].wait(125))
-    assert "node 0 on n1 (rank 0) was lost" in verdict and "most of the job's council (n1) is gone" in verdict
+    assert "node 0 on n1 (rank 0) was lost" in verdict and "most of the job's voters (n1) are gone" in verdict
     job["n1"].wait(None)
 
 

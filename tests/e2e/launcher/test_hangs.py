@@ -124,3 +124,23 @@ def test_heartbeats_are_progress(cluster, nodes):
     cluster.write("go", "")
     wait_all([*job, watch])
     assert "all_reduce" not in job[0].err
+
+
+def test_a_pytorch_that_the_hook_cannot_read_is_named_once(local):
+    script = local.write(
+        "unknown.py",
+        """
+        import os, time, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.distributed_c10d._world = "of another release"
+        while not os.path.exists("done"):
+            time.sleep(0.05)
+        os._exit(0)
+        """,
+    )
+    job = local.start(IDISTRUN, "--nproc-per-node", 2, "--hang-warn", 1, script)
+    job.wait_for(r"its hangs will go unreported.*\n    AttributeError: 'str' object has no attribute")
+    for _ in range(3):
+        local.run(IDISTRUN, "--status", job.pid)
+    local.write("done", "")
+    assert job.wait().err.count("cannot see what the Python worker") == 1

@@ -166,7 +166,7 @@ def test_dry_run_shows_what_workers_get_and_starts_nothing(local):
 def test_help_is_grouped_and_the_manual_lists_every_option(local):
     text = local.run(IDISTRUN, "--help").out
     assert "\nSpan several nodes:\n" in text and "\nExamples:\n" in text
-    options = set(re.findall(r"^  (?:-\w+, )?(--[\w-]+)", text.replace("[no-]", ""), re.MULTILINE))
+    options = set(re.findall(r"^ {2,12}(?:-[\w-]+, *)?(--[\w-]+)", text.replace("[no-]", ""), re.MULTILINE))
     manual = "".join((ROOT / "docs" / "reference" / page).read_text() for page in ["options.md", "horovod.md"])
     assert len(options) > 40 and not {option for option in options if not re.search(f"`{option}[ `]", manual)}
 

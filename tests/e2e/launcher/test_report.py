@@ -137,3 +137,12 @@ def test_a_useless_log_is_one_line_and_exit_2(local, content, words, message):
     (local.folder / "events").write_bytes(content)
     process = local.run(IDISTRUN, "--report", "events", *words.split(), code=2)
     assert message in process.err and process.err.count("\n") == 1 and not process.out
+
+
+@pytest.mark.parametrize("nodes", [1, 2], ids=["running", "waiting"])
+def test_a_job_that_reached_its_time_limit_shows_as_stopped(cluster, nodes):
+    (node,) = cluster.add_nodes("n1")
+    options = ["--events", "events", "--time-limit", 0.5, "--nnodes", nodes, "--master-addr", "n1"]
+    node.run(IDISTRUN, *options, "sleep", 1000, code=124)
+    assert read_events(cluster.folder / "events")[-1]["cause"]["kind"] == "stopped"
+    assert "Stopped, code 124" in report(node, "events").text

@@ -148,3 +148,24 @@ def test_every_option_of_torchrun_is_accepted(local):
     assert len(theirs) > 50
     ours = options(local.run(IDISTRUN, "--print-completion", "bash").out)
     assert theirs - ours == set()
+
+
+def test_every_abbreviation_keeps_the_meaning_that_torchrun_gives_it(local):
+    source = """
+import json
+from torch.distributed.run import get_args_parser
+actions = get_args_parser()._option_string_actions
+print(json.dumps({name: [each for each in it.option_strings if each[1] == "-"][0] for name, it in actions.items()}))
+"""
+    names = json.loads(local.run(PYTHON, "-c", source).out)
+    meanings = {}
+    for name, meaning in names.items():
+        for end in range(3, len(name) + 1):
+            meanings.setdefault(name[:end], set()).add(meaning)
+    accepted = {prefix: meant.pop() for prefix, meant in meanings.items() if len(meant) == 1}
+    # An option lacks its value in the first word, and a switch refuses one in the second. Both errors name it in full.
+    script = 'idistrun=$0; for word; do "$idistrun" "$word" "$word=1" 2>&1; done; true'
+    lines = local.run("sh", "-c", script, IDISTRUN, *accepted).out.splitlines()
+    assert len(accepted) > 400
+    understood = [re.search(r"(--\S+) (takes no|needs a) value", line)[1] for line in lines]
+    assert dict(zip(accepted, understood, strict=True)) == accepted

@@ -1,8 +1,9 @@
-// A command line that asks about a running job, in place of starting one.
+// Command lines that ask about a job and start none. Both functions throw UsageError.
 #pragma once
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "launcher/cli/command_line.hpp"
 
@@ -15,7 +16,10 @@ struct StatusQuery {
   std::optional<std::string> job;
 };
 
-// Nothing without --status or --stacks. Throws UsageError.
+// Nothing without --status or --stacks.
 std::optional<StatusQuery> plan_status(const CommandLine& line);
+
+// The paths of the event logs; none without --report.
+std::vector<std::string> plan_report(const CommandLine& line);
 
 }  // namespace idistrun::cli

@@ -21,8 +21,8 @@ auto by_majority(const ClusterState& cluster_state, Of value_of) {
     std::sort(values.begin(), values.end(), std::greater());
     return static_cast<typename decltype(values)::value_type>(values.at(values.size() / 2));
   };
-  return cluster_state.former.empty() ? in(cluster_state.voters)
-                                      : std::min(in(cluster_state.voters), in(cluster_state.former));
+  return cluster_state.old_voters.empty() ? in(cluster_state.voters)
+                                          : std::min(in(cluster_state.voters), in(cluster_state.old_voters));
 }
 
 inline bool sits_on(const std::vector<Contact>& voters, const NodeId& id) {
@@ -30,7 +30,7 @@ inline bool sits_on(const std::vector<Contact>& voters, const NodeId& id) {
 }
 
 inline bool has_a_vote(const ClusterState& cluster_state, const NodeId& id) {
-  return sits_on(cluster_state.voters, id) || sits_on(cluster_state.former, id);
+  return sits_on(cluster_state.voters, id) || sits_on(cluster_state.old_voters, id);
 }
 
 // A node without a vote never becomes coordinator on this cluster state, so it is spared the sampled nodes, which are
@@ -40,10 +40,10 @@ inline ClusterState cluster_state_for(const NodeId& id, const ClusterState& clus
   return {cluster_state.job,
           cluster_state.term,
           cluster_state.index,
-          cluster_state.holder,
+          cluster_state.leader,
           {.serves_store = cluster_state.job_state.serves_store},
           cluster_state.voters,
-          cluster_state.former};
+          cluster_state.old_voters};
 }
 
 }  // namespace idistrun::membership

@@ -1,0 +1,85 @@
+// What a node tells the coordinator about the end of its workers. launcher/diagnosis gathers it and judges it.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "rendezvous/protocol/basics.hpp"
+
+namespace idistrun::membership {
+
+// What torch's @record, or the idist library, wrote to TORCHELASTIC_ERROR_FILE.
+struct ErrorRecord {
+  std::string message;
+  std::string callstack;
+  std::string timestamp;
+  std::optional<bool> is_communication;
+};
+
+enum class Cause {
+  none,
+  could_not_start,
+  foreign_signal,
+  own_error,
+  error_before_stop,  // it had raised, and was slow to exit
+  hung,               // found while it still ran
+  watchdog,           // as hung, but by one of torchrun's watchdogs, which allow no restart
+  communication,
+  killed_after_stop,
+  failed_after_stop,
+  ended_by_stop,
+  paused_after_stop,  // it exited with stop_request::exit_code when the launcher stopped it
+  paused_on_request,  // the same, on any other signal
+  ended_by_request,   // SIGUSR1 came before it had a handler, or before it was started
+};
+
+// Whether there is no point in waiting for a better suspect.
+constexpr bool is_certain(Cause cause) { return cause != Cause::none && cause < Cause::communication; }
+
+// Whether the other workers should be stopped. After a pause they need not be, and may still be saving.
+constexpr bool is_failure(Cause cause) { return cause != Cause::none && cause != Cause::paused_on_request; }
+
+constexpr bool is_pause(Cause cause) { return cause == Cause::paused_after_stop || cause == Cause::paused_on_request; }
+
+// What one worker's end says about the cause of a failure.
+struct Finding {
+  Cause cause = Cause::none;
+  int rank = 0;
+  int pid = 0;
+  int exit_code = 0;
+  int signal = 0;
+  int request = 0;          // the signal that it paused for
+  bool unprompted = false;  // it ended before it was told to
+  std::string what;         // follows "rank 5 on n2 "
+  std::vector<std::string> lines;
+  std::optional<ErrorRecord> record;
+  std::string log;
+  std::string host;  // if it is not that of the node whose evidence this is
+  Duration stall{};  // how long others had waited for it
+};
+
+// It stays small, however many of the node's workers failed.
+struct Evidence {
+  std::string host;
+  std::vector<Finding> suspects;  // the first of each cause
+  std::vector<int> failed;        // ranks with a certain cause of their own
+  std::vector<int> followed;      // all other ranks that did not succeed
+  std::vector<int> killed;        // those of them that needed SIGKILL
+  std::vector<int> paused;        // those of them that exited in order to go on later
+  std::vector<int> finished;      // ranks that succeeded without being told to stop
+
+  // In the order in which the workers ended.
+  void add(Finding finding) {
+    if (finding.cause == Cause::none && finding.unprompted) finished.push_back(finding.rank);
+    if (finding.cause == Cause::none) return;
+    (is_certain(finding.cause) ? failed : followed).push_back(finding.rank);
+    if (finding.cause == Cause::killed_after_stop) killed.push_back(finding.rank);
+    if (is_pause(finding.cause)) paused.push_back(finding.rank);
+    if (std::ranges::count(suspects, finding.cause, &Finding::cause) == 0) suspects.push_back(std::move(finding));
+  }
+};
+
+}  // namespace idistrun::membership

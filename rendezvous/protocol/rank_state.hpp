@@ -1,0 +1,75 @@
+// What one rank is doing at one moment, as its agent sees it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace idistrun::membership {
+
+struct StackFrame {
+  std::string function;
+  std::string file;          // a source file, or for native code the program or library
+  int line = 0;              // 0 for native code
+  std::uint64_t offset = 0;  // in native code, as addr2line takes it
+
+  auto operator<=>(const StackFrame&) const = default;
+};
+
+// The call that a rank is blocked in.
+struct Wait {
+  std::string operation;    // empty if there is none
+  std::string data;         // such as "float32[4096]"
+  std::string group;        // empty for the whole job, or if `peers` says who takes part
+  std::int64_t number = 0;  // among the group's collectives, from 1; 0 if it has none, or that is not known
+  std::vector<int> peers;
+  bool joining = false;  // it is initialising
+  bool queued = false;   // the call was left to a GPU, and may be complete
+
+  explicit operator bool() const { return !operation.empty(); }
+  auto operator<=>(const Wait&) const = default;
+};
+
+struct GroupProgress {
+  std::string name;  // "0" for the whole job. Groups that are made by one call can share a name, but no first rank.
+  int first_rank = 0;
+  int size = 0;
+  std::int64_t entered = 0;
+  std::vector<std::int64_t> arrivals;  // at its last collectives, up to `entered`, in microseconds since the epoch
+
+  std::string id() const { return name + "@" + std::to_string(first_rank); }
+};
+
+// What a worker says of itself.
+struct SelfReport {
+  bool joined = false;
+  std::int64_t collectives = 0;  // that are done
+  Wait wait;
+  std::vector<GroupProgress> groups;
+  std::vector<StackFrame> stack;  // innermost first
+};
+
+enum class Condition { running, in_kernel, stopped, blocked_on_output, exited, unreachable };
+
+struct RankState {
+  int rank = 0;
+  int node = 0;
+  std::string host;
+  int pid = 0;
+  Condition condition = Condition::unreachable;
+  bool inspected = false;  // it runs idist, or Python with our hook
+  bool answered = false;   // so `said` is of this moment, and not what was last heard
+  bool has_current_stack = false;
+  SelfReport said;
+
+  // In seconds.
+  double idle = 0;       // since its last call or heartbeat
+  double waited = 0;     // in said.wait
+  double unblocked = 0;  // since it was last blocked on output
+
+  // With its descendants.
+  double cpu_percent = 0;
+  std::int64_t memory_bytes = 0;
+};
+
+}  // namespace idistrun::membership
