@@ -1,6 +1,9 @@
 # Shared, so that a process has one context however many of its libraries use it.
 add_library(idist_runtime SHARED)
 idist_sources(idist_runtime bootstrap collectives supervision)
+# Most of a unit's time goes to LibTorch's headers, so a small folder shares that of a larger one.
+file(GLOB supervision supervision/*.cpp)
+set_source_files_properties(${supervision} PROPERTIES UNITY_GROUP collectives)
 add_library(idist::runtime ALIAS idist_runtime)
 idist_shared_library(idist_runtime)
 set_target_properties(idist_runtime PROPERTIES OUTPUT_NAME idist EXPORT_NAME runtime)

@@ -1,4 +1,4 @@
-add_executable(idist-bench main.cpp trials.cpp)
+add_executable(idist-bench main.cpp)
 idist_target(idist-bench)
 target_link_libraries(idist-bench PRIVATE idist::training CLI11::CLI11)
 idist_install_program(idist-bench)

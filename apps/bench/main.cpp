@@ -1,14 +1,20 @@
 // idist-bench: times a collective, or a training step, among the ranks of whatever job it finds itself in.
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/nn/modules/activation.h>
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/optim/sgd.h>
+
 #include <CLI/CLI.hpp>
-#include <idist/context.hpp>
-#include <idist/parallel.hpp>
+#include <idist/idist.hpp>
+#include <idist/training/auto_model.hpp>
 #include <iostream>
 
-#include "apps/bench/trials.hpp"
+#include "apps/bench/trial.hpp"
 
 namespace {
 
-using bench::Operation;
+using namespace bench;
 
 constexpr const char* training_step = "ddp_step";
 constexpr std::uint64_t max_bytes = std::uint64_t{1} << 40;
@@ -22,9 +28,9 @@ struct Request {
 };
 
 void declare_options(CLI::App& app, Request& request) {
-  std::vector<std::string> operations{training_step};
-  for (const auto& [name, operation] : bench::operations) operations.push_back(name);
-  app.add_option("OPERATION", request.operation, "What to time")->required()->check(CLI::IsMember(operations));
+  std::vector<std::string> names{training_step};
+  for (const auto& [name, operation] : operations) names.push_back(name);
+  app.add_option("OPERATION", request.operation, "What to time")->required()->check(CLI::IsMember(names));
   app.add_option("--backend", request.backend, "auto, shm, gloo, nccl or mpi")->capture_default_str();
   app.add_option("--sizes", request.sizes, "Bytes of each rank's float32 input, as in 8,4K,1M (default: 8 to 64M)")
       ->delimiter(',')
@@ -44,25 +50,92 @@ void declare_options(CLI::App& app, Request& request) {
       "A call's time is that of its slowest rank. Every result is checked, and a wrong one ends the job.");
 }
 
+// On a GPU, a call returns once it is queued.
+void finish_on(c10::Device device) {
+  if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+}
+
+at::Tensor floats(std::size_t count, bool is_shared) {
+  const auto length = static_cast<std::int64_t>(count);
+  return is_shared ? idist::shared_empty({length}) : at::empty({length}, idist::device());
+}
+
+Ranks ranks_of_job() {
+  return {idist::get_rank(), idist::get_world_size(), [] { idist::barrier(); },
+          [](std::span<double> values) {
+            idist::all_reduce(at::from_blob(values.data(), {std::ssize(values)}, at::kDouble), idist::Op::Max);
+          }};
+}
+
+Trial collective_trial(Operation operation, const Pattern& pattern, bool is_shared) {
+  const at::Tensor input = floats(pattern.inputs(), is_shared);
+  const at::Tensor output = pattern.is_in_place() ? input : floats(pattern.outputs(), is_shared);
+  const c10::Device device = input.device();
+  const auto prepare = [=, host = input.cpu()](int round) {
+    pattern.fill(host.data_ptr<float>(), round);
+    if (!device.is_cpu()) input.copy_(host);
+  };
+  const auto call = [=] {
+    if (operation == Operation::AllReduce) idist::all_reduce(input);
+    if (operation == Operation::Broadcast) idist::broadcast(input);
+    if (operation == Operation::AllGather) idist::all_gather_into(output, input);
+    if (operation == Operation::ReduceScatter) idist::reduce_scatter_into(output, input);
+    if (operation == Operation::Barrier) idist::barrier();
+    finish_on(device);
+  };
+  return {prepare, call,
+          [=](int round) { pattern.check((device.is_cpu() ? output : output.cpu()).data_ptr<float>(), round); }};
+}
+
+// One step of an MLP 784-512-512-10 on 64 samples a rank, under auto_model. Also returns the gradients' bytes.
+std::pair<Trial, std::size_t> training_trial() {
+  using namespace torch::nn;
+  constexpr int batch = 64;
+  auto model = idist::auto_model(Sequential(Linear(784, 512), ReLU(), Linear(512, 512), ReLU(), Linear(512, 10)));
+  const std::vector<at::Tensor> parameters = model->parameters();
+  const auto optimizer = std::make_shared<torch::optim::SGD>(parameters, 0.01);
+  const at::Tensor images = at::empty({batch, 784}, idist::device());
+  const at::Tensor labels = at::empty({batch}, at::TensorOptions(at::kLong).device(idist::device()));
+  at::manual_seed(idist::get_rank());
+  std::size_t bytes = 0;
+  for (const at::Tensor& parameter : parameters) bytes += parameter.nbytes();
+  const auto prepare = [=](int) {
+    images.normal_();
+    labels.random_(10);
+  };
+  const auto call = [=]() mutable {
+    optimizer->zero_grad();
+    at::cross_entropy_loss(model(images), labels).backward();
+    optimizer->step();
+    finish_on(images.device());
+  };
+  const auto check = [=](int) {
+    const at::Tensor own = parameters.back().detach();
+    if (idist::broadcast(own.clone()).equal(own)) return;
+    throw std::runtime_error("the model of rank " + std::to_string(idist::get_rank()) + " differs from rank 0's");
+  };
+  return {{prepare, call, check}, bytes};
+}
+
 void run(const Request& request) {
-  const bench::Ranks ranks = bench::ranks_of_job();
-  const auto report = [&](const bench::Trial& trial, std::size_t bytes) {
-    const std::vector<double> times = bench::time_calls(ranks, trial, request.seconds);
-    if (ranks.own == 0) bench::print_line(bytes, times, /*moves_them=*/request.operation != "barrier");
+  const Ranks ranks = ranks_of_job();
+  const auto report = [&](const Trial& trial, std::size_t bytes) {
+    const std::vector<double> times = time_calls(ranks, trial, request.seconds);
+    if (ranks.own == 0) print_line(bytes, times, /*moves_them=*/request.operation != "barrier");
   };
   if (ranks.own == 0) {
     std::cerr << request.operation << " on " << idist::backend() << "; ranks: " << ranks.count
               << ", nodes: " << idist::get_nnodes() << "\n"
-              << bench::heading;
+              << heading;
   }
-  if (request.operation == training_step) return std::apply(report, bench::training_trial());
+  if (request.operation == training_step) return std::apply(report, training_trial());
 
-  const Operation operation = bench::operations.at(request.operation);
+  const Operation operation = operations.at(request.operation);
   std::vector<std::uint64_t> sizes = request.sizes;
   if (sizes.empty() && operation == Operation::Barrier) sizes = {0};
   if (sizes.empty()) sizes = {8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20};
   for (const std::uint64_t bytes : sizes) {
-    report(bench::collective_trial(operation, {operation, ranks, bytes}, request.is_shared), bytes);
+    report(collective_trial(operation, {operation, ranks, bytes}, request.is_shared), bytes);
   }
 }
 

@@ -34,12 +34,10 @@ bench::Trial trial_of(Operation operation, const bench::Pattern& pattern) {
 
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
-  bench::Ranks ranks{.barrier = [] { MPI_Barrier(MPI_COMM_WORLD); },
-                     .maximize =
-                         [](std::span<double> values) {
-                           MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_DOUBLE,
-                                         MPI_MAX, MPI_COMM_WORLD);
-                         }};
+  const auto maximize = [](std::span<double> values) {
+    MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  };
+  bench::Ranks ranks{.barrier = [] { MPI_Barrier(MPI_COMM_WORLD); }, .maximize = maximize};
   MPI_Comm_rank(MPI_COMM_WORLD, &ranks.own);
   MPI_Comm_size(MPI_COMM_WORLD, &ranks.count);
   const Operation operation = bench::operations.at(argv[1]);

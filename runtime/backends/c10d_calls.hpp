@@ -3,10 +3,12 @@
 
 #include <algorithm>
 #include <array>
+#include <idist/error.hpp>
 #include <optional>
 #include <span>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "runtime/backends/c10d_fwd.hpp"
 #include "runtime/backends/call.hpp"
 
 namespace idist::detail {
@@ -24,32 +26,31 @@ inline std::optional<Op> from_c10d(const c10d::ReduceOp& op) {
   return found == c10d_ops.end() ? std::nullopt : std::optional(static_cast<Op>(found - c10d_ops.begin()));
 }
 
-inline Call call_on(Verb verb, const std::vector<at::Tensor>& tensors, bool on_device = false) {
+inline int root_of(const auto& options, int size) {
+  if (options.rootRank < 0 || options.rootRank >= size) throw Error("the root is no rank of this process group");
+  return static_cast<int>(options.rootRank);
+}
+
+// `options` give the reduction and the root, if they have them. The backend refuses a root that is out of range.
+inline Call call_on(Verb verb, const Tensors& tensors, const auto& options, std::span<const int> ranks,
+                    bool on_device = false) {
+  Call call{verb};
   std::int64_t elements = 0;
   for (const at::Tensor& tensor : tensors) elements += tensor.numel();
-  return tensors.empty() ? Call{verb} : Call{verb}.of(tensors.front().scalar_type(), {elements}, on_device);
-}
-
-inline Call uneven(Call call) {
-  call.shape.front() = Call::any_length;
-  return call;
-}
-
-inline Call reducing(Call call, const auto& options) {
-  return call.with(from_c10d(options.reduceOp).value_or(Op::Sum));
-}
-
-// The backend refuses a position that is out of range.
-inline Call rooted_at(Call call, std::int64_t position, std::span<const int> ranks) {
-  if (position >= 0 && position < std::ssize(ranks)) call.root = ranks[position];
+  if (!tensors.empty()) call.of(tensors.front().scalar_type(), {elements}, on_device);
+  if (verb == Verb::AllToAll) call.shape.front() = Call::any_length;
+  if constexpr (requires { options.reduceOp; }) call.with(from_c10d(options.reduceOp).value_or(Op::Sum));
+  if constexpr (requires { options.rootRank; }) {
+    if (options.rootRank >= 0 && options.rootRank < std::ssize(ranks)) call.root = ranks[options.rootRank];
+  }
   return call;
 }
 
 class FutureWork : public c10d::Work {
  public:
-  FutureWork(c10d::OpType type, std::vector<at::Tensor> outputs) : Work(-1, type), outputs_(std::move(outputs)) {}
+  FutureWork(c10d::OpType type, Tensors outputs) : Work(-1, type), outputs_(std::move(outputs)) {}
 
-  std::vector<at::Tensor> result() override { return outputs_; }
+  Tensors result() override { return outputs_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
   int sourceRank() const override { return source_; }
 
@@ -64,7 +65,7 @@ class FutureWork : public c10d::Work {
   }
 
  private:
-  std::vector<at::Tensor> outputs_;
+  Tensors outputs_;
   c10::intrusive_ptr<c10::ivalue::Future> future_ =
       c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
   int source_ = -1;

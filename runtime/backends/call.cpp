@@ -1,7 +1,6 @@
 #include "runtime/backends/call.hpp"
 
 #include <algorithm>
-#include <vector>
 
 namespace idist::detail {
 namespace {

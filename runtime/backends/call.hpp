@@ -11,10 +11,13 @@
 #include <idist/op.hpp>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "runtime/backends/describe_ranks.hpp"
 
 namespace idist::detail {
+
+using Tensors = std::vector<at::Tensor>;
 
 inline std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
   // Each step can be undone, so hashes that differ once stay different under equal values.

@@ -4,17 +4,12 @@
 #pragma once
 
 #include <c10/util/FunctionRef.h>
-#include <c10/util/intrusive_ptr.h>
 
 #include <functional>
 
+#include "runtime/backends/c10d_fwd.hpp"
 #include "runtime/backends/call.hpp"
-#include "runtime/backends/wait_observer.hpp"
-
-namespace c10d {
-class Backend;
-class Work;
-}  // namespace c10d
+#include "runtime/backends/waiting.hpp"
 
 namespace idist::detail {
 
@@ -43,16 +38,16 @@ class HostCollectives {
 class DirectPath {
  public:
   using Steps = c10::function_ref<void(HostCollectives&)>;
-  using Start = c10::function_ref<c10::intrusive_ptr<c10d::Work>(c10d::Backend&)>;
+  using Start = c10::function_ref<WorkPointer(c10d::Backend&)>;
 
   // Whether it has this reduction for that dtype as it is.
   virtual bool reduces(c10::ScalarType dtype, Op op) const = 0;
   // Runs `steps` on this thread, and allocates nothing.
   virtual void run(WaitObserver& observer, Steps steps) = 0;
   // Runs `steps` later, on any thread.
-  virtual c10::intrusive_ptr<c10d::Work> post(std::function<void(HostCollectives&)> steps) = 0;
+  virtual WorkPointer post(std::function<void(HostCollectives&)> steps) = 0;
   // Calls `start` with a backend that compares `call`, in place of the little that c10d's arguments say of it.
-  virtual c10::intrusive_ptr<c10d::Work> start_as(const Call& call, Start start) = 0;
+  virtual WorkPointer start_as(const Call& call, Start start) = 0;
 
  protected:
   ~DirectPath() = default;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "runtime/backends/call.hpp"
-#include "runtime/backends/timeout.hpp"
+#include "runtime/backends/waiting.hpp"
 
 namespace idist::detail {
 

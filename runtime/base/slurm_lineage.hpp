@@ -2,34 +2,20 @@
 #pragma once
 
 #include <fstream>
-#include <sstream>
 #include <string>
 #include <string_view>
 
+#include "runtime/base/proc_files.hpp"
 #include "runtime/base/slurm.hpp"
 
 namespace idist::slurm {
 namespace detail {
 
-inline std::string proc_text(const std::string& pid, const char* file) {
-  std::ostringstream text;
-  text << std::ifstream("/proc/" + pid + "/" + file).rdbuf();
-  return text.str();
-}
-
-// Empty if the process cannot be seen.
-inline std::string parent_of(const std::string& pid) {
-  const std::string stat = proc_text(pid, "stat");
-  std::string state, parent;
-  std::istringstream(stat.substr(stat.rfind(')') + 1)) >> state >> parent;
-  return parent;
-}
-
 // Each step has a daemon on each node, whose title is such as "slurmstepd: [4711.0]".
 inline std::string nearest_step() {
   constexpr std::string_view lead = "slurmstepd: [";
-  for (std::string pid = parent_of("self"); !pid.empty(); pid = parent_of(pid)) {
-    const std::string title = proc_text(pid, "cmdline");
+  for (std::string pid = proc_files::parent_of("self"); !pid.empty(); pid = proc_files::parent_of(pid)) {
+    const std::string title = proc_files::text_of(pid, "cmdline");
     if (title.starts_with(lead))
       return title.substr(lead.size(), title.find_first_of("]+ ", lead.size()) - lead.size());
   }

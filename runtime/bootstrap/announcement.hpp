@@ -6,40 +6,23 @@
 #pragma once
 
 #include <chrono>
-#include <filesystem>
+#include <functional>
 #include <string>
 
-#include "runtime/bootstrap/beacon.hpp"
 #include "runtime/bootstrap/placement.hpp"
 
 namespace idist::detail {
 
 // Rank 0 keeps it until every rank has joined.
-class Announcement {
- public:
-  Announcement(const Placement& placement, std::chrono::milliseconds timeout);
-  Announcement(const Announcement&) = delete;
-  Announcement& operator=(const Announcement&) = delete;
-  ~Announcement();
+struct Announcement {
+  static Announcement choose(const Placement& placement, std::chrono::milliseconds timeout);
 
   // Returns the `endpoint` of rank 0.
-  Endpoint share(const Endpoint& endpoint);
-  const std::string& medium() const { return medium_; }
+  Endpoint share(const Endpoint& endpoint, std::chrono::milliseconds timeout) const;
 
- private:
-  std::optional<std::string> through_beacon(const Endpoint& endpoint);
-  std::string through_mpi(const std::string& text) const;
-  std::optional<std::string> through_file(const std::string& text);
-  std::optional<std::string> through_horovod(const std::string& text) const;
-
-  Placement placement_;
-  std::chrono::milliseconds timeout_;
-  std::string medium_;
-  std::filesystem::path file_;
-  bool wrote_file_ = false;
-  std::string horovod_key_;
-  std::string beacon_name_;
-  std::optional<Beacon> beacon_;
+  std::string medium;
+  // Rank 0 publishes its endpoint, and the others look for it once. Returns its text, which is empty until then.
+  std::function<std::string(const Endpoint&)> exchange;
 };
 
 }  // namespace idist::detail

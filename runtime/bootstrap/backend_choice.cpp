@@ -94,15 +94,6 @@ std::string Backends::model_name() const {
   return kind_ == Kind::None ? "serial" : name_ == "horovod" ? "horovod-dist" : "native-dist";
 }
 
-void Backends::require_spawning() const {
-  if (kind_ != Kind::Mpi) return;
-  throw Error("spawn cannot start MPI ranks; start the program with mpiexec, and leave nproc_per_node out");
-}
-
-void Backends::require_groups() const {
-  if (!bootstrap_ && kind_ != Kind::Mpi) throw Error("new_group needs a process group with a store");
-}
-
 Channels Backends::join(Placement& placement, const std::string& init_method, const Variables& variables) {
   if (kind_ == Kind::Mpi) {
     if (parse_init_method(init_method)) throw Error("MPI finds the ranks by itself; leave init_method out");
@@ -183,7 +174,8 @@ Channels Backends::connect_gloo(const Bootstrap& bootstrap, int group, int rank,
 // Takes the place of the group's Gloo channel. Returns false, on all members alike, if the group stays on that.
 bool Backends::connect_shm(Communicator& group) const try {
   const auto connect_leaders = [&](int rank, int size) {
-    return make_gloo(bootstrap_->store_for(group.number(), "leaders/"), rank, size, bootstrap_->network(), timeout_);
+    const auto store = bootstrap_->store_for(group.number(), "leaders/");
+    return to_shared(make_gloo(store, rank, size, bootstrap_->network(), timeout_));
   };
   const auto [backend, direct] =
       connecting("shm", [&] { return shm::connect(group.host().backend(), group.ranks(), connect_leaders, timeout_); });
@@ -217,7 +209,7 @@ void Backends::give_up() const {
   if (kind_ == Kind::Mpi) mpi_module().give_up();
 }
 
-Channel adopt_channel(const c10::intrusive_ptr<c10d::Backend>& backend) {
+Channel adopt_channel(const BackendPointer& backend) {
   const std::string name = backend->getBackendName();
   // LibTorch has several implementations of NCCL's, named nccl, nccl2 and nccl-lazy.
   if (name.starts_with("nccl")) return {backend, nccl_capabilities};

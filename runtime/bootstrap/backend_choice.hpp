@@ -29,9 +29,8 @@ class Backends {
   c10::Device device() const { return device_; }
   SharedMemoryUse shared_memory_use() const { return shared_memory_; }
   bool has_foreign_ranks() const { return bootstrap_ && bootstrap_->has_foreign_ranks(); }
-  // These two throw Error if the backend cannot.
-  void require_spawning() const;
-  void require_groups() const;
+  bool can_spawn() const { return kind_ != Kind::Mpi; }
+  bool can_make_groups() const { return bootstrap_ || kind_ == Kind::Mpi; }
 
   // The first channels of the whole job, for initialize() and for sync(). MPI fills in the rank and the size.
   Channels join(Placement& placement, const std::string& init_method, const Variables& variables);
@@ -66,7 +65,7 @@ class Backends {
 };
 
 // For a backend of a process group that the caller made.
-Channel adopt_channel(const c10::intrusive_ptr<c10d::Backend>& backend);
+Channel adopt_channel(const BackendPointer& backend);
 
 // Whether the MPI of this build can join jobs of that launcher.
 bool mpi_fits(LauncherKind launcher);

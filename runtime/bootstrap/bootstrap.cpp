@@ -1,5 +1,6 @@
 #include "runtime/bootstrap/bootstrap.hpp"
 
+#include <c10/util/ScopeExit.h>
 #include <fcntl.h>
 
 #include <cstring>
@@ -11,7 +12,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "runtime/backends/call.hpp"
+#include "runtime/backends/describe_ranks.hpp"
 #include "runtime/backends/errors.hpp"
 #include "runtime/base/variables.hpp"
 #include "runtime/bootstrap/announcement.hpp"
@@ -53,20 +54,6 @@ std::string attempt_of(const Placement& placement) {
   return restarts == "0" || !placement.is_one_node() || environment_variable(variables::generation) ? "" : restarts;
 }
 
-// Says once what is taking so long, unless it is destroyed first.
-class Reminder {
- public:
-  explicit Reminder(const std::string& text)
-      : task_(std::async(std::launch::async, [text, cancelled = cancel_.get_future()] {
-          if (cancelled.wait_for(20s) == std::future_status::timeout) notify(text);
-        })) {}
-  ~Reminder() { cancel_.set_value(); }
-
- private:
-  std::promise<void> cancel_;
-  std::future<void> task_;
-};
-
 std::shared_ptr<c10d::Store> serve(Endpoint& endpoint, std::chrono::milliseconds timeout) {
   Descriptor listener = listen_at(endpoint);
   const c10d::TCPStoreOptions options{.port = static_cast<std::uint16_t>(endpoint.port),
@@ -86,18 +73,23 @@ Bootstrap::Bootstrap(const BootstrapMethod& method, const Placement& placement, 
   const auto* address = std::get_if<via::AtAddress>(&method);
   const auto* file = std::get_if<via::InFile>(&method);
   std::optional<Announcement> announcement;
-  if (std::holds_alternative<via::AsAnnounced>(method)) announcement.emplace(placement, timeout);
+  if (std::holds_alternative<via::AsAnnounced>(method)) announcement = Announcement::choose(placement, timeout);
   const std::string where = address        ? " at " + address->endpoint.text()
                             : file         ? " in " + file->path
-                            : announcement ? " through " + announcement->medium()
+                            : announcement ? " through " + announcement->medium
                                            : "";
   const std::string who = "rank " + std::to_string(rank_) + " of " + std::to_string(placement.size);
-  const Reminder reminder(who + " is still waiting for the other ranks" + where);
+  std::promise<void> met;
+  const auto reminder = std::async(std::launch::async, [&, is_over = met.get_future()] {
+    if (is_over.wait_for(20s) != std::future_status::ready)
+      notify(who + " is still waiting for the other ranks" + where);
+  });
+  const auto cancel_reminder = c10::make_scope_exit([&] { met.set_value(); });
   try {
     if (announcement) {
-      Endpoint own{placement.is_one_node() ? "127.0.0.1" : outward_address()};
+      Endpoint own{placement.is_one_node() ? loopback_address : outward_address()};
       if (rank_ == 0) server_ = serve(own, timeout);
-      open_store(via::AtAddress{announcement->share(own), /*launcher_serves=*/true}, placement);
+      open_store(via::AtAddress{announcement->share(own, timeout), /*launcher_serves=*/true}, placement);
     } else {
       open_store(method, placement);
     }

@@ -14,7 +14,6 @@
 #include "runtime/bootstrap/spawning.hpp"
 #include "runtime/supervision/failure.hpp"
 #include "runtime/supervision/progress.hpp"
-#include "runtime/supervision/stop_request.hpp"
 
 namespace idist {
 namespace detail {
@@ -55,7 +54,7 @@ void finalize_on_exit(int status, void* /*argument*/) {
   }
 }
 
-void begin(const char* call, const std::function<std::unique_ptr<Job>(const Variables&)>& join) {
+void begin_job(const char* call, const std::function<std::unique_ptr<Job>(const Variables&)>& join) {
   if (context().job) throw Error(std::string(call) + " was called while a context exists; call finalize() first");
   record_uncaught_exceptions();
   const Variables none = [](const char*) { return std::nullopt; };
@@ -67,70 +66,56 @@ void begin(const char* call, const std::function<std::unique_ptr<Job>(const Vari
   ::on_exit(finalize_on_exit, nullptr);
 }
 
-std::unique_ptr<Job> end() {
+std::unique_ptr<Job> end_job() {
   context().local_rank.reset();
   return std::move(context().job);
 }
 
-bool is_mismatch(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const Error& thrown) {
-    return dynamic_cast<const MismatchError*>(&thrown) != nullptr;
-  }
+bool is_mismatch(const std::exception_ptr& error) try { std::rethrow_exception(error); } catch (const Error& thrown) {
+  return dynamic_cast<const MismatchError*>(&thrown) != nullptr;
 }
 
 }  // namespace
 
-void adopt(AdoptedGroup group) {
-  begin("sync", [&](const Variables& variables) {
-    return std::make_unique<Job>(std::move(group), variables, context().local_rank);
+void adopt_job(int rank, int size, Channels channels) {
+  begin_job("sync", [&](const Variables& variables) {
+    return std::make_unique<Job>(read_placement(variables, rank, size), std::move(channels), context().local_rank);
   });
 }
 
 void abandon_job() {
-  if (const auto leaving = end()) leaving->abandon();
+  if (const auto leaving = end_job()) leaving->abandon();
 }
 
 const std::shared_ptr<Communicator>& Access::communicator(const Group& group) {
   return group.communicator_ ? group.communicator_ : job().world();
 }
 
-Group Access::group(std::shared_ptr<Communicator> communicator) {
-  Group group;
-  group.communicator_ = std::move(communicator);
-  return group;
-}
-
 }  // namespace detail
 
-using detail::context;
-using detail::job;
+using namespace detail;
 
 void initialize(std::string_view backend, const InitOptions& options) {
-  detail::begin("initialize", [&](const detail::Variables& variables) {
-    return std::make_unique<detail::Job>(backend, options, variables, context().local_rank);
+  begin_job("initialize", [&](const Variables& variables) {
+    return std::make_unique<Job>(backend, options, variables, context().local_rank);
   });
 }
 
 void finalize() {
-  const auto leaving = detail::end();
+  const auto leaving = end_job();
   if (!leaving) return;
   // The caller has had the exception for a lost peer already, and may be cleaning up after that.
-  if (const auto failure = leaving->world()->failure(); failure && !detail::is_mismatch(failure)) {
-    leaving->abandon();
-  } else {
-    leaving->leave(/*is_exiting=*/false);
-  }
+  if (const auto failure = leaving->world()->failure(); failure && !is_mismatch(failure)) return leaving->abandon();
+  leaving->leave(/*is_exiting=*/false);
 }
 
 bool is_initialized() { return context().job != nullptr; }
 
-const std::vector<int>& Group::ranks() const { return detail::Access::communicator(*this)->ranks(); }
-int Group::size() const { return detail::Access::communicator(*this)->size(); }
-int Group::rank() const { return detail::Access::communicator(*this)->rank(); }
+const std::vector<int>& Group::ranks() const { return Access::communicator(*this)->ranks(); }
+int Group::size() const { return Access::communicator(*this)->size(); }
+int Group::rank() const { return Access::communicator(*this)->rank(); }
 
-Group new_group(std::vector<int> ranks) { return detail::Access::group(job().new_group(std::move(ranks))); }
+Group new_group(std::vector<int> ranks) { return Access::group(job().new_group(std::move(ranks))); }
 
 int get_rank(const Group& group) { return group.rank(); }
 int get_world_size(const Group& group) { return group.size(); }
@@ -157,10 +142,9 @@ std::string backend() { return job().backends().name(); }
 std::string model_name() { return job().backends().model_name(); }
 
 void show_config(std::ostream& out) {
-  const auto of = [](int index, int count) { return std::to_string(index) + " of " + std::to_string(count); };
-  out << "idist: backend " + backend() + " (" + model_name() + "), rank " + of(get_rank(), get_world_size()) +
-             ", local rank " + of(get_local_rank(), get_nproc_per_node()) + ", node " +
-             of(get_node_rank(), get_nnodes()) + " (" + hostname() + "), device " + device().str() + "\n"
+  out << c10::str("idist: backend ", backend(), " (", model_name(), "), rank ", get_rank(), " of ", get_world_size(),
+                  ", local rank ", get_local_rank(), " of ", get_nproc_per_node(), ", node ", get_node_rank(), " of ",
+                  get_nnodes(), " (", hostname(), "), device ", device().str(), "\n")
       << std::flush;
 }
 

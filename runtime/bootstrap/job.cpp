@@ -1,5 +1,7 @@
 #include "runtime/bootstrap/job.hpp"
 
+#include <ATen/core/functional.h>
+
 #include <algorithm>
 #include <climits>
 #include <future>
@@ -16,12 +18,10 @@ bool wants_each_call_checked() {
 }
 
 // Gloo closes with a reset, so the rank that finishes first may cut off its own last message to another.
-void last_barrier(Communicator& all) {
-  try {
-    all.share({{.verb = Verb::Finalize}}, 0);
-  } catch (const CommunicationError&) {
-    return;
-  }
+void last_barrier(Communicator& all) try {
+  all.share({{.verb = Verb::Finalize}}, 0);
+} catch (const CommunicationError&) {
+  return;
 }
 
 }  // namespace
@@ -37,9 +37,8 @@ Job::Job(std::string_view backend, const InitOptions& options, const Variables& 
   make_world(placement, std::move(channels), local_rank);
 }
 
-Job::Job(AdoptedGroup group, const Variables& variables, std::optional<int> local_rank) {
-  const Placement placement = read_placement(variables, group.rank, group.size);
-  make_world(placement, backends_.adopt(std::move(group.channels), placement), local_rank);
+Job::Job(const Placement& placement, Channels channels, std::optional<int> local_rank) {
+  make_world(placement, backends_.adopt(std::move(channels), placement), local_rank);
 }
 
 // The ranks tell each other where they are and what they want, and then complete their channels.
@@ -72,13 +71,12 @@ std::shared_ptr<Communicator> Job::new_group(std::vector<int> ranks) {
   Communicator& all = *world();
   std::ranges::sort(ranks);
   if (ranks.empty()) throw Error("new_group needs at least one rank");
-  if (const auto twice = std::ranges::adjacent_find(ranks); twice != ranks.end()) {
-    throw Error("new_group was given rank " + std::to_string(*twice) + " twice");
-  }
+  const auto twice = std::ranges::adjacent_find(ranks);
+  if (twice != ranks.end()) throw Error("new_group was given rank " + std::to_string(*twice) + " twice");
   std::uint64_t hash = 0;
   for (const int rank : ranks) hash = mix(hash, all.position_of(rank, "a rank given to new_group"));
   if (all.is_local()) return world();
-  backends_.require_groups();
+  if (!backends_.can_make_groups()) throw Error("new_group needs a process group with a store");
   all.agree({.verb = Verb::NewGroup, .shape = {std::ssize(ranks), static_cast<std::uint32_t>(hash)}});
 
   auto group = std::make_shared<Communicator>(static_cast<int>(groups_.size()), ranks, all.rank());
@@ -116,9 +114,7 @@ void Job::abandon() {
   backends_.give_up();
   stall_watch_.stop();
   backends_.close_store();
-  std::vector<Channels> closed;
-  closed.reserve(groups_.size());
-  for (const auto& group : groups_) closed.push_back(group->close());
+  std::vector<Channels> closed = c10::fmap(groups_, [](const auto& group) { return group->close(); });
   // Destroying a backend waits for its operations, and those may be waiting for ranks that will never come.
   std::packaged_task<void()> destroy([closed = std::move(closed)]() mutable {
     for (const Channels& channels : closed) channels.shut_down(/*in_order=*/false);

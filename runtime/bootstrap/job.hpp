@@ -11,19 +11,13 @@
 
 namespace idist::detail {
 
-// What sync() found in the caller's process group.
-struct AdoptedGroup {
-  int rank;
-  int size;
-  Channels channels;
-};
-
 class Job {
  public:
   // A process alone.
   Job();
   Job(std::string_view backend, const InitOptions& options, const Variables& variables, std::optional<int> local_rank);
-  Job(AdoptedGroup group, const Variables& variables, std::optional<int> local_rank);
+  // On the channels of a process group that the caller made.
+  Job(const Placement& placement, Channels channels, std::optional<int> local_rank);
 
   const Backends& backends() const { return backends_; }
   const Layout& layout() const { return layout_; }
@@ -46,7 +40,7 @@ class Job {
 };
 
 // These two are in context.cpp, which holds the job.
-void adopt(AdoptedGroup group);
+void adopt_job(int rank, int size, Channels channels);
 void abandon_job();
 
 }  // namespace idist::detail

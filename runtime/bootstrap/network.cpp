@@ -82,7 +82,7 @@ std::optional<std::string> first_interface_address() {
 
 std::string outward_address() {
   if (auto address = outward_address_towards(hostname())) return *address;
-  return first_interface_address().value_or("127.0.0.1");
+  return first_interface_address().value_or(loopback_address);
 }
 
 GlooNetwork choose_gloo_network(bool is_one_node, const std::optional<std::string>& master) {

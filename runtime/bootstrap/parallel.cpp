@@ -41,7 +41,7 @@ void run_in_new_context(std::string_view backend, const InitOptions& options, co
 }
 
 // Nodes that meet in a file have a launcher each, which knows nothing of the others.
-InitOptions place_among_nodes(int nproc_per_node, const SpawnOptions& options) {
+void place_among_nodes(int nproc_per_node, const SpawnOptions& options) {
   const int local_rank = read_placement(environment_variable, {}, {}).rank;
   const int node_rank = options.node_rank.value_or(0);
   const auto set = [](const char* name, int value) { ::setenv(name, std::to_string(value).c_str(), 1); };
@@ -54,16 +54,15 @@ InitOptions place_among_nodes(int nproc_per_node, const SpawnOptions& options) {
   } else {
     ::unsetenv(variables::gloo_interface);
   }
-  return {.init_method = options.init_method, .timeout = options.timeout};
 }
 
 [[noreturn]] void serve(std::string_view backend, const std::function<void(int)>& fn, int nproc_per_node,
                         const SpawnOptions& options) {
   try {
     const bool meets_in_file = options.init_method.starts_with("file://");
-    run_in_new_context(
-        backend, meets_in_file ? place_among_nodes(nproc_per_node, options) : InitOptions{.timeout = options.timeout},
-        fn);
+    if (meets_in_file) place_among_nodes(nproc_per_node, options);
+    run_in_new_context(backend,
+                       {.init_method = meets_in_file ? options.init_method : "env://", .timeout = options.timeout}, fn);
   } catch (...) {
     std::cerr << describe_exception(std::current_exception()) + "\n";
     std::exit(1);
@@ -72,12 +71,10 @@ InitOptions place_among_nodes(int nproc_per_node, const SpawnOptions& options) {
 }
 
 std::vector<std::string> launcher_options(int nproc_per_node, SpawnOptions options) {
-  if (nproc_per_node < 1)
-    throw Error("nproc_per_node is " + std::to_string(nproc_per_node) + ", but must be 1 or more");
-  if (options.nnodes < 1) throw Error("nnodes is " + std::to_string(options.nnodes) + ", but must be 1 or more");
+  if (nproc_per_node < 1) throw Error(c10::str("nproc_per_node is ", nproc_per_node, ", but must be 1 or more"));
+  if (options.nnodes < 1) throw Error(c10::str("nnodes is ", options.nnodes, ", but must be 1 or more"));
   if (options.node_rank && (*options.node_rank < 0 || *options.node_rank >= options.nnodes)) {
-    throw Error("node_rank is " + std::to_string(*options.node_rank) + ", but must be from 0 to " +
-                std::to_string(options.nnodes - 1));
+    throw Error(c10::str("node_rank is ", *options.node_rank, ", but must be from 0 to ", options.nnodes - 1));
   }
   std::vector<std::string> words = {"--nproc-per-node=" + std::to_string(nproc_per_node)};
   if (const auto method = parse_init_method(options.init_method)) {
@@ -104,28 +101,27 @@ bool is_before_its_spawn() { return awaited_call() > 0; }
 
 }  // namespace detail
 
+using namespace detail;
+
 void spawn(std::string_view backend, const std::function<void(int)>& fn, int nproc_per_node,
            const SpawnOptions& options) {
   static long calls = 0;
   ++calls;
   if (is_initialized()) throw Error("spawn was called while a context exists; call finalize() first");
-  const std::vector<std::string> words = detail::launcher_options(nproc_per_node, options);
-  detail::Backends(backend, nproc_per_node * options.nnodes).require_spawning();
-  if (calls < detail::awaited_call()) return;
-  if (std::exchange(detail::awaited_call(), 0) == calls) detail::serve(backend, fn, nproc_per_node, options);
+  const std::vector<std::string> words = launcher_options(nproc_per_node, options);
+  if (!Backends(backend, nproc_per_node * options.nnodes).can_spawn()) {
+    throw Error("spawn cannot start MPI ranks; start the program with mpiexec, and leave nproc_per_node out");
+  }
+  if (calls < awaited_call()) return;
+  if (std::exchange(awaited_call(), 0) == calls) serve(backend, fn, nproc_per_node, options);
 
-  if (detail::environment_variable(variables::run_id)) {
+  if (environment_variable(variables::run_id)) {
     throw Error(
         "a launcher has started this process as a worker (TORCHELASTIC_RUN_ID is set), so it must not start "
         "workers of its own; leave nproc_per_node out");
   }
-  const auto [code, failure] =
-      detail::relaunch(words, {std::string(detail::call_variable) + "=" + std::to_string(calls),
-                               std::string(detail::interface_variable) + "=" +
-                                   detail::environment_variable(variables::gloo_interface).value_or("")});
-  if (code != 0)
-    throw SpawnError(
-        "the spawned job ended with code " + std::to_string(code) + (failure.empty() ? "" : ": " + failure), code);
+  const std::string interface = environment_variable(variables::gloo_interface).value_or("");
+  relaunch(words, {c10::str(call_variable, "=", calls), c10::str(interface_variable, "=", interface)});
 }
 
 void Parallel::run_erased(const std::function<void(int)>& fn) const {
@@ -139,7 +135,7 @@ void Parallel::run_erased(const std::function<void(int)>& fn) const {
     throw Error("nnodes, node_rank, master_addr and master_port are for spawning workers; give nproc_per_node too");
   }
   if (!is_initialized()) {
-    return detail::run_in_new_context(given.backend, {.init_method = given.init_method, .timeout = given.timeout}, fn);
+    return run_in_new_context(given.backend, {.init_method = given.init_method, .timeout = given.timeout}, fn);
   }
   if (given.backend != "auto" && given.backend != backend()) {
     throw Error("Parallel asks for backend '" + given.backend + "', but a context on '" + backend() + "' exists");
@@ -147,7 +143,7 @@ void Parallel::run_erased(const std::function<void(int)>& fn) const {
   try {
     fn(get_local_rank());
   } catch (...) {
-    detail::record_failure(std::current_exception());
+    record_failure(std::current_exception());
     throw;
   }
 }

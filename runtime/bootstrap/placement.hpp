@@ -1,7 +1,6 @@
 // What a launcher's variables say of this process's place in the job, and of where its ranks meet. No effects.
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <string>
 #include <variant>

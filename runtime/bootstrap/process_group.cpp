@@ -13,8 +13,6 @@ namespace idist {
 namespace detail {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
-using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 using c10::ivalue::Future;
 
 class RecordedWork final : public c10d::Work {
@@ -71,60 +69,59 @@ class RecordingBackend final : public c10d::Backend {
   void abort() override { inner().abort(); }
 
   WorkPointer broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    return forward(rooted(call(Verb::Broadcast, tensors), options), &Backend::broadcast, tensors, options);
+    return forward(call(Verb::Broadcast, tensors, options), &Backend::broadcast, tensors, options);
   }
   WorkPointer allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return forward(reducing(call(Verb::AllReduce, tensors), options), &Backend::allreduce, tensors, options);
+    return forward(call(Verb::AllReduce, tensors, options), &Backend::allreduce, tensors, options);
   }
   WorkPointer allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return forward(reducing(call(Verb::AllReduce, tensors), options), &Backend::allreduce_sparse, tensors, options);
+    return forward(call(Verb::AllReduce, tensors, options), &Backend::allreduce_sparse, tensors, options);
   }
   WorkPointer allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
-    return forward(reducing(call(Verb::AllReduce, tensors), options), &Backend::allreduce_coalesced, tensors, options);
+    return forward(call(Verb::AllReduce, tensors, options), &Backend::allreduce_coalesced, tensors, options);
   }
   WorkPointer reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    return forward(rooted(reducing(call(Verb::Reduce, tensors), options), options), &Backend::reduce, tensors, options);
+    return forward(call(Verb::Reduce, tensors, options), &Backend::reduce, tensors, options);
   }
   WorkPointer allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                         const c10d::AllgatherOptions& options) override {
-    return forward(call(Verb::AllGather, outputs.at(0)), &Backend::allgather, outputs, inputs, options);
+    return forward(call(Verb::AllGather, outputs.at(0), options), &Backend::allgather, outputs, inputs, options);
   }
   WorkPointer _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options) override {
-    return forward(call(Verb::AllGatherInto, {input}), &Backend::_allgather_base, output, input, options);
+    return forward(call(Verb::AllGatherInto, {input}, options), &Backend::_allgather_base, output, input, options);
   }
   WorkPointer allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                               const c10d::AllgatherOptions& options) override {
-    return forward(call(Verb::AllGatherInto, inputs), &Backend::allgather_into_tensor_coalesced, outputs, inputs,
-                   options);
+    return forward(call(Verb::AllGatherInto, inputs, options), &Backend::allgather_into_tensor_coalesced, outputs,
+                   inputs, options);
   }
   WorkPointer gather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
-    return forward(rooted(call(Verb::Gather, inputs), options), &Backend::gather, outputs, inputs, options);
+    return forward(call(Verb::Gather, inputs, options), &Backend::gather, outputs, inputs, options);
   }
   WorkPointer scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& options) override {
-    return forward(rooted(call(Verb::Scatter, outputs), options), &Backend::scatter, outputs, inputs, options);
+    return forward(call(Verb::Scatter, outputs, options), &Backend::scatter, outputs, inputs, options);
   }
   WorkPointer reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                              const c10d::ReduceScatterOptions& options) override {
-    return forward(reducing(call(Verb::ReduceScatter, inputs.at(0)), options), &Backend::reduce_scatter, outputs,
-                   inputs, options);
+    return forward(call(Verb::ReduceScatter, inputs.at(0), options), &Backend::reduce_scatter, outputs, inputs,
+                   options);
   }
   WorkPointer _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                    const c10d::ReduceScatterOptions& options) override {
-    return forward(reducing(call(Verb::ReduceScatter, {input}), options), &Backend::_reduce_scatter_base, output, input,
-                   options);
+    return forward(call(Verb::ReduceScatter, {input}, options), &Backend::_reduce_scatter_base, output, input, options);
   }
   WorkPointer reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                               const c10d::ReduceScatterOptions& options) override {
-    return forward(reducing(call(Verb::ReduceScatter, inputs), options), &Backend::reduce_scatter_tensor_coalesced,
-                   outputs, inputs, options);
+    return forward(call(Verb::ReduceScatter, inputs, options), &Backend::reduce_scatter_tensor_coalesced, outputs,
+                   inputs, options);
   }
   WorkPointer alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<std::int64_t>& output_counts,
                             std::vector<std::int64_t>& input_counts, const c10d::AllToAllOptions& options) override {
-    return forward(uneven(call(Verb::AllToAll, {input})), &Backend::alltoall_base, output, input, output_counts,
+    return forward(call(Verb::AllToAll, {input}, options), &Backend::alltoall_base, output, input, output_counts,
                    input_counts, options);
   }
   WorkPointer alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override {
-    return forward(uneven(call(Verb::AllToAll, inputs)), &Backend::alltoall, outputs, inputs, options);
+    return forward(call(Verb::AllToAll, inputs, options), &Backend::alltoall, outputs, inputs, options);
   }
   WorkPointer barrier(const c10d::BarrierOptions& options) override {
     return forward({.verb = Verb::Barrier}, &Backend::barrier, options);
@@ -133,23 +130,26 @@ class RecordingBackend final : public c10d::Backend {
     inner().monitoredBarrier(options, waits_for_all);
   }
   WorkPointer send(Tensors& tensors, int peer, int tag) override {
-    return forward(rooted(call(Verb::Send, tensors), peer), &Backend::send, tensors, peer, tag);
+    return forward(call(Verb::Send, tensors, Peer{peer}), &Backend::send, tensors, peer, tag);
   }
   WorkPointer recv(Tensors& tensors, int peer, int tag) override {
-    return forward(rooted(call(Verb::Recv, tensors), peer), &Backend::recv, tensors, peer, tag);
+    return forward(call(Verb::Recv, tensors, Peer{peer}), &Backend::recv, tensors, peer, tag);
   }
   WorkPointer recvAnysource(Tensors& tensors, int tag) override {
-    return forward(call(Verb::Recv, tensors), &Backend::recvAnysource, tensors, tag);
+    return forward(call(Verb::Recv, tensors, Peer{Call::none}), &Backend::recvAnysource, tensors, tag);
   }
 
  private:
+  // A Call has the peer of a message in the place of a root.
+  struct Peer {
+    int rootRank;
+  };
+
   c10d::Backend& inner() const { return *group_->channel(on_device_).backend(); }
 
-  Call call(Verb verb, const Tensors& tensors) const { return call_on(verb, tensors, on_device_); }
-  Call rooted(const Call& call, const auto& options) const {
-    return rooted_at(call, options.rootRank, group_->ranks());
+  Call call(Verb verb, const Tensors& tensors, const auto& options) const {
+    return call_on(verb, tensors, options, group_->ranks(), on_device_);
   }
-  Call rooted(const Call& call, int peer) const { return rooted_at(call, peer, group_->ranks()); }
 
   template <class Method, class... Arguments>
   WorkPointer forward(const Call& call, Method method, Arguments&... arguments) {
@@ -209,7 +209,7 @@ void sync(const c10::intrusive_ptr<c10d::ProcessGroup>& process_group) {
   if (!channels.host && !channels.device) {
     throw Error("sync was given a process group with no backend; call setBackend()");
   }
-  detail::adopt({process_group->getRank(), process_group->getSize(), std::move(channels)});
+  detail::adopt_job(process_group->getRank(), process_group->getSize(), std::move(channels));
 }
 
 }  // namespace idist

@@ -1,11 +1,12 @@
 // Runs idistrun on this executable, for spawn(), and waits for it.
+#include <c10/util/ScopeExit.h>
+#include <c10/util/StringUtil.h>
 #include <dlfcn.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <csignal>
 #include <cstring>
@@ -13,6 +14,7 @@
 #include <fstream>
 #include <idist/error.hpp>
 #include <iostream>
+#include <map>
 #include <sstream>
 
 #include "runtime/base/variables.hpp"
@@ -71,47 +73,28 @@ std::vector<std::string> environment_with(std::vector<std::string> added) {
   return entries;
 }
 
-class ScratchFolder {
- public:
-  ScratchFolder() : path_(fs::absolute(environment_variable("TMPDIR").value_or("/tmp")) / "idist-spawn-XXXXXX") {
-    if (!::mkdtemp(path_.data())) throw Error("spawn cannot make " + path_ + ": " + std::strerror(errno));
+// Returns how the child ended, and leaves it unreaped, so that its pid cannot pass to another process meanwhile.
+siginfo_t relay_signals_until_exit(pid_t child) {
+  static std::atomic<pid_t> target;
+  target = child;
+  struct sigaction action{};
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  action.sa_sigaction = [](int signal, siginfo_t* info, void*) {
+    // The terminal has sent Ctrl-C to the launcher too, which would take a second one as a request to kill.
+    if (info->si_code != SI_KERNEL || signal == SIGHUP) ::kill(target, signal);
+  };
+  std::map<int, struct sigaction> earlier;
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2})
+    ::sigaction(signal, &action, &earlier[signal]);
+  const auto restore = c10::make_scope_exit([&] {
+    for (const auto& [signal, handler] : earlier) ::sigaction(signal, &handler, nullptr);
+  });
+  siginfo_t end{};
+  while (::waitid(P_PID, child, &end, WEXITED | WNOWAIT) != 0) {
+    if (errno != EINTR) throw Error("spawn cannot learn how its workers ended; this program must not ignore SIGCHLD");
   }
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  const std::string& path() const { return path_; }
-
- private:
-  std::string path_;
-};
-
-class SignalRelay {
- public:
-  explicit SignalRelay(pid_t child) {
-    target = child;
-    struct sigaction action{};
-    action.sa_flags = SA_SIGINFO | SA_RESTART;
-    action.sa_sigaction = [](int signal, siginfo_t* info, void*) {
-      // The terminal has sent Ctrl-C to the launcher too, which would take a second one as a request to kill.
-      if (info->si_code != SI_KERNEL || signal == SIGHUP) ::kill(target, signal);
-    };
-    for (std::size_t i = 0; i < signals.size(); ++i) ::sigaction(signals[i], &action, &earlier_[i]);
-  }
-  SignalRelay(const SignalRelay&) = delete;
-  SignalRelay& operator=(const SignalRelay&) = delete;
-  ~SignalRelay() {
-    for (std::size_t i = 0; i < signals.size(); ++i) ::sigaction(signals[i], &earlier_[i], nullptr);
-  }
-
- private:
-  static constexpr std::array signals = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
-  static inline std::atomic<pid_t> target;
-  std::array<struct sigaction, signals.size()> earlier_{};
-};
+  return end;
+}
 
 int run(std::vector<std::string> command, std::vector<std::string> environment) {
   const std::vector<char*> argv = pointers_to(command);
@@ -127,21 +110,14 @@ int run(std::vector<std::string> command, std::vector<std::string> environment) 
     if (::getppid() == parent && ::chdir(first_folder.c_str()) == 0) ::execve(argv.front(), argv.data(), envp.data());
     ::_exit(127);
   }
-  siginfo_t end{};
-  {
-    // The child is reaped only after the relay has stopped, so its pid cannot have passed to another process.
-    const SignalRelay relay(child);
-    while (::waitid(P_PID, child, &end, WEXITED | WNOWAIT) != 0) {
-      if (errno != EINTR) throw Error("spawn cannot learn how its workers ended; this program must not ignore SIGCHLD");
-    }
-  }
+  const siginfo_t end = relay_signals_until_exit(child);
   ::waitpid(child, nullptr, 0);
   return end.si_code == CLD_EXITED ? end.si_status : 128 + end.si_status;
 }
 
 }  // namespace
 
-LauncherOutcome relaunch(const std::vector<std::string>& options, const std::vector<std::string>& variables) {
+void relaunch(const std::vector<std::string>& options, std::vector<std::string> variables) {
   const fs::path self = fs::read_symlink("/proc/self/exe");
   std::vector<std::string> command = {find_launcher(self)};
   command.insert(command.end(), options.begin(), options.end());
@@ -150,13 +126,17 @@ LauncherOutcome relaunch(const std::vector<std::string>& options, const std::vec
   arguments.ignore(std::numeric_limits<std::streamsize>::max(), '\0');
   for (std::string word; std::getline(arguments, word, '\0');) command.push_back(word);
 
+  std::string scratch = fs::absolute(environment_variable("TMPDIR").value_or("/tmp")) / "idist-spawn-XXXXXX";
+  if (!::mkdtemp(scratch.data())) throw Error("spawn cannot make " + scratch + ": " + std::strerror(errno));
+  std::error_code ignored;
+  const auto removal = c10::make_scope_exit([&] { fs::remove_all(scratch, ignored); });
   // As torchrun does, the launcher copies the record of the worker at fault to its own error file.
-  const ScratchFolder scratch;
-  const std::string error_file = scratch.path() + "/error.json";
-  std::vector<std::string> added = variables;
-  added.push_back(std::string(variables::error_file) + "=" + error_file);
-  const int code = run(std::move(command), environment_with(std::move(added)));
-  return {code, read_failure(error_file).value_or("")};
+  const std::string error_file = scratch + "/error.json";
+  variables.push_back(std::string(variables::error_file) + "=" + error_file);
+  const int code = run(std::move(command), environment_with(std::move(variables)));
+  if (code == 0) return;
+  const std::string cause = read_failure(error_file);
+  throw SpawnError(c10::str("the spawned job ended with code ", code, cause.empty() ? "" : ": ", cause), code);
 }
 
 }  // namespace idist::detail

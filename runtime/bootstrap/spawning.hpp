@@ -10,15 +10,9 @@ namespace idist::detail {
 // True in a worker that is running main again and has not reached its call. Until then it is alone, as its parent was.
 bool is_before_its_spawn();
 
-struct LauncherOutcome {
-  // 128 plus the signal, if one ended it.
-  int code;
-  // What the worker at fault recorded, if anything.
-  std::string failure;
-};
-
 // Runs `idistrun OPTIONS -- THIS_PROGRAM ITS_ARGUMENTS` in the folder that this program started in, with `variables`
 // (NAME=VALUE) added. Signals to this process go to the launcher meanwhile, and it ends if this process does.
-LauncherOutcome relaunch(const std::vector<std::string>& options, const std::vector<std::string>& variables);
+// Throws SpawnError if the job fails.
+void relaunch(const std::vector<std::string>& options, std::vector<std::string> variables);
 
 }  // namespace idist::detail

@@ -14,9 +14,6 @@
 namespace idist::detail {
 namespace {
 
-// Unlike view(), this gives a stride of 1 to a single element too.
-at::Tensor along_one_axis(const at::Tensor& contiguous) { return contiguous.as_strided({contiguous.numel()}, {1}); }
-
 bool is_plain_on(const at::Tensor& tensor, c10::Device device) { return tensor.device() == device && is_plain(tensor); }
 
 }  // namespace
@@ -38,8 +35,7 @@ void require_writable(const at::Tensor& tensor, const char* call) {
 void require_shares(const at::Tensor& tensor, int shares, const char* call) {
   require_readable(tensor, call);
   if (tensor.dim() == 0 || tensor.size(0) % shares != 0) {
-    throw Error(std::string(call) + " cannot cut " + describe_expected(Encoding::Tensor, tensor, false) + " into " +
-                std::to_string(shares) + " equal shares along axis 0");
+    throw Error(c10::str(call, " cannot cut ", describe(tensor), " into ", shares, " equal shares along axis 0"));
   }
 }
 
@@ -48,17 +44,15 @@ void require_alike(const std::vector<at::Tensor>& tensors, const char* call) {
   for (const at::Tensor& tensor : tensors) {
     require_readable(tensor, call);
     if (tensor.sizes() != tensors.front().sizes() || tensor.scalar_type() != tensors.front().scalar_type()) {
-      throw Error(std::string(call) + " takes a list of like tensors, one per device, but was given " +
-                  describe_expected(Encoding::Tensor, tensors.front(), false) + " and " +
-                  describe_expected(Encoding::Tensor, tensor, false));
+      throw Error(c10::str(call, " takes a list of like tensors, one per device, but was given ",
+                           describe(tensors.front()), " and ", describe(tensor)));
     }
   }
 }
 
 void require_one_each(std::size_t entries, int members, const char* call) {
   if (std::cmp_not_equal(entries, members)) {
-    throw Error(std::string(call) + " needs one entry for each of the " + std::to_string(members) +
-                " members, but was given " + std::to_string(entries));
+    throw Error(c10::str(call, " needs one entry for each of the ", members, " members, but was given ", entries));
   }
 }
 
@@ -74,7 +68,8 @@ at::Tensor allocate(std::int64_t elements, at::ScalarType dtype, c10::Device dev
 }
 
 at::Tensor flat_output(const at::Tensor& tensor, c10::Device device) {
-  if (is_plain_on(tensor, device)) return along_one_axis(tensor.detach());
+  // Unlike view(), this gives a stride of 1 to a single element too.
+  if (is_plain_on(tensor, device)) return tensor.detach().as_strided({tensor.numel()}, {1});
   return allocate(tensor.numel(), tensor.scalar_type(), device);
 }
 
@@ -132,7 +127,7 @@ bool Header::fits(Encoding expected, const at::Tensor& tensor) const {
 
 std::string Header::text() const { return describe_data(encoding, dtype, shape(), on_device); }
 
-std::string describe_expected(Encoding encoding, const at::Tensor& tensor, bool on_device) {
+std::string describe(const at::Tensor& tensor, Encoding encoding, bool on_device) {
   if (tensor.defined()) return describe_data(encoding, tensor.scalar_type(), tensor.sizes(), on_device);
   return encoding == Encoding::Tensor ? "a tensor" : describe_data(encoding, at::kByte, {});
 }

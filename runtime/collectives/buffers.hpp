@@ -57,7 +57,7 @@ struct Header {
   std::string text() const;
 };
 
-// For the other half of a message about a header that does not fit.
-std::string describe_expected(Encoding encoding, const at::Tensor& tensor, bool on_device);
+// As Header::text() would give it. The tensor may be undefined.
+std::string describe(const at::Tensor& tensor, Encoding encoding = Encoding::Tensor, bool on_device = false);
 
 }  // namespace idist::detail

@@ -2,37 +2,27 @@
 
 #include <future>
 #include <idist/messages.hpp>
+#include <stop_token>
 
 #include "runtime/backends/c10d_calls.hpp"
-#include "runtime/backends/gloo/gloo.hpp"
 
 namespace idist::detail {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
-
-// The collective goes on, but its wait ends when either it or interrupt() rings the alarm.
-Transfer interruptible(const c10::intrusive_ptr<c10d::Work>& work) {
-  struct Alarm {
-    std::promise<void> promise;
-    std::shared_future<void> rung = promise.get_future();
-    std::once_flag once;
-
-    void ring() {
-      std::call_once(once, [this] { promise.set_value(); });
-    }
+// The collective goes on, but its wait ends when either it or interrupt() requests the stop.
+Transfer interruptible(const WorkPointer& work) {
+  const std::stop_source stop;
+  const auto wake = [stop] { std::stop_source(stop).request_stop(); };
+  work->getFuture()->addCallback([wake](c10::ivalue::Future&) { wake(); });
+  const auto wait = [work, token = stop.get_token()] {
+    std::promise<void> woken;
+    const std::stop_callback on_stop(token, [&] { woken.set_value(); });
+    woken.get_future().wait();
+    if (!work->getFuture()->completed()) throw std::runtime_error("interrupted");
+    work->wait();
+    return 0;
   };
-  const auto alarm = std::make_shared<Alarm>();
-  work->getFuture()->addCallback([alarm](c10::ivalue::Future&) { alarm->ring(); });
-  return {.wait =
-              [work, alarm] {
-                alarm->rung.wait();
-                if (!work->getFuture()->completed()) throw std::runtime_error("interrupted");
-                work->wait();
-                return 0;
-              },
-          .is_completed = [work] { return work->isCompleted(); },
-          .interrupt = [alarm] { alarm->ring(); }};
+  return {wait, [work] { return work->isCompleted(); }, wake};
 }
 
 std::vector<Tensors> on_root(const Tensors& list) {
@@ -41,20 +31,19 @@ std::vector<Tensors> on_root(const Tensors& list) {
 
 }  // namespace
 
-Channel::Channel(c10::intrusive_ptr<c10d::Backend> backend, Capabilities capabilities, DirectPath* direct)
+Channel::Channel(BackendPointer backend, Capabilities capabilities, DirectPath* direct)
     : backend_(to_shared(std::move(backend))), capabilities_(std::move(capabilities)), direct_(direct) {}
 
 // `peer` is given for a message.
 template <class Start>
 Transfer Channel::transfer(const Start& start, std::optional<int> peer) const try {
-  const c10::intrusive_ptr<c10d::Work> work = start();
+  const WorkPointer work = start();
   if (capabilities_.can_interrupt_waits && !peer) return interruptible(work);
-  Transfer made{.wait =
-                    [work, peer] {
-                      if (!work->wait()) throw std::runtime_error("interrupted");
-                      return peer == any_rank ? work->sourceRank() : peer.value_or(0);
-                    },
-                .is_completed = [work] { return work->isCompleted(); }};
+  const auto wait = [work, peer] {
+    if (!work->wait()) throw std::runtime_error("interrupted");
+    return peer == any_rank ? work->sourceRank() : peer.value_or(0);
+  };
+  Transfer made{wait, [work] { return work->isCompleted(); }};
   if (capabilities_.can_interrupt_waits) made.interrupt = [work] { work->abort(); };
   return made;
 } catch (const std::exception&) {
@@ -135,11 +124,5 @@ void Channels::shut_down(bool in_order) const {
     in_order ? channel->backend()->shutdown() : channel->backend()->abort();
   }
 }
-
-std::optional<std::string> read_key(c10d::Store& store, const std::string& key) {
-  return store.check({key}) ? std::optional(store.get_to_str(key)) : std::nullopt;
-}
-
-void write_key(c10d::Store& store, const std::string& key, const std::string& value) { store.set(key, value); }
 
 }  // namespace idist::detail

@@ -9,16 +9,10 @@
 #include <idist/op.hpp>
 #include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "runtime/backends/capabilities.hpp"
 #include "runtime/backends/direct_path.hpp"
-
-namespace c10d {
-class ProcessGroup;
-class Store;
-}  // namespace c10d
 
 namespace idist::detail {
 
@@ -34,7 +28,7 @@ struct Transfer {
 class Channel {
  public:
   Channel() = default;
-  Channel(c10::intrusive_ptr<c10d::Backend> backend, Capabilities capabilities, DirectPath* direct = nullptr);
+  Channel(BackendPointer backend, Capabilities capabilities, DirectPath* direct = nullptr);
 
   explicit operator bool() const { return backend_ != nullptr; }
   const std::shared_ptr<c10d::Backend>& backend() const { return backend_; }
@@ -50,8 +44,8 @@ class Channel {
   Transfer broadcast(const Call& call, const at::Tensor& tensor, int root) const;
   Transfer all_gather(const Call& call, at::Tensor output, at::Tensor input) const;
   // The lists are empty except on the root.
-  Transfer gather(const Call& call, const std::vector<at::Tensor>& outputs, const at::Tensor& input, int root) const;
-  Transfer scatter(const Call& call, const at::Tensor& output, const std::vector<at::Tensor>& inputs, int root) const;
+  Transfer gather(const Call& call, const Tensors& outputs, const at::Tensor& input, int root) const;
+  Transfer scatter(const Call& call, const at::Tensor& output, const Tensors& inputs, int root) const;
   // No counts mean equal shares.
   Transfer all_to_all(const Call& call, at::Tensor output, at::Tensor input,
                       std::vector<std::int64_t> output_counts = {}, std::vector<std::int64_t> input_counts = {}) const;
@@ -89,9 +83,5 @@ struct Channels {
   // Waits for what is under way, or gives it up. Leaves borrowed channels alone.
   void shut_down(bool in_order) const;
 };
-
-// Nothing if the key has not been set.
-std::optional<std::string> read_key(c10d::Store& store, const std::string& key);
-void write_key(c10d::Store& store, const std::string& key, const std::string& value);
 
 }  // namespace idist::detail

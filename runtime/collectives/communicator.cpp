@@ -41,13 +41,6 @@ const Channels& Communicator::channels() const {
   return channels_;
 }
 
-bool Communicator::is_local() const { return !host(); }
-
-CallRecord Communicator::append_unless_failed(const Call& call) {
-  if (const auto error = failure()) std::rethrow_exception(error);
-  return append(call);
-}
-
 CallRecord Communicator::append(const Call& call) {
   const std::lock_guard lock(mutex_);
   const CallRecord record = direct() ? history_.count_only(call) : history_.append(call);
@@ -56,19 +49,18 @@ CallRecord Communicator::append(const Call& call) {
 }
 
 CallRecord Communicator::enter(const Call& call) {
-  return checks_each_call && !direct() ? agree(call).first : append_unless_failed(call);
+  throw_if_failed();
+  return checks_each_call && !direct() ? agree(call).first : append(call);
 }
 
 std::pair<CallRecord, std::vector<std::int64_t>> Communicator::agree(const Call& call, std::int64_t value) {
   if (direct()) {
     std::vector<std::int64_t> values(ranks_.size());
-    const auto share_values = [&](HostCollectives& host) {
-      host.all_gather(call, &value, values.data(), sizeof value);
-    };
-    const std::uint64_t number = run(call, share_values);
-    return {{call, number}, std::move(values)};
+    const auto steps = [&](HostCollectives& host) { host.all_gather(call, &value, values.data(), sizeof value); };
+    return {{call, run(call, steps)}, std::move(values)};
   }
-  const CallRecord record = append_unless_failed(call);
+  throw_if_failed();
+  const CallRecord record = append(call);
   return {record, has_foreign_ranks ? std::vector(ranks_.size(), value) : compare(record, value)};
 }
 
@@ -131,7 +123,7 @@ std::string Communicator::find_disagreement(const CallRecord& record, std::uint6
 }
 
 int Communicator::enter_message(Verb verb, int peer) {
-  if (const auto error = failure()) std::rethrow_exception(error);
+  throw_if_failed();
   if (under_way_.size() >= max_messages_under_way) {
     forget_completed();
     const auto messages = std::ranges::count_if(under_way_, [](const auto& one) { return one->is_message(); });
@@ -210,20 +202,18 @@ void Communicator::fail_with(const std::exception_ptr& error) {
   std::rethrow_exception(failure_);
 }
 
-void Communicator::fail(const CallRecord& record, const std::exception_ptr& cause) {
-  try {
-    std::rethrow_exception(cause);
-  } catch (const Error&) {
-    fail_with(cause);
-  } catch (const Disagreement& disagreement) {
-    const std::string which = disagreement.is_earlier ? "on a call before #" : "on call #";
-    disagree(which + std::to_string(record.number) + ":" + disagreement.details);
-  } catch (const std::exception& error) {
-    fail_with(std::make_exception_ptr(
-        CommunicationError(describe(record.call) + (record.number > 0 ? " #" + std::to_string(record.number) : "") +
-                           " in " + name() + (is_timeout(error) ? " timed out" : " failed") + " on rank " +
-                           std::to_string(ranks_.at(rank_)) + ": " + summary_of(error))));
-  }
+void Communicator::fail(const CallRecord& record, const std::exception_ptr& cause) try {
+  std::rethrow_exception(cause);
+} catch (const Error&) {
+  fail_with(cause);
+} catch (const Disagreement& disagreement) {
+  const std::string which = disagreement.is_earlier ? "on a call before #" : "on call #";
+  disagree(which + std::to_string(record.number) + ":" + disagreement.details);
+} catch (const std::exception& error) {
+  const std::string call = describe(record.call) + (record.number > 0 ? " #" + std::to_string(record.number) : "");
+  fail_with(std::make_exception_ptr(
+      CommunicationError(c10::str(call, " in ", name(), is_timeout(error) ? " timed out" : " failed", " on rank ",
+                                  job_rank(), ": ", summary_of(error)))));
 }
 
 std::exception_ptr Communicator::mismatch(const std::string& details) const {

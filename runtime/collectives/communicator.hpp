@@ -31,7 +31,8 @@ class WorkState {
  public:
   // `finish` runs once, on a caller's thread, after all `transfers`, and makes the result.
   WorkState(std::shared_ptr<Communicator> owner, CallRecord record, std::vector<Transfer> transfers,
-            std::function<at::Tensor()> finish);
+            std::function<at::Tensor()> finish)
+      : owner_(std::move(owner)), record_(record), transfers_(std::move(transfers)), finish_(std::move(finish)) {}
   explicit WorkState(at::Tensor result) : result_(std::move(result)) {}
 
   at::Tensor wait();
@@ -70,12 +71,13 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   const std::vector<int>& ranks() const { return ranks_; }
   int size() const { return static_cast<int>(ranks_.size()); }
   int rank() const { return rank_; }
+  int job_rank() const { return ranks_.at(rank_); }
   bool is_member() const { return rank_ >= 0; }
   // Where a rank of the job is in ranks(). Throws Error, naming the argument, if it is not there.
   int position_of(int job_rank, const char* argument) const;
 
   // True in a serial context and for a process that is no member. Throws Error after finalize().
-  bool is_local() const;
+  bool is_local() const { return !host(); }
   const Channels& channels() const;
   // For connecting the group, before any other thread knows of it.
   Channels& channels() { return const_cast<Channels&>(std::as_const(*this).channels()); }
@@ -102,7 +104,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::pair<CallRecord, std::vector<std::int64_t>> agree(const Call& call, std::int64_t value = 0);
   // Records a collective, and runs its `steps` on the direct path. Returns its number.
   std::uint64_t run(const Call& call, DirectPath::Steps steps) {
-    if (has_failed_.load(std::memory_order_relaxed)) std::rethrow_exception(failure());
+    throw_if_failed();
     LazyRecord lazy(*this, call);
     try {
       direct()->run(lazy, steps);
@@ -169,8 +171,10 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void share_bytes(const CallRecord& record, void* rows, std::size_t row_bytes);
   std::vector<std::int64_t> compare(const CallRecord& record, std::int64_t value);
   std::string find_disagreement(const CallRecord& record, std::uint64_t low, std::uint64_t high);
-  // Both add a call to the call history and the progress page. The first throws if the group has failed.
-  CallRecord append_unless_failed(const Call& call);
+  void throw_if_failed() const {
+    if (has_failed_.load(std::memory_order_relaxed)) std::rethrow_exception(failure());
+  }
+  // Adds a call to the call history and the progress page.
   CallRecord append(const Call& call);
   void forget_completed();
   void drain(bool messages_too);
@@ -201,8 +205,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 struct Access {
   // Defined beside the context, which holds the group of all ranks.
   static const std::shared_ptr<Communicator>& communicator(const Group& group);
-  static Group group(std::shared_ptr<Communicator> communicator);
-  static Work work(std::shared_ptr<WorkState> operation);
+  static Group group(std::shared_ptr<Communicator> communicator) { return Group(std::move(communicator)); }
+  static Work work(std::shared_ptr<WorkState> state) { return Work(std::move(state)); }
 };
 
 inline Work completed(at::Tensor result) { return Access::work(std::make_shared<WorkState>(std::move(result))); }

@@ -23,9 +23,7 @@ Transfer run(std::function<int()> steps, bool blocks) {
 }
 
 int peer_of(const Communicator& group, int job_rank, int tag, const char* argument) {
-  if (tag < 0 || tag > max_tag) {
-    throw Error("tag is " + std::to_string(tag) + ", but must be from 0 to " + std::to_string(max_tag));
-  }
+  if (tag < 0 || tag > max_tag) throw Error(c10::str("tag is ", tag, ", but must be from 0 to ", max_tag));
   if (group.size() == 1) throw Error("a message needs two ranks, and this one is alone in its group");
   if (job_rank == any_rank && std::string_view(argument) == "src") return any_rank;
   const int peer = group.position_of(job_rank, argument);
@@ -91,10 +89,9 @@ Work start_recv(Encoding encoding, const at::Tensor& tensor, int src, int tag, b
       const int sender = arrival.wait();
       const Header header = Header::unpack(packed);
       if (!header.fits(encoding, tensor)) {
-        group->disagree("on a message with tag " + std::to_string(tag) + ":\n  rank " +
-                        std::to_string(group->ranks()[sender]) + " sent " + header.text() + "\n  rank " +
-                        std::to_string(group->ranks()[group->rank()]) + " expected " +
-                        describe_expected(encoding, tensor, false));
+        group->disagree(c10::str("on a message with tag ", tag, ":\n  rank ", group->ranks()[sender], " sent ",
+                                 header.text(), "\n  rank ", group->job_rank(), " expected ",
+                                 describe(tensor, encoding)));
       }
       const Channel& channel = header.on_device ? preferred : host;
       const bool on_device = channel.on_device();
@@ -121,20 +118,22 @@ std::pair<at::Tensor, int> recv_value(ValueType type, int src, int tag, const Gr
 
 }  // namespace detail
 
+using namespace detail;
+
 void send(const at::Tensor& tensor, int dst, int tag, const Group& group) {
-  detail::start_send(detail::Encoding::Tensor, tensor, dst, tag, true, group).wait();
+  start_send(Encoding::Tensor, tensor, dst, tag, true, group).wait();
 }
 
 Work isend(const at::Tensor& tensor, int dst, int tag, const Group& group) {
-  return detail::start_send(detail::Encoding::Tensor, tensor, dst, tag, false, group);
+  return start_send(Encoding::Tensor, tensor, dst, tag, false, group);
 }
 
 int recv(const at::Tensor& tensor, int src, int tag, const Group& group) {
-  return detail::start_recv(detail::Encoding::Tensor, tensor, src, tag, true, group).source();
+  return start_recv(Encoding::Tensor, tensor, src, tag, true, group).source();
 }
 
 Work irecv(const at::Tensor& tensor, int src, int tag, const Group& group) {
-  return detail::start_recv(detail::Encoding::Tensor, tensor, src, tag, false, group);
+  return start_recv(Encoding::Tensor, tensor, src, tag, false, group);
 }
 
 }  // namespace idist

@@ -1,4 +1,5 @@
 // The collectives that move data unchanged, for tensors and for encoded values.
+#include <ATen/core/functional.h>
 #include <ATen/ops/cat.h>
 #include <c10/util/accumulate.h>
 
@@ -9,13 +10,12 @@
 
 #include "runtime/backends/plain.hpp"
 #include "runtime/collectives/buffers.hpp"
-#include "runtime/collectives/direct.hpp"
+#include "runtime/collectives/direct_broadcast.hpp"
 
 namespace idist {
 namespace detail {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
 using Counts = std::vector<std::int64_t>;
 
 std::int64_t byte_count(const at::Tensor& tensor) { return static_cast<std::int64_t>(tensor.nbytes()); }
@@ -39,10 +39,9 @@ void require_agreement(Communicator& group, const CallRecord& record, int sender
                        Encoding encoding, const at::Tensor& expected) {
   const bool on_device = group.channel_for(expected).on_device();
   if (header.fits(encoding, expected) && (!expected.defined() || header.on_device == on_device)) return;
-  group.disagree("on call #" + std::to_string(record.number) + ", " + describe({record.call.verb}) + ":\n  rank " +
-                 std::to_string(sender) + " sent " + header.text() + "\n  rank " +
-                 std::to_string(group.ranks()[group.rank()]) + " expected " +
-                 describe_expected(encoding, expected, on_device));
+  group.disagree(c10::str("on call #", record.number, ", ", describe(Call{record.call.verb}), ":\n  rank ", sender,
+                          " sent ", header.text(), "\n  rank ", group.job_rank(), " expected ",
+                          describe(expected, encoding, on_device)));
 }
 
 // Returns the position of `src`.
@@ -50,8 +49,7 @@ int check_broadcast(const at::Tensor& tensor, int src, const Communicator& group
   const int root = group.position_of(src, "src");
   if (is_plain_on_cpu(tensor)) return root;
   const bool is_root = group.rank() == root;
-  if (is_root && !tensor.defined())
-    throw Error("broadcast: the source, rank " + std::to_string(src) + ", has no value");
+  if (is_root && !tensor.defined()) throw Error(c10::str("broadcast: the source, rank ", src, ", has no value"));
   if (is_root) require_readable(tensor, "broadcast");
   if (!is_root && tensor.defined()) require_writable(tensor, "broadcast");
   return root;
@@ -175,10 +173,8 @@ Work start_scatter(ValueType type, const Tensors& pieces, int src, Communicator&
 
   const Channel& channel = group.channel(header.on_device);
   const c10::Device memory = channel.memory;
-  Tensors inputs;
-  if (is_root) {
-    for (const at::Tensor& piece : pieces) inputs.push_back(padded(bytes_of(flat(piece, memory)), header.note));
-  }
+  const auto as_slot = [&](const at::Tensor& piece) { return padded(bytes_of(flat(piece, memory)), header.note); };
+  const Tensors inputs = is_root ? c10::fmap(pieces, as_slot) : Tensors();
   const auto element_size = static_cast<std::int64_t>(c10::elementSize(header.dtype));
   const at::Tensor output = allocate(header.note / element_size, header.dtype, memory);
   return group.start(record, {channel.scatter(record.call, bytes_of(output), inputs, root)}, [=] {
@@ -195,14 +191,9 @@ Tensors exchange_pieces(Encoding encoding, const Tensors& pieces, Communicator& 
 
   const Channel& channel = group.channel_for(first);
   const c10::Device memory = channel.memory;
-  std::vector<Header> headers;
-  Tensors inputs;
-  Counts input_counts;
-  for (const at::Tensor& piece : pieces) {
-    headers.push_back(Header::of(encoding, piece, channel.on_device()));
-    inputs.push_back(bytes_of(flat(piece, memory)));
-    input_counts.push_back(byte_count(piece));
-  }
+  auto headers = c10::fmap(pieces, [&](const auto& piece) { return Header::of(encoding, piece, channel.on_device()); });
+  const Tensors inputs = c10::fmap(pieces, [&](const auto& piece) { return bytes_of(flat(piece, memory)); });
+  const Counts input_counts = c10::fmap(pieces, byte_count);
   Call call{.verb = Verb::AllToAll, .encoding = encoding};
   const CallRecord record = group.agree(call.of(first.scalar_type(), {Call::any_length}, channel.on_device())).first;
   const at::Tensor incoming = Header::pack(headers);
@@ -224,12 +215,6 @@ Tensors exchange_pieces(Encoding encoding, const Tensors& pieces, Communicator& 
   return results;
 }
 
-Tensors gather_each(ValueType type, const at::Tensor& value, std::optional<int> dst, const Group& group) {
-  const auto [work, rows] = start_gather(type.encoding, value, dst, *Access::communicator(group));
-  const at::Tensor joined = work.wait();
-  return joined.defined() ? joined.split_with_sizes(rows) : Tensors();
-}
-
 }  // namespace
 
 at::Tensor broadcast_value(ValueType type, const at::Tensor& value, int src, const Group& group) {
@@ -238,12 +223,10 @@ at::Tensor broadcast_value(ValueType type, const at::Tensor& value, int src, con
   return broadcast_now(type, receives ? room_for(type) : value, src, members);
 }
 
-Tensors all_gather_values(ValueType type, const at::Tensor& value, const Group& group) {
-  return gather_each(type, value, std::nullopt, group);
-}
-
-Tensors gather_values(ValueType type, const at::Tensor& value, int dst, const Group& group) {
-  return gather_each(type, value, dst, group);
+Tensors gather_values(ValueType type, const at::Tensor& value, std::optional<int> dst, const Group& group) {
+  const auto [work, rows] = start_gather(type.encoding, value, dst, *Access::communicator(group));
+  const at::Tensor joined = work.wait();
+  return joined.defined() ? joined.split_with_sizes(rows) : Tensors();
 }
 
 at::Tensor scatter_values(ValueType type, const Tensors& values, int src, const Group& group) {
@@ -258,71 +241,69 @@ Tensors all_to_all_values(ValueType type, const Tensors& values, const Group& gr
 
 }  // namespace detail
 
-using detail::Access;
-using detail::Encoding;
+using namespace detail;
 
 at::Tensor broadcast(const at::Tensor& tensor, int src, const Group& group) {
-  return detail::broadcast_now(detail::any_tensor, tensor, src, *Access::communicator(group));
+  return broadcast_now(any_tensor, tensor, src, *Access::communicator(group));
 }
 
 Work broadcast_async(const at::Tensor& tensor, int src, const Group& group) {
-  return detail::start_broadcast(detail::any_tensor, tensor, src, false, *Access::communicator(group));
+  return start_broadcast(any_tensor, tensor, src, false, *Access::communicator(group));
 }
 
 Work all_gather_async(const at::Tensor& tensor, const Group& group) {
-  return detail::start_gather(Encoding::Tensor, tensor, std::nullopt, *Access::communicator(group)).first;
+  return start_gather(Encoding::Tensor, tensor, std::nullopt, *Access::communicator(group)).first;
 }
 
 Work gather_async(const at::Tensor& tensor, int dst, const Group& group) {
-  return detail::start_gather(Encoding::Tensor, tensor, dst, *Access::communicator(group)).first;
+  return start_gather(Encoding::Tensor, tensor, dst, *Access::communicator(group)).first;
 }
 
 Work all_gather_into_async(const at::Tensor& output, const at::Tensor& tensor, const Group& group) {
-  detail::Communicator& members = *Access::communicator(group);
-  detail::require_readable(tensor, "all_gather_into");
-  if (!members.is_member()) return detail::completed(tensor);
-  detail::require_writable(output, "all_gather_into");
+  Communicator& members = *Access::communicator(group);
+  require_readable(tensor, "all_gather_into");
+  if (!members.is_member()) return completed(tensor);
+  require_writable(output, "all_gather_into");
   if (output.scalar_type() != tensor.scalar_type() || output.numel() != tensor.numel() * members.size()) {
-    throw Error("all_gather_into cannot put " + std::to_string(members.size()) + " times " +
-                detail::describe_expected(Encoding::Tensor, tensor, false) + " into " +
-                detail::describe_expected(Encoding::Tensor, output, false));
+    throw Error(c10::str("all_gather_into cannot put ", members.size(), " times ", describe(tensor), " into ",
+                         describe(output)));
   }
-  if (members.is_local()) return detail::completed(detail::write_back(output, detail::flat(tensor, tensor.device())));
-  const detail::Channel& channel = members.channel_for(tensor);
-  const at::Tensor input = detail::flat(tensor, channel.memory);
-  const at::Tensor buffer = detail::flat_output(output, channel.memory);
-  const auto record = members.enter(
-      detail::Call{.verb = detail::Verb::AllGatherInto}.of(tensor.scalar_type(), input.sizes(), channel.on_device()));
-  return members.start(record, {channel.all_gather(record.call, detail::bytes_of(buffer), detail::bytes_of(input))},
-                       [output, buffer] { return detail::write_back(output, buffer); });
+  if (members.is_local()) return completed(write_back(output, flat(tensor, tensor.device())));
+  const Channel& channel = members.channel_for(tensor);
+  const at::Tensor input = flat(tensor, channel.memory);
+  const at::Tensor buffer = flat_output(output, channel.memory);
+  const auto record =
+      members.enter(Call{.verb = Verb::AllGatherInto}.of(tensor.scalar_type(), input.sizes(), channel.on_device()));
+  return members.start(record, {channel.all_gather(record.call, bytes_of(buffer), bytes_of(input))},
+                       [output, buffer] { return write_back(output, buffer); });
 }
 
 Work scatter_async(const std::vector<at::Tensor>& pieces, int src, const Group& group) {
-  return detail::start_scatter(detail::any_tensor, pieces, src, *Access::communicator(group));
+  return start_scatter(any_tensor, pieces, src, *Access::communicator(group));
 }
 
 Work scatter_async(const at::Tensor& tensor, int src, const Group& group) {
-  const detail::Communicator& members = *Access::communicator(group);
+  const Communicator& members = *Access::communicator(group);
   if (members.rank() != members.position_of(src, "src")) return scatter_async(std::vector{tensor}, src, group);
-  detail::require_shares(tensor, 1, "scatter");
+  require_shares(tensor, 1, "scatter");
   return scatter_async(tensor.detach().tensor_split(members.size()), src, group);
 }
 
 Work all_to_all_async(const at::Tensor& tensor, const Group& group) {
-  detail::Communicator& members = *Access::communicator(group);
-  detail::require_shares(tensor, members.is_member() ? members.size() : 1, "all_to_all");
-  if (members.is_local()) return detail::completed(tensor.detach().clone());
-  const detail::Channel& channel = members.channel_for(tensor);
-  const at::Tensor input = detail::flat(tensor, channel.memory);
+  Communicator& members = *Access::communicator(group);
+  require_shares(tensor, members.is_member() ? members.size() : 1, "all_to_all");
+  if (members.is_local()) return completed(tensor.detach().clone());
+  const Channel& channel = members.channel_for(tensor);
+  const at::Tensor input = flat(tensor, channel.memory);
   const at::Tensor output = input.new_empty(input.sizes());
-  const auto record = members.enter(
-      detail::Call{.verb = detail::Verb::AllToAll}.of(tensor.scalar_type(), input.sizes(), channel.on_device()));
-  return members.start(record, {channel.all_to_all(record.call, detail::bytes_of(output), detail::bytes_of(input))},
+  const auto record =
+      members.enter(Call{.verb = Verb::AllToAll}.of(tensor.scalar_type(), input.sizes(), channel.on_device()));
+  return members.start(record, {channel.all_to_all(record.call, bytes_of(output), bytes_of(input))},
                        [tensor, output] { return output.view(tensor.sizes()).to(tensor.device()); });
 }
 
 std::vector<at::Tensor> all_to_all(const std::vector<at::Tensor>& pieces, const Group& group) {
-  return detail::exchange_pieces(Encoding::Tensor, pieces, *Access::communicator(group));
+  return exchange_pieces(Encoding::Tensor, pieces, *Access::communicator(group));
 }
 
 }  // namespace idist

@@ -3,6 +3,7 @@
 #include <idist/context.hpp>
 #include <idist/error.hpp>
 #include <idist/one_rank.hpp>
+#include <idist/values.hpp>
 
 #include "runtime/collectives/communicator.hpp"
 #include "runtime/supervision/failure.hpp"
@@ -28,11 +29,8 @@ void run_and_meet(const std::function<void()>& fn, bool is_chosen, const Call& c
     const auto first = std::ranges::find(threw, 1);
     if (first == threw.end()) return;
     const int culprit = group.ranks()[first - threw.begin()];
-    const std::string text = own ? describe_exception(own) : "";
-    const at::Tensor told =
-        broadcast_value({Encoding::Text, at::kByte}, copy_of(text.data(), text.size(), at::kByte), culprit, handle);
-    throw CommunicationError("rank " + std::to_string(culprit) + " failed in " + describe({call.verb}) + ": " +
-                             std::string(static_cast<const char*>(told.const_data_ptr()), told.nbytes()));
+    const std::string told = broadcast(own ? describe_exception(own) : "", culprit, handle);
+    throw CommunicationError(c10::str("rank ", culprit, " failed in ", describe(Call{call.verb}), ": ", told));
   } catch (const Error&) {
     if (own) std::rethrow_exception(own);
     throw;
@@ -52,8 +50,8 @@ void one_rank_only(const std::function<void()>& fn, int rank, bool with_barrier,
 
 void one_rank_first(const std::function<void()>& fn, int rank, bool local, const Group& group) {
   if (local && (rank < 0 || rank >= get_nproc_per_node())) {
-    throw Error("local rank " + std::to_string(rank) + " cannot go first: " + hostname() + " has " +
-                std::to_string(get_nproc_per_node()) + " ranks");
+    throw Error(
+        c10::str("local rank ", rank, " cannot go first: ", hostname(), " has ", get_nproc_per_node(), " ranks"));
   }
   const bool is_chosen =
       local ? rank == get_local_rank() : Access::communicator(group)->position_of(rank, "rank") == group.rank();

@@ -1,5 +1,6 @@
 // all_reduce, reduce and reduce_scatter, with the same results on every backend: what one lacks is made up here.
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/functional.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/view_as_real.h>
 
@@ -9,13 +10,11 @@
 
 #include "runtime/backends/plain.hpp"
 #include "runtime/collectives/buffers.hpp"
-#include "runtime/collectives/direct.hpp"
+#include "runtime/collectives/communicator.hpp"
 
 namespace idist {
 namespace detail {
 namespace {
-
-using Tensors = std::vector<at::Tensor>;
 
 bool is_bitwise(Op op) { return op == Op::And || op == Op::Or || op == Op::Xor; }
 
@@ -29,10 +28,7 @@ void require_defined(Op op, at::ScalarType dtype, const char* call) {
   if (op == Op::Min || op == Op::Max) is_defined = is_defined && !is_complex;
   if (op == Op::Average) is_defined = is_defined && !is_bool;
   if (op == Op::Adasum) is_defined = is_real;
-  if (!is_defined) {
-    throw Error(std::string(call) + ": " + std::string(Reduction(op).name()) + " is not defined for " +
-                dtype_name(dtype));
-  }
+  if (!is_defined) throw Error(c10::str(call, ": ", Reduction(op).name(), " is not defined for ", dtype_name(dtype)));
 }
 
 // A reduction as an operation and a dtype that the backend has, with the conversions before and after.
@@ -131,12 +127,11 @@ Work start_reduction(Communicator& group, Call call, const Tensors& tensors, Op 
   const bool is_native = count == 1 && !channel.on_device() && group.reduces_natively(first.scalar_type(), op);
   const ReductionPlan plan(op, first.scalar_type(), backend, count > 1, is_native);
   const c10::Device memory = group.is_local() ? first.device() : channel.memory;
-  Tensors parts;
-  for (const at::Tensor& tensor : tensors) parts.push_back(plan.encode(flat(tensor, memory)));
+  const Tensors parts = c10::fmap(tensors, [&](const at::Tensor& tensor) { return plan.encode(flat(tensor, memory)); });
   if (group.is_local()) return completed(deliver(plan.decode(plan.fold(parts), count)));
 
   const bool scatters = call.verb == Verb::ReduceScatter;
-  const bool gets_result = call.verb != Verb::Reduce || call.root == group.ranks()[group.rank()];
+  const bool gets_result = call.verb != Verb::Reduce || call.root == group.job_rank();
   const std::int64_t share = scatters ? elements / group.size() : elements;
   const std::int64_t participants = count * group.size();
   call.with(op).of(first.scalar_type(), count > 1 ? std::vector{count, elements} : std::vector{elements},
@@ -195,50 +190,40 @@ at::Tensor reduce_scatter_numbers(const Tensors& numbers, Reduction op, const Gr
 
 }  // namespace detail
 
+using namespace detail;
+
 Work all_reduce_async(const at::Tensor& tensor, Reduction op, const Group& group) {
-  return detail::reduce_in_place({tensor}, std::nullopt, op.op(), group);
+  return reduce_in_place({tensor}, std::nullopt, op.op(), group);
 }
 
 Work reduce_async(const at::Tensor& tensor, int dst, Reduction op, const Group& group) {
-  return detail::reduce_in_place({tensor}, dst, op.op(), group);
+  return reduce_in_place({tensor}, dst, op.op(), group);
 }
 
 Work reduce_scatter_async(const at::Tensor& tensor, Reduction op, const Group& group) {
-  detail::Communicator& members = *detail::Access::communicator(group);
-  detail::require_shares(tensor, members.is_member() ? members.size() : 1, "reduce_scatter");
-  detail::require_defined(op.op(), tensor.scalar_type(), "reduce_scatter");
-  if (members.is_local()) return detail::completed(tensor.detach().clone());
+  Communicator& members = *Access::communicator(group);
+  require_shares(tensor, members.is_member() ? members.size() : 1, "reduce_scatter");
+  require_defined(op.op(), tensor.scalar_type(), "reduce_scatter");
+  if (members.is_local()) return completed(tensor.detach().clone());
   std::vector<std::int64_t> shape = tensor.sizes().vec();
   shape.front() /= members.size();
-  return detail::start_reduction(
-      members, {.verb = detail::Verb::ReduceScatter}, {tensor}, op.op(),
-      [shape, tensor](const at::Tensor& share) { return share.view(shape).to(tensor.device()); });
+  return start_reduction(members, {.verb = Verb::ReduceScatter}, {tensor}, op.op(),
+                         [shape, tensor](const at::Tensor& share) { return share.view(shape).to(tensor.device()); });
 }
 
 Work reduce_scatter_into_async(const at::Tensor& output, const at::Tensor& tensor, Reduction op, const Group& group) {
-  detail::Communicator& members = *detail::Access::communicator(group);
-  detail::require_readable(tensor, "reduce_scatter_into");
-  if (!members.is_member()) return detail::completed(tensor);
-  detail::require_writable(output, "reduce_scatter_into");
-  detail::require_defined(op.op(), tensor.scalar_type(), "reduce_scatter_into");
+  Communicator& members = *Access::communicator(group);
+  require_readable(tensor, "reduce_scatter_into");
+  if (!members.is_member()) return completed(tensor);
+  require_writable(output, "reduce_scatter_into");
+  require_defined(op.op(), tensor.scalar_type(), "reduce_scatter_into");
   if (output.scalar_type() != tensor.scalar_type() || output.numel() * members.size() != tensor.numel()) {
-    throw Error("reduce_scatter_into cannot cut " + detail::describe_expected(detail::Encoding::Tensor, tensor, false) +
-                " into " + std::to_string(members.size()) + " times " +
-                detail::describe_expected(detail::Encoding::Tensor, output, false));
+    throw Error(c10::str("reduce_scatter_into cannot cut ", describe(tensor), " into ", members.size(), " times ",
+                         describe(output)));
   }
-  if (members.is_local()) return detail::completed(detail::write_back(output, detail::flat(tensor, tensor.device())));
-  return detail::start_reduction(members, {.verb = detail::Verb::ReduceScatter}, {tensor}, op.op(),
-                                 [output](const at::Tensor& share) { return detail::write_back(output, share); });
-}
-
-at::Tensor reduce_scatter_into(const at::Tensor& output, const at::Tensor& tensor, Reduction op, const Group& group) {
-  if (detail::reduce_scatter_directly(*detail::Access::communicator(group), output, tensor, op.op())) return output;
-  return reduce_scatter_into_async(output, tensor, op, group).wait();
-}
-
-at::Tensor all_reduce(const at::Tensor& tensor, Reduction op, const Group& group) {
-  if (detail::all_reduce_directly(*detail::Access::communicator(group), tensor, op.op())) return tensor;
-  return all_reduce_async(tensor, op, group).wait();
+  if (members.is_local()) return completed(write_back(output, flat(tensor, tensor.device())));
+  return start_reduction(members, {.verb = Verb::ReduceScatter}, {tensor}, op.op(),
+                         [output](const at::Tensor& share) { return write_back(output, share); });
 }
 
 at::Tensor reduce(const at::Tensor& tensor, int dst, Reduction op, const Group& group) {
@@ -246,22 +231,22 @@ at::Tensor reduce(const at::Tensor& tensor, int dst, Reduction op, const Group& 
 }
 
 at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction op, const Group& group) {
-  detail::Communicator& members = *detail::Access::communicator(group);
-  if (!members.direct() || !detail::is_plain_on_cpu(tensor)) return reduce_scatter_async(tensor, op, group).wait();
-  detail::require_shares(tensor, members.size(), "reduce_scatter");
-  detail::require_defined(op.op(), tensor.scalar_type(), "reduce_scatter");
+  Communicator& members = *Access::communicator(group);
+  if (!members.direct() || !is_plain_on_cpu(tensor)) return reduce_scatter_async(tensor, op, group).wait();
+  require_shares(tensor, members.size(), "reduce_scatter");
+  require_defined(op.op(), tensor.scalar_type(), "reduce_scatter");
   at::DimVector shape(tensor.sizes());
   shape.front() /= members.size();
   return reduce_scatter_into(at::detail::empty_cpu(shape, tensor.scalar_type()), tensor, op, group);
 }
 
 std::vector<at::Tensor> all_reduce(const std::vector<at::Tensor>& tensors, Reduction op, const Group& group) {
-  detail::reduce_in_place(tensors, std::nullopt, op.op(), group).wait();
+  reduce_in_place(tensors, std::nullopt, op.op(), group).wait();
   return tensors;
 }
 
 std::vector<at::Tensor> reduce(const std::vector<at::Tensor>& tensors, int dst, Reduction op, const Group& group) {
-  detail::reduce_in_place(tensors, dst, op.op(), group).wait();
+  reduce_in_place(tensors, dst, op.op(), group).wait();
   return tensors;
 }
 

@@ -1,11 +1,11 @@
 #include "runtime/collectives/stall_watch.hpp"
 
 #include <bit>
-#include <condition_variable>
-#include <cstring>
 #include <thread>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 #include <utility>
 
+#include "runtime/base/bytes.hpp"
 #include "runtime/supervision/warning.hpp"
 
 namespace idist::detail {
@@ -24,25 +24,27 @@ struct LastCall {
 
 // Returns what the members disagree on, if any of them has found that.
 std::optional<std::string> compare_last_calls(const Communicator& group, c10d::Store& store, const LastCall& own) {
-  if (auto details = read_key(store, disagreement_key)) return details;
-  if (const auto text = read_key(store, last_call_key); text && text->size() == sizeof(LastCall)) {
-    LastCall other{};
-    std::memcpy(&other, text->data(), sizeof other);
+  if (store.check({disagreement_key})) return store.get_to_str(disagreement_key);
+  const std::string posted = store.check({last_call_key}) ? store.get_to_str(last_call_key) : "";
+  if (posted.size() == sizeof(LastCall)) {
+    const auto other = value_at<LastCall>(posted.data());
     if (const auto call = group.call_numbered(other.record.number); call && *call != other.record.call) {
       std::string details =
           "on call #" + std::to_string(other.record.number) + ":" +
           describe_calls(std::array{other.record.call, *call}, std::array{other.job_rank, own.job_rank});
-      write_key(store, disagreement_key, details);
+      store.set(disagreement_key, details);
       // A caller that is waiting for a device, or inside DDP, cannot be woken to be told.
       notify("the members of " + group.name() + " disagree " + details);
       return details;
     }
   }
-  write_key(store, last_call_key, {reinterpret_cast<const char*>(&own), sizeof own});
+  store.set(last_call_key, idist::bytes_of(own));
   return std::nullopt;
 }
 
-struct Watched {
+}  // namespace
+
+struct StallWatch::Watched {
   std::shared_ptr<Communicator> group;
   std::shared_ptr<c10d::Store> store;
   std::uint64_t last_number = 0;
@@ -54,56 +56,36 @@ struct Watched {
     quiet_ticks = std::exchange(last_number, last->number) == last->number ? quiet_ticks + 1 : 0;
     // Ever more rarely, since most long silences are just computation.
     if (quiet_ticks == 0 || (quiet_ticks > 4 && !std::has_single_bit(quiet_ticks) && quiet_ticks % 64 != 0)) return;
-    if (const auto details = compare_last_calls(*group, *store, {*last, group->ranks()[group->rank()]})) {
+    if (const auto details = compare_last_calls(*group, *store, {*last, group->job_rank()})) {
       group->interrupt(*details);
     }
   }
 };
 
-}  // namespace
-
-struct StallWatch::Shared {
-  std::mutex mutex;
-  std::condition_variable stopped;
-  bool is_stopped = false;
-  std::vector<Watched> arrivals;
-
-  void run() {
-    std::vector<Watched> groups;
-    std::unique_lock lock(mutex);
-    while (!stopped.wait_for(lock, tick, [this] { return is_stopped; })) {
-      groups.insert(groups.end(), arrivals.begin(), arrivals.end());
-      arrivals.clear();
-      lock.unlock();
-      for (Watched& watched : groups) watched.check();
-      lock.lock();
-    }
-    arrivals.clear();
-  }
-};
-
 void StallWatch::watch(const std::shared_ptr<Communicator>& group) {
   if (!group->channels().store || group->size() == 1 || group->direct()) return;
-  if (!shared_) {
-    shared_ = std::make_shared<Shared>();
+  if (!arrivals_) {
+    arrivals_ = std::make_shared<Arrivals>();
     // If the store fails, the task ends with that. The ranks' own calls report whatever it means for the job.
-    std::packaged_task<void()> task([shared = shared_] { shared->run(); });
+    std::packaged_task<void()> task([arrivals = arrivals_, stopped = stop_.get_future()] {
+      std::list<Watched> groups;
+      while (stopped.wait_for(tick) == std::future_status::timeout) {
+        arrivals->withLock([&](auto& added) { groups.splice(groups.end(), added); });
+        for (Watched& watched : groups) watched.check();
+      }
+    });
     ended_ = task.get_future();
     std::thread(std::move(task)).detach();
   }
-  const std::lock_guard lock(shared_->mutex);
-  shared_->arrivals.push_back({group, group->channels().store});
+  arrivals_->withLock([&](auto& added) { added.push_back({group, group->channels().store}); });
 }
 
 void StallWatch::stop() {
-  if (!shared_) return;
-  {
-    const std::lock_guard lock(shared_->mutex);
-    shared_->is_stopped = true;
-  }
-  std::exchange(shared_, nullptr)->stopped.notify_one();
+  if (!arrivals_) return;
+  std::exchange(arrivals_, nullptr)->withLock([](auto& added) { added.clear(); });
+  std::exchange(stop_, {}).set_value();
   // Not for ever: it may be waiting for a store whose node has vanished.
-  std::exchange(ended_, {}).wait_for(tick);
+  ended_.wait_for(tick);
 }
 
 }  // namespace idist::detail

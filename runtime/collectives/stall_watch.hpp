@@ -3,7 +3,10 @@
 // posted before with its own of that number. A job that is busy never touches the store.
 #pragma once
 
+#include <c10/util/Synchronized.h>
+
 #include <future>
+#include <list>
 #include <memory>
 
 #include "runtime/collectives/communicator.hpp"
@@ -12,9 +15,6 @@ namespace idist::detail {
 
 class StallWatch {
  public:
-  StallWatch() = default;
-  StallWatch(const StallWatch&) = delete;
-  StallWatch& operator=(const StallWatch&) = delete;
   ~StallWatch() { stop(); }
 
   // Ignores a group that has no store or no other member, or whose backend compares every call.
@@ -22,9 +22,12 @@ class StallWatch {
   void stop();
 
  private:
-  struct Shared;
+  struct Watched;
+  // The groups that the thread has yet to take up.
+  using Arrivals = c10::Synchronized<std::list<Watched>>;
 
-  std::shared_ptr<Shared> shared_;
+  std::shared_ptr<Arrivals> arrivals_;
+  std::promise<void> stop_;
   std::future<void> ended_;
 };
 

@@ -1,16 +1,11 @@
 // Work, and the state that its copies share.
 #include <algorithm>
-#include <idist/error.hpp>
 #include <idist/work.hpp>
 
 #include "runtime/collectives/communicator.hpp"
 
 namespace idist {
 namespace detail {
-
-WorkState::WorkState(std::shared_ptr<Communicator> owner, CallRecord record, std::vector<Transfer> transfers,
-                     std::function<at::Tensor()> finish)
-    : owner_(std::move(owner)), record_(record), transfers_(std::move(transfers)), finish_(std::move(finish)) {}
 
 void WorkState::complete() {
   try {
@@ -52,18 +47,12 @@ int WorkState::source() {
   return source_;
 }
 
-Work Access::work(std::shared_ptr<WorkState> operation) {
-  Work work;
-  work.operation_ = std::move(operation);
-  return work;
-}
-
 }  // namespace detail
 
-at::Tensor Work::wait() const { return operation_ ? operation_->wait() : at::Tensor(); }
+at::Tensor Work::wait() const { return state_ ? state_->wait() : at::Tensor(); }
 
-bool Work::is_completed() const { return !operation_ || operation_->is_completed(); }
+bool Work::is_completed() const { return !state_ || state_->is_completed(); }
 
-int Work::source() const { return operation_ ? operation_->source() : -1; }
+int Work::source() const { return state_ ? state_->source() : -1; }
 
 }  // namespace idist

@@ -8,12 +8,11 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstring>
-#include <fstream>
+#include <cstdlib>
 #include <idist/supervision.hpp>
-#include <sstream>
 
 #include "runtime/base/descriptor.hpp"
+#include "runtime/base/proc_files.hpp"
 #include "runtime/base/unix_socket.hpp"
 #include "runtime/base/variables.hpp"
 
@@ -23,16 +22,6 @@ namespace {
 
 progress::Page* shared_page = nullptr;
 bool is_forked_child = false;
-
-pid_t parent_of(pid_t pid) {
-  std::string stat;
-  std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), stat, '\0');
-  std::istringstream fields(stat.substr(stat.rfind(')') + 1));
-  char state = 0;
-  pid_t parent = 0;
-  fields >> state >> parent;
-  return parent;
-}
 
 bool send_page(int memory, pid_t agent) {
   const Descriptor connection = unix_socket::connect(progress::agent_address(agent));
@@ -91,8 +80,8 @@ bool link_to_agent() {
   }
   void* mapping = ::mmap(nullptr, sizeof(progress::Page), PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
   if (mapping == MAP_FAILED) return false;
-  for (pid_t ancestor = ::getppid(); ancestor > 0; ancestor = parent_of(ancestor)) {
-    if (!send_page(memory.get(), ancestor)) continue;
+  for (std::string pid = std::to_string(::getppid()); !pid.empty() && pid != "0"; pid = proc_files::parent_of(pid)) {
+    if (!send_page(memory.get(), std::stoi(pid))) continue;
     shared_page = static_cast<progress::Page*>(mapping);
     ::pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
     serve_stacks();

@@ -24,22 +24,20 @@ struct ExceptionText {
   bool is_communication = false;
 };
 
-ExceptionText text_of(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const std::exception& thrown) {
-    const std::string type = c10::demangle(typeid(thrown).name()) + ": ";
-    const auto* from_torch = dynamic_cast<const c10::Error*>(&thrown);
-    return {type + (from_torch ? from_torch->what_without_backtrace() : thrown.what()), type + thrown.what(),
-            dynamic_cast<const CommunicationError*>(&thrown) != nullptr};
-  } catch (const char* text) {
-    return {text, text};
-  } catch (const std::string& text) {
-    return {text, text};
-  } catch (...) {
-    const std::string text = "an exception of type " + c10::demangle(abi::__cxa_current_exception_type()->name());
-    return {text, text};
-  }
+ExceptionText text_of(const std::exception_ptr& error) try {
+  std::rethrow_exception(error);
+} catch (const std::exception& thrown) {
+  const std::string type = c10::demangle(typeid(thrown).name()) + ": ";
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&thrown);
+  return {type + (from_torch ? from_torch->what_without_backtrace() : thrown.what()), type + thrown.what(),
+          dynamic_cast<const CommunicationError*>(&thrown) != nullptr};
+} catch (const char* text) {
+  return {text, text};
+} catch (const std::string& text) {
+  return {text, text};
+} catch (...) {
+  const std::string text = "an exception of type " + c10::demangle(abi::__cxa_current_exception_type()->name());
+  return {text, text};
 }
 
 }  // namespace
@@ -49,12 +47,12 @@ std::string describe_exception(const std::exception_ptr& error) { return text_of
 void record_failure(const std::exception_ptr& error) noexcept {
   const char* path = std::getenv(variables::error_file);
   if (!path || !*path) return;
-  const ExceptionText account = text_of(error);
+  const ExceptionText text = text_of(error);
   nlohmann::json record;
-  record["message"]["message"] = account.message.substr(0, max_text_bytes);
-  record["message"]["extraInfo"]["py_callstack"] = account.with_stack.substr(0, max_text_bytes);
+  record["message"]["message"] = text.message.substr(0, max_text_bytes);
+  record["message"]["extraInfo"]["py_callstack"] = text.with_stack.substr(0, max_text_bytes);
   record["message"]["extraInfo"]["timestamp"] = std::to_string(std::time(nullptr));
-  record["idist"] = {{"version", 1}, {"communication", account.is_communication}};
+  record["idist"] = {{"version", 1}, {"communication", text.is_communication}};
   // The launcher may read the file at any moment, or kill this process halfway.
   const std::string draft = std::string(path) + ".part";
   std::ofstream out(draft);
@@ -70,12 +68,12 @@ void record_uncaught_exceptions() {
   });
 }
 
-std::optional<std::string> read_failure(const std::string& path) {
+std::string read_failure(const std::string& path) {
   const auto record = nlohmann::json::parse(std::ifstream(path), nullptr, /*allow_exceptions=*/false);
-  if (!record.contains("message")) return std::nullopt;
+  if (!record.contains("message")) return "";
   const nlohmann::json& outer = record["message"];
   const nlohmann::json& text = outer.contains("message") ? outer["message"] : outer;
-  return text.is_string() ? std::optional(text.get<std::string>()) : std::nullopt;
+  return text.is_string() ? text.get<std::string>() : "";
 }
 
 }  // namespace idist::detail

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <exception>
-#include <optional>
 #include <string>
 
 namespace idist::detail {
@@ -16,7 +15,10 @@ void record_failure(const std::exception_ptr& error) noexcept;
 // Has an uncaught exception recorded before it ends the process.
 void record_uncaught_exceptions();
 
-// The text of a record, or nothing if there is none at `path`.
-std::optional<std::string> read_failure(const std::string& path);
+// The text of a record. Empty if there is none at `path`.
+std::string read_failure(const std::string& path);
+
+// Whether an exit with this status is no failure, but the stop that the ranks agreed on in stop_requested().
+bool exits_on_request(int status);
 
 }  // namespace idist::detail

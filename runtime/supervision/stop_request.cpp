@@ -1,7 +1,7 @@
-#include "runtime/supervision/stop_request.hpp"
-
+// stop_requested(): turns SIGTERM and SIGUSR1 on any rank into an answer that all ranks get at the same call.
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
@@ -22,16 +22,13 @@ std::atomic<int> stop_signal_received;
 std::atomic<int> stop_signal_agreed;
 static_assert(std::atomic<int>::is_always_lock_free);
 
-// All three are set before the handler is.
+// Both are set before the handler is.
 pid_t stop_listener;
-struct sigaction earlier_term;
-struct sigaction earlier_usr1;
-
-struct sigaction& earlier_action(int signal) { return signal == SIGTERM ? earlier_term : earlier_usr1; }
+std::array<struct sigaction, NSIG> earlier_actions;
 
 void on_stop_signal(int signal, siginfo_t* info, void* machine) {
   stop_signal_received = signal;
-  const struct sigaction& earlier = earlier_action(signal);
+  const struct sigaction& earlier = earlier_actions[signal];
   if (earlier.sa_handler != SIG_DFL) {
     (earlier.sa_flags & SA_SIGINFO) != 0 ? earlier.sa_sigaction(signal, info, machine) : earlier.sa_handler(signal);
   } else if (::getpid() != stop_listener) {
@@ -42,7 +39,7 @@ void on_stop_signal(int signal, siginfo_t* info, void* machine) {
 }
 
 void listen_for(int signal) {
-  struct sigaction& earlier = earlier_action(signal);
+  struct sigaction& earlier = earlier_actions[signal];
   ::sigaction(signal, nullptr, &earlier);
   if (earlier.sa_handler == SIG_IGN) return;
   struct sigaction action = earlier;
@@ -55,8 +52,7 @@ void listen_for(int signal) {
 
 // Not earlier: if saving crashed, the record would pass for the reason.
 void record_stop_on_exit(int status, void* /*argument*/) {
-  if (!exits_on_request(status)) return;
-  record_failure(std::make_exception_ptr(stop_request::record(stop_signal_agreed)));
+  if (exits_on_request(status)) record_failure(std::make_exception_ptr(stop_request::record(stop_signal_agreed)));
 }
 
 void listen_for_stop() {

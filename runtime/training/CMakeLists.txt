@@ -1,5 +1,7 @@
 add_library(idist_training SHARED)
 idist_sources(idist_training .)
+file(GLOB small_folders data/*.cpp logging/*.cpp)
+set_source_files_properties(${small_folders} PROPERTIES UNITY_GROUP checkpoint)
 add_library(idist::training ALIAS idist_training)
 idist_shared_library(idist_training)
 set_target_properties(idist_training PROPERTIES EXPORT_NAME training)

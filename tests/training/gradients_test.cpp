@@ -152,6 +152,21 @@ TEST_CASE("an output that the loss ignores leaves its parameters without a gradi
   CHECK_FALSE(model->head->weight.grad().defined());
 }
 
+TEST_CASE("a rank whose loss reaches no parameter still makes the calls of the others", "[ddp]") {
+  struct WithInput : nn::Module {
+    std::pair<Tensor, Tensor> forward(const Tensor& input) { return {input * 2, body->forward(input)}; }
+    nn::Sequential body = register_module("body", normed());
+  };
+  auto model = idist::auto_model(WithInput(), {.sync_bn = true, .ddp = {.find_unused_parameters = true}});
+  const auto [doubled, scores] = model(share(0).requires_grad_());
+  loss_of(get_rank() == 2 ? doubled : scores).backward();
+
+  nn::Sequential alone = normed();
+  const std::vector<Tensor> parts = alone->forward(batch(0)).chunk(4);
+  ((loss_of(parts[0]) + loss_of(parts[1]) + loss_of(parts[3])) / 4).backward();
+  CHECK(distance(gradients(*model), gradients(*alone)) < rounding);
+}
+
 TEST_CASE("an unexpected unused parameter is named", "[ddp]") {
   auto model = idist::auto_model(Net(0));
   loss_of(model(share(0), false)).backward();

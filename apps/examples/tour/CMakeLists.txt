@@ -1,5 +1,3 @@
-if(IDIST_BUILD_RUNTIME)
-  add_executable(tour main.cpp)
-  idist_target(tour)
-  target_link_libraries(tour PRIVATE idist::runtime)
-endif()
+add_executable(tour main.cpp)
+idist_target(tour)
+target_link_libraries(tour PRIVATE idist::runtime)

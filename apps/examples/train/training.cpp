@@ -1,9 +1,18 @@
 #include "apps/examples/train/training.hpp"
 
+#include <torch/optim/sgd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <idist/supervision.hpp>
-#include <idist/training.hpp>
+#include <idist/training/auto_model.hpp>
+#include <idist/training/checkpoint.hpp>
+#include <idist/training/loader.hpp>
+#include <idist/training/logger.hpp>
+#include <idist/training/metrics.hpp>
+#include <idist/training/mixed_precision.hpp>
+#include <idist/training/optimizer.hpp>
+#include <idist/training/schedule.hpp>
 #include <stdexcept>
 #include <utility>
 
@@ -152,7 +161,7 @@ class Trainer {
   std::pair<torch::Tensor, torch::Tensor> forward(const torch::data::Example<>& batch) {
     const idist::Autocast autocast({.enabled = config_.with_amp});
     const torch::Tensor scores = model_(batch.data);
-    return {scores, torch::nn::functional::cross_entropy(scores, batch.target)};
+    return {scores, torch::cross_entropy_loss(scores, batch.target)};
   }
 
   double report_recent_steps() {

@@ -6,18 +6,15 @@
 #include <unistd.h>
 
 #include <idist/error.hpp>
+#include <idist/shared_memory.hpp>
 
 #include "runtime/backends/c10d_calls.hpp"
 #include "runtime/backends/cpu/engine.hpp"
-#include "runtime/backends/cpu/shm/allocator.hpp"
-#include "runtime/backends/gloo/gloo.hpp"
 #include "runtime/backends/plain.hpp"
 
 namespace idist::detail::shm {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
-using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 using c10d::OpType;
 
 class QueuedWork final : public FutureWork {
@@ -77,8 +74,6 @@ void remove_openmp_file() {
 
 // What the backend shares with the short-lived copies that start_as() makes of it.
 struct GroupState {
-  GroupState(std::shared_ptr<Engine> its_engine, std::shared_ptr<c10d::Backend> its_gloo, std::vector<int> its_ranks)
-      : engine(std::move(its_engine)), gloo(std::move(its_gloo)), ranks(std::move(its_ranks)) {}
   ~GroupState() { engine->close(); }
 
   std::shared_ptr<Engine> engine;
@@ -97,7 +92,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   void run(WaitObserver& observer, Steps steps) override { engine_.run(&observer, steps); }
   WorkPointer post(std::function<void(HostCollectives&)> steps) override {
     return start(OpType::UNKNOWN, {}, {}, c10d::BarrierOptions(),
-                 [steps = std::move(steps)](HierarchicalCollectives& hierarchy, const Call&) { steps(hierarchy); });
+                 [steps = std::move(steps)](auto& hierarchy, const Call&) { steps(hierarchy); });
   }
   WorkPointer start_as(const Call& call, Start start) override {
     ShmBackend named(group_, &call);
@@ -123,30 +118,30 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
 #endif
   bool supportsTensorAlloc(c10::DeviceIndex index) override { return index < 0; }
   at::Tensor allocateTensor(long size, at::TensorOptions options) override {
-    return empty({size}, options.dtype().toScalarType());
+    return shared_empty({size}, options.dtype().toScalarType());
   }
 
   WorkPointer allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    const Call call = reducing(call_on(Verb::AllReduce, tensors), options);
+    const Call call = call_for(Verb::AllReduce, tensors, options);
     const std::optional<Form> form = form_for(tensors, options.reduceOp);
     if (!form) return delegate(OpType::ALLREDUCE, call, tensors, &Backend::allreduce, options, tensors);
     return start(OpType::ALLREDUCE, call, tensors, options, reduction(tensors.front(), *form, true));
   }
 
   WorkPointer reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
-    const Call call = rooted(reducing(call_on(Verb::Reduce, tensors), options), options);
+    const Call call = call_for(Verb::Reduce, tensors, options);
     const std::optional<Form> form = form_for(tensors, options.reduceOp);
     if (!form) return delegate(OpType::REDUCE, call, tensors, &Backend::reduce, options, tensors);
     return start(OpType::REDUCE, call, tensors, options, reduction(tensors.front(), *form, options.rootRank == rank_));
   }
 
   WorkPointer broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    const Call call = rooted(call_on(Verb::Broadcast, tensors), options);
+    const Call call = call_for(Verb::Broadcast, tensors, options);
     if (tensors.size() != 1 || !are_dense(tensors)) {
       return delegate(OpType::BROADCAST, call, tensors, &Backend::broadcast, options, tensors);
     }
     const auto steps = [tensor = tensors.front(), root = static_cast<int>(options.rootRank), rank = rank_](
-                           HierarchicalCollectives& hierarchy, const Call& named) {
+                           auto& hierarchy, const Call& named) {
       const at::Tensor buffer = plain(tensor);
       hierarchy.broadcast(named, buffer.data_ptr(), buffer.nbytes(), root);
       if (rank != root) put_back(tensor, buffer);
@@ -156,12 +151,11 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
 
   WorkPointer allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                         const c10d::AllgatherOptions& options) override {
-    const Call call = call_on(Verb::AllGather, outputs.at(0));
+    const Call call = call_for(Verb::AllGather, outputs.at(0), options);
     if (outputs.size() != 1 || !are_shares(inputs, outputs.front())) {
       return delegate(OpType::ALLGATHER, call, outputs.front(), &Backend::allgather, options, outputs, inputs);
     }
-    const auto steps = [parts = outputs.front(), input = inputs.front()](HierarchicalCollectives& hierarchy,
-                                                                         const Call& named) {
+    const auto steps = [parts = outputs.front(), input = inputs.front()](auto& hierarchy, const Call& named) {
       const at::Tensor all = input.new_empty({std::ssize(parts), input.numel()});
       hierarchy.all_gather(named, plain(input).const_data_ptr(), all.data_ptr(), input.nbytes());
       for (std::int64_t member = 0; member < std::ssize(parts); ++member) {
@@ -180,20 +174,20 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   WorkPointer allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                               const c10d::AllgatherOptions& options) override {
     require_wholes(outputs, inputs, "all_gather");
-    const auto steps = [outputs, inputs](HierarchicalCollectives& hierarchy, const Call& named) {
+    const auto steps = [outputs, inputs](auto& hierarchy, const Call& named) {
       for (std::size_t i = 0; i < inputs.size(); ++i) {
         const at::Tensor buffer = plain(outputs[i]);
         hierarchy.all_gather(named, plain(inputs[i]).const_data_ptr(), buffer.data_ptr(), inputs[i].nbytes());
         put_back(outputs[i], buffer);
       }
     };
-    return start(OpType::_ALLGATHER_BASE, call_on(Verb::AllGatherInto, inputs), outputs, options, steps);
+    return start(OpType::_ALLGATHER_BASE, call_for(Verb::AllGatherInto, inputs, options), outputs, options, steps);
   }
 
   WorkPointer reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
                              const c10d::ReduceScatterOptions& options) override {
     if (inputs.size() != 1 || !are_shares(outputs, inputs.front())) {
-      const Call call = reducing(call_on(Verb::ReduceScatter, inputs.at(0)), options);
+      const Call call = call_for(Verb::ReduceScatter, inputs.at(0), options);
       return delegate(OpType::REDUCE_SCATTER, call, outputs, &Backend::reduce_scatter, options, outputs, inputs);
     }
     Tensors rows;
@@ -212,7 +206,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   WorkPointer reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                               const c10d::ReduceScatterOptions& options) override {
     require_wholes(inputs, outputs, "reduce_scatter");
-    const Call call = reducing(call_on(Verb::ReduceScatter, inputs), options);
+    const Call call = call_for(Verb::ReduceScatter, inputs, options);
     std::vector<Form> forms;
     for (const at::Tensor& input : inputs) {
       const std::optional<Form> form = form_for({input}, options.reduceOp);
@@ -222,7 +216,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
       }
       forms.push_back(*form);
     }
-    const auto steps = [outputs, inputs, forms](HierarchicalCollectives& hierarchy, const Call& named) {
+    const auto steps = [outputs, inputs, forms](auto& hierarchy, const Call& named) {
       for (std::size_t i = 0; i < inputs.size(); ++i) {
         const auto [dtype, op] = forms[i];
         const at::Tensor buffer = plain(outputs[i], dtype);
@@ -236,11 +230,11 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
 
   WorkPointer barrier(const c10d::BarrierOptions& options) override {
     return start(OpType::BARRIER, {.verb = Verb::Barrier}, {}, options,
-                 [](HierarchicalCollectives& hierarchy, const Call& named) { hierarchy.barrier(named); });
+                 [](auto& hierarchy, const Call& named) { hierarchy.barrier(named); });
   }
 
   WorkPointer allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
-    const Call call = reducing(call_on(Verb::AllReduce, tensors), options);
+    const Call call = call_for(Verb::AllReduce, tensors, options);
     return delegate(OpType::ALLREDUCE_COALESCED, call, tensors, &Backend::allreduce_coalesced, options, tensors);
   }
   WorkPointer allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
@@ -248,33 +242,32 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   }
   WorkPointer allgather_coalesced(std::vector<Tensors>& outputs, Tensors& inputs,
                                   const c10d::AllgatherOptions& options) override {
-    return delegate(OpType::ALLGATHER_COALESCED, call_on(Verb::AllGather, inputs), {}, &Backend::allgather_coalesced,
-                    options, outputs, inputs);
+    return delegate(OpType::ALLGATHER_COALESCED, call_for(Verb::AllGather, inputs, options), {},
+                    &Backend::allgather_coalesced, options, outputs, inputs);
   }
   WorkPointer gather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
     const Tensors results = outputs.empty() ? Tensors() : outputs.front();
-    return delegate(OpType::GATHER, rooted(call_on(Verb::Gather, inputs), options), results, &Backend::gather, options,
+    return delegate(OpType::GATHER, call_for(Verb::Gather, inputs, options), results, &Backend::gather, options,
                     outputs, inputs);
   }
   WorkPointer scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& options) override {
-    return delegate(OpType::SCATTER, rooted(call_on(Verb::Scatter, outputs), options), outputs, &Backend::scatter,
-                    options, outputs, inputs);
+    return delegate(OpType::SCATTER, call_for(Verb::Scatter, outputs, options), outputs, &Backend::scatter, options,
+                    outputs, inputs);
   }
   WorkPointer alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<std::int64_t>& output_counts,
                             std::vector<std::int64_t>& input_counts, const c10d::AllToAllOptions& options) override {
-    const Call call = call_on(Verb::AllToAll, {input});
-    return delegate(OpType::ALLTOALL_BASE, uneven(call), {output}, &Backend::alltoall_base, options, output, input,
+    const Call call = call_for(Verb::AllToAll, {input}, options);
+    return delegate(OpType::ALLTOALL_BASE, call, {output}, &Backend::alltoall_base, options, output, input,
                     output_counts, input_counts);
   }
   WorkPointer alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override {
-    return delegate(OpType::ALLTOALL, uneven(call_on(Verb::AllToAll, inputs)), outputs, &Backend::alltoall, options,
+    return delegate(OpType::ALLTOALL, call_for(Verb::AllToAll, inputs, options), outputs, &Backend::alltoall, options,
                     outputs, inputs);
   }
 
   // Gloo numbers its collectives, so this one too must wait its turn.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool waits_for_all) override {
-    engine_.run(nullptr,
-                [&](HierarchicalCollectives& hierarchy) { hierarchy.gloo().monitoredBarrier(options, waits_for_all); });
+    engine_.run(nullptr, [&](auto& hierarchy) { hierarchy.gloo().monitoredBarrier(options, waits_for_all); });
   }
   WorkPointer send(Tensors& tensors, int peer, int tag) override { return gloo_.send(tensors, peer, tag); }
   WorkPointer recv(Tensors& tensors, int peer, int tag) override { return gloo_.recv(tensors, peer, tag); }
@@ -300,7 +293,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   }
 
   static NamedSteps reduction(const at::Tensor& tensor, Form form, bool gets_result) {
-    return [=](HierarchicalCollectives& hierarchy, const Call& named) {
+    return [=](auto& hierarchy, const Call& named) {
       const at::Tensor buffer = plain(tensor, form.dtype);
       hierarchy.all_reduce(named, {buffer.const_data_ptr(), gets_result ? buffer.data_ptr() : nullptr, buffer.nbytes(),
                                    form.dtype, form.op});
@@ -308,9 +301,9 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
     };
   }
 
-  Call rooted(const Call& call, const auto& options) const {
-    if (options.rootRank < 0 || options.rootRank >= size_) throw Error("the root is no rank of this process group");
-    return rooted_at(call, options.rootRank, group_->ranks);
+  Call call_for(Verb verb, const Tensors& tensors, const auto& options) const {
+    if constexpr (requires { options.rootRank; }) root_of(options, size_);
+    return call_on(verb, tensors, options, group_->ranks);
   }
 
   // Whether `shares` has, for each member, a tensor like the only one of `own`.
@@ -330,8 +323,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
       return whole.dtype() == share.dtype() && whole.numel() == share.numel() * size_;
     };
     if (!are_dense(wholes) || !are_dense(shares) || !std::ranges::equal(wholes, shares, fit)) {
-      throw Error(name + " needs dense tensors of one dtype, the whole " + std::to_string(size_) +
-                  " times as large as a share");
+      throw Error(c10::str(name, " needs dense tensors of one dtype, the whole ", size_, " times as large as a share"));
     }
   }
 
@@ -365,11 +357,10 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   template <class Method, class Settings, class... Arguments>
   WorkPointer delegate(OpType type, const Call& call, const Tensors& outputs, Method method, const Settings& options,
                        const Arguments&... arguments) {
-    return start(type, call, outputs, options,
-                 [=, ... copies = arguments](HierarchicalCollectives& hierarchy, const Call& named) mutable {
-                   hierarchy.barrier(named);
-                   (hierarchy.gloo().*method)(copies..., options)->wait();
-                 });
+    return start(type, call, outputs, options, [=, ... copies = arguments](auto& hierarchy, const Call& named) mutable {
+      hierarchy.barrier(named);
+      (hierarchy.gloo().*method)(copies..., options)->wait();
+    });
   }
 
   std::shared_ptr<GroupState> group_;
@@ -380,16 +371,13 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
 
 }  // namespace
 
-std::pair<c10::intrusive_ptr<c10d::Backend>, DirectPath*> connect(std::shared_ptr<c10d::Backend> gloo,
-                                                                  const std::vector<int>& ranks,
-                                                                  const ConnectGloo& connect_leaders,
-                                                                  std::chrono::milliseconds timeout) {
+std::pair<BackendPointer, DirectPath*> connect(const std::shared_ptr<c10d::Backend>& gloo,
+                                               const std::vector<int>& ranks, const ConnectLeaders& connect_leaders,
+                                               std::chrono::milliseconds timeout) {
   remove_openmp_file();
-  const auto as_shared = [&](int rank, int size) { return to_shared(connect_leaders(rank, size)); };
-  auto engine = std::make_shared<Engine>(
-      std::make_unique<HierarchicalCollectives>(gloo, ranks, gloo->getRank(), as_shared, timeout));
-  const auto backend =
-      c10::make_intrusive<ShmBackend>(std::make_shared<GroupState>(std::move(engine), std::move(gloo), ranks));
+  auto hierarchy = std::make_unique<HierarchicalCollectives>(gloo, ranks, gloo->getRank(), connect_leaders, timeout);
+  const std::shared_ptr<GroupState> group(new GroupState{std::make_shared<Engine>(std::move(hierarchy)), gloo, ranks});
+  const auto backend = c10::make_intrusive<ShmBackend>(group);
   return {backend, backend.get()};
 }
 

@@ -12,13 +12,13 @@ namespace idist::detail::shm {
 inline const Capabilities capabilities{
     .name = "shm", .has_reduce_scatter = true, .overwrites_inputs = false, .needs_shutdown = true};
 
-using ConnectGloo = std::function<c10::intrusive_ptr<c10d::Backend>(int rank, int size)>;
+// Connects the leaders by a Gloo of their own, so that one can hang up on the others when its node fails.
+using ConnectLeaders = std::function<std::shared_ptr<c10d::Backend>(int rank, int size)>;
 
 // Collective among the members of `gloo`, which is kept for messages and rare collectives. `ranks` name them in
 // errors. Throws idist::Error on all members if any cannot share memory. The direct path lives as long as the backend.
-std::pair<c10::intrusive_ptr<c10d::Backend>, DirectPath*> connect(std::shared_ptr<c10d::Backend> gloo,
-                                                                  const std::vector<int>& ranks,
-                                                                  const ConnectGloo& connect_leaders,
-                                                                  std::chrono::milliseconds timeout);
+std::pair<BackendPointer, DirectPath*> connect(const std::shared_ptr<c10d::Backend>& gloo,
+                                               const std::vector<int>& ranks, const ConnectLeaders& connect_leaders,
+                                               std::chrono::milliseconds timeout);
 
 }  // namespace idist::detail::shm

@@ -1,7 +1,6 @@
 #include "runtime/backends/cpu/hierarchical_collectives.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "runtime/backends/cpu/shm/neighbours.hpp"
 

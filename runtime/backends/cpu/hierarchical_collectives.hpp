@@ -4,19 +4,15 @@
 #pragma once
 
 #include <exception>
-#include <functional>
 #include <optional>
 
+#include "runtime/backends/cpu/backend.hpp"
 #include "runtime/backends/cpu/internode/transport.hpp"
 #include "runtime/backends/cpu/shm/kernels.hpp"
 #include "runtime/backends/cpu/shm/node.hpp"
-#include "runtime/backends/direct_path.hpp"
 #include "runtime/backends/errors.hpp"
 
 namespace idist::detail::shm {
-
-// Connects the leaders by a Gloo of their own, so that one can hang up on the others when its node fails.
-using ConnectLeaders = std::function<std::shared_ptr<c10d::Backend>(int rank, int size)>;
 
 class HierarchicalCollectives final : public HostCollectives {
  public:

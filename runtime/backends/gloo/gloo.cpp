@@ -6,8 +6,8 @@
 
 namespace idist::detail {
 
-c10::intrusive_ptr<c10d::Backend> make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                                            const GlooNetwork& network, std::chrono::milliseconds timeout) {
+BackendPointer make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, const GlooNetwork& network,
+                         std::chrono::milliseconds timeout) {
   using Gloo = c10d::ProcessGroupGloo;
   const auto options = Gloo::Options::create(timeout);
   for (const std::string& name : network.interfaces) options->devices.push_back(Gloo::createDeviceForInterface(name));

@@ -8,8 +8,6 @@
 namespace idist::detail::mpi {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
-using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 using c10d::OpType;
 
 // For the collectives that are made of messages. Those between two ranks keep their order, so one tag serves all.
@@ -52,9 +50,10 @@ class MpiBackend final : public c10d::Backend {
 
   WorkPointer broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     const at::Tensor& tensor = only(tensors);
+    const int root = root_of(options, size_);
     return start(OpType::BROADCAST, tensors, {}, [&](Requests& requests) {
       const Bytes bytes(tensor.nbytes());
-      check(MPI_Ibcast(address(tensor), bytes.count, bytes.type, root_of(options), communicator_, requests.add()));
+      check(MPI_Ibcast(address(tensor), bytes.count, bytes.type, root, communicator_, requests.add()));
     });
   }
 
@@ -66,7 +65,7 @@ class MpiBackend final : public c10d::Backend {
 
   WorkPointer reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
     const at::Tensor& tensor = only(tensors);
-    const int root = root_of(options);
+    const int root = root_of(options, size_);
     const auto post = [&](Requests& requests) { post_reduction(tensor, tensor, options.reduceOp, root, requests); };
     return start(OpType::REDUCE, tensors, {}, post, root == rank_ ? averaging(tensor, options.reduceOp) : nullptr);
   }
@@ -105,14 +104,14 @@ class MpiBackend final : public c10d::Backend {
 
   WorkPointer gather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
     Tensors to(size_);
-    to[root_of(options)] = only(inputs);
-    return exchange(OpType::GATHER, root_of(options) == rank_ ? one_each(only(outputs)) : Tensors(size_), to);
+    to[root_of(options, size_)] = only(inputs);
+    return exchange(OpType::GATHER, root_of(options, size_) == rank_ ? one_each(only(outputs)) : Tensors(size_), to);
   }
 
   WorkPointer scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& options) override {
     Tensors from(size_);
-    from[root_of(options)] = only(outputs);
-    return exchange(OpType::SCATTER, from, root_of(options) == rank_ ? one_each(only(inputs)) : Tensors(size_));
+    from[root_of(options, size_)] = only(outputs);
+    return exchange(OpType::SCATTER, from, root_of(options, size_) == rank_ ? one_each(only(inputs)) : Tensors(size_));
   }
 
   WorkPointer alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions&) override {
@@ -146,11 +145,6 @@ class MpiBackend final : public c10d::Backend {
   WorkPointer recvAnysource(Tensors& tensors, int tag) override { return recv(tensors, MPI_ANY_SOURCE, tag); }
 
  private:
-  int root_of(const auto& options) const {
-    if (options.rootRank < 0 || options.rootRank >= size_) throw Error("the root is no rank of this process group");
-    return static_cast<int>(options.rootRank);
-  }
-
   static int callers_tag(int tag) {
     if (tag < 0 || tag > max_mpi_tag) throw Error("tags on MPI run from 0 to " + std::to_string(max_mpi_tag));
     return tag;
@@ -234,7 +228,7 @@ class MpiBackend final : public c10d::Backend {
   std::chrono::milliseconds timeout_;
 };
 
-c10::intrusive_ptr<c10d::Backend> make_backend(const std::vector<int>& ranks, std::chrono::milliseconds timeout) {
+BackendPointer make_backend(const std::vector<int>& ranks, std::chrono::milliseconds timeout) {
   MPI_Comm communicator = MPI_COMM_NULL;
   int rank = 0;
   exclusively([&] {

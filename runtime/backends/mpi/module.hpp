@@ -2,17 +2,11 @@
 // signal handlers and memory hooks, which a job on another backend has no use for.
 #pragma once
 
-#include <c10/util/intrusive_ptr.h>
-
 #include <chrono>
-#include <string>
 #include <vector>
 
+#include "runtime/backends/c10d_fwd.hpp"
 #include "runtime/backends/capabilities.hpp"
-
-namespace c10d {
-class Backend;
-}
 
 namespace idist::detail {
 
@@ -32,7 +26,7 @@ struct MpiModule {
   // Ranks that have failed may never call MPI_Finalize, which would wait for them. After this, nor does this one.
   void (*give_up)();
   // Collective among `ranks`, which are ranks of MPI_COMM_WORLD in ascending order.
-  c10::intrusive_ptr<c10d::Backend> (*make_backend)(const std::vector<int>& ranks, std::chrono::milliseconds timeout);
+  BackendPointer (*make_backend)(const std::vector<int>& ranks, std::chrono::milliseconds timeout);
 };
 
 enum class MpiFamily { None, OpenMpi, Mpich };

@@ -13,7 +13,7 @@
 #include <thread>
 #include <utility>
 
-#include "runtime/backends/timeout.hpp"
+#include "runtime/backends/waiting.hpp"
 #include "runtime/base/stop_request.hpp"
 
 namespace idist::detail::mpi {

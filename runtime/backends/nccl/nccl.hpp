@@ -2,18 +2,13 @@
 #pragma once
 
 #include <c10/core/Device.h>
-#include <c10/util/intrusive_ptr.h>
 
 #include <chrono>
 #include <string>
 #include <vector>
 
+#include "runtime/backends/c10d_fwd.hpp"
 #include "runtime/backends/capabilities.hpp"
-
-namespace c10d {
-class Backend;
-class Store;
-}  // namespace c10d
 
 namespace idist::detail {
 

@@ -29,6 +29,7 @@ class Group {
 
  private:
   friend struct detail::Access;
+  explicit Group(std::shared_ptr<detail::Communicator> communicator) : communicator_(std::move(communicator)) {}
   std::shared_ptr<detail::Communicator> communicator_;
 };
 

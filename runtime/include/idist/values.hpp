@@ -58,7 +58,7 @@ detail::Owned<T> broadcast(const std::optional<T>& value, int src = 0, const Gro
 template <detail::Value T>
 std::vector<detail::Owned<T>> all_gather(const T& value, const Group& group = {}) {
   return detail::decode_each<detail::Owned<T>>(
-      detail::all_gather_values(detail::type_of<T>, detail::encode(value), group));
+      detail::gather_values(detail::type_of<T>, detail::encode(value), std::nullopt, group));
 }
 
 /// Returns every member's value on `dst`, and an empty vector on the other members.

@@ -29,7 +29,8 @@ class Work {
 
  private:
   friend struct detail::Access;
-  std::shared_ptr<detail::WorkState> operation_;
+  explicit Work(std::shared_ptr<detail::WorkState> state) : state_(std::move(state)) {}
+  std::shared_ptr<detail::WorkState> state_;
 };
 
 }  // namespace idist

@@ -1,5 +1,6 @@
 #include "runtime/training/checkpoint/archive.hpp"
 
+#include <ATen/core/functional.h>
 #include <caffe2/serialize/in_memory_adapter.h>
 #include <caffe2/serialize/inline_container.h>
 #include <torch/csrc/jit/serialization/import_read.h>
@@ -7,7 +8,7 @@
 #include <torch/optim/optimizer.h>
 #include <torch/serialize/archive.h>
 
-#include <idist/detail/encoding.hpp>
+#include <idist/detail/transport.hpp>
 
 namespace idist::detail {
 namespace {
@@ -40,10 +41,7 @@ SavedState::Entry to_entry(const c10::IValue& value) {
 c10::IValue to_value(const SavedState& saved) {
   std::vector<c10::IValue> ranks;
   for (const auto& states : saved.random_states) {
-    std::vector<c10::IValue> stored;
-    stored.reserve(states.size());
-    for (const at::Tensor& state : states) stored.emplace_back(storable(state));
-    ranks.emplace_back(c10::ivalue::Tuple::create(std::move(stored)));
+    ranks.emplace_back(c10::ivalue::Tuple::create(c10::fmap<c10::IValue>(c10::fmap(states, storable))));
   }
   auto header = new_dict();
   header.insert("version", format_version);

@@ -13,7 +13,7 @@ namespace idist {
 namespace {
 
 namespace fs = std::filesystem;
-using detail::CheckpointFile;
+using namespace detail;
 
 constexpr const char* damaged = " is damaged, cut short or no checkpoint";
 
@@ -33,21 +33,21 @@ std::optional<fs::path> on_first_rank(const Group& group, const std::function<st
 void set_aside(const fs::path& path, const char* suffix) {
   std::error_code failure;
   fs::rename(path, path.string() + suffix, failure);
-  if (failure) detail::warn("cannot rename " + path.string() + ": " + failure.message());
+  if (failure) warn("cannot rename " + path.string() + ": " + failure.message());
 }
 
 // Reads the last whole checkpoint into `bytes`.
 std::optional<fs::path> read_latest(const fs::path& directory, const std::string& prefix, bool tidy,
                                     std::string& bytes) {
   std::vector<fs::path> broken;
-  for (const CheckpointFile& file : detail::list_checkpoints(directory, prefix, /*scored=*/false)) {
-    auto content = detail::read_sealed(file.path);
+  for (const CheckpointFile& file : list_checkpoints(directory, prefix, /*scored=*/false)) {
+    auto content = read_sealed(file.path);
     if (!content) {
       broken.push_back(file.path);
       continue;
     }
     for (const fs::path& path : broken) {
-      detail::warn(path.string() + damaged + "; using " + file.path.string());
+      warn(path.string() + damaged + "; using " + file.path.string());
       // Left in place, it would count among those that are kept.
       if (tidy) set_aside(path, ".corrupt");
     }
@@ -73,60 +73,69 @@ at::Tensor share(std::string& bytes, const Group& group) {
 }
 
 std::int64_t apply(const fs::path& path, std::string bytes, const CheckpointOptions& options,
-                   const detail::TrackedObjects& objects) {
-  try {
-    const detail::SavedState saved = detail::read_archive(share(bytes, options.group));
-    // Ranks that the saving job did not have keep their own generators.
-    const auto rank = static_cast<std::size_t>(options.group.rank());
-    const bool has_states = options.restore_rng && rank < saved.random_states.size();
-    detail::restore(objects, saved, has_states ? saved.random_states[rank] : std::vector<at::Tensor>());
-    return saved.step;
-  } catch (const CheckpointError& error) {
-    throw CheckpointError("cannot load " + path.string() + ": " + error.what());
-  } catch (const c10::Error& error) {
-    throw CheckpointError("cannot load " + path.string() + ": " + error.what_without_backtrace());
-  }
+                   const TrackedObjects& objects) try {
+  const SavedState saved = read_archive(share(bytes, options.group));
+  // Ranks that the saving job did not have keep their own generators.
+  const auto rank = static_cast<std::size_t>(options.group.rank());
+  const bool has_states = options.restore_rng && rank < saved.random_states.size();
+  restore(objects, saved, has_states ? saved.random_states[rank] : std::vector<at::Tensor>());
+  return saved.step;
+} catch (const CheckpointError& error) {
+  throw CheckpointError("cannot load " + path.string() + ": " + error.what());
+} catch (const c10::Error& error) {
+  throw CheckpointError("cannot load " + path.string() + ": " + error.what_without_backtrace());
 }
 
-// The only files that a save may take for an earlier run's. They are listed before the ranks give their state, which
-// shows that the job was still whole afterwards. A writer that is frozen from then on, and wakes when the job has gone
-// on without it, thus leaves its successor's files alone.
-struct EarlierFiles {
-  std::vector<fs::path> partial;
-  std::vector<CheckpointFile> whole;
-};
-
-EarlierFiles list_earlier_files(const CheckpointOptions& options) {
-  EarlierFiles found;
-  on_first_rank(options.group, [&] {
-    found = {detail::list_partial_files(options.directory, options.prefix),
-             detail::list_checkpoints(options.directory, options.prefix, /*scored=*/false)};
-    return std::nullopt;
-  });
-  return found;
-}
-
-fs::path write(const detail::SavedState& saved, const CheckpointOptions& options, const EarlierFiles& earlier) {
+// Keeps the best or the last files, and sets aside those of `earlier` that lie ahead of this run.
+void prune(const CheckpointOptions& options, const SavedState& saved, const std::vector<CheckpointFile>& earlier) {
   const bool scored = saved.score.has_value();
-  const fs::path path = options.directory / detail::checkpoint_name(options.prefix, saved.step, saved.score);
-  std::error_code ignored;
-  for (const fs::path& partial : earlier.partial) fs::remove(partial, ignored);
-  detail::write_sealed(path, [&](const detail::ByteSink& sink) { detail::write_archive(saved, sink); });
-
   std::size_t kept = 0;
-  for (const CheckpointFile& file : detail::list_checkpoints(options.directory, options.prefix, scored)) {
+  for (const CheckpointFile& file : list_checkpoints(options.directory, options.prefix, scored)) {
     if (!scored && file.step > saved.step) {
-      if (std::ranges::count(earlier.whole, file.path, &CheckpointFile::path) == 0) continue;
-      detail::warn(c10::str(file.path.string(), " lies ahead of this run's step ", saved.step,
-                            "; renaming it to end in .superseded"));
+      if (std::ranges::count(earlier, file.path, &CheckpointFile::path) == 0) continue;
+      warn(c10::str(file.path.string(), " lies ahead of this run's step ", saved.step,
+                    "; renaming it to end in .superseded"));
       set_aside(file.path, ".superseded");
     } else if (++kept > options.keep && options.keep > 0) {
       std::error_code failure;
       fs::remove(file.path, failure);
-      if (failure) detail::warn("cannot remove " + file.path.string() + ": " + failure.message());
+      if (failure) warn("cannot remove " + file.path.string() + ": " + failure.message());
     }
   }
-  return path;
+}
+
+bool is_among_best(const CheckpointOptions& options, std::int64_t step, double score) {
+  const auto files = list_checkpoints(options.directory, options.prefix, /*scored=*/true);
+  const auto ahead = std::ranges::count_if(files, [&](const CheckpointFile& file) {
+    return *file.score > score || (*file.score == score && file.step < step);
+  });
+  return !std::isnan(score) && (options.keep == 0 || std::cmp_less(ahead, options.keep));
+}
+
+std::optional<fs::path> save_objects(const TrackedObjects& objects, const CheckpointOptions& options, std::int64_t step,
+                                     std::optional<double> score) {
+  // The only files that a save may take for an earlier run's. They are listed before the ranks give their state, which
+  // shows that the job was still whole afterwards. A writer that is frozen from then on, and wakes when the job has
+  // gone on without it, thus leaves its successor's files alone.
+  std::vector<fs::path> partial;
+  std::vector<CheckpointFile> earlier;
+  on_first_rank(options.group, [&] {
+    partial = list_partial_files(options.directory, options.prefix);
+    earlier = list_checkpoints(options.directory, options.prefix, /*scored=*/false);
+    return std::nullopt;
+  });
+  SavedState saved = capture(objects, options.group);
+  saved.step = step;
+  saved.score = score;
+  return on_first_rank(options.group, [&]() -> std::optional<fs::path> {
+    if (score && !is_among_best(options, step, *score)) return std::nullopt;
+    const fs::path path = options.directory / checkpoint_name(options.prefix, step, score);
+    std::error_code ignored;
+    for (const fs::path& file : partial) fs::remove(file, ignored);
+    write_sealed(path, [&](const ByteSink& sink) { write_archive(saved, sink); });
+    prune(options, saved, earlier);
+    return path;
+  });
 }
 
 }  // namespace
@@ -140,32 +149,16 @@ Checkpoint::Checkpoint(CheckpointOptions options) : options_(std::move(options))
 }
 
 Checkpoint& Checkpoint::add(const std::string& name, detail::Tracked object) {
-  if (name == detail::header_key || !tracked_.emplace(name, std::move(object)).second) {
+  if (name == header_key || !tracked_.emplace(name, std::move(object)).second) {
     throw Error("the name '" + name + "' is taken in this checkpoint");
   }
   return *this;
 }
 
-fs::path Checkpoint::save(std::int64_t step) const {
-  const EarlierFiles earlier = list_earlier_files(options_);
-  detail::SavedState saved = detail::capture(tracked_, options_.group);
-  saved.step = step;
-  return *on_first_rank(options_.group, [&] { return write(saved, options_, earlier); });
-}
+fs::path Checkpoint::save(std::int64_t step) const { return *save_objects(tracked_, options_, step, std::nullopt); }
 
 std::optional<fs::path> Checkpoint::save_if_best(std::int64_t step, double score) const {
-  const EarlierFiles earlier = list_earlier_files(options_);
-  detail::SavedState saved = detail::capture(tracked_, options_.group);
-  saved.step = step;
-  saved.score = score;
-  return on_first_rank(options_.group, [&]() -> std::optional<fs::path> {
-    const auto files = detail::list_checkpoints(options_.directory, options_.prefix, /*scored=*/true);
-    const auto ahead = std::ranges::count_if(files, [&](const CheckpointFile& file) {
-      return *file.score > score || (*file.score == score && file.step < step);
-    });
-    if (std::isnan(score) || (options_.keep > 0 && std::cmp_greater_equal(ahead, options_.keep))) return std::nullopt;
-    return write(saved, options_, earlier);
-  });
+  return save_objects(tracked_, options_, step, score);
 }
 
 std::optional<std::int64_t> Checkpoint::resume() const {
@@ -180,7 +173,7 @@ std::int64_t Checkpoint::load(const fs::path& path) const {
   std::string bytes;
   const auto found = on_first_rank(options_.group, [&]() -> std::optional<fs::path> {
     if (fs::is_directory(path)) return read_latest(path, options_.prefix, /*tidy=*/false, bytes);
-    auto content = detail::read_sealed(path);
+    auto content = read_sealed(path);
     if (!content) throw CheckpointError(path.string() + damaged);
     bytes = std::move(*content);
     return path;
@@ -191,9 +184,9 @@ std::int64_t Checkpoint::load(const fs::path& path) const {
 
 std::optional<fs::path> Checkpoint::best() const {
   return on_first_rank(options_.group, [&]() -> std::optional<fs::path> {
-    for (const CheckpointFile& file : detail::list_checkpoints(options_.directory, options_.prefix, /*scored=*/true)) {
-      if (detail::read_sealed(file.path)) return file.path;
-      detail::warn(file.path.string() + damaged + "; renaming it to end in .corrupt");
+    for (const CheckpointFile& file : list_checkpoints(options_.directory, options_.prefix, /*scored=*/true)) {
+      if (read_sealed(file.path)) return file.path;
+      warn(file.path.string() + damaged + "; renaming it to end in .corrupt");
       set_aside(file.path, ".corrupt");
     }
     return std::nullopt;

@@ -1,6 +1,7 @@
 #include "runtime/training/checkpoint/checkpoint_files.hpp"
 
 #include <fcntl.h>
+#include <spdlog/fmt/fmt.h>
 #include <unistd.h>
 #include <zlib.h>
 
@@ -31,11 +32,7 @@ constexpr std::string_view partial_extension = ".partial";
 constexpr std::size_t length_bytes = 2;
 constexpr std::size_t comment_bytes = std::string_view("idist crc32=01234567").size();
 
-std::string seal_for(uLong crc) {
-  std::array<char, comment_bytes + 1> comment{};
-  std::snprintf(comment.data(), comment.size(), "idist crc32=%08x", static_cast<unsigned>(crc));
-  return std::string{static_cast<char>(comment_bytes), '\0'} + comment.data();
-}
+std::string seal_for(uLong crc) { return fmt::format("{:c}{:c}idist crc32={:08x}", comment_bytes, 0, crc); }
 
 uLong add_to_crc(uLong crc, std::string_view data) {
   return data.empty() ? crc : crc32_z(crc, reinterpret_cast<const Bytef*>(data.data()), data.size());

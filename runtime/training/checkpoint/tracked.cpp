@@ -1,7 +1,6 @@
 #include "runtime/training/checkpoint/tracked.hpp"
 
 #include <c10/core/GradMode.h>
-#include <c10/util/overloaded.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 
 #include <deque>
@@ -19,17 +18,6 @@ using torch::optim::LRScheduler;
 struct SchedulerAccess : LRScheduler {
   static unsigned& steps(LRScheduler& scheduler) { return scheduler.*&SchedulerAccess::step_count_; }
 };
-
-// CBOR keeps NaN, infinities and text of any bytes, which JSON's own syntax does not.
-at::Tensor to_bytes(const nlohmann::json& value) {
-  const std::vector<std::uint8_t> bytes = nlohmann::json::to_cbor(value);
-  return copy_of(bytes.data(), bytes.size(), at::kByte);
-}
-
-nlohmann::json from_bytes(const at::Tensor& bytes) {
-  const auto* first = bytes.const_data_ptr<std::uint8_t>();
-  return nlohmann::json::from_cbor(first, first + bytes.numel());
-}
 
 using Copies = std::vector<std::pair<at::Tensor, at::Tensor>>;
 
@@ -57,26 +45,22 @@ void plan_copies(const std::string& object, const NamedTensors& targets, const N
 }
 
 SavedState::Entry entry_of(const std::string& name, const Tracked& object) {
-  using Entry = SavedState::Entry;
-  const auto visitor =
-      c10::overloaded([](torch::nn::Module* module) -> Entry { return state_of(*module); },
-                      [](torch::optim::Optimizer* optimizer) -> Entry { return save_optimizer(*optimizer); },
-                      [](LRScheduler* scheduler) -> Entry { return to_bytes(SchedulerAccess::steps(*scheduler)); },
-                      [&](at::Tensor* tensor) -> Entry {
-                        if (!tensor->defined())
-                          throw CheckpointError("cannot save the tensor '" + name + "', which is undefined");
-                        return *tensor;
-                      },
-                      [](const JsonState& state) -> Entry { return to_bytes(state.get()); });
-  return std::visit(visitor, object);
+  if (const auto* module = std::get_if<torch::nn::Module*>(&object)) return state_of(**module);
+  if (const auto* optimizer = std::get_if<torch::optim::Optimizer*>(&object)) return save_optimizer(**optimizer);
+  if (const auto* steps = std::get_if<LRScheduler*>(&object)) return encode_json(SchedulerAccess::steps(**steps));
+  if (const auto* state = std::get_if<JsonState>(&object)) return encode_json(state->get());
+  const at::Tensor& tensor = *std::get<at::Tensor*>(object);
+  if (!tensor.defined()) throw CheckpointError("cannot save the tensor '" + name + "', which is undefined");
+  return tensor;
 }
 
 // For the kinds of object that are stored as bytes. Whether those fit shows only while they are loaded.
 void load_bytes(const std::string& name, const Tracked& object, const SavedState::Entry& entry) try {
   const auto& bytes = std::get<at::Tensor>(entry);
   if (const auto* optimizer = std::get_if<torch::optim::Optimizer*>(&object)) load_optimizer(**optimizer, bytes);
-  if (const auto* steps = std::get_if<LRScheduler*>(&object)) from_bytes(bytes).get_to(SchedulerAccess::steps(**steps));
-  if (const auto* state = std::get_if<JsonState>(&object)) state->set(from_bytes(bytes));
+  if (const auto* steps = std::get_if<LRScheduler*>(&object))
+    decode_json(bytes).get_to(SchedulerAccess::steps(**steps));
+  if (const auto* state = std::get_if<JsonState>(&object)) state->set(decode_json(bytes));
 } catch (const c10::Error& error) {
   throw CheckpointError("'" + name + "' does not fit: " + error.what_without_backtrace());
 } catch (const nlohmann::json::exception& error) {
@@ -93,11 +77,9 @@ SavedState capture(const TrackedObjects& objects, const Group& group) {
     }
   }
 
-  std::vector<std::string> mine;
-  for (const at::Tensor& state : random_states()) mine.push_back(decode<std::string>(state));
-  for (const std::string& theirs : gather(decode<std::string>(to_bytes(mine)), group.ranks().front(), group)) {
-    auto& states = saved.random_states.emplace_back();
-    for (const auto& state : from_bytes(encode(theirs))) states.push_back(encode(state.get<std::string>()));
+  const std::vector<std::string> mine = decode_each<std::string>(random_states());
+  for (const std::vector<std::string>& theirs : gather(mine, group.ranks().front(), group)) {
+    saved.random_states.push_back(encode_each(theirs));
   }
   return saved;
 }

@@ -1,3 +1,4 @@
+#include <ATen/core/functional.h>
 #include <ATen/ops/stack.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -37,9 +38,10 @@ std::size_t share_of_batch(const LoaderOptions& options) {
   return share;
 }
 
-std::size_t share_of_workers(std::size_t workers) {
+std::size_t share_of_workers(const DataSource& source, std::size_t workers) {
   const auto ranks = static_cast<std::size_t>(get_nproc_per_node());
-  return workers < ranks ? workers : (workers + ranks - 1) / ranks;
+  if (source.open_stream) return std::min<std::size_t>(workers, 1);
+  return workers < ranks ? workers : divide_up(workers, ranks);
 }
 
 }  // namespace
@@ -82,11 +84,9 @@ struct LoaderCore::State {
   std::vector<Producer> map_producers() {
     while (fetchers.size() < std::max<std::size_t>(workers, 1)) fetchers.push_back(source.open_map(workers > 1));
     const auto plan = std::make_shared<const IndexPlan>(index_plan(false));
-    std::vector<Producer> producers;
-    producers.reserve(fetchers.size());
-    for (const DataSource::Fetch& fetch : fetchers) {
-      producers.emplace_back([fetch, plan, size = source.size, seed = options.seed, epoch = epoch,
-                              first = taken + job_rank, stride = batch_size * job_size](std::size_t number) {
+    return c10::fmap(fetchers, [&](const DataSource::Fetch& fetch) -> Producer {
+      return [fetch, plan, size = source.size, seed = options.seed, epoch = epoch, first = taken + job_rank,
+              stride = batch_size * job_size](std::size_t number) {
         if (number >= plan->batches()) return ErasedBatch();
         const std::vector<std::size_t> indices = plan->batch(number);
         if (const std::size_t largest = std::ranges::max(indices); size && largest >= *size) {
@@ -94,9 +94,8 @@ struct LoaderCore::State {
         }
         const BatchSeed batch_seed{seed, static_cast<std::uint64_t>(epoch), first + (number * stride)};
         return fetch(indices);
-      });
-    }
-    return producers;
+      };
+    });
   }
 
   Producer pinning(Producer produce) const {
@@ -120,11 +119,11 @@ struct LoaderCore::State {
 
   DataSource source;
   LoaderOptions options;
-  std::size_t job_rank;
-  std::size_t job_size;
-  std::size_t batch_size;
-  std::size_t workers;
-  c10::Device target;
+  std::size_t job_rank = options.group.rank();
+  std::size_t job_size = options.group.size();
+  std::size_t batch_size = share_of_batch(options);
+  std::size_t workers = share_of_workers(source, options.num_workers);
+  c10::Device target = device();
 
   std::int64_t epoch = 0;
   std::size_t taken = 0;
@@ -137,13 +136,7 @@ struct LoaderCore::State {
 
 LoaderCore::LoaderCore(DataSource source, LoaderOptions options) {
   check(source, options);
-  const auto rank = static_cast<std::size_t>(options.group.rank());
-  const auto ranks = static_cast<std::size_t>(options.group.size());
-  const std::size_t batch_size = share_of_batch(options);
-  const std::size_t workers = share_of_workers(options.num_workers);
-  const std::size_t threads = source.open_stream ? std::min<std::size_t>(workers, 1) : workers;
-  state_ =
-      std::make_unique<State>(State{std::move(source), std::move(options), rank, ranks, batch_size, threads, device()});
+  state_ = std::make_unique<State>(State{std::move(source), std::move(options)});
 }
 
 LoaderCore::LoaderCore(LoaderCore&&) noexcept = default;

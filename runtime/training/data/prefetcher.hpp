@@ -1,6 +1,8 @@
 // Threads that make batches ahead of their use.
 #pragma once
 
+#include <ATen/Parallel.h>
+
 #include <condition_variable>
 #include <cstddef>
 #include <deque>
@@ -22,18 +24,53 @@ class Prefetcher {
   using Producer = std::function<ErasedBatch(std::size_t)>;
 
   // One thread per producer.
-  explicit Prefetcher(std::vector<Producer> producers);
+  explicit Prefetcher(std::vector<Producer> producers) : ready_(producers.size()) {
+    for (std::size_t worker = 0; worker < producers.size(); ++worker) {
+      threads_.emplace_back(std::bind_front(&Prefetcher::work, this), worker, std::move(producers[worker]));
+    }
+  }
   // Waits for the batches that are being made.
-  ~Prefetcher();
+  ~Prefetcher() {
+    for (std::jthread& thread : threads_) thread.request_stop();
+  }
 
   // Returns the next batch, or throws what making it threw. Not to be called after a null batch or an exception.
-  ErasedBatch next();
+  ErasedBatch next() {
+    std::unique_lock lock(mutex_);
+    auto& queue = ready_[taken_++ % ready_.size()];
+    changed_.wait(lock, [&] { return !queue.empty(); });
+    Outcome outcome = std::move(queue.front());
+    queue.pop_front();
+    changed_.notify_all();
+    if (const auto* failure = std::get_if<std::exception_ptr>(&outcome)) std::rethrow_exception(*failure);
+    return std::get<ErasedBatch>(std::move(outcome));
+  }
 
  private:
   static constexpr std::size_t batches_ahead_per_thread = 2;
   using Outcome = std::variant<ErasedBatch, std::exception_ptr>;
 
-  void work(const std::stop_token& stop, std::size_t worker, const Producer& produce);
+  void work(const std::stop_token& stop, std::size_t worker, const Producer& produce) {
+    at::init_num_threads();
+    for (std::size_t number = worker;; number += ready_.size()) {
+      {
+        std::unique_lock lock(mutex_);
+        changed_.wait(lock, stop, [&] { return ready_[worker].size() < batches_ahead_per_thread; });
+        if (stop.stop_requested()) return;
+      }
+      Outcome outcome;
+      bool last = true;
+      try {
+        last = !outcome.emplace<ErasedBatch>(produce(number)).value;
+      } catch (...) {
+        outcome = std::current_exception();
+      }
+      const std::scoped_lock lock(mutex_);
+      ready_[worker].push_back(std::move(outcome));
+      changed_.notify_all();
+      if (last) return;
+    }
+  }
 
   std::mutex mutex_;
   std::condition_variable_any changed_;

@@ -3,13 +3,14 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/core/functional.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/randperm.h>
 
 #include <algorithm>
 #include <idist/context.hpp>
 #include <idist/training/random.hpp>
 #include <mutex>
-#include <numeric>
 #include <random>
 #include <utility>
 
@@ -35,15 +36,10 @@ at::Generator batch_generator() {
 namespace detail {
 
 std::vector<std::size_t> permutation(std::size_t size, bool shuffle, std::uint64_t seed) {
-  std::vector<std::size_t> indices(size);
-  if (shuffle) {
-    const at::Tensor shuffled =
-        at::randperm(static_cast<std::int64_t>(size), at::detail::createCPUGenerator(seed), at::kLong);
-    std::copy_n(shuffled.const_data_ptr<std::int64_t>(), size, indices.begin());
-  } else {
-    std::iota(indices.begin(), indices.end(), 0);
-  }
-  return indices;
+  const auto count = static_cast<std::int64_t>(size);
+  const at::Tensor order =
+      shuffle ? at::randperm(count, at::detail::createCPUGenerator(seed), at::kLong) : at::arange(count, at::kLong);
+  return {order.const_data_ptr<std::int64_t>(), order.const_data_ptr<std::int64_t>() + count};
 }
 
 void cycle_to(std::vector<std::size_t>& indices, std::size_t size) {
@@ -66,12 +62,10 @@ BatchSeed::BatchSeed(std::initializer_list<std::uint64_t> keys) {
 BatchSeed::~BatchSeed() { current_batch_generator = std::move(outer_); }
 
 std::vector<at::Tensor> random_states() {
-  std::vector<at::Tensor> states;
-  for (at::Generator& generator : default_generators()) {
+  return c10::fmap(default_generators(), [](at::Generator generator) {
     const std::scoped_lock lock(generator.mutex());
-    states.push_back(generator.get_state());
-  }
-  return states;
+    return generator.get_state();
+  });
 }
 
 void set_random_states(const std::vector<at::Tensor>& states) {

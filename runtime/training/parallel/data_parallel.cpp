@@ -1,5 +1,6 @@
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ThreadLocalState.h>
+#include <ATen/core/functional.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
@@ -95,10 +96,8 @@ void Replicas::join(const std::vector<std::vector<at::Tensor*>>& outputs) const 
     throw Error("DataParallel needs the same tensors from each part of the batch; a struct lists them in tensors()");
   }
   for (std::size_t index = 0; index < first.size(); ++index) {
-    std::vector<at::Tensor> pieces;
-    pieces.reserve(outputs.size());
-    for (const auto& part : outputs) pieces.push_back(at::atleast_1d(part[index]->to(devices_.front())));
-    *first[index] = at::cat(pieces);
+    const auto piece = [&](const auto& part) { return at::atleast_1d(part[index]->to(devices_.front())); };
+    *first[index] = at::cat(c10::fmap(outputs, piece));
   }
 }
 

@@ -23,9 +23,8 @@ class BucketSynchronizer final : public Synchronizer {
       : module_(module),
         options_(std::move(options)),
         source_(group().ranks().front()),
-        divisor_(group().size()),
         buffers_(distinct_tensors(module.named_buffers().pairs())),
-        reducer_(module, options_, {[this] { return begin_average(); }, [this] { share_buffers(); }}) {
+        reducer_(module, options_, {[this] { announce(Intent::Average); }, [this] { share_buffers(); }}) {
     verify_replicas(module, group());
     broadcast_state(module, source_, group());
   }
@@ -59,12 +58,12 @@ class BucketSynchronizer final : public Synchronizer {
     const auto leave = c10::make_scope_exit([&] {
       joining_.reset();
       source_ = group().ranks().front();
-      divisor_ = group().size();
+      reducer_.divisor = group().size();
     });
     loop();
     reducer_.check_last_pass();
     for (Intent others{}; (others = announce(Intent::Done)) != Intent::Done;) {
-      others == Intent::Order ? adopt_order({}) : reducer_.contribute_zeros(divisor_);
+      others == Intent::Order ? adopt_order({}) : reducer_.contribute_zeros();
     }
     broadcast_state(module_, source_, group());
   }
@@ -73,11 +72,6 @@ class BucketSynchronizer final : public Synchronizer {
   const Group& group() const { return options_.group; }
   bool averages() const { return !reducer_.is_empty() && averaging_ && c10::GradMode::is_enabled(); }
   void adopt_order(const std::vector<std::size_t>& mine) { reducer_.make_buckets(broadcast(mine, source_, group())); }
-
-  double begin_average() {
-    announce(Intent::Average);
-    return divisor_;
-  }
 
   // Python does this before the next forward pass, which hangs an evaluation in which some rank has no batch.
   void share_buffers() const {
@@ -92,14 +86,14 @@ class BucketSynchronizer final : public Synchronizer {
     const auto first = std::ranges::find_if(intents, busy);
     if (first == intents.end()) return Intent::Done;
     source_ = group().ranks()[first - intents.begin()];
-    if (!joining_->divide_by_initial_world_size) divisor_ = static_cast<double>(std::ranges::count_if(intents, busy));
+    const auto busy_ranks = static_cast<double>(std::ranges::count_if(intents, busy));
+    if (!joining_->divide_by_initial_world_size) reducer_.divisor = busy_ranks;
     return static_cast<Intent>(*first);
   }
 
   const torch::nn::Module& module_;
   DdpOptions options_;
   int source_;
-  double divisor_;
   std::vector<at::Tensor> buffers_;
   bool averaging_ = true;
   std::optional<JoinOptions> joining_;

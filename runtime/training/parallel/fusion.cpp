@@ -1,5 +1,6 @@
 #include "runtime/training/parallel/fusion.hpp"
 
+#include <ATen/core/functional.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/sparse_coo_tensor.h>
@@ -38,17 +39,14 @@ void exchange_fused(const std::vector<at::Tensor>& tensors, const Exchange& exch
   const c10::NoGradGuard no_grad;
   std::vector<std::size_t> order(tensors.size());
   std::iota(order.begin(), order.end(), 0);
-  std::vector<bool> sparse(tensors.size());
-  for (const std::size_t index : order) sparse[index] = tensors[index].is_sparse();
+  const std::vector<bool> sparse = c10::fmap(tensors, [](const at::Tensor& tensor) { return tensor.is_sparse(); });
 
   for (const auto& bucket : assign_buckets(tensors, order, sparse, fusion_bytes, fusion_bytes)) {
     if (sparse[bucket.front()]) {
       tensors[bucket.front()].copy_(exchange(tensors[bucket.front()]));
       continue;
     }
-    std::vector<at::Tensor> pieces;
-    pieces.reserve(bucket.size());
-    for (const std::size_t index : bucket) pieces.push_back(tensors[index].reshape({-1}));
+    const auto pieces = c10::fmap(bucket, [&](std::size_t index) { return tensors[index].reshape({-1}); });
     const at::Tensor flat = exchange(at::cat(pieces));
     std::int64_t offset = 0;
     for (const std::size_t index : bucket) {

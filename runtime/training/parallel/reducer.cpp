@@ -1,5 +1,7 @@
 #include "runtime/training/parallel/reducer.hpp"
 
+#include <ATen/core/functional.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/nn/modules/embedding.h>
 
@@ -23,21 +25,42 @@ namespace idist::detail {
 namespace {
 
 namespace autograd = torch::autograd;
+using autograd::variable_list;
 
+// LibTorch's LambdaPostHook would bring in the headers of its compiler.
 struct CallbackHook final : autograd::FunctionPostHook {
   explicit CallbackHook(std::function<void()> function) : callback(std::move(function)) {}
-  autograd::variable_list operator()(const autograd::variable_list& outputs,
-                                     const autograd::variable_list& /*inputs*/) override {
+  variable_list operator()(const variable_list& outputs, const variable_list& /*inputs*/) override {
     callback();
     return outputs;
   }
   std::function<void()> callback;
 };
 
+// Routes all outputs through one node, so that a backward pass also reaches what is behind an output that the loss
+// ignores. The other ranks may use that output, and wait for this rank's buckets and SyncBatchNorm layers.
+struct Sink : autograd::Function<Sink> {
+  static variable_list forward(autograd::AutogradContext* context, at::TensorList outputs) {
+    context->set_materialize_grads(false);
+    variable_list copies;
+    for (const at::Tensor& output : outputs) copies.push_back(output.clone());
+    return copies;
+  }
+  static variable_list backward(autograd::AutogradContext* /*context*/, variable_list gradients) { return gradients; }
+};
+
+void route_through_sink(std::vector<at::Tensor*> outputs) {
+  std::erase_if(outputs, [](const at::Tensor* output) { return !output->requires_grad(); });
+  if (outputs.empty()) return;
+  const variable_list roots = c10::fmap(outputs, [](const at::Tensor* output) { return *output; });
+  const variable_list routed = Sink::apply(at::TensorList(roots));
+  for (std::size_t index = 0; index < outputs.size(); ++index) *outputs[index] = routed[index];
+}
+
 }  // namespace
 
 Reducer::Reducer(const torch::nn::Module& module, DdpOptions options, Handlers handlers)
-    : options_(std::move(options)), handlers_(std::move(handlers)) {
+    : divisor(options.group.size()), options_(std::move(options)), handlers_(std::move(handlers)) {
   std::unordered_set<const void*> sparse;
   const auto note_sparse = [&](const auto* layer) {
     if (layer != nullptr && layer->options.sparse()) sparse.insert(layer->weight.unsafeGetTensorImpl());
@@ -77,10 +100,7 @@ std::vector<std::uint64_t> Reducer::first_uses(const std::vector<at::Tensor*>& o
     pending.pop_back();
     for (const auto& edge : node->next_edges()) reach(edge.function.get(), node->sequence_nr() + 1);
   }
-  std::vector<std::uint64_t> uses;
-  uses.reserve(parameters_.size());
-  for (const Parameter& parameter : parameters_) uses.push_back(oldest_user[parameter.accumulator.get()]);
-  return uses;
+  return c10::fmap(parameters_, [&](const Parameter& parameter) { return oldest_user[parameter.accumulator.get()]; });
 }
 
 // The engine runs nodes from the newest to the oldest, so a gradient is complete when its oldest user has run.
@@ -93,12 +113,8 @@ std::vector<std::size_t> Reducer::completion_order(const std::vector<at::Tensor*
 }
 
 void Reducer::make_buckets(const std::vector<std::size_t>& order) {
-  std::vector<at::Tensor> tensors;
-  std::vector<bool> sparse;
-  for (const Parameter& parameter : parameters_) {
-    tensors.push_back(parameter.tensor);
-    sparse.push_back(parameter.is_sparse);
-  }
+  const auto tensors = c10::fmap(parameters_, [](const Parameter& parameter) { return parameter.tensor; });
+  const auto sparse = c10::fmap(parameters_, [](const Parameter& parameter) { return parameter.is_sparse; });
   const std::size_t first_bytes = std::min<std::size_t>(1 << 20, options_.bucket_bytes);
   for (const auto& members : assign_buckets(tensors, order, sparse, first_bytes, options_.bucket_bytes)) {
     std::int64_t elements = 0;
@@ -144,6 +160,7 @@ void Reducer::expect_backward(const std::vector<at::Tensor*>& outputs) {
   for (std::size_t index = 0; index < uses.size(); ++index) {
     if (uses[index] == 0) unused_.push_back(&parameters_[index]);
   }
+  route_through_sink(outputs);
 }
 
 void Reducer::check_last_pass() const {
@@ -159,7 +176,7 @@ void Reducer::check_last_pass() const {
                        ", so nothing was averaged; set find_unused_parameters, or freeze them before wrapping"));
 }
 
-GradientExchange Reducer::send(const at::Tensor& gradient, double divisor) const {
+GradientExchange Reducer::send(const at::Tensor& gradient) const {
   return {gradient, divisor, Op::Sum, options_.compression, options_.group};
 }
 
@@ -168,11 +185,6 @@ void Reducer::on_gradient(Parameter& parameter) {
   const c10::NoGradGuard no_grad;
   parameter.was_used |= parameter.tensor.grad().defined();
   if (!expects_backward_) return;
-  // Without find_unused_parameters only the last gradient tells which pass is the outermost: the first may come from
-  // one that runs inside it, as under activation checkpointing.
-  if (ready_ == (options_.find_unused_parameters ? 0 : parameters_.size() - 1)) {
-    autograd::Engine::get_default_engine().queue_callback([this] { finish_pass(); });
-  }
   for (Parameter* unused : std::exchange(unused_, {})) mark_ready(*unused);
   mark_ready(parameter);
 }
@@ -183,7 +195,8 @@ void Reducer::mark_ready(Parameter& parameter) {
     throw Error("'" + parameter.name + "' got a gradient after its bucket was filled; each parameter must be used " +
                 "inside the model's forward(), and by one backward pass for each forward pass");
   }
-  ++ready_;
+  // At the last gradient, since the first may come from a pass within this one, as under activation checkpointing.
+  if (++ready_ == parameters_.size()) autograd::Engine::get_default_engine().queue_callback([this] { finish_pass(); });
   ++buckets_[parameter.bucket].ready;
   if (at::Tensor& gradient = parameter.tensor.mutable_grad(); !parameter.is_sparse && !gradient.defined()) {
     parameter.view.zero_();
@@ -193,10 +206,10 @@ void Reducer::mark_ready(Parameter& parameter) {
   }
   for (const Bucket& bucket : std::span(buckets_).subspan(exchanges_.size())) {
     if (bucket.ready < bucket.members.size()) return;
-    if (exchanges_.empty()) divisor_ = handlers_.sending();
+    if (exchanges_.empty()) handlers_.sending();
     const at::Tensor& first = parameters_[bucket.members.front()].tensor;
     const at::Tensor& gradient = bucket.flat.defined() ? bucket.flat : first.grad();
-    exchanges_.push_back(send(gradient.defined() ? gradient : empty_sparse_gradient(first), divisor_));
+    exchanges_.push_back(send(gradient.defined() ? gradient : empty_sparse_gradient(first)));
   }
 }
 
@@ -208,10 +221,6 @@ void Reducer::finish_pass() {
   if (options_.find_unused_parameters) {
     const at::Tensor used = at::empty({std::ssize(parameters_)}, at::kByte);
     std::ranges::transform(parameters_, used.mutable_data_ptr<std::uint8_t>(), &Parameter::was_used);
-    // Those behind an output that the loss has ignored.
-    for (Parameter& parameter : parameters_) {
-      if (!parameter.is_ready) mark_ready(parameter);
-    }
     usage = all_reduce_async(used, Op::Max, options_.group);
   }
   for (std::size_t number = 0; number < buckets_.size(); ++number) {
@@ -234,13 +243,11 @@ void Reducer::finish_pass() {
   handlers_.finished();
 }
 
-void Reducer::contribute_zeros(double divisor) const {
-  std::vector<GradientExchange> exchanges;
-  exchanges.reserve(buckets_.size());
-  for (const auto& [members, flat, ready] : buckets_) {
-    const at::Tensor& first = parameters_[members.front()].tensor;
-    exchanges.push_back(send(flat.defined() ? at::zeros_like(flat) : empty_sparse_gradient(first), divisor));
-  }
+void Reducer::contribute_zeros() const {
+  const std::vector<GradientExchange> exchanges = c10::fmap(buckets_, [&](const Bucket& bucket) {
+    const at::Tensor& first = parameters_[bucket.members.front()].tensor;
+    return send(bucket.flat.defined() ? at::zeros_like(bucket.flat) : empty_sparse_gradient(first));
+  });
   if (options_.find_unused_parameters) {
     all_reduce_async(at::zeros({std::ssize(parameters_)}, at::kByte), Op::Max, options_.group).wait();
   }

@@ -18,8 +18,8 @@ namespace idist::detail {
 class Reducer {
  public:
   struct Handlers {
-    // Before a pass sends its first bucket. Returns what to divide the sums by.
-    std::function<double()> sending;
+    // Before a pass sends its first bucket.
+    std::function<void()> sending;
     // Once the averages are in the parameters' gradients.
     std::function<void()> finished;
   };
@@ -35,12 +35,15 @@ class Reducer {
   // Called once, before the first pass, with the same order on every rank.
   void make_buckets(const std::vector<std::size_t>& order);
 
-  // Has the next backward pass averaged. The gradients of any other add up on this rank.
+  // Has the next backward pass averaged. The gradients of any other add up on this rank. May replace `outputs`.
   void expect_backward(const std::vector<at::Tensor*>& outputs);
   // Throws Error if the last pass left out a parameter, and so could not finish.
   void check_last_pass() const;
   // Makes the calls of one pass, for a rank that has no batch.
-  void contribute_zeros(double divisor) const;
+  void contribute_zeros() const;
+
+  // What the sums are divided by.
+  double divisor;
 
  private:
   struct Parameter {
@@ -62,7 +65,7 @@ class Reducer {
   };
 
   std::vector<std::uint64_t> first_uses(const std::vector<at::Tensor*>& outputs) const;
-  GradientExchange send(const at::Tensor& gradient, double divisor) const;
+  GradientExchange send(const at::Tensor& gradient) const;
   void on_gradient(Parameter& parameter);
   void mark_ready(Parameter& parameter);
   void finish_pass();
@@ -77,7 +80,6 @@ class Reducer {
   bool expects_backward_ = false;
   std::vector<Parameter*> unused_;
   std::size_t ready_ = 0;
-  double divisor_ = 1;
   std::vector<GradientExchange> exchanges_;  // of the first buckets, since all ranks must send them in one order
 };
 

@@ -1,5 +1,7 @@
 #include "runtime/training/parallel/replica.hpp"
 
+#include <ATen/core/functional.h>
+
 #include <algorithm>
 #include <idist/context.hpp>
 #include <idist/training/auto_model.hpp>
@@ -33,13 +35,11 @@ std::string first_difference(const std::vector<std::string>& mine, const std::ve
                   there == theirs.end() ? "nothing" : *there);
 }
 
-bool can_be_cloned(const torch::nn::Module& module) {
-  try {
-    module.clone();
-    return true;
-  } catch (const c10::Error&) {
-    return false;
-  }
+bool can_be_cloned(const torch::nn::Module& module) try {
+  module.clone();
+  return true;
+} catch (const c10::Error&) {
+  return false;
 }
 
 }  // namespace
@@ -60,9 +60,7 @@ NamedTensors distinct(const NamedTensors& tensors) {
 }
 
 std::vector<at::Tensor> distinct_tensors(const NamedTensors& tensors) {
-  std::vector<at::Tensor> values;
-  for (const auto& [name, tensor] : distinct(tensors)) values.push_back(tensor);
-  return values;
+  return c10::fmap(distinct(tensors), [](const auto& entry) { return entry.second; });
 }
 
 std::string shape_of(const at::Tensor& tensor) { return c10::str(tensor.scalar_type(), tensor.sizes()); }

@@ -8,7 +8,7 @@
 #include <span>
 #include <string_view>
 
-#include "runtime/backends/cpu/shm/arithmetic.hpp"
+#include "runtime/backends/cpu/shm/node.hpp"
 
 namespace idist::detail::shm {
 

@@ -9,6 +9,7 @@
 #include <idist/error.hpp>
 #include <map>
 #include <system_error>
+
 #include "runtime/base/bytes.hpp"
 #include "runtime/base/unix_socket.hpp"
 
@@ -22,8 +23,8 @@ std::string address_of(const Token& token) {
 }
 
 // Each descriptor travels with the number of the member that it belongs to.
-void pass(const Descriptor& line, const Descriptor& file, int member) {
-  if (!unix_socket::send(line.get(), bytes_of(member), {file.get()})) {
+void send_file(const Descriptor& connection, const Descriptor& file, int member) {
+  if (!unix_socket::send(connection.get(), bytes_of(member), {file.get()})) {
     throw_errno("passing memory to another rank");
   }
 }
@@ -35,23 +36,23 @@ bool is_hang_up(const std::exception& error) {
   return failed && (failed->code() == std::errc::connection_reset || failed->code() == std::errc::broken_pipe);
 }
 
-class Introduction {
+class NodeDiscovery {
  public:
-  Introduction(const std::vector<int>& ranks, int own, const Gather& gather, std::chrono::milliseconds timeout)
+  NodeDiscovery(const std::vector<int>& ranks, int own, const Gather& gather, std::chrono::milliseconds timeout)
       : ranks_(ranks), own_(own), gather_(gather), timeout_(timeout) {}
 
   Neighbourhood run() {
-    const std::vector<Token> tokens = together([&] { return listen(); });
-    std::vector<int> leaders = together([&] { return call_leader(tokens); });
+    const std::vector<Token> tokens = on_all([&] { return listen(); });
+    std::vector<int> leaders = on_all([&] { return connect_to_leader(tokens); });
     for (int member = 0; member < std::ssize(leaders); ++member) {
-      // Its first choice was too busy to take the call.
+      // Its first choice was too busy to accept.
       if (leaders.at(leaders[member]) != leaders[member]) leaders[member] = member;
     }
     for (int member = 0; member < std::ssize(leaders); ++member) {
       if (leaders[member] == leaders[own_]) members_.push_back(member);
     }
     std::unique_ptr<Node> node;
-    together([&] {
+    on_all([&] {
       node = leaders[own_] == own_ ? lead() : follow();
       return node->size();
     });
@@ -62,7 +63,7 @@ class Introduction {
  private:
   // Returns every member's result of `stage`. If it failed anywhere, all say why, and none is left waiting.
   template <class Stage, class Value = std::invoke_result_t<Stage>>
-  std::vector<Value> together(const Stage& stage) {
+  std::vector<Value> on_all(const Stage& stage) {
     struct Outcome {
       Value value{};
       Fault fault = Fault::None;
@@ -73,7 +74,7 @@ class Introduction {
     } catch (const std::exception& error) {
       own.fault = is_hang_up(error) ? Fault::OfAnother : Fault::Own;
       std::string_view(error.what()).copy(reason.data(), reason.size() - 1);
-      lines_.clear();
+      connections_.clear();
       listener_ = Descriptor();
     }
     std::vector<Outcome> outcomes(ranks_.size());
@@ -97,21 +98,21 @@ class Introduction {
     return token;
   }
 
-  int call_leader(const std::vector<Token>& tokens) {
+  int connect_to_leader(const std::vector<Token>& tokens) {
     for (int member = 0; member < own_; ++member) {
-      Descriptor line = unix_socket::connect(address_of(tokens[member]));
-      if (!line || !unix_socket::own_peer(line.get())) continue;
-      lines_.push_back(std::move(line));
+      Descriptor connection = unix_socket::connect(address_of(tokens[member]));
+      if (!connection || !unix_socket::own_peer(connection.get())) continue;
+      connections_.push_back(std::move(connection));
       return member;
     }
     return own_;
   }
 
-  std::pair<int, Descriptor> take(const Descriptor& line) const {
-    pollfd wanted{.fd = line.get(), .events = POLLIN};
+  std::pair<int, Descriptor> receive_file(const Descriptor& connection) const {
+    pollfd wanted{.fd = connection.get(), .events = POLLIN};
     const auto limit = static_cast<int>(std::min<std::int64_t>(timeout_.count(), INT_MAX));
     while (::poll(&wanted, 1, limit) < 0 && errno == EINTR) continue;
-    auto received = unix_socket::receive(line.get(), sizeof(int));
+    auto received = unix_socket::receive(connection.get(), sizeof(int));
     if (!received || !received->attached) {
       errno = !received ? ETIMEDOUT : received->text.empty() ? ECONNRESET : EMFILE;
       throw_errno("taking memory from another rank");
@@ -119,45 +120,45 @@ class Introduction {
     return {value_at<int>(received->text.data()), std::move(received->attached)};
   }
 
-  // Every member has called by now.
+  // Every member has connected by now.
   std::unique_ptr<Node> lead() {
     if (members_.size() > ShmSegment::max_members) {
       throw Error("a node has more than " + std::to_string(ShmSegment::max_members) + " members of one group");
     }
     Descriptor segment = ShmSegment::make_file(static_cast<int>(members_.size()));
     std::map<int, Descriptor> heaps;
-    lines_.clear();
-    while (lines_.size() + 1 < members_.size()) {
-      Descriptor line(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-      if (!line) throw_errno("accepting another rank's call");
-      if (!unix_socket::own_peer(line.get())) continue;
-      heaps.insert(take(line));
-      lines_.push_back(std::move(line));
+    connections_.clear();
+    while (connections_.size() + 1 < members_.size()) {
+      Descriptor connection(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+      if (!connection) throw_errno("accepting another rank's call");
+      if (!unix_socket::own_peer(connection.get())) continue;
+      heaps.insert(receive_file(connection));
+      connections_.push_back(std::move(connection));
     }
-    for (const Descriptor& line : lines_) {
+    for (const Descriptor& connection : connections_) {
       // Waiting for each answer keeps the socket's buffer from filling.
       const auto hand = [&](const Descriptor& file, int member) {
-        pass(line, file, member);
-        take(line);
+        send_file(connection, file, member);
+        receive_file(connection);
       };
       hand(segment, own_);
       hand(Heap::of_this_process().file(), own_);
       for (const auto& [member, heap] : heaps) hand(heap, member);
     }
-    return settle(std::move(segment), std::move(heaps));
+    return make_node(std::move(segment), std::move(heaps));
   }
 
   std::unique_ptr<Node> follow() {
-    const Descriptor& line = lines_.front();
-    const auto answer = [&] { pass(line, Heap::of_this_process().file(), own_); };
+    const Descriptor& connection = connections_.front();
+    const auto answer = [&] { send_file(connection, Heap::of_this_process().file(), own_); };
     answer();
-    Descriptor segment = take(line).second;
+    Descriptor segment = receive_file(connection).second;
     std::map<int, Descriptor> heaps;
-    for (answer(); heaps.size() < members_.size(); answer()) heaps.insert(take(line));
-    return settle(std::move(segment), std::move(heaps));
+    for (answer(); heaps.size() < members_.size(); answer()) heaps.insert(receive_file(connection));
+    return make_node(std::move(segment), std::move(heaps));
   }
 
-  std::unique_ptr<Node> settle(Descriptor segment, std::map<int, Descriptor> heaps) const {
+  std::unique_ptr<Node> make_node(Descriptor segment, std::map<int, Descriptor> heaps) const {
     std::vector<int> ranks;
     std::vector<std::shared_ptr<PeerHeap>> peers;
     for (const int member : members_) {
@@ -173,15 +174,15 @@ class Introduction {
   const Gather& gather_;
   std::chrono::milliseconds timeout_;
   Descriptor listener_;
-  std::vector<Descriptor> lines_;  // To the leader, or a leader's to the others.
-  std::vector<int> members_;       // Of this node.
+  std::vector<Descriptor> connections_;  // To the leader, or a leader's to the others.
+  std::vector<int> members_;             // Of this node.
 };
 
 }  // namespace
 
 Neighbourhood meet_neighbours(const std::vector<int>& ranks, int own, const Gather& gather,
                               std::chrono::milliseconds timeout) {
-  return Introduction(ranks, own, gather, timeout).run();
+  return NodeDiscovery(ranks, own, gather, timeout).run();
 }
 
 }  // namespace idist::detail::shm

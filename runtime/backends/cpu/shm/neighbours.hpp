@@ -1,6 +1,6 @@
 // Finds out which members of a group share a node. Names and addresses prove nothing, so each member listens on an
-// abstract Unix socket with a random name, and calls those of the members before it. The first that it reaches, as the
-// same user, leads its node, and hands out the node's memory over that connection.
+// abstract Unix socket with a random name, and connects to those of the members before it. The first that it reaches,
+// as the same user, leads its node, and hands out the node's memory over that connection.
 #pragma once
 
 #include <functional>

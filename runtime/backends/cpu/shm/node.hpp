@@ -3,12 +3,22 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
-#include "runtime/backends/cpu/shm/arithmetic.hpp"
 #include "runtime/backends/cpu/shm/segment.hpp"
 
 namespace idist::detail::shm {
+
+// A reduction on bytes, with no dtype and so without LibTorch.
+// Writes the result to every output. An output may be one of the inputs. Nothing needs to be aligned.
+using Kernel = void (*)(std::span<const std::byte* const> inputs, std::span<std::byte* const> outputs,
+                        std::size_t bytes, int divisor);
+
+struct Arithmetic {
+  Kernel kernel;
+  int divisor;
+};
 
 // What all steps of one collective have in common.
 struct OpContext {

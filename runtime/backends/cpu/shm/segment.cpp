@@ -13,7 +13,6 @@
 
 #include "runtime/backends/cpu/shm/processors.hpp"
 #include "runtime/backends/describe_ranks.hpp"
-#include "runtime/backends/timeout.hpp"
 
 namespace idist::detail::shm {
 

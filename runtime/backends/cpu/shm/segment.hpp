@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "runtime/backends/cpu/shm/heap.hpp"
-#include "runtime/backends/wait_observer.hpp"
+#include "runtime/backends/waiting.hpp"
 
 namespace idist::detail::shm {
 

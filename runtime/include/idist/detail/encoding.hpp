@@ -2,10 +2,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/functional.h>
 
 #include <bit>
 #include <concepts>
-#include <cstdint>
 #include <idist/detail/transport.hpp>
 #include <idist/error.hpp>
 #include <nlohmann/json.hpp>
@@ -79,18 +79,12 @@ T decode(const at::Tensor& encoded) {
 
 template <class T>
 std::vector<at::Tensor> encode_each(const std::vector<T>& values) {
-  std::vector<at::Tensor> encoded;
-  encoded.reserve(values.size());
-  for (const T& value : values) encoded.push_back(encode(value));
-  return encoded;
+  return c10::fmap(values, encode<T>);
 }
 
 template <class T>
 std::vector<T> decode_each(const std::vector<at::Tensor>& encoded) {
-  std::vector<T> values;
-  values.reserve(encoded.size());
-  for (const at::Tensor& one : encoded) values.push_back(decode<T>(one));
-  return values;
+  return c10::fmap(encoded, decode<T>);
 }
 
 template <class T>

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <idist/group.hpp>
 #include <idist/op.hpp>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -23,8 +24,9 @@ struct ValueType {
 at::Tensor copy_of(const void* data, std::size_t bytes, at::ScalarType dtype);
 
 at::Tensor broadcast_value(ValueType type, const at::Tensor& value, int src, const Group& group);
-std::vector<at::Tensor> all_gather_values(ValueType type, const at::Tensor& value, const Group& group);
-std::vector<at::Tensor> gather_values(ValueType type, const at::Tensor& value, int dst, const Group& group);
+// On every member, if there is no `dst`.
+std::vector<at::Tensor> gather_values(ValueType type, const at::Tensor& value, std::optional<int> dst,
+                                      const Group& group);
 at::Tensor scatter_values(ValueType type, const std::vector<at::Tensor>& values, int src, const Group& group);
 std::vector<at::Tensor> all_to_all_values(ValueType type, const std::vector<at::Tensor>& values, const Group& group);
 at::Tensor reduce_scatter_numbers(const std::vector<at::Tensor>& numbers, Reduction op, const Group& group);

@@ -4,7 +4,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -15,7 +14,6 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
-#include <utility>
 #include <variant>
 
 namespace torch::nn {

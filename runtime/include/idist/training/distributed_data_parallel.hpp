@@ -8,7 +8,6 @@
 #include <idist/training/detail/module.hpp>
 #include <idist/training/detail/tensors.hpp>
 #include <memory>
-#include <type_traits>
 #include <utility>
 #include <vector>
 

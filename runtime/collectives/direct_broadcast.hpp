@@ -1,19 +1,14 @@
-#include "runtime/collectives/direct.hpp"
+// Broadcasts on a backend that has a DirectPath, where all of them take it. `root` is a position in the group.
+#pragma once
 
 #include <algorithm>
 
 #include "runtime/backends/errors.hpp"
 #include "runtime/backends/plain.hpp"
-#include "runtime/collectives/backend_queries.hpp"
 #include "runtime/collectives/buffers.hpp"
+#include "runtime/collectives/communicator.hpp"
 
 namespace idist::detail {
-namespace {
-
-bool are_whole_and_share(const Communicator& group, const at::Tensor& whole, const at::Tensor& share) {
-  return group.direct() && is_plain_on_cpu(whole) && is_plain_on_cpu(share) && whole.dtype() == share.dtype() &&
-         whole.numel() == share.numel() * group.size();
-}
 
 // A broadcast takes one collective if every member knows the size, and else sends a header first.
 class DirectBroadcast {
@@ -60,57 +55,17 @@ class DirectBroadcast {
   int root_;
 };
 
-at::Tensor buffer_for(const at::Tensor& tensor, bool is_root) {
+inline at::Tensor buffer_for(const at::Tensor& tensor, bool is_root) {
   if (!tensor.defined() || is_plain_on_cpu(tensor)) return tensor;
   return (is_root ? flat(tensor, c10::kCPU) : flat_output(tensor, c10::kCPU)).view(tensor.sizes());
 }
 
-at::Tensor delivered(const at::Tensor& tensor, const at::Tensor& buffer, bool is_root) {
+inline at::Tensor delivered(const at::Tensor& tensor, const at::Tensor& buffer, bool is_root) {
   if (!tensor.defined()) return buffer;
   return is_root || tensor.is_same(buffer) ? tensor : write_back(tensor, buffer);
 }
 
-}  // namespace
-
-bool reduces_natively(const Group& group, c10::ScalarType dtype, Op op) {
-  return Access::communicator(group)->reduces_natively(dtype, op);
-}
-
-bool benefits_from_shared_memory(const Group& group) { return Access::communicator(group)->direct() != nullptr; }
-
-bool all_reduce_directly(Communicator& group, const at::Tensor& tensor, Op op) {
-  if (!is_plain_on_cpu(tensor) || !group.reduces_natively(tensor.scalar_type(), op)) return false;
-  const at::ScalarType dtype = tensor.scalar_type();
-  void* data = tensor.data_ptr();
-  Call call{.verb = Verb::AllReduce};
-  call.with(op).of(dtype, {tensor.numel()});
-  group.run(call, [&](HostCollectives& host) { host.all_reduce(call, {data, data, tensor.nbytes(), dtype, op}); });
-  return true;
-}
-
-bool reduce_scatter_directly(Communicator& group, const at::Tensor& output, const at::Tensor& tensor, Op op) {
-  if (!are_whole_and_share(group, tensor, output) || !group.reduces_natively(tensor.scalar_type(), op) ||
-      output.is_alias_of(tensor)) {
-    return false;
-  }
-  const ReductionBuffers own{tensor.const_data_ptr(), output.data_ptr(), output.nbytes(), tensor.scalar_type(), op};
-  Call call{.verb = Verb::ReduceScatter};
-  call.with(op).of(own.dtype, {tensor.numel()});
-  group.run(call, [&](HostCollectives& host) { host.reduce_scatter(call, own); });
-  return true;
-}
-
-bool all_gather_directly(Communicator& group, const at::Tensor& output, const at::Tensor& tensor) {
-  if (!are_whole_and_share(group, output, tensor)) return false;
-  const void* input = tensor.const_data_ptr();
-  void* all = output.data_ptr();
-  Call call{.verb = Verb::AllGatherInto};
-  call.of(tensor.scalar_type(), {tensor.numel()});
-  group.run(call, [&](HostCollectives& host) { host.all_gather(call, input, all, tensor.nbytes()); });
-  return true;
-}
-
-at::Tensor broadcast_directly(Communicator& group, ValueType type, const at::Tensor& tensor, int root) {
+inline at::Tensor broadcast_directly(Communicator& group, ValueType type, const at::Tensor& tensor, int root) {
   const auto send = [&](const at::Tensor& buffer) {
     const DirectBroadcast broadcast(group, type, buffer, root);
     at::Tensor allocated;
@@ -121,7 +76,7 @@ at::Tensor broadcast_directly(Communicator& group, ValueType type, const at::Ten
   return delivered(tensor, send(buffer_for(tensor, group.rank() == root)), group.rank() == root);
 }
 
-Work start_direct_broadcast(Communicator& group, ValueType type, const at::Tensor& tensor, int root) {
+inline Work start_direct_broadcast(Communicator& group, ValueType type, const at::Tensor& tensor, int root) {
   const bool is_root = group.rank() == root;
   const auto buffer = std::make_shared<at::Tensor>(buffer_for(tensor, is_root));
   const DirectBroadcast broadcast(group, type, *buffer, root);
