@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <climits>
 #include <ranges>
+#include <set>
 #include <utility>
 
 #include "launcher/plan/plan.hpp"
@@ -14,6 +15,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// Few enough for a jump host, whose sshd starts to drop callers at ten that have not logged in yet.
+constexpr int logins_at_once = 10;
 // How long hosts that suffice wait for slower logins, which would otherwise cost a regrouping.
 constexpr auto straggler_wait = 3s;
 // A node that says it has joined is counted on only when its coordinator has surely done so.
@@ -35,12 +38,12 @@ void Fleet::ready(int process, const control::RemoteFacts& facts) {
 void Fleet::hear(int process, const control::NodeReport& report, Time now) {
   if (!launchers_.contains(process)) return;
   Launcher& launcher = launchers_.at(process);
-  if (report.kind == control::NodeReport::Kind::started) launcher.has_run = has_started_ = true;
-  if (report.kind == control::NodeReport::Kind::left || report.kind == control::NodeReport::Kind::gave_up)
-    launcher.complaint = report.text;
-  if (report.kind == control::NodeReport::Kind::coordinates) coordinator_ = process;
-  if (report.kind == control::NodeReport::Kind::verdict) close();
-  if (report.kind == control::NodeReport::Kind::joined) {
+  using Kind = control::NodeReport::Kind;
+  if (report.kind == Kind::started) launcher.has_run = has_started_ = true;
+  if (report.kind == Kind::left || report.kind == Kind::gave_up) launcher.complaint = report.text;
+  if (report.kind == Kind::coordinates) coordinator_ = process;
+  if (report.kind == Kind::verdict) close();
+  if (report.kind == Kind::joined) {
     launcher.stage = Stage::joined;
     launcher.since = now;
     launcher.workers = std::clamp(report.code, 1, config::workers_per_node_limit);
@@ -60,13 +63,9 @@ void Fleet::ended(int process, int code, std::string_view errors, Time now) {
   // The last node's words are the remote launcher's verdict.
   if (is_closed_ || is_exhausted()) return;
   if (!launcher.is_leaving) {
-    const std::string loss = fmt::format("the connection to {} ended with code {}", host.name, code);
-    const std::string& said = launcher.complaint;
-    penalize(launcher,
-             !had_request   ? control::explain_ssh(spec_, host, code, errors)
-             : said.empty() ? loss
-                            : said,
-             now);
+    std::string reason = had_request ? launcher.complaint : control::explain_ssh(spec_, host, code, errors);
+    if (reason.empty()) reason = fmt::format("the connection to {} ended with code {}", host.name, code);
+    penalize(launcher, reason, now);
   }
   if (listener_ != process || has_started_) return;
   // The others wait for a listener that is gone. They are called again, and one of them takes its place.
@@ -98,8 +97,7 @@ void Fleet::drop_idle() {
 }
 
 int Fleet::count(Stage stage) const {
-  return static_cast<int>(std::ranges::count_if(
-      launchers_, [&](const auto& each) { return each.second.stage == stage && !each.second.is_leaving; }));
+  return static_cast<int>(std::ranges::count_if(launchers_, [&](const auto& each) { return each.second.is(stage); }));
 }
 
 bool Fleet::is_exhausted() const {
@@ -131,8 +129,7 @@ std::vector<Fleet::Action> Fleet::advance(Time now) {
     const bool has_called_all = call_hosts(now);
     if (!listener_) choose_listener(has_called_all, now);
     for (const auto& [process, launcher] : launchers_) {
-      if (listener_ && launcher.stage == Stage::ready && !launcher.is_leaving && !is_exhausted())
-        send_request(process, now);
+      if (listener_ && launcher.is(Stage::ready) && !is_exhausted()) send_request(process, now);
     }
   }
   for (const auto& [process, launcher] : launchers_) {
@@ -171,8 +168,7 @@ void Fleet::release_unlisted(Time now) {
     }
     std::vector<const Launcher*> others;
     for (const auto& [other, each] : launchers_) {
-      const bool is_settled = each.stage == Stage::joined && now >= each.since + settling_time;
-      if (other != process && is_settled && !each.is_leaving) others.push_back(&each);
+      if (other != process && each.is(Stage::joined) && now >= each.since + settling_time) others.push_back(&each);
     }
     const char* change = listed.contains(host.name) ? "is listed with other slots" : "is no longer listed";
     if (has_started_ && suffices(others, bounds_.min_workers)) {
@@ -206,8 +202,8 @@ void Fleet::choose_listener(bool has_called_all, Time now) {
   std::optional<int> first;
   bool is_settled = has_called_all;
   for (const auto& [process, launcher] : launchers_) {
-    is_settled = is_settled && launcher.stage == Stage::ready && !launcher.is_leaving;
-    if (launcher.stage != Stage::ready || launcher.is_leaving) continue;
+    is_settled = is_settled && launcher.is(Stage::ready);
+    if (!launcher.is(Stage::ready)) continue;
     ready.push_back(&launcher);
     if (!first) first = process;
   }
@@ -224,8 +220,8 @@ void Fleet::choose_listener(bool has_called_all, Time now) {
 }
 
 std::string Fleet::who_is_logging_in() const {
-  const auto first = std::ranges::find_if(
-      launchers_, [](const auto& each) { return each.second.stage == Stage::logging_in && !each.second.is_leaving; });
+  const auto first =
+      std::ranges::find_if(launchers_, [](const auto& each) { return each.second.is(Stage::logging_in); });
   const int more = count(Stage::logging_in) - 1;
   return first->second.node.host.name + (more > 0 ? fmt::format(" and {} more", more) : "");
 }

@@ -9,16 +9,12 @@
 #include <chrono>
 #include <map>
 #include <optional>
-#include <set>
 #include <variant>
 
 #include "launcher/control/commands.hpp"
 #include "launcher/control/reports.hpp"
 
 namespace idistrun::remote {
-
-// Few enough for a jump host, whose sshd starts to drop callers at ten that have not logged in yet.
-inline constexpr int logins_at_once = 10;
 
 class Fleet {
  public:
@@ -82,6 +78,8 @@ class Fleet {
     bool is_leaving = false;  // at our wish
     bool is_kept = false;     // though no longer listed
     std::string complaint;
+
+    bool is(Stage wanted) const { return stage == wanted && !is_leaving; }
   };
   struct Penalty {
     int failures = 0;

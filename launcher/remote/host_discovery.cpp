@@ -9,11 +9,8 @@
 #include "runtime/base/signal_names.hpp"
 
 namespace idistrun::remote {
-namespace {
 
 constexpr std::chrono::seconds discovery_interval{1};
-
-}  // namespace
 
 HostDiscovery::HostDiscovery(const boost::asio::any_io_executor& executor, output::OutputSinks& sinks,
                              const job::RemoteSpec& spec, rlimit open_files, Handlers handlers)
@@ -22,8 +19,7 @@ HostDiscovery::HostDiscovery(const boost::asio::any_io_executor& executor, outpu
       spec_(spec),
       open_files_(open_files),
       handlers_(std::move(handlers)),
-      alarm_(executor, [this] { on_alarm(); }),
-      due_(std::chrono::steady_clock::now()) {
+      alarm_(executor, [this] { on_alarm(); }) {
   alarm_.set(due_);
 }
 

@@ -40,7 +40,7 @@ class HostDiscovery {
   rlimit open_files_;
   Handlers handlers_;
   net::Alarm alarm_;
-  std::chrono::steady_clock::time_point due_;
+  std::chrono::steady_clock::time_point due_ = std::chrono::steady_clock::now();
   pid_t pid_ = 0;
   std::shared_ptr<output::Relay> out_, err_;
   std::string output_;

@@ -21,37 +21,36 @@ std::string as_verdict(const std::string& text) {
 }  // namespace
 
 std::optional<std::string> JobOutcome::hear(const control::NodeReport& report, int process) {
+  using Kind = control::NodeReport::Kind;
   switch (report.kind) {
-    case control::NodeReport::Kind::of_node:
+    case Kind::of_node:
       return report.text;
-    case control::NodeReport::Kind::of_job:
+    case Kind::of_job:
       if (shown_.size() == messages_remembered) shown_.clear();
       return shown_.insert(report.text).second ? std::optional(report.text) : std::nullopt;
-    case control::NodeReport::Kind::started:
+    case Kind::started:
       started_.insert(report.node);
       break;
-    case control::NodeReport::Kind::verdict:
+    case Kind::verdict:
       verdicts_[report.node] = {report.code, report.text};
       if (started_.contains(report.node)) finishers_.insert(process);
       break;
-    case control::NodeReport::Kind::stream_end:
+    case Kind::stream_end:
       ++ended_streams_[report.node];
       break;
-    case control::NodeReport::Kind::lost_output:
+    case Kind::lost_output:
       if (!lost_output_) lost_output_ = {report.code, report.text};
       break;
-    case control::NodeReport::Kind::gave_up:
-    case control::NodeReport::Kind::left:
+    case Kind::gave_up:
+    case Kind::left:
       // With ssh there are other hosts to try. Under srun, a node that fails this early may be the one that listens.
       if (!spec_.first.rendezvous.is_elastic || (spec_.uses_srun() && !has_started())) {
         fail(report.text, report.code);
         break;
       }
-      if (report.kind == control::NodeReport::Kind::left) last_leaver_ = {report.code, as_verdict(report.text)};
+      if (report.kind == Kind::left) last_leaver_ = {report.code, as_verdict(report.text)};
       return spec_.uses_srun() && verdicts_.empty() ? std::optional(report.text) : std::nullopt;
-    case control::NodeReport::Kind::joined:
-    case control::NodeReport::Kind::coordinates:
-    case control::NodeReport::Kind::input_progress:
+    default:
       break;
   }
   return std::nullopt;

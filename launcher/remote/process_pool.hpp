@@ -1,12 +1,24 @@
 // The children of a remote launcher, by the numbers that its Fleet gives them. srun is number 0.
 #pragma once
 
-#include <map>
+#include <sys/resource.h>
+#include <unistd.h>
 
+#include <functional>
+#include <map>
+#include <memory>
+
+#include "launcher/control/commands.hpp"
+#include "launcher/control/frames.hpp"
+#include "launcher/control/reports.hpp"
+#include "launcher/output/sinks.hpp"
 #include "launcher/process/descendants.hpp"
-#include "launcher/remote/remote_process.hpp"
+#include "launcher/process/descriptor.hpp"
 
 namespace idistrun::remote {
+
+// An ssh, an srun, or a launcher on this machine.
+struct RemoteProcess;
 
 // Must live as long as the event loop runs.
 class ProcessPool {
@@ -42,17 +54,21 @@ class ProcessPool {
   void kill(int process);
   void spawn(int process, std::vector<std::string> words, const std::string& executable,
              const cli::Environment& environment);
+  std::string filter_output(int process, std::string_view bytes);
+  std::string filter_errors(int process, std::string_view bytes);
+  std::string take_reports(int process, control::ReportFilter& filter, std::string_view bytes);
 
+  boost::asio::any_io_executor executor_;
+  output::OutputSinks& sinks_;
   const job::RemoteSpec& spec_;
   rlimit open_files_;
   Handlers handlers_;
   control::Binary binary_;
-  std::string script_;
-  RemoteProcess::Context context_;
-  std::map<int, std::unique_ptr<RemoteProcess>> alive_;
+  std::string script_ = control::bootstrap_script(binary_);
+  std::string mark_ = control::make_mark(spec_.id);
+  bool is_interactive_ = process::is_interactive(STDIN_FILENO);
+  std::map<int, std::shared_ptr<RemoteProcess>> alive_;
   std::map<pid_t, int> unreaped_;
-  // Their last handlers may still be queued, so each lives until the second beat after its end.
-  std::vector<std::unique_ptr<RemoteProcess>> just_ended_, long_ended_;
 };
 
 std::string own_path();
