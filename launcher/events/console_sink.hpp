@@ -18,20 +18,10 @@ class ConsoleSink {
   // With an `upstream`, messages go there in place of stderr, and the verdict is left to it.
   ConsoleSink(const job::JobSpec& spec, output::Console& err, UpstreamSink* upstream);
 
-  void take(const JobEvent& event);
+  void take(const JobEvent& any);
   void log(LogLevel level, const std::string& text);
 
  private:
-  void on(const Launched& /*event*/) {}
-  void on(const NodeJoined& event);
-  void on(const GenerationStarted& event);
-  void on(const WorkerStarted& event);
-  void on(const WorkerExited& event);
-  void on(const SignalReceived& event);
-  void on(const Warned& event);
-  void on(const Finished& event);
-  void on(const OutputLost& event);
-
   bool shows_verdict_;
   // "job" is for messages that every node has, which a remote launcher shows only once.
   std::shared_ptr<spdlog::logger> node_, job_;

@@ -39,10 +39,13 @@ struct NodeJoined {
 };
 BOOST_DESCRIBE_STRUCT(NodeJoined, (), (node, workers))
 
-struct GenerationStarted {
-  static constexpr const char* name = "generation";
+struct GenerationLayout {
   int generation = 0, restarts = 0, nodes = 0, world_size = 0;
   int node_rank = 0, first_rank = 0, workers = 0;  // this node's
+};
+
+struct GenerationStarted : GenerationLayout {
+  static constexpr const char* name = "generation";
   std::string coordinator;
   std::string reason;  // why the generation before it ended
   LoggedCause cause;

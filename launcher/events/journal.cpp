@@ -72,16 +72,14 @@ void Journal::generation_started(const membership::Start& start) {
                                                  : fmt::format("restart {} of {}", start.restarts, start.max_restarts);
     emit(Warned{lead + ": " + reason, logged_cause(start.reason), /*announces_generation=*/true, /*is_of_job=*/true});
   }
-  emit(GenerationStarted{.generation = start.generation,
-                         .restarts = start.restarts,
-                         .nodes = start.node_count,
-                         .world_size = start.world_size,
-                         .node_rank = start.place.node_rank,
-                         .first_rank = start.place.first_rank,
-                         .workers = start.place.workers,
-                         .coordinator = start.coordinator.host,
-                         .reason = reason,
-                         .cause = logged_cause(start.reason)});
+  const GenerationLayout layout{.generation = start.generation,
+                                .restarts = start.restarts,
+                                .nodes = start.node_count,
+                                .world_size = start.world_size,
+                                .node_rank = start.place.node_rank,
+                                .first_rank = start.place.first_rank,
+                                .workers = start.place.workers};
+  emit(GenerationStarted{layout, start.coordinator.host, reason, logged_cause(start.reason)});
 }
 
 void Journal::worker_ended(const diagnosis::Finding& finding, const process::Exit& exit) {

@@ -1,9 +1,11 @@
 // One line of the event log, to and from JSON.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "launcher/events/event.hpp"
 
@@ -28,5 +30,16 @@ std::string encode_line(const JobEvent& event, const std::string& host, const st
 
 // Takes any text. A field that is missing, or of another type, keeps its default.
 LogLine decode_line(std::string_view text);
+
+// Event logs from before the field `cause` have only English. This reads the typed fields out of that.
+class LogMigration {
+ public:
+  // For each line in turn. One that has a cause is left alone.
+  void apply(LogLine& line);
+
+ private:
+  // By host and run id. The oldest logs give a generation's reason only in the warning before it.
+  std::map<std::pair<std::string, std::string>, std::string> last_reason_;
+};
 
 }  // namespace idistrun::events

@@ -1,8 +1,9 @@
-#include "launcher/events/migration.hpp"
-
+// The words here are those of logs from before the field `cause`, so they stay when the launcher's messages change.
 #include <charconv>
 #include <optional>
 #include <string_view>
+
+#include "launcher/events/log_line.hpp"
 
 namespace idistrun::events {
 namespace {

@@ -11,7 +11,26 @@ UpstreamSink::UpstreamSink(const job::JobSpec& spec, output::OutputSinks& sinks)
 }
 
 void UpstreamSink::take(const JobEvent& event) {
-  std::visit([this](const auto& each) { this->on(each); }, event);
+  const bool is_elastic = spec_.rendezvous.is_elastic;
+  const auto here = [this](const std::string& text) { return "on " + spec_.hostname + ": " + text; };
+  if (const auto* join = std::get_if<NodeJoined>(&event); join && is_elastic && join->node == spec_.hostname) {
+    has_joined_ = true;
+    coordinates_ = false;
+    send(Kind::joined, {}, spec_.workers);
+  } else if (join && is_elastic) {
+    // Only the coordinator hears of other nodes' joining.
+    if (!std::exchange(coordinates_, true)) send(Kind::coordinates);
+  } else if (std::holds_alternative<GenerationStarted>(event)) {
+    if (!std::exchange(has_started_, true)) send(Kind::started);
+  } else if (const auto* end = std::get_if<Finished>(&event)) {
+    const bool is_of_job = is_elastic ? has_joined_ && !end->node_only : has_started_;
+    if (is_of_job) return send(Kind::verdict, end->text, end->code);
+    const std::string text = here(end->text.empty() ? "its workers have ended" : end->text);
+    send(has_started_ ? Kind::left : Kind::gave_up, text, end->code);
+  } else if (const auto* loss = std::get_if<OutputLost>(&event)) {
+    // Also after a failure, since a job that this node has left can still succeed.
+    send(Kind::lost_output, OutputLost::verdict(here(loss->error)), loss->code);
+  }
 }
 
 void UpstreamSink::send(Kind kind, const std::string& text, int code) {
@@ -24,34 +43,6 @@ void UpstreamSink::end_streams() {
   output::Console& out = sinks_.out();
   out.insert(control::encode({Kind::stream_end, address_.node, 0, out.take_open_line()}, address_.mark));
   send(Kind::stream_end);
-}
-
-// Only the coordinator hears of other nodes' joining.
-void UpstreamSink::on(const NodeJoined& event) {
-  if (!spec_.rendezvous.is_elastic) return;
-  if (event.node == spec_.hostname) {
-    has_joined_ = true;
-    coordinates_ = false;
-    send(Kind::joined, {}, spec_.workers);
-  } else if (!std::exchange(coordinates_, true)) {
-    send(Kind::coordinates);
-  }
-}
-
-void UpstreamSink::on(const GenerationStarted& /*event*/) {
-  if (!std::exchange(has_started_, true)) send(Kind::started);
-}
-
-void UpstreamSink::on(const Finished& event) {
-  const bool is_of_job = spec_.rendezvous.is_elastic ? has_joined_ && !event.node_only : has_started_;
-  if (is_of_job) return send(Kind::verdict, event.text, event.code);
-  const std::string text = event.text.empty() ? "its workers have ended" : event.text;
-  send(has_started_ ? Kind::left : Kind::gave_up, "on " + spec_.hostname + ": " + text, event.code);
-}
-
-// Also after a failure, since a job that this node has left can still succeed.
-void UpstreamSink::on(const OutputLost& event) {
-  send(Kind::lost_output, OutputLost::verdict("on " + spec_.hostname + ": " + event.error), event.code);
 }
 
 }  // namespace idistrun::events

@@ -22,12 +22,6 @@ class UpstreamSink {
   void end_streams();
 
  private:
-  void on(const NodeJoined& event);
-  void on(const GenerationStarted& event);
-  void on(const Finished& event);
-  void on(const OutputLost& event);
-  void on(const auto& /*other*/) {}
-
   const job::JobSpec& spec_;
   const job::ControlAddress& address_;
   output::OutputSinks& sinks_;

@@ -17,7 +17,8 @@ constexpr std::size_t live_launcher_limit = 4096;
 constexpr double latest_time = 1e11;
 
 [[noreturn]] void reject_foreign(const std::string& name) {
-  throw BadLog(name + " is not an event log; give the file that --events wrote: JSON Lines in UTF-8, not compressed");
+  throw cli::UsageError(name +
+                        " is not an event log; give the file that --events wrote: JSON Lines in UTF-8, not compressed");
 }
 
 template <typename Test>
@@ -36,7 +37,7 @@ void EventLog::add(std::string_view bytes) {
   file_.bytes += bytes.size();
   bytes_ += bytes.size();
   if (bytes_ > total_limit) {
-    throw BadLog(file_.name + " takes the logs past 4 GiB; give fewer, or pick one job's lines with grep");
+    throw cli::UsageError(file_.name + " takes the logs past 4 GiB; give fewer, or pick one job's lines with grep");
   }
   while (!bytes.empty()) {
     const std::size_t end = bytes.find('\n');
@@ -53,7 +54,7 @@ void EventLog::end_file() {
   const bool ends_well = take_line();
   if (!ends_well && !is_cut && file_.damaged++ == 0) file_.first_damaged = file_.lines;
   if (file_.events == 0 && file_.newer > 0) {
-    throw BadLog(
+    throw cli::UsageError(
         fmt::format("{} has events of format version {}, and this idistrun reads version {}; use the one "
                     "that wrote it",
                     file_.name, file_.newest_version, events::log_version));
@@ -81,8 +82,8 @@ void EventLog::end_file() {
 
 const std::deque<LauncherRun>& EventLog::launchers() const {
   if (!launchers_.empty()) return launchers_;
-  throw BadLog((omissions_.size() == 1 ? omissions_[0] : "these files have no events") +
-               "; a job writes them if it is started with --events FILE");
+  throw cli::UsageError((omissions_.size() == 1 ? omissions_[0] : "these files have no events") +
+                        "; a job writes them if it is started with --events FILE");
 }
 
 // False if it is damaged.
@@ -133,19 +134,9 @@ void EventLog::take(const Origin& from, const events::GenerationStarted& event) 
   });
   if (!launcher) launcher = newest_that(from.live, [&](const auto& each) { return could_be(each) && is_idle(each); });
   if (!launcher) launcher = newest_that(from.live, could_be);
-  author(from, launcher ? launcher : &launch(from))
-      .attempts.push_back({.generation = event.generation,
-                           .restarts = event.restarts,
-                           .nodes = event.nodes,
-                           .world_size = event.world_size,
-                           .node_rank = event.node_rank,
-                           .first_rank = event.first_rank,
-                           .workers = event.workers,
-                           .reason = keep(event.reason),
-                           .cause = event.cause,
-                           .began = from.time,
-                           .last_start = from.time,
-                           .last_exit = from.time});
+  NodeAttempt attempt{event, keep(event.reason), event.cause};
+  attempt.began = attempt.last_start = attempt.last_exit = from.time;
+  author(from, launcher ? launcher : &launch(from)).attempts.push_back(std::move(attempt));
 }
 
 void EventLog::take(const Origin& from, const events::WorkerStarted& event) {

@@ -8,12 +8,12 @@
 #include <map>
 #include <optional>
 #include <set>
-#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "launcher/events/migration.hpp"
+#include "launcher/cli/settings.hpp"
+#include "launcher/events/log_line.hpp"
 
 namespace idistrun::report {
 
@@ -23,14 +23,7 @@ using events::LoggedCause;
 using Seconds = std::chrono::duration<double>;
 
 // One node's part in one generation.
-struct NodeAttempt {
-  int generation = 0;
-  int restarts = 0;
-  int nodes = 0;
-  int world_size = 0;
-  int node_rank = 0;
-  int first_rank = 0;
-  int workers = 0;
+struct NodeAttempt : events::GenerationLayout {
   std::string_view reason;  // why the generation before it ended
   LoggedCause cause;
   Seconds began{};
@@ -68,12 +61,7 @@ struct LauncherRun {
   std::optional<LoggedVerdict> verdict;
 };
 
-// One line, which names the file, the cause and the remedy.
-struct BadLog : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-// Its launchers' texts live as long as it does. Files are read as if they were joined. Any call may throw BadLog.
+// Its launchers' texts live as long as it does. Files are read as if they were joined. Any call may throw UsageError.
 class EventLog {
  public:
   void begin_file(std::string name);

@@ -1,13 +1,17 @@
 // What happened to one job, put together from the launchers whose logs are at hand. It points into their EventLog.
 #pragma once
 
+#include <deque>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "launcher/report/jobs.hpp"
+#include "launcher/report/event_log.hpp"
 
 namespace idistrun::report {
+
+// Not empty, and in the order in which they first got workers.
+using Launchers = std::vector<const LauncherRun*>;
 
 struct GenerationHistory {
   enum class Next { none, restart, regrouping, not_logged };
@@ -64,6 +68,9 @@ struct History {
   std::size_t count(GenerationHistory::Next next_is) const;
   const GenerationHistory& generation(int number) const;
 };
+
+// Oldest first. A launcher whose log was given twice counts once.
+std::vector<Launchers> sort_into_jobs(const std::deque<LauncherRun>& launchers);
 
 History history_of(const Launchers& launchers);
 

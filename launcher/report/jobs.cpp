@@ -1,7 +1,8 @@
-#include "launcher/report/jobs.hpp"
-
+// Sorts launchers into jobs. The run id alone cannot: it is often `none`, and a job that is started again keeps it.
 #include <algorithm>
 #include <tuple>
+
+#include "launcher/report/history.hpp"
 
 namespace idistrun::report {
 namespace {
@@ -81,7 +82,7 @@ Launchers in_order_of_work(const std::deque<LauncherRun>& launchers) {
 }  // namespace
 
 std::vector<Launchers> sort_into_jobs(const std::deque<LauncherRun>& launchers) {
-  std::deque<JobCandidate> drafts;
+  std::deque<JobCandidate> candidates;
   std::map<std::string_view, std::vector<JobCandidate*>> by_run_id;
   for (const LauncherRun* launcher : in_order_of_work(launchers)) {
     std::vector<JobCandidate*>& namesakes = by_run_id[launcher->run_id];
@@ -93,13 +94,11 @@ std::vector<Launchers> sort_into_jobs(const std::deque<LauncherRun>& launchers) 
         best = namesakes[i];
       }
     }
-    best ? best->add(*launcher) : namesakes.push_back(&drafts.emplace_back(*launcher));
+    best ? best->add(*launcher) : namesakes.push_back(&candidates.emplace_back(*launcher));
   }
-  std::multimap<Seconds, Launchers*> by_age;
-  for (JobCandidate& draft : drafts) by_age.emplace(draft.began(), &draft.launchers);
-  std::vector<Launchers> jobs;
-  jobs.reserve(by_age.size());
-  for (const auto& [_, each] : by_age) jobs.push_back(std::move(*each));
+  std::ranges::stable_sort(candidates, {}, &JobCandidate::began);
+  std::vector<Launchers> jobs(candidates.size());
+  std::ranges::transform(candidates, jobs.begin(), &JobCandidate::launchers);
   return jobs;
 }
 

@@ -2,10 +2,7 @@
 
 #include <algorithm>
 
-#include "launcher/report/labels.hpp"
 #include "launcher/report/style_sheet.hpp"
-#include "launcher/report/tables.hpp"
-#include "launcher/report/timeline.hpp"
 #include "launcher/report/wording.hpp"
 
 namespace idistrun::report {

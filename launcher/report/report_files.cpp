@@ -33,15 +33,11 @@ void read_log(const std::string& path, EventLog& log) {
 }  // namespace
 
 std::string report_on(const std::vector<std::string>& paths) {
-  try {
-    EventLog log;
-    for (const std::string& path : paths) read_log(path, log);
-    std::string page = report::page(log);
-    for (const std::string& omission : log.omissions()) output::complain(omission);
-    return page;
-  } catch (const BadLog& error) {
-    throw cli::UsageError(error.what());
-  }
+  EventLog log;
+  for (const std::string& path : paths) read_log(path, log);
+  std::string html = page(log);
+  for (const std::string& omission : log.omissions()) output::complain(omission);
+  return html;
 }
 
 }  // namespace idistrun::report

@@ -1,8 +1,7 @@
-#include "launcher/report/tables.hpp"
-
+// The tables under a job's timeline.
 #include <algorithm>
 
-#include "launcher/report/labels.hpp"
+#include "launcher/report/page.hpp"
 #include "launcher/report/wording.hpp"
 
 namespace idistrun::report {

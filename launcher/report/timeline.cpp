@@ -1,10 +1,9 @@
-#include "launcher/report/timeline.hpp"
-
+// The picture: a lane for the job and one for each node, placed in percent so that it fits any width.
 #include <algorithm>
 #include <array>
 #include <cmath>
 
-#include "launcher/report/labels.hpp"
+#include "launcher/report/page.hpp"
 #include "launcher/report/wording.hpp"
 
 namespace idistrun::report {

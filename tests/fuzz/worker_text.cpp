@@ -40,7 +40,7 @@ void try_page(std::string_view input) {
     log.end_file();
     // The seed's texts are full of this tag, which the page has no use for.
     require(report::page(log).find("<x") == std::string::npos);
-  } catch (const report::BadLog&) {
+  } catch (const cli::UsageError&) {
     return;
   }
 }
