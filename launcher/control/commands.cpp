@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+
 #include "runtime/base/loopback.hpp"
 
 namespace idistrun::control {
@@ -134,11 +135,6 @@ std::string explain_ssh(const job::RemoteSpec& spec, const config::Host& host, i
   std::vector<std::string> lines = cli::split(errors, '\n');
   std::erase(lines, "");
   const std::string last = lines.empty() ? fmt::format("it exited with code {}", code) : lines.back();
-  std::vector<std::string> words = login_words(spec, host);
-  std::erase(words, "--");
-  const std::string login = cli::shell_line(words);
-  const auto says = [&](std::string_view text) { return errors.find(text) != std::string_view::npos; };
-  std::string remedy = fmt::format("see whether this works: ssh {} true", login);
   if (code != ssh_own_failure) {
     constexpr std::size_t shown = 3;
     std::string text = fmt::format("idistrun did not start on {}: {}", host.name, last);
@@ -147,6 +143,11 @@ std::string explain_ssh(const job::RemoteSpec& spec, const config::Host& host, i
     }
     return text;
   }
+  std::vector<std::string> words = login_words(spec, host);
+  std::erase(words, "--");
+  const std::string login = cli::shell_line(words);
+  const auto says = [&](std::string_view text) { return errors.find(text) != std::string_view::npos; };
+  std::string remedy = fmt::format("see whether this works: ssh {} true", login);
   if (says("Permission denied") || says("authentication failures")) {
     remedy =
         "the host refused the key; name another with -i, load one with ssh-add, or install it: ssh-copy-id " + login;

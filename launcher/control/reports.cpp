@@ -3,31 +3,27 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <boost/algorithm/hex.hpp>
+#include <cstdlib>
 #include <sstream>
 #include <utility>
 
-#include "launcher/job/spec.hpp"
+#include "launcher/config/hosts.hpp"
 
 namespace idistrun::control {
-namespace {
-
-constexpr std::size_t piece_size = 400;  // of the text, so that a line stays within srun's limit
-
-}  // namespace
 
 std::string make_mark(std::string_view random) { return "\x1e" + std::string(random); }
 
 // MARK KIND NODE CODE MORE TEXT, where MORE is + or . and TEXT is in hexadecimal.
 std::string encode(const NodeReport& report, const std::string& mark) {
+  constexpr std::size_t piece_size = 400;  // of the text, so that a line stays within srun's limit
   std::string lines;
   std::string_view rest = std::string_view(report.text).substr(0, report_limit);
   do {
     const std::string_view piece = rest.substr(0, piece_size);
     rest.remove_prefix(piece.size());
-    lines += fmt::format("{} {} {} {} {} ", mark, static_cast<char>(report.kind), report.node, report.code,
-                         rest.empty() ? '.' : '+');
-    for (const char byte : piece) lines += fmt::format("{:02x}", static_cast<unsigned char>(byte));
-    lines += '\n';
+    lines += fmt::format("{} {} {} {} {} {}\n", mark, static_cast<char>(report.kind), report.node, report.code,
+                         rest.empty() ? '.' : '+', boost::algorithm::hex_lower(std::string(piece)));
   } while (!rest.empty());
   return lines;
 }

@@ -1,4 +1,4 @@
-// The facts about the real machine that planning needs.
+// The facts about the real machine that planning needs. It finds accelerators without linking to a vendor's library.
 #pragma once
 
 #include "launcher/job/machine.hpp"
