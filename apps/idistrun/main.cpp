@@ -4,16 +4,13 @@
 #include <system_error>
 #include <vector>
 
-#include "launcher/agent/serve_request.hpp"
 #include "launcher/agent/supervise.hpp"
-#include "launcher/cli/completion.hpp"
 #include "launcher/cli/help.hpp"
 #include "launcher/cli/queries.hpp"
 #include "launcher/control/commands.hpp"
 #include "launcher/inspect/status_client.hpp"
 #include "launcher/machine/this_machine.hpp"
 #include "launcher/output/message.hpp"
-#include "launcher/plan/dry_run.hpp"
 #include "launcher/plan/plan.hpp"
 #include "launcher/process/descriptor.hpp"
 #include "launcher/process/guardian.hpp"

@@ -1,17 +1,19 @@
 #include "launcher/agent/agent.hpp"
-#include "runtime/base/signal_names.hpp"
 
 #include <unistd.h>
 
 #include <boost/asio/io_context.hpp>
 #include <cstdlib>
+#include <functional>
+#include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "launcher/agent/control_connection.hpp"
 #include "launcher/agent/job_store.hpp"
-#include "launcher/agent/open_registry.hpp"
 #include "launcher/agent/rendezvous_settings.hpp"
+#include "launcher/diagnosis/last_words.hpp"
 #include "launcher/inspect/inspection.hpp"
 #include "launcher/output/message.hpp"
 #include "launcher/process/signal_watch.hpp"
@@ -20,7 +22,6 @@
 #include "launcher/workers/stay_behind.hpp"
 #include "launcher/workers/worker_group.hpp"
 #include "rendezvous/net/driver.hpp"
-#include "rendezvous/protocol/wording.hpp"
 #include "runtime/base/exit_codes.hpp"
 #include "runtime/base/signal_names.hpp"
 #include "runtime/base/variables.hpp"
@@ -52,7 +53,7 @@ class Agent {
                 .send = [this](membership::Note note) { handle(std::move(note)); },
                 .warn = warner()}),
         driver_(executor, driver_settings(spec), open_registry(executor, spec, registry_timing(spec)),
-                {.duty = [this](const membership::AgentAction& duty) { perform_any(duty); },
+                {.duty = std::bind_front(&Agent::dispatch, this),
                  .store_client = [this](net::Socket socket) { store_.accept(std::move(socket)); }}),
         signals_(executor, std::move(pipes),
                  {.signal = [this](int signal, bool delivered) { on_signal(signal, delivered); },
@@ -87,8 +88,8 @@ class Agent {
 
   void handle(membership::Event event) { driver_.handle(std::move(event)); }
 
-  void perform_any(const membership::AgentAction& duty) {
-    if (!result_) std::visit([this](const auto& each) { perform(each); }, duty);
+  void dispatch(const membership::AgentAction& action) {
+    if (!result_) std::visit([this](const auto& each) { perform(each); }, action);
   }
   void perform(const membership::Joined& action) { journal_.emit(events::NodeJoined{action.host, action.workers}); }
   void perform(const membership::StopWorkers& action) {
@@ -119,22 +120,22 @@ class Agent {
     journal_.generation_started(action.start);
     if (action.start.repeats_pause_signal) workers_.repeat_pause_signal();
     inspection_.end();
-    const job::RankAssignment place = assignment(spec_, action);
-    store_.begin(action, place, std::bind_front(&Agent::check_and_launch, this, action.route.own_address));
+    store_.begin(action, assignment(spec_, action),
+                 std::bind_front(&Agent::check_and_launch, this, action.route.own_address));
   }
 
-  void check_and_launch(const std::string& own_address, const job::RankAssignment& place) {
-    if (!spec_.check || spec_.program.start_error) return launch_workers(place, std::nullopt);
+  void check_and_launch(const std::string& own_address, const job::RankAssignment& assignment) {
+    if (!spec_.check || spec_.program.start_error) return launch_workers(assignment, std::nullopt);
     preflight_ = std::make_shared<workers::Preflight>(
-        executor_, spec_, place, journal_,
-        [this, place](const auto& start_error) { launch_workers(place, start_error); });
+        executor_, spec_, assignment, journal_,
+        [this, assignment](const auto& start_error) { launch_workers(assignment, start_error); });
     preflight_->run(own_address);
   }
 
-  void launch_workers(const job::RankAssignment& place, const std::optional<job::StartError>& start_error) {
-    const auto launch = [this, place, start_error] {
-      inspection_.begin(place);
-      workers_.launch(place, start_error);
+  void launch_workers(const job::RankAssignment& assignment, const std::optional<job::StartError>& start_error) {
+    const auto launch = [this, assignment, start_error] {
+      inspection_.begin(assignment);
+      workers_.launch(assignment, start_error);
     };
     start_error ? launch() : fork_server_.prepare(launch);
   }
@@ -182,11 +183,11 @@ class Agent {
     if (result.code == 0 && !workers_.is_idle())
       stay_behind_.emplace(spec_, sinks_, journal_, workers_.release_leftovers());
     journal_.finished(result);
-    driver_.close([this] { journal_.close(result_->code, std::bind_front(&Agent::part, this)); });
+    driver_.close([this] { journal_.close(result_->code, std::bind_front(&Agent::leave_when_released, this)); });
   }
 
   // A minute after its last task has ended, srun drops the output that the remote launcher has not read, and returns 0.
-  void part(int code) {
+  void leave_when_released(int code) {
     if (!control_ || !spec_.control->is_under_srun) return leave(code);
     control_->when_released([this, code] { leave(code); });
     journal_.upstream().end_streams();

@@ -1,6 +1,10 @@
 // Reads the signals, input and heartbeats that a launcher gets on stdin from the remote launcher that started it.
 #pragma once
 
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
 #include <boost/asio/posix/stream_descriptor.hpp>
 #include <functional>
 #include <string>
@@ -8,6 +12,8 @@
 
 #include "launcher/control/frames.hpp"
 #include "launcher/input/worker_input.hpp"
+#include "launcher/process/descriptor.hpp"
+#include "rendezvous/net/alarm.hpp"
 #include "rendezvous/session/liveness.hpp"
 
 namespace idistrun::agent {
@@ -21,17 +27,52 @@ class ControlConnection {
   };
 
   ControlConnection(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, input::WorkerInput& input,
-                    Handlers handlers);
+                    Handlers handlers)
+      : node_(spec.control->node),
+        input_(input),
+        handlers_(std::move(handlers)),
+        from_upstream_(executor, process::Descriptor(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0), "dup").release()),
+        liveness_(spec.rendezvous.node_timeout),
+        alarm_(executor, [this] { beat(); }) {
+    from_upstream_.non_blocking(true);
+    read();
+    beat();
+  }
 
   // Under srun: the remote launcher has read all of our output.
   void when_released(std::function<void()> released) { released_ = std::move(released); }
 
  private:
-  void read();
-  void hear(const control::Frame& frame);
-  void beat();
+  void read() {
+    const auto on_readable = [this](boost::system::error_code error) {
+      std::array<char, 65536> buffer;
+      const std::size_t size = from_upstream_.read_some(boost::asio::buffer(buffer), error);
+      if (error && error != boost::asio::error::would_block) return handlers_.lost();
+      silent_beats_ = 0;
+      received_.append(buffer.data(), size);
+      while (const auto frame = control::take_frame(received_)) hear(*frame);
+      read();
+    };
+    from_upstream_.async_wait(boost::asio::posix::stream_descriptor::wait_read, on_readable);
+  }
 
-  const job::JobSpec& spec_;
+  void hear(const control::Frame& frame) {
+    using Kind = control::Frame::Kind;
+    if (frame.kind == Kind::input) {
+      input_.add(control::decode_input(frame.payload));
+    } else if (frame.kind == Kind::release && released_) {
+      if (frame.payload.find(" " + std::to_string(node_) + " ") != std::string::npos) std::exchange(released_, {})();
+    } else if (frame.kind == Kind::signal || (frame.kind == Kind::signal_first && node_ == 0)) {
+      handlers_.signal(frame.payload.at(0));
+    }
+  }
+
+  void beat() {
+    if (liveness_.judge(++silent_beats_) == membership::Liveness::Finding::lost) return handlers_.lost();
+    alarm_.set(std::chrono::steady_clock::now() + liveness_.interval());
+  }
+
+  int node_;
   input::WorkerInput& input_;
   Handlers handlers_;
   boost::asio::posix::stream_descriptor from_upstream_;

@@ -1,5 +1,8 @@
 #include "launcher/agent/job_store.hpp"
 
+#include <algorithm>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/steady_timer.hpp>
 #include <chrono>
 #include <utility>
 #include <vector>
@@ -9,6 +12,74 @@
 #include "rendezvous/net/address.hpp"
 
 namespace idistrun::agent {
+
+// Finds a name for MASTER_ADDR that leads, from this node, to an address that is known to work.
+class MasterName : public std::enable_shared_from_this<MasterName> {
+ public:
+  using Done = std::function<void(const std::optional<std::string>& name)>;
+
+  MasterName(const boost::asio::any_io_executor& executor, std::string address, bool listens_everywhere)
+      : address_(std::move(address)),
+        listens_everywhere_(listens_everywhere),
+        resolver_(executor),
+        timeout_(executor) {}
+
+  // Calls `done` with the first that fits, perhaps at once. A slow name service is not waited for.
+  void choose(std::vector<std::string> names, Done done) {
+    names_ = std::move(names);
+    done_ = std::move(done);
+    timeout_.expires_after(std::chrono::seconds(3));
+    timeout_.async_wait([self = shared_from_this()](boost::system::error_code /*error*/) { self->finish({}); });
+    try_next();
+  }
+
+  void cancel() {
+    done_ = nullptr;
+    timeout_.cancel();
+  }
+
+  // Where the first name that resolved leads, whether or not it fits.
+  const std::string& first_address() const { return first_address_; }
+
+ private:
+  void try_next() {
+    if (names_.empty()) return finish({});
+    boost::system::error_code is_name;
+    const auto literal = boost::asio::ip::make_address(names_.front(), is_name);
+    if (!is_name) return take_if_it_fits({net::without_localhost(literal.to_string())});
+    const auto resolved = [self = shared_from_this()](boost::system::error_code /*error*/, const auto& results) {
+      std::vector<std::string> addresses;
+      for (const auto& each : results) addresses.push_back(each.endpoint().address().to_string());
+      self->take_if_it_fits(addresses);
+    };
+    resolver_.async_resolve(names_.front(), "0", boost::asio::ip::tcp::resolver::numeric_service, resolved);
+  }
+
+  // Clients try a name's addresses in order, and would hang at one that is silent. This machine's own refuse at once.
+  void take_if_it_fits(const std::vector<std::string>& addresses) {
+    if (!done_) return;
+    if (first_address_.empty() && !addresses.empty()) first_address_ = addresses.front();
+    const bool fits = !addresses.empty() && (addresses.front() == address_ ||
+                                             (net::interface_of(address_) && net::interface_of(addresses.front()) &&
+                                              (listens_everywhere_ || std::ranges::count(addresses, address_) > 0)));
+    if (fits) return finish(names_.front());
+    names_.erase(names_.begin());
+    try_next();
+  }
+
+  void finish(const std::optional<std::string>& name) {
+    timeout_.cancel();
+    if (done_) std::exchange(done_, nullptr)(name);
+  }
+
+  std::string address_;
+  bool listens_everywhere_;
+  boost::asio::ip::tcp::resolver resolver_;
+  boost::asio::steady_timer timeout_;
+  std::vector<std::string> names_;
+  std::string first_address_;
+  Done done_;
+};
 
 JobStore::JobStore(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, Handlers handlers)
     : executor_(executor),

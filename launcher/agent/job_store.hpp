@@ -11,7 +11,6 @@
 #include <string>
 #include <vector>
 
-#include "launcher/agent/master_name.hpp"
 #include "launcher/job/spec.hpp"
 #include "launcher/job/worker.hpp"
 #include "rendezvous/net/alarm.hpp"
@@ -20,6 +19,8 @@
 #include "rendezvous/services/tcpstore/server.hpp"
 
 namespace idistrun::agent {
+
+class MasterName;
 
 // Must live as long as the event loop runs.
 class JobStore {

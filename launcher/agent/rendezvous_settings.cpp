@@ -9,6 +9,8 @@
 #include "launcher/plan/plan.hpp"
 #include "rendezvous/net/address.hpp"
 #include "rendezvous/net/key_file.hpp"
+#include "rendezvous/registry/etcd.hpp"
+#include "rendezvous/registry/shared_file.hpp"
 
 namespace idistrun::agent {
 namespace {
@@ -136,6 +138,17 @@ registry::RegistryTiming registry_timing(const job::JobSpec& spec) {
   const membership::Timing timing(spec.rendezvous.node_timeout);
   return {.lifetime = spec.rendezvous.join_timeout + 2 * timing.vacated(),
           .timeout = std::clamp<cli::Duration>(timing.lease() / 3, 500ms, membership::call_timeout)};
+}
+
+std::unique_ptr<registry::Registry> open_registry(const boost::asio::any_io_executor& executor,
+                                                  const job::JobSpec& spec, registry::RegistryTiming timing) {
+  if (!spec.rendezvous.registry) return nullptr;
+  const job::RegistrySpec& where = *spec.rendezvous.registry;
+  const std::string& name = spec.rendezvous.stated_run_id;
+  if (!where.path.empty()) return registry::open_shared_file(executor, where.path, name, timing);
+  registry::EtcdConfig config{where.endpoints, where.prefix + "/run_" + (name.empty() ? "none" : name)};
+  if (where.uses_tls) config.tls = {where.authority_file, where.certificate_file, where.key_file};
+  return registry::open_etcd(executor, config, timing);
 }
 
 job::RankAssignment assignment(const job::JobSpec& spec, const membership::Launch& launch) {

@@ -1,4 +1,4 @@
-// The entry points of a job: run this node's part of a job, or be the remote launcher of a whole one.
+// The entry points of a job. All return its exit code, and all fork, so no thread may exist.
 #pragma once
 
 #include <string>
@@ -7,8 +7,12 @@
 
 namespace idistrun::agent {
 
-// Both return the job's exit code. They fork, so no thread may exist. They throw only before anything has started.
+// Runs this node's part of a job, or is the remote launcher of a whole one. Throws only before anything has started.
 int supervise(const job::JobSpec& spec);
 int supervise(const job::RemoteSpec& spec, const std::string& version);
+
+// For a launcher that a remote launcher has started: reads a request from stdin, and runs that. A copy was sent to this
+// host for the one job, and removes itself at once.
+int serve_request(bool is_copy);
 
 }  // namespace idistrun::agent

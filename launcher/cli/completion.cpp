@@ -1,11 +1,11 @@
 // Each script completes options and their values up to PROGRAM, and file names from there on.
-#include "launcher/cli/completion.hpp"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <functional>
 #include <vector>
 
+#include "launcher/cli/help.hpp"
 #include "launcher/cli/options.hpp"
 #include "launcher/cli/text.hpp"
 
@@ -27,8 +27,7 @@ std::vector<std::string> spellings(const Option& option) {
   return words;
 }
 
-template <typename Predicate>
-std::string spellings_where(Predicate is_wanted, std::string_view separator) {
+std::string spellings_where(const std::function<bool(const Option&)>& is_wanted, std::string_view separator) {
   std::vector<std::string> words;
   for (const Option& option : all_options()) {
     if (!is_wanted(option)) continue;
@@ -79,9 +78,8 @@ std::string bash_script() {
 }}
 complete -o default -F _idistrun idistrun
 )",
-                     spellings_where([](const Option& option) { return option.is_switch(); }, "|"),
-                     spellings_where([](const Option&) { return true; }, " "), spellings_where(takes_file, "|"),
-                     spellings_where(takes_folder, "|"), choices);
+                     spellings_where(&Option::is_switch, "|"), spellings_where([](const Option&) { return true; }, " "),
+                     spellings_where(takes_file, "|"), spellings_where(takes_folder, "|"), choices);
 }
 
 std::string zsh_value(const Option& option) {
@@ -154,7 +152,7 @@ function __idistrun_with_underscores
     string match -q -- '--*_*' (commandline -opc)[-1] (commandline -ct); and __idistrun_before_program
 end
 {})",
-                     spellings_where([](const Option& option) { return option.is_switch(); }, " "), lines);
+                     spellings_where(&Option::is_switch, " "), lines);
 }
 
 std::string tcsh_script() {

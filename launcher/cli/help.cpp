@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <boost/algorithm/string/replace.hpp>
 
 #include "launcher/cli/command_line.hpp"
 #include "launcher/cli/options.hpp"
@@ -48,18 +49,11 @@ constexpr auto variables_read = std::to_array<Explained>({
 
 // Unescaped, a dash or a quote would be set as a typographic one, which no shell takes.
 std::string roff(std::string_view text) {
-  std::string escaped = "\\&";
-  for (const char letter : text) {
-    if (letter == '-')
-      escaped += "\\-";
-    else if (letter == '\'')
-      escaped += "\\(aq";
-    else if (letter == '\\')
-      escaped += "\\e";
-    else
-      escaped += letter == '\n' ? ' ' : letter;
+  std::string escaped(text);
+  for (const auto& [from, to] : {std::pair("\\", "\\e"), {"-", "\\-"}, {"'", "\\(aq"}, {"\n", " "}}) {
+    boost::replace_all(escaped, from, to);
   }
-  return escaped;
+  return "\\&" + escaped;
 }
 
 std::string roff_list(std::span<const Explained> entries) {

@@ -1,4 +1,4 @@
-// The table of options as people read it.
+// The table of options as people and shells read it.
 #pragma once
 
 #include <string>
@@ -10,5 +10,8 @@ std::string help_text();
 
 // In roff, for man.
 std::string manual_page(std::string_view version);
+
+// For bash, zsh, fish or tcsh.
+std::string completion_script(std::string_view shell);
 
 }  // namespace idistrun::cli

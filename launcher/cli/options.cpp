@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
+#include <boost/algorithm/string.hpp>
 #include <numeric>
 
 namespace idistrun::cli {
@@ -180,12 +180,6 @@ int precedence(const Option& option) {
   return option.has(Option::from_horovodrun) || option.group == horovodrun || option.group == tuning ? 1 : 2;
 }
 
-std::string replaced(std::string_view text, char from, char to) {
-  std::string result(text);
-  std::ranges::replace(result, from, to);
-  return result;
-}
-
 std::size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<std::size_t> row(to.size() + 1);
   std::iota(row.begin(), row.end(), 0);
@@ -202,11 +196,7 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
 
 }  // namespace
 
-std::string Option::variable() const {
-  std::string text = "PET_" + with_underscores(name);
-  for (char& letter : text) letter = static_cast<char>(std::toupper(letter));
-  return text;
-}
+std::string Option::variable() const { return "PET_" + boost::to_upper_copy(with_underscores(name)); }
 
 std::string Option::flags(std::string_view separator) const {
   return fmt::format("{}--{}{}", alias.empty() ? "" : fmt::format("-{}{}", alias, separator),
@@ -248,7 +238,7 @@ std::string_view nearest_option(std::string_view name) {
   return nearest;
 }
 
-std::string with_dashes(std::string_view name) { return replaced(name, '_', '-'); }
-std::string with_underscores(std::string_view name) { return replaced(name, '-', '_'); }
+std::string with_dashes(std::string_view name) { return boost::replace_all_copy(std::string(name), "_", "-"); }
+std::string with_underscores(std::string_view name) { return boost::replace_all_copy(std::string(name), "-", "_"); }
 
 }  // namespace idistrun::cli

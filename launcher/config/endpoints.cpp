@@ -35,12 +35,10 @@ std::vector<std::string> endpoint_texts(const cli::Setting& setting) {
 Conf parse_conf(const cli::Settings& settings) {
   Conf conf;
   const auto setting = settings.find("rdzv-conf");
-  if (!setting) return conf;
-  for (const std::string& entry : cli::split(setting->value, ',')) {
+  for (const std::string& entry : cli::split(settings.text("rdzv-conf"), ',')) {
     const auto equals = entry.find('=');
-    const std::string key(cli::trimmed(std::string_view(entry).substr(0, equals)));
-    const std::string value(equals == std::string::npos ? ""
-                                                        : cli::trimmed(std::string_view(entry).substr(equals + 1)));
+    const std::string key(cli::trimmed(entry.substr(0, equals)));
+    const std::string value(cli::trimmed(equals == std::string::npos ? "" : entry.substr(equals + 1)));
     if (key.empty() || value.empty()) setting->reject("expected KEY=VALUE,KEY=VALUE");
     conf[key] = {value, setting->origin + " " + key};
   }

@@ -1,5 +1,4 @@
-#include "launcher/config/horovod.hpp"
-
+// horovodrun's options that only set a variable, and its YAML file of them.
 #include <fmt/format.h>
 #include <yaml.h>
 
@@ -11,6 +10,7 @@
 #include <memory>
 #include <utility>
 
+#include "launcher/config/config_file.hpp"
 #include "launcher/config/text_file.hpp"
 
 namespace idistrun::config {
@@ -131,10 +131,9 @@ cli::Environment horovod_tuning(const cli::Settings& settings) {
   for (const TuningOption& tuning : tuning_options) {
     if (!settings.find(tuning.option)) continue;
     const std::string value = value_of(tuning, settings);
-    if (tuning.needs.empty() ||
-        (tuning.needs == "autotune" ? settings.is_on(tuning.needs) : !!settings.find(tuning.needs))) {
-      variables[std::string(tuning.variable)] = value;
-    }
+    const auto needed = tuning.needs.empty() ? std::nullopt : settings.find(tuning.needs);
+    const bool applies = tuning.needs.empty() || (needed && (tuning.needs != "autotune" || needed->boolean()));
+    if (applies) variables[std::string(tuning.variable)] = value;
   }
   return variables;
 }

@@ -153,25 +153,24 @@ class HostList {
     mentions_ += entry.names.size();
     if (mentions_ > job_worker_limit) reject_size(line, fmt::format("the limit is {} workers", job_worker_limit));
     for (const std::string& name : entry.names) {
-      const auto [position, is_new] = positions_.try_emplace(cli::lower_case(name), hosts_.size());
+      const auto [position, is_new] = positions_.try_emplace(cli::lower_case(name), hosts.size());
       if (is_new) {
-        hosts_.push_back({name, entry.host.user, entry.host.slots});
+        hosts.push_back({name, entry.host.user, entry.host.slots});
         continue;
       }
-      Host& first = hosts_[position->second];
+      Host& first = hosts[position->second];
       if (first.user != entry.host.user) line.reject(name + " is also listed with another user; keep one");
       first.slots = first.slots.value_or(1) + entry.host.slots.value_or(1);
       if (first.slots > workers_per_node_limit) {
         reject_size(line, fmt::format("the slots of {} add up past the limit of {}", name, workers_per_node_limit));
       }
     }
-    if (hosts_.size() > node_limit) reject_size(line, fmt::format("the limit is {} hosts", node_limit));
+    if (hosts.size() > node_limit) reject_size(line, fmt::format("the limit is {} hosts", node_limit));
   }
 
-  std::vector<Host> take() { return std::move(hosts_); }
+  std::vector<Host> hosts;
 
  private:
-  std::vector<Host> hosts_;
   std::map<std::string, std::size_t> positions_;
   std::size_t mentions_ = 0;
 };
@@ -229,7 +228,7 @@ std::vector<Host> read_lines(std::vector<cli::Setting> lines) {
       line.reject("this may be several hosts, or one with more columns; give each host a line, with only its slots");
     }
   }
-  return list.take();
+  return std::move(list.hosts);
 }
 
 }  // namespace
@@ -252,9 +251,8 @@ std::vector<Host> parse_hosts(const std::vector<cli::Setting>& lists) {
   for (const cli::Setting& setting : lists) {
     read_entries(setting, tightened(setting.value), [&](const HostRange& entry) { list.add(setting, entry); });
   }
-  std::vector<Host> hosts = list.take();
-  if (hosts.empty()) lists.back().reject(host_forms);
-  return hosts;
+  if (list.hosts.empty()) lists.back().reject(host_forms);
+  return std::move(list.hosts);
 }
 
 std::vector<Host> parse_host_file(std::string_view bytes, const std::string& path) {

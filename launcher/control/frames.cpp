@@ -3,6 +3,7 @@
 #include <boost/endian/conversion.hpp>
 #include <climits>
 #include <cstdint>
+#include <utility>
 
 #include "launcher/cli/options.hpp"
 #include "runtime/base/bytes.hpp"
@@ -10,38 +11,29 @@
 namespace idistrun::control {
 namespace {
 
+constexpr std::size_t frame_header_size = 5;
+constexpr std::size_t control_frame_limit = std::size_t{64} << 20;
 constexpr std::string_view request_version = "idistrun-request-1";
 
 // A request is a list of fields, each ended by a NUL, which no argument, variable or option can hold.
-class Fields {
- public:
-  explicit Fields(std::string_view bytes) : rest_(bytes) {}
+std::string take_field(std::string_view& rest) {
+  const auto end = rest.find('\0');
+  if (end == std::string_view::npos) throw BadFrame();
+  return std::string(std::exchange(rest, rest.substr(end + 1)).substr(0, end));
+}
 
-  bool empty() const { return rest_.empty(); }
-  std::string next() {
-    const auto end = rest_.find('\0');
-    if (end == std::string_view::npos) throw BadFrame();
-    std::string field(rest_.substr(0, end));
-    rest_.remove_prefix(end + 1);
-    return field;
-  }
-
- private:
-  std::string_view rest_;
-};
-
-void read_entry(const std::string& tag, Fields& fields, job::LaunchRequest& request) {
-  const std::string first = fields.next();
+void read_entry(std::string_view& rest, job::LaunchRequest& request) {
+  const std::string tag = take_field(rest), first = take_field(rest);
   if (tag == "program") {
     request.line.program = first;
   } else if (tag == "argument") {
     request.line.arguments.push_back(first);
   } else if (tag == "variable") {
-    request.environment[first] = fields.next();
+    request.environment[first] = take_field(rest);
   } else if (tag == "option" && cli::find_option(first)) {
-    request.line.settings.add(first, {fields.next(), fields.next()});
+    request.line.settings.add(first, {take_field(rest), take_field(rest)});
   } else if (const auto rank = cli::parse_integer(first, 0, INT_MAX); tag == "preset" && rank) {
-    request.preset = job::PresetRank{fields.next(), *rank, {fields.next()}};
+    request.preset = job::PresetRank{take_field(rest), *rank, {take_field(rest)}};
   } else if (const auto mask = cli::parse_integer(first, 0, 0777); tag == "umask" && mask) {
     request.umask = mask;
   } else if (tag == "listens" && request.preset) {
@@ -104,14 +96,14 @@ std::string encode(const job::LaunchRequest& request) {
 }
 
 job::LaunchRequest decode_request(std::string_view payload) {
-  Fields fields(payload);
-  if (fields.next() != request_version) throw BadFrame();
-  job::LaunchRequest request{.line = {.launcher = fields.next()},
-                             .folder = fields.next(),
-                             .secret = fields.next(),
-                             .mark = fields.next(),
-                             .is_interactive = !fields.next().empty()};
-  while (!fields.empty()) read_entry(fields.next(), fields, request);
+  std::string_view rest = payload;
+  if (take_field(rest) != request_version) throw BadFrame();
+  job::LaunchRequest request{.line = {.launcher = take_field(rest)},
+                             .folder = take_field(rest),
+                             .secret = take_field(rest),
+                             .mark = take_field(rest),
+                             .is_interactive = !take_field(rest).empty()};
+  while (!rest.empty()) read_entry(rest, request);
   return request;
 }
 

@@ -9,12 +9,9 @@
 #include <string>
 #include <string_view>
 
-#include "launcher/job/launch_request.hpp"
+#include "launcher/job/remote_spec.hpp"
 
 namespace idistrun::control {
-
-inline constexpr std::size_t frame_header_size = 5;
-inline constexpr std::size_t control_frame_limit = std::size_t{64} << 20;
 
 struct Frame {
   enum class Kind : char {

@@ -1,15 +1,38 @@
-// What a remote launcher is to do: start a launcher on each of the job's nodes, and report for them all.
+// A remote launcher starts a launcher on each of the job's nodes through ssh or srun, and reports for them all.
+// This is what it is to do, and what it tells each of them to do.
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "launcher/cli/command_line.hpp"
 #include "launcher/config/hosts.hpp"
-#include "launcher/job/launch_request.hpp"
 #include "launcher/job/spec.hpp"
 
 namespace idistrun::job {
+
+// A node's rank in a job that somebody else has laid out: SLURM, or a remote launcher.
+struct PresetRank {
+  std::string job;  // a name that no other job has
+  int node_rank = 0;
+  std::vector<std::string> hosts;  // the ways to reach the node that listens, best first
+  bool listens = false;
+  std::vector<std::string> contacts;  // for a late node: others that may have become the coordinator when it connects
+};
+
+// Complete in itself: the remote launcher has read every file that an option names, and every PET_* variable.
+struct LaunchRequest {
+  cli::CommandLine line;
+  std::string folder;
+  cli::Environment environment;  // on top of the node's own
+  std::string secret;
+  std::string mark;  // what sets the node's messages to the remote launcher apart from the workers' output
+  bool is_interactive = false;
+  std::optional<int> umask;
+  std::optional<PresetRank> preset;  // not set under srun, where the step has it
+};
 
 struct RemoteSpec {
   struct Node {

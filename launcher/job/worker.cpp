@@ -54,7 +54,36 @@ void add_pmi(const JobSpec& spec, const RankAssignment& assignment, int local_ra
   variables.insert({{"OMPI_MCA_bml", idist::variables::open_mpi_refusal}, {"OMPI_MCA_ess_singleton_isolated", "1"}});
 }
 
+// For two values of `number`, the assignments differ in all that a rendezvous could settle in more than one way.
+RankAssignment made_up_assignment(const JobSpec& spec, int number) {
+  const int node_rank = spec.rendezvous.max_nodes == 1 ? 0 : number;
+  RankAssignment assignment = even_assignment(spec, node_rank, node_rank + 1, std::to_string(number), number);
+  assignment.generation = assignment.restarts = number;
+  assignment.interface = std::to_string(number);
+  if (node_rank == 0) return assignment;
+  ++assignment.max_restarts;
+  assignment.launcher_serves_store = !assignment.launcher_serves_store;
+  return assignment;
+}
+
 }  // namespace
+
+RankAssignment even_assignment(const JobSpec& spec, int node_rank, int node_count, const std::string& address,
+                               int port) {
+  return {.max_restarts = spec.max_restarts,
+          .node_rank = node_rank,
+          .node_count = node_count,
+          .first_rank = node_rank * spec.workers,
+          .world_size = node_count * spec.workers,
+          .role_first_rank = node_rank * spec.workers,
+          .role_size = node_count * spec.workers,
+          .node_sizes = std::vector(node_count, spec.workers),
+          .master_addr = address,
+          .master_port = port,
+          .store_address = address,
+          .store_port = port,
+          .launcher_serves_store = spec.rendezvous.launcher_serves_store};
+}
 
 std::vector<std::string> worker_command(const JobSpec& spec, int local_rank) {
   std::vector<std::string> words = spec.program.command;
@@ -126,5 +155,25 @@ std::string line_prefix(const JobSpec& spec, const RankAssignment& assignment, i
                           {"rank", to_string(assignment.first_rank + local_rank)},
                           {"hostname", spec.hostname}});
 }
+
+SharedVariables shared_variables(const JobSpec& spec) {
+  const cli::Environment one = worker_variables(spec, made_up_assignment(spec, 0), 0, "0");
+  const cli::Environment other = worker_variables(spec, made_up_assignment(spec, 1), spec.workers - 1, "1");
+  SharedVariables shared;
+  // The second has every name of the first, since its world is no smaller.
+  for (const auto& [name, value] : other) {
+    // An import that found PMI_FD would talk MPI on the server's own socket.
+    if (one.contains(name) && one.at(name) == value && !name.starts_with("PMI_")) {
+      shared.common.emplace(name, value);
+    } else {
+      shared.varying.insert(name);
+    }
+  }
+  return shared;
+}
+
+bool arguments_vary(const JobSpec& spec) { return worker_command(spec, 0) != worker_command(spec, spec.workers - 1); }
+
+std::string preload_refusal(const std::string& reason) { return "starting workers without --preload: " + reason; }
 
 }  // namespace idistrun::job

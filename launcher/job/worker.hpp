@@ -1,6 +1,7 @@
-// What one worker is started with.
+// What a worker is started with, and how much of that all workers share.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,10 @@ struct RankAssignment {
   std::string interface;  // the one that reaches the other nodes; empty if unknown
 };
 
+// As it would be if every node were like this one, and the store at `address` and `port`.
+RankAssignment even_assignment(const JobSpec& spec, int node_rank, int node_count, const std::string& address,
+                               int port);
+
 inline bool has_pmi_port(const JobSpec& spec, const RankAssignment& assignment) {
   return spec.offers_pmi && assignment.world_size > 1;
 }
@@ -42,5 +47,18 @@ cli::Environment worker_variables(const JobSpec& spec, const RankAssignment& ass
                                   const std::string& error_file);
 
 std::string line_prefix(const JobSpec& spec, const RankAssignment& assignment, int local_rank, Stream stream);
+
+// What a fork server is started with, before any generation has been settled.
+struct SharedVariables {
+  cli::Environment common;        // what every worker of every generation gets, on top of spec.environment
+  std::set<std::string> varying;  // the names of the rest
+};
+
+SharedVariables shared_variables(const JobSpec& spec);
+
+bool arguments_vary(const JobSpec& spec);
+
+// The one line for a node that does without its fork server.
+std::string preload_refusal(const std::string& reason);
 
 }  // namespace idistrun::job

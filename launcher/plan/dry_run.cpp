@@ -1,5 +1,4 @@
-#include "launcher/plan/dry_run.hpp"
-
+// What --dry-run prints.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -20,21 +19,19 @@ constexpr std::size_t detail_limit = std::size_t{4} << 20;
 
 job::RankAssignment likely_assignment(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
-  const int node_rank = nodes.node_rank.value_or(0);
-  return {.max_restarts = spec.max_restarts,
-          .node_rank = node_rank,
-          .node_count = nodes.max_nodes,
-          .first_rank = node_rank * spec.workers,
-          .world_size = nodes.max_nodes * spec.workers,
-          .role_first_rank = node_rank * spec.workers,
-          .role_size = nodes.max_nodes * spec.workers,
-          .node_sizes = std::vector(nodes.max_nodes, spec.workers),
-          .master_addr = nodes.host,
-          .master_port = nodes.port,
-          .store_address = nodes.host,
-          .store_port = nodes.port,
-          .launcher_serves_store = nodes.launcher_serves_store,
-          .interface = nodes.max_nodes == 1 ? "lo" : ""};
+  auto assignment = job::even_assignment(spec, nodes.node_rank.value_or(0), nodes.max_nodes, nodes.host, nodes.port);
+  if (nodes.max_nodes == 1) assignment.interface = "lo";
+  return assignment;
+}
+
+std::string describe_registry(const job::RegistrySpec& spec) {
+  if (!spec.path.empty()) return "the file " + cli::shell_line({spec.path});
+  std::string list;
+  for (const auto& [host, port] : spec.endpoints) {
+    list += fmt::format("{}{}://{}:{}", list.empty() ? "" : ",", spec.uses_tls ? "https" : "http",
+                        config::is_ipv6(host) ? "[" + host + "]" : host, port);
+  }
+  return "etcd at " + list;
 }
 
 std::string describe_nodes(const job::JobSpec& spec, const job::RankAssignment& assignment) {

@@ -29,25 +29,16 @@ void plan_worker_bounds(const cli::Settings& settings, job::RendezvousSpec& spec
   }
 }
 
-void plan_elastic(const PlanInput& input, job::RendezvousSpec& spec) {
-  const cli::Settings& settings = input.settings;
-  const auto option = elastic_option(settings);
-  if (option && spec.max_nodes == 1) {
-    option->reject("an elastic job needs hosts; give -H, --hostfile or --host-discovery-script");
-  }
-  if (option) {
+void plan_elastic(const cli::Settings& settings, job::RendezvousSpec& spec) {
+  if (const auto option = elastic_option(settings)) {
+    if (spec.max_nodes == 1)
+      option->reject("an elastic job needs hosts; give -H, --hostfile or --host-discovery-script");
     spec.is_elastic = true;
     plan_worker_bounds(settings, spec);
   }
   if (const auto limit = settings.find("reset-limit"); limit && spec.is_elastic) {
     spec.max_regroupings = limit->integer(0, INT_MAX);
   }
-}
-
-std::optional<cli::Duration> elastic_timeout(const PlanInput& input) {
-  const auto timeout = input.find("elastic-timeout", "HOROVOD_ELASTIC_TIMEOUT");
-  if (timeout) return timeout->duration();
-  return elastic_option(input.settings) ? std::optional<cli::Duration>(600s) : std::nullopt;
 }
 
 void plan_cooldown(const cli::Settings& settings, job::RemoteSpec& spec) {

@@ -9,9 +9,7 @@
 #include "launcher/cli/options.hpp"
 #include "launcher/config/config_file.hpp"
 #include "launcher/config/env_file.hpp"
-#include "launcher/config/horovod.hpp"
 #include "launcher/config/text_file.hpp"
-#include "launcher/plan/slots.hpp"
 #include "runtime/base/signal_names.hpp"
 
 namespace idistrun::plan {
@@ -105,12 +103,15 @@ std::vector<job::CpuSet> plan_binding(const PlanInput& input, int workers) {
                            name == "core" ? std::vector<job::Device>() : input.machine.gpus(input.machine.environment));
 }
 
-void note_what_has_no_effect(const PlanInput& input, std::vector<std::string>& notices) {
-  const cli::Settings& settings = input.settings;
-  for (const char* name : {"log-line-prefix-template", "duplicate-stdout-filters", "duplicate-stderr-filters"}) {
-    if (const auto setting = settings.find(name); setting && !settings.find("tee")) {
-      notices.push_back(setting->origin + " has no effect without --tee");
+void note_what_has_no_effect(const cli::Settings& settings, std::vector<std::string>& notices) {
+  const auto note = [&](const char* why, std::initializer_list<const char*> names) {
+    for (const char* name : names) {
+      if (const auto setting = settings.find(name)) notices.push_back(setting->origin + " has no effect" + why);
     }
+  };
+  note(", since this launcher runs no Python of its own", {"start-method", "logs-specs", "event-log-handler"});
+  if (!settings.find("tee")) {
+    note(" without --tee", {"log-line-prefix-template", "duplicate-stdout-filters", "duplicate-stderr-filters"});
   }
   for (const cli::Option& option : cli::all_options()) {
     const auto given = settings.all(option.name);
@@ -119,13 +120,8 @@ void note_what_has_no_effect(const PlanInput& input, std::vector<std::string>& n
       notices.push_back(given.back().origin + " has no effect, since its value is empty");
     }
   }
-  for (const char* name : {"mpi-args", "binding-args"}) {
-    if (const auto setting = settings.find(name))
-      notices.push_back(setting->origin + " has no effect: no mpirun is used");
-  }
-  for (const char* name : {"ssh-port", "ssh-identity-file", "slots-per-host", "blacklist-cooldown-range"}) {
-    if (const auto setting = settings.find(name)) notices.push_back(setting->origin + " has no effect without hosts");
-  }
+  note(": no mpirun is used", {"mpi-args", "binding-args"});
+  note(" without hosts", {"ssh-port", "ssh-identity-file", "slots-per-host", "blacklist-cooldown-range"});
 }
 
 std::string line_for_other_nodes(const PlanInput& input, const job::RendezvousSpec& nodes) {
@@ -192,7 +188,7 @@ job::JobSpec plan_node(const PlanInput& given) {
   spec.cpu_sets = plan_binding(input, spec.workers);
   plan_torchrun(input, spec);
   spec.dry_run = input.settings.is_on("dry-run");
-  note_what_has_no_effect(input, spec.notices);
+  note_what_has_no_effect(input.settings, spec.notices);
   spec.program = plan_program(input);
   plan_services(input, spec);
   plan_preload(input, spec);
@@ -231,10 +227,8 @@ cli::Environment added_variables(const PlanInput& input) {
   const cli::Environment& inherited = input.machine.environment;
   cli::Environment added;
   for (const cli::Setting& file : input.settings.all("env-file")) {
-    for (auto& [name, value] :
-         config::parse_env_file(input.read(file, config::text_file_limit), file.value, inherited)) {
-      added[name] = std::move(value);
-    }
+    const std::string content = input.read(file, config::text_file_limit);
+    for (auto& [name, value] : config::parse_env_file(content, file.value, inherited)) added[name] = std::move(value);
   }
   for (const cli::Setting& entry : input.settings.all("env")) {
     const auto equals = entry.value.find('=');

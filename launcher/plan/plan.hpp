@@ -16,6 +16,12 @@ std::variant<job::JobSpec, job::RemoteSpec> plan_launch(cli::CommandLine line, j
 // For a launcher that a remote launcher has started.
 job::JobSpec plan_job(const job::LaunchRequest& request, job::Machine machine);
 
+// What --dry-run prints: this node's workers, as they would start if every node were like it.
+std::string describe_job(const job::JobSpec& spec);
+
+// The same for every node, as far as the remote launcher knows them.
+std::string describe_job(const job::RemoteSpec& spec);
+
 // The tool whose defaults apply, by the name of the link that started us.
 enum class Persona { idistrun, torchrun, horovodrun };
 
@@ -29,6 +35,9 @@ struct PlanInput {
   std::optional<cli::Setting> variable(const std::string& name) const {
     return cli::variable_setting(machine.environment, name);
   }
+
+  // Whether a remote launcher has chosen this node's rank and peers, as it does over ssh.
+  bool has_preset() const { return request && request->preset; }
 
   // The option if it is given, and else the variable.
   std::optional<cli::Setting> find(std::string_view option, const std::string& variable_name) const;
@@ -50,14 +59,21 @@ void plan_preload(const PlanInput& input, job::JobSpec& spec);
 // Whether the options name etcd or a shared file. A job of one node gets no registry all the same.
 bool plan_registry(const PlanInput& input, job::RendezvousSpec& spec, std::vector<std::string>& notices);
 bool is_etcd_key(std::string_view key);
-std::string describe_registry(const job::RegistrySpec& spec);
 
 // The first that is given of the options by which horovodrun makes a job elastic.
 std::optional<cli::Setting> elastic_option(const cli::Settings& settings);
-void plan_elastic(const PlanInput& input, job::RendezvousSpec& spec);
+void plan_elastic(const cli::Settings& settings, job::RendezvousSpec& spec);
 void plan_worker_bounds(const cli::Settings& settings, job::RendezvousSpec& spec);
-std::optional<cli::Duration> elastic_timeout(const PlanInput& input);
 void plan_cooldown(const cli::Settings& settings, job::RemoteSpec& spec);
+
+// Refuses options that ask for too many workers, whatever the hosts are.
+void check_stated_size(const cli::Settings& settings);
+
+// Drops the hosts that get no workers.
+void assign_slots(const cli::Settings& settings, std::vector<config::Host>& hosts);
+
+// In an elastic job every host keeps its slots, and those that are not needed wait as spares.
+void assign_elastic_slots(cli::Settings settings, std::vector<config::Host>& hosts);
 
 // This node's rank, if the tasks of the srun step that it is in are the job's nodes. May set their number in `spec`.
 std::optional<job::PresetRank> plan_step(const PlanInput& input, job::RendezvousSpec& spec);

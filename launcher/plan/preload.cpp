@@ -5,7 +5,6 @@
 #include <cctype>
 #include <sstream>
 
-#include "launcher/job/preload.hpp"
 #include "launcher/job/worker.hpp"
 #include "launcher/plan/plan.hpp"
 

@@ -1,6 +1,4 @@
 // Whether the nodes meet through etcd or a shared file, and where that is.
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 
@@ -97,16 +95,6 @@ bool plan_registry(const PlanInput& input, job::RendezvousSpec& spec, std::vecto
     notices.push_back(input.settings.find("rdzv-backend")->origin + " has no effect: one node needs no etcd");
   }
   return true;
-}
-
-std::string describe_registry(const job::RegistrySpec& spec) {
-  if (!spec.path.empty()) return "the file " + cli::shell_line({spec.path});
-  std::string list;
-  for (const auto& [host, port] : spec.endpoints) {
-    list += fmt::format("{}{}://{}:{}", list.empty() ? "" : ",", spec.uses_tls ? "https" : "http",
-                        config::is_ipv6(host) ? "[" + host + "]" : host, port);
-  }
-  return "etcd at " + list;
 }
 
 }  // namespace idistrun::plan

@@ -8,7 +8,6 @@
 #include "launcher/config/endpoints.hpp"
 #include "launcher/config/text_file.hpp"
 #include "launcher/plan/plan.hpp"
-#include "launcher/plan/slots.hpp"
 #include "runtime/base/loopback.hpp"
 
 namespace idistrun::plan {
@@ -22,10 +21,9 @@ constexpr std::array account_names{"HOME", "USER", "LOGNAME"};
 std::optional<cli::Setting> host_option(const cli::Settings& settings) {
   const auto list = settings.find("hosts"), file = settings.find("hostfile");
   if (list && file) file->reject("this and --hosts both name the hosts; give one of them");
-  const auto script = settings.find("host-discovery-script");
-  if (script && (list || file))
-    script->reject("this and " + (list ? list : file)->origin + " both name the hosts; give one of them");
-  return list ? list : file ? file : script;
+  const auto fixed = list ? list : file, script = settings.find("host-discovery-script");
+  if (script && fixed) script->reject("this and " + fixed->origin + " both name the hosts; give one of them");
+  return fixed ? fixed : script;
 }
 
 bool is_this_machine(const config::Host& host, const job::Machine& machine) {
@@ -164,10 +162,15 @@ void keep_to_one_node(job::RemoteSpec& spec) {
 }
 
 // Options are checked here, before any node is started. What only a node can know is taken on trust.
-job::JobSpec plan_first_node(job::LaunchRequest request, job::Machine machine) {
+job::JobSpec plan_first_node(const job::RemoteSpec& spec, job::Machine machine) {
+  job::LaunchRequest request = spec.request;
+  request.preset = job::PresetRank{"slurm", 0, {machine.hostname}, true};
+  if (!spec.uses_srun()) {
+    const config::Host first = (spec.discovery ? spec.discovery->read("host").at(0) : spec.nodes[0]).host;
+    request = request_for(spec, first, {spec.id, 0, {first.name}, true});
+  }
   machine.has_interface = [](const std::string& /*name*/) { return true; };
   machine.gpus = machine.xpus = [](const cli::Environment& /*workers*/) { return std::vector<job::Device>(1); };
-  if (!request.preset) request.preset = job::PresetRank{"slurm", 0, {machine.hostname}, true};
   request.line.settings.remove("numa-binding");
   request.line.settings.remove("virtual-local-rank");
   return plan_job(request, machine);
@@ -206,11 +209,7 @@ std::optional<job::RemoteSpec> plan_remote(const PlanInput& input) {
   }
   settings.add("nnodes", {node_count_text(input, spec), "the node count"});
   if (spec.node_count == 1) keep_to_one_node(spec);
-  const config::Host first = spec.discovery     ? spec.discovery->read("host").at(0).host
-                             : spec.uses_srun() ? config::Host()
-                                                : spec.nodes[0].host;
-  spec.first = plan_first_node(
-      spec.uses_srun() ? spec.request : request_for(spec, first, {spec.id, 0, {first.name}, true}), machine);
+  spec.first = plan_first_node(spec, machine);
   return spec;
 }
 

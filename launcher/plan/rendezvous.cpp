@@ -34,11 +34,6 @@ void plan_node_count(const cli::Settings& settings, job::RendezvousSpec& spec) {
     setting->reject("--standalone means one node; leave one of them out");
 }
 
-void plan_backend(const cli::Settings& settings, job::RendezvousSpec& spec) {
-  const std::string name = settings.choice("rdzv-backend");
-  if (name != "static" || settings.is_on("standalone")) spec.backend = Backend::c10d;
-}
-
 int default_port(const job::RendezvousSpec& spec) { return spec.backend == Backend::c10d ? 29400 : 29500; }
 
 // In an elastic job it only orders the nodes, since they are renumbered when one leaves.
@@ -72,7 +67,7 @@ void plan_endpoint(const PlanInput& input, const std::optional<job::PresetRank>&
     if (endpoints[0].port) port = endpoints[0].port;
   }
   // Over ssh, those variables are the remote launcher's, and left from some other job.
-  if (spec.max_nodes > 1 && input.persona != Persona::torchrun && !(input.request && input.request->preset)) {
+  if (spec.max_nodes > 1 && input.persona != Persona::torchrun && !input.has_preset()) {
     const auto exported = input.variable("MASTER_ADDR");
     // Loopback cannot serve a step's nodes. It is left from a job on one node.
     if (!address && exported && !(preset && idist::is_loopback(exported->value))) address = exported;
@@ -123,9 +118,11 @@ void plan_conf(const PlanInput& input, job::RendezvousSpec& spec, std::vector<st
   const auto timeout = input.find("start-timeout", "HOROVOD_START_TIMEOUT");
   spec.join_timeout = input.persona == Persona::horovodrun ? 30s : spec.backend == Backend::c10d ? 600s : 900s;
   if (timeout) spec.join_timeout = timeout->duration();
-  if (spec.is_elastic) spec.join_timeout = elastic_timeout(input).value_or(spec.join_timeout);
+  if (elastic_option(settings)) spec.join_timeout = 600s;
+  const auto elastic_timeout = input.find("elastic-timeout", "HOROVOD_ELASTIC_TIMEOUT");
+  if (elastic_timeout && spec.is_elastic) spec.join_timeout = elastic_timeout->duration();
   // Over ssh, the remote launcher has already waited for the slow hosts.
-  spec.last_call = input.request && input.request->preset ? 2s : 30s;
+  spec.last_call = input.has_preset() ? 2s : 30s;
   const config::Conf conf = config::parse_conf(settings);
   for (const auto& [key, value] : conf) {
     if (key == "join_timeout" ||
@@ -158,7 +155,7 @@ void plan_identity(const PlanInput& input, const std::optional<job::PresetRank>&
     const auto order = input.variable(name);
     if (order && !spec.scheduler_order) spec.scheduler_order = cli::parse_integer(order->value, 0, INT_MAX);
   }
-  if (input.request && input.request->preset) adopt_rank(*preset, spec);
+  if (input.has_preset()) adopt_rank(*preset, spec);
 
   spec.run_id = settings.text("rdzv-id", "none");
   // Other steps may be meant to join a job that is not full yet.
@@ -211,11 +208,9 @@ void plan_network(const PlanInput& input, job::RendezvousSpec& spec) {
   for (const cli::Setting& setting : settings.all("store-allow")) {
     for (const std::string& network : cli::split(setting.value, ',')) {
       const auto parts = cli::split(network, '/');
-      const int bits = parts.empty()                            ? 0
-                       : config::is_address(AF_INET, parts[0])  ? 32
-                       : config::is_address(AF_INET6, parts[0]) ? 128
-                                                                : 0;
-      if (bits == 0 || parts.size() > 2 || (parts.size() == 2 && !cli::parse_integer(parts[1], 0, bits))) {
+      const int bits = !parts.empty() && config::is_address(AF_INET6, parts[0]) ? 128 : 32;
+      if (parts.empty() || !config::is_address(bits == 128 ? AF_INET6 : AF_INET, parts[0]) || parts.size() > 2 ||
+          (parts.size() == 2 && !cli::parse_integer(parts[1], 0, bits))) {
         setting.reject("expected an address or a network, such as 10.0.0.0/8");
       }
       spec.store_networks.push_back(parts.size() == 2 ? parts[0] + "/" + parts[1] : parts[0]);
@@ -248,10 +243,11 @@ std::pair<int, int> node_bounds(const cli::Setting& nnodes) {
 job::RendezvousSpec plan_rendezvous(const PlanInput& input, std::vector<std::string>& notices) {
   job::RendezvousSpec spec;
   plan_node_count(input.settings, spec);
-  plan_elastic(input, spec);
-  const auto preset = input.request && input.request->preset ? input.request->preset : plan_step(input, spec);
+  plan_elastic(input.settings, spec);
+  const auto preset = input.has_preset() ? input.request->preset : plan_step(input, spec);
   if (preset) spec.preset_job = preset->job;
-  plan_backend(input.settings, spec);
+  if (input.settings.choice("rdzv-backend") != "static" || input.settings.is_on("standalone"))
+    spec.backend = Backend::c10d;
   if (plan_registry(input, spec, notices)) {
     plan_own_port(input.settings, preset, spec);
   } else {

@@ -54,18 +54,14 @@ bool script_imports_horovod(const job::ProgramSpec& program, const job::Machine&
   }
 }
 
-void reject_what_cannot_be_served(const cli::Settings& settings) {
-  if (settings.is_on("jsrun")) throw cli::UsageError("--jsrun is not supported; use -H or --hostfile, which need ssh");
-  if (settings.is_on("gloo") && settings.is_on("mpi")) {
-    throw cli::UsageError("--gloo and --mpi contradict each other; leave one of them out");
-  }
-}
-
 }  // namespace
 
 void plan_services(const PlanInput& input, job::JobSpec& spec) {
   const cli::Settings& settings = input.settings;
-  reject_what_cannot_be_served(settings);
+  if (settings.is_on("jsrun")) throw cli::UsageError("--jsrun is not supported; use -H or --hostfile, which need ssh");
+  if (settings.is_on("gloo") && settings.is_on("mpi")) {
+    throw cli::UsageError("--gloo and --mpi contradict each other; leave one of them out");
+  }
   spec.serves_pmi = settings.is_on("pmi") || settings.is_on("mpi");
   spec.serves_horovod =
       settings.is_on("horovod") || settings.is_on("gloo") || (input.persona == Persona::horovodrun && !spec.serves_pmi);

@@ -1,5 +1,4 @@
-#include "launcher/plan/slots.hpp"
-
+// How many workers each listed host gets, by its slots, -np and --nproc-per-node.
 #include <fmt/format.h>
 
 #include <algorithm>

@@ -47,10 +47,9 @@ std::vector<std::string> resources_in(const std::vector<std::string>& record, st
 void plan_resources(const job::Machine& machine, job::RemoteSpec& spec) {
   const std::vector<std::string> record = job_record(machine);
   if (record.empty()) {
-    const auto is_set = [&](const char* name) { return cli::variable_setting(machine.environment, name).has_value(); };
-    const auto per_task = cli::variable_setting(machine.environment, "SLURM_TRES_PER_TASK");
-    spec.has_gpus = std::ranges::any_of(signs_of_gpus, is_set) ||
-                    (per_task && std::ranges::any_of(resources_in({per_task->value}, ""), is_gpu));
+    const auto variable = cli::variables_of(machine.environment);
+    spec.has_gpus = std::ranges::any_of(signs_of_gpus, [&](const char* name) { return variable(name).has_value(); }) ||
+                    std::ranges::any_of(resources_in({variable("SLURM_TRES_PER_TASK").value_or("")}, ""), is_gpu);
     return;
   }
   spec.has_gpus = std::ranges::any_of(resources_in(record, "GRES="), is_gpu);

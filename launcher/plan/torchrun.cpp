@@ -26,17 +26,16 @@ void plan_visible_devices(const PlanInput& input, job::JobSpec& spec) {
 }
 
 void plan_watchdog(const job::Machine& machine, job::JobSpec& spec) {
-  const auto text = [&](const char* name, const std::string& fallback = "") {
-    return cli::variable_setting(machine.environment, name).value_or(cli::Setting{fallback}).value;
-  };
-  if (text("TORCHELASTIC_ENABLE_FILE_TIMER") == "1") {
-    const std::string name = "TORCHELASTIC_TIMER_FILE";
-    const std::string path = text(name.c_str(), text("TMPDIR", "/tmp") + "/watchdog_timer_" + machine.fresh_id);
+  const auto variable = cli::variables_of(machine.environment);
+  if (variable("TORCHELASTIC_ENABLE_FILE_TIMER") == "1") {
+    const char* name = "TORCHELASTIC_TIMER_FILE";
+    const std::string folder = variable("TMPDIR").value_or("/tmp");
+    const std::string path = variable(name).value_or(folder + "/watchdog_timer_" + machine.fresh_id);
     spec.watchdog.timer_file = cli::Setting{path, name};
     spec.environment[name] = path;
   }
   // torchrun takes any other value to mean no limit.
-  const auto limit = cli::parse_duration(text("TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"));
+  const auto limit = cli::parse_duration(variable("TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT").value_or(""));
   if (limit > cli::Duration::zero()) spec.watchdog.kernel_wait_limit = limit;
 }
 
@@ -83,11 +82,6 @@ void plan_torchrun(const PlanInput& input, job::JobSpec& spec) {
   check_exit_barrier(settings);
   if (const auto interval = settings.find("monitor-interval")) interval->duration();
   settings.choice("start-method");
-  for (const char* name : {"start-method", "logs-specs", "event-log-handler"}) {
-    if (const auto setting = settings.find(name)) {
-      spec.notices.push_back(setting->origin + " has no effect, since this launcher runs no Python of its own");
-    }
-  }
 }
 
 }  // namespace idistrun::plan

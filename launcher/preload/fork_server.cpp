@@ -8,7 +8,6 @@
 #include <csignal>
 #include <utility>
 
-#include "launcher/job/preload.hpp"
 #include "launcher/job/worker.hpp"
 #include "launcher/output/message.hpp"
 #include "launcher/process/guardian.hpp"

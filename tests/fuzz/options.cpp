@@ -1,6 +1,5 @@
 // Each line of the input is one word of the command line, or a PET_ variable. After a line of "===" comes the content
 // of any file that an option names. All that may come of it is a plan or a UsageError.
-#include "launcher/plan/dry_run.hpp"
 #include "launcher/plan/plan.hpp"
 #include "tests/fuzz/input.hpp"
 #include "tests/unit/imagined_machine.hpp"

@@ -4,9 +4,7 @@
 
 #include "launcher/config/config_file.hpp"
 #include "launcher/config/env_file.hpp"
-#include "launcher/config/horovod.hpp"
 #include "launcher/config/text_file.hpp"
-#include "launcher/plan/dry_run.hpp"
 #include "tests/unit/plan_job.hpp"
 
 using namespace idistrun::cli;

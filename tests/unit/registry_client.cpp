@@ -5,7 +5,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "launcher/agent/open_registry.hpp"
+#include "launcher/agent/rendezvous_settings.hpp"
 #include "launcher/machine/this_machine.hpp"
 #include "launcher/plan/plan.hpp"
 

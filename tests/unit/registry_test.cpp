@@ -3,7 +3,6 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <future>
 
-#include "launcher/plan/dry_run.hpp"
 #include "rendezvous/registry/blocking.hpp"
 #include "tests/unit/plan_job.hpp"
 
