@@ -31,11 +31,13 @@ def test_backend_conforms(local, backend, ranks):
     assert_conforms(process.out, backend, ranks)
 
 
+@pytest.mark.asan
 def test_a_process_alone_conforms(local):
     assert_conforms(local.run(CONFORMANCE).out, "serial", 1)
 
 
 @pytest.mark.parametrize("backend", ["gloo", "horovod"])
+@pytest.mark.asan
 def test_conforms_with_each_call_checked(local, backend):
     process = local.run(*launcher(backend, 2), CONFORMANCE, backend, env={"IDIST_CHECK": 1})
     assert_conforms(process.out, backend, 2)

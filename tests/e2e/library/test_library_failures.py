@@ -122,6 +122,7 @@ def test_mpi_ranks_that_disagree_fail(local):
         ("recv", "recv(float32[1], from rank 1) in the world group (ranks 0-1) failed on rank 0"),
     ],
 )
+@pytest.mark.asan
 def test_a_dead_peer_is_an_exception_that_names_operation_and_group(cluster, node, on_backend, where, named):
     record = cluster.folder / "error.json"
     env = on_backend | {"TORCHELASTIC_ERROR_FILE": record}

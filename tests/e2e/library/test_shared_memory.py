@@ -17,12 +17,14 @@ def start_on(nodes, *command, env=None):
     return [node.start(*command, env=job | {"RANK": rank} | (env or {})) for rank, node in enumerate(nodes)]
 
 
+@pytest.mark.asan
 def test_unequal_interleaved_nodes_conform(cluster):
     n1, n2, n3 = cluster.add_nodes("n1", "n2", "n3")
     ranks = [process.wait() for process in start_on([n1, n2, n3, n2], CONFORMANCE, "shm")]
     assert_conforms("".join(process.out for process in ranks), "shm", 4)
 
 
+@pytest.mark.asan
 def test_ranks_that_disagree_across_nodes_all_throw_at_that_call(cluster):
     n1, n2 = cluster.add_nodes("n1", "n2")
     for process in start_on([n1, n2, n2], SCENARIO, "disagree", "on=size"):
@@ -30,12 +32,14 @@ def test_ranks_that_disagree_across_nodes_all_throw_at_that_call(cluster):
         assert "went on" not in process.out
 
 
+@pytest.mark.asan
 def test_a_disagreement_that_nobody_waits_for_fails_the_next_call(local):
     job = local.run(IDISTRUN, "-np", 2, SCENARIO, "disagree", "on=dropped", "then=barrier", code=1)
     assert "disagree on a call before #3:\n  rank 0 called all_reduce(float32[4], sum)" in job.err
 
 
 @pytest.mark.parametrize("names", [["n1"] * 3, ["n1", "n1", "n2", "n2"]], ids=["one node", "two nodes"])
+@pytest.mark.asan
 def test_a_rank_killed_amid_collectives_fails_the_others_and_leaves_nothing(cluster, names):
     nodes = {node.name: node for node in cluster.add_nodes("n1", "n2")}
     *survivors, victim = start_on([nodes[name] for name in names], SCENARIO, "reduce_for_ever")

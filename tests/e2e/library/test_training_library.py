@@ -34,10 +34,12 @@ def test_models_and_loaders_match_one_process_and_pytorch(local):
     assert compared["sampler_cases"] == 78
 
 
+@pytest.mark.asan
 def test_models_match_one_process_on_gloo_too(local):
     run_suite(local, "[ddp]", "gloo")
 
 
+@pytest.mark.asan
 def test_horovods_way_gives_the_same_parameters(local):
     run_suite(local, "[horovod]", "horovod")
 
@@ -49,6 +51,7 @@ def test_data_parallel_on_gpus(local):
     local.run(SUITE, "[gpu]")
 
 
+@pytest.mark.asan
 def test_checkpoints_schedules_and_loggers(local):
     sample = (FOLDER / "samples/checkpoint-v1.pt").read_bytes()
     (local.folder / "version1").mkdir()
