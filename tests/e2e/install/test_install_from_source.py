@@ -80,7 +80,7 @@ def test_fetch_content_then_install_then_find_package(cluster, torch):
         call("cmake", "--install", BUILD, "--component", "launcher", "--prefix", cluster.folder / "apart")
         launcher = cluster.folder / "apart/bin/idistrun"
     path = {"PATH": f"{cluster.folder}/apart/bin:{BARE['PATH']}"}
-    fetched = build("fetched", *fetch, *search, "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0")
+    fetched = build("fetched", *fetch, *search)
     assert_spawns(cluster, fetched / "outside", path)
 
     prefix = install(fetched, cluster.folder, cmake=shutil.which("cmake", path=env["PATH"]))
