@@ -4,7 +4,6 @@
 #include <chrono>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "launcher/diagnosis/last_words.hpp"
 #include "rendezvous/protocol/evidence.hpp"

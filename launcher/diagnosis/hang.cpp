@@ -15,7 +15,7 @@ namespace idistrun::diagnosis {
 namespace {
 
 constexpr std::size_t suspects_shown = 4;
-constexpr std::size_t call_groups_shown = 4;
+constexpr std::size_t groups_shown = 4;
 
 const char* by_number(const std::vector<int>& ranks, const char* one, const char* several) {
   return ranks.size() == 1 ? one : several;
@@ -31,10 +31,6 @@ std::string with_host(const Snapshot& job, const std::vector<int>& ranks) {
   if (!is_shared) return rank_list(ranks);
   return fmt::format("{} on {}", rank_list(ranks),
                      first.host.empty() ? fmt::format("node {}", first.node) : first.host);
-}
-
-double shortest_wait(const Snapshot& job, const CallGroup& call_group) {
-  return job.ranks[std::ranges::min(call_group.ranks, {}, [&](int rank) { return job.ranks[rank].waited; })].waited;
 }
 
 std::string whereabouts(const RankState& state) {
@@ -71,8 +67,7 @@ std::string what_is_missing(const Snapshot& job, const std::vector<int>& absent,
   if (wait.joining)
     return fmt::format("{} not initialised: {} not called {}", have, by_number(absent, "it has", "they have"),
                        wait.operation);
-  if (wait.operation == "send" || wait.operation == "recv")
-    return fmt::format("{} not answered {}", have, describe(wait));
+  if (is_message(wait)) return fmt::format("{} not answered {}", have, describe(wait));
   const bool is_inside = first.wait.operation == wait.operation && first.wait.number == wait.number;
   return fmt::format("{} not {} {}", have, is_inside ? "finished" : "entered", describe(wait));
 }
@@ -112,9 +107,9 @@ std::string describe_waiters(const CallGroup& call_group) {
                      call_group.awaited.empty() ? "" : " for " + rank_list(call_group.awaited));
 }
 
-class Inquiry {
+class WaitGraph {
  public:
-  Inquiry(const Snapshot& job, double seconds)
+  WaitGraph(const Snapshot& job, double seconds)
       : job_(job),
         seconds_(seconds),
         call_groups_(find_call_groups(job, seconds)),
@@ -135,7 +130,7 @@ class Inquiry {
       if (!harmless) harmless = std::move(hang);
     }
     if (harmless) return harmless;
-    const std::vector<CallGroup> circle = without_hope();
+    const std::vector<CallGroup> circle = deadlocked();
     return circle.empty() ? std::nullopt : std::optional(deadlock(circle));
   }
 
@@ -154,7 +149,7 @@ class Inquiry {
   }
 
   Hang absence(const CallGroup& call_group, const std::vector<int>& absent) const {
-    Hang hang{.waiter = call_group.ranks.front(), .seconds = shortest_wait(job_, call_group)};
+    Hang hang{.waiter = call_group.ranks.front(), .seconds = call_group.waited};
     const std::string waited = fmt::format("; {} {} waited {}", rank_list(call_group.ranks),
                                            by_number(call_group.ranks, "has", "have"), time_text(hang.seconds));
     std::vector<std::string> lines;
@@ -162,7 +157,7 @@ class Inquiry {
       hang.suspects.push_back(rank);
       lines.push_back(whereabouts(job_.ranks[rank]));
     }
-    for (const CallGroup& other : std::span(call_groups_).first(std::min(call_groups_.size(), call_groups_shown))) {
+    for (const CallGroup& other : std::span(call_groups_).first(std::min(call_groups_.size(), groups_shown))) {
       if (&other != &call_group) lines.push_back(describe_waiters(other));
     }
     hang.report = report_on(job_.ranks[absent.front()], hang,
@@ -177,24 +172,24 @@ class Inquiry {
   }
 
   // The call groups from which no chain of waits leads to a rank that may yet come.
-  std::vector<CallGroup> without_hope() const {
+  std::vector<CallGroup> deadlocked() const {
     std::vector<std::vector<std::size_t>> waiting_for(call_groups_.size());
-    std::vector<std::size_t> hopeful;
+    std::vector<std::size_t> unblocked;
     for (std::size_t index = 0; index < call_groups_.size(); ++index) {
       for (const int rank : call_groups_[index].awaited) {
-        auto& list = call_group_of_[rank] == none ? hopeful : waiting_for[call_group_of_[rank]];
+        auto& list = call_group_of_[rank] == none ? unblocked : waiting_for[call_group_of_[rank]];
         if (list.empty() || list.back() != index) list.push_back(index);
       }
     }
-    std::vector<bool> has_hope(call_groups_.size());
-    for (std::size_t i = 0; i < hopeful.size(); ++i) {
-      const std::size_t index = hopeful[i];
-      if (!has_hope[index]) hopeful.insert(hopeful.end(), waiting_for[index].begin(), waiting_for[index].end());
-      has_hope[index] = true;
+    std::vector<bool> may_go_on(call_groups_.size());
+    for (std::size_t i = 0; i < unblocked.size(); ++i) {
+      const std::size_t index = unblocked[i];
+      if (!may_go_on[index]) unblocked.insert(unblocked.end(), waiting_for[index].begin(), waiting_for[index].end());
+      may_go_on[index] = true;
     }
     std::vector<CallGroup> rest;
     for (std::size_t index = 0; index < call_groups_.size(); ++index) {
-      if (!has_hope[index]) rest.push_back(call_groups_[index]);
+      if (!may_go_on[index]) rest.push_back(call_groups_[index]);
     }
     return rest;
   }
@@ -202,9 +197,9 @@ class Inquiry {
   // The smallest call group is the likeliest to have strayed.
   Hang deadlock(const std::vector<CallGroup>& circle) const {
     const CallGroup &most = circle.front(), &fewest = circle.back();
-    Hang hang{.waiter = most.ranks.front(), .seconds = shortest_wait(job_, most)};
+    Hang hang{.waiter = most.ranks.front(), .seconds = most.waited};
     std::vector<std::string> lines;
-    for (std::size_t i = 0; i < std::min(circle.size(), call_groups_shown); ++i) {
+    for (std::size_t i = 0; i < std::min(circle.size(), groups_shown); ++i) {
       const CallGroup& call_group = circle[circle.size() - 1 - i];
       hang.suspects.push_back(call_group.ranks.front());
       if (circle.size() > 1) lines.push_back(describe_waiters(call_group));
@@ -234,6 +229,6 @@ class Inquiry {
 
 }  // namespace
 
-std::optional<Hang> find_hang(const Snapshot& job, double seconds) { return Inquiry(job, seconds).conclude(); }
+std::optional<Hang> find_hang(const Snapshot& job, double seconds) { return WaitGraph(job, seconds).conclude(); }
 
 }  // namespace idistrun::diagnosis

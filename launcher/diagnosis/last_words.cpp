@@ -4,6 +4,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 #include <span>
+
 #include "launcher/diagnosis/json_text.hpp"
 
 namespace idistrun::diagnosis {

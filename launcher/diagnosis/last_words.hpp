@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 #include <vector>
+
 #include "rendezvous/protocol/messages.hpp"
 
 namespace idistrun::diagnosis {

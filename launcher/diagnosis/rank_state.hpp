@@ -1,7 +1,6 @@
 // The state of a whole job at one moment. Hang reports and --status are made from it.
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "rendezvous/protocol/rank_state.hpp"
@@ -14,8 +13,5 @@ using membership::Condition, membership::GroupProgress, membership::RankState, m
 struct Snapshot {
   std::vector<RankState> ranks;  // by rank
 };
-
-// Such as "all_reduce #118 (float32[4096])".
-std::string describe(const Wait& wait);
 
 }  // namespace idistrun::diagnosis

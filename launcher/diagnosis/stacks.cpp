@@ -43,22 +43,23 @@ const char* why_no_stack(const RankState& state) {
   return state.has_current_stack && !state.said.stack.empty() ? "" : "the process did not answer";
 }
 
-struct Likeness {
+struct StackGroup {
   std::vector<int> ranks;
   std::vector<StackFrame> stack;
-  std::string start_error;
+  std::string why_none;
 };
 
-std::vector<Likeness> group_stacks(const Snapshot& job) {
+std::vector<StackGroup> group_stacks(const Snapshot& job) {
   std::map<std::pair<std::string, std::vector<StackFrame>>, std::vector<int>> alike;
   for (const RankState& state : job.ranks) {
-    const std::string start_error = why_no_stack(state);
-    alike[{start_error, start_error.empty() ? state.said.stack : std::vector<StackFrame>()}].push_back(state.rank);
+    const std::string why_none = why_no_stack(state);
+    alike[{why_none, why_none.empty() ? state.said.stack : std::vector<StackFrame>()}].push_back(state.rank);
   }
-  std::vector<Likeness> groups;
+  std::vector<StackGroup> groups;
   groups.reserve(alike.size());
   for (auto& [key, ranks] : alike) groups.push_back({std::move(ranks), key.second, key.first});
-  std::ranges::sort(groups, {}, [](const Likeness& each) { return std::pair(each.ranks.size(), each.ranks.front()); });
+  std::ranges::sort(groups, {},
+                    [](const StackGroup& each) { return std::pair(each.ranks.size(), each.ranks.front()); });
   return groups;
 }
 
@@ -119,9 +120,9 @@ std::string place_in(const std::vector<StackFrame>& stack) {
 
 std::string stacks_text(const Snapshot& job) {
   std::string text;
-  for (const Likeness& group : group_stacks(job)) {
+  for (const StackGroup& group : group_stacks(job)) {
     text += fmt::format("{}{}{}:\n", text.empty() ? "" : "\n", rank_list(group.ranks), hosts_of(job, group.ranks));
-    if (!group.start_error.empty()) text += fmt::format("    no stack: {}\n", group.start_error);
+    if (!group.why_none.empty()) text += fmt::format("    no stack: {}\n", group.why_none);
     for (const StackFrame& frame : group.stack) text += fmt::format("    {}\n", frame_text(frame, frame.file));
   }
   return text;
@@ -129,14 +130,14 @@ std::string stacks_text(const Snapshot& job) {
 
 nlohmann::json stacks_json(const Snapshot& job) {
   nlohmann::json groups = nlohmann::json::array();
-  for (const Likeness& group : group_stacks(job)) {
+  for (const StackGroup& group : group_stacks(job)) {
     nlohmann::json frames = nlohmann::json::array();
     for (const StackFrame& frame : group.stack) {
       frames.push_back({{"function", frame.function}, {"file", frame.file}});
       frame.line > 0 ? frames.back()["line"] = frame.line : frames.back()["offset"] = frame.offset;
     }
     groups.push_back({{"ranks", group.ranks}, {"frames", frames}});
-    if (!group.start_error.empty()) groups.back()["obstacle"] = group.start_error;
+    if (!group.why_none.empty()) groups.back()["obstacle"] = group.why_none;
   }
   return groups;
 }

@@ -1,11 +1,11 @@
 // Reads, shortens and groups workers' stacks.
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <nlohmann/json_fwd.hpp>
 #include "launcher/diagnosis/rank_state.hpp"
 
 namespace idistrun::diagnosis {

@@ -1,9 +1,9 @@
 // What --status shows.
 #pragma once
 
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 
-#include <nlohmann/json_fwd.hpp>
 #include "launcher/diagnosis/rank_state.hpp"
 
 namespace idistrun::diagnosis {

@@ -1,5 +1,7 @@
 #include "launcher/diagnosis/waits.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <limits>
 #include <map>
@@ -27,8 +29,6 @@ Memberships memberships(const Snapshot& job) {
   }
   return groups;
 }
-
-bool is_message(const Wait& wait) { return wait.operation == "send" || wait.operation == "recv"; }
 
 // A rank that says nothing may be any group's missing member. One that was stopped inside a call holds it up too.
 std::vector<int> participants(const Snapshot& job, const Memberships& groups, const Wait& wait) {
@@ -92,6 +92,17 @@ void add_past_delays(const std::vector<GroupMember>& members, std::vector<Latene
 
 }  // namespace
 
+std::string describe(const Wait& wait) {
+  std::string text = wait.operation;
+  if (wait.number > 0) text += fmt::format(" #{}", wait.number);
+  if (!wait.data.empty()) text += fmt::format(" ({})", wait.data);
+  const std::string name = wait.group.substr(0, wait.group.rfind('@'));
+  if (wait.number > 0 && name != "0") text += " of group " + name;
+  return text;
+}
+
+bool is_message(const Wait& wait) { return wait.operation == "send" || wait.operation == "recv"; }
+
 bool is_waiting(const RankState& state) {
   return state.answered && state.said.wait && state.condition != Condition::stopped;
 }
@@ -104,8 +115,10 @@ std::vector<CallGroup> find_call_groups(const Snapshot& job, double seconds) {
   const Memberships groups = memberships(job);
   std::vector<CallGroup> call_groups;
   for (auto& [wait, ranks] : by_call) {
+    const auto wait_of = [&](int rank) { return job.ranks[rank].waited; };
+    const double waited = wait_of(std::ranges::min(ranks, {}, wait_of));
     CallGroup call_group{wait, std::move(ranks), participants(job, groups, wait),
-                         is_message(wait) && wait.peers.empty()};
+                         is_message(wait) && wait.peers.empty(), waited};
     std::erase_if(call_group.awaited, [&](int rank) {
       return std::ranges::binary_search(call_group.ranks, rank) || !holds_up(job.ranks[rank], call_group.wait);
     });
@@ -124,10 +137,8 @@ std::vector<Lateness> measure_lateness(const Snapshot& job) {
   }
   for (const CallGroup& call_group : find_call_groups(job, least_delay)) {
     if (call_group.needs_any) continue;
-    double waited = std::numeric_limits<double>::max();
-    for (const int rank : call_group.ranks) waited = std::min(waited, job.ranks[rank].waited);
     for (const int rank : call_group.awaited) {
-      if (!is_waiting(job.ranks[rank])) present[rank] = std::max(present[rank], waited);
+      if (!is_waiting(job.ranks[rank])) present[rank] = std::max(present[rank], call_group.waited);
     }
   }
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) {

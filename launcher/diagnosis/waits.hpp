@@ -1,6 +1,7 @@
 // Who waits for whom.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "launcher/diagnosis/rank_state.hpp"
@@ -13,7 +14,13 @@ struct CallGroup {
   std::vector<int> ranks;
   std::vector<int> awaited;  // empty if all who take part are in this very call
   bool needs_any = false;    // one of `awaited` would do
+  double waited = 0;         // in seconds, by the rank that came last
 };
+
+// Such as "all_reduce #118 (float32[4096])".
+std::string describe(const Wait& wait);
+
+bool is_message(const Wait& wait);
 
 // Whether the rank is known to be blocked in a call now.
 bool is_waiting(const RankState& state);

@@ -1,4 +1,4 @@
-"""Opens a Python worker's line to its agent. Nothing is patched, and no thread exists until the script imports torch.
+"""Connects a Python worker to its agent. Nothing is patched, and no thread exists until the script imports torch.
 
 Until then, and whenever a thread keeps the GIL, the agent gets the stack by a signal that faulthandler serves.
 """
@@ -24,20 +24,20 @@ def connect(address: str, agent: int) -> int:
     import _socket
     import fcntl
 
-    line = _socket.socket(_socket.AF_UNIX)
+    connection = _socket.socket(_socket.AF_UNIX)
     try:
-        line.setblocking(False)
-        line.connect("\0" + address)
-        if line.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED) != agent:
+        connection.setblocking(False)
+        connection.connect("\0" + address)
+        if connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED) != agent:
             raise ConnectionError("another process has the agent's address")
-        line.setblocking(True)
+        connection.setblocking(True)
         lowest = min(HIGH_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") - 1)
-        return fcntl.fcntl(line.fileno(), fcntl.F_DUPFD_CLOEXEC, lowest)
+        return fcntl.fcntl(connection.fileno(), fcntl.F_DUPFD_CLOEXEC, lowest)
     finally:
-        line.close()
+        connection.close()
 
 
-class Line:
+class Connection:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         # Taken now, since a script may patch them.
@@ -67,14 +67,14 @@ class Tripwire:
     """Stands in for the finder of a sys.path entry that does not exist, and so hears of imports without an import
     hook that a script could see."""
 
-    def __init__(self, entry: str, line: Line, inspector: "bytes | CodeType") -> None:
-        self.entry, self.line, self.inspector = entry, line, inspector
+    def __init__(self, entry: str, connection: Connection, inspector: "bytes | CodeType") -> None:
+        self.entry, self.connection, self.inspector = entry, connection, inspector
 
     def find_spec(self, name: str, target: object = None) -> None:
         is_time = "torch" in sys.modules and hasattr(sys.modules.get("json"), "loads")
         if is_time and sys.path_importer_cache.get(self.entry) is self:
             sys.path_importer_cache[self.entry] = None
-            if self.line.is_ours():
+            if self.connection.is_ours():
                 self.start()
 
     def find_module(self, name: str) -> None:
@@ -83,13 +83,13 @@ class Tripwire:
     def start(self) -> None:
         import atexit
 
-        atexit.register(self.line.fall_silent)
+        atexit.register(self.connection.fall_silent)
         # The thread inherits the mask, so that it never takes a signal that the script waits for.
         mask = signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
         try:
             start_thread(self.serve, ())
         except RuntimeError:
-            self.line.close()
+            self.connection.close()
         finally:
             signals.pthread_sigmask(signals.SIG_SETMASK, mask)
 
@@ -100,10 +100,10 @@ class Tripwire:
                 compile(self.inspector, "<idistrun>", "exec") if isinstance(self.inspector, bytes) else self.inspector
             )
             exec(code, scope)
-            scope["serve"](self.line)
+            scope["serve"](self.connection)
         except Exception:
             # The agent then knows that it cannot look into this rank, and the script's output stays its own.
-            self.line.close()
+            self.connection.close()
 
 
 def attach(address: str, agent: int, inspector: "bytes | CodeType") -> None:
@@ -111,10 +111,10 @@ def attach(address: str, agent: int, inspector: "bytes | CodeType") -> None:
     try:
         import faulthandler
 
-        line = Line(connect(address, agent))
-        os.register_at_fork(after_in_child=line.close)
-        faulthandler.register(signals.SIGRTMAX - STACK_SIGNAL_BELOW_MAX, line.descriptor, all_threads=False)
-        os.write(line.descriptor, GREETING)
+        connection = Connection(connect(address, agent))
+        os.register_at_fork(after_in_child=connection.close)
+        faulthandler.register(signals.SIGRTMAX - STACK_SIGNAL_BELOW_MAX, connection.descriptor, all_threads=False)
+        os.write(connection.descriptor, GREETING)
     except (ImportError, AttributeError, OSError, RuntimeError):
         return
     finally:
@@ -125,7 +125,7 @@ def attach(address: str, agent: int, inspector: "bytes | CodeType") -> None:
     # Every CPython has such an entry, for a zipped standard library.
     for entry in sys.path:
         if entry.endswith(".zip") and not os.path.exists(entry):
-            sys.path_importer_cache[entry] = tripwire = Tripwire(entry, line, inspector)
+            sys.path_importer_cache[entry] = tripwire = Tripwire(entry, connection, inspector)
             # If torch is preloaded, no import may follow.
             tripwire.find_spec("torch")
             break

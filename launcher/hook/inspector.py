@@ -232,11 +232,11 @@ class Inspector:
         return f"{moment} {int(waits or bool(wait))} {text}"
 
 
-def serve(line: Any) -> None:
+def serve(agent: Any) -> None:
     inspector, heard, questions, failures = Inspector(), 0, b"", 0
     while True:
         heard += len(questions)
-        with line.calling_torch:
+        with agent.calling_torch:
             try:
                 self_report, failures = inspector.report(IN_DETAIL in questions), 0
             except Exception as error:
@@ -245,7 +245,7 @@ def serve(line: Any) -> None:
                 if failures == FAILURES_UNTIL_TOLD:
                     self_report += "\n!" + " ".join(f"{type(error).__name__}: {error}".split())[:300]
         answer = f"{heard} {self_report}\n".encode(errors="replace")
-        while answer and line.is_ours():
-            answer = answer[line.write(line.descriptor, answer) :]
-        if not line.is_ours() or not (questions := line.read(line.descriptor, 4096)):
+        while answer and agent.is_ours():
+            answer = answer[agent.write(agent.descriptor, answer) :]
+        if not agent.is_ours() or not (questions := agent.read(agent.descriptor, 4096)):
             return

@@ -6,9 +6,9 @@
 
 #include <algorithm>
 #include <boost/crc.hpp>
+#include <boost/endian/conversion.hpp>
 #include <filesystem>
 
-#include <boost/endian/conversion.hpp>
 #include "launcher/job/wrapper.hpp"
 #include "launcher/python_sources.inc"
 #include "runtime/base/bytes.hpp"
@@ -91,10 +91,8 @@ PythonHook::PythonHook(const job::JobSpec& spec, Files fork_server)
                 {"inspector.py", python_inspector},
                 {"settings", settings}});
   const std::string bytes = zip_archive(files);
-  const int number = memfd_create(archive_name, MFD_CLOEXEC);
-  if (number < 0) return;
-  archive_ = {number, "memfd_create"};
-  if (write(number, bytes.data(), bytes.size()) != std::ssize(bytes)) archive_ = {};
+  process::Descriptor archive(memfd_create(archive_name, MFD_CLOEXEC));
+  if (archive && write(archive.get(), bytes.data(), bytes.size()) == std::ssize(bytes)) archive_ = std::move(archive);
 }
 
 std::string PythonHook::path() const { return archive_ ? fmt::format("/proc/{}/fd/{}", getpid(), archive_.get()) : ""; }

@@ -1,7 +1,7 @@
 #include "launcher/inspect/hang_watch.hpp"
 
+#include <algorithm>
 #include <utility>
-#include "rendezvous/protocol/wording.hpp"
 
 namespace idistrun::inspect {
 namespace {
@@ -14,37 +14,29 @@ bool is_past(double limit, double seconds) { return limit > 0 && seconds >= limi
 
 HangWatch::HangWatch(const job::HangSpec& spec, events::Journal& journal, workers::WorkerGroup& workers, Survey& survey,
                      SendNote send)
-    : own_{as_seconds(spec.warn.value_or(cli::Duration())), as_seconds(spec.timeout.value_or(cli::Duration()))},
-      journal_(journal),
-      workers_(workers),
-      survey_(survey),
-      send_(std::move(send)) {}
-
-void HangWatch::begin(const job::RankAssignment& assignment) {
-  assignment_ = assignment;
-  reported_.reset();
-}
+    : spec_(spec), journal_(journal), workers_(workers), survey_(survey), send_(std::move(send)) {}
 
 void HangWatch::ranks_waited(double seconds) {
-  if (workers_.is_stopping() || !(is_past(own_.warn, seconds) || is_past(own_.timeout, seconds))) return;
-  if (assignment_.node_rank == 0) return investigate(own_, seconds);
-  send_({0, membership::Stalled{own_.warn, own_.timeout, seconds}});
+  const Stalled stalled{as_seconds(spec_.warn.value_or(cli::Duration())),
+                        as_seconds(spec_.timeout.value_or(cli::Duration())), seconds};
+  if (workers_.is_stopping() || !(is_past(stalled.warn, seconds) || is_past(stalled.timeout, seconds))) return;
+  workers_.assignment().node_rank == 0 ? investigate(stalled) : send_({0, stalled});
 }
 
 void HangWatch::hear(const membership::Note& note) {
   if (const auto* stalled = std::get_if<membership::Stalled>(&note.body)) {
-    investigate({stalled->warn, stalled->timeout}, stalled->waited);
+    investigate(*stalled);
   } else if (const auto* warning = std::get_if<membership::HangWarning>(&note.body)) {
-    if (note.from != assignment_.node_rank) journal_.warn(warning->reason, /*is_of_job=*/true);
+    if (note.from != workers_.assignment().node_rank) journal_.warn(warning->reason, /*is_of_job=*/true);
   } else if (const auto* timeout = std::get_if<membership::HangTimeout>(&note.body)) {
     workers_.fail(timeout->culprit);
   }
 }
 
-void HangWatch::investigate(const Limits& limits, double waited) {
+void HangWatch::investigate(const Stalled& stalled) {
   // A survey disturbs ranks that are at work, so a long wait gets ever fewer, except when the timeout is due.
   constexpr double least_pause = 0.3, longest_pause = 60;
-  const double overdue = is_past(limits.timeout, waited) ? waited - limits.timeout : waited;
+  const double overdue = stalled.waited - (is_past(stalled.timeout, stalled.waited) ? stalled.timeout : 0);
   const double pause = std::clamp(overdue / 8, least_pause, longest_pause);
   if (is_investigating_ || workers_.is_stopping() || as_seconds(Time::clock::now() - investigated_) < pause) return;
   is_investigating_ = true;
@@ -52,20 +44,20 @@ void HangWatch::investigate(const Limits& limits, double waited) {
     is_investigating_ = false;
     investigated_ = Time::clock::now();
   };
-  survey_.ask({}, [this, limits, close](const diagnosis::Snapshot& glance) {
-    const auto suspicion = judge(glance, limits);
+  survey_.ask({}, [this, stalled, close](const diagnosis::Snapshot& glance) {
+    const auto suspicion = judge(glance, stalled);
     if (!suspicion || (!suspicion->failure && !is_news(*suspicion))) return close();
     // Stacks can need a signal, so only suspects are asked. The second look also confirms the first.
     survey_.ask({.stacks = {suspicion->suspects.begin(), suspicion->suspects.end()}},
-                [this, limits, close, suspects = suspicion->suspects](const diagnosis::Snapshot& job) {
+                [this, stalled, close, suspects = suspicion->suspects](const diagnosis::Snapshot& job) {
                   close();
-                  if (const auto hang = judge(job, limits); hang && hang->suspects == suspects) act_on(*hang, job);
+                  if (const auto hang = judge(job, stalled); hang && hang->suspects == suspects) act_on(*hang, job);
                 });
   });
 }
 
 // The result has a failure only if the timeout is due.
-std::optional<diagnosis::Hang> HangWatch::judge(const diagnosis::Snapshot& job, const Limits& limits) const {
+std::optional<diagnosis::Hang> HangWatch::judge(const diagnosis::Snapshot& job, const Stalled& limits) const {
   if (workers_.is_stopping()) return std::nullopt;
   std::optional<diagnosis::Hang> late = limits.timeout > 0 ? diagnosis::find_hang(job, limits.timeout) : std::nullopt;
   if (late && late->failure) return late;
@@ -85,7 +77,7 @@ void HangWatch::act_on(const diagnosis::Hang& hang, const diagnosis::Snapshot& j
   if (is_news(hang)) {
     reported_ = {Time::clock::now(), hang.seconds, hang.suspects};
     journal_.warn(hang.report, /*is_of_job=*/true);
-    if (assignment_.node_count > 1) send_({.body = membership::HangWarning{hang.report}});
+    if (workers_.assignment().node_count > 1) send_({.body = membership::HangWarning{hang.report}});
   }
   if (!hang.failure) return;
   // Not the culprit's node, which has handed in its evidence already if all its workers have exited.

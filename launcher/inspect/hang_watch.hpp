@@ -12,36 +12,30 @@ class HangWatch {
   HangWatch(const job::HangSpec& spec, events::Journal& journal, workers::WorkerGroup& workers, Survey& survey,
             SendNote send);
 
-  void begin(const job::RankAssignment& assignment);
+  void begin() { reported_.reset(); }
   void ranks_waited(double seconds);
 
   void hear(const membership::Note& note);
 
  private:
   using Time = net::Alarm::Time;
-
-  // In seconds, by the options of the node that waits. 0 is never.
-  struct Limits {
-    double warn = 0;
-    double timeout = 0;
-  };
+  using Stalled = membership::Stalled;
   struct Reported {
     Time time;
     double seconds = 0;
     std::vector<int> suspects;
   };
 
-  void investigate(const Limits& limits, double waited);
-  std::optional<diagnosis::Hang> judge(const diagnosis::Snapshot& job, const Limits& limits) const;
+  void investigate(const Stalled& stalled);
+  std::optional<diagnosis::Hang> judge(const diagnosis::Snapshot& job, const Stalled& limits) const;
   bool is_news(const diagnosis::Hang& hang) const;
   void act_on(const diagnosis::Hang& hang, const diagnosis::Snapshot& job);
 
-  Limits own_;
+  const job::HangSpec& spec_;
   events::Journal& journal_;
   workers::WorkerGroup& workers_;
   Survey& survey_;
   SendNote send_;
-  job::RankAssignment assignment_;
   bool is_investigating_ = false;
   Time investigated_;
   std::optional<Reported> reported_;

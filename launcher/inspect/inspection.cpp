@@ -32,9 +32,8 @@ Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::
       acceptor_(executor),
       accept_again_(executor, [this] { accept(); }) {
   try {
-    acceptor_.assign({}, process::Descriptor(
-                             idist::unix_socket::listen(idist::progress::agent_address(getpid())).release(), "listen")
-                             .release());
+    const int listener = idist::unix_socket::listen(idist::progress::agent_address(getpid())).release();
+    acceptor_.assign({}, process::Descriptor(listener, "listen").release());
     accept();
   } catch (const std::system_error& error) {
     journal.warn("going on without hang reports and --status: " + process::explain_shortage(error.code()));
@@ -42,15 +41,15 @@ Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::
 }
 
 void Inspection::begin(const job::RankAssignment& assignment) {
-  assignment_ = assignment;
-  ranks_.begin(assignment);
+  is_in_generation_ = true;
+  ranks_.begin();
   survey_.begin(assignment);
-  hangs_.begin(assignment);
+  hangs_.begin();
   watchdog_.begin();
 }
 
 void Inspection::hear(const membership::Note& note) {
-  if (!assignment_) return;
+  if (!is_in_generation_) return;
   survey_.hear(note);
   hangs_.hear(note);
 }
@@ -97,7 +96,7 @@ void Inspection::greet(const std::shared_ptr<LocalSocket>& caller, pid_t pid) {
 }
 
 void Inspection::answer(const std::shared_ptr<LocalSocket>& caller, const diagnosis::Snapshot& job) const {
-  job::RankAssignment assignment = assignment_.value_or(job::RankAssignment());
+  job::RankAssignment assignment = is_in_generation_ ? workers_.assignment() : job::RankAssignment();
   if (!takes_part()) assignment.node_count = assignment.world_size = 0;
   const auto slurm_job = cli::variable_setting(spec_.environment, "SLURM_JOB_ID");
   const nlohmann::json about{{"program", spec_.program.name},

@@ -17,17 +17,17 @@ class Inspection {
              workers::WorkerGroup& workers, const SendNote& send);
 
   // Until the next begin, other nodes get no answers, which would show the last generation's workers as exited.
-  void end() { assignment_.reset(); }
+  void end() { is_in_generation_ = false; }
   // Just before the generation's workers are launched.
   void begin(const job::RankAssignment& assignment);
   void hear(const membership::Note& note);
   // --status finds this agent no more.
   void close() { acceptor_.close(); }
-  void watch_mpi_init() { mpi_.watch(*assignment_); }
+  void watch_mpi_init() { mpi_.watch(); }
 
  private:
   // Not before its first generation, between two, or as a spare.
-  bool takes_part() const { return assignment_ && !(workers_.is_stopping() && workers_.is_idle()); }
+  bool takes_part() const { return is_in_generation_ && !(workers_.is_stopping() && workers_.is_idle()); }
   void accept();
   void greet(const std::shared_ptr<LocalSocket>& caller, pid_t pid);
   void answer(const std::shared_ptr<LocalSocket>& caller, const diagnosis::Snapshot& job) const;
@@ -42,7 +42,7 @@ class Inspection {
   boost::asio::local::stream_protocol::acceptor acceptor_;
   net::Alarm accept_again_;
   std::deque<std::weak_ptr<LocalSocket>> callers_;
-  std::optional<job::RankAssignment> assignment_;
+  bool is_in_generation_ = false;
   net::Alarm::Time began_ = net::Alarm::Time::clock::now();
 };
 

@@ -3,12 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 #include <thread>
 #include <utility>
 
-#include "launcher/diagnosis/stacks.hpp"
 #include "launcher/diagnosis/waits.hpp"
-#include "launcher/inspect/symbols.hpp"
 
 namespace idistrun::inspect {
 namespace {
@@ -31,24 +30,6 @@ cli::Duration pulse_period(const job::HangSpec& hangs) {
   return std::clamp<cli::Duration>(least / 20, 100ms, 2s);
 }
 
-struct NativeStack {
-  int local_rank;
-  pid_t pid;
-  std::vector<std::uint64_t> addresses;
-};
-
-auto name_stacks(const std::vector<NativeStack>& stacks) {
-  constexpr std::size_t longest_name = 200;
-  std::map<int, std::vector<diagnosis::StackFrame>> named;
-  Symbols symbols;
-  for (const NativeStack& stack : stacks) {
-    for (const auto& [function, file, offset] : symbols.name(stack.pid, stack.addresses)) {
-      named[stack.local_rank].push_back({diagnosis::bare_name(function).substr(0, longest_name), file, 0, offset});
-    }
-  }
-  return named;
-}
-
 }  // namespace
 
 LocalRanks::LocalRanks(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
@@ -61,36 +42,29 @@ LocalRanks::LocalRanks(const boost::asio::any_io_executor& executor, const job::
       pulse_alarm_(executor, [this] { take_pulse(); }),
       look_alarm_(executor, [this] { continue_look(); }) {}
 
-void LocalRanks::begin(const job::RankAssignment& assignment) {
-  assignment_ = assignment;
+void LocalRanks::begin() {
   ranks_.assign(spec_.workers, {.progressed = Time::clock::now()});
   look_.reset();
   next_look_.reset();
 }
 
 void LocalRanks::add_page(pid_t pid, int memory) {
-  add(pid, [&](const process::Vitals& vitals) { return make_page_probe(pid, vitals, memory); });
+  add(pid, [&](const process::Vitals& vitals) { return make_page_probe(vitals, memory); });
 }
 
 void LocalRanks::add_python(pid_t pid, LocalSocket socket) {
   add(pid, [&](const process::Vitals& vitals) {
-    return make_python_probe(pid, vitals, std::move(socket),
+    return make_python_probe(vitals, std::move(socket),
                              {[this] { wake(); }, std::bind_front(&LocalRanks::warn_of_blindness, this, pid)});
   });
 }
 
 void LocalRanks::add(pid_t pid, const std::function<std::shared_ptr<Probe>(const process::Vitals&)>& make) {
   const auto own = process::read_vitals(pid);
-  const auto& started = workers_.started();
-  auto worker = started.end();
-  // Each worker leads a session, which a descendant may have left.
-  for (auto each = own; each && worker == started.end(); each = process::read_vitals(each->parent)) {
-    worker = std::ranges::find(started, each->session, &workers::StartedWorker::pid);
-  }
-  if (worker == started.end()) return;
-  const auto local_rank = static_cast<int>(worker - started.begin());
-  refresh(local_rank);
-  auto& probes = ranks_.at(local_rank).probes;
+  const auto local_rank = workers_.local_rank_of(pid);
+  if (!own || !local_rank) return;
+  refresh(*local_rank);
+  auto& probes = ranks_.at(*local_rank).probes;
   std::erase_if(probes, [pid](const auto& each) { return each->pid() == pid && !each->ends_at_exec(); });
   const auto probe = probes.size() < probes_per_rank ? make(*own) : nullptr;
   if (!probe) return;
@@ -173,7 +147,7 @@ void LocalRanks::ask_probes() {
       (*look_->cpu_percents)[local_rank] = std::max(0.0, 100 * spent / seconds_since(look_->began));
     }
     refresh(local_rank);
-    const bool for_stack = scope.all_stacks || scope.stacks.contains(assignment_.first_rank + local_rank);
+    const bool for_stack = scope.all_stacks || scope.stacks.contains(workers_.assignment().first_rank + local_rank);
     for (const auto& probe : ranks_[local_rank].probes) probe->ask(for_stack);
   }
 }
@@ -215,7 +189,7 @@ void LocalRanks::read_answers() {
   give_up_names_at_ = {};
   // One thread at most can be stuck on a file server.
   if (native.empty() || (names_.valid() && names_.wait_for(0s) != std::future_status::ready)) return;
-  std::packaged_task<Stacks()> task([native = std::move(native)] { return name_stacks(native); });
+  std::packaged_task<NamedStacks()> task([native = std::move(native)] { return name_stacks(native); });
   names_ = task.get_future();
   try {
     std::thread(std::move(task)).detach();
@@ -232,14 +206,13 @@ std::vector<LocalRanks::Usage> LocalRanks::measure_usage() const {
   for (std::size_t local_rank = 0; local_rank < started.size(); ++local_rank)
     owners[started[local_rank].pid] = local_rank;
   // Parents come before their children.
-  for (const process::Descendant& each : process::descendants()) {
+  for (const process::Vitals& each : process::descendants()) {
     const auto owner = owners.find(owners.contains(each.session) ? each.session : each.parent);
-    const auto vitals = process::read_vitals(each.pid);
-    if (owner == owners.end() || !vitals) continue;
+    if (owner == owners.end() || each.state == 'Z') continue;
     Usage& sum = usage.at(owners[each.pid] = owner->second);
-    sum.cpu_seconds += vitals->cpu_seconds;
-    sum.memory_bytes += vitals->resident_bytes;
-    sum.has_stopped_process |= vitals->is_stopped();
+    sum.cpu_seconds += each.cpu_seconds;
+    sum.memory_bytes += each.resident_bytes;
+    sum.has_stopped_process |= each.is_stopped();
   }
   return usage;
 }
@@ -247,8 +220,8 @@ std::vector<LocalRanks::Usage> LocalRanks::measure_usage() const {
 diagnosis::RankState LocalRanks::state_of(int local_rank, const Usage& usage, std::vector<std::uint64_t>& addresses) {
   refresh(local_rank);
   const Rank& rank = ranks_[local_rank];
-  diagnosis::RankState state{.rank = assignment_.first_rank + local_rank,
-                             .node = assignment_.node_rank,
+  diagnosis::RankState state{.rank = workers_.assignment().first_rank + local_rank,
+                             .node = workers_.assignment().node_rank,
                              .host = spec_.hostname,
                              .condition = Condition::exited,
                              .idle = seconds_since(rank.progressed),

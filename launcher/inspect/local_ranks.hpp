@@ -1,13 +1,12 @@
-// Keeps an eye on this node's ranks. It takes their pulse every few seconds, and only while some process of theirs can
-// make calls, so a job of other programs costs nothing. On request it takes a closer look.
+// Polls this node's ranks every few seconds (a pulse), and only while some process of theirs can make calls, so a job
+// of other programs costs nothing. On request it reads their whole state (a look).
 #pragma once
 
 #include <functional>
 #include <future>
-#include <map>
-#include <set>
 
 #include "launcher/inspect/probe.hpp"
+#include "launcher/inspect/symbols.hpp"
 #include "launcher/workers/worker_group.hpp"
 #include "rendezvous/protocol/notes.hpp"
 
@@ -23,7 +22,7 @@ class LocalRanks {
              const workers::WorkerGroup& workers, std::function<void(double seconds)> waited);
 
   // Looks that are under way end without an answer.
-  void begin(const job::RankAssignment& assignment);
+  void begin();
 
   // Both ignore a process that belongs to no worker.
   void add_page(pid_t pid, int memory);
@@ -34,7 +33,6 @@ class LocalRanks {
 
  private:
   using Time = Probe::Time;
-  using Stacks = std::map<int, std::vector<diagnosis::StackFrame>>;  // by local rank
 
   struct Rank {
     std::vector<std::shared_ptr<Probe>> probes;
@@ -77,11 +75,10 @@ class LocalRanks {
   net::Alarm pulse_alarm_;
   net::Alarm look_alarm_;
 
-  job::RankAssignment assignment_;
   std::vector<Rank> ranks_;
   std::optional<Time> next_pulse_;
   std::optional<Look> look_, next_look_;
-  std::future<Stacks> names_;
+  std::future<NamedStacks> names_;
   Time give_up_names_at_;
   bool has_warned_ = false;
 };

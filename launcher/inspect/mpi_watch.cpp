@@ -25,17 +25,16 @@ MpiWatch::MpiWatch(const boost::asio::any_io_executor& executor, events::Journal
                    workers::WorkerGroup& workers, Survey& survey)
     : journal_(journal), workers_(workers), survey_(survey), alarm_(executor, [this] { look(); }) {}
 
-void MpiWatch::watch(const job::RankAssignment& assignment) {
-  assignment_ = assignment;
+void MpiWatch::watch() {
   began_ = Clock::now();
   has_warned_ = false;
-  alarm_.set(began_ + (assignment.launcher_serves_store ? 1s + stagger(assignment) : 0s));
+  alarm_.set(began_ + (workers_.assignment().launcher_serves_store ? 1s + stagger(workers_.assignment()) : 0s));
 }
 
 void MpiWatch::look() {
   const auto waiter = workers_.rank_in_mpi_init();
   if (!waiter || workers_.is_stopping()) return;
-  if (!assignment_.launcher_serves_store) {
+  if (!workers_.assignment().launcher_serves_store) {
     return fail(*waiter,
                 "called MPI_Init, which needs the launcher's store; give --store launcher, or --no-pmi to let each "
                 "rank be an MPI job of its own");
@@ -60,7 +59,7 @@ void MpiWatch::judge(const diagnosis::Snapshot& job) {
   if (waited >= warning_delay && !std::exchange(has_warned_, true)) {
     journal_.warn(fmt::format("rank {} has waited {} s in MPI_Init; {}", *waiter, waited / 1s, remedy));
   }
-  alarm_.set(Clock::now() + std::clamp<Clock::duration>(waited / 4, 1s, 60s) + stagger(assignment_));
+  alarm_.set(Clock::now() + std::clamp<Clock::duration>(waited / 4, 1s, 60s) + stagger(workers_.assignment()));
 }
 
 void MpiWatch::fail(int rank, const std::string& what) {

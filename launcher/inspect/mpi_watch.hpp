@@ -12,7 +12,7 @@ class MpiWatch {
            Survey& survey);
 
   // A process on this node has just called MPI_Init.
-  void watch(const job::RankAssignment& assignment);
+  void watch();
 
  private:
   void look();
@@ -23,7 +23,6 @@ class MpiWatch {
   workers::WorkerGroup& workers_;
   Survey& survey_;
   net::Alarm alarm_;
-  job::RankAssignment assignment_;
   net::Alarm::Time began_;
   bool has_warned_ = false;
 };

@@ -60,7 +60,7 @@ diagnosis::SelfReport read_calls(const progress::Calls& calls) {
 
 class PageProbe final : public Probe {
  public:
-  PageProbe(pid_t pid, const process::Vitals& vitals, progress::Page* page) : Probe(pid, vitals), page_(page) {}
+  PageProbe(const process::Vitals& vitals, progress::Page* page) : Probe(vitals), page_(page) {}
   ~PageProbe() override { munmap(page_, sizeof *page_); }
 
   bool ends_at_exec() const override { return false; }
@@ -133,7 +133,7 @@ class PageProbe final : public Probe {
 
 }  // namespace
 
-std::shared_ptr<Probe> make_page_probe(pid_t pid, const process::Vitals& vitals, int memory) {
+std::shared_ptr<Probe> make_page_probe(const process::Vitals& vitals, int memory) {
   // Memory that could shrink would end this process with SIGBUS.
   const int seals = fcntl(memory, F_GET_SEALS);
   struct stat facts{};
@@ -142,7 +142,7 @@ std::shared_ptr<Probe> make_page_probe(pid_t pid, const process::Vitals& vitals,
     return nullptr;
   }
   void* page = mmap(nullptr, sizeof(progress::Page), PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
-  return page == MAP_FAILED ? nullptr : std::make_shared<PageProbe>(pid, vitals, static_cast<progress::Page*>(page));
+  return page == MAP_FAILED ? nullptr : std::make_shared<PageProbe>(vitals, static_cast<progress::Page*>(page));
 }
 
 }  // namespace idistrun::inspect

@@ -26,13 +26,13 @@ class Probe {
     std::vector<std::uint64_t> addresses;  // a native stack, which has yet to be named
   };
 
-  Probe(pid_t pid, const process::Vitals& vitals) : pid_(pid), birth_(vitals.birth) {}
+  Probe(const process::Vitals& vitals) : pid_(vitals.pid), birth_(vitals.birth) {}
   Probe(const Probe&) = delete;
   Probe& operator=(const Probe&) = delete;
   virtual ~Probe() = default;
 
   pid_t pid() const { return pid_; }
-  // Nothing once the process has ended, or no longer has a line to us.
+  // Nothing once the process has ended, or no longer is connected to us.
   std::optional<process::Vitals> vitals() const;
 
   // If not, it stays after an exec, and has nothing to do with the new program.
@@ -69,13 +69,12 @@ class Probe {
 };
 
 // Null if `memory` is no progress page.
-std::shared_ptr<Probe> make_page_probe(pid_t pid, const process::Vitals& vitals, int memory);
+std::shared_ptr<Probe> make_page_probe(const process::Vitals& vitals, int memory);
 
 struct PythonHandlers {
   std::function<void()> woke;  // has_pulse() has turned true
   std::function<void(std::string_view error)> cannot_look;
 };
-std::shared_ptr<Probe> make_python_probe(pid_t pid, const process::Vitals& vitals, LocalSocket line,
-                                         PythonHandlers handlers);
+std::shared_ptr<Probe> make_python_probe(const process::Vitals& vitals, LocalSocket socket, PythonHandlers handlers);
 
 }  // namespace idistrun::inspect

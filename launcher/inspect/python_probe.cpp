@@ -18,11 +18,11 @@ namespace {
 
 class PythonProbe final : public Probe, public std::enable_shared_from_this<PythonProbe> {
  public:
-  PythonProbe(pid_t pid, const process::Vitals& vitals, LocalSocket line, PythonHandlers handlers)
-      : Probe(pid, vitals), line_(std::move(line)), handlers_(std::move(handlers)) {}
+  PythonProbe(const process::Vitals& vitals, LocalSocket socket, PythonHandlers handlers)
+      : Probe(vitals), socket_(std::move(socket)), handlers_(std::move(handlers)) {}
 
   void listen() {
-    line_.async_wait(LocalSocket::wait_read, [weak = weak_from_this()](boost::system::error_code /*error*/) {
+    socket_.async_wait(LocalSocket::wait_read, [weak = weak_from_this()](boost::system::error_code /*error*/) {
       if (const auto self = weak.lock()) self->read();
     });
   }
@@ -73,16 +73,16 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
   static constexpr std::size_t line_limit = std::size_t{1} << 20;
 
   void send(char question) {
-    if (::send(line_.native_handle(), &question, 1, MSG_NOSIGNAL | MSG_DONTWAIT) != 1) return;
+    if (::send(socket_.native_handle(), &question, 1, MSG_NOSIGNAL | MSG_DONTWAIT) != 1) return;
     if (asked_++ == answered_) owed_since_ = Time::clock::now();
   }
 
   void read() {
     std::array<char, 65536> buffer;
-    const ssize_t size = recv(line_.native_handle(), buffer.data(), buffer.size(), MSG_DONTWAIT);
+    const ssize_t size = recv(socket_.native_handle(), buffer.data(), buffer.size(), MSG_DONTWAIT);
     if (size == 0 || (size < 0 && errno != EAGAIN) || received_.size() > line_limit) {
       hang_up();
-      return line_.close();
+      return socket_.close();
     }
     received_.append(buffer.data(), std::max<ssize_t>(size, 0));
     for (std::size_t end = 0; (end = received_.find('\n')) != std::string::npos; received_.erase(0, end + 1)) {
@@ -108,7 +108,7 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
     if (!std::exchange(has_inspector_, true)) handlers_.woke();
   }
 
-  LocalSocket line_;
+  LocalSocket socket_;
   PythonHandlers handlers_;
   std::string received_;
 
@@ -126,9 +126,8 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
 
 }  // namespace
 
-std::shared_ptr<Probe> make_python_probe(pid_t pid, const process::Vitals& vitals, LocalSocket line,
-                                         PythonHandlers handlers) {
-  auto probe = std::make_shared<PythonProbe>(pid, vitals, std::move(line), std::move(handlers));
+std::shared_ptr<Probe> make_python_probe(const process::Vitals& vitals, LocalSocket socket, PythonHandlers handlers) {
+  auto probe = std::make_shared<PythonProbe>(vitals, std::move(socket), std::move(handlers));
   probe->listen();
   return probe;
 }

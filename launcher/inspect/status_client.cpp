@@ -7,12 +7,12 @@
 
 #include <algorithm>
 #include <array>
+#include <fstream>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <thread>
 
-#include <fstream>
-#include <set>
 #include "launcher/diagnosis/json_text.hpp"
 #include "launcher/diagnosis/quantities.hpp"
 #include "launcher/diagnosis/stacks.hpp"
@@ -47,18 +47,18 @@ struct SilentAgent : std::runtime_error {
 
 // Nothing if no agent of this user is at that address, or it ends meanwhile.
 std::optional<nlohmann::json> ask_agent(const std::string& address, StatusRequest request) {
-  const process::Descriptor line = idist::unix_socket::connect(address);
-  const auto pid = line ? idist::unix_socket::own_peer(line.get()) : std::nullopt;
-  if (!pid || send(line.get(), &request, 1, MSG_NOSIGNAL) != 1) return std::nullopt;
+  const process::Descriptor agent = idist::unix_socket::connect(address);
+  const auto pid = agent ? idist::unix_socket::own_peer(agent.get()) : std::nullopt;
+  if (!pid || send(agent.get(), &request, 1, MSG_NOSIGNAL) != 1) return std::nullopt;
   const auto timeout = request == StatusRequest::about ? listing_timeout : status_timeout;
   std::string text;
   std::array<char, 65536> buffer;
   for (ssize_t size = 1; size > 0 && text.size() < answer_limit;) {
-    pollfd readable{line.get(), POLLIN};
+    pollfd readable{agent.get(), POLLIN};
     if (poll(&readable, 1, static_cast<int>(timeout.count())) <= 0) {
       throw SilentAgent(fmt::format("the launcher's agent with pid {} does not answer; it may be stopped", *pid));
     }
-    size = read(line.get(), buffer.data(), buffer.size());
+    size = read(agent.get(), buffer.data(), buffer.size());
     text.append(buffer.data(), std::max<ssize_t>(size, 0));
   }
   auto answer = nlohmann::json::parse(text, nullptr, false);

@@ -1,6 +1,7 @@
 #include "launcher/inspect/survey.hpp"
 
 #include <utility>
+
 #include "rendezvous/protocol/codec.hpp"
 
 namespace idistrun::inspect {

@@ -8,12 +8,16 @@
 #include <memory>
 #include <sstream>
 
+#include "launcher/diagnosis/stacks.hpp"
 #include "launcher/process/elf_table.hpp"
 
 namespace idistrun::inspect {
 namespace {
 
+using diagnosis::StackFrame;
+
 constexpr std::size_t symbol_name_limit = 4096;
+constexpr std::size_t longest_name_shown = 200;
 
 struct Mapping {
   std::uint64_t begin = 0, end = 0, position = 0;
@@ -46,14 +50,14 @@ std::string demangled_name(std::ifstream& file, std::uint64_t position) {
   return plain ? plain.get() : name;
 }
 
-Symbol look_up(const std::string& path, std::uint64_t position) {
-  Symbol symbol{.offset = position};
+StackFrame look_up(const std::string& path, std::uint64_t position) {
+  StackFrame frame{.offset = position};
   std::ifstream file(path, std::ios::binary);
   const auto header = process::read_elf_header(file);
-  if (!header) return symbol;
+  if (!header) return frame;
   for (const Elf64_Phdr& segment : process::read_table<Elf64_Phdr>(file, header->e_phoff, header->e_phnum)) {
     if (segment.p_type == PT_LOAD && position - segment.p_offset < segment.p_filesz) {
-      symbol.offset = position - segment.p_offset + segment.p_vaddr;
+      frame.offset = position - segment.p_offset + segment.p_vaddr;
     }
   }
   const auto sections = process::read_table<Elf64_Shdr>(file, header->e_shoff, header->e_shnum);
@@ -62,38 +66,42 @@ Symbol look_up(const std::string& path, std::uint64_t position) {
       continue;
     for (const Elf64_Sym& entry :
          process::read_table<Elf64_Sym>(file, section.sh_offset, section.sh_size / sizeof(Elf64_Sym))) {
-      if (ELF64_ST_TYPE(entry.st_info) != STT_FUNC || symbol.offset - entry.st_value >= entry.st_size) continue;
-      symbol.function = demangled_name(file, sections[section.sh_link].sh_offset + entry.st_name);
-      return symbol;
+      if (ELF64_ST_TYPE(entry.st_info) != STT_FUNC || frame.offset - entry.st_value >= entry.st_size) continue;
+      const std::string name = demangled_name(file, sections[section.sh_link].sh_offset + entry.st_name);
+      frame.function = diagnosis::bare_name(name).substr(0, longest_name_shown);
+      return frame;
     }
   }
-  return symbol;
+  return frame;
 }
 
 }  // namespace
 
-std::vector<Symbol> Symbols::name(pid_t pid, const std::vector<std::uint64_t>& addresses) {
-  const std::string process = "/proc/" + std::to_string(pid);
-  const std::vector<Mapping> mappings = code_mappings(process);
-  std::error_code ignored;
-  const std::string program = std::filesystem::read_symlink(process + "/exe", ignored);
-  std::vector<Symbol> stack;
-  for (std::size_t i = 0; i < addresses.size(); ++i) {
-    // A return address may belong to the next line already, or the next function.
-    const std::uint64_t address = addresses[i] - (i == 0 ? 0 : 1);
-    const auto mapping = std::ranges::find_if(
-        mappings, [&](const Mapping& each) { return each.begin <= address && address < each.end; });
-    if (mapping == mappings.end()) continue;
-    const std::uint64_t position = address - mapping->begin + mapping->position;
-    const auto [entry, is_new] = known_.try_emplace({mapping->file, position});
-    if (is_new) {
-      // The program's own link still works after a rebuild has replaced the file.
-      entry->second = look_up(process + (mapping->file == program ? "/exe" : "/root" + mapping->file), position);
-      entry->second.file = mapping->file;
+NamedStacks name_stacks(const std::vector<NativeStack>& stacks) {
+  std::map<std::pair<std::string, std::uint64_t>, StackFrame> known;  // by file and position in it
+  NamedStacks named;
+  for (const auto& [local_rank, pid, addresses] : stacks) {
+    const std::string process = "/proc/" + std::to_string(pid);
+    const std::vector<Mapping> mappings = code_mappings(process);
+    std::error_code ignored;
+    const std::string program = std::filesystem::read_symlink(process + "/exe", ignored);
+    for (std::size_t i = 0; i < addresses.size(); ++i) {
+      // A return address may belong to the next line already, or the next function.
+      const std::uint64_t address = addresses[i] - (i == 0 ? 0 : 1);
+      const auto mapping = std::ranges::find_if(
+          mappings, [&](const Mapping& each) { return each.begin <= address && address < each.end; });
+      if (mapping == mappings.end()) continue;
+      const std::uint64_t position = address - mapping->begin + mapping->position;
+      const auto [entry, is_new] = known.try_emplace({mapping->file, position});
+      if (is_new) {
+        // The program's own link still works after a rebuild has replaced the file.
+        entry->second = look_up(process + (mapping->file == program ? "/exe" : "/root" + mapping->file), position);
+        entry->second.file = mapping->file;
+      }
+      named[local_rank].push_back(entry->second);
     }
-    stack.push_back(entry->second);
   }
-  return stack;
+  return named;
 }
 
 }  // namespace idistrun::inspect

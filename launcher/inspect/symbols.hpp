@@ -6,24 +6,21 @@
 
 #include <cstdint>
 #include <map>
-#include <string>
 #include <vector>
+
+#include "launcher/diagnosis/rank_state.hpp"
 
 namespace idistrun::inspect {
 
-struct Symbol {
-  std::string function;  // demangled; empty if the file is stripped
-  std::string file;
-  std::uint64_t offset = 0;  // as addr2line takes it
+struct NativeStack {
+  int local_rank;
+  pid_t pid;
+  std::vector<std::uint64_t> addresses;  // all but the first are return addresses
 };
 
-class Symbols {
- public:
-  // `addresses` is a stack: all but the first are return addresses.
-  std::vector<Symbol> name(pid_t pid, const std::vector<std::uint64_t>& addresses);
+using NamedStacks = std::map<int, std::vector<diagnosis::StackFrame>>;  // by local rank
 
- private:
-  std::map<std::pair<std::string, std::uint64_t>, Symbol> known_;  // by file and position in it
-};
+// A frame in a stripped file has no function.
+NamedStacks name_stacks(const std::vector<NativeStack>& stacks);
 
 }  // namespace idistrun::inspect

@@ -8,7 +8,9 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <climits>
 #include <csignal>
+#include <nlohmann/json.hpp>
 
 #include "launcher/output/message.hpp"
 #include "launcher/process/vitals.hpp"
@@ -20,6 +22,13 @@ namespace {
 
 constexpr std::chrono::milliseconds check_interval{100};
 constexpr std::size_t pipe_capacity = 65536;
+constexpr std::size_t request_limit = 4096;  // as the client's
+constexpr std::size_t timer_limit = 65536;
+
+// 0 unless it is a number from 1 to `highest`.
+int positive(const nlohmann::json& number, int highest) {
+  return number.is_number_integer() && number > 0 && number <= highest ? number.get<int>() : 0;
+}
 
 }  // namespace
 
@@ -55,7 +64,8 @@ Watchdog::Watchdog(const boost::asio::any_io_executor& executor, const job::Watc
 }
 
 void Watchdog::begin() {
-  timers_ = {};
+  request_.clear();
+  timers_.clear();
   asleep_since_.clear();
   if (spec_.timer_file || spec_.kernel_wait_limit) alarm_.set(Time::clock::now() + check_interval);
 }
@@ -71,7 +81,25 @@ void Watchdog::await_requests() {
 void Watchdog::read_requests() {
   std::array<char, pipe_capacity> bytes;
   const ssize_t size = read(pipe_.native_handle(), bytes.data(), bytes.size());
-  if (size > 0) timers_.take({bytes.data(), static_cast<std::size_t>(size)});
+  for (const char byte : std::string_view(bytes.data(), std::max<ssize_t>(size, 0))) {
+    if (byte == '\n') {
+      take_request();
+    } else if (request_.size() < request_limit) {
+      request_ += byte;
+    }
+  }
+}
+
+// PyTorch's FileTimerClient sets and releases a timer with one line of JSON each. Other lines are skipped.
+void Watchdog::take_request() try {
+  const auto request = nlohmann::json::parse(std::exchange(request_, {}));
+  const std::pair key(positive(request.at("pid"), INT_MAX), request.at("scope_id").get<std::string>());
+  const Timer timer{request.at("expiration_time").get<double>(), positive(request.at("signal"), NSIG - 1)};
+  timers_.erase(key);
+  // A time below zero releases the timer, and one without a signal ends nothing.
+  if (key.first != 0 && timer.expiry >= 0 && timer.signal != 0 && timers_.size() < timer_limit) timers_[key] = timer;
+} catch (const nlohmann::json::exception&) {
+  return;
 }
 
 void Watchdog::check() {
@@ -84,13 +112,18 @@ void Watchdog::check_timers() {
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
   // A timer that was released in time must not fire because we were slow to hear of it.
   read_requests();
-  for (const diagnosis::Timer& timer : timers_.remove_expired(now.count())) {
-    const auto rank = rank_of(timer.pid);
-    if (!rank) continue;
-    kill(timer.pid, timer.signal);
-    fail(*rank, timer.pid,
-         fmt::format("hung past its timer '{}', and was sent {}", output::one_line(timer.scope),
-                     idist::signal_name(timer.signal)));
+  std::multimap<double, std::pair<pid_t, std::string>> expired;  // the earliest is blamed
+  for (const auto& [key, timer] : timers_) {
+    if (timer.expiry <= now.count()) expired.emplace(timer.expiry, key);
+  }
+  for (const auto& [_, key] : expired) {
+    const auto& [pid, scope] = key;
+    const int signal = timers_.extract(key).mapped().signal;
+    const auto local_rank = workers_.local_rank_of(pid);
+    if (!local_rank) continue;
+    kill(pid, signal);
+    fail(workers_.started()[*local_rank].rank, pid,
+         fmt::format("hung past its timer '{}', and was sent {}", output::one_line(scope), idist::signal_name(signal)));
   }
 }
 
@@ -106,16 +139,6 @@ void Watchdog::check_sleepers() {
                   "driver that does not answer");
     }
   }
-}
-
-// Each worker leads a session, which a descendant may have left.
-std::optional<int> Watchdog::rank_of(pid_t pid) const {
-  const auto& started = workers_.started();
-  for (auto each = process::read_vitals(pid); each; each = process::read_vitals(each->parent)) {
-    const auto worker = std::ranges::find(started, each->session, &workers::StartedWorker::pid);
-    if (worker != started.end()) return worker->rank;
-  }
-  return std::nullopt;
 }
 
 void Watchdog::fail(int rank, pid_t pid, std::string what) {

@@ -4,10 +4,9 @@
 
 #include <boost/asio/posix/stream_descriptor.hpp>
 #include <map>
-#include <optional>
 #include <string>
+#include <utility>
 
-#include "launcher/diagnosis/timers.hpp"
 #include "launcher/workers/worker_group.hpp"
 
 namespace idistrun::inspect {
@@ -35,20 +34,25 @@ class Watchdog {
 
  private:
   using Time = net::Alarm::Time;
+  struct Timer {
+    double expiry = 0;  // in seconds since the epoch
+    int signal = 0;
+  };
 
   void await_requests();
   void read_requests();
+  void take_request();
   void check();
   void check_timers();
   void check_sleepers();
-  std::optional<int> rank_of(pid_t pid) const;
   void fail(int rank, pid_t pid, std::string what);
 
   const job::WatchdogSpec& spec_;
   workers::WorkerGroup& workers_;
   boost::asio::posix::stream_descriptor pipe_;
   net::Alarm alarm_;
-  diagnosis::Timers timers_;
+  std::string request_;                                    // as far as it has come
+  std::map<std::pair<pid_t, std::string>, Timer> timers_;  // by process and scope
   std::map<pid_t, Time> asleep_since_;
 };
 

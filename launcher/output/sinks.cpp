@@ -84,14 +84,12 @@ OutputSinks::OutputSinks(const boost::asio::any_io_executor& executor, std::func
 
 Writer& OutputSinks::start(Slot& slot) {
   if (slot) return *slot;
-  auto writer = std::make_unique<Writer>(Writer::Handlers{
+  slot = std::make_unique<Writer>(Writer::Handlers{
       .emptied = [this] { boost::asio::post(executor_, [this] { on_emptied(); }); },
       .failed =
           [this, &slot](const std::string& name, int error) {
             boost::asio::post(executor_, [this, &slot, name, error] { on_failed(slot.get(), name, error); });
           }});
-  writer->start();
-  slot = std::move(writer);
   return *slot;
 }
 

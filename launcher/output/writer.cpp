@@ -8,7 +8,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <thread>
 #include <utility>
 
 namespace idistrun::output {
@@ -43,13 +42,9 @@ int held_back_error(int descriptor) {
 
 }  // namespace
 
-Destination::~Destination() {
-  if (owned_ && descriptor_ >= 0) close(descriptor_);
-}
-
 int Destination::write_some(std::string_view& bytes) {
   const int flags = O_WRONLY | O_CREAT | O_CLOEXEC | (mode_ == Mode::append ? O_APPEND : O_TRUNC);
-  if (descriptor_ < 0) descriptor_ = open(name_.c_str(), flags, 0666);
+  if (descriptor_ < 0) file_ = idist::Descriptor(descriptor_ = open(name_.c_str(), flags, 0666));
   if (descriptor_ < 0) return errno;
   if (bytes.empty()) return held_back_error(descriptor_);
   if (torn_ && write_blocking(descriptor_, "\n") < 0) return errno;
@@ -72,7 +67,6 @@ int Destination::write_some(std::string_view& bytes) {
 
 // For an owner whose constructor throws. Destroying a condition variable that a thread waits on never returns.
 Writer::~Writer() {
-  if (!thread_.joinable()) return;
   {
     const std::lock_guard lock(mutex_);
     is_ending_ = true;
@@ -80,8 +74,6 @@ Writer::~Writer() {
   work_.notify_one();
   thread_.join();
 }
-
-void Writer::start() { thread_ = std::thread(&Writer::run, this); }
 
 void Writer::write(const std::shared_ptr<Destination>& destination, std::string_view bytes, std::size_t limit) {
   std::unique_lock lock(mutex_);

@@ -13,6 +13,8 @@
 #include <string_view>
 #include <thread>
 
+#include "runtime/base/descriptor.hpp"
+
 namespace idistrun::output {
 
 // Callers stop producing at the first size, or at the second while workers are ending. Only the last words of those
@@ -30,11 +32,7 @@ class Destination {
   // A descriptor that stays open afterwards.
   Destination(int descriptor, std::string name) : name_(std::move(name)), descriptor_(descriptor) {}
   // A file, which the first write creates, even an empty one.
-  explicit Destination(std::string path, Mode mode = Mode::append)
-      : name_(std::move(path)), mode_(mode), owned_(true) {}
-  Destination(const Destination&) = delete;
-  Destination& operator=(const Destination&) = delete;
-  ~Destination();
+  explicit Destination(std::string path, Mode mode = Mode::append) : name_(std::move(path)), mode_(mode) {}
 
   const std::string& name() const { return name_; }
 
@@ -46,8 +44,8 @@ class Destination {
   std::string name_;
   int descriptor_ = -1;
   Mode mode_ = Mode::append;
-  bool owned_ = false;
-  bool torn_ = false;  // an error cut a line short
+  idist::Descriptor file_;  // holds `descriptor_`, if that was opened here
+  bool torn_ = false;       // an error cut a line short
   bool mid_line_ = false;
 };
 
@@ -60,14 +58,13 @@ class Writer {
     std::function<void(const std::string& name, int error)> failed;  // once; what cannot be written is dropped
   };
 
-  explicit Writer(Handlers handlers) : handlers_(std::move(handlers)) {}
+  // Throws std::system_error if the thread cannot start.
+  explicit Writer(Handlers handlers) : handlers_(std::move(handlers)), thread_(&Writer::run, this) {}
   ~Writer();
 
-  // Starts the thread, once, before the first write. Throws std::system_error.
-  void start();
   void write(const std::shared_ptr<Destination>& destination, std::string_view bytes, std::size_t limit = queue_limit);
 
-  bool is_full(std::size_t pause_size = queue_pause_size);
+  bool is_full(std::size_t pause_size);
   bool is_empty();
   std::uint64_t bytes_written();
 
@@ -90,7 +87,7 @@ class Writer {
   bool busy_ = false;
   bool awaited_ = false;
   bool is_ending_ = false;
-  std::thread thread_;
+  std::thread thread_;  // last, since it uses the others at once
 };
 
 }  // namespace idistrun::output

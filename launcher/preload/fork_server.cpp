@@ -2,8 +2,12 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <boost/asio/post.hpp>
+#include <cerrno>
 #include <climits>
 #include <csignal>
 #include <utility>
@@ -22,17 +26,39 @@ constexpr std::chrono::seconds fork_timeout{10};
 constexpr std::chrono::seconds import_mentioned_after{60};
 // Until then, the workers that have just started have better use for the CPUs.
 constexpr std::chrono::milliseconds standby_after{100};
+constexpr std::size_t message_limit = 1024;
 constexpr std::size_t printed_limit = std::size_t{64} << 10;
 
 // Space in /proc/PID/environ, where a worker puts its own variables. The name is also in forked_worker.py.
 constexpr const char* room_variable = "IDIST_PADDING";
 constexpr std::size_t room_bytes = 4096;
 
-// The first letter of a message from the server, as in fork_server.py.
+// The first letter of a message from the server, as in fork_server.py. Both ends are always of one version.
 enum Letter : char { imported = 'R', forked = 'B', all_forked = 'D', refused = 'N' };
 
+// A count on a line of its own, and then for each field its size on a line and its bytes.
+std::string encode_fields(const std::vector<std::string>& fields) {
+  std::string text = std::to_string(fields.size()) + "\n";
+  for (const std::string& field : fields) text.append(std::to_string(field.size())).append("\n").append(field);
+  return text;
+}
+
+// In a file, since a command can be larger than any socket's buffer.
+process::Descriptor write_request(const process::Command& command, const std::string& out, const std::string& err) {
+  std::vector<std::string> cpus;
+  cpus.reserve(command.cpus.size());
+  for (const int cpu : command.cpus) cpus.push_back(std::to_string(cpu));
+  const std::string text = encode_fields(command.arguments) + encode_fields(command.environment) + encode_fields(cpus) +
+                           encode_fields({out, err});
+  process::Descriptor request(memfd_create("idistrun-request", MFD_CLOEXEC), "memfd_create");
+  if (pwrite(request.get(), text.data(), text.size(), 0) != std::ssize(text)) {
+    throw std::system_error(ENOMEM, std::generic_category(), "write");
+  }
+  return request;
+}
+
 process::Spare outside_session(pid_t session) {
-  return [session](const process::Descendant& child) { return session == 0 || child.session != session; };
+  return [session](const process::Vitals& child) { return session == 0 || child.session != session; };
 }
 
 }  // namespace
@@ -46,7 +72,7 @@ void ForkServer::start(const rlimit& open_files) {
   try {
     process::Command command = server_command();
     if (archive_->path().empty()) return give_up("this PID namespace has no /proc of its own");
-    process::Pipe ends = open_fork_socket();
+    process::Pipe ends = process::open_socket_pair(SOCK_SEQPACKET);
     const process::Descriptor null = process::open_null(), out = capture(job::Stream::out),
                               err = capture(job::Stream::err);
     command.input = null.get();
@@ -131,7 +157,7 @@ void ForkServer::listen() {
 
 void ForkServer::read_messages() {
   while (socket_.is_open()) {
-    auto message = receive_message(socket_.native_handle());
+    auto message = idist::unix_socket::receive(socket_.native_handle(), message_limit);
     if (!message) return;
     if (!message->text.empty()) {
       handle(std::move(*message));
@@ -217,19 +243,37 @@ bool ForkServer::stop_waiting() {
   return true;
 }
 
+// Does to the idle fork what spawn() does to a new process. Returns what went wrong, or nothing.
+std::optional<std::string> ForkServer::make_worker(const IdleFork& idle, process::Command command) const {
+  // The fork has the interpreter's arguments and the shared variables already.
+  command.arguments.erase(command.arguments.begin(),
+                          command.arguments.begin() + static_cast<std::ptrdiff_t>(spec_.preload->first_argument));
+  std::erase_if(command.environment,
+                [this](const std::string& entry) { return !varying_.contains(entry.substr(0, entry.find('='))); });
+  const process::Descriptor request = write_request(command, printed_[0].text, printed_[1].text);
+  std::vector attached{request.get(), command.input, command.output, command.error};
+  if (command.fourth >= 0) attached.push_back(command.fourth);
+  if (!idist::unix_socket::send(idle.socket.get(), "O", attached)) return "a forked process has died";
+  // This holds up the agent, and so its heartbeats.
+  const auto timeout = std::min<cli::Duration>(fork_timeout, spec_.rendezvous.node_timeout / 2);
+  pollfd answer{.fd = idle.socket.get(), .events = POLLIN};
+  while (poll(&answer, 1, static_cast<int>(timeout / std::chrono::milliseconds(1))) < 0 && errno == EINTR) {
+  }
+  const auto message = idist::unix_socket::receive(idle.socket.get(), message_limit);
+  if (!message) {
+    // Its socket is open, so the pid is still its own.
+    kill(idle.pid, SIGKILL);
+    return "a forked process does not answer";
+  }
+  if (message->text == "R") return std::nullopt;
+  return message->text.empty() ? "a forked process has died" : message->text.substr(1);
+}
+
 std::optional<pid_t> ForkServer::fork_worker(const process::Command& command) {
   if (state_ == State::ready && !idle_forks_.empty()) {
     const IdleFork idle = std::move(idle_forks_.front());
     idle_forks_.pop_front();
-    process::Command own = command;
-    own.arguments.erase(own.arguments.begin(),
-                        own.arguments.begin() + static_cast<std::ptrdiff_t>(spec_.preload->first_argument));
-    std::erase_if(own.environment,
-                  [this](const std::string& entry) { return !varying_.contains(entry.substr(0, entry.find('='))); });
-    // This holds up the agent, and so its heartbeats.
-    const auto timeout = std::min<std::chrono::milliseconds>(
-        fork_timeout, std::chrono::duration_cast<std::chrono::milliseconds>(spec_.rendezvous.node_timeout / 2));
-    const auto trouble = make_worker(idle, own, printed_[0].text, printed_[1].text, timeout);
+    const auto trouble = make_worker(idle, command);
     if (!trouble) return idle.pid;
     give_up(*trouble);
   }
@@ -255,13 +299,13 @@ void ForkServer::note(const process::Exit& exit) {
 
 process::Spare ForkServer::own() const {
   if (!is_running()) return nullptr;
-  return [session = pid_](const process::Descendant& child) { return child.session == session; };
+  return [session = pid_](const process::Vitals& child) { return child.session == session; };
 }
 
 void ForkServer::give_up(const std::string& reason) {
   refusal_ = reason;
   state_ = State::absent;
-  for (const process::Descendant& each : process::descendants(outside_session(pid_))) kill(each.pid, SIGKILL);
+  for (const process::Vitals& each : process::descendants(outside_session(pid_))) kill(each.pid, SIGKILL);
   alarm_.set(std::nullopt);
   idle_forks_.clear();
   socket_.close();

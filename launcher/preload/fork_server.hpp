@@ -18,7 +18,8 @@
 #include "launcher/events/journal.hpp"
 #include "launcher/hook/python_hook.hpp"
 #include "launcher/output/relay.hpp"
-#include "launcher/preload/fork_socket.hpp"
+#include "launcher/process/descendants.hpp"
+#include "launcher/process/spawn.hpp"
 #include "runtime/base/unix_socket.hpp"
 
 namespace idistrun::preload {
@@ -51,6 +52,11 @@ class ForkServer {
 
  private:
   enum class State { absent, importing, ready, forking };
+  // It waits to be told which worker it is, and exits if `socket` closes.
+  struct IdleFork {
+    pid_t pid = 0;
+    process::Descriptor socket;
+  };
   struct Capture {
     std::shared_ptr<output::Relay> relay;
     std::string text;
@@ -64,6 +70,7 @@ class ForkServer {
   void on_imported();
   void on_alarm();
   void request_forks();
+  std::optional<std::string> make_worker(const IdleFork& idle, process::Command command) const;
   void advance();
   void give_up(const std::string& reason);
 

@@ -24,20 +24,8 @@ KNOWN_PACKAGES = {
 }
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 
-CLOCKS = {
-    "time": (
-        "time",
-        "monotonic",
-        "perf_counter",
-        "clock_gettime",
-        "ctime",
-        "asctime",
-        "gmtime",
-        "localtime",
-        "strftime",
-    ),
-    "datetime": ("now", "utcnow", "today"),
-}
+TIME_CLOCKS = ["time", "monotonic", "perf_counter", "clock_gettime", "ctime", "asctime", "gmtime", "localtime"]
+CLOCKS = [*TIME_CLOCKS, *(name + "_ns" for name in TIME_CLOCKS), "strftime", "now", "utcnow", "today"]
 PID_GETTERS = {("psutil", "_init"), ("multiprocessing.process", "ident")}
 
 
@@ -95,8 +83,7 @@ class Watch:
         self.bootstrap: Any = sys.modules["_frozen_importlib"]
         self.plain_call = self.bootstrap._call_with_frames_removed
 
-        names = [*CLOCKS["time"], *(name + "_ns" for name in CLOCKS["time"]), *CLOCKS["datetime"]]
-        self.actions["c_call"].update(dict.fromkeys(names, self.on_clock), getpid=self.on_pid)
+        self.actions["c_call"].update(dict.fromkeys(CLOCKS, self.on_clock), getpid=self.on_pid)
         self.actions["call"]["__iter__"] = self.on_iteration
         self.actions["call"]["_execute_child"] = self.on_command
         self.actions["call"]["uuid1"] = lambda frame, _: self.reject(frame, "makes a UUID")

@@ -27,7 +27,7 @@ prctl.argtypes = [ctypes.c_int, ctypes.c_void_p]
 
 
 class WorkerRequest:
-    """As launcher/preload/fork_socket.cpp writes it."""
+    """As launcher/preload/fork_server.cpp writes it."""
 
     def __init__(self, descriptors: list[int]) -> None:
         with open(descriptors[0], "rb") as file:

@@ -6,10 +6,9 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
 #include <filesystem>
 #include <map>
-
-#include "launcher/process/proc_file.hpp"
 
 namespace idistrun::process {
 namespace {
@@ -27,35 +26,18 @@ std::vector<pid_t> all_pids() {
   return pids;
 }
 
-std::optional<Descendant> describe(pid_t pid) {
-  using enum ProcStat::Field;
-  const ProcStat stat(pid);
-  if (!stat.exists()) return std::nullopt;
-  const auto mask = [&](ProcStat::Field field) { return stat.get<std::uint64_t>(field); };
-  return Descendant{.pid = pid,
-                    .parent = stat.get<pid_t>(parent),
-                    .group = stat.get<pid_t>(group),
-                    .session = stat.get<pid_t>(session),
-                    .foreground_group = stat.get<pid_t>(foreground_group),
-                    .handled_signals = (mask(blocked) | mask(caught)) & ~mask(ignored)};
-}
-
 double seconds(const timeval& time) {
   return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
 }
 
 }  // namespace
 
-bool Descendant::handles(int signal) const {
-  return (handled_signals >> (signal - 1) & 1) != 0 || sits_in_sigwait(pid);
-}
-
-std::vector<Descendant> descendants(const Spare& spare) {
-  std::vector<Descendant> found;
+std::vector<Vitals> descendants(const Spare& spare) {
+  std::vector<Vitals> found;
   if (!has_children()) return found;
-  std::map<pid_t, std::vector<Descendant>> children;
+  std::map<pid_t, std::vector<Vitals>> children;
   for (const pid_t pid : all_pids()) {
-    if (const auto process = describe(pid)) children[process->parent].push_back(*process);
+    if (const auto process = read_vitals(pid, /*or_zombie=*/true)) children[process->parent].push_back(*process);
   }
   found = std::move(children[getpid()]);
   if (spare) std::erase_if(found, spare);
@@ -85,7 +67,7 @@ std::optional<Exit> reap_one() {
               .peak_memory_bytes = usage.ru_maxrss * 1024};
 }
 
-std::vector<Descendant> kill_descendants(std::chrono::seconds timeout, const Spare& spare) {
+std::vector<Vitals> kill_descendants(std::chrono::seconds timeout, const Spare& spare) {
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   sigset_t child_ended;
   sigemptyset(&child_ended);
@@ -96,28 +78,23 @@ std::vector<Descendant> kill_descendants(std::chrono::seconds timeout, const Spa
     // One that forks between the listing and the kill shows up in the next round.
     auto left = descendants(spare);
     if (left.empty() || std::chrono::steady_clock::now() >= deadline) return left;
-    for (const Descendant& process : left) kill(process.pid, SIGKILL);
+    for (const Vitals& process : left) kill(process.pid, SIGKILL);
     const timespec longest{.tv_sec = 1};
     sigtimedwait(&child_ended, nullptr, &longest);
   }
 }
 
 bool is_in_background(pid_t pid) {
-  const auto process = describe(pid);
+  const auto process = read_vitals(pid);
   return process && process->foreground_group > 0 && process->foreground_group != process->group;
 }
 
 bool handles_signal(pid_t pid, int signal) {
-  const auto process = describe(pid);
+  const auto process = read_vitals(pid, /*or_zombie=*/true);
   return process && process->handles(signal);
 }
 
-std::string process_name(pid_t pid) {
-  const std::string name = proc_file(pid, "comm");
-  return name.substr(0, name.find('\n'));
-}
-
-std::string name_processes(const std::vector<Descendant>& processes) {
+std::string name_processes(const std::vector<Vitals>& processes) {
   constexpr std::size_t most_named = 8;
   std::string names;
   for (std::size_t i = 0; i < std::min(processes.size(), most_named); ++i) {

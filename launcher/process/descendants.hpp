@@ -5,24 +5,14 @@
 #include <sys/types.h>
 
 #include <chrono>
-#include <cstdint>
 #include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "launcher/process/vitals.hpp"
+
 namespace idistrun::process {
-
-struct Descendant {
-  pid_t pid = 0;
-  pid_t parent = 0;
-  pid_t group = 0;
-  pid_t session = 0;
-  pid_t foreground_group = 0;         // of its terminal; -1 if it has none
-  std::uint64_t handled_signals = 0;  // caught, or blocked as for sigwait
-
-  bool handles(int signal) const;
-};
 
 struct Exit {
   pid_t pid = 0;
@@ -34,23 +24,22 @@ struct Exit {
 };
 
 // Chooses children to leave out, with all that is below them.
-using Spare = std::function<bool(const Descendant& child)>;
+using Spare = std::function<bool(const Vitals& child)>;
 
-std::vector<Descendant> descendants(const Spare& spare = nullptr);
+std::vector<Vitals> descendants(const Spare& spare = nullptr);
 bool has_children();
 
 // A child that has ended, without waiting for one.
 std::optional<Exit> reap_one();
 
 // Kills and reaps until none is left. Returns those that outlast `timeout`, stuck in the kernel or not ours to kill.
-std::vector<Descendant> kill_descendants(std::chrono::seconds timeout, const Spare& spare = nullptr);
+std::vector<Vitals> kill_descendants(std::chrono::seconds timeout, const Spare& spare = nullptr);
 
 // Whether the process catches the signal, or waits for it.
 bool handles_signal(pid_t pid, int signal);
 
-std::string process_name(pid_t pid);
 // Such as "rsync (pid 12), ssh (pid 13) and 4 more". Never with arguments, which may hold secrets.
-std::string name_processes(const std::vector<Descendant>& processes);
+std::string name_processes(const std::vector<Vitals>& processes);
 
 // Whether the process has a terminal, and another job has its foreground.
 bool is_in_background(pid_t pid);

@@ -51,9 +51,9 @@ void copy_window_size(int from, int to) {
 
 bool is_interactive(int descriptor) { return lseek(descriptor, 0, SEEK_CUR) < 0; }
 
-Pipe open_socket_pair() {
+Pipe open_socket_pair(int type) {
   std::array<int, 2> ends{};
-  check(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0, "socketpair");
+  check(socketpair(AF_UNIX, type | SOCK_CLOEXEC, 0, ends.data()) == 0, "socketpair");
   return {{ends[0], "socketpair"}, {ends[1], "socketpair"}};
 }
 
@@ -96,10 +96,9 @@ std::string read_file(const std::string& path, std::size_t limit) {
 }
 
 std::string peek_file(const std::string& path, std::size_t limit) {
-  const int number = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
-  if (number < 0) return {};
+  const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK));
   try {
-    return read_to_end(Descriptor(number, "open").get(), limit);
+    return file ? read_to_end(file.get(), limit) : "";
   } catch (const std::system_error&) {
     return {};
   }

@@ -3,6 +3,7 @@
 
 #include <string>
 #include <vector>
+
 #include "runtime/base/descriptor.hpp"
 
 namespace idistrun::process {
@@ -16,8 +17,8 @@ struct Pipe {
 
 Pipe open_pipe();
 
-// Both of its ends read and write.
-Pipe open_socket_pair();
+// Both of its ends read and write. `type` is such as SOCK_STREAM.
+Pipe open_socket_pair(int type);
 
 // A pipe that looks like the terminal `model` to its writer, and passes bytes unchanged. A plain pipe if the system
 // has no terminal to spare.

@@ -1,4 +1,4 @@
-// Reads the tables of an ELF file that may be damaged, or no ELF file at all. For this folder's source files.
+// Reads the tables of an ELF file that may be damaged, or no ELF file at all.
 #pragma once
 
 #include <elf.h>

@@ -110,7 +110,7 @@ class AgentWatch {
     if (int unread = 0; ioctl(lifeline_, FIONREAD, &unread) != 0 || unread == 0) return unheard_for_.reset();
     *unheard_for_ += step;
     if (*unheard_for_ == hearing_time) {
-      for (const Descendant& each : descendants([this](const Descendant& child) { return child.pid != agent_; })) {
+      for (const Vitals& each : descendants([this](const Vitals& child) { return child.pid != agent_; })) {
         if (each.parent == agent_ && each.group == each.pid) kill(-each.pid, stop_signal_);
       }
     }
@@ -166,7 +166,7 @@ Exit guard(const GuardPolicy& policy, const std::function<void(AgentPipes)>& age
   sigset_t watched = block(signals);
   guardian_pid = getpid();
   // After `exec idistrun`, the shell's background jobs are our children, and none of our business.
-  const std::vector<Descendant> inherited = descendants();
+  const std::vector<Vitals> inherited = descendants();
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   Pipe lifeline = open_pipe();
   set_non_blocking(lifeline.write_end.get());
@@ -189,8 +189,8 @@ Exit guard(const GuardPolicy& policy, const std::function<void(AgentPipes)>& age
   const Exit exit = forward_until_exit(pid, watched, lifeline.write_end.get(), policy);
   const bool is_dismissed = exit.pid == 0;
   if (!is_dismissed && (exit.code != 0 || exit.signal != 0)) {
-    kill_descendants(kill_timeout, [&](const Descendant& child) {
-      return child.session == getsid(0) || std::ranges::count(inherited, child.session, &Descendant::session) > 0;
+    kill_descendants(kill_timeout, [&](const Vitals& child) {
+      return child.session == getsid(0) || std::ranges::count(inherited, child.session, &Vitals::session) > 0;
     });
   }
   return exit;

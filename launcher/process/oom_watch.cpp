@@ -45,9 +45,8 @@ std::string cgroup_counter() {
 }
 
 bool kernel_log_names(pid_t killed) {
-  const int number = open("/dev/kmsg", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-  if (number < 0) return false;
-  const Descriptor log(number, "open");
+  const Descriptor log(open("/dev/kmsg", O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  if (!log) return false;
   const std::string wanted = "Killed process " + std::to_string(killed) + " ";
   std::array<char, 8192> record;
   while (true) {

@@ -1,5 +1,7 @@
 #include "launcher/process/spawner.hpp"
 
+#include <boost/asio/executor_work_guard.hpp>
+#include <boost/asio/post.hpp>
 #include <csignal>
 #include <thread>
 #include <utility>
@@ -12,39 +14,28 @@ constexpr std::chrono::milliseconds stuck_after{250};
 }  // namespace
 
 void Spawner::post(std::function<void()> task) {
-  if (!is_started_) std::thread(&Spawner::run, this).detach();
+  const auto run = [this] {
+    const auto while_idle_too = boost::asio::make_work_guard(tasks_);
+    tasks_.run();
+  };
+  if (!is_started_) std::thread(run).detach();
   is_started_ = true;
-  {
-    const std::lock_guard lock(mutex_);
-    tasks_.push_back(std::move(task));
-  }
-  work_.notify_one();
-}
-
-void Spawner::run() {
-  while (true) {
-    std::unique_lock lock(mutex_);
-    work_.wait(lock, [this] { return !tasks_.empty(); });
-    const std::function<void()> task = std::move(tasks_.front());
-    tasks_.pop_front();
-    lock.unlock();
-    task();
-  }
+  boost::asio::post(tasks_, std::move(task));
 }
 
 void Batch::run() {
-  for (SpawnRequest& order : std::exchange(orders_, {})) {
+  for (SpawnRequest& request : std::exchange(requests_, {})) {
     std::unique_lock lock(mutex_);
     if (is_cancelled_ || failure_) return;
     under_way_since_ = Clock::now();
     lock.unlock();
     pid_t pid = 0;
     try {
-      pid = spawn(order.command);
+      pid = spawn(request.command);
     } catch (const std::exception&) {
       failure_ = std::current_exception();
     }
-    order.descriptors.clear();
+    request.descriptors.clear();
     lock.lock();
     if (pid != 0 && is_abandoned_) kill(-pid, SIGKILL);
     if (pid != 0) pids_.push_back(pid);

@@ -1,9 +1,9 @@
 // A thread that starts processes, so that a slow file server or a long row of workers never holds up the caller.
 #pragma once
 
+#include <boost/asio/io_context.hpp>
 #include <chrono>
 #include <condition_variable>
-#include <deque>
 #include <exception>
 #include <functional>
 #include <mutex>
@@ -22,11 +22,7 @@ class Spawner {
   void post(std::function<void()> task);
 
  private:
-  void run();
-
-  std::mutex mutex_;
-  std::condition_variable work_;
-  std::deque<std::function<void()>> tasks_;
+  boost::asio::io_context tasks_;
   bool is_started_ = false;
 };
 
@@ -38,7 +34,7 @@ class Batch {
     std::vector<Descriptor> descriptors;  // that it names, to be closed once it has started
   };
 
-  explicit Batch(std::vector<SpawnRequest> orders) : orders_(std::move(orders)) {}
+  explicit Batch(std::vector<SpawnRequest> requests) : requests_(std::move(requests)) {}
 
   // On the spawner's thread.
   void run();
@@ -53,7 +49,7 @@ class Batch {
  private:
   using Clock = std::chrono::steady_clock;
 
-  std::vector<SpawnRequest> orders_;
+  std::vector<SpawnRequest> requests_;
   std::exception_ptr failure_;
   std::mutex mutex_;
   std::condition_variable progress_;

@@ -3,12 +3,27 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <cstring>
+#include <iterator>
+#include <sstream>
+#include <vector>
 
-#include "launcher/process/proc_file.hpp"
+#include "launcher/process/descriptor.hpp"
 
 namespace idistrun::process {
 namespace {
+
+// Empty once the process has ended.
+std::string proc_file(pid_t pid, const char* name) { return peek_file("/proc/" + std::to_string(pid) + "/" + name); }
+
+std::vector<std::string> words_in(const std::string& text) {
+  std::istringstream stream(text);
+  return {std::istream_iterator<std::string>(stream), {}};
+}
+
+// While it does, its masks show the signals that it waits for as unblocked.
+bool sits_in_sigwait(pid_t pid) { return proc_file(pid, "wchan").find("sigtimedwait") != std::string::npos; }
 
 bool can_be_resumed(std::int64_t call) {
 #ifdef __x86_64__
@@ -21,20 +36,32 @@ bool can_be_resumed(std::int64_t call) {
 
 }  // namespace
 
-std::optional<Vitals> read_vitals(pid_t pid) {
-  using enum ProcStat::Field;
-  const ProcStat stat(pid);
-  if (!stat.exists() || stat.letter() == 'Z') return std::nullopt;
-  double ticks = 0;
-  for (const auto field : {user_time, system_time, childrens_user_time, childrens_system_time}) {
-    ticks += stat.get<double>(field);
-  }
-  return Vitals{.state = stat.letter(),
-                .parent = stat.get<pid_t>(parent),
-                .session = stat.get<pid_t>(session),
-                .birth = stat.get<std::uint64_t>(birth),
-                .cpu_seconds = ticks / static_cast<double>(sysconf(_SC_CLK_TCK)),
-                .resident_bytes = stat.get<long>(resident) * sysconf(_SC_PAGESIZE)};
+bool Vitals::handles(int signal) const { return (handled_signals >> (signal - 1) & 1) != 0 || sits_in_sigwait(pid); }
+
+std::optional<Vitals> read_vitals(pid_t pid, bool or_zombie) {
+  // As proc(5) numbers them. The four times are in user and system mode, its own and then its children's.
+  constexpr int state = 3, parent = 4, group = 5, session = 6, foreground_group = 8, times = 14, birth = 22,
+                resident = 24, blocked = 32, ignored = 33, caught = 34;
+  const std::string text = proc_file(pid, "stat");
+  const auto fields = words_in(text.substr(text.rfind(')') + 1));  // the name may hold anything
+  if (fields.size() <= caught - state || (fields[0] == "Z" && !or_zombie)) return std::nullopt;
+  const auto number = [&](int field) { return std::strtoull(fields[field - state].c_str(), nullptr, 10); };
+  const auto ticks = number(times) + number(times + 1) + number(times + 2) + number(times + 3);
+  return Vitals{.pid = pid,
+                .state = fields[0][0],
+                .parent = static_cast<pid_t>(number(parent)),
+                .group = static_cast<pid_t>(number(group)),
+                .session = static_cast<pid_t>(number(session)),
+                .foreground_group = static_cast<pid_t>(number(foreground_group)),
+                .birth = number(birth),
+                .cpu_seconds = static_cast<double>(ticks) / static_cast<double>(sysconf(_SC_CLK_TCK)),
+                .resident_bytes = static_cast<std::int64_t>(number(resident)) * sysconf(_SC_PAGESIZE),
+                .handled_signals = (number(blocked) | number(caught)) & ~number(ignored)};
+}
+
+std::string process_name(pid_t pid) {
+  const std::string name = proc_file(pid, "comm");
+  return name.substr(0, name.find('\n'));
 }
 
 bool would_catch(pid_t pid, int signal) {

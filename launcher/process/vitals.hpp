@@ -10,18 +10,26 @@
 namespace idistrun::process {
 
 struct Vitals {
+  pid_t pid = 0;
   char state = 0;  // as ps shows it
   pid_t parent = 0;
+  pid_t group = 0;
   pid_t session = 0;
-  std::uint64_t birth = 0;  // with the pid, this names one process for good
-  double cpu_seconds = 0;   // with the children that it has waited for
+  pid_t foreground_group = 0;  // of its terminal; -1 if it has none
+  std::uint64_t birth = 0;     // with the pid, this names one process for good
+  double cpu_seconds = 0;      // with the children that it has waited for
   std::int64_t resident_bytes = 0;
+  std::uint64_t handled_signals = 0;  // caught, or blocked as for sigwait
 
   bool is_stopped() const { return state == 'T' || state == 't'; }
+  // Whether it catches the signal, or waits for it.
+  bool handles(int signal) const;
 };
 
-// Nothing if it has ended.
-std::optional<Vitals> read_vitals(pid_t pid);
+// Nothing if it has ended. A zombie counts as ended, unless it is asked for.
+std::optional<Vitals> read_vitals(pid_t pid, bool or_zombie = false);
+
+std::string process_name(pid_t pid);
 
 // Whether the main thread would run a handler for it now.
 bool would_catch(pid_t pid, int signal);

@@ -25,25 +25,19 @@ std::optional<LogFolder::Attempt> LogFolder::open_attempt(int restarts) {
         run_ = make_run_folder(chosen.empty() ? make_temporary_root() : fs::absolute(chosen).lexically_normal());
       }
       const fs::path attempt = make_attempt(run_, restarts);
-      say(&events::Journal::detail, "logs are in " + attempt.string());
+      boost::asio::post(executor_, [this, attempt] { journal_.detail("logs are in " + attempt.string()); });
       return Attempt{attempt, true};
     } catch (const fs::filesystem_error& error) {
-      if (!std::exchange(warned_, true)) {
-        say(&events::Journal::warn,
-            fmt::format("cannot write logs to {}: {}; the job goes on, with its output shown here",
-                        chosen.empty() ? error.path1().string() : chosen, error.code().message()));
-      }
+      warn_once(fmt::format("cannot write logs to {}: {}; the job goes on, with its output shown here",
+                            chosen.empty() ? error.path1().string() : chosen, error.code().message()));
     }
   }
   try {
     scratch_ = make_temporary_root();
     return Attempt{make_attempt(make_run_folder(scratch_), restarts), false};
   } catch (const fs::filesystem_error& error) {
-    if (!std::exchange(warned_, true)) {
-      say(&events::Journal::warn,
-          fmt::format("cannot write to {}: {}; the job goes on without error files; set TMPDIR or --log-dir",
-                      error.path1().string(), error.code().message()));
-    }
+    warn_once(fmt::format("cannot write to {}: {}; the job goes on without error files; set TMPDIR or --log-dir",
+                          error.path1().string(), error.code().message()));
     return std::nullopt;
   }
 }
@@ -56,8 +50,8 @@ void LogFolder::close() {
   remove_scratch();
 }
 
-void LogFolder::say(void (events::Journal::*how)(const std::string&), std::string text) {
-  boost::asio::post(executor_, [this, how, text = std::move(text)] { (journal_.*how)(text); });
+void LogFolder::warn_once(const std::string& text) {
+  if (!std::exchange(warned_, true)) boost::asio::post(executor_, [this, text] { journal_.warn(text); });
 }
 
 void LogFolder::remove_scratch() {

@@ -28,7 +28,7 @@ class LogFolder {
 
  private:
   void remove_scratch();
-  void say(void (events::Journal::*how)(const std::string&), std::string text);
+  void warn_once(const std::string& text);
   // These throw std::filesystem::filesystem_error.
   std::filesystem::path make_run_folder(const std::filesystem::path& root) const;
   std::filesystem::path make_attempt(const std::filesystem::path& run, int restarts) const;

@@ -31,8 +31,7 @@ void StayBehind::open_late_output() {
   std::error_code error;
   const std::filesystem::path folder = std::filesystem::temp_directory_path(error);
   late_output_path_ = (error ? "/tmp" : folder) / "idistrun-output-XXXXXX";
-  if (const int file = mkostemp(late_output_path_.data(), O_CLOEXEC | O_APPEND); file >= 0)
-    late_output_ = {file, "mkostemp"};
+  late_output_ = process::Descriptor(mkostemp(late_output_path_.data(), O_CLOEXEC | O_APPEND));
 }
 
 void StayBehind::begin(int code) {

@@ -39,7 +39,7 @@ void WorkerGroup::launch(const job::RankAssignment& assignment, const std::optio
   sent_pause_signal_ = is_suspended_ = false;
   oom_.emplace();
 
-  first_rank_ = assignment.first_rank;
+  assignment_ = assignment;
   started_.clear();
   if (start_error) return end_startup({.start_error = start_error});
   const auto startup = startup_ = std::make_shared<Startup>(
@@ -72,7 +72,7 @@ void WorkerGroup::end_startup(Startup::Result result) {
   }
   if (result.start_error) {
     report(diagnosis::examine(
-        {.rank = first_rank_ + std::min(static_cast<int>(started_.size()), context_.spec.workers - 1),
+        {.rank = assignment_.first_rank + std::min(static_cast<int>(started_.size()), context_.spec.workers - 1),
          .exit_code = result.start_error->exit_code,
          .start_error = output::one_line(result.start_error->text)}));
   }
@@ -84,13 +84,22 @@ void WorkerGroup::catch_up() {
   if (startup_) startup_->catch_up();
 }
 
-// The workers that it spares from starting count as ended by the signal.
+// Each worker leads a session, which a descendant may have left.
+std::optional<int> WorkerGroup::local_rank_of(pid_t pid) const {
+  for (auto each = process::read_vitals(pid); each; each = process::read_vitals(each->parent)) {
+    const auto worker = std::ranges::find(started_, each->session, &StartedWorker::pid);
+    if (worker != started_.end()) return static_cast<int>(worker - started_.begin());
+  }
+  return std::nullopt;
+}
+
+// The workers that have not started yet count as ended by the signal.
 bool WorkerGroup::cut_startup(int signal) {
   if (!startup_) return false;
   std::shared_ptr(startup_)->cut_short();
   for (int local_rank = static_cast<int>(started_.size()); local_rank < context_.spec.workers; ++local_rank) {
     evidence_.add(diagnosis::examine(
-        {.rank = first_rank_ + local_rank, .signal = signal, .stop_signal = is_stopping_ ? signal : 0}));
+        {.rank = assignment_.first_rank + local_rank, .signal = signal, .stop_signal = is_stopping_ ? signal : 0}));
   }
   if (!is_stopping_ && std::ssize(started_) < context_.spec.workers) handlers_.failed(false);
   return true;
@@ -166,7 +175,7 @@ void WorkerGroup::signal_groups(int signal) const {
   for (const auto& [pid, _] : alive_) targets.insert(pid);
   // The number of a reaped worker's group is safe to use only while a member is known to hold it.
   if (targets.size() < groups_.size()) {
-    for (const process::Descendant& process : descendants()) {
+    for (const process::Vitals& process : descendants()) {
       if (groups_.contains(process.group)) targets.insert(process.group);
     }
   }

@@ -15,7 +15,6 @@
 #include <memory>
 #include <optional>
 #include <set>
-#include <string>
 #include <vector>
 
 #include "launcher/diagnosis/finding.hpp"
@@ -48,8 +47,11 @@ class WorkerGroup {
 
   // Makes sure that every worker that runs is among those below.
   void catch_up();
-  // The last generation's, by local rank.
+  // Both are the last generation's. Its workers are in the order of their local ranks.
+  const job::RankAssignment& assignment() const { return assignment_; }
   const std::vector<StartedWorker>& started() const { return started_; }
+  // Of the worker that this process is, or descends from.
+  std::optional<int> local_rank_of(pid_t pid) const;
   bool is_alive(pid_t pid) const { return alive_.contains(pid); }
   std::optional<int> rank_in_mpi_init() const { return pmi_ ? pmi_->waiting_rank() : std::nullopt; }
   bool is_idle() const { return phase_ == Phase::idle; }
@@ -89,7 +91,7 @@ class WorkerGroup {
   void follow_savers(const process::Exit& exit);
   void conclude(pid_t pid, const process::Exit& exit);
   void report(diagnosis::Finding finding);
-  std::vector<process::Descendant> descendants() const;
+  std::vector<process::Vitals> descendants() const;
   bool has_leftovers() const;
   void advance();
   void on_alarm();
@@ -110,7 +112,7 @@ class WorkerGroup {
 
   Phase phase_ = Phase::idle;
   std::shared_ptr<Startup> startup_;  // nothing is reaped meanwhile, since a pid may not be known yet
-  int first_rank_ = 0;
+  job::RankAssignment assignment_;
   std::vector<StartedWorker> started_;
   std::map<pid_t, Worker> alive_;
   std::set<pid_t> groups_;  // and sessions, of all this generation's workers

@@ -47,7 +47,7 @@ void WorkerGroup::stop(int signal, bool delivered) {
   alarm_.set(std::min(*grace_end_, Clock::now() + linger_time));
 }
 
-std::vector<process::Descendant> WorkerGroup::descendants() const {
+std::vector<process::Vitals> WorkerGroup::descendants() const {
   return process::descendants(context_.fork_server.own());
 }
 
@@ -62,7 +62,7 @@ bool WorkerGroup::hand_over_to_savers(Worker& worker, const process::Exit& exit)
   if (exit.signal != SIGUSR1 || is_stopping_) return false;
   std::map<pid_t, pid_t> parent_of;
   std::set<pid_t> shells;
-  for (const process::Descendant& process : descendants()) {
+  for (const process::Vitals& process : descendants()) {
     if (process.session != exit.pid || (process.parent != getpid() && !parent_of.contains(process.parent))) continue;
     if (!process.handles(SIGUSR1)) {
       parent_of[process.pid] = process.parent;
@@ -109,7 +109,7 @@ void WorkerGroup::advance() {
   }
   // One that forked while the last round was under way has escaped it.
   if (phase_ == Phase::killing) {
-    for (const process::Descendant& process : descendants()) kill(process.pid, SIGKILL);
+    for (const process::Vitals& process : descendants()) kill(process.pid, SIGKILL);
   }
 }
 
@@ -151,7 +151,7 @@ const std::vector<std::shared_ptr<output::Relay>>& WorkerGroup::release_leftover
 void WorkerGroup::terminate_leftovers() {
   phase_ = Phase::terminating;
   Time end = Clock::now() + std::min<cli::Duration>(leftover_grace, context_.spec.grace);
-  for (const process::Descendant& process : descendants()) {
+  for (const process::Vitals& process : descendants()) {
     const bool signalled = stop_signal_ != 0 && groups_.contains(process.group);
     if (!signalled) kill(process.pid, SIGTERM);
     // A wrapper script dies of the signal at once, while the program that it started is still saving.

@@ -1,6 +1,7 @@
 #include "launcher/workers/worker_start.hpp"
 
 #include <fmt/format.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <boost/asio/post.hpp>
@@ -70,11 +71,8 @@ std::shared_ptr<services::PmiServer> make_pmi_server(const WorkerContext& contex
 class Starter {
  public:
   Starter(const WorkerContext& context, const job::RankAssignment& assignment,
-          const std::optional<LogFolder::Attempt>& attempt)
-      : context_(context), spec_(context.spec), assignment_(assignment), attempt_(attempt) {
-    filtered_out_ = open_filtered("filtered_stdout.log", spec_.output.out_filters);
-    filtered_err_ = open_filtered("filtered_stderr.log", spec_.output.err_filters);
-  }
+          std::optional<LogFolder::Attempt> attempt)
+      : context_(context), spec_(context.spec), assignment_(assignment), attempt_(std::move(attempt)) {}
 
   std::pair<StartedWorker, process::Batch::SpawnRequest> prepare(int local_rank, services::PmiServer* pmi) {
     StartedWorker worker{.rank = assignment_.first_rank + local_rank};
@@ -92,7 +90,7 @@ class Starter {
                              .error = err.write_end.get(),
                              .open_files = context_.open_files};
     if (!spec_.cpu_sets.empty()) command.cpus = spec_.cpu_sets[local_rank];
-    process::Pipe pmi_socket = spec_.serves_pmi ? process::open_socket_pair() : process::Pipe();
+    process::Pipe pmi_socket = spec_.serves_pmi ? process::open_socket_pair(SOCK_STREAM) : process::Pipe();
     command.fourth = pmi_socket.write_end.get();
     if (spec_.serves_pmi) pmi->add(worker.rank, pmi_socket.read_end.release());
     // Before the process, so that no failure can leave one running that nobody knows of.
@@ -173,9 +171,9 @@ class Starter {
   const WorkerContext& context_;
   const job::JobSpec& spec_;
   const job::RankAssignment& assignment_;
-  const std::optional<LogFolder::Attempt>& attempt_;
-  std::shared_ptr<output::Destination> filtered_out_;
-  std::shared_ptr<output::Destination> filtered_err_;
+  std::optional<LogFolder::Attempt> attempt_;
+  std::shared_ptr<output::Destination> filtered_out_ = open_filtered("filtered_stdout.log", spec_.output.out_filters);
+  std::shared_ptr<output::Destination> filtered_err_ = open_filtered("filtered_stderr.log", spec_.output.err_filters);
 };
 
 Startup::Startup(const WorkerContext& context, process::Spawner& spawner, job::RankAssignment assignment,
@@ -202,8 +200,7 @@ void Startup::begin(LogFolder& logs) {
     const bool has_port = job::has_pmi_port(context_.spec, assignment_);
     if (has_port || context_.spec.serves_pmi) result_.pmi = make_pmi_server(context_, assignment_);
     if (has_port) assignment_.pmi_port = result_.pmi->listen();
-    folder_ = *folder;
-    starter_ = std::make_unique<Starter>(context_, assignment_, folder_);
+    starter_ = std::make_unique<Starter>(context_, assignment_, *folder);
     start_batch();
   };
   if (spec.program.start_error) return end(spec.program.start_error);

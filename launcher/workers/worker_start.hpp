@@ -5,8 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <system_error>
-#include <vector>
+#include <string>
 
 #include "launcher/hook/python_hook.hpp"
 #include "launcher/input/worker_input.hpp"
@@ -77,7 +76,6 @@ class Startup : public std::enable_shared_from_this<Startup> {
   process::Spawner& spawner_;
   job::RankAssignment assignment_;
   Handlers handlers_;
-  std::optional<LogFolder::Attempt> folder_;
   std::unique_ptr<Starter> starter_;
   std::shared_ptr<process::Batch> batch_;
   std::deque<StartedWorker> awaited_;  // of the batch, without their pids
