@@ -5,6 +5,8 @@
 #include <boost/asio/io_context.hpp>
 #include <csignal>
 #include <deque>
+#include <iostream>
+#include <set>
 #include <utility>
 
 #include "apps/load/loads.hpp"
@@ -25,7 +27,7 @@ class Crowd {
       node.host = spec_.hostname = fmt::format("n{}", nodes_.size());
       node.driver.emplace(loop_.get_executor(), agent::driver_settings(spec_), nullptr,
                           net::RendezvousDriver::Handlers{
-                              .duty = [this, &node](const membership::AgentAction& duty) { perform(node, duty); },
+                              .action = [this, &node](const membership::AgentAction& action) { perform(node, action); },
                               .store_client = [](net::Socket /*unwanted*/) {}});
       node.driver->start();
       ++staying_;
@@ -33,7 +35,7 @@ class Crowd {
     await_generation();
   }
 
-  // The oldest go, and with them the voter set.
+  // The oldest go, and with them the voters.
   void leave(const cli::Setting& count) {
     for (int left = count.integer(1, staying_ - 1); left > 0; --left) {
       Node& node = nodes_.at(nodes_.size() - staying_--);
@@ -81,12 +83,12 @@ class Crowd {
     }
   }
 
-  void perform(Node& node, const membership::AgentAction& duty) {
-    if (const auto* launch = std::get_if<membership::Launch>(&duty)) {
+  void perform(Node& node, const membership::AgentAction& action) {
+    if (const auto* launch = std::get_if<membership::Launch>(&action)) {
       start_workers(node, launch->start);
-    } else if (const auto* stop = std::get_if<membership::StopWorkers>(&duty)) {
+    } else if (const auto* stop = std::get_if<membership::StopWorkers>(&action)) {
       end_workers(node, {.signal = stop->signal, .stop_signal = stop->signal});
-    } else if (const auto* exit = std::get_if<membership::Exit>(&duty)) {
+    } else if (const auto* exit = std::get_if<membership::Exit>(&action)) {
       const bool has_left = exit->result.node_only && exit->result.code == 128 + SIGTERM;
       if (!node.may_exit || (exit->result.code != 0 && !has_left)) {
         throw std::runtime_error(
@@ -126,9 +128,9 @@ class Crowd {
 
 }  // namespace
 
-void play_agents(const job::JobSpec& spec, std::istream& steps, const Report& report) {
+void play_agents(const job::JobSpec& spec) {
   Crowd crowd(spec);
-  for (std::string line; std::getline(steps, line);) {
+  for (std::string line; std::getline(std::cin, line);) {
     const std::string step = line.substr(0, line.find(' '));
     const cli::Setting count{line.substr(std::min(step.size() + 1, line.size())), step};
     const auto began = Clock::now();
@@ -141,11 +143,11 @@ void play_agents(const job::JobSpec& spec, std::istream& steps, const Report& re
     } else {
       cli::Setting{line, "the step"}.reject("expected join N, leave N or fail");
     }
-    report(step, Clock::now() - began);
+    report(step, began);
   }
   const auto began = Clock::now();
   crowd.succeed();
-  report("succeed", Clock::now() - began);
+  report("succeed", began);
 }
 
 }  // namespace idistrun::load

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <chrono>
-#include <functional>
-#include <istream>
 #include <string>
 
 #include "launcher/job/spec.hpp"
@@ -11,12 +9,14 @@
 namespace idistrun::load {
 
 using Clock = std::chrono::steady_clock;
-using Report = std::function<void(const std::string& step, Clock::duration took)>;
 
-// Plays other nodes of the job `spec`, whose coordinator is a launcher that runs already. `steps` has one a line.
-void play_agents(const job::JobSpec& spec, std::istream& steps, const Report& report);
+// Prints the line for a step that has just ended.
+void report(const std::string& step, Clock::time_point began);
 
-// Plays the ranks of one job at a TCPStore server on loopback. They stay connected until `input` ends.
-void play_store_clients(int port, int count, std::istream& input, const Report& report);
+// Plays other nodes of the job `spec`, whose coordinator is a launcher that runs already. Stdin has a step a line.
+void play_agents(const job::JobSpec& spec);
+
+// Plays the ranks of one job at a TCPStore server on loopback. They stay connected until stdin ends.
+void play_store_clients(int port, int count);
 
 }  // namespace idistrun::load

@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include <cstdio>
-#include <iostream>
 #include <string>
 #include <vector>
 
@@ -27,15 +26,10 @@ constexpr const char* usage = R"(give one of these
 
 Both print a line for each step: its name and its seconds.)";
 
-void report(const std::string& step, load::Clock::duration took) {
-  fmt::print("{} {:.6f}\n", step, std::chrono::duration<double>(took).count());
-  std::fflush(stdout);
-}
-
 void run(const std::vector<std::string>& words) {
   if (words.size() == 3 && words[0] == "store") {
     return load::play_store_clients(cli::Setting{words[1], "PORT"}.integer(1, 65535),
-                                    cli::Setting{words[2], "CLIENTS"}.integer(1, 1 << 20), std::cin, report);
+                                    cli::Setting{words[2], "CLIENTS"}.integer(1, 1 << 20));
   }
   if (words.empty() || words[0] != "agents") throw cli::UsageError(usage);
   const auto plan = plan::plan_launch(cli::parse_command_line(words), machine::this_machine());
@@ -44,10 +38,15 @@ void run(const std::vector<std::string>& words) {
     throw cli::UsageError(
         "the job must have several nodes that meet at an endpoint; give --nnodes and --rdzv-endpoint");
   }
-  load::play_agents(*spec, std::cin, report);
+  load::play_agents(*spec);
 }
 
 }  // namespace
+
+void idistrun::load::report(const std::string& step, Clock::time_point began) {
+  fmt::print("{} {:.6f}\n", step, std::chrono::duration<double>(Clock::now() - began).count());
+  std::fflush(stdout);
+}
 
 int main(int argc, char** argv) {
   try {

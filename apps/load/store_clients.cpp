@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cerrno>
+#include <iostream>
 #include <limits>
 #include <span>
 #include <system_error>
@@ -38,14 +39,15 @@ void set_option(int socket, int level, int name, Value value) {
 
 // connect() prefers even ports and bind() odd ones, and each turns slow when its half is used up.
 process::Descriptor connect_to(int port, bool binds) {
-  process::Descriptor line(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket");
-  set_option(line.get(), IPPROTO_TCP, TCP_NODELAY, 1);
-  set_option(line.get(), SOL_SOCKET, SO_LINGER, linger{1, 0});  // or the next run would find the ports in TIME_WAIT
+  process::Descriptor connection(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket");
+  set_option(connection.get(), IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(connection.get(), SOL_SOCKET, SO_LINGER,
+             linger{1, 0});  // or the next run would find the ports in TIME_WAIT
   const sockaddr_in from{AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
   const sockaddr_in to{AF_INET, htons(static_cast<std::uint16_t>(port)), {htonl(INADDR_LOOPBACK)}};
-  if (binds) check(bind(line.get(), reinterpret_cast<const sockaddr*>(&from), sizeof from) == 0, "bind");
-  check(connect(line.get(), reinterpret_cast<const sockaddr*>(&to), sizeof to) == 0, "connect");
-  return line;
+  if (binds) check(bind(connection.get(), reinterpret_cast<const sockaddr*>(&from), sizeof from) == 0, "bind");
+  check(connect(connection.get(), reinterpret_cast<const sockaddr*>(&to), sizeof to) == 0, "connect");
+  return connection;
 }
 
 std::string key_of(int rank) { return blob(fmt::format("/default_pg/0/address/{}", rank)); }
@@ -73,7 +75,7 @@ class Ranks {
   // The answer that a client awaits.
   enum class Stage { ping, check_in, peer, address, arrival, barrier, finished };
   struct Client {
-    process::Descriptor line;
+    process::Descriptor connection;
     Stage stage = Stage::ping;
     std::string inbox;
   };
@@ -82,20 +84,20 @@ class Ranks {
     const int rank = static_cast<int>(clients_.size());
     clients_.push_back({connect_to(port_, rank % 2 == 1)});
     epoll_event event{EPOLLIN, {.u32 = static_cast<std::uint32_t>(rank)}};
-    check(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, clients_[rank].line.get(), &event) == 0, "epoll_ctl");
+    check(epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, clients_[rank].connection.get(), &event) == 0, "epoll_ctl");
     send(rank, std::string(services::validation));
     send(rank, bytes_of(StoreOp::ping) + bytes_of(rank));
   }
 
   void send(int rank, const std::string& request) {
-    check(::send(clients_[rank].line.get(), request.data(), request.size(), MSG_NOSIGNAL) == std::ssize(request),
+    check(::send(clients_[rank].connection.get(), request.data(), request.size(), MSG_NOSIGNAL) == std::ssize(request),
           "send");
   }
 
   void read(int rank) {
     Client& client = clients_[rank];
     std::array<char, 256> buffer;
-    const ssize_t size = recv(client.line.get(), buffer.data(), buffer.size(), 0);
+    const ssize_t size = recv(client.connection.get(), buffer.data(), buffer.size(), 0);
     if (size <= 0) throw std::runtime_error(fmt::format("the server closed the connection of client {}", rank));
     client.inbox.append(buffer.data(), size);
     if (!take_answer(rank, client.inbox)) return;
@@ -158,12 +160,12 @@ class Ranks {
 
 }  // namespace
 
-void play_store_clients(int port, int count, std::istream& input, const Report& report) {
+void play_store_clients(int port, int count) {
   Ranks ranks(port, count);
   const auto began = Clock::now();
   ranks.run();
-  report("store", Clock::now() - began);
-  input.ignore(std::numeric_limits<std::streamsize>::max());
+  report("store", began);
+  std::cin.ignore(std::numeric_limits<std::streamsize>::max());
 }
 
 }  // namespace idistrun::load

@@ -53,7 +53,7 @@ class Agent {
                 .send = [this](membership::Note note) { handle(std::move(note)); },
                 .warn = warner()}),
         driver_(executor, driver_settings(spec), open_registry(executor, spec, registry_timing(spec)),
-                {.duty = std::bind_front(&Agent::dispatch, this),
+                {.action = std::bind_front(&Agent::dispatch, this),
                  .store_client = [this](net::Socket socket) { store_.accept(std::move(socket)); }}),
         signals_(executor, std::move(pipes),
                  {.signal = [this](int signal, bool delivered) { on_signal(signal, delivered); },

@@ -68,7 +68,7 @@ class ControlConnection {
   }
 
   void beat() {
-    if (liveness_.judge(++silent_beats_) == membership::Liveness::Finding::lost) return handlers_.lost();
+    if (liveness_.is_lost(++silent_beats_)) return handlers_.lost();
     alarm_.set(std::chrono::steady_clock::now() + liveness_.interval());
   }
 

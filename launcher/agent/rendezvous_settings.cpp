@@ -113,7 +113,7 @@ std::vector<membership::Contact> endpoints(const job::RendezvousSpec& nodes) {
 net::RendezvousDriver::Settings driver_settings(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
   const bool has_registry = nodes.registry.has_value();
-  return {.meeting = meeting(spec),
+  return {.search = meeting(spec),
           .membership = {.hello = hello(spec),
                          .endpoints = endpoints(nodes),
                          .has_registry = has_registry,

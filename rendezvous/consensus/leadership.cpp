@@ -11,12 +11,11 @@ Leadership::Leadership(Context& context, LocalState& local, const ElectionResult
       local_(local),
       job_state_(victory.cluster_state.job_state),
       voters_(victory.cluster_state.voters) {
-  const Hello& own = context.config.hello;
   ClusterState& first = local.cluster_state.emplace(victory.cluster_state);
   first.term = local.term = std::max(local.term, 1);  // a founder has had no election
-  first.leader = {own.id, own.host, victory.own_addresses, own.peer_port};
+  first.leader = context.own_contact(victory.own_addresses);
   if (first.job.empty()) {
-    first.job = fmt::format("{:016}-{}", (context.config.time_of_day + context.stamp()).count(), own.id);
+    first.job = fmt::format("{:016}-{}", (context.config.time_of_day + context.stamp()).count(), context.id());
   }
   if (voters_.empty()) voters_ = {first.leader};
 }

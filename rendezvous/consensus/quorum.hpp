@@ -13,7 +13,7 @@ inline constexpr std::size_t voter_limit = 5;
 
 // The highest value that a majority of each voter set has reached. For truth values: whether both majorities agree.
 template <class Of>
-auto by_majority(const ClusterState& cluster_state, Of value_of) {
+auto by_majority(const ClusterState& state, Of value_of) {
   const auto in = [&](const std::vector<Contact>& voters) {
     std::vector<decltype(value_of(NodeId()))> values;
     values.reserve(voters.size());
@@ -21,29 +21,23 @@ auto by_majority(const ClusterState& cluster_state, Of value_of) {
     std::sort(values.begin(), values.end(), std::greater());
     return static_cast<typename decltype(values)::value_type>(values.at(values.size() / 2));
   };
-  return cluster_state.old_voters.empty() ? in(cluster_state.voters)
-                                          : std::min(in(cluster_state.voters), in(cluster_state.old_voters));
+  return state.old_voters.empty() ? in(state.voters) : std::min(in(state.voters), in(state.old_voters));
 }
 
-inline bool sits_on(const std::vector<Contact>& voters, const NodeId& id) {
+inline bool is_among(const std::vector<Contact>& voters, const NodeId& id) {
   return std::ranges::any_of(voters, [&](const Contact& each) { return each.id == id; });
 }
 
 inline bool has_a_vote(const ClusterState& cluster_state, const NodeId& id) {
-  return sits_on(cluster_state.voters, id) || sits_on(cluster_state.old_voters, id);
+  return is_among(cluster_state.voters, id) || is_among(cluster_state.old_voters, id);
 }
 
 // A node without a vote never becomes coordinator on this cluster state, so it is spared the sampled nodes, which are
 // most of it.
-inline ClusterState cluster_state_for(const NodeId& id, const ClusterState& cluster_state) {
-  if (has_a_vote(cluster_state, id)) return cluster_state;
-  return {cluster_state.job,
-          cluster_state.term,
-          cluster_state.index,
-          cluster_state.leader,
-          {.serves_store = cluster_state.job_state.serves_store},
-          cluster_state.voters,
-          cluster_state.old_voters};
+inline ClusterState cluster_state_for(const NodeId& id, const ClusterState& state) {
+  if (has_a_vote(state, id)) return state;
+  return {state.job,    state.term,      state.index, state.leader, {.serves_store = state.job_state.serves_store},
+          state.voters, state.old_voters};
 }
 
 }  // namespace idistrun::membership

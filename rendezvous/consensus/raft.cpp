@@ -87,7 +87,7 @@ class RaftLeadership final : public Leadership {
 
   void step() override {
     const std::vector<Contact> sitting = cluster_state().voters;
-    const auto sits = [&](const Contact& each) { return sits_on(sitting, each.id); };
+    const auto sits = [&](const Contact& each) { return is_among(sitting, each.id); };
     if (!cluster_state().old_voters.empty()) return replicate(cluster_state().job_state, sitting, {});
     const bool keeps_voters = voters_.size() == sitting.size() && std::ranges::all_of(voters_, sits);
     replicate(job_state_, voters_, keeps_voters ? std::vector<Contact>() : sitting);

@@ -42,6 +42,10 @@ class RaftElection : public Election {
     }
   }
 
+  ~RaftElection() override {
+    for (const auto& [connection, _] : std::exchange(inquiries_, {})) context_.hang_up(connection);
+  }
+
   bool take(const Event& event) override {
     return std::visit(
         [this](const auto& each) {
@@ -85,10 +89,6 @@ class RaftElection : public Election {
       yield_until_ = std::max(yield_until_, now + rival_time);
     }
     return response;
-  }
-
-  void end() override {
-    for (const auto& [connection, _] : std::exchange(inquiries_, {})) context_.hang_up(connection);
   }
 
  private:

@@ -1,7 +1,6 @@
 // The coordinator is whoever holds the registry's entry, which it rewrites at each beat with a compare-and-swap. The
 // voter set has no vote here, and only keeps watch.
 #include <algorithm>
-#include <string>
 
 #include "rendezvous/consensus/consensus.hpp"
 

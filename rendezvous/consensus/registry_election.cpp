@@ -49,14 +49,13 @@ class RegistryElection : public Election {
     const bool is_gone = context_.is_gone(holder);
     if (!context_.is_elastic()) return is_gone || refused_by_ == holder;
     // The voter set goes first, since it has watched every node, and so knows which others are gone too.
-    if (is_gone && (entry.job_state.node_count == 0 || sits_on(entry.voters, context_.id()))) return true;
+    if (is_gone && (entry.job_state.node_count == 0 || is_among(entry.voters, context_.id()))) return true;
     // A newcomer has watched nobody. But a holder that only seems to refuse, through a firewall, goes on writing.
     return (is_gone || (!job_state_ && refused_by_ == holder)) && read_ >= changed_ + context_.timing.doubt();
   }
 
   ClusterState claim() const {
-    const Hello& own = context_.config.hello;
-    ClusterState cluster_state{.job = job_state_ && local_.cluster_state ? local_.cluster_state->job : own.id};
+    ClusterState cluster_state{.job = job_state_ && local_.cluster_state ? local_.cluster_state->job : context_.id()};
     if (!is_vacant()) {
       cluster_state = *seen_->cluster_state;
     } else if (job_state_) {
@@ -66,7 +65,7 @@ class RegistryElection : public Election {
     if (!is_vacant() && cluster_state.job_state.node_count > 0)
       cluster_state.job_state.reason = {Reason::Kind::coordinator_replaced, cluster_state.leader.host};
     cluster_state.term = std::max(cluster_state.term, local_.term) + 1;
-    cluster_state.leader = {own.id, own.host, seen_->own_addresses, own.peer_port};
+    cluster_state.leader = context_.own_contact(seen_->own_addresses);
     return cluster_state;
   }
 

@@ -35,9 +35,8 @@ Coordinator::Coordinator(Context& context, Consensus& consensus, const std::opti
   const ClusterState& last = victory->cluster_state;
   if (!context.is_elastic() || victory->is_founder) return;
   job_state_ = last.job_state;
-  for (const SampledNode& sampled_node : last.job_state.sampled_nodes) {
-    if (sampled_node.has_finished)
-      note_finished({job_state_.generation, sampled_node.node_rank, job_state_.node_count});
+  for (const SampledNode& sampled : last.job_state.sampled_nodes) {
+    if (sampled.has_finished) note_finished({job_state_.generation, sampled.node_rank, job_state_.node_count});
   }
   gathering_.wait_at_least(successor_wait);
   // A registry's entry may be all that is left of its job. That shows when a node of it turns up.
@@ -86,8 +85,8 @@ void Coordinator::note_finished(const LastGeneration& last_generation) {
   if (last_generation.generation != job_state_.generation) return;
   finished_.node_ranks.insert(last_generation.node_rank);
   finished_.node_count = std::max(finished_.node_count, last_generation.node_count);
-  for (SampledNode& sampled_node : job_state_.sampled_nodes) {
-    if (sampled_node.node_rank == last_generation.node_rank) sampled_node.has_finished = has_changed_ = true;
+  for (SampledNode& sampled : job_state_.sampled_nodes) {
+    if (sampled.node_rank == last_generation.node_rank) sampled.has_finished = has_changed_ = true;
   }
 }
 
@@ -96,8 +95,8 @@ void Coordinator::note_ready(PeerId peer) {
   const Roster::Node& node = roster_.nodes().at(peer);
   if (node.last_generation.generation == job_state_.generation) stale_workers_.clear(node.last_generation.node_rank);
   // It may never have heard of its place.
-  for (const SampledNode& sampled_node : job_state_.sampled_nodes) {
-    if (sampled_node.contact.id == node.hello.id) stale_workers_.clear(sampled_node.node_rank);
+  for (const SampledNode& sampled : job_state_.sampled_nodes) {
+    if (sampled.contact.id == node.hello.id) stale_workers_.clear(sampled.node_rank);
   }
   note_change();
   if (phase_ == Phase::gathering || node.state == State::leaving) return;

@@ -12,7 +12,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <vector>
 
 #include "rendezvous/consensus/consensus.hpp"
 #include "rendezvous/membership/gathering.hpp"

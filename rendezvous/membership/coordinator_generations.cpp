@@ -143,8 +143,8 @@ void Coordinator::record() {
         static_cast<int>(roster_.nodes().size() - leavers_.size()) - (leavers_.contains(local_peer) ? 0 : 1);
     job_state.other_nodes = std::clamp(others, 0, context_.config.hello.bounds.max_nodes);
     // This machine may have had no known address when the generation started.
-    for (SampledNode& sampled_node : job_state.sampled_nodes) {
-      Contact& contact = sampled_node.contact;
+    for (SampledNode& sampled : job_state.sampled_nodes) {
+      Contact& contact = sampled.contact;
       if (!contact.address.empty() || contact.host != context_.config.hello.host) continue;
       if (own != roster_.nodes().end()) contact.address = roster_.contact(local_peer).address;
       if (contact.address.empty()) contact.address = leadership_->cluster_state().leader.address;

@@ -12,25 +12,18 @@ constexpr Duration probe_gap{100};
 }  // namespace
 
 void DeathWatch::watch(const Contact& contact) {
-  // Without an address it is on the machine that wrote it down, and this one would answer in its place.
-  const bool has_address = !contact.address.empty() || contact.host == context_.config.hello.host;
-  if (!has_address || contact.id == context_.id() || context_.is_gone(contact.id)) return;
+  if (!context_.can_call(contact) || contact.id == context_.id() || context_.is_gone(contact.id)) return;
   Watched& watched = watched_[contact.id];
   if (watched.connection || context_.now < watched.next_call) return;
   watched = {context_.call(contact), context_.now + context_.timing.doubt()};
   connections_[*watched.connection] = {contact};
 }
 
-Watch DeathWatch::introduction(const NodeId& to) const {
-  const Hello& own = context_.config.hello;
-  return {{own.id, own.host, "", own.peer_port}, to};
-}
-
 void DeathWatch::accept(ConnectionId connection, const Watch& request, const Route& route) {
   if (request.to != context_.id()) return context_.hang_up(connection);
   Connection& accepted = connections_[connection] = {request.from, Use::watching};
   accepted.peer.address = route.address;
-  context_.send(connection, introduction(request.from.id));
+  context_.send(connection, Watch{context_.own_contact(), request.from.id});
 }
 
 DeathWatch::Connection DeathWatch::drop(ConnectionId connection) {
@@ -49,7 +42,7 @@ void DeathWatch::on(const Answered& event) {
   }
   connection.use = Use::offered;
   connection.peer.address = event.route.address;
-  context_.send(event.connection, introduction(connection.peer.id));
+  context_.send(event.connection, Watch{context_.own_contact(), connection.peer.id});
 }
 
 void DeathWatch::on(const Unanswered& event) {

@@ -2,7 +2,7 @@
 //
 // A refused call proves nothing, since a firewall refuses too. But a firewall resets a connection, whereas the kernel
 // of an agent that has died closes it in order, provided that no bytes lie unread. So each node keeps an idle
-// connection to the coordinator and to each member of the voter set, on which both ends watch the other. An agent is
+// connection to the coordinator and to each voter, on which both ends watch the other. An agent is
 // gone once it has said goodbye, or once such a connection was closed in order and its port then refuses: a proxy may
 // close a connection too.
 #pragma once
@@ -48,7 +48,6 @@ class DeathWatch {
     Time next_probe;  // never while one is under way
   };
 
-  Watch introduction(const NodeId& to) const;
   Connection drop(ConnectionId connection);
 
   Context& context_;

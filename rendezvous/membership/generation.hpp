@@ -1,12 +1,10 @@
 // The coordinator's books on one generation: who takes part, and what is known of how it ends.
 #pragma once
 
-#include <algorithm>
 #include <climits>
 #include <map>
 #include <optional>
 #include <set>
-#include <string>
 #include <utility>
 
 #include "rendezvous/protocol/judge.hpp"

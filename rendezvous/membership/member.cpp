@@ -18,7 +18,7 @@ constexpr auto first_report = 3s;
 constexpr auto longest_report_gap = 5min;
 
 // The coordinator knows better who is missing, and may still start a smaller job, so it gets to speak first.
-constexpr auto courtesy = 1s;
+constexpr auto coordinator_head_start = 1s;
 
 }  // namespace
 
@@ -341,7 +341,7 @@ void Member::end_with(Finish result) {
 Time Member::wait_end() const {
   if (wait_end_ == never || !session_ || !session_->is_welcome()) return wait_end_;
   // In a job that has begun, or is about to, it is for the coordinator to end the wait.
-  return has_begun_ ? never : wait_end_ + courtesy;
+  return has_begun_ ? never : wait_end_ + coordinator_head_start;
 }
 
 void Member::tick() {
@@ -382,7 +382,7 @@ void Member::stop_workers(int signal, bool delivered) {
   if (phase_ != Phase::working || std::ranges::count(stop_signals_, signal) > 0) return;
   stop_signals_.push_back(signal);
   const StopWorkers stop{signal, delivered};
-  is_held_&& signal != SIGKILL ? held_stops_.push_back(stop) : context_.assign(stop);
+  (is_held_ && signal != SIGKILL) ? held_stops_.push_back(stop) : context_.assign(stop);
 }
 
 void Member::send(const Message& message) {

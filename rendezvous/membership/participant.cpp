@@ -67,9 +67,9 @@ std::vector<Action> Participant::step(const Event& event, Time now) {
 void Participant::route(const Event& event) {
   if (std::holds_alternative<Exchanged>(event)) consensus_->note_exchange();
   const auto* received = std::get_if<Received>(&event);
-  if (const auto* order = received ? std::get_if<Merge>(&received->message) : nullptr;
-      order && consensus_->is_of(order->job)) {
-    return merge(*order);
+  if (const auto* merging = received ? std::get_if<Merge>(&received->message) : nullptr;
+      merging && consensus_->is_of(merging->job)) {
+    return merge(*merging);
   }
   if (take_own(event, &watch_, [this](const auto& each) { watch_.on(each); })) return;
   if (take_for_session(event) || take_for_recruiter(event)) return;
@@ -183,7 +183,7 @@ void Participant::advance_session() {
   if (!session_) return;
   session_->tick();
   if (session_->is_welcome() && !std::exchange(is_welcome_, true)) {
-    end_election();
+    election_.reset();
     member_.note_welcome();
     if (!session_->is_local()) context_.assign(Joined{context_.config.hello.host, context_.config.hello.workers});
   }
@@ -221,7 +221,7 @@ void Participant::advance_watch() {
 }
 
 void Participant::advance_search() {
-  if (!member_.wants_coordinator()) return end_election();
+  if (!member_.wants_coordinator()) return election_.reset();
   if (coordinator_ || is_welcome_) return;
   if (!election_) election_ = consensus_->elect(member_.job_state(), member_.lease_start());
   if (!election_) {
@@ -236,7 +236,7 @@ void Participant::advance_search() {
     follow(*lead);
   }
   if (const auto dead_end = election_->dead_end) {
-    end_election();
+    election_.reset();
     drop_session({.gone = false});
     member_.give_up(*dead_end);
   }
@@ -248,7 +248,7 @@ void Participant::follow(const Contact& coordinator) {
 }
 
 void Participant::take_office(const std::optional<ElectionResult>& victory) {
-  end_election();
+  election_.reset();
   if (victory && consensus_->meets_at_endpoints() && victory->cluster_state.job_state.serves_store &&
       context_.job_port == 0) {
     context_.actions.emplace_back(TakePort{});
@@ -259,7 +259,7 @@ void Participant::take_office(const std::optional<ElectionResult>& victory) {
 }
 
 void Participant::step_down(const Goodbye& goodbye) {
-  end_recruiter();
+  recruiter_.reset();
   coordinator_->end(goodbye);
   coordinator_.reset();
   consensus_->note_contact();
@@ -269,16 +269,6 @@ void Participant::drop_session(const Goodbye& goodbye) {
   if (session_) session_->end(goodbye);
   session_.reset();
   is_welcome_ = false;
-}
-
-void Participant::end_recruiter() {
-  if (recruiter_) recruiter_->end();
-  recruiter_.reset();
-}
-
-void Participant::end_election() {
-  if (election_) election_->end();
-  election_.reset();
 }
 
 }  // namespace idistrun::membership

@@ -40,7 +40,7 @@ class Participant {
   void note_mismatch(const std::string& how);
   void weigh(Invite invite, const Route& route);
   void meet_twin(const Invite& invite);
-  void merge(const Merge& order);
+  void merge(const Merge& message);
   void advance_recruiter();
   bool is_adrift() const;
 
@@ -52,8 +52,6 @@ class Participant {
   void take_office(const std::optional<ElectionResult>& victory);
   void step_down(const Goodbye& goodbye);
   void drop_session(const Goodbye& goodbye);
-  void end_recruiter();
-  void end_election();
 
   Context context_;
   std::unique_ptr<Consensus> consensus_;
@@ -63,7 +61,7 @@ class Participant {
   std::optional<Recruiter> recruiter_;
   std::unique_ptr<Election> election_;
   DeathWatch watch_;
-  std::map<NodeId, Merge> merged_;  // for the nodes of its former jobs that have missed the order
+  std::map<NodeId, Merge> merged_;  // for the nodes of its former jobs that have missed it
   std::optional<int> own_endpoint_;
   bool is_welcome_ = false;
   bool is_searching_ = false;

@@ -1,3 +1,4 @@
+// The part of Participant that finds other gatherings of the same job, and makes them one.
 #include <tuple>
 
 #include "rendezvous/membership/participant.hpp"
@@ -50,19 +51,19 @@ void Participant::meet_twin(const Invite& invite) {
   if (recruiter_) recruiter_->call(invite.coordinator);
 }
 
-void Participant::merge(const Merge& order) {
-  merged_[order.job] = order;
-  for (auto& [_, earlier] : merged_) earlier.coordinator = order.coordinator;
+void Participant::merge(const Merge& message) {
+  merged_[message.job] = message;
+  for (auto& [_, earlier] : merged_) earlier.coordinator = message.coordinator;
   const Time lease_start = is_welcome_ ? session_->lease_start() : member_.lease_start();
   if (coordinator_) {
-    coordinator_->announce(order);
+    coordinator_->announce(message);
     step_down({.gone = false});
   }
   drop_session({.gone = false});
-  end_election();
-  member_.forsake_job(order.coordinator.host, lease_start);
+  election_.reset();
+  member_.forsake_job(message.coordinator.host, lease_start);
   consensus_->forget_job();
-  if (member_.wants_coordinator()) follow(order.coordinator);
+  if (member_.wants_coordinator()) follow(message.coordinator);
 }
 
 bool Participant::is_adrift() const {
@@ -78,7 +79,7 @@ void Participant::advance_recruiter() {
     recruits = coordinator_ || (is_adrift() && consensus_->is_voter());
   }
   if (!recruits || !consensus_->meets_at_endpoints() || (coordinator_ && coordinator_->is_finished()))
-    return end_recruiter();
+    return recruiter_.reset();
   if (!recruiter_) recruiter_.emplace(context_, own_endpoint_);
   recruiter_->tick();
 }

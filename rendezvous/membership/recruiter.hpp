@@ -1,6 +1,6 @@
 // Keeps one job from being gathered twice. Whoever owns an endpoint listens there and starts to gather, be it one of a
 // list or a restarted first node. So a coordinator calls the other endpoints again and again, and the lesser one
-// yields. While a job has no coordinator, its voter set calls in its place.
+// yields. While a job has no coordinator, its voters call in its place.
 #pragma once
 
 #include <map>
@@ -17,6 +17,10 @@ class Recruiter {
     for (int index = 0; index < std::ssize(context.config.endpoints); ++index) {
       if (index != own_endpoint) next_calls_[index] = context.now;
     }
+  }
+  Recruiter(const Recruiter&) = delete;
+  ~Recruiter() {
+    while (!connections_.empty()) finish(connections_.begin()->first);
   }
 
   bool owns(ConnectionId connection) const { return connections_.contains(connection); }
@@ -48,10 +52,6 @@ class Recruiter {
     Time earliest = never;
     for (const auto& [_, time] : next_calls_) earliest = std::min(earliest, time);
     return earliest;
-  }
-
-  void end() {
-    while (!connections_.empty()) finish(connections_.begin()->first);
   }
 
  private:

@@ -43,9 +43,7 @@ class Roster {
   void add(PeerId peer, const Hello& hello, const Route& route);
   void remove(PeerId peer);
   void set(PeerId peer, State state);
-  void note_generation(PeerId peer, LastGeneration last_generation) {
-    nodes_.at(peer).last_generation = last_generation;
-  }
+  void note_generation(PeerId peer, LastGeneration last) { nodes_.at(peer).last_generation = last; }
   // Returns how often the node has now been to blame.
   int blame(PeerId peer) { return ++nodes_.at(peer).failures; }
 

@@ -40,8 +40,8 @@ class StaleWorkers {
   void look(const std::vector<SampledNode>& sampled_nodes) {
     while (!is_empty() && vacated_.begin()->second <= context_.now) vacated_.erase(vacated_.begin());
     if (is_empty()) return;
-    for (const SampledNode& sampled_node : sampled_nodes) {
-      if (context_.is_gone(sampled_node.contact.id)) clear(sampled_node.node_rank);
+    for (const SampledNode& node : sampled_nodes) {
+      if (context_.is_gone(node.contact.id)) clear(node.node_rank);
     }
   }
 
@@ -50,16 +50,14 @@ class StaleWorkers {
   void look_for_survivors(const std::vector<SampledNode>& sampled_nodes) {
     if (std::ranges::all_of(sampled_nodes,
                             [&](const SampledNode& each) { return refusing_.contains(each.node_rank); })) {
-      for (const SampledNode& sampled_node : sampled_nodes) clear(sampled_node.node_rank);
+      for (const SampledNode& node : sampled_nodes) clear(node.node_rank);
     }
     if (is_empty() || context_.now < next_probe_) return;
     next_probe_ = context_.now + context_.timing.beat();
-    for (const SampledNode& sampled_node : sampled_nodes) {
-      const Contact& contact = sampled_node.contact;
-      // Without an address it is on the machine that wrote it down, and this one would refuse in its place.
-      if (contact.address.empty() && contact.host != context_.config.hello.host) continue;
-      const auto is_its = [&](const auto& probe) { return probe.second == sampled_node.node_rank; };
-      if (std::ranges::none_of(probes_, is_its)) probes_[context_.call(contact)] = sampled_node.node_rank;
+    for (const SampledNode& node : sampled_nodes) {
+      if (!context_.can_call(node.contact)) continue;
+      const auto is_its = [&](const auto& probe) { return probe.second == node.node_rank; };
+      if (std::ranges::none_of(probes_, is_its)) probes_[context_.call(node.contact)] = node.node_rank;
     }
   }
 

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+
 #include "runtime/base/loopback.hpp"
 
 namespace idistrun::net {

@@ -4,7 +4,6 @@
 #include <boost/asio/steady_timer.hpp>
 #include <utility>
 
-#include "rendezvous/net/address.hpp"
 #include "rendezvous/protocol/codec.hpp"
 
 namespace idistrun::net {
@@ -13,13 +12,6 @@ namespace {
 constexpr std::chrono::seconds farewell_timeout{1};
 
 }  // namespace
-
-membership::Route route_of(const Socket& socket) {
-  boost::system::error_code ignored;
-  membership::Route route{remote_address(socket), socket.remote_endpoint(ignored).port(), local_address(socket)};
-  route.is_near = is_loopback(route.address) || route.address == route.own_address;
-  return route;
-}
 
 Connections::Connections(boost::asio::any_io_executor executor, Secret secret,
                          std::function<void(membership::Event)> deliver)
@@ -38,7 +30,7 @@ void Connections::open(ConnectionId connection, Greeted greeted) {
   const auto closed = [this, connection](const std::string& how, membership::Closed::Kind kind) {
     connections_.erase(connection) > 0 ? deliver_(membership::Closed{connection, how, kind}) : forget(connection);
   };
-  connections_[connection] = {.channel = FramedSocket::open(std::move(greeted), {frame, closed}), .route = route};
+  connections_[connection] = {.socket = FramedSocket::open(std::move(greeted), {frame, closed}), .route = route};
 }
 
 void Connections::call(ConnectionId connection, const std::string& hosts, int port) {
@@ -69,8 +61,8 @@ void Connections::send(ConnectionId connection, const membership::Message& messa
   const auto found = connections_.find(connection);
   if (found == connections_.end()) return;  // its end is yet to be heard of
   const Connection& entry = found->second;
-  if (entry.channel) entry.channel->send(membership::encode(message));
-  if (entry.channel && std::holds_alternative<membership::Watch>(message)) entry.channel->keep_alive();
+  if (entry.socket) entry.socket->send(membership::encode(message));
+  if (entry.socket && std::holds_alternative<membership::Watch>(message)) entry.socket->keep_alive();
   // Through the codec, so that text which is not UTF-8 changes in the same way as the other nodes' does.
   if (entry.other_end)
     post(*entry.other_end,
@@ -91,9 +83,9 @@ void Connections::hang_up(ConnectionId connection) {
   const Connection& entry = node.mapped();
   if (entry.dialling) entry.dialling->cancel();
   if (entry.other_end) post(*entry.other_end, membership::Closed{*entry.other_end, "it has ended"});
-  if (!entry.channel) return;
-  entry.channel->finish();
-  closing_[connection] = entry.channel;
+  if (!entry.socket) return;
+  entry.socket->finish();
+  closing_[connection] = entry.socket;
   auto timer = std::make_shared<boost::asio::steady_timer>(executor_, farewell_timeout);
   timer->async_wait([this, timer, connection](boost::system::error_code /*error*/) { forget(connection); });
 }

@@ -11,8 +11,6 @@
 
 namespace idistrun::net {
 
-membership::Route route_of(const Socket& socket);
-
 // Must live as long as the event loop runs. A connection that has been hung up causes no more events.
 class Connections {
  public:
@@ -32,7 +30,7 @@ class Connections {
  private:
   struct Connection {
     std::shared_ptr<Dialling> dialling;
-    std::shared_ptr<FramedSocket> channel;
+    std::shared_ptr<FramedSocket> socket;
     std::optional<ConnectionId> other_end;  // in this process
     membership::Route route;
   };

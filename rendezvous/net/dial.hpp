@@ -28,7 +28,7 @@ boost::asio::awaitable<Dialled> dial(std::shared_ptr<Socket> socket, std::string
                                      std::function<bool()> hold_back);
 
 // Tries every address of a comma list of hosts at once. It is refused only if all of them refuse.
-class Dialling : public std::enable_shared_from_this<Dialling> {
+class Dialling {
  public:
   using Done = std::function<void(Dialled dialled)>;
 

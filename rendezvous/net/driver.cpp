@@ -18,19 +18,19 @@ RendezvousDriver::RendezvousDriver(const boost::asio::any_io_executor& executor,
       settings_(std::move(settings)),
       registry_(std::move(registry)),
       handlers_(std::move(handlers)),
-      connections_(executor, settings_.meeting.secret, std::bind_front(&RendezvousDriver::on_connection, this)),
+      connections_(executor, settings_.search.secret, std::bind_front(&RendezvousDriver::on_connection, this)),
       alarm_(executor, [this] { handle(membership::Tick{}); }),
-      loneliness_(executor, [this] { give_up_on_node_0(); }) {}
+      node_0_alarm_(executor, [this] { give_up_on_node_0(); }) {}
 
 void RendezvousDriver::start() {
   // A node that cannot have its secret says so before anybody waits for it.
-  if (const Secret& secret = settings_.meeting.secret; secret.use == Secret::Use::always) secret.read();
+  if (const Secret& secret = settings_.search.secret; secret.use == Secret::Use::always) secret.read();
   if (settings_.has_peer_port) {
     open_peer_port();
     settings_.membership.hello.peer_port = peer_port_->number();
   }
   // Long enough for launchers that one script starts together.
-  if (settings_.expects_node_0_here) loneliness_.set(std::chrono::steady_clock::now() + 5s);
+  if (settings_.expects_node_0_here) node_0_alarm_.set(std::chrono::steady_clock::now() + 5s);
   machine_.emplace(settings_.membership, std::chrono::steady_clock::now());
   handle(membership::Tick{});
 }
@@ -61,9 +61,9 @@ void RendezvousDriver::perform(const membership::Retire& /*action*/) {
   if (closed_) connections_.drain(std::exchange(closed_, nullptr));
 }
 
-void RendezvousDriver::perform(const membership::AgentAction& duty) {
-  has_exited_ = has_exited_ || std::holds_alternative<membership::Exit>(duty);
-  handlers_.duty(duty);
+void RendezvousDriver::perform(const membership::AgentAction& action) {
+  has_exited_ = has_exited_ || std::holds_alternative<membership::Exit>(action);
+  handlers_.action(action);
 }
 
 void RendezvousDriver::fail(const std::string& reason) {
@@ -78,11 +78,11 @@ void RendezvousDriver::perform(const membership::Search& /*action*/) {
     if (listening_) return handle(*listening_);
     const auto connected = [this](Greeted greeted) {
       const membership::Route route = route_of(greeted.socket);
-      loneliness_.set(std::nullopt);
+      node_0_alarm_.set(std::nullopt);
       found_ = {connections_.adopt(std::move(greeted)), route};
       handle(*found_);
     };
-    search(executor_, settings_.meeting, turn,
+    search(executor_, settings_.search, turn,
            {.progress = [this](const std::string& status) { handle(membership::StillSearching{status}); },
             .listening = std::bind_front(&RendezvousDriver::take_job_port, this),
             .connected = connected,
@@ -94,22 +94,22 @@ void RendezvousDriver::give_up_on_node_0() {
   fail(fmt::format(
       "this is not node 0, and {} leads only to this machine, where no node 0 has turned up\n    give every node the "
       "name of node 0 in --master-addr; if all run here, start node 0 first, or wait with --rdzv-conf timeout=900",
-      join_host_port(settings_.meeting.host, settings_.meeting.port)));
+      join_host_port(settings_.search.host, settings_.search.port)));
 }
 
 void RendezvousDriver::on_connection(membership::Event event) {
   const auto* closed = std::get_if<membership::Closed>(&event);
   if (closed && closed->kind == membership::Closed::Kind::mismatch && found_ &&
       closed->connection == found_->connection) {
-    const SearchPlan& meeting = settings_.meeting;
-    const std::string& host = meeting.more_endpoints.empty() ? meeting.host : found_->route.address;
+    const SearchPlan& plan = settings_.search;
+    const std::string& host = plan.more_endpoints.empty() ? plan.host : found_->route.address;
     return fail(fmt::format("refused by {}: {}", join_host_port(host, found_->route.port), closed->how));
   }
   handle(std::move(event));
 }
 
 std::string RendezvousDriver::loopback() const {
-  return is_loopback(settings_.meeting.host) ? without_localhost(settings_.meeting.host) : loopback_address;
+  return is_loopback(settings_.search.host) ? without_localhost(settings_.search.host) : loopback_address;
 }
 
 void RendezvousDriver::perform(const membership::Dial& action) {
@@ -122,13 +122,13 @@ void RendezvousDriver::perform(const membership::Dial& action) {
 
 std::unique_ptr<Port> RendezvousDriver::open_port(Listener listener) {
   const auto launcher = [this](Greeted greeted, const std::string& payload) {
-    loneliness_.set(std::nullopt);
+    node_0_alarm_.set(std::nullopt);
     membership::Message first = membership::decode(payload);
     const membership::Route route = route_of(greeted.socket);
     handle(membership::Received{connections_.adopt(std::move(greeted)), std::move(first), route});
   };
   return std::make_unique<Port>(
-      std::move(listener), settings_.meeting.secret,
+      std::move(listener), settings_.search.secret,
       Port::Handlers{
           .launcher = launcher, .store_client = handlers_.store_client, .warn = [this](const std::string& text) {
             perform(membership::Warn{{.kind = membership::Reason::Kind::other, .text = text}});
@@ -143,7 +143,7 @@ void RendezvousDriver::take_job_port(Listener listener, int endpoint) {
 }
 
 void RendezvousDriver::open_peer_port() {
-  peer_port_ = open_port(std::move(*try_listen(executor_, settings_.meeting.own_address(), 0)));
+  peer_port_ = open_port(std::move(*try_listen(executor_, settings_.search.own_address(), 0)));
 }
 
 int RendezvousDriver::store_port() {
@@ -153,9 +153,9 @@ int RendezvousDriver::store_port() {
 }
 
 void RendezvousDriver::perform(const membership::TakePort& /*action*/) {
-  const int port = found_ && settings_.meeting.more_endpoints.empty() ? found_->route.port : settings_.meeting.port;
-  const bool is_the_endpoint = means_localhost(settings_.meeting.host) && !settings_.meeting.is_guess() &&
-                               settings_.meeting.more_endpoints.empty();
+  const int port = found_ && settings_.search.more_endpoints.empty() ? found_->route.port : settings_.search.port;
+  const bool is_the_endpoint =
+      means_localhost(settings_.search.host) && !settings_.search.is_guess() && settings_.search.more_endpoints.empty();
   try {
     auto listener = try_listen(executor_, "", port);
     if (listener) take_job_port(std::move(*listener), is_the_endpoint ? 0 : membership::unstated);

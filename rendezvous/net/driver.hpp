@@ -20,14 +20,14 @@ namespace idistrun::net {
 class RendezvousDriver {
  public:
   struct Settings {
-    SearchPlan meeting;
+    SearchPlan search;
     membership::Config membership;     // without the peer port, which is opened here
     bool has_peer_port = false;        // a port of the kernel's choosing, at which the other agents can always call
     bool expects_node_0_here = false;  // so that if no launcher turns up soon, the address must be wrong
   };
   // An event that a handler causes waits its turn, so the machine's actions are performed in its order.
   struct Handlers {
-    std::function<void(const membership::AgentAction& duty)> duty;
+    std::function<void(const membership::AgentAction& action)> action;
     std::function<void(Socket socket)> store_client;
   };
 
@@ -51,7 +51,7 @@ class RendezvousDriver {
   void perform(const membership::TakePort& action);
   void perform(const membership::LeavePortToRank0& action);
   void perform(const membership::Retire& action);
-  void perform(const membership::AgentAction& duty);
+  void perform(const membership::AgentAction& action);
 
   std::string loopback() const;
   std::unique_ptr<Port> open_port(Listener listener);
@@ -68,7 +68,7 @@ class RendezvousDriver {
   Handlers handlers_;
   Connections connections_;
   Alarm alarm_;
-  Alarm loneliness_;
+  Alarm node_0_alarm_;
   std::optional<membership::Participant> machine_;
   std::deque<membership::Event> events_;
 

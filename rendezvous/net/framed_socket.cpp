@@ -6,6 +6,9 @@
 #include <array>
 #include <boost/asio/post.hpp>
 
+#include "rendezvous/net/address.hpp"
+#include "rendezvous/net/socket_owner.hpp"
+
 namespace idistrun::net {
 namespace {
 
@@ -15,32 +18,23 @@ using Kind = membership::Closed::Kind;
 
 constexpr std::size_t outbox_limit = 4 * frame_limit;
 
-std::string literal(const asio::ip::address& address) {
-  if (address.is_v6() && address.to_v6().is_v4_mapped()) {
-    return asio::ip::make_address_v4(asio::ip::v4_mapped, address.to_v6()).to_string();
-  }
-  return address.to_string();
-}
-
 }  // namespace
 
-std::string local_address(const Socket& socket) {
-  error_code error;
-  const auto endpoint = socket.local_endpoint(error);
-  return error ? "" : literal(endpoint.address());
-}
-
-std::string remote_address(const Socket& socket) {
-  error_code error;
-  const auto endpoint = socket.remote_endpoint(error);
-  return error ? "" : literal(endpoint.address());
+membership::Route route_of(const Socket& socket) {
+  error_code remote_error, local_error;
+  const auto remote = unmapped(socket.remote_endpoint(remote_error)),
+             local = unmapped(socket.local_endpoint(local_error));
+  membership::Route route{remote_error ? "" : remote.address().to_string(), remote.port(),
+                          local_error ? "" : local.address().to_string()};
+  route.is_near = is_loopback(route.address) || route.address == route.own_address;
+  return route;
 }
 
 std::shared_ptr<FramedSocket> FramedSocket::open(Greeted greeted, Handlers handlers) {
-  auto channel = std::make_shared<FramedSocket>(std::move(greeted), std::move(handlers));
-  // The session may hold whole frames already.
-  asio::post(channel->socket_.get_executor(), [channel] { channel->read(); });
-  return channel;
+  auto self = std::make_shared<FramedSocket>(std::move(greeted), std::move(handlers));
+  // The framing may hold whole frames already.
+  asio::post(self->socket_.get_executor(), [self] { self->read(); });
+  return self;
 }
 
 FramedSocket::FramedSocket(Greeted greeted, Handlers handlers)
@@ -79,10 +73,6 @@ void FramedSocket::abort() {
   socket_.close(ignored);
 }
 
-void FramedSocket::await_bytes() {
-  socket_.async_wait(Socket::wait_read, [self = shared_from_this()](error_code /*error*/) { self->read(); });
-}
-
 void FramedSocket::read() {
   if (!socket_.is_open()) return;
   std::array<char, 16384> buffer;
@@ -100,7 +90,8 @@ void FramedSocket::read() {
   } catch (const ProtocolError& bad) {
     return fail(bad.what());
   }
-  if (!error || error == asio::error::would_block) return await_bytes();
+  if (!error || error == asio::error::would_block)
+    return socket_.async_wait(Socket::wait_read, [self = shared_from_this()](error_code /*error*/) { self->read(); });
   // A write may have been the one to hear of it.
   if (write_error_) error = write_error_;
   const bool is_reset = error == asio::error::connection_reset || error == asio::error::broken_pipe;

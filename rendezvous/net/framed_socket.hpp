@@ -13,9 +13,8 @@ namespace idistrun::net {
 
 using Socket = boost::asio::ip::tcp::socket;
 
-// As literals, an IPv4 address never in its IPv6 form. Empty if the connection has broken.
-std::string local_address(const Socket& socket);
-std::string remote_address(const Socket& socket);
+// Its addresses are empty if the connection has broken.
+membership::Route route_of(const Socket& socket);
 
 struct Greeted {
   Socket socket;
@@ -29,7 +28,7 @@ class FramedSocket : public std::enable_shared_from_this<FramedSocket> {
     std::function<void(const std::string& how, membership::Closed::Kind kind)> closed;
   };
 
-  // Handlers are called from the event loop only, never from inside a call to the channel.
+  // Handlers are called from the event loop only, never from inside a call to the socket.
   static std::shared_ptr<FramedSocket> open(Greeted greeted, Handlers handlers);
 
   FramedSocket(Greeted greeted, Handlers handlers);
@@ -48,7 +47,6 @@ class FramedSocket : public std::enable_shared_from_this<FramedSocket> {
   void abort();
 
  private:
-  void await_bytes();
   void read();
   void write();
   void fail(const std::string& how, membership::Closed::Kind kind = membership::Closed::Kind::broken);

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
-#include <stdexcept>
 #include <string>
 #include <string_view>
+
 #include "rendezvous/protocol/codec.hpp"
 
 namespace idistrun::net {
@@ -62,7 +62,7 @@ class Framing {
   std::string greeting() const;
   void feed(std::string_view bytes) { buffer_ += bytes; }
 
-  // Both throw ProtocolError, after which the session is of no use.
+  // Both throw ProtocolError, after which the connection is of no use.
   bool greeted();
   std::optional<std::string> next();
 

@@ -26,7 +26,7 @@ struct Listener {
 };
 
 // Listens on `address`, or on every address of both families if it is empty. Port 0 picks a free one.
-// Returns nothing if another launcher has the port, and throws RendezvousError for any other start error.
+// Returns nothing if another launcher has the port, and throws RendezvousError for any other failure.
 std::optional<Listener> try_listen(const boost::asio::any_io_executor& executor, const std::string& address, int port);
 
 }  // namespace idistrun::net

@@ -84,7 +84,7 @@ asio::awaitable<void> Port::greet(Socket& socket) {
   Secret secret = secret_;
   if (secret.use == Secret::Use::between_machines && !is_owners(socket)) secret.use = Secret::Use::always;
   Framing framing(Framing::Side::coordinator, std::move(secret));
-  const std::string address = remote_address(socket);
+  const std::string address = route_of(socket).address;
   error_code error;
   // So few bytes always fit the buffer of a new socket.
   socket.send(asio::buffer(framing.greeting()), 0, error);
@@ -102,7 +102,7 @@ asio::awaitable<void> Port::greet(Socket& socket) {
     co_return;  // It knows, and goes on to its next guess.
   } catch (const Mismatch& mismatch) {
     socket.send(asio::buffer(rejection), 0, error);
-    warn("refused a node at " + address + ": " + mismatch.what());
+    if (++warnings_ <= warnings_shown) handlers_.warn("refused a node at " + address + ": " + mismatch.what());
   } catch (const ProtocolError&) {
     co_return;  // Port scans and health checks are not the user's concern.
   }
@@ -125,10 +125,6 @@ void Port::evict_oldest() {
   oldest->socket.close(ignored);
   oldest->evicted = true;
   evicted_.splice(evicted_.end(), strangers_, oldest);
-}
-
-void Port::warn(const std::string& text) {
-  if (++warnings_ <= warnings_shown) handlers_.warn(text);
 }
 
 }  // namespace idistrun::net

@@ -46,7 +46,6 @@ class Port {
   boost::asio::awaitable<void> greet(Socket& socket);
   boost::asio::awaitable<void> expire();
   void evict_oldest();
-  void warn(const std::string& text);
 
   Listener listener_;
   Secret secret_;

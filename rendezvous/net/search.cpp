@@ -23,10 +23,10 @@ constexpr auto longest_retry = 500ms;
 // The other ports are seldom ours, and whoever has them should seldom be bothered.
 constexpr auto first_port_only = 1s;
 
-bool is_own_name(const SearchPlan& meeting) {
-  const std::string& own = meeting.own_hostname;
-  return strcasecmp(meeting.host.c_str(), own.c_str()) == 0 ||
-         strcasecmp(meeting.host.c_str(), own.substr(0, own.find('.')).c_str()) == 0;
+bool is_own_name(const SearchPlan& plan) {
+  const std::string& own = plan.own_hostname;
+  return strcasecmp(plan.host.c_str(), own.c_str()) == 0 ||
+         strcasecmp(plan.host.c_str(), own.substr(0, own.find('.')).c_str()) == 0;
 }
 
 bool has_caller(Listener& listener) {
@@ -34,21 +34,18 @@ bool has_caller(Listener& listener) {
   return poll(&entry, 1, 0) > 0;
 }
 
-class Search {
+class EndpointSearch {
  public:
-  Search(asio::any_io_executor executor, SearchPlan meeting, int turn, SearchHandlers handlers)
-      : executor_(std::move(executor)), meeting_(std::move(meeting)), turn_(turn), handlers_(std::move(handlers)) {
-    endpoints_.emplace_back(meeting_.host, meeting_.port);
-    endpoints_.insert(endpoints_.end(), meeting_.more_endpoints.begin(), meeting_.more_endpoints.end());
+  EndpointSearch(asio::any_io_executor executor, SearchPlan plan, int turn, SearchHandlers handlers)
+      : executor_(std::move(executor)), plan_(std::move(plan)), turn_(turn), handlers_(std::move(handlers)) {
+    endpoints_.emplace_back(plan_.host, plan_.port);
+    endpoints_.insert(endpoints_.end(), plan_.more_endpoints.begin(), plan_.more_endpoints.end());
     turn_to(0);
   }
 
-  static asio::awaitable<void> run(std::unique_ptr<Search> self) {
+  static asio::awaitable<void> run(std::unique_ptr<EndpointSearch> self) {
     try {
-      if (self->meeting_.hosting == Hosting::alone || self->meeting_.hosting == Hosting::alone_any_port) {
-        self->listen_alone();
-        co_return;
-      }
+      if (self->plan_.is_alone()) co_return self->listen_alone();
       for (auto delay = first_retry;; delay = std::min(2 * delay, longest_retry)) {
         const bool found = co_await self->attempt();
         if (found) break;
@@ -61,20 +58,20 @@ class Search {
 
  private:
   void listen_alone() {
-    const std::string address = meeting_.own_address();
-    auto listener = try_listen(executor_, address, meeting_.port);
-    if (!listener && meeting_.hosting == Hosting::alone_any_port) listener = try_listen(executor_, address, 0);
+    const std::string address = plan_.own_address();
+    auto listener = try_listen(executor_, address, plan_.port);
+    if (!listener && plan_.hosting == Hosting::alone_any_port) listener = try_listen(executor_, address, 0);
     if (!listener) {
       throw RendezvousError(
           fmt::format("port {} is in use by another idistrun job; choose another port, or give none and get a free one",
-                      meeting_.port));
+                      plan_.port));
     }
     handlers_.listening(std::move(*listener), 0);
   }
 
   void turn_to(std::size_t index) {
-    meeting_.host = without_localhost(endpoints_[index].first);
-    meeting_.port = endpoints_[index].second;
+    plan_.host = without_localhost(endpoints_[index].first);
+    plan_.port = endpoints_[index].second;
   }
 
   asio::awaitable<bool> attempt() {
@@ -83,22 +80,22 @@ class Search {
     for (std::size_t index = 0; index < endpoints_.size(); ++index) {
       turn_to(index);
       // A node knows its own name, whatever the name service makes of it.
-      const bool named = is_own_name(meeting_) || (meeting_.hosting == Hosting::always && !is_list);
-      if (named && !is_loopback(meeting_.host) && meeting_.hosting != Hosting::never) {
+      const bool named = is_own_name(plan_) || (plan_.hosting == Hosting::always && !is_list);
+      if (named && !is_loopback(plan_.host) && plan_.hosting != Hosting::never) {
         addresses[index].emplace_back(loopback_address);
       } else {
-        addresses[index] = co_await look_up(meeting_.host);
+        addresses[index] = co_await look_up(plan_.host);
       }
       const bool owner =
           named || std::ranges::any_of(addresses[index], [](const auto& a) { return interface_of(a).has_value(); });
-      if (owner && meeting_.hosting != Hosting::never) {
+      if (owner && plan_.hosting != Hosting::never) {
         if (take_port(static_cast<int>(index))) co_return true;
-      } else if (meeting_.hosting == Hosting::if_called && !offer_ && !is_list) {
+      } else if (plan_.hosting == Hosting::if_called && !offer_ && !is_list) {
         make_offer();
       }
     }
     turn_to(0);
-    if (is_list && meeting_.hosting == Hosting::always && take_port(-1)) co_return true;
+    if (is_list && plan_.hosting == Hosting::always && take_port(-1)) co_return true;
 
     for (std::size_t step = 0; step < endpoints_.size(); ++step) {
       const std::size_t index = (turn_ + step) % endpoints_.size();
@@ -119,8 +116,8 @@ class Search {
   }
 
   std::vector<int> ports() const {
-    std::vector<int> all{meeting_.port};
-    all.insert(all.end(), meeting_.more_ports.begin(), meeting_.more_ports.end());
+    std::vector<int> all{plan_.port};
+    all.insert(all.end(), plan_.more_ports.begin(), plan_.more_ports.end());
     return all;
   }
 
@@ -131,7 +128,7 @@ class Search {
     for (const int port : choices) {
       try {
         auto listener = try_listen(executor_, "", port);
-        if (listener || meeting_.hosting != Hosting::always) return listener;
+        if (listener || plan_.hosting != Hosting::always) return listener;
       } catch (const RendezvousError&) {
         if (port == choices.back()) throw;
       }
@@ -141,11 +138,11 @@ class Search {
 
   asio::awaitable<bool> call_around(std::vector<std::string> addresses) {
     for (const int port : ports()) {
-      if (port != meeting_.port && std::chrono::steady_clock::now() < began_ + first_port_only) break;
+      if (port != plan_.port && std::chrono::steady_clock::now() < began_ + first_port_only) break;
       for (std::size_t next = 0, next_host = 0; !offer_ || !has_caller(*offer_); ++next) {
         // Each further name is looked up only when those before it have failed.
-        while (next == addresses.size() && port == meeting_.port && next_host < meeting_.more_hosts.size()) {
-          for (std::string& address : co_await look_up(meeting_.more_hosts[next_host++])) {
+        while (next == addresses.size() && port == plan_.port && next_host < plan_.more_hosts.size()) {
+          for (std::string& address : co_await look_up(plan_.more_hosts[next_host++])) {
             if (std::ranges::count(addresses, address) == 0) addresses.push_back(std::move(address));
           }
         }
@@ -159,7 +156,7 @@ class Search {
 
   void make_offer() {
     try {
-      offer_ = try_listen(executor_, "", meeting_.port);
+      offer_ = try_listen(executor_, "", plan_.port);
     } catch (const RendezvousError&) {
       offer_.reset();  // The address is not ours, so the port here probably does not matter.
     }
@@ -170,7 +167,7 @@ class Search {
     asio::ip::make_address(host, is_name);
     if (is_name && !std::exchange(looked_up_, true)) report("is being looked up");
     std::vector<std::string> addresses = co_await resolve(host);
-    if (addresses.empty() && host == meeting_.host) report("has a name that does not resolve here");
+    if (addresses.empty() && host == plan_.host) report("has a name that does not resolve here");
     co_return addresses;
   }
 
@@ -180,34 +177,34 @@ class Search {
     // Perhaps the caller is ourselves, through a forwarded address.
     const std::function<bool()> is_called = [this] { return offer_ && has_caller(*offer_); };
     const auto socket = std::make_shared<Socket>(executor_);
-    Dialled dialled = co_await dial(socket, address, port, meeting_.secret, is_called);
+    Dialled dialled = co_await dial(socket, address, port, plan_.secret, is_called);
     const Result result = dialled.result;
     if (dialled.connection) {
       offer_.reset();
       handlers_.connected(std::move(*dialled.connection));
-    } else if (result == Result::mismatch || (result == Result::other_job && !meeting_.is_guess())) {
+    } else if (result == Result::mismatch || (result == Result::other_job && !plan_.is_guess())) {
       throw RendezvousError(fmt::format("refused by {}: {}", name(), dialled.detail));
-    } else if (result == Result::stranger && !meeting_.is_guess()) {
+    } else if (result == Result::stranger && !plan_.is_guess()) {
       throw RendezvousError(name() + " is in use by another program; choose another port");
-    } else if (port == meeting_.port && result == Result::other_job) {
+    } else if (port == plan_.port && result == Result::other_job) {
       report("refuses this node: " + dialled.detail);
     } else if (result == Result::mute) {
       report("accepts connections but does not answer as idistrun; another program may have the port");
-    } else if (port == meeting_.port && result == Result::refused) {
+    } else if (port == plan_.port && result == Result::refused) {
       report("is not listening");
-    } else if (port == meeting_.port && result == Result::silent) {
+    } else if (port == plan_.port && result == Result::silent) {
       report("does not answer; a firewall may be in the way");
-    } else if (port == meeting_.port && result == Result::unreachable) {
+    } else if (port == plan_.port && result == Result::unreachable) {
       report("cannot be reached: " + dialled.detail);
     }
     co_return result == Result::greeted;
   }
 
-  std::string name() const { return join_host_port(meeting_.host, meeting_.port); }
+  std::string name() const { return join_host_port(plan_.host, plan_.port); }
   void report(const std::string& state) const { handlers_.progress(name() + " " + state); }
 
   asio::any_io_executor executor_;
-  SearchPlan meeting_;  // with the endpoint whose turn it is
+  SearchPlan plan_;  // with the endpoint whose turn it is
   std::vector<std::pair<std::string, int>> endpoints_;
   std::size_t turn_;
   SearchHandlers handlers_;
@@ -220,12 +217,12 @@ class Search {
 }  // namespace
 
 std::string SearchPlan::own_address() const {
-  const bool is_alone = hosting == Hosting::alone || hosting == Hosting::alone_any_port;
-  return is_alone && means_localhost(host) ? without_localhost(host) : "";
+  return is_alone() && means_localhost(host) ? without_localhost(host) : "";
 }
 
-void search(const asio::any_io_executor& executor, SearchPlan meeting, int turn, SearchHandlers handlers) {
-  spawn(executor, Search::run(std::make_unique<Search>(executor, std::move(meeting), turn, std::move(handlers))));
+void search(const asio::any_io_executor& executor, SearchPlan plan, int turn, SearchHandlers handlers) {
+  spawn(executor,
+        EndpointSearch::run(std::make_unique<EndpointSearch>(executor, std::move(plan), turn, std::move(handlers))));
 }
 
 }  // namespace idistrun::net

@@ -37,6 +37,7 @@ struct SearchPlan {
 
   // Where a port of this node listens. Empty for everywhere.
   std::string own_address() const;
+  bool is_alone() const { return hosting == Hosting::alone || hosting == Hosting::alone_any_port; }
   bool is_guess() const { return !more_hosts.empty() || !more_ports.empty(); }
 };
 
@@ -48,6 +49,6 @@ struct SearchHandlers {
 };
 
 // Calls exactly one of the last three handlers, from the event loop. Each `turn` calls another endpoint first.
-void search(const boost::asio::any_io_executor& executor, SearchPlan meeting, int turn, SearchHandlers handlers);
+void search(const boost::asio::any_io_executor& executor, SearchPlan plan, int turn, SearchHandlers handlers);
 
 }  // namespace idistrun::net

@@ -24,13 +24,6 @@ namespace {
 namespace ip = boost::asio::ip;
 using Words = std::array<std::uint32_t, 4>;
 
-ip::tcp::endpoint unmapped(ip::tcp::endpoint endpoint) {
-  if (const ip::address address = endpoint.address(); address.is_v6() && address.to_v6().is_v4_mapped()) {
-    endpoint.address(ip::make_address_v4(ip::v4_mapped, address.to_v6()));
-  }
-  return endpoint;
-}
-
 Words words_of(const ip::address& address) {
   Words words{};
   const auto copy = [&](const auto& bytes) { std::memcpy(words.data(), bytes.data(), bytes.size()); };
@@ -38,57 +31,51 @@ Words words_of(const ip::address& address) {
   return words;
 }
 
-// sock_diag(7), which finds one socket by its hash, however many there are.
-class SocketDiagnosis {
- public:
-  // The kernel says ENOENT of an unknown socket and of a missing tcp_diag alike. A list of no states tells them apart.
-  bool works() const {
-    const auto reply = ask({.sdiag_family = AF_INET, .sdiag_protocol = IPPROTO_TCP}, NLM_F_DUMP);
-    return reply.header.nlmsg_type == NLMSG_DONE && reply.status == 0;
-  }
-
-  bool is_owners(const Ends& ends) const {
-    const ip::address from = ends.from.address();
-    inet_diag_req_v2 request{.sdiag_family = static_cast<std::uint8_t>(ends.from.protocol().family()),
-                             .sdiag_protocol = IPPROTO_TCP,
-                             .id = {.idiag_sport = htons(ends.from.port()),
-                                    .idiag_dport = htons(ends.to.port()),
-                                    .idiag_cookie = {INET_DIAG_NOCOOKIE, INET_DIAG_NOCOOKIE}}};
-    std::memcpy(request.id.idiag_src, words_of(from).data(), sizeof(Words));
-    std::memcpy(request.id.idiag_dst, words_of(ends.to.address()).data(), sizeof(Words));
-    if (from.is_v6() && from.to_v6().is_link_local()) {
-      request.id.idiag_if = if_nametoindex(interface_of(from.to_string()).value_or("").c_str());
-    }
-    const Reply reply = ask(request, 0);
-    // With no such connection, the answer may be about a listener on its port. One that the store has closed no
-    // longer keeps another from having its ends.
-    const bool is_open = reply.socket.idiag_state != TCP_LISTEN && reply.socket.idiag_state != TCP_CLOSE_WAIT;
-    return reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY && is_open && reply.socket.idiag_inode != 0 &&
-           reply.socket.idiag_uid == geteuid();
-  }
-
- private:
-  struct Reply {
-    nlmsghdr header;
-    union {
-      inet_diag_msg socket;
-      int status;
-    };
+struct DiagReply {
+  nlmsghdr header;
+  union {
+    inet_diag_msg socket;
+    int status;
   };
-
-  // The kernel has answered by the time that send returns.
-  Reply ask(const inet_diag_req_v2& body, int flags) const {
-    struct {
-      nlmsghdr header;
-      inet_diag_req_v2 body;
-    } request{{sizeof request, SOCK_DIAG_BY_FAMILY, static_cast<std::uint16_t>(NLM_F_REQUEST | flags)}, body};
-    Reply reply{};
-    if (send(netlink_, &request, sizeof request, 0) > 0) recv(netlink_, &reply, sizeof reply, MSG_DONTWAIT);
-    return reply;
-  }
-
-  int netlink_ = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);  // for the life of the process
 };
+
+// sock_diag(7) finds one socket by its hash, however many there are. The kernel has answered when send returns.
+DiagReply ask_kernel(const inet_diag_req_v2& body, int flags) {
+  static const int netlink = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
+  struct {
+    nlmsghdr header;
+    inet_diag_req_v2 body;
+  } request{{sizeof request, SOCK_DIAG_BY_FAMILY, static_cast<std::uint16_t>(NLM_F_REQUEST | flags)}, body};
+  DiagReply reply{};
+  if (send(netlink, &request, sizeof request, 0) > 0) recv(netlink, &reply, sizeof reply, MSG_DONTWAIT);
+  return reply;
+}
+
+// The kernel says ENOENT of an unknown socket and of a missing tcp_diag alike. A list of no states tells them apart.
+bool has_sock_diag() {
+  const DiagReply reply = ask_kernel({.sdiag_family = AF_INET, .sdiag_protocol = IPPROTO_TCP}, NLM_F_DUMP);
+  return reply.header.nlmsg_type == NLMSG_DONE && reply.status == 0;
+}
+
+bool is_owners_by_sock_diag(const Ends& ends) {
+  const ip::address from = ends.from.address();
+  inet_diag_req_v2 request{.sdiag_family = static_cast<std::uint8_t>(ends.from.protocol().family()),
+                           .sdiag_protocol = IPPROTO_TCP,
+                           .id = {.idiag_sport = htons(ends.from.port()),
+                                  .idiag_dport = htons(ends.to.port()),
+                                  .idiag_cookie = {INET_DIAG_NOCOOKIE, INET_DIAG_NOCOOKIE}}};
+  std::memcpy(request.id.idiag_src, words_of(from).data(), sizeof(Words));
+  std::memcpy(request.id.idiag_dst, words_of(ends.to.address()).data(), sizeof(Words));
+  if (from.is_v6() && from.to_v6().is_link_local()) {
+    request.id.idiag_if = if_nametoindex(interface_of(from.to_string()).value_or("").c_str());
+  }
+  const DiagReply reply = ask_kernel(request, 0);
+  // With no such connection, the answer may be about a listener on its port. One that the store has closed no
+  // longer keeps another from having its ends.
+  const bool is_open = reply.socket.idiag_state != TCP_LISTEN && reply.socket.idiag_state != TCP_CLOSE_WAIT;
+  return reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY && is_open && reply.socket.idiag_inode != 0 &&
+         reply.socket.idiag_uid == geteuid();
+}
 
 std::string as_listed(const ip::tcp::endpoint& endpoint, bool in_ipv6_table) {
   const ip::address address = endpoint.address();
@@ -119,6 +106,13 @@ bool is_listed_as_owners(const Ends& ends, bool in_ipv6_table) {
 
 }  // namespace
 
+ip::tcp::endpoint unmapped(ip::tcp::endpoint endpoint) {
+  if (const ip::address address = endpoint.address(); address.is_v6() && address.to_v6().is_v4_mapped()) {
+    endpoint.address(ip::make_address_v4(ip::v4_mapped, address.to_v6()));
+  }
+  return endpoint;
+}
+
 std::optional<Ends> peers_ends(const ip::tcp::socket& socket) {
   boost::system::error_code remote_error, local_error;
   const Ends ends{unmapped(socket.remote_endpoint(remote_error)), unmapped(socket.local_endpoint(local_error))};
@@ -126,10 +120,9 @@ std::optional<Ends> peers_ends(const ip::tcp::socket& socket) {
 }
 
 bool is_owners(const Ends& ends) {
-  static const SocketDiagnosis diagnosis;
-  static const bool has_diagnosis = diagnosis.works();
+  static const bool uses_sock_diag = has_sock_diag();
   if (ends.from.protocol() != ends.to.protocol()) return false;
-  if (has_diagnosis) return diagnosis.is_owners(ends);
+  if (uses_sock_diag) return is_owners_by_sock_diag(ends);
   // Sandboxes such as gVisor have only the tables, which take longer the more sockets there are.
   return is_listed_as_owners(ends, true) || (ends.from.address().is_v4() && is_listed_as_owners(ends, false));
 }

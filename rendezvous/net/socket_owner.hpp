@@ -6,7 +6,10 @@
 
 namespace idistrun::net {
 
-// A connection as its caller has it. An IPv4 address is never in its IPv6 form.
+// Takes an IPv4 address out of its IPv6 form.
+boost::asio::ip::tcp::endpoint unmapped(boost::asio::ip::tcp::endpoint endpoint);
+
+// A connection as its caller has it, unmapped.
 struct Ends {
   boost::asio::ip::tcp::endpoint from;
   boost::asio::ip::tcp::endpoint to;

@@ -46,6 +46,11 @@ struct Context {
 
   const NodeId& id() const { return config.hello.id; }
   bool is_elastic() const { return config.hello.bounds.is_elastic; }
+  Contact own_contact(std::string address = "") const {
+    return {id(), config.hello.host, std::move(address), config.hello.peer_port};
+  }
+  // Without an address it is on the machine that wrote it down, and this one would answer or refuse in its place.
+  bool can_call(const Contact& contact) const { return !contact.address.empty() || contact.host == config.hello.host; }
 
   ClockReading stamp() const { return std::chrono::floor<ClockReading>(now - began); }
   Time time_of(ClockReading own) const { return began + std::min(own, stamp()); }
@@ -65,7 +70,7 @@ struct Context {
     send(connection, std::move(message));
     hang_up(connection);
   }
-  void assign(AgentAction duty) { actions.emplace_back(std::move(duty)); }
+  void assign(AgentAction action) { actions.emplace_back(std::move(action)); }
   void warn(Reason reason) { assign(Warn{std::move(reason)}); }
   void warn(std::string text) { warn(Reason{.kind = Reason::Kind::other, .text = std::move(text)}); }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <variant>
 #include <vector>
+
 #include "rendezvous/protocol/basics.hpp"
 #include "rendezvous/protocol/evidence.hpp"
 #include "rendezvous/protocol/notes.hpp"

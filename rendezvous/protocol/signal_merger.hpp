@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <map>
 
-#include "rendezvous/protocol/messages.hpp"
+#include "rendezvous/protocol/basics.hpp"
 
 namespace idistrun::membership {
 

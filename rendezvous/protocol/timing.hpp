@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "rendezvous/protocol/messages.hpp"
+#include "rendezvous/protocol/basics.hpp"
 
 namespace idistrun::membership {
 

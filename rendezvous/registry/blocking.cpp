@@ -60,9 +60,12 @@ void run_exchanges(Mailbox& mailbox, const BlockingExchange& exchange) {
 
 class ThreadedRegistry final : public Registry {
  public:
-  ThreadedRegistry(const boost::asio::any_io_executor& executor, BlockingExchange exchange, std::string name,
+  ThreadedRegistry(const boost::asio::any_io_executor& executor, BlockingExchange exchange, const std::string& name,
                    std::chrono::milliseconds timeout)
-      : timer_(executor), name_(std::move(name)), timeout_(timeout) {
+      : timer_(executor),
+        timed_out_{
+            .error = fmt::format("{} gave no answer in {:g} s", name, std::chrono::duration<double>(timeout).count())},
+        timeout_(timeout) {
     mailbox_->deliver = [executor, weak = std::weak_ptr(self_)](std::uint64_t number, ExchangeResult result) {
       boost::asio::post(executor, [weak, number, result = std::move(result)] {
         if (const auto self = weak.lock()) (*self)->conclude(number, result);
@@ -81,7 +84,7 @@ class ThreadedRegistry final : public Registry {
     done_ = std::move(done);
     timer_.expires_after(timeout_);
     timer_.async_wait([weak = std::weak_ptr(self_), number = ++number_](boost::system::error_code cancelled) {
-      if (const auto self = weak.lock(); self && !cancelled) (*self)->give_up(number);
+      if (const auto self = weak.lock(); self && !cancelled) (*self)->conclude(number, (*self)->timed_out_);
     });
     const std::scoped_lock lock(mailbox_->mutex);
     // A little early, since the function's own error says more than ours.
@@ -90,11 +93,6 @@ class ThreadedRegistry final : public Registry {
   }
 
  private:
-  void give_up(std::uint64_t number) {
-    conclude(number, {.error = fmt::format("{} gave no answer in {:g} s", name_,
-                                           std::chrono::duration<double>(timeout_).count())});
-  }
-
   void conclude(std::uint64_t number, const ExchangeResult& result) {
     if (number != number_ || !done_) return;
     timer_.cancel();
@@ -106,7 +104,7 @@ class ThreadedRegistry final : public Registry {
   }
 
   boost::asio::steady_timer timer_;
-  std::string name_;
+  ExchangeResult timed_out_;
   std::chrono::milliseconds timeout_;
   std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
   std::shared_ptr<ThreadedRegistry*> self_ = std::make_shared<ThreadedRegistry*>(this);  // for late handlers to test
@@ -117,8 +115,8 @@ class ThreadedRegistry final : public Registry {
 }  // namespace
 
 std::unique_ptr<Registry> run_on_thread(const boost::asio::any_io_executor& executor, BlockingExchange exchange,
-                                        std::string name, std::chrono::milliseconds timeout) {
-  return std::make_unique<ThreadedRegistry>(executor, std::move(exchange), std::move(name), timeout);
+                                        const std::string& name, std::chrono::milliseconds timeout) {
+  return std::make_unique<ThreadedRegistry>(executor, std::move(exchange), name, timeout);
 }
 
 }  // namespace idistrun::registry

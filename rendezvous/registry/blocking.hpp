@@ -1,6 +1,7 @@
 // Makes a Registry of a function that blocks. It runs on a thread that nobody waits for, not even at the exit.
 #pragma once
 
+#include <memory>
 #include <stdexcept>
 
 #include "rendezvous/registry/registry.hpp"
@@ -22,6 +23,6 @@ using BlockingExchange =
 
 // `name` is the subject of the error for an exchange that overstays.
 std::unique_ptr<Registry> run_on_thread(const boost::asio::any_io_executor& executor, BlockingExchange exchange,
-                                        std::string name, std::chrono::milliseconds timeout);
+                                        const std::string& name, std::chrono::milliseconds timeout);
 
 }  // namespace idistrun::registry

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <utility>
+#include <vector>
 
 #include "rendezvous/registry/byte_stream.hpp"
 

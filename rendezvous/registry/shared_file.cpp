@@ -12,6 +12,7 @@
 #include <filesystem>
 #include <random>
 #include <thread>
+#include <vector>
 
 #include "rendezvous/registry/blocking.hpp"
 #include "runtime/base/descriptor.hpp"

@@ -7,6 +7,8 @@
 // both frees the lock and makes that writer's last step fail. That is safe at any time.
 #pragma once
 
+#include <memory>
+
 #include "rendezvous/registry/registry.hpp"
 
 namespace idistrun::registry {

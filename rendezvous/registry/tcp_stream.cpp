@@ -29,25 +29,22 @@ class TcpStream final : public ByteStream {
   }
 
   void send(std::string_view bytes, Clock::time_point deadline) override {
-    asio::async_write(socket_, asio::buffer(bytes), Completion{this});
+    asio::async_write(socket_, asio::buffer(bytes), std::bind_front(&TcpStream::complete, this));
     transferred(deadline);
   }
 
   std::size_t receive(std::span<char> buffer, Clock::time_point deadline) override {
-    socket_.async_read_some(asio::buffer(buffer.data(), buffer.size()), Completion{this});
+    socket_.async_read_some(asio::buffer(buffer.data(), buffer.size()), std::bind_front(&TcpStream::complete, this));
     return transferred(deadline);
   }
 
   std::string own_address() const override { return own_address_; }
 
  private:
-  struct Completion {
-    void operator()(boost::system::error_code error, std::size_t size) const {
-      stream->error_ = error;
-      stream->size_ = size;
-    }
-    TcpStream* stream;
-  };
+  void complete(boost::system::error_code error, std::size_t size) {
+    error_ = error;
+    size_ = size;
+  }
 
   void wait(Clock::time_point deadline) {
     loop_.restart();

@@ -12,20 +12,14 @@ ClientSession::ClientSession(Context& context, Consensus& consensus, Contact coo
       consensus_(consensus),
       coordinator_(std::move(coordinator)),
       hello_(std::move(hello)),
-      calls_{context.call(coordinator_)},
-      lease_start_(context.now),
-      heard_(context.now),
-      next_beat_(context.now) {}
+      calls_{context.call(coordinator_)} {}
 
 ClientSession::ClientSession(Context& context, Consensus& consensus, const Found& found, std::function<Hello()> hello)
     : context_(context),
       consensus_(consensus),
       coordinator_{.host = "the listening node", .address = found.route.address, .port = found.route.port},
       hello_(std::move(hello)),
-      found_port_(found.route.port),
-      lease_start_(context.now),
-      heard_(context.now),
-      next_beat_(context.now) {
+      found_port_(found.route.port) {
   on(Answered{found.connection, found.route});
 }
 
@@ -38,10 +32,6 @@ void ClientSession::on(const Answered& event) {
   coordinator_.address = route_.address;
   is_connection_welcome_ = false;
   next_beat_ = context_.now + 2 * context_.timing.beat();
-  introduce();
-}
-
-void ClientSession::introduce() {
   if (std::exchange(has_spoken_, true))
     return context_.send(*connection_, Resume{context_.id(), ++attempt_, backlog_.received()});
   lease_start_ = context_.now;

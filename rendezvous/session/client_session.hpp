@@ -5,7 +5,6 @@
 #include <functional>
 #include <optional>
 #include <set>
-#include <string>
 #include <vector>
 
 #include "rendezvous/consensus/consensus.hpp"
@@ -56,7 +55,6 @@ class ClientSession {
  private:
   bool beats() const { return !is_local() || context_.is_elastic(); }
   Time expiry() const;
-  void introduce();
   void hear(const Welcome& message);
   void hear(const Pong& message);
   void ping();
@@ -80,9 +78,9 @@ class ClientSession {
   std::vector<Message> messages_;
 
   bool is_leased_ = true;
-  Time lease_start_;
-  Time heard_;
-  Time next_beat_;
+  Time lease_start_ = context_.now;
+  Time heard_ = context_.now;
+  Time next_beat_ = context_.now;
   Time hurry_end_ = never;
   ClockReading echo_{};
   bool is_reported_ = false;

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <string>
 
+#include "rendezvous/protocol/reason.hpp"
 #include "rendezvous/protocol/timing.hpp"
 
 namespace idistrun::membership {
@@ -26,15 +27,13 @@ inline Disconnect lost_to_silence(Duration silence, const Timing& timing) {
 // clock, so that a process that was itself suspended does not wake up and blame the other.
 class Liveness {
  public:
-  enum class Finding { alive, lost };
-
   explicit Liveness(Duration timeout)
       : interval_(std::clamp<Duration>(timeout / 5, Duration(20), std::chrono::seconds(1))),
         give_up_after_(timeout / interval_ + 1) {}
 
   Duration interval() const { return interval_; }
   // `beats` is how many we have counted since we last heard the peer.
-  Finding judge(long beats) const { return beats > give_up_after_ ? Finding::lost : Finding::alive; }
+  bool is_lost(long beats) const { return beats > give_up_after_; }
 
  private:
   Duration interval_;

@@ -23,7 +23,7 @@ std::optional<PeerId> ServerSessions::peer_named(const NodeId& id) const { retur
 
 PeerId ServerSessions::open(ConnectionId connection, const Hello& hello, const Route& route) {
   const PeerId peer = hello.id == context_.id() ? local_peer : ++last_peer_;
-  sessions_[peer] = {.peer_port = {hello.id, hello.host, route.address, hello.peer_port}};
+  sessions_[peer] = {.contact = {hello.id, hello.host, route.address, hello.peer_port}};
   names_[hello.id] = peer;
   welcome(peer, connection);
   return peer;
@@ -62,25 +62,24 @@ void ServerSessions::hear(PeerId peer, const Message& message, Duration age) {
   }
   session.heard = context_.now;
   session.backlog.count(message);
-  if (std::exchange(session.is_reported, false)) context_.warn(session.peer_port.host + " answers again");
+  if (std::exchange(session.is_reported, false)) context_.warn(session.contact.host + " answers again");
   if (const auto* ping = std::get_if<Ping>(&message)) {
     session.backlog.confirm(ping->received);
     context_.send(*session.connection, Pong{context_.stamp(), ping->sent, session.backlog.received(), age});
   }
 }
 
-void ServerSessions::on(const Closed& event, bool patient) {
+void ServerSessions::on(const Closed& event, bool may_resume) {
   const PeerId peer = connections_.extract(event.connection).mapped();
   Session& session = sessions_.at(peer);
   session.connection.reset();
   session.broke = {Disconnect::Kind::broken, event.how};
-  if (!patient || context_.is_gone(session.peer_port.id)) return dismiss(peer, session.broke, true);
+  if (!may_resume || context_.is_gone(session.contact.id)) return dismiss(peer, session.broke, true);
   const bool is_orderly = event.kind == Closed::Kind::by_peer;
-  if (session.peer_port.port == 0 && (is_orderly || event.kind == Closed::Kind::reset)) {
+  if (session.contact.port == 0 && (is_orderly || event.kind == Closed::Kind::reset)) {
     session.gone_at = context_.now + context_.timing.beat() + call_back_time;
   }
-  if (session.peer_port.port != 0 && context_.is_elastic() && is_orderly)
-    context_.suspects.push_back(session.peer_port);
+  if (session.contact.port != 0 && context_.is_elastic() && is_orderly) context_.suspects.push_back(session.contact);
   probe(peer, session);
 }
 
@@ -95,8 +94,8 @@ void ServerSessions::note_gone(const NodeId& id) {
 
 // A refusal may be a firewall's. That is no harm to a job that ends when it loses a node.
 void ServerSessions::probe(PeerId peer, Session& session) {
-  if (session.peer_port.port == 0 || session.probe || context_.is_elastic()) return;
-  session.probe = context_.call(session.peer_port);
+  if (session.contact.port == 0 || session.probe || context_.is_elastic()) return;
+  session.probe = context_.call(session.contact);
   probes_[*session.probe] = peer;
 }
 
@@ -131,7 +130,7 @@ void ServerSessions::check(PeerId peer, Session& session) {
   }
   if (!session.connection || silence >= context_.timing.doubt()) probe(peer, session);
   if (silence >= silence_reported_after && !std::exchange(session.is_reported, true)) {
-    context_.warn(silence_warning(session.peer_port.host));
+    context_.warn(silence_warning(session.contact.host));
   }
 }
 
@@ -151,7 +150,7 @@ void ServerSessions::broadcast(const Message& message) {
 
 void ServerSessions::dismiss(PeerId peer, Disconnect how, bool is_gone) {
   const Session session = std::move(sessions_.extract(peer).mapped());
-  names_.erase(session.peer_port.id);
+  names_.erase(session.contact.id);
   if (session.connection) {
     connections_.erase(*session.connection);
     context_.reply(*session.connection, Dismissed{});

@@ -3,7 +3,6 @@
 
 #include <map>
 #include <optional>
-#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -35,8 +34,8 @@ class ServerSessions {
 
   // `age` is for the answer to a ping.
   void hear(PeerId peer, const Message& message, Duration age);
-  // If not `patient`, the session ends with its connection.
-  void on(const Closed& event, bool patient);
+  // Unless the member `may_resume`, the session ends with its connection.
+  void on(const Closed& event, bool may_resume);
   void on(const Answered& event);
   void on(const Unanswered& event);
   void note_gone(const NodeId& id);
@@ -54,7 +53,7 @@ class ServerSessions {
 
  private:
   struct Session {
-    Contact peer_port;
+    Contact contact;  // at its peer port
     std::optional<ConnectionId> connection;
     std::optional<ConnectionId> probe;
     int attempt = 0;

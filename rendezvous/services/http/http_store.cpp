@@ -6,8 +6,6 @@
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/read.hpp>
 #include <boost/beast/http/string_body.hpp>
-#include <string>
-#include <unordered_map>
 
 #include "rendezvous/services/tcpstore/request.hpp"
 
@@ -18,7 +16,8 @@ namespace asio = boost::asio;
 namespace http = boost::beast::http;
 using boost::system::error_code;
 
-constexpr std::chrono::seconds exchange_timeout{60};
+constexpr std::size_t http_store_limit = std::size_t{2} << 30;
+constexpr std::chrono::seconds request_timeout{60};
 
 // Horovod's client needs Content-Length, in just this case.
 std::string response(const char* status, const std::string& body = {}) {
@@ -26,38 +25,32 @@ std::string response(const char* status, const std::string& body = {}) {
          "\r\nConnection: close\r\n\r\n" + body;
 }
 
-}  // namespace
-
-struct HttpStore::Values {
-  std::string answer(http::request<http::string_body> request) {
-    const std::string path(request.target());
-    const auto found = by_path.find(path);
-    if (request.method() == http::verb::get) {
-      return found == by_path.end() ? response("404 Not Found") : response("200 OK", found->second);
-    }
-    if (request.method() != http::verb::put && request.method() != http::verb::delete_) {
-      return response("405 Method Not Allowed");
-    }
-    if (found != by_path.end()) {
-      used -= path.size() + found->second.size() + entry_overhead;
-      by_path.erase(found);
-    }
-    if (request.method() == http::verb::put) {
-      const std::size_t cost = path.size() + request.body().size() + entry_overhead;
-      if (used + cost > http_store_limit) return response("507 Insufficient Storage");
-      used += cost;
-      by_path.emplace(path, std::move(request.body()));
-    }
-    return response("200 OK");
+std::string answer(HttpStore& store, http::request<http::string_body> request) {
+  auto& [by_path, used] = store;
+  const std::string path(request.target());
+  const auto found = by_path.find(path);
+  if (request.method() == http::verb::get) {
+    return found == by_path.end() ? response("404 Not Found") : response("200 OK", found->second);
   }
+  if (request.method() != http::verb::put && request.method() != http::verb::delete_) {
+    return response("405 Method Not Allowed");
+  }
+  if (found != by_path.end()) {
+    used -= path.size() + found->second.size() + entry_overhead;
+    by_path.erase(found);
+  }
+  if (request.method() == http::verb::put) {
+    const std::size_t cost = path.size() + request.body().size() + entry_overhead;
+    if (used + cost > http_store_limit) return response("507 Insufficient Storage");
+    used += cost;
+    by_path.emplace(path, std::move(request.body()));
+  }
+  return response("200 OK");
+}
 
-  std::unordered_map<std::string, std::string> by_path;
-  std::size_t used = 0;
-};
-
-struct HttpStore::Exchange {
-  explicit Exchange(asio::ip::tcp::socket accepted)
-      : socket(std::move(accepted)), timeout(socket.get_executor(), exchange_timeout) {
+struct HttpConnection {
+  explicit HttpConnection(asio::ip::tcp::socket accepted)
+      : socket(std::move(accepted)), timeout(socket.get_executor(), request_timeout) {
     parser.body_limit(value_limit);
   }
 
@@ -68,20 +61,20 @@ struct HttpStore::Exchange {
   std::string reply;
 };
 
-HttpStore::HttpStore() : values_(std::make_shared<Values>()) {}
+}  // namespace
 
-void HttpStore::serve(asio::ip::tcp::socket socket) {
-  const auto exchange = std::make_shared<Exchange>(std::move(socket));
-  exchange->timeout.async_wait([weak = std::weak_ptr(exchange)](error_code ignored) {
+void serve_http(asio::ip::tcp::socket socket, const std::weak_ptr<HttpStore>& store) {
+  const auto connection = std::make_shared<HttpConnection>(std::move(socket));
+  connection->timeout.async_wait([weak = std::weak_ptr(connection)](error_code ignored) {
     if (const auto late = weak.lock()) late->socket.close(ignored);
   });
-  const auto reply = [exchange, weak = std::weak_ptr(values_)](error_code error, std::size_t /*size*/) {
-    const auto values = weak.lock();
+  const auto reply = [connection, store](error_code error, std::size_t /*size*/) {
+    const auto values = store.lock();
     if (error || !values) return;
-    exchange->reply = values->answer(exchange->parser.release());
-    asio::async_write(exchange->socket, asio::buffer(exchange->reply), [exchange](error_code, std::size_t) {});
+    connection->reply = answer(*values, connection->parser.release());
+    asio::async_write(connection->socket, asio::buffer(connection->reply), [connection](error_code, std::size_t) {});
   };
-  http::async_read(exchange->socket, exchange->buffer, exchange->parser, reply);
+  http::async_read(connection->socket, connection->buffer, connection->parser, reply);
 }
 
 }  // namespace idistrun::services

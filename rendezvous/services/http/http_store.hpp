@@ -3,25 +3,20 @@
 
 #include <boost/asio/ip/tcp.hpp>
 #include <memory>
+#include <string>
+#include <unordered_map>
 
 namespace idistrun::services {
-
-inline constexpr std::size_t http_store_limit = std::size_t{2} << 30;
 
 // The letters that start those three are no opcodes of PyTorch's store.
 constexpr bool starts_http(char first) { return first == 'P' || first == 'G' || first == 'D'; }
 
-class HttpStore {
- public:
-  HttpStore();
-  void serve(boost::asio::ip::tcp::socket socket);
-
- private:
-  struct Values;
-  struct Exchange;
-
-  // A request that outlives its generation finds these gone, and cannot touch the next one's.
-  std::shared_ptr<Values> values_;
+struct HttpStore {
+  std::unordered_map<std::string, std::string> by_path;
+  std::size_t used = 0;
 };
+
+// A request that outlives its generation finds the store gone, and cannot touch the next one's.
+void serve_http(boost::asio::ip::tcp::socket socket, const std::weak_ptr<HttpStore>& store);
 
 }  // namespace idistrun::services

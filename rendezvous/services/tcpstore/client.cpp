@@ -48,8 +48,8 @@ void StoreClient::close() {
   socket_.close(ignored);
 }
 
-void StoreClient::enqueue(PendingRequest call) {
-  pending_.push_back(std::move(call));
+void StoreClient::enqueue(PendingRequest request) {
+  pending_.push_back(std::move(request));
   if (pending_.size() == 1) send();
 }
 
@@ -64,9 +64,9 @@ void StoreClient::receive() {
   reply_.resize(pending_.front().reply_size);
   asio::async_read(socket_, asio::buffer(reply_), [this, self = shared_from_this()](error_code error, std::size_t) {
     if (error || !socket_.is_open()) return;
-    if (PendingRequest& call = pending_.front(); std::exchange(call.reply_is_length, false)) {
-      call.reply_size = idist::value_at<std::uint64_t>(reply_.data());
-      return call.reply_size > value_limit ? close() : receive();
+    if (PendingRequest& request = pending_.front(); std::exchange(request.reply_is_length, false)) {
+      request.reply_size = idist::value_at<std::uint64_t>(reply_.data());
+      return request.reply_size > value_limit ? close() : receive();
     }
     const auto done = std::move(pending_.front().done);
     pending_.pop_front();

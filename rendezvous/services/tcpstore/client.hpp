@@ -34,7 +34,7 @@ class StoreClient : public std::enable_shared_from_this<StoreClient> {
     std::function<void(const std::string&)> done;
   };
 
-  void enqueue(PendingRequest call);
+  void enqueue(PendingRequest request);
   void send();
   void receive();
 

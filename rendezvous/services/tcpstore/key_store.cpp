@@ -144,7 +144,7 @@ bool KeyStore::erase(const std::string& key) {
 
 void KeyStore::wait(ClientId client, const std::vector<std::string>& keys) {
   forget(client);
-  Wait& wait = waits_[client];
+  PendingWait& wait = waits_[client];
   wait.ticket = ++tickets_;
   for (const auto& key : keys) {
     if (!has(key) && wait.missing.insert(key).second) key_waiters_[key].emplace(wait.ticket, client);
@@ -184,7 +184,7 @@ void KeyStore::release(ClientId client) {
 void KeyStore::forget(ClientId client) {
   const auto entry = waits_.extract(client);
   if (!entry) return;
-  const Wait& wait = entry.mapped();
+  const PendingWait& wait = entry.mapped();
   const auto remove = [](auto& waiters_by_key, const std::string& key, const auto& waiter) {
     const auto waiters = waiters_by_key.find(key);
     if (waiters == waiters_by_key.end()) return;

@@ -34,7 +34,7 @@ class KeyStore {
 
  private:
   // A client has at most one wait: for keys, or at a barrier.
-  struct Wait {
+  struct PendingWait {
     std::uint64_t ticket = 0;  // the order of arrival, so that a queue serves its longest waiter first
     std::set<std::string> missing;
     std::string barrier;
@@ -64,7 +64,7 @@ class KeyStore {
   std::unordered_map<std::string, std::deque<std::string>> queues_;  // none is empty
 
   std::uint64_t tickets_ = 0;
-  std::unordered_map<ClientId, Wait> waits_;
+  std::unordered_map<ClientId, PendingWait> waits_;
   std::unordered_map<std::string, std::map<std::uint64_t, ClientId>> key_waiters_;
   std::unordered_map<std::string, std::set<std::pair<std::int64_t, ClientId>>> barrier_waiters_;
   std::vector<StoreReply>* replies_ = nullptr;  // during apply()

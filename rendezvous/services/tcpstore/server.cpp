@@ -6,13 +6,10 @@
 #include <utility>
 
 namespace idistrun::services {
-namespace {
 
 namespace asio = boost::asio;
 using asio::ip::tcp;
 using boost::system::error_code;
-
-}  // namespace
 
 // Holds a buffer for no more than the usual request, so that thousands of idle clients cost almost nothing. Waiting for
 // readiness would need none, but Asio pays a call to epoll_ctl for each such wait. While a reply is stuck it takes no
@@ -113,7 +110,7 @@ StoreServer::~StoreServer() {
 void StoreServer::serve(tcp::socket socket) {
   char first = 0;
   recv(socket.native_handle(), &first, 1, MSG_PEEK | MSG_DONTWAIT);
-  if (starts_http(first)) return http_.serve(std::move(socket));
+  if (starts_http(first)) return serve_http(std::move(socket), http_);
   const ClientId id = next_client_++;
   const auto& connection = connections_[id] = std::make_shared<Connection>(*this, id, std::move(socket));
   connection->await_requests();

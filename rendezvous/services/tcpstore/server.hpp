@@ -31,7 +31,7 @@ class StoreServer {
 
   std::function<void(const std::string&)> warn_;
   KeyStore keys_;
-  HttpStore http_;
+  std::shared_ptr<HttpStore> http_ = std::make_shared<HttpStore>();
   std::vector<StoreReply> replies_;
   ClientId next_client_ = 0;
   std::unordered_map<ClientId, std::shared_ptr<Connection>> connections_;
