@@ -26,8 +26,8 @@ std::string time_text(double seconds) {
 }
 
 std::string with_host(const Snapshot& job, const std::vector<int>& ranks) {
-  const RankState& first = job.ranks[ranks.front()];
-  const bool is_shared = std::ranges::all_of(ranks, [&](int rank) { return job.ranks[rank].node == first.node; });
+  const RankState& first = job[ranks.front()];
+  const bool is_shared = std::ranges::all_of(ranks, [&](int rank) { return job[rank].node == first.node; });
   if (!is_shared) return rank_list(ranks);
   return fmt::format("{} on {}", rank_list(ranks),
                      first.host.empty() ? fmt::format("node {}", first.node) : first.host);
@@ -62,7 +62,7 @@ std::string whereabouts(const RankState& state) {
 // Follows the rank's name.
 std::string what_is_missing(const Snapshot& job, const std::vector<int>& absent, const Wait& wait) {
   const char* have = by_number(absent, "has", "have");
-  const SelfReport& first = job.ranks[absent.front()].said;
+  const SelfReport& first = job[absent.front()].said;
   if (wait.joining && first.joined) return fmt::format("{} not called {} again", have, wait.operation);
   if (wait.joining)
     return fmt::format("{} not initialised: {} not called {}", have, by_number(absent, "it has", "they have"),
@@ -76,7 +76,9 @@ membership::Duration stall_of(const Hang& hang) {
   return std::chrono::floor<membership::Duration>(std::chrono::duration<double>(hang.seconds));
 }
 
-membership::Reason report_on(const RankState& state, const Hang& hang, std::string text) {
+membership::Reason report_on(const RankState& state, const Hang& hang, std::string text,
+                             const std::vector<std::string>& lines) {
+  for (const std::string& line : lines) text += "\n    " + line;
   return {.kind = membership::Reason::Kind::hang,
           .host = state.host,
           .rank = state.rank,
@@ -95,12 +97,6 @@ Finding blame(const RankState& state, const Hang& hang, std::string what, std::v
           .stall = stall_of(hang)};
 }
 
-std::string indented(const std::vector<std::string>& lines) {
-  std::string text;
-  for (const std::string& line : lines) text += "\n    " + line;
-  return text;
-}
-
 std::string describe_waiters(const CallGroup& call_group) {
   return fmt::format("{} {} in {}{}", rank_list(call_group.ranks), by_number(call_group.ranks, "waits", "wait"),
                      describe(call_group.wait),
@@ -110,10 +106,7 @@ std::string describe_waiters(const CallGroup& call_group) {
 class WaitGraph {
  public:
   WaitGraph(const Snapshot& job, double seconds)
-      : job_(job),
-        seconds_(seconds),
-        call_groups_(find_call_groups(job, seconds)),
-        call_group_of_(job.ranks.size(), none) {
+      : job_(job), seconds_(seconds), call_groups_(find_call_groups(job, seconds)), call_group_of_(job.size(), none) {
     for (std::size_t index = 0; index < call_groups_.size(); ++index) {
       for (const int rank : call_groups_[index].ranks) call_group_of_[rank] = index;
     }
@@ -138,13 +131,13 @@ class WaitGraph {
   static constexpr std::size_t none = -1;
 
   bool is_stuck(int rank) const {
-    const RankState& state = job_.ranks[rank];
+    const RankState& state = job_[rank];
     if (state.condition == Condition::unreachable) return true;
     return call_group_of_[rank] == none && state.idle >= seconds_ && (!is_waiting(state) || state.said.wait.queued);
   }
 
   bool is_to_blame(int rank) const {
-    const RankState& state = job_.ranks[rank];
+    const RankState& state = job_[rank];
     return state.condition != Condition::unreachable && state.unblocked >= seconds_;
   }
 
@@ -155,18 +148,19 @@ class WaitGraph {
     std::vector<std::string> lines;
     for (const int rank : std::span(absent).first(std::min(absent.size(), suspects_shown))) {
       hang.suspects.push_back(rank);
-      lines.push_back(whereabouts(job_.ranks[rank]));
+      lines.push_back(whereabouts(job_[rank]));
     }
     for (const CallGroup& other : std::span(call_groups_).first(std::min(call_groups_.size(), groups_shown))) {
       if (&other != &call_group) lines.push_back(describe_waiters(other));
     }
-    hang.report = report_on(job_.ranks[absent.front()], hang,
-                            fmt::format("hang: {} {}{}{}", with_host(job_, absent),
-                                        what_is_missing(job_, absent, call_group.wait), waited, indented(lines)));
+    hang.report = report_on(
+        job_[absent.front()], hang,
+        fmt::format("hang: {} {}{}", with_host(job_, absent), what_is_missing(job_, absent, call_group.wait), waited),
+        lines);
     if (const auto culprit = std::ranges::find_if(absent, [this](int rank) { return is_to_blame(rank); });
         culprit != absent.end()) {
       const std::string what = "hung past --hang-timeout: it " + what_is_missing(job_, {*culprit}, call_group.wait);
-      hang.failure = blame(job_.ranks[*culprit], hang, what + waited, lines);
+      hang.failure = blame(job_[*culprit], hang, what + waited, lines);
     }
     return hang;
   }
@@ -203,7 +197,7 @@ class WaitGraph {
       const CallGroup& call_group = circle[circle.size() - 1 - i];
       hang.suspects.push_back(call_group.ranks.front());
       if (circle.size() > 1) lines.push_back(describe_waiters(call_group));
-      lines.push_back(whereabouts(job_.ranks[call_group.ranks.front()]));
+      lines.push_back(whereabouts(job_[call_group.ranks.front()]));
     }
     std::string what;
     if (circle.size() == 1) {
@@ -214,10 +208,11 @@ class WaitGraph {
                          describe(fewest.wait), rank_list(most.ranks), by_number(most.ranks, "is", "are"),
                          describe(most.wait), time_text(hang.seconds));
     }
-    hang.report = report_on(job_.ranks[fewest.ranks.front()], hang,
-                            fmt::format("hang: {} {} {}{}", with_host(job_, fewest.ranks),
-                                        by_number(fewest.ranks, "is", "are"), what, indented(lines)));
-    hang.failure = blame(job_.ranks[fewest.ranks.front()], hang, "hung past --hang-timeout: it is " + what, lines);
+    hang.report = report_on(
+        job_[fewest.ranks.front()], hang,
+        fmt::format("hang: {} {} {}", with_host(job_, fewest.ranks), by_number(fewest.ranks, "is", "are"), what),
+        lines);
+    hang.failure = blame(job_[fewest.ranks.front()], hang, "hung past --hang-timeout: it is " + what, lines);
     return hang;
   }
 

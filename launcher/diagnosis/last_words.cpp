@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <span>
 
-#include "launcher/diagnosis/json_text.hpp"
+#include "rendezvous/protocol/json.hpp"
 
 namespace idistrun::diagnosis {
 namespace {
@@ -199,7 +199,8 @@ std::string error_file_of(const membership::Finish& result) {
   if (!result.record) return {};
   const nlohmann::json extra{{"py_callstack", result.record->callstack}, {"timestamp", result.record->timestamp}};
   const int code = result.reason.signal != 0 ? -result.reason.signal : result.reason.exit_code;
-  return json_text({{"message", {{"message", result.record->message}, {"extraInfo", extra}, {"errorCode", code}}}});
+  return membership::wire::json_text(
+      {{"message", {{"message", result.record->message}, {"extraInfo", extra}, {"errorCode", code}}}});
 }
 
 }  // namespace idistrun::diagnosis

@@ -10,8 +10,6 @@ namespace idistrun::diagnosis {
 using membership::Condition, membership::GroupProgress, membership::RankState, membership::SelfReport,
     membership::StackFrame, membership::Wait;
 
-struct Snapshot {
-  std::vector<RankState> ranks;  // by rank
-};
+using Snapshot = std::vector<RankState>;  // by rank
 
 }  // namespace idistrun::diagnosis

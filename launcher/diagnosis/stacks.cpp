@@ -51,7 +51,7 @@ struct StackGroup {
 
 std::vector<StackGroup> group_stacks(const Snapshot& job) {
   std::map<std::pair<std::string, std::vector<StackFrame>>, std::vector<int>> alike;
-  for (const RankState& state : job.ranks) {
+  for (const RankState& state : job) {
     const std::string why_none = why_no_stack(state);
     alike[{why_none, why_none.empty() ? state.said.stack : std::vector<StackFrame>()}].push_back(state.rank);
   }
@@ -67,7 +67,7 @@ std::string hosts_of(const Snapshot& job, const std::vector<int>& ranks) {
   constexpr std::size_t hosts_shown = 4;
   std::vector<std::string_view> hosts;
   for (const int rank : ranks) {
-    const std::string& host = job.ranks[rank].host;
+    const std::string& host = job[rank].host;
     if (!host.empty() && (hosts.empty() || hosts.back() != host)) hosts.emplace_back(host);
   }
   if (hosts.empty()) return "";

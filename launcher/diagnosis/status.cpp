@@ -36,14 +36,14 @@ std::optional<int> most_awaited(const std::vector<Lateness>& ranks) {
 
 std::string status_text(const Snapshot& job) {
   std::size_t host_width = std::string_view("HOST").size();
-  for (const RankState& state : job.ranks) host_width = std::max(host_width, state.host.size());
+  for (const RankState& state : job) host_width = std::max(host_width, state.host.size());
   const auto row = [&](const auto& rank, const auto& host, const auto&... rest) {
     return fmt::format("{:>4}  {:<{}}", rank, host, host_width) +
            fmt::format("  {:>7}  {:>5}  {:>9}  {:>11}  {:>4}  {}\n", rest...);
   };
   const std::vector<Lateness> lateness = measure_lateness(job);
   std::string text = row("RANK", "HOST", "PID", "CPU", "MEMORY", "COLLECTIVES", "LATE", "STATE");
-  for (const RankState& state : job.ranks) {
+  for (const RankState& state : job) {
     const auto if_known = [](bool is_known, const std::string& value) { return is_known ? value : "-"; };
     std::string doing = state_name(state);
     if (doing == "waiting") doing += fmt::format(" {:.0f} s in {}", state.waited, describe(state.said.wait));
@@ -67,7 +67,7 @@ nlohmann::json status_json(const Snapshot& job) {
   const auto if_known = [](bool is_known, const Value& value) { return is_known ? value : Value(); };
   const std::vector<Lateness> lateness = measure_lateness(job);
   Value ranks = Value::array();
-  for (const RankState& state : job.ranks) {
+  for (const RankState& state : job) {
     ranks.push_back({{"rank", state.rank},
                      {"node_rank", state.node},
                      {"host", if_known(!state.host.empty(), state.host)},

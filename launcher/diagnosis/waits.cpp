@@ -23,7 +23,7 @@ using Memberships = std::map<std::string, std::vector<GroupMember>>;
 
 Memberships memberships(const Snapshot& job) {
   Memberships groups;
-  for (const RankState& state : job.ranks) {
+  for (const RankState& state : job) {
     if (!state.answered) continue;
     for (const GroupProgress& group : state.said.groups) groups[group.id()].push_back({state.rank, &group});
   }
@@ -33,17 +33,17 @@ Memberships memberships(const Snapshot& job) {
 // A rank that says nothing may be any group's missing member. One that was stopped inside a call holds it up too.
 std::vector<int> participants(const Snapshot& job, const Memberships& groups, const Wait& wait) {
   std::vector<int> ranks = wait.peers;
-  std::erase_if(ranks, [&](int rank) { return rank < 0 || rank >= std::ssize(job.ranks); });
+  std::erase_if(ranks, [&](int rank) { return rank < 0 || rank >= std::ssize(job); });
   if (!wait.peers.empty()) return ranks;
   const auto group = groups.find(wait.group);
-  if (group == groups.end() || group->second.front().progress->size == std::ssize(job.ranks)) {
-    ranks.resize(job.ranks.size());
+  if (group == groups.end() || group->second.front().progress->size == std::ssize(job)) {
+    ranks.resize(job.size());
     std::iota(ranks.begin(), ranks.end(), 0);
     return ranks;
   }
   for (const GroupMember& member : group->second) ranks.push_back(member.rank);
   if (std::ssize(ranks) >= group->second.front().progress->size) return ranks;
-  for (const RankState& state : job.ranks) {
+  for (const RankState& state : job) {
     const auto& known = state.said.groups;
     const bool was_member = std::ranges::count(known, wait.group, &GroupProgress::id) > 0;
     if (!state.answered && (was_member || known.empty())) ranks.push_back(state.rank);
@@ -109,18 +109,18 @@ bool is_waiting(const RankState& state) {
 
 std::vector<CallGroup> find_call_groups(const Snapshot& job, double seconds) {
   std::map<Wait, std::vector<int>> by_call;
-  for (const RankState& state : job.ranks) {
+  for (const RankState& state : job) {
     if (is_waiting(state) && state.waited >= seconds) by_call[state.said.wait].push_back(state.rank);
   }
   const Memberships groups = memberships(job);
   std::vector<CallGroup> call_groups;
   for (auto& [wait, ranks] : by_call) {
-    const auto wait_of = [&](int rank) { return job.ranks[rank].waited; };
+    const auto wait_of = [&](int rank) { return job[rank].waited; };
     const double waited = wait_of(std::ranges::min(ranks, {}, wait_of));
     CallGroup call_group{wait, std::move(ranks), participants(job, groups, wait),
                          is_message(wait) && wait.peers.empty(), waited};
     std::erase_if(call_group.awaited, [&](int rank) {
-      return std::ranges::binary_search(call_group.ranks, rank) || !holds_up(job.ranks[rank], call_group.wait);
+      return std::ranges::binary_search(call_group.ranks, rank) || !holds_up(job[rank], call_group.wait);
     });
     if (!wait.queued || !call_group.awaited.empty()) call_groups.push_back(std::move(call_group));
   }
@@ -130,15 +130,15 @@ std::vector<CallGroup> find_call_groups(const Snapshot& job, double seconds) {
 }
 
 std::vector<Lateness> measure_lateness(const Snapshot& job) {
-  std::vector<Lateness> ranks(job.ranks.size());
-  std::vector<double> present(job.ranks.size());
+  std::vector<Lateness> ranks(job.size());
+  std::vector<double> present(job.size());
   for (const auto& [_, members] : memberships(job)) {
     if (members.size() > 1) add_past_delays(members, ranks);
   }
   for (const CallGroup& call_group : find_call_groups(job, least_delay)) {
     if (call_group.needs_any) continue;
     for (const int rank : call_group.awaited) {
-      if (!is_waiting(job.ranks[rank])) present[rank] = std::max(present[rank], call_group.waited);
+      if (!is_waiting(job[rank])) present[rank] = std::max(present[rank], call_group.waited);
     }
   }
   for (std::size_t rank = 0; rank < ranks.size(); ++rank) {

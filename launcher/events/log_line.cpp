@@ -9,7 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <type_traits>
 
-#include "launcher/diagnosis/json_text.hpp"
+#include "rendezvous/protocol/json.hpp"
 
 namespace idistrun::events {
 namespace {
@@ -65,7 +65,7 @@ std::string encode_line(const JobEvent& event, const std::string& host, const st
   const char* name = std::visit([](const auto& each) { return each.name; }, event);
   ordered_json line = to_log(LogLine{log_version, std::chrono::duration<double>(now).count(), name, host, run_id});
   line.update(std::visit([](const auto& each) { return to_log(each); }, event));
-  return diagnosis::json_text(line) + "\n";
+  return membership::wire::json_text(line) + "\n";
 }
 
 LogLine decode_line(std::string_view text) {

@@ -6,7 +6,6 @@
 #include <boost/asio/write.hpp>
 #include <nlohmann/json.hpp>
 
-#include "launcher/diagnosis/json_text.hpp"
 #include "launcher/inspect/status_client.hpp"
 #include "rendezvous/protocol/json.hpp"
 #include "runtime/base/progress_page.hpp"
@@ -113,7 +112,7 @@ void Inspection::answer(const std::shared_ptr<LocalSocket>& caller, const diagno
   const std::string identity =
       nodes.max_nodes > 1 ? fmt::format("{}:{}", nodes.host, nodes.port) : std::to_string(getpid());
   const auto text = std::make_shared<std::string>(
-      diagnosis::json_text({{"job", about}, {"identity", identity}, {"ranks", membership::wire::write(job.ranks)}}));
+      membership::wire::json_text({{"job", about}, {"identity", identity}, {"ranks", membership::wire::write(job)}}));
   boost::asio::async_write(*caller, boost::asio::buffer(*text), [caller, text](auto /*error*/, auto /*size*/) {});
 }
 

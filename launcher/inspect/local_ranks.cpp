@@ -55,7 +55,7 @@ void LocalRanks::add_page(pid_t pid, int memory) {
 void LocalRanks::add_python(pid_t pid, LocalSocket socket) {
   add(pid, [&](const process::Vitals& vitals) {
     return make_python_probe(vitals, std::move(socket),
-                             {[this] { wake(); }, std::bind_front(&LocalRanks::warn_of_blindness, this, pid)});
+                             {[this] { wake(); }, std::bind_front(&LocalRanks::warn_cannot_look, this, pid)});
   });
 }
 
@@ -72,7 +72,7 @@ void LocalRanks::add(pid_t pid, const std::function<std::shared_ptr<Probe>(const
   if (probe->has_pulse()) wake();
 }
 
-void LocalRanks::warn_of_blindness(pid_t pid, std::string_view error) {
+void LocalRanks::warn_cannot_look(pid_t pid, std::string_view error) {
   if (std::exchange(has_warned_, true)) return;
   journal_.warn(
       fmt::format("cannot see what the Python worker with pid {} waits for, so its hangs will go unreported; "

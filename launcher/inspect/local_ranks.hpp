@@ -15,7 +15,7 @@ namespace idistrun::inspect {
 // Must live as long as the event loop runs.
 class LocalRanks {
  public:
-  using States = std::vector<diagnosis::RankState>;
+  using States = std::vector<diagnosis::RankState>;  // by local rank
 
   // After each pulse, `waited` gets the longest that any rank has been in one call, in seconds.
   LocalRanks(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
@@ -55,7 +55,7 @@ class LocalRanks {
 
   void add(pid_t pid, const std::function<std::shared_ptr<Probe>(const process::Vitals&)>& make);
   void wake();
-  void warn_of_blindness(pid_t pid, std::string_view error);
+  void warn_cannot_look(pid_t pid, std::string_view error);
   void take_pulse();
   void refresh(int local_rank);
   bool is_blocked_on_output(int local_rank) const;

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "launcher/diagnosis/rank_state.hpp"
 #include "launcher/process/vitals.hpp"
@@ -26,14 +27,18 @@ class Probe {
     std::vector<std::uint64_t> addresses;  // a native stack, which has yet to be named
   };
 
-  Probe(const process::Vitals& vitals) : pid_(vitals.pid), birth_(vitals.birth) {}
+  explicit Probe(const process::Vitals& vitals) : pid_(vitals.pid), birth_(vitals.birth) {}
   Probe(const Probe&) = delete;
   Probe& operator=(const Probe&) = delete;
   virtual ~Probe() = default;
 
   pid_t pid() const { return pid_; }
-  // Nothing once the process has ended, or no longer is connected to us.
-  std::optional<process::Vitals> vitals() const;
+
+  // Nothing once the process has ended, or is no longer connected to us.
+  std::optional<process::Vitals> vitals() const {
+    const auto vitals = has_hung_up_ ? std::nullopt : process::read_vitals(pid_);
+    return vitals && vitals->birth == birth_ ? vitals : std::nullopt;
+  }
 
   // If not, it stays after an exec, and has nothing to do with the new program.
   virtual bool ends_at_exec() const = 0;
@@ -44,8 +49,11 @@ class Probe {
   Time progressed() const { return progressed_; }
   Time heard() const { return heard_; }
   std::optional<Time> waiting_since() const { return waiting_since_; }
+
   // For a time in which it could not run, or we could not look.
-  void restart_wait();
+  void restart_wait() {
+    if (waiting_since_) waiting_since_ = Time::clock::now();
+  }
 
   // After ask(), call is_ready() at short intervals. It turns true within a few seconds, answer or not.
   virtual void ask(bool for_stack) = 0;
@@ -53,9 +61,20 @@ class Probe {
   virtual Answer answer() const = 0;
 
  protected:
-  void observe(std::uint64_t calls, std::uint64_t heartbeats, bool waits);
+  void observe(std::uint64_t calls, std::uint64_t heartbeats, bool waits) {
+    const Time now = heard_ = Time::clock::now();
+    const bool has_called = std::exchange(calls_, calls) != calls;
+    if (std::exchange(heartbeats_, heartbeats) != heartbeats || has_called) progressed_ = now;
+    if (has_called || !waiting_since_) waiting_since_ = now;
+    if (!waits) waiting_since_.reset();
+  }
+
   void hang_up() { has_hung_up_ = true; }
-  bool can_run() const;
+
+  bool can_run() const {
+    const auto now = vitals();
+    return now && !now->is_stopped();
+  }
 
  private:
   pid_t pid_;

@@ -13,7 +13,6 @@
 #include <set>
 #include <thread>
 
-#include "launcher/diagnosis/json_text.hpp"
 #include "launcher/diagnosis/quantities.hpp"
 #include "launcher/diagnosis/stacks.hpp"
 #include "launcher/diagnosis/status.hpp"
@@ -132,16 +131,16 @@ std::string for_terminal(std::string_view text) {
 
 std::string render(const cli::StatusQuery& query, const nlohmann::json& answer) {
   diagnosis::Snapshot job;
-  membership::wire::read(answer.at("ranks"), job.ranks);
+  membership::wire::read(answer.at("ranks"), job);
   if (query.as_json) {
     nlohmann::json object =
         query.stacks ? nlohmann::json{{"stacks", diagnosis::stacks_json(job)}} : diagnosis::status_json(job);
     object["version"] = 1;
     object["job"] = answer.at("job");
-    return diagnosis::json_text(object) + "\n";
+    return membership::wire::json_text(object) + "\n";
   }
   std::string head = headline(answer.at("job"));
-  if (job.ranks.empty()) return head;
+  if (job.empty()) return head;
   return head + for_terminal(query.stacks ? "\n" + diagnosis::stacks_text(job) : diagnosis::status_text(job));
 }
 

@@ -44,8 +44,7 @@ void Survey::ask(const membership::SurveyScope& scope, Done done) {
   const int number = next_round_++;
   Round& round = rounds_[number] = {std::move(done), net::Alarm::Time::clock::now() + survey_timeout};
   for (int node = 0; node < std::ssize(assignment_.node_sizes); ++node) {
-    for (int i = 0; i < assignment_.node_sizes[node]; ++i)
-      round.job.ranks.push_back({.rank = round.missing++, .node = node});
+    for (int i = 0; i < assignment_.node_sizes[node]; ++i) round.job.push_back({.rank = round.missing++, .node = node});
   }
   alarm_.set(rounds_.begin()->second.deadline);
   // Not through the coordinator, which may be the node that is silent.
@@ -85,7 +84,7 @@ void Survey::reply(int to, int round, LocalRanks::States states) {
 void Survey::take(int round, int node, LocalRanks::States states) {
   const auto found = rounds_.find(round);
   if (found == rounds_.end()) return;
-  auto& ranks = found->second.job.ranks;
+  auto& ranks = found->second.job;
   for (diagnosis::RankState& state : states) {
     if (state.rank < 0 || state.rank >= std::ssize(ranks) || ranks[state.rank].node != node) continue;
     if (ranks[state.rank].condition == diagnosis::Condition::unreachable) --found->second.missing;
@@ -102,9 +101,8 @@ void Survey::finish(int round) {
 }
 
 void Survey::on_alarm() {
-  while (!rounds_.empty() && rounds_.begin()->second.deadline <= net::Alarm::Time::clock::now()) {
-    finish(rounds_.begin()->first);
-  }
+  const auto now = net::Alarm::Time::clock::now();
+  while (!rounds_.empty() && rounds_.begin()->second.deadline <= now) finish(rounds_.begin()->first);
   if (!rounds_.empty()) alarm_.set(rounds_.begin()->second.deadline);
 }
 

@@ -9,7 +9,7 @@
 #include <sstream>
 
 #include "launcher/diagnosis/stacks.hpp"
-#include "launcher/process/elf_table.hpp"
+#include "launcher/process/elf.hpp"
 
 namespace idistrun::inspect {
 namespace {

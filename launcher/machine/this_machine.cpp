@@ -18,7 +18,7 @@
 #include <filesystem>
 
 #include "launcher/process/descriptor.hpp"
-#include "launcher/process/imports.hpp"
+#include "launcher/process/elf.hpp"
 #include "launcher/process/spawn.hpp"
 #include "rendezvous/net/address.hpp"
 #include "rendezvous/net/framing.hpp"

@@ -37,19 +37,17 @@ constexpr std::size_t room_bytes = 4096;
 enum Letter : char { imported = 'R', forked = 'B', all_forked = 'D', refused = 'N' };
 
 // A count on a line of its own, and then for each field its size on a line and its bytes.
-std::string encode_fields(const std::vector<std::string>& fields) {
-  std::string text = std::to_string(fields.size()) + "\n";
-  for (const std::string& field : fields) text.append(std::to_string(field.size())).append("\n").append(field);
+template <class Field = std::string>
+std::string encode_fields(const std::vector<Field>& fields) {
+  std::string text = fmt::format("{}\n", fields.size());
+  for (const Field& field : fields) text += fmt::format("{}\n{}", fmt::to_string(field).size(), field);
   return text;
 }
 
 // In a file, since a command can be larger than any socket's buffer.
 process::Descriptor write_request(const process::Command& command, const std::string& out, const std::string& err) {
-  std::vector<std::string> cpus;
-  cpus.reserve(command.cpus.size());
-  for (const int cpu : command.cpus) cpus.push_back(std::to_string(cpu));
-  const std::string text = encode_fields(command.arguments) + encode_fields(command.environment) + encode_fields(cpus) +
-                           encode_fields({out, err});
+  const std::string text = encode_fields(command.arguments) + encode_fields(command.environment) +
+                           encode_fields(command.cpus) + encode_fields({out, err});
   process::Descriptor request(memfd_create("idistrun-request", MFD_CLOEXEC), "memfd_create");
   if (pwrite(request.get(), text.data(), text.size(), 0) != std::ssize(text)) {
     throw std::system_error(ENOMEM, std::generic_category(), "write");

@@ -13,17 +13,17 @@
 namespace idistrun::process {
 namespace {
 
-std::vector<pid_t> all_pids() {
-  std::vector<pid_t> pids;
+std::map<pid_t, std::vector<Vitals>> processes_by_parent() {
+  std::map<pid_t, std::vector<Vitals>> children;
   std::error_code error;
   // The /proc of another PID namespace would name other people's processes by our numbers.
-  if (std::filesystem::read_symlink("/proc/self", error) != std::to_string(getpid())) return pids;
+  if (std::filesystem::read_symlink("/proc/self", error) != std::to_string(getpid())) return children;
   for (std::filesystem::directory_iterator entry("/proc", error), end; entry != end; entry.increment(error)) {
-    if (const long pid = std::strtol(entry->path().filename().c_str(), nullptr, 10); pid > 0) {
-      pids.push_back(static_cast<pid_t>(pid));
-    }
+    const auto pid = static_cast<pid_t>(std::strtol(entry->path().filename().c_str(), nullptr, 10));
+    const auto process = pid > 0 ? read_vitals(pid, /*or_zombie=*/true) : std::nullopt;
+    if (process) children[process->parent].push_back(*process);
   }
-  return pids;
+  return children;
 }
 
 double seconds(const timeval& time) {
@@ -33,13 +33,9 @@ double seconds(const timeval& time) {
 }  // namespace
 
 std::vector<Vitals> descendants(const Spare& spare) {
-  std::vector<Vitals> found;
-  if (!has_children()) return found;
-  std::map<pid_t, std::vector<Vitals>> children;
-  for (const pid_t pid : all_pids()) {
-    if (const auto process = read_vitals(pid, /*or_zombie=*/true)) children[process->parent].push_back(*process);
-  }
-  found = std::move(children[getpid()]);
+  if (!has_children()) return {};
+  auto children = processes_by_parent();
+  std::vector<Vitals> found = std::move(children[getpid()]);
   if (spare) std::erase_if(found, spare);
   for (std::size_t i = 0; i < found.size(); ++i) {
     if (const auto below = children.extract(found[i].pid)) {

@@ -71,23 +71,44 @@ class TerminalModes {
   bool saved_;
 };
 
-// Looks after an agent that does not run. Time is counted in short waits, so that none passes while the guardian is
-// stopped too, as when a scheduler suspends the whole job.
+// Forwards signals to the agent, and stands in when that does not run. Time is counted in short waits, so that none
+// passes while the guardian is stopped too, as when a scheduler suspends the whole job.
 class AgentWatch {
  public:
   AgentWatch(pid_t agent, int lifeline, const GuardPolicy& policy)
       : agent_(agent), lifeline_(lifeline), policy_(policy) {}
 
+  Exit forward_until_exit(const sigset_t& watched) {
+    while (true) {
+      siginfo_t info{};
+      const int number = wait(watched, info);
+      if (number == SIGCHLD) {
+        note_child_signal();
+        while (const auto exit = reap_one()) {
+          if (exit->pid == agent_) return is_dismissal_pending(agent_) ? Exit{.code = exit->code} : *exit;
+        }
+      } else if (number == dismissal_signal()) {
+        if (info.si_pid == agent_) return {.code = info.si_value.sival_int};
+      } else if (number > 0) {
+        const Forwarded forwarded{number, info.si_pid};
+        // A full lifeline means thousands of unread signals, and one more adds nothing.
+        if (write(lifeline_, &forwarded, sizeof forwarded) > 0 && number == SIGTSTP) raise(SIGSTOP);
+        if (policy_.stop_signals.contains(number) && !unheard_for_) {
+          stop_signal_ = number;
+          unheard_for_ = 0ms;
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr auto step = 50ms;
+  static constexpr auto hearing_time = 5s;
+
   void note_child_signal() {
     siginfo_t info{};
     if (waitid(P_PID, agent_, &info, WSTOPPED | WCONTINUED | WNOHANG) != 0 || info.si_pid == 0) return;
     stopped_for_ = info.si_code == CLD_STOPPED ? std::optional(0ms) : std::nullopt;
-  }
-
-  void note_forwarded(int signal) {
-    if (!policy_.stop_signals.contains(signal) || unheard_for_) return;
-    stop_signal_ = signal;
-    unheard_for_ = 0ms;
   }
 
   int wait(const sigset_t& watched, siginfo_t& info) {
@@ -100,10 +121,6 @@ class AgentWatch {
     if (unheard_for_) stand_in();
     return number;
   }
-
- private:
-  static constexpr auto step = 50ms;
-  static constexpr auto hearing_time = 5s;
 
   // SIGCONT does not help one that a debugger holds, or that is stuck in the kernel.
   void stand_in() {
@@ -124,27 +141,6 @@ class AgentWatch {
   std::optional<std::chrono::milliseconds> stopped_for_;
   std::optional<std::chrono::milliseconds> unheard_for_;
 };
-
-Exit forward_until_exit(pid_t agent, const sigset_t& watched, int lifeline, const GuardPolicy& policy) {
-  AgentWatch watch(agent, lifeline, policy);
-  while (true) {
-    siginfo_t info{};
-    const int number = watch.wait(watched, info);
-    if (number == SIGCHLD) {
-      watch.note_child_signal();
-      while (const auto exit = reap_one()) {
-        if (exit->pid == agent) return is_dismissal_pending(agent) ? Exit{.code = exit->code} : *exit;
-      }
-    } else if (number == dismissal_signal()) {
-      if (info.si_pid == agent) return {.code = info.si_value.sival_int};
-    } else if (number > 0) {
-      const Forwarded forwarded{number, info.si_pid};
-      // A full lifeline means thousands of unread signals, and one more adds nothing.
-      if (write(lifeline, &forwarded, sizeof forwarded) > 0 && number == SIGTSTP) raise(SIGSTOP);
-      watch.note_forwarded(number);
-    }
-  }
-}
 
 }  // namespace
 
@@ -186,7 +182,7 @@ Exit guard(const GuardPolicy& policy, const std::function<void(AgentPipes)>& age
   }
 
   sigaddset(&watched, dismissal_signal());
-  const Exit exit = forward_until_exit(pid, watched, lifeline.write_end.get(), policy);
+  const Exit exit = AgentWatch(pid, lifeline.write_end.get(), policy).forward_until_exit(watched);
   const bool is_dismissed = exit.pid == 0;
   if (!is_dismissed && (exit.code != 0 || exit.signal != 0)) {
     kill_descendants(kill_timeout, [&](const Vitals& child) {

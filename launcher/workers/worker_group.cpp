@@ -41,7 +41,7 @@ void WorkerGroup::launch(const job::RankAssignment& assignment, const std::optio
 
   assignment_ = assignment;
   started_.clear();
-  if (start_error) return end_startup({.start_error = start_error});
+  if (start_error) return end_startup(start_error);
   const auto startup = startup_ = std::make_shared<Startup>(
       context_, spawner_, assignment,
       Startup::Handlers{std::bind_front(&WorkerGroup::adopt, this), std::bind_front(&WorkerGroup::end_startup, this)});
@@ -59,9 +59,8 @@ void WorkerGroup::adopt(const StartedWorker& worker) {
   if (is_suspended_) kill(-worker.pid, SIGSTOP);
 }
 
-void WorkerGroup::end_startup(Startup::Result result) {
-  startup_.reset();
-  pmi_ = std::move(result.pmi);
+void WorkerGroup::end_startup(const std::optional<job::StartError>& start_error) {
+  pmi_ = startup_ ? std::exchange(startup_, nullptr)->pmi() : nullptr;
   if (pmi_) {
     const auto abort = [this](int rank) {
       for (const auto& [pid, worker] : alive_) {
@@ -70,11 +69,11 @@ void WorkerGroup::end_startup(Startup::Result result) {
     };
     pmi_->start({.began = handlers_.began_mpi, .aborted = abort});
   }
-  if (result.start_error) {
+  if (start_error) {
     report(diagnosis::examine(
         {.rank = assignment_.first_rank + std::min(static_cast<int>(started_.size()), context_.spec.workers - 1),
-         .exit_code = result.start_error->exit_code,
-         .start_error = output::one_line(result.start_error->text)}));
+         .exit_code = start_error->exit_code,
+         .start_error = output::one_line(start_error->text)}));
   }
   if (owes_pause_signal_) handler_alarm_.set(Clock::now() + handler_period);
   boost::asio::post(context_.executor, [this] { reap(); });

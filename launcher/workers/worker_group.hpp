@@ -82,7 +82,7 @@ class WorkerGroup {
   };
 
   void adopt(const StartedWorker& worker);
-  void end_startup(Startup::Result result);
+  void end_startup(const std::optional<job::StartError>& start_error);
   bool cut_startup(int signal);
   void deliver_pause_signal();
   void signal_groups(int signal) const;

@@ -180,8 +180,6 @@ Startup::Startup(const WorkerContext& context, process::Spawner& spawner, job::R
                  Handlers handlers)
     : context_(context), spawner_(spawner), assignment_(std::move(assignment)), handlers_(std::move(handlers)) {}
 
-Startup::~Startup() = default;
-
 void Startup::begin(LogFolder& logs) {
   const job::JobSpec& spec = context_.spec;
   if (spec.serves_horovod && config::is_ipv6(assignment_.store_address)) {
@@ -198,9 +196,9 @@ void Startup::begin(LogFolder& logs) {
   };
   const auto start = [this, folder] {
     const bool has_port = job::has_pmi_port(context_.spec, assignment_);
-    if (has_port || context_.spec.serves_pmi) result_.pmi = make_pmi_server(context_, assignment_);
-    if (has_port) assignment_.pmi_port = result_.pmi->listen();
-    starter_ = std::make_unique<Starter>(context_, assignment_, *folder);
+    if (has_port || context_.spec.serves_pmi) pmi_ = make_pmi_server(context_, assignment_);
+    if (has_port) assignment_.pmi_port = pmi_->listen();
+    starter_ = std::make_shared<Starter>(context_, assignment_, *folder);
     start_batch();
   };
   if (spec.program.start_error) return end(spec.program.start_error);
@@ -235,7 +233,7 @@ void Startup::start_batch() {
   std::vector<process::Batch::SpawnRequest> requests;
   const auto batch_end = std::chrono::steady_clock::now() + longest_blocking;
   do {
-    auto [worker, request] = starter_->prepare(prepared_++, result_.pmi.get());
+    auto [worker, request] = starter_->prepare(prepared_++, pmi_.get());
     // Once the fork server has failed it forks no more, so the workers stay in order.
     if (const auto pid = context_.fork_server.fork_worker(request.command)) {
       worker.pid = *pid;
@@ -270,15 +268,14 @@ void Startup::cut_short() {
   is_complete ? attempt([this] { start_batch(); }) : end(std::nullopt);
 }
 
-void Startup::end(std::optional<job::StartError> start_error) {
+void Startup::end(const std::optional<job::StartError>& start_error) {
   const auto alive = shared_from_this();
   has_ended_ = true;
   for (const StartedWorker& worker : awaited_) {
     worker.out->close();
     worker.err->close();
   }
-  result_.start_error = std::move(start_error);
-  handlers_.ended(std::move(result_));
+  handlers_.ended(start_error);
 }
 
 }  // namespace idistrun::workers

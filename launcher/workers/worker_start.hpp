@@ -44,24 +44,21 @@ class Starter;
 // Makes folders and processes on the spawner's thread, a batch at a time, so that the event loop goes on meanwhile.
 class Startup : public std::enable_shared_from_this<Startup> {
  public:
-  struct Result {
-    std::shared_ptr<services::PmiServer> pmi;
-    std::optional<job::StartError> start_error;  // that stopped the next worker, and so all after it
-  };
   // Either may be called from inside a call to it.
   struct Handlers {
     std::function<void(const StartedWorker&)> started;  // by local rank
-    std::function<void(Result)> ended;                  // once, and last
+    // Once, and last. An error has stopped the next worker, and so all after it.
+    std::function<void(const std::optional<job::StartError>&)> ended;
   };
 
   Startup(const WorkerContext& context, process::Spawner& spawner, job::RankAssignment assignment, Handlers handlers);
-  ~Startup();
 
   void begin(LogFolder& logs);
   // Tells of every worker that runs by now.
   void catch_up() { adopt(false); }
   // Ends now, with the workers that run.
   void cut_short();
+  std::shared_ptr<services::PmiServer> pmi() const { return pmi_; }
 
  private:
   // Runs `work` on the spawner's thread, and then `next` on the loop, unless this has ended by then.
@@ -70,17 +67,17 @@ class Startup : public std::enable_shared_from_this<Startup> {
   void attempt(const std::function<void()>& step);
   void start_batch();
   void adopt(bool is_last);
-  void end(std::optional<job::StartError> start_error);
+  void end(const std::optional<job::StartError>& start_error);
 
   const WorkerContext& context_;
   process::Spawner& spawner_;
   job::RankAssignment assignment_;
   Handlers handlers_;
-  std::unique_ptr<Starter> starter_;
+  std::shared_ptr<Starter> starter_;
   std::shared_ptr<process::Batch> batch_;
   std::deque<StartedWorker> awaited_;  // of the batch, without their pids
   int prepared_ = 0;
-  Result result_;
+  std::shared_ptr<services::PmiServer> pmi_;
   bool has_ended_ = false;
 };
 

@@ -2,6 +2,9 @@
 // entry is the whole cluster state. It changes one step at a time, each committed before the next.
 #pragma once
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -12,15 +15,37 @@ namespace idistrun::membership {
 
 class Leadership {
  public:
-  Leadership(Context& context, LocalState& local, const ElectionResult& victory);
+  Leadership(Context& context, LocalState& local, const ElectionResult& victory)
+      : context_(context),
+        local_(local),
+        job_state_(victory.cluster_state.job_state),
+        voters_(victory.cluster_state.voters) {
+    ClusterState& first = local.cluster_state.emplace(victory.cluster_state);
+    first.term = local.term = std::max(local.term, 1);  // a founder has had no election
+    first.leader = context.own_contact(victory.own_addresses);
+    if (first.job.empty()) {
+      first.job = fmt::format("{:016}-{}", (context.config.time_of_day + context.stamp()).count(), context.id());
+    }
+    if (voters_.empty()) voters_ = {first.leader};
+  }
+
   Leadership(const Leadership&) = delete;
   Leadership& operator=(const Leadership&) = delete;
   virtual ~Leadership() = default;
 
   // `candidates` for the voter set come best first.
-  virtual void propose(const JobState& job_state, std::vector<Contact> candidates);
+  virtual void propose(const JobState& job_state, std::vector<Contact> candidates) {
+    job_state_ = job_state;
+    if (!candidates.empty()) voters_ = std::move(candidates);
+    advance();
+  }
+
   // Whether the last proposal will outlive this coordinator.
-  bool is_settled() const;
+  bool is_settled() const {
+    return cluster_state().old_voters.empty() && cluster_state().job_state == job_state_ &&
+           cluster_state().voters == voters_ && is_committed();
+  }
+
   // Who has yet to be sent the cluster state. Members without a vote use it only to find the voter set, and sending
   // them each one would cost the square of their number when many come or go.
   enum class Audience { nobody, voters, everyone };
@@ -51,8 +76,19 @@ class Leadership {
   // Issues the next step towards the proposal.
   virtual void step() = 0;
 
-  void advance();
-  void issue(const JobState& job_state, std::vector<Contact> voters, std::vector<Contact> old_voters = {});
+  void advance() {
+    while (is_committed() && !is_settled()) step();
+  }
+
+  void issue(const JobState& job_state, std::vector<Contact> voters, std::vector<Contact> old_voters = {}) {
+    ClusterState& next = *local_.cluster_state;
+    if (voters != next.voters || !old_voters.empty() || !next.old_voters.empty()) audience_ = Audience::everyone;
+    ++next.index;
+    next.job_state = job_state;
+    next.voters = std::move(voters);
+    next.old_voters = std::move(old_voters);
+    local_.back(context_.id());
+  }
 
   Context& context_;
   LocalState& local_;

@@ -25,10 +25,7 @@ RendezvousDriver::RendezvousDriver(const boost::asio::any_io_executor& executor,
 void RendezvousDriver::start() {
   // A node that cannot have its secret says so before anybody waits for it.
   if (const Secret& secret = settings_.search.secret; secret.use == Secret::Use::always) secret.read();
-  if (settings_.has_peer_port) {
-    open_peer_port();
-    settings_.membership.hello.peer_port = peer_port_->number();
-  }
+  if (settings_.has_peer_port) settings_.membership.hello.peer_port = peer_port();
   // Long enough for launchers that one script starts together.
   if (settings_.expects_node_0_here) node_0_alarm_.set(std::chrono::steady_clock::now() + 5s);
   machine_.emplace(settings_.membership, std::chrono::steady_clock::now());
@@ -142,15 +139,13 @@ void RendezvousDriver::take_job_port(Listener listener, int endpoint) {
   handle(*listening_);
 }
 
-void RendezvousDriver::open_peer_port() {
-  peer_port_ = open_port(std::move(*try_listen(executor_, settings_.search.own_address(), 0)));
-}
-
-int RendezvousDriver::store_port() {
-  if (job_port_ && job_port_->number() != 0) return job_port_->number();
-  if (!peer_port_) open_peer_port();
+// Opens it on first use.
+int RendezvousDriver::peer_port() {
+  if (!peer_port_) peer_port_ = open_port(std::move(*try_listen(executor_, settings_.search.own_address(), 0)));
   return peer_port_->number();
 }
+
+int RendezvousDriver::store_port() { return job_port_ && job_port_->number() != 0 ? job_port_->number() : peer_port(); }
 
 void RendezvousDriver::perform(const membership::TakePort& /*action*/) {
   const int port = found_ && settings_.search.more_endpoints.empty() ? found_->route.port : settings_.search.port;

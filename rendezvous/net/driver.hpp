@@ -55,7 +55,7 @@ class RendezvousDriver {
 
   std::string loopback() const;
   std::unique_ptr<Port> open_port(Listener listener);
-  void open_peer_port();
+  int peer_port();
   void take_job_port(Listener listener, int endpoint);
   void give_up_on_node_0();
   void on_connection(membership::Event event);

@@ -61,23 +61,23 @@ asio::awaitable<void> Port::accept() {
     }
     starved = 0;
     if (strangers_.size() >= capacity_) evict_oldest();
-    strangers_.push_back({std::move(socket), std::chrono::steady_clock::now() + stranger_timeout});
-    spawn(executor, identify(std::prev(strangers_.end())));
+    const auto caller = std::make_shared<Socket>(std::move(socket));
+    strangers_[++arrivals_] = {caller, std::chrono::steady_clock::now() + stranger_timeout};
+    spawn(executor, identify(arrivals_, caller));
     if (!std::exchange(expiring_, true)) spawn(executor, expire());
   }
 }
 
-asio::awaitable<void> Port::identify(Entry entry) {
-  Socket& socket = entry->socket;
+asio::awaitable<void> Port::identify(std::uint64_t number, std::shared_ptr<Socket> socket) {
   char first = 0;
   error_code error;
-  co_await socket.async_receive(asio::buffer(&first, 1), Socket::message_peek, into(error));
-  if (!error && socket.is_open() && first != magic.front()) {
-    handlers_.store_client(std::move(socket));
+  co_await socket->async_receive(asio::buffer(&first, 1), Socket::message_peek, into(error));
+  if (!error && socket->is_open() && first != magic.front()) {
+    handlers_.store_client(std::move(*socket));
   } else if (!error) {
-    co_await greet(socket);
+    co_await greet(*socket);
   }
-  (entry->evicted ? evicted_ : strangers_).erase(entry);
+  strangers_.erase(number);
 }
 
 asio::awaitable<void> Port::greet(Socket& socket) {
@@ -110,7 +110,7 @@ asio::awaitable<void> Port::greet(Socket& socket) {
 
 asio::awaitable<void> Port::expire() {
   while (!strangers_.empty()) {
-    if (const auto left = strangers_.front().expiry - std::chrono::steady_clock::now(); left > 0s) {
+    if (const auto left = strangers_.begin()->second.expiry - std::chrono::steady_clock::now(); left > 0s) {
       co_await pause(left);
     } else {
       evict_oldest();
@@ -120,11 +120,8 @@ asio::awaitable<void> Port::expire() {
 }
 
 void Port::evict_oldest() {
-  const auto oldest = strangers_.begin();
   error_code ignored;
-  oldest->socket.close(ignored);
-  oldest->evicted = true;
-  evicted_.splice(evicted_.end(), strangers_, oldest);
+  strangers_.extract(strangers_.begin()).mapped().socket->close(ignored);
 }
 
 }  // namespace idistrun::net

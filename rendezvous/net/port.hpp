@@ -5,7 +5,8 @@
 #include <boost/asio/awaitable.hpp>
 #include <chrono>
 #include <functional>
-#include <list>
+#include <map>
+#include <memory>
 #include <string>
 
 #include "rendezvous/net/framed_socket.hpp"
@@ -35,14 +36,12 @@ class Port {
 
  private:
   struct Stranger {
-    Socket socket;
+    std::shared_ptr<Socket> socket;  // with the coroutine that identifies it
     std::chrono::steady_clock::time_point expiry;
-    bool evicted = false;
   };
-  using Entry = std::list<Stranger>::iterator;
 
   boost::asio::awaitable<void> accept();
-  boost::asio::awaitable<void> identify(Entry entry);
+  boost::asio::awaitable<void> identify(std::uint64_t number, std::shared_ptr<Socket> socket);
   boost::asio::awaitable<void> greet(Socket& socket);
   boost::asio::awaitable<void> expire();
   void evict_oldest();
@@ -51,9 +50,8 @@ class Port {
   Secret secret_;
   Handlers handlers_;
   std::size_t capacity_;
-  // Only a stranger's own coroutine removes it. Eviction closes the socket and parks the entry until then.
-  std::list<Stranger> strangers_;
-  std::list<Stranger> evicted_;
+  std::map<std::uint64_t, Stranger> strangers_;  // in the order of their arrival
+  std::uint64_t arrivals_ = 0;
   bool expiring_ = false;
   int warnings_ = 0;
 };

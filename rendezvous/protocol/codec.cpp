@@ -33,11 +33,6 @@ void rename_key(nlohmann::json& entry, const char* parent, const char* from, con
   if (auto field = object.extract(from)) object[to] = std::move(field.mapped());
 }
 
-// Workers' output and file names need not be UTF-8.
-std::string dump(const nlohmann::json& value) {
-  return value.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-}
-
 template <class T>
 T parse(std::string_view text, void (*prepare)(nlohmann::json&) = nullptr) {
   const auto within_depth = [](int depth, nlohmann::json::parse_event_t /*event*/, nlohmann::json& /*parsed*/) {
@@ -57,7 +52,7 @@ T parse(std::string_view text, void (*prepare)(nlohmann::json&) = nullptr) {
 
 }  // namespace
 
-std::string encode(const Message& message) { return dump(wire::write(message)); }
+std::string encode(const Message& message) { return wire::json_text(wire::write(message)); }
 
 Message decode(std::string_view payload) {
   auto message = parse<Message>(payload);
@@ -72,7 +67,7 @@ std::string encode_entry(const ClusterState& state) {
   entry["standing"]["reason"] = describe(state.job_state.reason);
   entry["type"] = "charter";
   entry["protocol"] = entry_version;
-  return dump(entry);
+  return wire::json_text(entry);
 }
 
 ClusterState decode_entry(std::string_view text) {

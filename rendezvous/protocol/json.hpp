@@ -28,6 +28,12 @@ concept Optional = boost::mp11::mp_similar<T, std::optional<int>>::value;
 template <class T>
 concept Variant = boost::mp11::mp_similar<T, std::variant<int>>::value;
 
+// Workers' output and file names need not be UTF-8. Bytes that are not are replaced.
+template <class Json = nlohmann::json>
+std::string json_text(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
 // A variant is its alternative's object, with the name of that as "type".
 template <class T>
 nlohmann::json write(const T& value) {

@@ -5,7 +5,7 @@
 #include <span>
 #include <string_view>
 
-#include "rendezvous/registry/blocking.hpp"
+#include "rendezvous/registry/registry.hpp"
 
 namespace idistrun::registry {
 

@@ -239,7 +239,7 @@ class Etcd {
 std::unique_ptr<Registry> open_etcd(const boost::asio::any_io_executor& executor, const EtcdConfig& config,
                                     RegistryTiming timing) {
   const auto exchange = std::bind_front(&Etcd::exchange, std::make_shared<Etcd>(config, timing));
-  return run_on_thread(executor, exchange, "etcd", timing.timeout);
+  return std::make_unique<Registry>(executor, exchange, "etcd", timing.timeout);
 }
 
 }  // namespace idistrun::registry

@@ -14,7 +14,6 @@
 #include <thread>
 #include <vector>
 
-#include "rendezvous/registry/blocking.hpp"
 #include "runtime/base/descriptor.hpp"
 
 namespace idistrun::registry {
@@ -269,7 +268,8 @@ class SharedFile {
 
 std::unique_ptr<Registry> open_shared_file(const boost::asio::any_io_executor& executor, const std::string& path,
                                            const std::string& job, RegistryTiming timing) {
-  return run_on_thread(executor, SharedFile(path, job, timing), "the file system of " + path, timing.timeout);
+  return std::make_unique<Registry>(executor, SharedFile(path, job, timing), "the file system of " + path,
+                                    timing.timeout);
 }
 
 }  // namespace idistrun::registry

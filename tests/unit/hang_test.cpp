@@ -13,31 +13,31 @@ namespace {
 Snapshot quiet_job(int size) {
   Snapshot job;
   for (int rank = 0; rank < size; ++rank) {
-    job.ranks.push_back({.rank = rank,
-                         .node = rank / 2,
-                         .host = "n" + std::to_string(rank / 2),
-                         .pid = 100 + rank,
-                         .condition = Condition::running,
-                         .inspected = true,
-                         .answered = true,
-                         .has_current_stack = true,
-                         .said = {.joined = true, .groups = {{"0", 0, size, 117}}},
-                         .idle = 130,
-                         .waited = 130,
-                         .unblocked = 1000});
+    job.push_back({.rank = rank,
+                   .node = rank / 2,
+                   .host = "n" + std::to_string(rank / 2),
+                   .pid = 100 + rank,
+                   .condition = Condition::running,
+                   .inspected = true,
+                   .answered = true,
+                   .has_current_stack = true,
+                   .said = {.joined = true, .groups = {{"0", 0, size, 117}}},
+                   .idle = 130,
+                   .waited = 130,
+                   .unblocked = 1000});
   }
   return job;
 }
 
 void enter_next(Snapshot& job, const std::vector<int>& ranks, const std::string& operation = "all_reduce") {
   for (const int rank : ranks) {
-    GroupProgress& group = job.ranks[rank].said.groups.back();
-    job.ranks[rank].said.wait = {operation, "float32[4]", group.id(), ++group.entered};
+    GroupProgress& group = job[rank].said.groups.back();
+    job[rank].said.wait = {operation, "float32[4]", group.id(), ++group.entered};
   }
 }
 
 void add_subgroup(Snapshot& job, const std::vector<int>& ranks) {
-  for (const int rank : ranks) job.ranks[rank].said.groups.push_back({"1", ranks[0], static_cast<int>(ranks.size())});
+  for (const int rank : ranks) job[rank].said.groups.push_back({"1", ranks[0], static_cast<int>(ranks.size())});
 }
 
 }  // namespace
@@ -45,23 +45,23 @@ void add_subgroup(Snapshot& job, const std::vector<int>& ranks) {
 TEST_CASE("a hang names the absent rank, the call and the user's own frame") {
   Snapshot job = quiet_job(4);
   enter_next(job, {0, 1, 3});
-  job.ranks[2].said.stack = {{"get", "/usr/lib/python3.11/queue.py", 5}, {"load_batch", "/home/data.py", 88}};
+  job[2].said.stack = {{"get", "/usr/lib/python3.11/queue.py", 5}, {"load_batch", "/home/data.py", 88}};
   const Hang hang = find_hang(job, 120).value();
   CHECK(hang.report.text ==
         "hang: rank 2 on n1 has not entered all_reduce #118 (float32[4]); ranks 0-1,3 have waited 130 s\n"
         "    rank 2 is in load_batch (data.py:88)");
   CHECK(hang.failure.value().rank == 2);
   CHECK_FALSE(find_hang(job, 131));
-  job.ranks[2].idle = 3;
+  job[2].idle = 3;
   CHECK_FALSE(find_hang(job, 120));
 }
 
 TEST_CASE("a second initialisation waits for the ranks that are still in the first world") {
   Snapshot job = quiet_job(2);
-  job.ranks[0].said = {.wait = {.operation = "init_process_group", .joining = true}};
+  job[0].said = {.wait = {.operation = "init_process_group", .joining = true}};
   CHECK(find_hang(job, 120).value().report.text.starts_with(
       "hang: rank 1 on n0 has not called init_process_group again"));
-  job.ranks[1].idle = 3;
+  job[1].idle = 3;
   CHECK_FALSE(find_hang(job, 120));
 }
 
@@ -75,7 +75,7 @@ TEST_CASE("a chain of waits is followed to its end") {
   const Hang hang = find_hang(job, 120).value();
   CHECK(hang.report.text.starts_with("hang: rank 3 on n1 has not entered all_reduce #118"));
   CHECK(hang.report.text.ends_with("rank 2 waits in all_reduce #1 (float32[4]) of group 1 for rank 3"));
-  job.ranks[3].idle = 3;
+  job[3].idle = 3;
   CHECK_FALSE(find_hang(job, 120));
 }
 
@@ -98,11 +98,11 @@ TEST_CASE("ranks in different calls are blamed by the minority") {
 
 TEST_CASE("messages can wait in a circle, and one from anybody needs just one live sender") {
   Snapshot job = quiet_job(3);
-  job.ranks[0].said.wait = {.operation = "recv", .group = "0@0"};
-  job.ranks[1].idle = 3;
+  job[0].said.wait = {.operation = "recv", .group = "0@0"};
+  job[1].idle = 3;
   CHECK_FALSE(find_hang(job, 120));
-  job.ranks[0].said.wait = {.operation = "recv", .peers = {2}};
-  job.ranks[2].said.wait = {.operation = "recv", .peers = {0}};
+  job[0].said.wait = {.operation = "recv", .peers = {2}};
+  job[2].said.wait = {.operation = "recv", .peers = {0}};
   CHECK(find_hang(job, 120).value().report.text.find("rank 2 waits in recv for rank 0") != std::string::npos);
 }
 
@@ -110,27 +110,27 @@ TEST_CASE("a call that all have entered is held up by a stopped rank, or else by
   Snapshot job = quiet_job(3);
   enter_next(job, {0, 1, 2});
   CHECK(find_hang(job, 120).value().report.text.find("look at the network") != std::string::npos);
-  job.ranks[1].condition = Condition::stopped;
+  job[1].condition = Condition::stopped;
   CHECK(find_hang(job, 120).value().report.text.starts_with("hang: rank 1 on n0 has not finished all_reduce #118"));
 }
 
 TEST_CASE("a call that was left to a GPU counts only while a member is absent") {
   Snapshot job = quiet_job(2);
   enter_next(job, {0, 1});
-  for (RankState& state : job.ranks) state.said.wait.queued = true;
+  for (RankState& state : job) state.said.wait.queued = true;
   CHECK_FALSE(find_hang(job, 120));
   enter_next(job, {0});
-  job.ranks[0].said.wait.queued = true;
+  job[0].said.wait.queued = true;
   CHECK(find_hang(job, 120).value().suspects == std::vector{1});
 }
 
 TEST_CASE("a slow reader and a silent node are reported, and fail nobody") {
   Snapshot job = quiet_job(3);
   enter_next(job, {0, 1});
-  job.ranks[2].condition = Condition::blocked_on_output;
-  job.ranks[2].unblocked = 0;
+  job[2].condition = Condition::blocked_on_output;
+  job[2].unblocked = 0;
   CHECK_FALSE(find_hang(job, 120).value().failure);
-  job.ranks[2] = {.rank = 2, .node = 1};
+  job[2] = {.rank = 2, .node = 1};
   const Hang hang = find_hang(job, 120).value();
   CHECK(hang.report.text.ends_with("rank 2 is on node 1, which does not answer"));
   CHECK_FALSE(hang.failure);
@@ -138,7 +138,7 @@ TEST_CASE("a slow reader and a silent node are reported, and fail nobody") {
 
 TEST_CASE("the rank that is always a little late outweighs one late start") {
   Snapshot job = quiet_job(3);
-  for (RankState& state : job.ranks) {
+  for (RankState& state : job) {
     for (int call = 0; call < 10; ++call) {
       const int delay = state.rank == 2 ? 20'000 : state.rank == 0 && call == 0 ? 900'000 : 0;
       state.said.groups[0].arrivals.push_back(call * 1'000'000 + delay);

@@ -3,7 +3,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <future>
 
-#include "rendezvous/registry/blocking.hpp"
+#include "rendezvous/registry/registry.hpp"
 #include "tests/unit/plan_job.hpp"
 
 using Catch::Matchers::ContainsSubstring;
@@ -18,7 +18,7 @@ TEST_CASE("a hung file system delays neither the answer nor the end") {
     return ExchangeResult{*proposal};
   };
   boost::asio::io_context loop;
-  auto registry = run_on_thread(loop.get_executor(), hang, "the mount", std::chrono::milliseconds(50));
+  auto registry = std::make_unique<Registry>(loop.get_executor(), hang, "the mount", std::chrono::milliseconds(50));
   const auto ask = [&](const std::string& text) {
     ExchangeResult outcome;
     registry->exchange(RegistryEntry{1, text}, [&](const ExchangeResult& result) { outcome = result; });

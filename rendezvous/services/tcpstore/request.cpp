@@ -15,9 +15,8 @@ class Cursor {
 
   template <class Number>
   Number number() {
-    Number value = 0;
-    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
-    return value;
+    const std::string_view bytes = take(sizeof(Number));
+    return bytes.empty() ? 0 : idist::value_at<Number>(bytes.data());
   }
   std::size_t count() { return bounded(key_count_limit, "a request for ", " keys"); }
   std::string key() { return std::string(take(bounded(key_limit, "a key of ", " bytes"))); }

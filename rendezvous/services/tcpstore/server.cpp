@@ -59,7 +59,8 @@ class StoreServer::Connection : public std::enable_shared_from_this<Connection> 
       while (outbox_.empty()) {
         auto request = parser_.next();
         if (!request) return await_requests();
-        server_->apply(id_, std::move(*request));
+        server_->keys_.apply(id_, std::move(*request), server_->replies_);
+        server_->deliver();
       }
     } catch (const BadRequest& bad) {
       server_->deliver();
@@ -114,11 +115,6 @@ void StoreServer::serve(tcp::socket socket) {
   const ClientId id = next_client_++;
   const auto& connection = connections_[id] = std::make_shared<Connection>(*this, id, std::move(socket));
   connection->await_requests();
-}
-
-void StoreServer::apply(ClientId client, StoreRequest request) {
-  keys_.apply(client, std::move(request), replies_);
-  deliver();
 }
 
 void StoreServer::deliver() {

@@ -26,7 +26,6 @@ class StoreServer {
  private:
   class Connection;
 
-  void apply(ClientId client, StoreRequest request);
   void deliver();
 
   std::function<void(const std::string&)> warn_;

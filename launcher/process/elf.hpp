@@ -3,9 +3,9 @@
 
 #include <elf.h>
 
-#include <cstring>
 #include <fstream>
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace idistrun::process {
@@ -25,11 +25,9 @@ std::vector<Entry> read_table(std::ifstream& file, std::uint64_t position, std::
 }
 
 // Only of a 64-bit file.
-inline std::optional<Elf64_Ehdr> read_elf_header(std::ifstream& file) {
-  const auto header = read_table<Elf64_Ehdr>(file, 0, 1);
-  const bool is_known = !header.empty() && std::memcmp(header[0].e_ident, ELFMAG, SELFMAG) == 0 &&
-                        header[0].e_ident[EI_CLASS] == ELFCLASS64;
-  return is_known ? std::optional(header[0]) : std::nullopt;
-}
+std::optional<Elf64_Ehdr> read_elf_header(std::ifstream& file);
+
+// The libraries and dynamic symbols that a 64-bit ELF program names. None if it is no such thing, or cannot be read.
+std::vector<std::string> imported_names(const std::string& path);
 
 }  // namespace idistrun::process

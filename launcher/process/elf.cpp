@@ -1,12 +1,18 @@
-#include "launcher/process/imports.hpp"
+#include "launcher/process/elf.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <filesystem>
 #include <sstream>
 
-#include "launcher/process/elf_table.hpp"
-
 namespace idistrun::process {
+
+std::optional<Elf64_Ehdr> read_elf_header(std::ifstream& file) {
+  const auto header = read_table<Elf64_Ehdr>(file, 0, 1);
+  const bool is_known = !header.empty() && std::memcmp(header[0].e_ident, ELFMAG, SELFMAG) == 0 &&
+                        header[0].e_ident[EI_CLASS] == ELFCLASS64;
+  return is_known ? std::optional(header[0]) : std::nullopt;
+}
 
 std::vector<std::string> imported_names(const std::string& path) {
   constexpr std::size_t name_table_limit = std::size_t{16} << 20;
