@@ -45,7 +45,7 @@ ALLOWED = {
     | within("rendezvous", "net session"),
     PUBLIC: set(),
     "runtime/backends": {PUBLIC},
-    "runtime/python": within("runtime", "backends"),
+    "runtime/python": within("runtime", "backends include"),
     "runtime/supervision": within("runtime", "backends include"),
     "runtime/collectives": within("runtime", "backends include supervision"),
     "runtime/bootstrap": within("runtime", "backends collectives include supervision"),

@@ -1,11 +1,12 @@
-// The options of a run.
+// The command line.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <idist/parallel.hpp>
-#include <nlohmann/json.hpp>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
+#include <variant>
 
 namespace train {
 
@@ -34,30 +35,12 @@ struct Config {
   idist::ParallelOptions parallel;
 };
 
-// The options that make a run what it is. A checkpoint with others belongs to another run.
-inline nlohmann::json identity_of(const Config& config) {
-  return {{"dataset", config.dataset},
-          {"model", config.model},
-          {"batch_size", config.batch_size},
-          {"lr", config.lr},
-          {"momentum", config.momentum},
-          {"weight_decay", config.weight_decay},
-          {"warmup_epochs", config.warmup_epochs},
-          {"seed", config.seed}};
-}
+// Returns the exit code instead, after --help or a mistake.
+std::variant<Config, int> parse_arguments(int argc, char** argv);
 
-inline nlohmann::json describe(const Config& config) {
-  nlohmann::json all = identity_of(config);
-  all.update({{"data", config.data.string()},
-              {"resume_from", config.resume_from.string()},
-              {"epochs", config.epochs},
-              {"with_amp", config.with_amp},
-              {"sync_bn", config.sync_bn},
-              {"num_workers", config.num_workers},
-              {"validate_every", config.validate_every},
-              {"checkpoint_every", config.checkpoint_every},
-              {"log_every", config.log_every}});
-  return all;
-}
+// The options that make a run what it is. A checkpoint with others belongs to another run.
+nlohmann::json identity_of(const Config& config);
+
+nlohmann::json describe(const Config& config);
 
 }  // namespace train
