@@ -9,7 +9,7 @@
 #include <boost/endian/conversion.hpp>
 #include <filesystem>
 
-#include "launcher/job/wrapper.hpp"
+#include "launcher/hook/wrapper.hpp"
 #include "launcher/python_sources.inc"
 #include "runtime/base/bytes.hpp"
 #include "runtime/base/progress_page.hpp"
@@ -79,12 +79,12 @@ PythonHook::PythonHook(const job::JobSpec& spec, Files fork_server)
   // The /proc of another PID namespace would lead to some other process's descriptor.
   if (std::filesystem::read_symlink("/proc/self", ignored) != std::to_string(getpid())) return;
   const bool is_plain = serves || (inherited_path_ && !inherited_path_->empty());
-  const auto use = is_plain ? job::PathUse::plain : job::use_of_python_path(wrapper_text(spec.program));
-  if (use == job::PathUse::tests) return;
+  const auto use = is_plain ? PathUse::plain : use_of_python_path(wrapper_text(spec.program));
+  if (use == PathUse::tests) return;
   const char* earlier = !inherited_path_ ? "unset" : inherited_path_->empty() ? "empty" : "set";
   const std::string settings =
       fmt::format("{}\n{}\n{}\n{}", spec.hangs.hooks_python ? idist::progress::agent_address(getpid()) : "", earlier,
-                  use == job::PathUse::guards ? "guards" : "", serves ? "serves" : "");
+                  use == PathUse::guards ? "guards" : "", serves ? "serves" : "");
   Files files = std::move(fork_server);
   files.insert({{"sitecustomize.py", python_sitecustomize},
                 {"hook.py", python_hook},

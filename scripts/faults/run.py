@@ -225,8 +225,8 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.faults < 1:
         parser.error("--faults must be 1 or more")
-    if why_unavailable := Cluster.why_unavailable():
-        parser.error(why_unavailable)
+    if reason := Cluster.why_unavailable():
+        parser.error(reason)
     folder = (arguments.folder or Path(tempfile.mkdtemp(prefix="idist-chaos-"))).resolve()
     try:
         folder.mkdir(parents=True, exist_ok=arguments.folder is None)

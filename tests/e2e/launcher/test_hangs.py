@@ -34,7 +34,7 @@ def test_each_way_to_hold_up_a_python_script_is_explained_and_ends_nothing(clust
     os.mkfifo(cluster.folder / "fifo")
     wrapper = sh('python "$@"; exit $?')
     job = start(
-        nodes, "--hang-warn", 1, "--events", "events", *wrapper, "sh", WORKERS / "hanging.py", "why_unavailables"
+        nodes, "--hang-warn", 1, "--events", "events", *wrapper, "sh", WORKERS / "hanging.py", "delays"
     )
 
     def act(name, headline):

@@ -22,7 +22,7 @@ def keep_the_gil():
         ctypes.PyDLL(None).open(b"fifo", os.O_RDONLY)
 
 
-def why_unavailables():
+def delays():
     tensor = torch.ones(4096)
     for step in range(5):
         if step == 4:

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-namespace idistrun::job {
+namespace idistrun::hook {
 
 enum class PathUse {
   plain,
@@ -28,4 +28,4 @@ inline PathUse use_of_python_path(std::string_view script) {
   return use;
 }
 
-}  // namespace idistrun::job
+}  // namespace idistrun::hook
