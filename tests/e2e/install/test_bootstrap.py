@@ -6,8 +6,8 @@ import platform
 import pytest
 from harness import ROOT
 
-# Stands in for a release of micromamba: `env create --yes --prefix PREFIX --file FILE`.
-INSTALLER = '#!/bin/sh\nmkdir -p "$5" && echo "$MAMBA_ROOT_PREFIX" > "$5/root"\n'
+# Stands in for a release of micromamba: `env create --yes --quiet --prefix PREFIX --file FILE`.
+INSTALLER = '#!/bin/sh\nmkdir -p "$6" && echo "$MAMBA_ROOT_PREFIX" > "$6/root"\n'
 
 
 @pytest.mark.release

@@ -81,7 +81,7 @@ def test_the_library_uses_no_gloo_type_whose_layout_it_only_pretends_to_know(loc
 def test_the_libraries_have_a_version_and_export_none_of_their_insides(local):
     for name, public, private in [
         ("libidist.so", "idist::get_rank(", "idist::detail::shm::"),
-        ("libidist_training.so", "idist::Checkpoint::save(", "idist::detail::Reducer::"),
+        ("libidist_training.so", "idist::Checkpoint::resume(", "idist::detail::Reducer::"),
     ]:
         assert re.search(rf"soname: \[{name}\.\d+\.\d+\]", local.run("readelf", "-d", BUILD / "lib" / name).out)
         exported = local.run("nm", "--dynamic", "--defined-only", "--demangle", BUILD / "lib" / name).out
