@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(idistrun VERSION 0.1.0 LANGUAGES CXX)
+project(idistrun VERSION 0.2.0 LANGUAGES CXX)
 
 option(IDIST_BUILD_LAUNCHER "Build idistrun, which needs no LibTorch" ON)
 option(IDIST_BUILD_RUNTIME "Build the idist library, on LibTorch" ON)
