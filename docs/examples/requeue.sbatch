@@ -11,7 +11,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-idistrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc_per_node gpu --max-restarts 3 train "$@"
+idistrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc_per_node gpu --max-restarts 3 ./train "$@"
 code=$?
 
 # The workers have saved, and have more to do.

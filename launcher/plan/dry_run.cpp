@@ -92,8 +92,7 @@ std::string describe_job(const job::RemoteSpec& spec) {
   if (spec.nodes.empty() || !spec.nodes[0].host.slots) {
     std::string text = fmt::format("nodes: {}", spec.node_count);
     for (const job::RemoteSpec::Node& each : spec.nodes) text += " " + each.host.name;
-    return with_workers(text + fmt::format("\nnode 0, if every node has {} workers:\n", node.workers), node,
-                        assignment);
+    return with_workers(text + "\nnode 0, if every node has as many workers:\n", node, assignment);
   }
 
   assignment.node_sizes.clear();

@@ -1,6 +1,7 @@
 #include "launcher/plan/plan.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <climits>
 #include <csignal>
@@ -124,10 +125,21 @@ void note_what_has_no_effect(const cli::Settings& settings, std::vector<std::str
   note(" without hosts", {"ssh-port", "ssh-identity-file", "slots-per-host", "blacklist-cooldown-range"});
 }
 
+// Without what is true of this node alone. Empty if nothing is left.
+std::string for_another_node(const std::string& option) {
+  if (option.starts_with("--node-rank=")) return "--node-rank=ITS_RANK";
+  if (option.starts_with("--local-addr=")) return "--local-addr=ITS_ADDRESS";
+  const std::string conf = "--rdzv-conf=";
+  if (!option.starts_with(conf)) return option;
+  auto entries = cli::split(option.substr(conf.size()), ',');
+  std::erase_if(entries, [](const std::string& entry) { return cli::trimmed(entry).starts_with("is_host"); });
+  return entries.empty() ? "" : fmt::format("{}{}", conf, fmt::join(entries, ","));
+}
+
 std::string line_for_other_nodes(const PlanInput& input, const job::RendezvousSpec& nodes) {
   std::vector<std::string> words{input.line.launcher};
   for (const std::string& option : printable_options(input.line)) {
-    words.push_back(option.starts_with("--node-rank=") ? "--node-rank=ITS_RANK" : option);
+    if (std::string theirs = for_another_node(option); !theirs.empty()) words.push_back(std::move(theirs));
   }
   const cli::Settings& typed = input.line.settings;
   if (!typed.find("nnodes") && nodes.min_nodes == nodes.max_nodes) {

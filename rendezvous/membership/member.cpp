@@ -31,7 +31,7 @@ Member::Member(Context& context, const Consensus& consensus, std::optional<Clien
       time_limit_(context.config.time_limit ? context.now + *context.config.time_limit : never),
       waiting_since_(context.now),
       wait_end_(context.now + context.config.join_timeout),
-      next_report_(context.now + first_report) {}
+      next_report_(context.now + context.config.quiet_start + first_report) {}
 
 Hello Member::hello() const {
   Hello hello = context_.config.hello;
@@ -223,7 +223,7 @@ void Member::on(const Note& event) {
   if (start_) send(Note{event.to, event.body, start_->place.node_rank, start_->generation});
 }
 
-void Member::lose_coordinator(const std::string& host, const Disconnect& how, Time lease_start) {
+void Member::lose_coordinator(const std::string& host, const Disconnect& how, Time lease_start, bool was_self) {
   if (phase_ == Phase::finished) return;
   lease_start_ = lease_start;
   if (!has_begun_) return set_status("the listening node left: " + describe(how));
@@ -232,8 +232,7 @@ void Member::lose_coordinator(const std::string& host, const Disconnect& how, Ti
   fence_workers(lease_start);
   if (has_last_stop_) is_hurried_ = true;
   if (!context_.is_elastic() || interrupt_ || has_last_stop_) return go_on_alone();
-  context_.warn(lost(host == context_.config.hello.host ? Reason::Kind::stepped_down : Reason::Kind::coordinator_lost,
-                     host, how));
+  context_.warn(lost(was_self ? Reason::Kind::stepped_down : Reason::Kind::coordinator_lost, host, how));
   is_spare_ = false;
   wait_until(context_.now + context_.config.join_timeout);
 }

@@ -36,7 +36,7 @@ class Member {
   void set_status(std::string status) { status_ = std::move(status); }
   void note_welcome();
   // Its workers' lease began at `lease_start`.
-  void lose_coordinator(const std::string& host, const Disconnect& how, Time lease_start);
+  void lose_coordinator(const std::string& host, const Disconnect& how, Time lease_start, bool was_self);
   // Its job has merged into an older twin, which it joins as a newcomer.
   void forsake_job(const std::string& host, Time lease_start);
   // There will be no other coordinator.

@@ -175,7 +175,7 @@ void Participant::advance_coordinator() {
     const Time lease_start = session_ ? session_->lease_start() : context_.now;
     step_down({.gone = false});
     drop_session({.gone = false});
-    if (was_welcome) member_.lose_coordinator(context_.config.hello.host, *lapse, lease_start);
+    if (was_welcome) member_.lose_coordinator(context_.config.hello.host, *lapse, lease_start, /*was_self=*/true);
   }
 }
 
@@ -199,12 +199,12 @@ void Participant::advance_session() {
   const ClientSession::Loss loss = *session_->loss();
   const Contact coordinator = session_->coordinator();
   const Time lease_start = session_->lease_start();
-  const bool was_welcome = is_welcome_;
+  const bool was_welcome = is_welcome_, was_self = session_->is_local();
   if (coordinator_ && !coordinator_->is_finished()) step_down({.gone = false});
   drop_session({.gone = false});
   if (loss.is_refusal && election_) election_->note_refusal(coordinator.id);
   if (was_welcome) {
-    member_.lose_coordinator(coordinator.host, loss.how, lease_start);
+    member_.lose_coordinator(coordinator.host, loss.how, lease_start, was_self);
   } else if (loss.is_mismatch && !member_.has_begun() && !coordinator.id.empty()) {
     member_.end_with(
         node_failure(Finish::Kind::stated, fmt::format("refused by {}: {}", coordinator.host, loss.how.error)));

@@ -26,8 +26,11 @@ void RendezvousDriver::start() {
   // A node that cannot have its secret says so before anybody waits for it.
   if (const Secret& secret = settings_.search.secret; secret.use == Secret::Use::always) secret.read();
   if (settings_.has_peer_port) settings_.membership.hello.peer_port = peer_port();
-  // Long enough for launchers that one script starts together.
-  if (settings_.expects_node_0_here) node_0_alarm_.set(std::chrono::steady_clock::now() + 5s);
+  if (settings_.expects_node_0_here) {
+    constexpr auto wait = 5s;  // long enough for launchers that one script starts together
+    node_0_alarm_.set(std::chrono::steady_clock::now() + wait);
+    settings_.membership.quiet_start = wait;
+  }
   machine_.emplace(settings_.membership, std::chrono::steady_clock::now());
   handle(membership::Tick{});
 }

@@ -23,7 +23,8 @@ struct Config {
   Hello hello;
   std::vector<Contact> endpoints;  // at least one, which with a registry gives only rank 0's port
   bool has_registry = false;
-  std::string advice;  // said with each report on the wait for other nodes
+  std::string advice;      // said with each report on the wait for other nodes
+  Duration quiet_start{};  // puts off the first such report, while a shorter limit than join_timeout may end the wait
   Duration join_timeout{};
   Duration last_call{};  // the wait for more nodes once enough have joined
   std::optional<Duration> time_limit;

@@ -41,6 +41,16 @@ TEST_CASE("the last of a switch and its negation wins, and both can be given to 
         "idistrun --nnodes=2 --rdzv-endpoint=n1 --no-pmi a.py");
 }
 
+TEST_CASE("the line for the other nodes leaves out what is true of this node alone") {
+  const auto line = [](const std::string& options) {
+    return planned("--nnodes 2 --rdzv-endpoint n1 " + options + " a.py").line_for_other_nodes;
+  };
+  const std::string start = "idistrun --nnodes=2 --rdzv-endpoint=n1 ";
+  CHECK(line("--rdzv-conf is_host=0") == start + "a.py");
+  CHECK(line("--rdzv-conf is_host=1,timeout=9") == start + "--rdzv-conf=timeout=9 a.py");
+  CHECK(line("--node-rank 0 --local-addr n1") == start + "--node-rank=ITS_RANK --local-addr=ITS_ADDRESS a.py");
+}
+
 TEST_CASE("an abbreviation means torchrun's option, else horovodrun's, else ours") {
   using Names = std::vector<std::string_view>;
   CHECK(expand_abbreviation("pr") == Names{"print-completion"});

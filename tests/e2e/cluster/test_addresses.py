@@ -102,6 +102,7 @@ def test_another_node_that_is_told_localhost_says_why_it_finds_no_job(cluster):
     ]
     for launcher in wait_all(launchers, 125):
         assert ":29500 leads only to this machine, where no node 0 has turned up" in launcher.err
+        assert "giving up in" not in launcher.err
 
 
 def test_launchers_in_one_pod_meet_whatever_its_index(cluster):

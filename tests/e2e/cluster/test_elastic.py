@@ -43,6 +43,23 @@ def test_a_killed_node_costs_no_wait_and_no_restart(cluster, victim, target):
     job[victim].wait(None)
 
 
+def test_launchers_on_one_machine_do_not_take_a_lost_coordinator_for_themselves(cluster):
+    (node,) = cluster.add_nodes("n1")
+    line = [IDISTRUN, "--nnodes=2:3", "--rdzv-endpoint=localhost:29400", *sh('echo "of $WORLD_SIZE"; exec sleep 1000')]
+    first = node.start(*line)
+    wait_until(lambda: node.run("ss", "-Hltn", "sport", "29400").out, "the first launcher listens")
+    others = [node.start(*line) for _ in range(2)]
+    for launcher in (first, *others):
+        launcher.wait_for("^of 3")
+    os.kill(first.pid, signal.SIGKILL)
+    first.wait(None)
+    for launcher in others:
+        launcher.wait_for("^of 2")
+        assert "no longer the coordinator" not in launcher.err
+    os.kill(others[0].pid, signal.SIGINT)
+    wait_all(others, None)
+
+
 @pytest.mark.torch
 def test_pytorch_meets_again_at_the_new_coordinators_store(cluster):
     script = cluster.write(

@@ -33,9 +33,7 @@ def expect_report(launchers, headline, detail):
 def test_each_way_to_hold_up_a_python_script_is_explained_and_ends_nothing(cluster, nodes):
     os.mkfifo(cluster.folder / "fifo")
     wrapper = sh('python "$@"; exit $?')
-    job = start(
-        nodes, "--hang-warn", 1, "--events", "events", *wrapper, "sh", WORKERS / "hanging.py", "delays"
-    )
+    job = start(nodes, "--hang-warn", 1, "--events", "events", *wrapper, "sh", WORKERS / "hanging.py", "delays")
 
     def act(name, headline):
         expect_report(job, f"rank 2 on n2 has not {headline}", r"rank 2 is in load_batch \(hanging.py:1\d\)")

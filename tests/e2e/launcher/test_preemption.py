@@ -202,6 +202,7 @@ def test_slurm_warns_of_the_time_limit_and_the_example_script_requeues_itself(cl
         pytest.skip(reason)
     head, _ = cluster.add_nodes("n1", "n2")
     script = (ROOT / "docs" / "examples" / "requeue.sbatch").read_text()
+    (cluster.folder / "train").symlink_to(TRAIN)
     # These nodes have no GPUs.
     script = re.sub(r"#SBATCH --gpus.*\n", "", script).replace("node gpu", "node 1 --events events")
     output, events = cluster.write("out", ""), cluster.folder / "events"
