@@ -22,8 +22,4 @@ target_include_directories(idist_launcher_dependencies SYSTEM INTERFACE ${idist_
 target_compile_definitions(idist_launcher_dependencies INTERFACE BOOST_ASIO_SEPARATE_COMPILATION BOOST_ASIO_NO_DEPRECATED
                            BOOST_ASIO_DISABLE_AWAITABLE_FRAME_RECYCLING)
 target_compile_options(idist_launcher_dependencies INTERFACE -ffunction-sections -fdata-sections)
-if(IDIST_SANITIZE STREQUAL thread)
-  # Asio's fences, which TSan cannot model, guard nothing that our threads share.
-  target_compile_options(idist_launcher_dependencies INTERFACE -Wno-tsan)
-endif()
 target_link_libraries(idist_launcher_dependencies INTERFACE ${idist_archives} Threads::Threads ${CMAKE_DL_LIBS})
