@@ -29,6 +29,7 @@ constexpr std::string_view plain_letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJ
 constexpr std::size_t plain_name_limit = 64;
 constexpr std::size_t file_limit = entry_limit + 64;
 constexpr auto longest_hold = 1s;
+constexpr auto longest_tick = 1s;  // of a file system's clock
 constexpr auto lock_retry = 10ms;
 
 [[noreturn]] void fail_on(std::string_view action, const std::string& path, int error = errno) {
@@ -173,8 +174,9 @@ class SharedFile {
   }
 
   void read_clock(const std::string& file) {
+    const auto before = Clock::now();
     clock_ = DraftFile(file).write("");
-    clock_read_at_ = Clock::now();
+    clock_read_at_ = before;
   }
 
   Stored read() const {
@@ -220,7 +222,8 @@ class SharedFile {
     if (stored.asked - watched_since_ > timing_.lifetime) return true;
     const bool has_whole_seconds = stored.written % 1s == 0s;
     const FileTime expiry = stored.written + timing_.lifetime + (has_whole_seconds ? 1s : 0s);
-    if (clock_ <= expiry && clock_ + (Clock::now() - clock_read_at_) > expiry) {
+    // The estimate must never lag, or this node would renew an entry that another has seen vanish.
+    if (clock_ <= expiry && clock_ + (Clock::now() - clock_read_at_) + longest_tick > expiry) {
       read_clock(file_);
       // It may have been renewed while this process was suspended.
       return clock_ > expiry && read().entry.version == stored.entry.version;
