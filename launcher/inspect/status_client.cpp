@@ -46,7 +46,7 @@ struct SilentAgent : std::runtime_error {
 
 // Nothing if no agent of this user is at that address, or it ends meanwhile.
 std::optional<nlohmann::json> ask_agent(const std::string& address, StatusRequest request) {
-  const process::Descriptor agent = idist::unix_socket::connect(address);
+  const idist::Descriptor agent = idist::unix_socket::connect(address);
   const auto pid = agent ? idist::unix_socket::own_peer(agent.get()) : std::nullopt;
   if (!pid || send(agent.get(), &request, 1, MSG_NOSIGNAL) != 1) return std::nullopt;
   const auto timeout = request == StatusRequest::about ? listing_timeout : status_timeout;

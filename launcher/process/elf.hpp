@@ -3,6 +3,7 @@
 
 #include <elf.h>
 
+#include <cstdint>
 #include <fstream>
 #include <optional>
 #include <string>

@@ -46,7 +46,7 @@ TEST_CASE("options name a registry") {
   CHECK(etcd.rendezvous.host == "127.0.0.1");
   CHECK(etcd.rendezvous.port == 29400);
   CHECK(etcd.notices.empty());
-  CHECK_THAT(describe_job(etcd), ContainsSubstring("through etcd at http://a:2379,http://[fd00::1]:7"));
+  CHECK_THAT(idistrun::plan::describe_job(etcd), ContainsSubstring("through etcd at http://a:2379,http://[fd00::1]:7"));
 
   const auto file = planned("--nnodes 2 --rdzv-endpoint file:///a,b --master-port 7 true").rendezvous;
   CHECK(file.registry->path == "/a,b");
