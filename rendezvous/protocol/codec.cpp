@@ -1,6 +1,7 @@
 #include "rendezvous/protocol/codec.hpp"
 
 #include <array>
+#include <ranges>
 #include <utility>
 
 #include "rendezvous/protocol/json.hpp"
@@ -79,8 +80,7 @@ ClusterState decode_entry(std::string_view text) {
     const std::string words = job_state.value("reason", "");
     job_state.emplace(
         "cause", wire::write(Reason{.kind = words.empty() ? Reason::Kind::none : Reason::Kind::other, .text = words}));
-    for (auto key = stored_keys.rbegin(); key != stored_keys.rend(); ++key)
-      rename_key(entry, key->parent, key->stored, key->name);
+    for (const auto& key : std::views::reverse(stored_keys)) rename_key(entry, key.parent, key.stored, key.name);
   });
 }
 

@@ -80,7 +80,7 @@ Bootstrap::Bootstrap(const BootstrapMethod& method, const Placement& placement, 
                                            : "";
   const std::string who = "rank " + std::to_string(rank_) + " of " + std::to_string(placement.size);
   std::promise<void> met;
-  const auto reminder = std::async(std::launch::async, [&, is_over = met.get_future()] {
+  [[maybe_unused]] const auto reminder = std::async(std::launch::async, [&, is_over = met.get_future()] {
     if (is_over.wait_for(20s) != std::future_status::ready)
       notify(who + " is still waiting for the other ranks" + where);
   });

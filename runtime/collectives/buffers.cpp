@@ -83,7 +83,7 @@ at::Tensor room_for(ValueType type) {
   return type.encoding == Encoding::Number ? allocate(1, type.dtype, c10::kCPU) : at::Tensor();
 }
 
-at::Tensor bytes_of(const at::Tensor& flat) { return flat.view(at::kByte); }
+at::Tensor as_bytes(const at::Tensor& flat) { return flat.view(at::kByte); }
 
 at::Tensor write_back(const at::Tensor& target, const at::Tensor& flat) {
   const bool is_there = is_plain_on(target, flat.device()) && target.const_data_ptr() == flat.const_data_ptr();

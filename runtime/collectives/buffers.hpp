@@ -29,7 +29,7 @@ at::Tensor allocate(std::int64_t elements, at::ScalarType dtype, c10::Device dev
 // Where a number is received. Undefined for the other values, whose length only the sender knows.
 at::Tensor room_for(ValueType type);
 // Backends move every dtype as bytes.
-at::Tensor bytes_of(const at::Tensor& flat);
+at::Tensor as_bytes(const at::Tensor& flat);
 // Copies `flat` into `target` unless it is there already, and returns `target`.
 at::Tensor write_back(const at::Tensor& target, const at::Tensor& flat);
 

@@ -57,7 +57,8 @@ std::pair<CallRecord, std::vector<std::int64_t>> Communicator::agree(const Call&
   if (direct()) {
     std::vector<std::int64_t> values(ranks_.size());
     const auto steps = [&](HostCollectives& host) { host.all_gather(call, &value, values.data(), sizeof value); };
-    return {{call, run(call, steps)}, std::move(values)};
+    const CallRecord record{call, run(call, steps)};
+    return {record, std::move(values)};
   }
   throw_if_failed();
   const CallRecord record = append(call);

@@ -58,7 +58,7 @@ Work start_send(Encoding encoding, const at::Tensor& tensor, int dst, int tag, b
     header.on_device = answer.item<std::uint8_t>() != 0;
   }
   const Channel& channel = group.channel(header.on_device);
-  const at::Tensor payload = bytes_of(flat(tensor, channel.memory));
+  const at::Tensor payload = as_bytes(flat(tensor, channel.memory));
   parts.push_back(channel.send(payload, peer, group.has_foreign_ranks ? tag : payload_tag));
   const auto steps = [parts] {
     for (const Transfer& part : parts) part.wait();
@@ -82,7 +82,7 @@ Work start_recv(Encoding encoding, const at::Tensor& tensor, int src, int tag, b
   std::function<int()> steps;
   if (group->has_foreign_ranks) {
     *payload = flat_output(tensor, c10::kCPU);
-    steps = host.recv(bytes_of(*payload), peer, tag).wait;
+    steps = host.recv(as_bytes(*payload), peer, tag).wait;
   } else {
     const at::Tensor packed = Header::pack({Header()});
     steps = [=, arrival = host.recv(packed, peer, tag)] {
@@ -98,7 +98,7 @@ Work start_recv(Encoding encoding, const at::Tensor& tensor, int src, int tag, b
       if (header.on_device) host.send(copy_of(&on_device, 1, at::kByte), sender, tags::device_answer).wait();
       *payload =
           tensor.defined() ? flat_output(tensor, channel.memory) : allocate(header.elements(), header.dtype, c10::kCPU);
-      return channel.recv(bytes_of(*payload), sender, static_cast<int>(header.note)).wait();
+      return channel.recv(as_bytes(*payload), sender, static_cast<int>(header.note)).wait();
     };
   }
   return group->start(record_of(Verb::Recv, encoding, tensor, src), {run(steps, blocks)},

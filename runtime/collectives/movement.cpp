@@ -79,7 +79,7 @@ Work start_broadcast(ValueType type, const at::Tensor& tensor, int src, bool blo
   const at::Tensor target =
       tensor.defined() ? tensor : allocate(header.elements(), header.dtype, memory).view(header.shape());
   const at::Tensor buffer = is_root ? flat(target, memory) : flat_output(target, memory);
-  transfers.push_back(channel.broadcast(record.call, bytes_of(buffer), root));
+  transfers.push_back(channel.broadcast(record.call, as_bytes(buffer), root));
   return group.start(record, std::move(transfers), [=, &group] {
     if (!is_root) require_agreement(group, record, src, Header::unpack(packed), type.encoding, target);
     return is_root ? target : write_back(target, buffer);
@@ -110,21 +110,21 @@ std::pair<Work, Counts> start_gather(Encoding encoding, const at::Tensor& tensor
   const std::int64_t row_bytes = c10::multiply_integers(shape.begin() + 1, shape.end()) * tensor.element_size();
   const std::int64_t slot = std::ranges::max(rows) * row_bytes;
   const c10::Device memory = channel.memory;
-  const at::Tensor input = padded(bytes_of(flat(tensor, memory)), slot);
+  const at::Tensor input = padded(as_bytes(flat(tensor, memory)), slot);
   if (group.rank() != root) {
     return {group.start(record, {channel.gather(record.call, {}, input, root)}, [] { return at::Tensor(); }), rows};
   }
 
   const at::Tensor result = allocate(c10::multiply_integers(shape), tensor.scalar_type(), memory);
   const bool is_even = slot * group.size() == byte_count(result);
-  const at::Tensor output = is_even ? bytes_of(result) : allocate(slot * group.size(), at::kByte, memory);
+  const at::Tensor output = is_even ? as_bytes(result) : allocate(slot * group.size(), at::kByte, memory);
   const Tensors slots = output.view({group.size(), slot}).unbind();
   const Transfer transfer =
       dst ? channel.gather(record.call, slots, input, root) : channel.all_gather(record.call, output, input);
   const auto finish = [=, rows = rows, device = tensor.device()] {
     for (std::int64_t member = 0, offset = 0; !is_even && member < std::ssize(rows); ++member) {
       const std::int64_t length = rows[member] * row_bytes;
-      bytes_of(result).narrow(0, offset, length).copy_(slots[member].narrow(0, 0, length));
+      as_bytes(result).narrow(0, offset, length).copy_(slots[member].narrow(0, 0, length));
       offset += length;
     }
     return result.view(shape).to(device);
@@ -173,11 +173,11 @@ Work start_scatter(ValueType type, const Tensors& pieces, int src, Communicator&
 
   const Channel& channel = group.channel(header.on_device);
   const c10::Device memory = channel.memory;
-  const auto as_slot = [&](const at::Tensor& piece) { return padded(bytes_of(flat(piece, memory)), header.note); };
+  const auto as_slot = [&](const at::Tensor& piece) { return padded(as_bytes(flat(piece, memory)), header.note); };
   const Tensors inputs = is_root ? c10::fmap(pieces, as_slot) : Tensors();
   const auto element_size = static_cast<std::int64_t>(c10::elementSize(header.dtype));
   const at::Tensor output = allocate(header.note / element_size, header.dtype, memory);
-  return group.start(record, {channel.scatter(record.call, bytes_of(output), inputs, root)}, [=] {
+  return group.start(record, {channel.scatter(record.call, as_bytes(output), inputs, root)}, [=] {
     return output.narrow(0, 0, header.elements()).view(header.shape()).to(own.defined() ? own.device() : memory);
   });
 }
@@ -192,7 +192,7 @@ Tensors exchange_pieces(Encoding encoding, const Tensors& pieces, Communicator& 
   const Channel& channel = group.channel_for(first);
   const c10::Device memory = channel.memory;
   auto headers = c10::fmap(pieces, [&](const auto& piece) { return Header::of(encoding, piece, channel.on_device()); });
-  const Tensors inputs = c10::fmap(pieces, [&](const auto& piece) { return bytes_of(flat(piece, memory)); });
+  const Tensors inputs = c10::fmap(pieces, [&](const auto& piece) { return as_bytes(flat(piece, memory)); });
   const Counts input_counts = c10::fmap(pieces, byte_count);
   Call call{.verb = Verb::AllToAll, .encoding = encoding};
   const CallRecord record = group.agree(call.of(first.scalar_type(), {Call::any_length}, channel.on_device())).first;
@@ -207,7 +207,7 @@ Tensors exchange_pieces(Encoding encoding, const Tensors& pieces, Communicator& 
     output_counts.push_back(elements.back() * first.element_size());
   }
   const at::Tensor output = allocate(std::reduce(elements.begin(), elements.end()), first.scalar_type(), memory);
-  group.wait(record, channel.all_to_all(record.call, bytes_of(output), at::cat(inputs), output_counts, input_counts));
+  group.wait(record, channel.all_to_all(record.call, as_bytes(output), at::cat(inputs), output_counts, input_counts));
   Tensors results = output.to(first.device()).split_with_sizes(elements);
   for (std::size_t member = 0; member < results.size(); ++member) {
     results[member] = results[member].view(headers[member].shape());
@@ -274,7 +274,7 @@ Work all_gather_into_async(const at::Tensor& output, const at::Tensor& tensor, c
   const at::Tensor buffer = flat_output(output, channel.memory);
   const auto record =
       members.enter(Call{.verb = Verb::AllGatherInto}.of(tensor.scalar_type(), input.sizes(), channel.on_device()));
-  return members.start(record, {channel.all_gather(record.call, bytes_of(buffer), bytes_of(input))},
+  return members.start(record, {channel.all_gather(record.call, as_bytes(buffer), as_bytes(input))},
                        [output, buffer] { return write_back(output, buffer); });
 }
 
@@ -298,7 +298,7 @@ Work all_to_all_async(const at::Tensor& tensor, const Group& group) {
   const at::Tensor output = input.new_empty(input.sizes());
   const auto record =
       members.enter(Call{.verb = Verb::AllToAll}.of(tensor.scalar_type(), input.sizes(), channel.on_device()));
-  return members.start(record, {channel.all_to_all(record.call, bytes_of(output), bytes_of(input))},
+  return members.start(record, {channel.all_to_all(record.call, as_bytes(output), as_bytes(input))},
                        [tensor, output] { return output.view(tensor.sizes()).to(tensor.device()); });
 }
 

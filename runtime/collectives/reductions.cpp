@@ -143,7 +143,7 @@ Work start_reduction(Communicator& group, Call call, const Tensors& tensors, Op 
   const auto for_channel = [&](const at::Tensor& wire) { return is_native ? wire : as_real(wire); };
   if (plan.folds_locally) {
     buffer = allocate(participants * elements, parts.front().scalar_type(), memory);
-    transfer = channel.all_gather(call, bytes_of(buffer), bytes_of(count > 1 ? at::cat(parts) : parts.front()));
+    transfer = channel.all_gather(call, as_bytes(buffer), as_bytes(count > 1 ? at::cat(parts) : parts.front()));
   } else if (scatters && backend.has_reduce_scatter) {
     buffer = allocate(share, parts.front().scalar_type(), memory);
     transfer = channel.reduce_scatter(call, for_channel(buffer), for_channel(parts.front()), plan.op);

@@ -12,7 +12,7 @@ int main(int argc, char** argv) {
   int count = 0;
   for (int folder = 1; folder < argc; ++folder) {
     for (const auto& entry : std::filesystem::directory_iterator(argv[folder])) {
-      std::cout << entry.path().string() << std::endl;  // shows which one crashed
+      std::cerr << entry.path().string() << '\n';  // shows which one crashed
       std::ifstream file(entry.path(), std::ios::binary);
       try_input(std::string(std::istreambuf_iterator(file), {}));
       ++count;

@@ -16,7 +16,7 @@ class Cursor {
   template <class Number>
   Number number() {
     const std::string_view bytes = take(sizeof(Number));
-    return bytes.empty() ? 0 : idist::value_at<Number>(bytes.data());
+    return bytes.empty() ? 0 : idist::value_at<Number>(&bytes.front());
   }
   std::size_t count() { return bounded(key_count_limit, "a request for ", " keys"); }
   std::string key() { return std::string(take(bounded(key_limit, "a key of ", " bytes"))); }

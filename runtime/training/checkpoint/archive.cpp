@@ -40,6 +40,7 @@ SavedState::Entry to_entry(const c10::IValue& value) {
 
 c10::IValue to_value(const SavedState& saved) {
   std::vector<c10::IValue> ranks;
+  ranks.reserve(saved.random_states.size());
   for (const auto& states : saved.random_states) {
     ranks.emplace_back(c10::ivalue::Tuple::create(c10::fmap<c10::IValue>(c10::fmap(states, storable))));
   }

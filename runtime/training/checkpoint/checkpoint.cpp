@@ -129,7 +129,7 @@ std::optional<fs::path> save_objects(const TrackedObjects& objects, const Checkp
   saved.score = score;
   return on_first_rank(options.group, [&]() -> std::optional<fs::path> {
     if (score && !is_among_best(options, step, *score)) return std::nullopt;
-    const fs::path path = options.directory / checkpoint_name(options.prefix, step, score);
+    fs::path path = options.directory / checkpoint_name(options.prefix, step, score);
     std::error_code ignored;
     for (const fs::path& file : partial) fs::remove(file, ignored);
     write_sealed(path, [&](const ByteSink& sink) { write_archive(saved, sink); });

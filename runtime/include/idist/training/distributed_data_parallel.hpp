@@ -70,6 +70,7 @@ class DistributedDataParallel : public detail::Holder<Module> {
   /// Takes a module, a holder or a shared_ptr, already on its device. Collective: throws MismatchError if the ranks'
   /// models differ, and otherwise gives them all the first rank's parameters and buffers.
   template <class Model>
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): a plain module is moved from
   explicit DistributedDataParallel(Model model, const DdpOptions& options = {})
       : detail::Holder<Module>(detail::share(std::move(model))),
         group_(options.group),
