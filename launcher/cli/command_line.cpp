@@ -90,25 +90,11 @@ std::vector<std::string> take_options(std::span<const std::string>& words) {
   return options;
 }
 
-CLI::Option* declare(CLI::App& group, const Option& option) {
+CLI::Option* declare(CLI::App& app, const Option& option) {
   std::string names = "--" + std::string(option.name);
   if (option.has(Option::negatable)) names += ",!--no-" + std::string(option.name);
-  CLI::Option* declared = option.is_switch() ? group.add_flag(std::move(names)) : group.add_option(std::move(names));
+  CLI::Option* declared = option.is_switch() ? app.add_flag(std::move(names)) : app.add_option(std::move(names));
   return option.has(Option::repeatable) ? declared->take_all() : declared->take_last();
-}
-
-// Returns CLI11's options in the order of the table.
-std::vector<CLI::Option*> declare_all(CLI::App& app) {
-  app.set_help_flag();
-  std::vector<CLI::Option*> declared;
-  for (auto option = all_options().begin(); option != all_options().end();) {
-    // CLI11 compares each new name with all that its parents have, so a group gets its parent only once it is full.
-    const std::string title(option->group);
-    const CLI::App_p group = std::make_shared<CLI::Option_group>("", title, nullptr);
-    while (option != all_options().end() && option->group == title) declared.push_back(declare(*group, *option++));
-    app.add_subcommand(group);
-  }
-  return declared;
 }
 
 // CLI11 cannot be told of a name such as -np.
@@ -126,17 +112,22 @@ CommandLine parse_command_line(const std::vector<std::string>& words) {
   CommandLine line{.launcher = words.front(), .options = take_options(rest), .arguments = {rest.begin(), rest.end()}};
 
   CLI::App app;
-  const std::vector<CLI::Option*> declared = declare_all(app);
+  app.set_help_flag();
+  // Only what the line may name: declaring the whole table would slow every start of the launcher.
+  std::vector<std::pair<const Option*, CLI::Option*>> declared;
+  for (const Option& option : all_options()) {
+    const auto names_it = [&](std::string_view word) { return word.substr(0, word.find('=')).ends_with(option.name); };
+    if (std::ranges::any_of(line.options, names_it)) declared.emplace_back(&option, declare(app, option));
+  }
   // CLI11 takes a value such as [[11]] for an escape of its own, unless something follows it.
   std::vector<std::string> reversed(line.options.rbegin(), line.options.rend());
   for (std::string& word : reversed) word += word.find('=') == std::string::npos ? "" : " ";
   app.parse(std::move(reversed));
-  for (std::size_t i = 0; i < declared.size(); ++i) {
-    if (declared[i]->empty()) continue;
-    const Option& option = all_options()[i];
-    for (std::string& value : declared[i]->reduced_results()) {
-      if (!option.is_switch()) value.pop_back();
-      line.settings.add(option.name, {std::move(value), fmt::format("--{}", option.name)});
+  for (const auto& [option, parsed] : declared) {
+    if (parsed->empty()) continue;
+    for (std::string& value : parsed->reduced_results()) {
+      if (!option->is_switch()) value.pop_back();
+      line.settings.add(option->name, {std::move(value), fmt::format("--{}", option->name)});
     }
   }
 
@@ -153,18 +144,16 @@ CommandLine parse_command_line(const std::vector<std::string>& words) {
 
 std::string describe_options() {
   CLI::App app;
-  const Option* option = all_options().data();
-  for (CLI::Option* declared : declare_all(app)) {
-    declared->option_text(std::string(option->value))->description(std::string(option->help));
-    ++option;
+  app.set_help_flag();
+  for (const Option& option : all_options()) {
+    declare(app, option)
+        ->group(std::string(option.group))
+        ->option_text(std::string(option.value))
+        ->description(std::string(option.help));
   }
   HelpFormatter formatter;
   formatter.column_width(36);
-  std::string text;
-  for (const CLI::App* group : std::as_const(app).get_subcommands({})) {
-    text += formatter.make_group(group->get_group(), false, group->get_options());
-  }
-  return text;
+  return formatter.make_groups(&app, CLI::AppFormatMode::Normal);
 }
 
 }  // namespace idistrun::cli
