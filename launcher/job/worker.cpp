@@ -123,7 +123,9 @@ cli::Environment worker_variables(const JobSpec& spec, const RankAssignment& ass
   unless_inherited("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
   if (spec.workers > 1) unless_inherited("OMP_NUM_THREADS", "1");
   if (const std::string& chosen = spec.rendezvous.interfaces; !chosen.empty()) {
-    variables[names::gloo_interface] = variables["NCCL_SOCKET_IFNAME"] = chosen;
+    variables[names::gloo_interface] = chosen;
+    // Without the sign, NCCL takes the names as prefixes, and eth1 would select eth10 too.
+    variables["NCCL_SOCKET_IFNAME"] = "=" + chosen;
   } else if (!assignment.interface.empty()) {
     unless_inherited(names::gloo_interface, assignment.interface);
   }

@@ -84,7 +84,7 @@ def test_the_job_uses_its_one_port_and_the_interface_that_worked(cluster):
 def test_the_users_choice_of_interface_wins(local):
     show = sh("echo $GLOO_SOCKET_IFNAME ${NCCL_SOCKET_IFNAME-unset}")
     assert local.run(IDISTRUN, *show, env={"GLOO_SOCKET_IFNAME": "ib0"}).out == "ib0 unset\n"
-    assert local.run(IDISTRUN, "--network-interface", "lo", *show, env={"GLOO_SOCKET_IFNAME": "ib0"}).out == "lo lo\n"
+    assert local.run(IDISTRUN, "--network-interface", "lo", *show, env={"GLOO_SOCKET_IFNAME": "ib0"}).out == "lo =lo\n"
 
 
 @pytest.mark.parametrize("nnodes", [1, 2])
