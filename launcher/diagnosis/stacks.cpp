@@ -8,6 +8,7 @@
 #include <charconv>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <optional>
 
 #include "launcher/diagnosis/quantities.hpp"
 
@@ -19,14 +20,36 @@ constexpr std::array library_files{"libc.",   "libc-",   "libm.",   "libpthread"
                                    "libomp",  "libiomp", "libmkl",  "libtorch",   "libc10",    "libmpi", "libidist",
                                    "libnccl", "libcuda", "libgloo", "ld-",        "[vdso]"};
 
+// Debug information leaves out the namespace of many an inlined function, but never its header.
+constexpr std::array library_headers{"/usr/include/",  "/usr/local/include/", "/include/c++/",   "/lib/gcc/",
+                                     "/lib/clang/",    "/site-packages/",     "/dist-packages/", "/include/torch/",
+                                     "/include/ATen/", "/include/c10/",       "/include/idist/", "/include/boost/",
+                                     "/include/fmt/",  "/include/pybind11/"};
+
 std::string_view base_name(std::string_view path) { return path.substr(path.rfind('/') + 1); }
 
+bool is_native(const StackFrame& frame) { return frame.line <= 0 || !frame.source.empty(); }
+
+const std::string& file_shown(const StackFrame& frame) { return frame.source.empty() ? frame.file : frame.source; }
+
 bool is_library(const StackFrame& frame) {
-  if (frame.line > 0)
+  if (!is_native(frame))
     return frame.file.starts_with('<') || frame.file.find("/lib/python") != std::string::npos ||
            frame.file.find("/lib64/python") != std::string::npos;
+  const auto is_in = [&](const char* folder) { return frame.source.find(folder) != std::string::npos; };
   return std::ranges::any_of(library_namespaces, [&](const char* name) { return frame.function.starts_with(name); }) ||
-         std::ranges::any_of(library_files, [&](const char* name) { return base_name(frame.file).starts_with(name); });
+         std::ranges::any_of(library_headers, is_in) || is_library_file(frame.file);
+}
+
+// `place` is such as "train.cpp:88 (discriminator 2)", "train.cpp:?" or "??:0".
+SourceLine read_source_line(std::string_view function, std::string_view place) {
+  constexpr std::size_t longest_function = 200, longest_path = 400;
+  const std::size_t colon = std::min(place.rfind(':'), place.size());
+  const std::string_view path = place.substr(0, colon), number = place.substr(std::min(colon + 1, place.size()));
+  SourceLine read{function == "??" ? "" : bare_name(function).substr(0, longest_function),
+                  std::string(path.substr(path.size() - std::min(path.size(), longest_path)))};
+  if (!path.empty() && path != "??") std::from_chars(number.data(), number.data() + number.size(), read.line);
+  return read;
 }
 
 std::string frame_text(const StackFrame& frame, std::string_view file) {
@@ -94,7 +117,7 @@ std::string bare_name(std::string_view function) {
   for (int depth = 0; !function.empty(); function.remove_prefix(1)) {
     if (function.starts_with(anonymous)) {
       function.remove_prefix(anonymous.size() - 1);
-    } else if (depth == 0 && name.ends_with("::operator")) {
+    } else if (depth == 0 && (name == "operator" || name.ends_with("::operator"))) {
       return name + std::string(function.substr(0, function.find('(', 1)));
     } else if (function[0] == '<' || function[0] == '(' || function[0] == '[') {
       ++depth;
@@ -111,11 +134,53 @@ std::string bare_name(std::string_view function) {
   return name;
 }
 
+std::map<std::uint64_t, std::vector<SourceLine>> read_source_lines(std::string_view output) {
+  constexpr std::size_t inlined_limit = 32;
+  std::map<std::uint64_t, std::vector<SourceLine>> lines;
+  std::vector<SourceLine>* current = nullptr;
+  std::optional<std::string_view> function;
+  for (std::size_t end = 0; (end = output.find('\n')) != std::string_view::npos; output.remove_prefix(end + 1)) {
+    const std::string_view line = output.substr(0, end);
+    if (std::uint64_t offset = 0; !function && line.starts_with("0x")) {
+      std::from_chars(line.data() + 2, line.data() + line.size(), offset, 16);
+      current = &lines[offset];
+    } else if (!function) {
+      function = line;
+    } else {
+      // The user's own functions are the outer ones.
+      if (current && current->size() == inlined_limit) current->erase(current->begin());
+      if (current) current->push_back(read_source_line(*function, line));
+      function.reset();
+    }
+  }
+  return lines;
+}
+
+void add_native_frame(StackFrame frame, const std::vector<SourceLine>& lines, std::vector<StackFrame>& stack) {
+  constexpr std::size_t frames_limit = 192;  // beyond which inlined functions are left out
+  for (const SourceLine& each : lines) {
+    if (each.line <= 0) continue;
+    if (&each != &lines.back()) {
+      if (stack.size() < frames_limit) stack.push_back({each.function, frame.file, each.line, frame.offset, each.file});
+      continue;
+    }
+    // The symbol table has the fuller name.
+    if (frame.function.empty()) frame.function = each.function;
+    frame.line = each.line;
+    frame.source = each.file;
+  }
+  stack.push_back(std::move(frame));
+}
+
+bool is_library_file(std::string_view path) {
+  return std::ranges::any_of(library_files, [&](const char* name) { return base_name(path).starts_with(name); });
+}
+
 std::string place_in(const std::vector<StackFrame>& stack) {
   if (stack.empty()) return "";
   const auto own = std::ranges::find_if_not(stack, is_library);
   const StackFrame& frame = own == stack.end() ? stack.front() : *own;
-  return frame_text(frame, base_name(frame.file));
+  return frame_text(frame, base_name(file_shown(frame)));
 }
 
 std::string stacks_text(const Snapshot& job) {
@@ -123,7 +188,7 @@ std::string stacks_text(const Snapshot& job) {
   for (const StackGroup& group : group_stacks(job)) {
     text += fmt::format("{}{}{}:\n", text.empty() ? "" : "\n", rank_list(group.ranks), hosts_of(job, group.ranks));
     if (!group.why_none.empty()) text += fmt::format("    no stack: {}\n", group.why_none);
-    for (const StackFrame& frame : group.stack) text += fmt::format("    {}\n", frame_text(frame, frame.file));
+    for (const StackFrame& frame : group.stack) text += fmt::format("    {}\n", frame_text(frame, file_shown(frame)));
   }
   return text;
 }
@@ -134,7 +199,8 @@ nlohmann::json stacks_json(const Snapshot& job) {
     nlohmann::json frames = nlohmann::json::array();
     for (const StackFrame& frame : group.stack) {
       frames.push_back({{"function", frame.function}, {"file", frame.file}});
-      frame.line > 0 ? frames.back()["line"] = frame.line : frames.back()["offset"] = frame.offset;
+      is_native(frame) ? frames.back()["offset"] = frame.offset : frames.back()["line"] = frame.line;
+      if (!frame.source.empty()) frames.back().update({{"source_file", frame.source}, {"source_line", frame.line}});
     }
     groups.push_back({{"ranks", group.ranks}, {"frames", frames}});
     if (!group.why_none.empty()) groups.back()["obstacle"] = group.why_none;

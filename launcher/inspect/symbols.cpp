@@ -9,6 +9,7 @@
 #include <sstream>
 
 #include "launcher/diagnosis/stacks.hpp"
+#include "launcher/inspect/source_lines.hpp"
 #include "launcher/process/elf.hpp"
 
 namespace idistrun::inspect {
@@ -18,6 +19,8 @@ using diagnosis::StackFrame;
 
 constexpr std::size_t symbol_name_limit = 4096;
 constexpr std::size_t longest_name_shown = 200;
+// Less than LocalRanks waits for names, so that slow lines never cost those.
+constexpr std::chrono::milliseconds source_line_wait{1200};
 
 struct Mapping {
   std::uint64_t begin = 0, end = 0, position = 0;
@@ -75,16 +78,29 @@ StackFrame look_up(const std::string& path, std::uint64_t position) {
   return frame;
 }
 
+// The process may see another root, or a rebuild may have replaced its program. If not, the plain path lets addr2line
+// find a separate file of debug information.
+std::string path_to_read(const std::string& process, const std::string& file) {
+  std::error_code ignored;
+  const bool is_program = file == std::filesystem::read_symlink(process + "/exe", ignored);
+  const std::string theirs = process + (is_program ? "/exe" : "/root" + file);
+  return std::filesystem::equivalent(theirs, file, ignored) ? file : theirs;
+}
+
 }  // namespace
 
 NamedStacks name_stacks(const std::vector<NativeStack>& stacks) {
-  std::map<std::pair<std::string, std::uint64_t>, StackFrame> known;  // by file and position in it
-  NamedStacks named;
+  const auto deadline = std::chrono::steady_clock::now() + source_line_wait;
+  struct Code {
+    std::string path;
+    StackFrame frame;
+  };
+  std::map<std::pair<std::string, std::uint64_t>, Code> known;  // by file and position in it
+  std::map<std::string, std::set<std::uint64_t>> own_offsets;   // by path
+  std::vector<std::pair<int, const Code*>> calls;
   for (const auto& [local_rank, pid, addresses] : stacks) {
     const std::string process = "/proc/" + std::to_string(pid);
     const std::vector<Mapping> mappings = code_mappings(process);
-    std::error_code ignored;
-    const std::string program = std::filesystem::read_symlink(process + "/exe", ignored);
     for (std::size_t i = 0; i < addresses.size(); ++i) {
       // A return address may belong to the next line already, or the next function.
       const std::uint64_t address = addresses[i] - (i == 0 ? 0 : 1);
@@ -93,14 +109,20 @@ NamedStacks name_stacks(const std::vector<NativeStack>& stacks) {
       if (mapping == mappings.end()) continue;
       const std::uint64_t position = address - mapping->begin + mapping->position;
       const auto [entry, is_new] = known.try_emplace({mapping->file, position});
-      if (is_new) {
-        // The program's own link still works after a rebuild has replaced the file.
-        entry->second = look_up(process + (mapping->file == program ? "/exe" : "/root" + mapping->file), position);
-        entry->second.file = mapping->file;
-      }
-      named[local_rank].push_back(entry->second);
+      Code& code = entry->second;
+      calls.emplace_back(local_rank, &code);
+      if (!is_new) continue;
+      code.path = path_to_read(process, mapping->file);
+      code.frame = look_up(code.path, position);
+      code.frame.file = mapping->file;
+      // A debug build of LibTorch has gigabytes to read.
+      if (!diagnosis::is_library_file(mapping->file)) own_offsets[code.path].insert(code.frame.offset);
     }
   }
+  auto lines = find_source_lines(own_offsets, deadline);
+  NamedStacks named;
+  for (const auto& [local_rank, code] : calls)
+    diagnosis::add_native_frame(code->frame, lines[code->path][code->frame.offset], named[local_rank]);
   return named;
 }
 

@@ -1,4 +1,4 @@
-// Names the code at an address of another process, from the symbol tables of the ELF files that it has mapped.
+// Names the code at an address of another process, from the ELF files that it has mapped.
 // This reads files that may be on a stalled server, so it is not for the event loop's thread.
 #pragma once
 
@@ -20,7 +20,7 @@ struct NativeStack {
 
 using NamedStacks = std::map<int, std::vector<diagnosis::StackFrame>>;  // by local rank
 
-// A frame in a stripped file has no function.
+// A frame in a stripped file has no function, and only one in a file with debug information has a line.
 NamedStacks name_stacks(const std::vector<NativeStack>& stacks);
 
 }  // namespace idistrun::inspect

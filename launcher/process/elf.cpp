@@ -1,6 +1,7 @@
 #include "launcher/process/elf.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <filesystem>
 #include <sstream>
@@ -31,6 +32,19 @@ std::vector<std::string> imported_names(const std::string& path) {
   std::istringstream entries(std::string(table.begin(), table.end()));
   for (std::string name; std::getline(entries, name, '\0');) names.push_back(name);
   return names;
+}
+
+bool has_debug_information(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  const auto header = read_elf_header(file);
+  if (!header) return false;
+  const auto sections = read_table<Elf64_Shdr>(file, header->e_shoff, header->e_shnum);
+  if (header->e_shstrndx >= sections.size()) return false;
+  const Elf64_Shdr& strings = sections[header->e_shstrndx];
+  const auto table = read_table<char>(file, strings.sh_offset, strings.sh_size);
+  const std::string_view names(table.data(), table.size());
+  return std::ranges::any_of(std::array{".debug_line", ".zdebug_line", ".gnu_debuglink"},
+                             [&](const char* name) { return names.find(name) != std::string_view::npos; });
 }
 
 }  // namespace idistrun::process

@@ -31,4 +31,7 @@ std::optional<Elf64_Ehdr> read_elf_header(std::ifstream& file);
 // The libraries and dynamic symbols that a 64-bit ELF program names. None if it is no such thing, or cannot be read.
 std::vector<std::string> imported_names(const std::string& path);
 
+// Whether an ELF file has a table of source lines, or names a separate file that does.
+bool has_debug_information(const std::string& path);
+
 }  // namespace idistrun::process

@@ -28,7 +28,7 @@ IDIST_FIELDS(ErrorRecord, message, callstack, timestamp)
 IDIST_FIELDS(Finding, cause, rank, pid, exit_code, signal, request, what, lines, record, log, host, stall)
 IDIST_FIELDS(Evidence, host, suspects, failed, followed, killed, paused, finished)
 
-IDIST_FIELDS(StackFrame, function, file, line, offset)
+IDIST_FIELDS(StackFrame, function, file, line, offset, source)
 IDIST_FIELDS(Wait, operation, data, group, number, peers, joining, queued)
 IDIST_FIELDS(GroupProgress, name, first_rank, size, entered, arrivals)
 IDIST_FIELDS(SelfReport, joined, collectives, wait, groups, stack)

@@ -10,8 +10,9 @@ namespace idistrun::membership {
 struct StackFrame {
   std::string function;
   std::string file;          // a source file, or for native code the program or library
-  int line = 0;              // 0 for native code
+  int line = 0;              // in `source` for native code; 0 if that is not known
   std::uint64_t offset = 0;  // in native code, as addr2line takes it
+  std::string source;        // of native code that has debug information
 
   auto operator<=>(const StackFrame&) const = default;
 };
