@@ -10,7 +10,6 @@
 #include <cstdlib>
 #include <future>
 #include <mutex>
-#include <optional>
 #include <thread>
 #include <tuple>
 
@@ -29,24 +28,26 @@ constexpr std::size_t offsets_per_run = 1024;
 constexpr std::size_t offsets_remembered = 4096;  // of each file
 constexpr std::size_t files_remembered = 64;
 
-// LLVM's reads only the parts of a file that it needs, and understands all that clang writes.
-std::optional<std::string> find_addr2line() {
+// LLVM's comes first, since it reads only the parts of a file that it needs.
+std::vector<std::string> find_addr2lines() {
   const char* path = std::getenv("PATH");
+  const std::vector<std::string> folders = cli::split(std::string(path ? path : "") + ":/usr/bin", ':');
+  std::vector<std::string> tools;
   for (const char* name : {"/llvm-addr2line", "/addr2line"}) {
-    for (const std::string& folder : cli::split(std::string(path ? path : "") + ":/usr/bin", ':')) {
-      if (folder.starts_with('/') && access((folder + name).c_str(), X_OK) == 0) return folder + name;
-    }
+    const auto folder = std::ranges::find_if(folders, [&](const std::string& each) {
+      return each.starts_with('/') && access((each + name).c_str(), X_OK) == 0;
+    });
+    if (folder != folders.end()) tools.push_back(*folder + name);
   }
-  return std::nullopt;
+  return tools;
 }
 
 // Nothing if the stream does not end within the limits.
-std::string read_in_time(int descriptor) {
-  const auto deadline = std::chrono::steady_clock::now() + addr2line_timeout;
+std::string read_in_time(int descriptor, std::chrono::steady_clock::time_point deadline) {
   std::string text;
   std::array<char, 65536> buffer;
   while (text.size() < addr2line_output_limit) {
-    const auto left = (deadline - std::chrono::steady_clock::now()) / std::chrono::milliseconds(1);
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now()).count();
     pollfd readable{descriptor, POLLIN};
     if (left <= 0 || poll(&readable, 1, static_cast<int>(left)) <= 0) break;
     const ssize_t size = read(descriptor, buffer.data(), buffer.size());
@@ -58,7 +59,8 @@ std::string read_in_time(int descriptor) {
 
 // Needs a thread of its own. The event loop reaps the child, whose pid is thus never safe to signal from here. Instead,
 // the kernel kills it when this thread ends.
-SourceLines run_addr2line(const std::string& tool, const std::string& file, const std::vector<std::uint64_t>& offsets) {
+SourceLines run_addr2line(const std::string& tool, const std::string& file, const std::vector<std::uint64_t>& offsets,
+                          std::chrono::steady_clock::time_point deadline) {
   try {
     const process::Descriptor null = process::open_null();
     process::Pipe out = process::open_pipe();
@@ -74,10 +76,22 @@ SourceLines run_addr2line(const std::string& tool, const std::string& file, cons
     getrlimit(RLIMIT_NOFILE, &command.open_files);
     process::spawn(command);
     out.write_end = {};
-    return diagnosis::read_source_lines(read_in_time(out.read_end.get()));
+    return diagnosis::read_source_lines(read_in_time(out.read_end.get(), deadline));
   } catch (const std::system_error&) {
     return {};
   }
+}
+
+// Some builds of LLVM's cannot read sections that zstd has compressed, and binutils' cannot read split DWARF.
+SourceLines try_each_addr2line(const std::string& file, const std::vector<std::uint64_t>& offsets) {
+  const auto deadline = std::chrono::steady_clock::now() + addr2line_timeout;
+  const auto has_line = [](const auto& each) { return !each.second.empty() && each.second.back().line > 0; };
+  SourceLines lines;
+  for (const std::string& tool : find_addr2lines()) {
+    lines = run_addr2line(tool, file, offsets, deadline);
+    if (std::ranges::any_of(lines, has_line) || std::chrono::steady_clock::now() >= deadline) break;
+  }
+  return lines;
 }
 
 class LineCache {
@@ -123,10 +137,8 @@ class LineCache {
     for (const std::uint64_t offset : wanted) {
       if (!file.known.contains(offset) && missing.size() < offsets_per_run) missing.push_back(offset);
     }
-    const auto tool = missing.empty() ? std::nullopt : find_addr2line();
-    if (!tool) return;
-    std::packaged_task<SourceLines()> task(
-        [tool = *tool, path, missing] { return run_addr2line(tool, path, missing); });
+    if (missing.empty()) return;
+    std::packaged_task<SourceLines()> task([path, missing] { return try_each_addr2line(path, missing); });
     file.coming = task.get_future();
     try {
       std::thread(std::move(task)).detach();

@@ -99,6 +99,10 @@ def test_the_lines_are_those_of_the_running_program_after_a_rebuild(cluster, sta
     wait_for_lines(node)
 
 
+def test_the_second_tool_is_tried_when_the_first_finds_nothing(start):
+    wait_for_lines(start("g++ -O2 -g loader.cpp $LINK", "exit 1"))
+
+
 def test_slow_lines_cost_no_names_and_come_with_a_later_answer(cluster, start):
     slow = 'echo >> runs; until [ -e go ]; do sleep 0.02; done; exec addr2line "$@"'
     node = start("g++ -O2 -g loader.cpp $LINK", slow)
