@@ -25,9 +25,13 @@ std::optional<std::string> JobOutcome::hear(const control::NodeReport& report, i
   switch (report.kind) {
     case Kind::of_node:
       return report.text;
-    case Kind::of_job:
-      if (shown_.size() == messages_remembered) shown_.clear();
-      return shown_.insert(report.text).second ? std::optional(report.text) : std::nullopt;
+    case Kind::of_job: {
+      if (messages_.size() == messages_remembered && !messages_.contains(report.text)) messages_.clear();
+      Repeats& repeats = messages_[report.text];
+      if (++repeats.heard[report.node] <= repeats.shown) break;
+      ++repeats.shown;
+      return report.text;
+    }
     case Kind::started:
       started_.insert(report.node);
       break;

@@ -45,6 +45,12 @@ class JobOutcome {
   Result result() const;
 
  private:
+  // Every node sends such a message, and after a restart the same words can be news again.
+  struct Repeats {
+    int shown = 0;
+    std::map<int, int> heard;  // by node
+  };
+
   void doubt_output(const std::string& cause);
   Result jobs_result() const;
 
@@ -56,7 +62,7 @@ class JobOutcome {
   std::optional<Result> lost_output_;  // takes the place of a success
   std::set<int> finishers_;            // the remote processes of nodes that have run workers, and brought the verdict
   std::vector<Result> failures_;
-  std::set<std::string> shown_;
+  std::map<std::string, Repeats> messages_;  // of the whole job
   std::string first_loss_;
   bool is_pausing_ = false;
 };
