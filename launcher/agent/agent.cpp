@@ -66,6 +66,7 @@ class Agent {
       control_.emplace(
           executor_, spec_, input_,
           ControlConnection::Handlers{.signal = [this](int signal) { signals_.hear_from_upstream(signal); },
+                                      .status = std::bind_front(&Agent::answer_upstream, this),
                                       .lost = [this] { abandon(); }});
     }
     for (const std::string& notice : spec_.notices) journal_.announce(notice);
@@ -145,6 +146,16 @@ class Agent {
     store_.stop_waiting();
     if (preflight_) preflight_->finish(std::nullopt);
     fork_server_.stop_waiting();
+  }
+
+  // Nothing may follow the verdict, since our exit could cut it short.
+  void answer_upstream(const control::StatusQuestion& question) {
+    events::UpstreamSink& upstream = journal_.upstream();
+    if (result_ || upstream.is_backed_up()) return;
+    upstream.send(control::NodeReport::Kind::status_taken, {}, question.round);
+    inspection_.summarize_job(question.stacks, [this, &upstream, round = question.round](const std::string& answer) {
+      if (!result_ && !upstream.is_backed_up()) upstream.send_status(round, answer);
+    });
   }
 
   void on_signal(int signal, bool delivered) {

@@ -1,4 +1,5 @@
-// Reads the signals, input and heartbeats that a launcher gets on stdin from the remote launcher that started it.
+// Reads the signals, input, questions and heartbeats that a launcher gets on stdin from the remote launcher that
+// started it.
 #pragma once
 
 #include <fcntl.h>
@@ -11,6 +12,7 @@
 #include <utility>
 
 #include "launcher/control/frames.hpp"
+#include "launcher/control/status.hpp"
 #include "launcher/input/worker_input.hpp"
 #include "launcher/process/descriptor.hpp"
 #include "rendezvous/net/alarm.hpp"
@@ -23,6 +25,7 @@ class ControlConnection {
  public:
   struct Handlers {
     std::function<void(int signal)> signal;
+    std::function<void(const control::StatusQuestion& question)> status;
     std::function<void()> lost;
   };
 
@@ -60,6 +63,9 @@ class ControlConnection {
     using Kind = control::Frame::Kind;
     if (frame.kind == Kind::input) {
       input_.add(control::decode_input(frame.payload));
+    } else if (frame.kind == Kind::status) {
+      if (const auto question = control::decode_question(frame.payload); question.node == node_)
+        handlers_.status(question);
     } else if (frame.kind == Kind::release && released_) {
       if (frame.payload.find(" " + std::to_string(node_) + " ") != std::string::npos) std::exchange(released_, {})();
     } else if (frame.kind == Kind::signal || (frame.kind == Kind::signal_first && node_ == 0)) {

@@ -57,7 +57,7 @@ std::string encode(const Frame& frame) {
 std::size_t frame_size(std::string_view bytes) {
   if (bytes.size() < frame_header_size) return frame_header_size;
   const std::size_t size = boost::endian::big_to_native(idist::value_at<std::uint32_t>(&bytes[1]));
-  if (size > control_frame_limit || std::string_view("HOSFIR").find(bytes[0]) == std::string_view::npos)
+  if (size > control_frame_limit || std::string_view("HOSFIRQ").find(bytes[0]) == std::string_view::npos)
     throw BadFrame();
   return frame_header_size + size;
 }

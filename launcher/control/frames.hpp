@@ -21,6 +21,7 @@ struct Frame {
     signal_first = 'F',  // the same for node 0 alone, which passes it on
     input = 'I',         // for the workers
     release = 'R',       // the nodes that may exit, each between blanks
+    status = 'Q',        // a StatusQuestion
   };
 
   Kind kind = Kind::heartbeat;

@@ -22,8 +22,12 @@ struct NodeReport {
     of_job = 'j',          // a message that every node has, and that is shown once
     joined = 'm',          // the node has joined an elastic job. The code is its number of workers
     coordinates = 'c',     // the node has become the coordinator of an elastic job
-    started = 's',         // the node's first generation has begun
+    started = 's',         // the node's first generation has begun. The text is the job's id
     input_progress = 'i',  // the text is an InputProgress
+    event = 'E',           // a line of the event log, from a node that does not share that file
+    status_taken = 'q',    // see status.hpp
+    status_part = 'p',     // of the answer
+    status = 'a',          // its end. All of it is empty if the node has no workers
     stream_end = 'e',      // under srun. On stdout, the text is the last line if that is unfinished
     lost_output = 'o',     // the text replaces the verdict if that is a success
     left = 'l',            // the node has left an elastic job, which may go on

@@ -50,7 +50,7 @@ Journal::Journal(const job::JobSpec& spec, output::OutputSinks& sinks, int event
     : sinks_(sinks),
       upstream_(spec.control ? std::make_optional<UpstreamSink>(spec, sinks) : std::nullopt),
       console_(spec, sinks.err(), upstream_ ? &*upstream_ : nullptr) {
-  if (events >= 0) log_.emplace(spec, sinks, events);
+  if (events >= 0) log_.emplace(spec, sinks, events, upstream_ ? &*upstream_ : nullptr);
 }
 
 void Journal::emit(const JobEvent& event) {

@@ -1,6 +1,10 @@
 #include "launcher/events/upstream_sink.hpp"
 
+#include <algorithm>
+#include <array>
 #include <utility>
+
+#include "launcher/control/status.hpp"
 
 namespace idistrun::events {
 
@@ -21,7 +25,7 @@ void UpstreamSink::take(const JobEvent& event) {
     // Only the coordinator hears of other nodes' joining.
     if (!std::exchange(coordinates_, true)) send(Kind::coordinates);
   } else if (std::holds_alternative<GenerationStarted>(event)) {
-    if (!std::exchange(has_started_, true)) send(Kind::started);
+    if (!std::exchange(has_started_, true)) send(Kind::started, spec_.rendezvous.run_id);
   } else if (const auto* end = std::get_if<Finished>(&event)) {
     const bool is_of_job = is_elastic ? has_joined_ && !end->node_only : has_started_;
     if (is_of_job) return send(Kind::verdict, end->text, end->code);
@@ -36,8 +40,20 @@ void UpstreamSink::take(const JobEvent& event) {
 void UpstreamSink::send(Kind kind, const std::string& text, int code) {
   const std::string lines = control::encode({kind, address_.node, code, text}, address_.mark);
   // These are frequent, and would cut a worker's line each time. But srun keeps only short lines whole.
-  kind == Kind::input_progress && !address_.is_under_srun ? sinks_.err().insert(lines) : sinks_.err().interject(lines);
+  constexpr std::array frequent{Kind::input_progress, Kind::event, Kind::status_taken, Kind::status_part, Kind::status};
+  const bool is_frequent = std::ranges::count(frequent, kind) > 0;
+  is_frequent && !address_.is_under_srun ? sinks_.err().insert(lines) : sinks_.err().interject(lines);
 }
+
+void UpstreamSink::send_status(int round, std::string_view answer) {
+  // One byte too many tells the remote launcher that it is too large.
+  answer = answer.substr(0, control::status_answer_limit + 1);
+  for (; answer.size() > control::report_limit; answer.remove_prefix(control::report_limit))
+    send(Kind::status_part, std::string(answer.substr(0, control::report_limit)), round);
+  send(Kind::status, std::string(answer), round);
+}
+
+bool UpstreamSink::is_backed_up() { return sinks_.err().writer().is_full(control::status_answer_limit); }
 
 void UpstreamSink::end_streams() {
   output::Console& out = sinks_.out();

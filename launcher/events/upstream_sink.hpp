@@ -18,6 +18,9 @@ class UpstreamSink {
 
   void take(const JobEvent& event);
   void send(Kind kind, const std::string& text = {}, int code = 0);
+  void send_status(int round, std::string_view answer);
+  // Whether so much waits for the remote launcher that answers would only pile up.
+  bool is_backed_up();
   // Under srun, once all output is written.
   void end_streams();
 

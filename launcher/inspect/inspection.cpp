@@ -3,10 +3,9 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <boost/asio/write.hpp>
 #include <nlohmann/json.hpp>
 
-#include "launcher/inspect/status_client.hpp"
+#include "launcher/inspect/status_answer.hpp"
 #include "rendezvous/protocol/json.hpp"
 #include "runtime/base/progress_page.hpp"
 #include "runtime/base/unix_socket.hpp"
@@ -28,12 +27,9 @@ Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::
       hangs_(spec.hangs, journal, workers, survey_, send),
       mpi_(executor, journal, workers, survey_),
       watchdog_(executor, spec.watchdog, workers),
-      acceptor_(executor),
-      accept_again_(executor, [this] { accept(); }) {
+      listener_(executor, spare_callers + spec.workers, std::bind_front(&Inspection::greet, this)) {
   try {
-    const int listener = idist::unix_socket::listen(idist::progress::agent_address(getpid())).release();
-    acceptor_.assign({}, process::Descriptor(listener, "listen").release());
-    accept();
+    listener_.open();
   } catch (const std::system_error& error) {
     journal.warn("going on without hang reports and --status: " + process::explain_shortage(error.code()));
   }
@@ -53,30 +49,7 @@ void Inspection::hear(const membership::Note& note) {
   hangs_.hear(note);
 }
 
-void Inspection::accept() {
-  acceptor_.async_wait(LocalSocket::wait_read, [this](boost::system::error_code /*error*/) {
-    if (!acceptor_.is_open()) return;
-    const int number = accept4(acceptor_.native_handle(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
-    if (number < 0 && errno != EAGAIN)
-      return accept_again_.set(net::Alarm::Time::clock::now() + std::chrono::seconds(1));
-    accept();
-    if (number < 0) return;
-    const auto caller = std::make_shared<LocalSocket>(acceptor_.get_executor(), LocalSocket::protocol_type(), number);
-    const auto pid = idist::unix_socket::own_peer(number);
-    if (!pid) return;
-    std::erase_if(callers_, [](const auto& each) { return each.expired(); });
-    if (callers_.size() >= spare_callers + spec_.workers) {
-      callers_.front().lock()->close();
-      callers_.pop_front();
-    }
-    callers_.push_back(caller);
-    caller->async_wait(LocalSocket::wait_read, [this, caller, pid](boost::system::error_code /*error*/) {
-      if (caller->is_open()) greet(caller, *pid);
-    });
-  });
-}
-
-void Inspection::greet(const std::shared_ptr<LocalSocket>& caller, pid_t pid) {
+void Inspection::greet(const Caller& caller, pid_t pid) {
   const idist::unix_socket::Received greeting =
       idist::unix_socket::receive(caller->native_handle(), 1).value_or(idist::unix_socket::Received());
   const char letter = greeting.text.empty() ? '\0' : greeting.text.front();
@@ -86,34 +59,38 @@ void Inspection::greet(const std::shared_ptr<LocalSocket>& caller, pid_t pid) {
     ranks_.add_page(pid, greeting.attached.get());
   } else if (letter == python_greeting) {
     ranks_.add_python(pid, std::move(*caller));
-  } else if (takes_part() && (request == StatusRequest::ranks || request == StatusRequest::stacks)) {
-    survey_.ask({.usage = request == StatusRequest::ranks, .all_stacks = request == StatusRequest::stacks},
-                [this, caller](const diagnosis::Snapshot& job) { answer(caller, job); });
+  } else if (request == StatusRequest::ranks || request == StatusRequest::stacks) {
+    survey(request == StatusRequest::stacks, std::bind_front(&Inspection::answer, this, caller));
   } else {
     answer(caller, {});
   }
 }
 
-void Inspection::answer(const std::shared_ptr<LocalSocket>& caller, const diagnosis::Snapshot& job) const {
+void Inspection::survey(bool stacks, Survey::Done done) {
+  takes_part() ? survey_.ask({.usage = !stacks, .all_stacks = stacks}, std::move(done)) : done({});
+}
+
+void Inspection::summarize_job(bool stacks, std::function<void(const std::string&)> done) {
+  workers_.catch_up();
+  survey(stacks, [this, stacks, done = std::move(done)](const diagnosis::Snapshot& job) {
+    done(job.empty() ? "" : membership::wire::json_text({{"job", about()}, {"summary", summarize(job, stacks)}}));
+  });
+}
+
+nlohmann::json Inspection::about() const {
   job::RankAssignment assignment = is_in_generation_ ? workers_.assignment() : job::RankAssignment();
   if (!takes_part()) assignment.node_count = assignment.world_size = 0;
-  const auto slurm_job = cli::variable_setting(spec_.environment, "SLURM_JOB_ID");
-  const nlohmann::json about{{"program", spec_.program.name},
-                             {"run_id", spec_.rendezvous.run_id},
-                             {"pid", getppid()},
-                             {"slurm_job", slurm_job ? nlohmann::json(slurm_job->value) : nlohmann::json()},
-                             {"nodes", assignment.node_count},
-                             {"world_size", assignment.world_size},
-                             {"generation", assignment.generation},
-                             {"restarts", assignment.restarts},
-                             {"seconds", (net::Alarm::Time::clock::now() - began_) / std::chrono::seconds(1)}};
+  return describe_job(spec_, assignment, began_);
+}
+
+void Inspection::answer(const Caller& caller, const diagnosis::Snapshot& job) const {
   const job::RendezvousSpec& nodes = spec_.rendezvous;
   // Several nodes of one job may be on this machine.
   const std::string identity =
       nodes.max_nodes > 1 ? fmt::format("{}:{}", nodes.host, nodes.port) : std::to_string(getpid());
-  const auto text = std::make_shared<std::string>(
-      membership::wire::json_text({{"job", about}, {"identity", identity}, {"ranks", membership::wire::write(job)}}));
-  boost::asio::async_write(*caller, boost::asio::buffer(*text), [caller, text](auto /*error*/, auto /*size*/) {});
+  nlohmann::json said{{"job", about()}, {"identity", identity}, {"ranks", membership::wire::write(job)}};
+  if (spec_.control) said["remote_job"] = spec_.control->mark;
+  send_answer(caller, membership::wire::json_text(said));
 }
 
 }  // namespace idistrun::inspect

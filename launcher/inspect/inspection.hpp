@@ -2,9 +2,10 @@
 // Workers and those commands call the agent's one local socket, and say with their first byte what they are.
 #pragma once
 
-#include <deque>
+#include <nlohmann/json_fwd.hpp>
 
 #include "launcher/inspect/hang_watch.hpp"
+#include "launcher/inspect/local_listener.hpp"
 #include "launcher/inspect/mpi_watch.hpp"
 #include "launcher/inspect/watchdog.hpp"
 
@@ -22,15 +23,18 @@ class Inspection {
   void begin(const job::RankAssignment& assignment);
   void hear(const membership::Note& note);
   // --status finds this agent no more.
-  void close() { acceptor_.close(); }
+  void close() { listener_.close(); }
   void watch_mpi_init() { mpi_.watch(); }
+  // For a remote launcher's callers. The answer is empty if this node has no workers.
+  void summarize_job(bool stacks, std::function<void(const std::string& answer)> done);
 
  private:
   // Not before its first generation, between two, or as a spare.
   bool takes_part() const { return is_in_generation_ && !(workers_.is_stopping() && workers_.is_idle()); }
-  void accept();
-  void greet(const std::shared_ptr<LocalSocket>& caller, pid_t pid);
-  void answer(const std::shared_ptr<LocalSocket>& caller, const diagnosis::Snapshot& job) const;
+  void greet(const Caller& caller, pid_t pid);
+  void survey(bool stacks, Survey::Done done);
+  nlohmann::json about() const;
+  void answer(const Caller& caller, const diagnosis::Snapshot& job) const;
 
   const job::JobSpec& spec_;
   workers::WorkerGroup& workers_;
@@ -39,9 +43,7 @@ class Inspection {
   HangWatch hangs_;
   MpiWatch mpi_;
   Watchdog watchdog_;
-  boost::asio::local::stream_protocol::acceptor acceptor_;
-  net::Alarm accept_again_;
-  std::deque<std::weak_ptr<LocalSocket>> callers_;
+  LocalListener listener_;
   bool is_in_generation_ = false;
   net::Alarm::Time began_ = net::Alarm::Time::clock::now();
 };

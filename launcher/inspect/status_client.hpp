@@ -1,4 +1,4 @@
-// --status and --stacks: finds this user's jobs on this machine, and shows what the chosen one's agent answers.
+// --status and --stacks: finds this user's jobs on this machine, and shows what the chosen one's launcher answers.
 #pragma once
 
 #include <functional>
@@ -7,9 +7,6 @@
 #include "launcher/cli/queries.hpp"
 
 namespace idistrun::inspect {
-
-// The one byte that is sent. The answer is a JSON object, up to the end of the stream.
-enum class StatusRequest : char { about = 'A', ranks = 'R', stacks = 'S' };
 
 // Throws UsageError if the query names no single job, and std::runtime_error if that does not answer.
 void show_status(const cli::StatusQuery& query, const std::function<void(const std::string&)>& print);

@@ -174,6 +174,11 @@ void ProcessPool::send(int process, const control::Frame& frame) {
   if (alive_.contains(process)) alive_.at(process)->send_bytes(encode(frame));
 }
 
+void ProcessPool::offer(int process, const control::Frame& frame) {
+  constexpr std::size_t frames_waiting_limit = 1024;
+  if (alive_.contains(process) && alive_.at(process)->outbox.size() < frames_waiting_limit) send(process, frame);
+}
+
 void ProcessPool::broadcast(const control::Frame& frame) {
   for (const auto& [process, child] : alive_) {
     if (child->has_request) send(process, frame);

@@ -39,6 +39,8 @@ class ProcessPool {
 
   void send_request(int process, job::LaunchRequest request);
   void send(int process, const control::Frame& frame);
+  // Drops the frame if many wait already, as behind a link that is down.
+  void offer(int process, const control::Frame& frame);
   void broadcast(const control::Frame& frame);
   void beat();
 

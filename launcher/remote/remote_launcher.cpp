@@ -13,8 +13,10 @@
 #include "launcher/process/spawn.hpp"
 #include "launcher/remote/fleet.hpp"
 #include "launcher/remote/host_discovery.hpp"
+#include "launcher/remote/log_copy.hpp"
 #include "launcher/remote/outcome.hpp"
 #include "launcher/remote/process_pool.hpp"
+#include "launcher/remote/status_relay.hpp"
 #include "rendezvous/session/liveness.hpp"
 #include "runtime/base/exit_codes.hpp"
 
@@ -36,10 +38,12 @@ class RemoteLauncher {
         spec_(spec),
         sinks_(executor, [this](const std::string& text) { journal_.warn(text); }),
         journal_(spec.first, sinks_, -1),
+        log_copy_(spec, sinks_),
         processes_(executor, sinks_, spec, version, open_files_,
                    {.ready = std::bind_front(&RemoteLauncher::on_ready, this),
                     .report = std::bind_front(&RemoteLauncher::hear, this),
                     .ended = std::bind_front(&RemoteLauncher::conclude, this)}),
+        status_(executor, spec, journal_, sinks_, processes_),
         outcome_(spec),
         input_(executor, [this](int process,
                                 const control::Input& input) { processes_.send(process, control::as_frame(input)); }),
@@ -47,6 +51,9 @@ class RemoteLauncher {
         signals_(executor, std::move(pipes),
                  {.signal = [this](int signal, bool /*delivered*/) { on_signal(signal); },
                   .guardian_died = [this] { abandon(); }}) {}
+
+  // Our exit runs no destructors.
+  void remove_files() { log_copy_.remove_marker(); }
 
   void start() {
     if (spec_.uses_srun()) {
@@ -119,6 +126,8 @@ class RemoteLauncher {
       if (const auto progress = control::decode_progress(report.text)) input_.hear(report.node, process, *progress);
       return;
     }
+    if (report.kind == NodeReport::Kind::event) return log_copy_.append(report.text);
+    status_.hear(process, report);
     if (fleet_) fleet_->hear(process, report, Clock::now());
     if (const auto message = outcome_.hear(report, process); message && !ending_)
       journal_.log(events::LogLevel::error, *message);
@@ -169,6 +178,7 @@ class RemoteLauncher {
   }
 
   void conclude(int process, int code, const std::string& errors) {
+    status_.ended(process);
     if (ending_) return processes_.is_empty() && !finished_ ? finish() : void();
     if (fleet_) fleet_->ended(process, code, errors, Clock::now());
     if (has_sent_requests_) {
@@ -214,6 +224,7 @@ class RemoteLauncher {
 
   void finish() {
     input_.stop();
+    remove_files();
     if (abandoned_) {
       process::kill_descendants(process::kill_timeout);
       std::exit(idist::exit_codes::launcher_failure);
@@ -229,7 +240,9 @@ class RemoteLauncher {
   rlimit open_files_ = process::raise_open_file_limit();
   output::OutputSinks sinks_;
   events::Journal journal_;
+  LogCopy log_copy_;
   ProcessPool processes_;
+  StatusRelay status_;
   JobOutcome outcome_;
   std::optional<Fleet> fleet_;  // for ssh
   std::optional<HostDiscovery> discovery_;
@@ -260,6 +273,7 @@ void run_remote_launcher(const job::RemoteSpec& spec, const std::string& version
     loop->run();
   } catch (const std::exception& error) {
     output::complain(process::explain(error));
+    if (launcher) launcher->remove_files();
   }
   std::exit(idist::exit_codes::launcher_failure);
 }

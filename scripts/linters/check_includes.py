@@ -40,9 +40,10 @@ ALLOWED = {
     "launcher/preload": within("launcher", "events hook job output process"),
     "launcher/workers": within("launcher", "config diagnosis events hook input job machine output preload process")
     | within("rendezvous", "net services"),
-    "launcher/inspect": within("launcher", "cli diagnosis output process workers") | within("rendezvous", "protocol"),
-    "launcher/remote": within("launcher", "config control events input job output plan process")
-    | within("rendezvous", "net session"),
+    "launcher/inspect": within("launcher", "cli diagnosis job output process workers")
+    | within("rendezvous", "net protocol"),
+    "launcher/remote": within("launcher", "config control events input inspect job output plan process")
+    | within("rendezvous", "net protocol session"),
     PUBLIC: set(),
     "runtime/backends": {PUBLIC},
     "runtime/python": within("runtime", "backends include"),

@@ -2,6 +2,7 @@
 #include "launcher/control/frames.hpp"
 #include "launcher/control/input.hpp"
 #include "launcher/control/reports.hpp"
+#include "launcher/control/status.hpp"
 #include "rendezvous/services/pmi/pmi_protocol.hpp"
 #include "tests/fuzz/input.hpp"
 
@@ -32,6 +33,11 @@ void try_input(std::string_view input) {
     while (const auto frame = control::take_frame(bytes)) {
       if (frame->kind == control::Frame::Kind::input) {
         require(frame->payload.ends_with(control::decode_input(frame->payload).bytes));
+        continue;
+      }
+      if (frame->kind == control::Frame::Kind::status) {
+        const control::StatusQuestion question = control::decode_question(frame->payload);
+        require(control::decode_question(control::as_frame(question).payload) == question);
         continue;
       }
       const std::string again = control::encode(control::decode_request(frame->payload));
