@@ -2,6 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
+#include "launcher/diagnosis/quantities.hpp"
+#include "launcher/diagnosis/whereabouts.hpp"
 #include "runtime/base/exit_codes.hpp"
 #include "runtime/base/signal_names.hpp"
 #include "runtime/base/stop_request.hpp"
@@ -12,7 +16,13 @@ namespace {
 
 using idist::signal_name;
 
+// In seconds. A rank that was seen in one call for this long was waiting, and not just passing through.
+constexpr double least_wait = 1;
+// A little under the time that the coordinator waits for a better suspect, which a stuck rank spends idle too.
+constexpr double least_absence = 4;
+
 LastWords last_words(const LeftBehind& left, bool ended_like_python) {
+  if (left.told.exception) return read_exception(*left.told.exception);
   if (const auto record = parse_record(left.error_file)) return read_record(*record);
   LastWords words = read_output(left.stderr_tail, ended_like_python);
   // A wrapper script may send stderr there.
@@ -59,16 +69,44 @@ int request_behind(const Observation& seen) {
   return seen.notice;
 }
 
+// A shell reports the death of its child as an exit code.
+bool died_of(const Observation& seen, int signal) {
+  return seen.signal == signal || seen.exit_code == idist::exit_codes::of_signal(signal);
+}
+
+// NCCL's watchdog aborts a process whose collective does not end, in other words with each release. It also reports
+// the GPU's own errors.
+bool aborted_while_waiting(const Observation& seen, const LastWords& words) {
+  const auto is_of_gpu = [](const std::string& line) { return line.find("CUDA error") != std::string::npos; };
+  return died_of(seen, SIGABRT) && !words.is_uncaught && seen.at_exit.told.state.waited >= least_wait &&
+         std::ranges::none_of(words.lines, is_of_gpu);
+}
+
+bool had_raised(const Observation& seen) {
+  const LastWords earlier = last_words(seen.at_stop, false);
+  return (earlier.is_uncaught || (earlier.is_exception && seen.at_stop.recent)) && !earlier.is_communication;
+}
+
+void add_words(Finding& finding, const LastWords& words, const Testimony& told) {
+  finding.lines = words.lines;
+  finding.headline = words.headline;
+  finding.named = ranks_named_in(words);
+  finding.raised_at = told.exception ? told.exception->microseconds : 0;
+  finding.was_caught = told.exception && told.exception->was_caught;
+  if (finding.cause != Cause::communication) return;
+  finding.timed_out = words.timed_out;
+  finding.collectives = told.state.said.collectives;
+  if (told.state.waited >= least_wait) finding.stall = duration_of(told.state.waited);
+}
+
 Cause cause_of(const Observation& seen, const LastWords& words) {
   if (seen.stop_signal == 0 || seen.out_of_memory) {
-    // abort() is how a C++ exception, or NCCL's watchdog, ends a process.
-    if ((seen.signal != 0 && seen.signal != SIGABRT) || seen.out_of_memory) return Cause::foreign_signal;
+    // abort() is how a C++ exception, or NCCL's watchdog, ends a process. After an exception, a crash is only untidy.
+    const bool is_teardown = seen.signal == SIGABRT || (seen.signal == SIGSEGV && seen.at_exit.told.exception);
+    if ((seen.signal != 0 && !is_teardown) || seen.out_of_memory) return Cause::foreign_signal;
     return words.is_communication ? Cause::communication : Cause::own_error;
   }
-  const LastWords earlier = last_words(seen.at_stop, false);
-  if ((earlier.is_uncaught || (earlier.is_exception && seen.at_stop.recent)) && !earlier.is_communication) {
-    return Cause::error_before_stop;
-  }
+  if (had_raised(seen)) return Cause::error_before_stop;
   if (seen.killed && seen.signal == SIGKILL) return Cause::killed_after_stop;
   if (seen.signal == seen.stop_signal) return Cause::ended_by_stop;
   return words.is_communication ? Cause::communication : Cause::failed_after_stop;
@@ -94,7 +132,9 @@ Finding examine(const Observation& seen) {
     finding.what = "did not start: " + seen.start_error;
     return finding;
   }
-  if (seen.exit_code == 0 && seen.signal == 0) {
+  if (seen.exit_code == 0 && seen.signal == 0 && seen.at_stop.told.exception && had_raised(seen)) {
+    finding.exit_code = 1;  // A handler for our signal has ended it.
+  } else if (seen.exit_code == 0 && seen.signal == 0) {
     if (!seen.left_mpi || seen.stop_signal != 0) return finding;
     finding.cause = Cause::own_error;
     finding.exit_code = 1;
@@ -109,11 +149,17 @@ Finding examine(const Observation& seen) {
     return finding;
   }
 
-  const LastWords words = last_words(seen.at_exit, seen.exit_code == 1);
+  LastWords words = last_words(seen.at_exit, seen.exit_code == 1);
+  if (aborted_while_waiting(seen, words)) words.is_communication = words.timed_out = true;
   finding.cause = cause_of(seen, words);
   finding.what = how_it_ended(seen);
-  finding.lines = words.lines;
-  if (words.lines.empty() && seen.stdout_hidden && finding.cause == Cause::own_error) {
+  add_words(finding, words, seen.at_exit.told);
+  if (!words.is_uncaught && (seen.signal != 0 || seen.exit_code > idist::exit_codes::of_signal(0))) {
+    const std::string& dump = seen.at_exit.told.crash;
+    const std::vector<std::string> stack = read_crash(dump.empty() ? seen.at_exit.stderr_tail : dump);
+    finding.lines.insert(finding.lines.end(), stack.begin(), stack.end());
+  }
+  if (finding.lines.empty() && seen.stdout_hidden && finding.cause == Cause::own_error) {
     finding.lines = read_output(seen.at_exit.stdout_tail, seen.exit_code == 1).lines;
   }
   if (seen.at_exit.stderr_tail.find(idist::variables::open_mpi_refusal) != std::string::npos) {
@@ -123,11 +169,31 @@ Finding examine(const Observation& seen) {
   finding.record = parse_record(seen.at_exit.error_file);
   if (finding.cause == Cause::error_before_stop) {
     finding.what = "raised an error, and was still running when the job was stopped";
-    finding.lines = last_words(seen.at_stop, false).lines;
+    add_words(finding, last_words(seen.at_stop, false), seen.at_stop.told);
   }
   // What it happened to be printing has nothing to do with our signal.
   if (finding.cause == Cause::ended_by_stop) finding.lines.clear();
   return finding;
+}
+
+std::optional<Absence> absence_of(const Observation& seen) {
+  const RankState& state = seen.at_stop.told.state;
+  const bool is_queued = state.said.wait.queued;
+  const bool waits = state.answered && state.waited > 0 && state.condition != Condition::stopped;
+  if (!state.inspected || state.idle < least_absence || (waits && !is_queued) || seen.at_stop.told.exception) {
+    return std::nullopt;
+  }
+  return Absence{seen.rank, state.pid, duration_of(state.idle), state.said.collectives, waits, whereabouts(state)};
+}
+
+Finding left_early(int rank, const std::string& host) {
+  return {.cause = Cause::left_early,
+          .rank = rank,
+          .exit_code = 1,
+          .what =
+              "exited with code 0 while other ranks still needed it; check that all make the same calls, as with "
+              "equally many batches",
+          .host = host};
 }
 
 }  // namespace idistrun::diagnosis

@@ -10,7 +10,7 @@
 
 namespace idistrun::diagnosis {
 
-using membership::Cause, membership::Evidence, membership::Finding;
+using membership::Absence, membership::Cause, membership::Evidence, membership::Finding;
 using membership::is_certain, membership::is_failure, membership::is_pause;
 
 struct LeftBehind {
@@ -18,6 +18,7 @@ struct LeftBehind {
   std::string stderr_tail;
   std::string stdout_tail;
   bool recent = false;  // its stderr grew a short while ago
+  Testimony told;
 };
 
 // All that the agent saw of a worker.
@@ -47,5 +48,10 @@ struct Observation {
 };
 
 Finding examine(const Observation& seen);
+
+// Of a worker that was stopped, if others may have been waiting for it.
+std::optional<Absence> absence_of(const Observation& seen);
+
+Finding left_early(int rank, const std::string& host);
 
 }  // namespace idistrun::diagnosis

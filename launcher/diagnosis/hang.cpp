@@ -3,12 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
+#include <limits>
+#include <map>
 #include <span>
 
 #include "launcher/diagnosis/quantities.hpp"
 #include "launcher/diagnosis/stacks.hpp"
 #include "launcher/diagnosis/waits.hpp"
+#include "launcher/diagnosis/whereabouts.hpp"
 #include "runtime/base/exit_codes.hpp"
 
 namespace idistrun::diagnosis {
@@ -16,13 +18,10 @@ namespace {
 
 constexpr std::size_t suspects_shown = 4;
 constexpr std::size_t groups_shown = 4;
+constexpr std::size_t stalled_stacks_read = 64;
 
 const char* by_number(const std::vector<int>& ranks, const char* one, const char* several) {
   return ranks.size() == 1 ? one : several;
-}
-
-std::string time_text(double seconds) {
-  return fmt::format("{:g} s", seconds < 10 ? std::floor(seconds * 10) / 10 : std::floor(seconds));
 }
 
 std::string with_host(const Snapshot& job, const std::vector<int>& ranks) {
@@ -33,31 +32,7 @@ std::string with_host(const Snapshot& job, const std::vector<int>& ranks) {
                      first.host.empty() ? fmt::format("node {}", first.node) : first.host);
 }
 
-std::string whereabouts(const RankState& state) {
-  const std::string who = fmt::format("rank {}", state.rank), place = place_in(state.said.stack);
-  const std::string in_place =
-      place.empty() ? "" : (state.has_current_stack ? ", in " : "; it was last seen in ") + place;
-  switch (state.condition) {
-    case Condition::unreachable:
-      return fmt::format("{} is on node {}, which does not answer", who, state.node);
-    case Condition::exited:
-      return who + " has exited already";
-    case Condition::stopped:
-      return fmt::format("{} is stopped, as by SIGSTOP or a debugger{}; kill -CONT {} resumes it", who, in_place,
-                         state.pid);
-    case Condition::blocked_on_output:
-      return fmt::format("{} is blocked on output{}; whatever reads the launcher's output has fallen behind", who,
-                         in_place);
-    case Condition::in_kernel:
-      return fmt::format("{} is waiting for a disk, a file server or a driver{}", who, in_place);
-    case Condition::running:
-      break;
-  }
-  if (!place.empty())
-    return who + (state.has_current_stack ? " is in " : " does not answer; it was last seen in ") + place;
-  return fmt::format("{} (pid {}) {}", who, state.pid,
-                     state.inspected ? "does not tell where it is" : "has not loaded idist, or a Python with our hook");
-}
+bool is_at_store(const Wait& wait) { return wait.operation.starts_with("Store."); }
 
 // Follows the rank's name.
 std::string what_is_missing(const Snapshot& job, const std::vector<int>& absent, const Wait& wait) {
@@ -67,13 +42,10 @@ std::string what_is_missing(const Snapshot& job, const std::vector<int>& absent,
   if (wait.joining)
     return fmt::format("{} not initialised: {} not called {}", have, by_number(absent, "it has", "they have"),
                        wait.operation);
-  if (is_message(wait)) return fmt::format("{} not answered {}", have, describe(wait));
+  if (is_at_store(wait)) return fmt::format("{} not set the key that {} waits for", have, wait.operation);
+  if (is_message(wait) || wait.anyone) return fmt::format("{} not answered {}", have, describe(wait));
   const bool is_inside = first.wait.operation == wait.operation && first.wait.number == wait.number;
   return fmt::format("{} not {} {}", have, is_inside ? "finished" : "entered", describe(wait));
-}
-
-membership::Duration stall_of(const Hang& hang) {
-  return std::chrono::floor<membership::Duration>(std::chrono::duration<double>(hang.seconds));
 }
 
 membership::Reason report_on(const RankState& state, const Hang& hang, std::string text,
@@ -82,7 +54,7 @@ membership::Reason report_on(const RankState& state, const Hang& hang, std::stri
   return {.kind = membership::Reason::Kind::hang,
           .host = state.host,
           .rank = state.rank,
-          .stall = stall_of(hang),
+          .stall = duration_of(hang.seconds),
           .text = std::move(text)};
 }
 
@@ -94,13 +66,58 @@ Finding blame(const RankState& state, const Hang& hang, std::string what, std::v
           .what = std::move(what),
           .lines = std::move(lines),
           .host = state.host,
-          .stall = stall_of(hang)};
+          .stall = duration_of(hang.seconds)};
 }
 
-std::string describe_waiters(const CallGroup& call_group) {
-  return fmt::format("{} {} in {}{}", rank_list(call_group.ranks), by_number(call_group.ranks, "waits", "wait"),
-                     describe(call_group.wait),
-                     call_group.awaited.empty() ? "" : " for " + rank_list(call_group.awaited));
+void add_whereabouts(const RankState& state, std::vector<std::string>& lines) {
+  std::ranges::move(whereabouts(state), std::back_inserter(lines));
+}
+
+// A call that was left to a GPU, or is asynchronous, is not where the rank has got to.
+std::string call_site(const SelfReport& said) {
+  const std::string place = place_in(said.call_stack.empty() && !said.wait.queued ? said.stack : said.call_stack);
+  return place.empty() ? "" : ", called in " + place;
+}
+
+std::string describe_waiters(const Snapshot& job, const CallGroup& call_group) {
+  const bool knows_whom = !call_group.awaited.empty() && !call_group.needs_any;
+  return fmt::format("{} {} in {}{}{}", rank_list(call_group.ranks), by_number(call_group.ranks, "waits", "wait"),
+                     describe(call_group.wait), knows_whom ? " for " + rank_list(call_group.awaited) : "",
+                     call_site(job[call_group.ranks.front()].said));
+}
+
+// No rank waits for another, and yet none does anything. The rarest place is the likeliest cause.
+std::optional<Hang> find_stall(const Snapshot& job, double seconds) {
+  std::map<std::string, std::vector<int>> by_place;
+  Hang hang{.seconds = std::numeric_limits<double>::max()};
+  bool is_output_slow = false;
+  for (const RankState& state : job) {
+    if (state.condition == Condition::exited) continue;
+    if (state.resting < seconds || (is_waiting(state) && !state.said.wait.queued)) return std::nullopt;
+    hang.seconds = std::min(hang.seconds, state.resting);
+    is_output_slow |= state.unblocked < seconds;
+    by_place[place_in(state.said.stack)].push_back(state.rank);
+    if (hang.suspects.size() < stalled_stacks_read) hang.suspects.push_back(state.rank);
+  }
+  if (by_place.empty()) return std::nullopt;
+  // C++ ranks have a place only once they have been asked for it.
+  if (by_place.size() > 1) by_place.erase("");
+  std::vector<std::vector<int>> groups;
+  for (auto& [_, ranks] : by_place) groups.push_back(std::move(ranks));
+  std::ranges::sort(groups, {}, [](const std::vector<int>& ranks) { return std::pair(ranks.size(), ranks.front()); });
+  std::vector<std::string> lines;
+  for (const std::vector<int>& ranks : std::span(groups).first(std::min(groups.size(), groups_shown))) {
+    add_whereabouts(job[ranks.front()], lines);
+    const std::vector<int> others(ranks.begin() + 1, ranks.end());
+    if (!others.empty()) lines.push_back(fmt::format("so {} {}", by_number(others, "is", "are"), rank_list(others)));
+  }
+  const RankState& first = job[hang.waiter = groups.front().front()];
+  const std::string what =
+      fmt::format("every rank has been blocked and idle for {}, outside any collective, as when storage stalls",
+                  time_text(hang.seconds));
+  hang.report = report_on(first, hang, "hang: " + what, lines);
+  if (!is_output_slow) hang.failure = blame(first, hang, "hung past --hang-timeout: " + what, lines);
+  return hang;
 }
 
 class WaitGraph {
@@ -117,14 +134,34 @@ class WaitGraph {
     for (const CallGroup& call_group : call_groups_) {
       std::vector<int> absent;
       std::ranges::copy_if(call_group.awaited, std::back_inserter(absent), [this](int rank) { return is_stuck(rank); });
-      if (absent.empty() || (call_group.needs_any && absent != call_group.awaited)) continue;
+      const auto may_answer = [this](int rank) { return call_group_of_[rank] == none && !is_stuck(rank); };
+      if (absent.empty() || (call_group.needs_any && std::ranges::any_of(call_group.awaited, may_answer))) continue;
+      // A rank that has left is not what holds up a wait for anybody, unless all have.
+      if (call_group.needs_any)
+        std::ranges::stable_partition(absent, [this](int rank) { return !job_[rank].has_finished; });
       Hang hang = absence(call_group, absent);
       if (hang.failure) return hang;
       if (!harmless) harmless = std::move(hang);
     }
     if (harmless) return harmless;
     const std::vector<CallGroup> circle = deadlocked();
-    return circle.empty() ? std::nullopt : std::optional(deadlock(circle));
+    return circle.empty() ? find_stall(job_, seconds_) : std::optional(deadlock(circle));
+  }
+
+  std::optional<Hang> desertion() const {
+    for (const CallGroup& call_group : call_groups_) {
+      const auto has_finished = [this](int rank) { return job_[rank].has_finished; };
+      const bool is_certain = !job_[call_group.ranks.front()].said.runs_ahead;
+      if (call_group.needs_any || call_group.awaited.empty() || !is_certain ||
+          !std::ranges::all_of(call_group.awaited, has_finished)) {
+        continue;
+      }
+      const RankState& first = job_[call_group.awaited.front()];
+      Hang hang{.waiter = call_group.ranks.front(), .failure = left_early(first.rank, first.host)};
+      hang.failure->lines = {describe_waiters(job_, call_group)};
+      return hang;
+    }
+    return std::nullopt;
   }
 
  private:
@@ -148,10 +185,10 @@ class WaitGraph {
     std::vector<std::string> lines;
     for (const int rank : std::span(absent).first(std::min(absent.size(), suspects_shown))) {
       hang.suspects.push_back(rank);
-      lines.push_back(whereabouts(job_[rank]));
+      add_whereabouts(job_[rank], lines);
     }
     for (const CallGroup& other : std::span(call_groups_).first(std::min(call_groups_.size(), groups_shown))) {
-      if (&other != &call_group) lines.push_back(describe_waiters(other));
+      if (&other != &call_group) lines.push_back(describe_waiters(job_, other));
     }
     hang.report = report_on(
         job_[absent.front()], hang,
@@ -196,11 +233,14 @@ class WaitGraph {
     for (std::size_t i = 0; i < std::min(circle.size(), groups_shown); ++i) {
       const CallGroup& call_group = circle[circle.size() - 1 - i];
       hang.suspects.push_back(call_group.ranks.front());
-      if (circle.size() > 1) lines.push_back(describe_waiters(call_group));
-      lines.push_back(whereabouts(job_[call_group.ranks.front()]));
+      circle.size() > 1 ? lines.push_back(describe_waiters(job_, call_group))
+                        : add_whereabouts(job_[call_group.ranks.front()], lines);
     }
     std::string what;
-    if (circle.size() == 1) {
+    if (circle.size() == 1 && most.needs_any) {
+      what = fmt::format("in {} for {} now, and no rank is left that could end it", describe(most.wait),
+                         time_text(hang.seconds));
+    } else if (circle.size() == 1) {
       what = fmt::format("in {}, which has not ended in {} although no rank is missing; look at the network",
                          describe(most.wait), time_text(hang.seconds));
     } else {
@@ -225,5 +265,7 @@ class WaitGraph {
 }  // namespace
 
 std::optional<Hang> find_hang(const Snapshot& job, double seconds) { return WaitGraph(job, seconds).conclude(); }
+
+std::optional<Hang> find_desertion(const Snapshot& job, double seconds) { return WaitGraph(job, seconds).desertion(); }
 
 }  // namespace idistrun::diagnosis

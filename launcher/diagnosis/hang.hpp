@@ -1,5 +1,6 @@
 // Decides whether a job hangs, and words that. It does when ranks have waited for a time, and the ranks at the end of
 // their chain of waits have made no call and sent no heartbeat for as long, or when the chain is a circle.
+// It also does when all ranks have rested for that time.
 #pragma once
 
 #include <optional>
@@ -23,5 +24,8 @@ struct Hang {
 };
 
 std::optional<Hang> find_hang(const Snapshot& job, double seconds);
+
+// A wait that can never end, since all ranks that it lacks have finished. It has only `waiter` and `failure`.
+std::optional<Hang> find_desertion(const Snapshot& job, double seconds);
 
 }  // namespace idistrun::diagnosis

@@ -1,4 +1,4 @@
-// Reads the error out of the end of a worker's output, or out of its error file.
+// Reads a worker's error out of its exception or its error file, or else out of the end of its output.
 #pragma once
 
 #include <optional>
@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "launcher/diagnosis/testimony.hpp"
 #include "rendezvous/protocol/messages.hpp"
 
 namespace idistrun::diagnosis {
@@ -20,11 +21,22 @@ struct LastWords {
   bool is_exception = false;
   bool is_uncaught = false;       // for certain
   bool is_communication = false;  // the error is what a rank sees when a peer has gone
+  bool timed_out = false;         // or has not come
+  std::string headline;           // an exception's first line
 };
 
 // A traceback may be of an exception that was handled long ago. It counts if PyTorch marked it as uncaught, if nothing
 // follows it, or if the process ended as Python does after one.
 LastWords read_output(std::string_view tail, bool ended_like_python);
+
+LastWords read_exception(const UncaughtException& exception);
+
+// The Python stack of the thread that had a fatal signal, from what faulthandler wrote. None if `text` has no such
+// part.
+std::vector<std::string> read_crash(std::string_view text);
+
+// The single ranks that an exception speaks of, in its first line or at the start of another.
+std::vector<int> ranks_named_in(const LastWords& words);
 
 std::optional<ErrorRecord> parse_record(std::string_view text);
 LastWords read_record(const ErrorRecord& record);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace idistrun::diagnosis {
 
@@ -13,6 +14,10 @@ std::string counted(std::uint64_t count, std::string_view noun) {
 std::string size_text(std::int64_t bytes) {
   const double mebibytes = static_cast<double>(bytes) / (1 << 20);
   return mebibytes < 1024 ? fmt::format("{:.0f} MiB", mebibytes) : fmt::format("{:.1f} GiB", mebibytes / 1024);
+}
+
+std::string time_text(double seconds) {
+  return fmt::format("{:g} s", seconds < 10 ? std::floor(seconds * 10) / 10 : std::floor(seconds));
 }
 
 std::string rank_list(std::vector<int> ranks) {

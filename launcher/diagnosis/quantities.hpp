@@ -1,6 +1,7 @@
 // Counts, sizes and sets of ranks, as every message words them.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -13,6 +14,13 @@ std::string counted(std::uint64_t count, std::string_view noun);
 
 // Such as "412 MiB".
 std::string size_text(std::int64_t bytes);
+
+// Such as "2.5 s" or "130 s".
+std::string time_text(double seconds);
+
+inline std::chrono::milliseconds duration_of(double seconds) {
+  return std::chrono::floor<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+}
 
 // Such as "rank 3" or "ranks 0-4,6-15".
 std::string rank_list(std::vector<int> ranks);

@@ -9,6 +9,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <tuple>
 
 #include "launcher/diagnosis/quantities.hpp"
 
@@ -70,17 +71,20 @@ struct StackGroup {
   std::vector<int> ranks;
   std::vector<StackFrame> stack;
   std::string why_none;
+  std::vector<StackFrame> loader_stack;
 };
 
 std::vector<StackGroup> group_stacks(const Snapshot& job) {
-  std::map<std::pair<std::string, std::vector<StackFrame>>, std::vector<int>> alike;
+  std::map<std::tuple<std::string, std::vector<StackFrame>, std::vector<StackFrame>>, std::vector<int>> alike;
   for (const RankState& state : job) {
     const std::string why_none = why_no_stack(state);
-    alike[{why_none, why_none.empty() ? state.said.stack : std::vector<StackFrame>()}].push_back(state.rank);
+    const SelfReport& said = why_none.empty() ? state.said : SelfReport();
+    alike[{why_none, said.stack, said.loader.stack}].push_back(state.rank);
   }
   std::vector<StackGroup> groups;
   groups.reserve(alike.size());
-  for (auto& [key, ranks] : alike) groups.push_back({std::move(ranks), key.second, key.first});
+  for (auto& [key, ranks] : alike)
+    groups.push_back({std::move(ranks), std::get<1>(key), std::get<0>(key), std::get<2>(key)});
   std::ranges::sort(groups, {},
                     [](const StackGroup& each) { return std::pair(each.ranks.size(), each.ranks.front()); });
   return groups;
@@ -96,6 +100,16 @@ std::string hosts_of(const Snapshot& job, const std::vector<int>& ranks) {
   if (hosts.empty()) return "";
   return hosts.size() > hosts_shown ? fmt::format(" on {} hosts", hosts.size())
                                     : fmt::format(" on {}", fmt::join(hosts, ", "));
+}
+
+nlohmann::json frames_json(const std::vector<StackFrame>& stack) {
+  nlohmann::json frames = nlohmann::json::array();
+  for (const StackFrame& frame : stack) {
+    frames.push_back({{"function", frame.function}, {"file", frame.file}});
+    is_native(frame) ? frames.back()["offset"] = frame.offset : frames.back()["line"] = frame.line;
+    if (!frame.source.empty()) frames.back().update({{"source_file", frame.source}, {"source_line", frame.line}});
+  }
+  return frames;
 }
 
 }  // namespace
@@ -183,12 +197,23 @@ std::string place_in(const std::vector<StackFrame>& stack) {
   return frame_text(frame, base_name(file_shown(frame)));
 }
 
+std::vector<std::string> inner_frames(const std::vector<StackFrame>& stack) {
+  constexpr std::size_t frames_shown = 12;
+  std::vector<std::string> lines;
+  for (const StackFrame& frame : stack) {
+    if (lines.size() < frames_shown) lines.push_back(frame_text(frame, frame.file));
+  }
+  return lines;
+}
+
 std::string stacks_text(const Snapshot& job) {
   std::string text;
   for (const StackGroup& group : group_stacks(job)) {
     text += fmt::format("{}{}{}:\n", text.empty() ? "" : "\n", rank_list(group.ranks), hosts_of(job, group.ranks));
     if (!group.why_none.empty()) text += fmt::format("    no stack: {}\n", group.why_none);
     for (const StackFrame& frame : group.stack) text += fmt::format("    {}\n", frame_text(frame, file_shown(frame)));
+    if (!group.loader_stack.empty()) text += "  the DataLoader's worker that owes the next batch:\n";
+    for (const StackFrame& frame : group.loader_stack) text += fmt::format("    {}\n", frame_text(frame, frame.file));
   }
   return text;
 }
@@ -196,13 +221,8 @@ std::string stacks_text(const Snapshot& job) {
 nlohmann::json stacks_json(const Snapshot& job) {
   nlohmann::json groups = nlohmann::json::array();
   for (const StackGroup& group : group_stacks(job)) {
-    nlohmann::json frames = nlohmann::json::array();
-    for (const StackFrame& frame : group.stack) {
-      frames.push_back({{"function", frame.function}, {"file", frame.file}});
-      is_native(frame) ? frames.back()["offset"] = frame.offset : frames.back()["line"] = frame.line;
-      if (!frame.source.empty()) frames.back().update({{"source_file", frame.source}, {"source_line", frame.line}});
-    }
-    groups.push_back({{"ranks", group.ranks}, {"frames", frames}});
+    groups.push_back({{"ranks", group.ranks}, {"frames", frames_json(group.stack)}});
+    if (!group.loader_stack.empty()) groups.back()["loader_frames"] = frames_json(group.loader_stack);
     if (!group.why_none.empty()) groups.back()["obstacle"] = group.why_none;
   }
   return groups;

@@ -36,6 +36,9 @@ bool is_library_file(std::string_view path);
 // The innermost frame of the user's own code, as in "load_batch (data.py:88)". Empty for an empty stack.
 std::string place_in(const std::vector<StackFrame>& stack);
 
+// A line for each of the innermost frames.
+std::vector<std::string> inner_frames(const std::vector<StackFrame>& stack);
+
 // For --stacks: each distinct stack once, the rarest first.
 std::string stacks_text(const Snapshot& job);
 nlohmann::json stacks_json(const Snapshot& job);

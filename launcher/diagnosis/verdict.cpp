@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <csignal>
 #include <numeric>
 
+#include "launcher/diagnosis/culprit.hpp"
 #include "launcher/diagnosis/quantities.hpp"
 #include "rendezvous/protocol/wording.hpp"
 #include "runtime/base/exit_codes.hpp"
@@ -20,63 +20,7 @@ namespace codes = idist::exit_codes;
 using membership::Ending, membership::Finish, membership::Reason;
 
 constexpr std::size_t lost_nodes_shown = 8;
-
-// When a failure made us stop the workers, how they took that says nothing about the cause.
-constexpr std::array after_failure{Cause::could_not_start,
-                                   Cause::watchdog,
-                                   Cause::foreign_signal,
-                                   Cause::own_error,
-                                   Cause::hung,
-                                   Cause::error_before_stop,
-                                   Cause::paused_on_request,
-                                   Cause::ended_by_request,
-                                   Cause::communication,
-                                   Cause::failed_after_stop,
-                                   Cause::killed_after_stop,
-                                   Cause::paused_after_stop,
-                                   Cause::ended_by_stop};
-// When the user did, it is the result that they want to know.
-constexpr std::array after_interruption{Cause::could_not_start,
-                                        Cause::watchdog,
-                                        Cause::foreign_signal,
-                                        Cause::own_error,
-                                        Cause::hung,
-                                        Cause::killed_after_stop,
-                                        Cause::failed_after_stop,
-                                        Cause::paused_after_stop,
-                                        Cause::paused_on_request,
-                                        Cause::ended_by_request,
-                                        Cause::ended_by_stop,
-                                        Cause::error_before_stop,
-                                        Cause::communication};
-
-// Ranks agree to pause among themselves, so one node's SIGTERM can end another's workers before their own arrives.
-bool was_asked_to_pause(const Ending& ending) {
-  bool by_term = false, by_other = false, by_launcher = false;
-  for (const Evidence& node : ending.evidence) {
-    for (const Finding& suspect : node.suspects) {
-      if (suspect.cause == Cause::paused_after_stop) by_launcher = true;
-      if (suspect.cause == Cause::ended_by_request) by_other = true;
-      if (suspect.cause == Cause::paused_on_request) (suspect.request == SIGTERM ? by_term : by_other) = true;
-    }
-  }
-  return by_other || (by_term && !by_launcher);
-}
-
-// With its host filled in.
-std::optional<Finding> find_culprit(const Ending& ending) {
-  for (const Cause cause : ending.interruption ? after_interruption : after_failure) {
-    if (cause == Cause::paused_on_request && !was_asked_to_pause(ending)) continue;
-    for (const Evidence& node : ending.evidence) {
-      const auto suspect = std::ranges::find(node.suspects, cause, &Finding::cause);
-      if (suspect == node.suspects.end()) continue;
-      Finding culprit = *suspect;
-      if (culprit.host.empty()) culprit.host = node.host;
-      return culprit;
-    }
-  }
-  return std::nullopt;
-}
+constexpr std::size_t other_errors_shown = 3;
 
 // TERM alone does not count, since it may have been meant for a node that leaves.
 bool answers_pause_signal(const Finding& finding, bool had_pause_signal) {
@@ -109,23 +53,30 @@ std::vector<int> all_ranks(const Ending& ending, std::vector<int> Evidence::* li
   return ranks;
 }
 
-std::string describe_missing_culprit(const Ending& ending) {
-  const auto finished = all_ranks(ending, &Evidence::finished);
-  return "\nthat error points to a peer, yet no rank failed for another reason: " +
-         (finished.empty() ? "look for one that hung, or at the network"
-                           : rank_list(finished) + " exited with code 0, perhaps too early");
+std::string describe_other_failures(const Ending& ending, std::vector<int> failed, std::vector<int> alike) {
+  std::ranges::sort(alike);
+  std::erase_if(failed, [&](int rank) { return std::ranges::binary_search(alike, rank); });
+  std::ranges::sort(failed);
+  std::string text;
+  if (!alike.empty()) text += fmt::format("\n{} failed with the same error", rank_list(alike));
+  if (!failed.empty()) text += fmt::format("\n{} also failed", rank_list(failed));
+  std::size_t shown = 0;
+  for (Finding& error : distinct_errors(ending)) {
+    if (error.headline.empty() || !std::ranges::binary_search(failed, error.rank)) continue;
+    error.alike.push_back(error.rank);
+    if (shown++ < other_errors_shown) text += fmt::format("\n    {}: {}", rank_list(error.alike), error.headline);
+  }
+  return text;
 }
 
-std::string describe_others(const Ending& ending, int culprit) {
+std::string describe_others(const Ending& ending, int culprit, const std::vector<int>& alike) {
   const auto others = [&](std::vector<int> Evidence::* list) {
     std::vector<int> ranks = all_ranks(ending, list);
     std::erase(ranks, culprit);
     return ranks;
   };
-  const auto failed = others(&Evidence::failed), followed = others(&Evidence::followed),
-             killed = others(&Evidence::killed);
-  std::string text;
-  if (!failed.empty()) text += fmt::format("\n{} also failed", rank_list(failed));
+  const auto followed = others(&Evidence::followed), killed = others(&Evidence::killed);
+  std::string text = describe_other_failures(ending, others(&Evidence::failed), alike);
   if (!followed.empty()) {
     const bool one = followed.size() == 1;
     const char* lost = ending.interruption ? ""
@@ -163,7 +114,7 @@ Reason reason_for(const Finding& culprit) {
           culprit.rank,
           culprit.exit_code,
           culprit.signal,
-          culprit.stall};
+          is_hang ? culprit.stall : membership::Duration()};
 }
 
 int exit_code_of(const Finding& culprit, bool interrupted) {
@@ -186,6 +137,7 @@ membership::Ruling decide(Ending ending) {
 
   Finish& finish = ruling.finish;
   std::string cause;
+  std::vector<int> alike;
   if (!ending.lost.empty()) {
     const membership::LostNode& first = ending.lost.front();
     finish = {.code = codes::launcher_failure, .reason = lost(Reason::Kind::node_lost, first.place.host, first.how)};
@@ -212,6 +164,7 @@ membership::Ruling decide(Ending ending) {
               .reason = reason_for(*culprit),
               .record = culprit->record};
     cause = account_of(*culprit);
+    alike = culprit->alike;
     if (is_certain(culprit->cause)) ruling.blamed_rank = culprit->rank;
     ruling.could_not_start = culprit->cause == Cause::could_not_start;
     if (!ruling.could_not_start && culprit->cause != Cause::watchdog && !was_asked_to_pause(ending)) {
@@ -220,10 +173,10 @@ membership::Ruling decide(Ending ending) {
     if (interruption && !failed_by_itself) {
       cause += "\nbefore that, " + account_of(*interruption);
     } else if (culprit->cause == Cause::communication) {
-      cause += describe_missing_culprit(ending);
+      cause += "\nthat error points to a peer, yet no rank failed or fell behind: look at the network";
     }
   }
-  finish.text = "root cause: " + cause + describe_others(ending, finish.reason.rank);
+  finish.text = "root cause: " + cause + describe_others(ending, finish.reason.rank, alike);
   if (ending.restarts > 0) finish.text += "\nthis was after " + counted(ending.restarts, "restart");
   return ruling;
 }

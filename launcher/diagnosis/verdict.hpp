@@ -1,5 +1,4 @@
-// Picks the one root cause of a generation's end, and words it. It goes by the kind of evidence and not by clocks,
-// since a culprit can close its sockets and still exit after its victims.
+// Decides what the end of a generation means for the job, and words that.
 #pragma once
 
 #include "launcher/diagnosis/finding.hpp"
@@ -7,7 +6,6 @@
 
 namespace idistrun::diagnosis {
 
-// Among equal suspects, that of the earliest evidence is blamed.
 membership::Ruling decide(membership::Ending ending);
 
 }  // namespace idistrun::diagnosis

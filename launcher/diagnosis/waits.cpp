@@ -6,6 +6,7 @@
 #include <limits>
 #include <map>
 #include <numeric>
+#include <tuple>
 
 namespace idistrun::diagnosis {
 namespace {
@@ -54,12 +55,14 @@ std::vector<int> participants(const Snapshot& job, const Memberships& groups, co
 
 bool holds_up(const RankState& state, const Wait& wait) {
   const Wait& own = state.said.wait;
-  if (!state.answered || state.condition == Condition::stopped || is_message(wait)) return true;
+  const auto group = std::ranges::find(state.said.groups, wait.group, &GroupProgress::id);
+  const bool has_entered = wait.number > 0 && group != state.said.groups.end() && group->entered >= wait.number;
+  if (state.condition == Condition::exited) return !(state.has_finished && has_entered);
+  if (!state.answered || state.condition == Condition::stopped || is_message(wait) || wait.anyone) return true;
   if (wait.joining) return !own.joining;
   if (wait.number == 0) return own.operation != wait.operation;
   if (own.group == wait.group && own.number == wait.number) return own.operation != wait.operation;
-  const auto group = std::ranges::find(state.said.groups, wait.group, &GroupProgress::id);
-  return group == state.said.groups.end() || group->entered < wait.number;
+  return !has_entered;
 }
 
 double in_seconds(std::int64_t later, std::int64_t earlier) {
@@ -118,14 +121,15 @@ std::vector<CallGroup> find_call_groups(const Snapshot& job, double seconds) {
     const auto wait_of = [&](int rank) { return job[rank].waited; };
     const double waited = wait_of(std::ranges::min(ranks, {}, wait_of));
     CallGroup call_group{wait, std::move(ranks), participants(job, groups, wait),
-                         is_message(wait) && wait.peers.empty(), waited};
+                         wait.anyone || (is_message(wait) && wait.peers.empty()), waited};
     std::erase_if(call_group.awaited, [&](int rank) {
       return std::ranges::binary_search(call_group.ranks, rank) || !holds_up(job[rank], call_group.wait);
     });
     if (!wait.queued || !call_group.awaited.empty()) call_groups.push_back(std::move(call_group));
   }
-  std::ranges::sort(call_groups, {},
-                    [](const CallGroup& each) { return std::pair(-std::ssize(each.ranks), each.ranks[0]); });
+  std::ranges::sort(call_groups, std::greater(), [&](const CallGroup& each) {
+    return std::tuple(each.ranks.size(), job[each.ranks[0]].said.repeats, -each.ranks[0]);
+  });
   return call_groups;
 }
 

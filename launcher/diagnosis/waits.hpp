@@ -25,7 +25,7 @@ bool is_message(const Wait& wait);
 // Whether the rank is known to be blocked in a call now.
 bool is_waiting(const RankState& state);
 
-// Of the ranks that have waited for `seconds`, the largest first.
+// Of the ranks that have waited for `seconds`, the largest first. Among equals, a call that is made often comes first.
 std::vector<CallGroup> find_call_groups(const Snapshot& job, double seconds);
 
 // How a rank has kept the others waiting, in the collectives that all members still remember.

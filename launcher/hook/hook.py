@@ -1,23 +1,49 @@
-"""Connects a Python worker to its agent. Nothing is patched, and no thread exists until the script imports torch.
+"""Connects a Python worker to its agent. Every worker's Python compiles this file, and the others only on need.
 
-Until then, and whenever a thread keeps the GIL, the agent gets the stack by a signal that faulthandler serves.
+No thread exists until the script imports torch. Until then, and whenever a thread keeps the GIL, the agent gets the
+stack by a signal that faulthandler serves. launcher/inspect/python_probe.cpp lists the lines that the agent is sent.
 """
 
 import _thread
+import builtins
 import os
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import CodeType
+    from typing import Any
 
 GREETING = b"Y"
+GREETING_SECONDS = 2
 STACK_SIGNAL_BELOW_MAX = 3  # as in runtime/base/progress_page.hpp
 HIGH_DESCRIPTOR = 900  # out of the way of a script that counts on low ones, and within the usual limit
 
-# Taken now, since gevent replaces it.
-start_thread = _thread.start_new_thread
-signals = sys.modules["_signal"]
+
+class Modules:
+    """The hook's other files. They can import each other, but the script cannot see them."""
+
+    def __init__(self, sources: "dict[str, bytes]") -> None:
+        self.sources = sources
+        self.compiled: dict[str, CodeType] = {}
+        self.loaded: dict[str, Any] = {}
+        self.builtins = dict(vars(builtins), __import__=self.load)
+
+    def compile(self, name: str) -> "CodeType":
+        if name not in self.compiled:
+            self.compiled[name] = compile(self.sources[name], "<idistrun>", "exec")
+        return self.compiled[name]
+
+    def load(self, name: str, *details: "Any") -> "Any":
+        if name not in self.sources:
+            return __import__(name, *details)
+        if name not in self.loaded:
+            module = type(sys)("idistrun_" + name)
+            vars(module)["__builtins__"] = self.builtins
+            exec(self.compile(name), vars(module))
+            self.loaded[name] = module
+        return self.loaded[name]
 
 
 def connect(address: str, agent: int) -> int:
@@ -30,6 +56,14 @@ def connect(address: str, agent: int) -> int:
         connection.connect("\0" + address)
         if connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED) != agent:
             raise ConnectionError("another process has the agent's address")
+        connection.send(GREETING)
+        # Once it has answered, the agent knows whose words these are, however soon the process ends.
+        connection.settimeout(GREETING_SECONDS)
+        try:
+            if not connection.recv(1, _socket.MSG_PEEK):
+                raise ConnectionError("the agent has no use for this process")
+        except _socket.timeout:
+            pass
         connection.setblocking(True)
         lowest = min(HIGH_DESCRIPTOR, os.sysconf("SC_OPEN_MAX") - 1)
         return fcntl.fcntl(connection.fileno(), fcntl.F_DUPFD_CLOEXEC, lowest)
@@ -38,13 +72,16 @@ def connect(address: str, agent: int) -> int:
 
 
 class Connection:
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
-        # Taken now, since a script may patch them.
+    def __init__(self, descriptor: int, modules: Modules) -> None:
+        self.descriptor, self.modules = descriptor, modules
+        # Taken now, since a script may patch them, as gevent does.
         self.read, self.write, self.fstat = os.read, os.write, os.fstat
+        self.start_thread = _thread.start_new_thread
+        self.writing, self.calling_torch = _thread.allocate_lock(), _thread.allocate_lock()
         self.identity = os.fstat(descriptor)
-        self.calling_torch = _thread.allocate_lock()
         self.pid = os.getpid()
+        self.stack_signal: int = sys.modules["_signal"].SIGRTMAX - STACK_SIGNAL_BELOW_MAX
+        self.has_told_exception = False
 
     def is_ours(self) -> bool:
         """A script may close every descriptor, and get this number again for a file of its own."""
@@ -57,75 +94,77 @@ class Connection:
         if self.is_ours():
             os.close(self.descriptor)
 
-    def fall_silent(self) -> None:
-        """A thread that is inside PyTorch when the interpreter ends would abort the process."""
-        if os.getpid() == self.pid:
-            self.calling_torch.acquire(timeout=5)
+    def say(self, line: str) -> None:
+        rest = (line + "\n").encode(errors="replace")
+        with self.writing:
+            while rest and self.is_ours():
+                rest = rest[self.write(self.descriptor, rest) :]
+
+    def tell_exception(self, stage: str = "F") -> None:
+        """Python keeps an uncaught exception in sys.last_value, whichever hook it is handed to."""
+        if hasattr(sys, "last_value") and os.getpid() == self.pid:
+            try:  # noqa: SIM105
+                self.modules.load("uncaught").tell(self, stage)
+            except Exception:
+                pass  # The agent still has what the process prints.
+
+    def listen_for_exception(self, earlier: "Callable[..., object]") -> None:
+        def excepthook(*exception: object) -> None:
+            try:
+                earlier(*exception)
+            finally:
+                self.tell_exception("")
+
+        # Libraries compare the two to learn whether the script has a hook, and scripts' hooks call the second.
+        if sys.excepthook is sys.__excepthook__:
+            vars(sys)["__excepthook__"] = excepthook
+        sys.excepthook = excepthook
 
 
 class Tripwire:
     """Stands in for the finder of a sys.path entry that does not exist, and so hears of imports without an import
     hook that a script could see."""
 
-    def __init__(self, entry: str, connection: Connection, inspector: "bytes | CodeType") -> None:
-        self.entry, self.connection, self.inspector = entry, connection, inspector
+    def __init__(self, entry: str, connection: Connection) -> None:
+        self.entry, self.connection = entry, connection
 
     def find_spec(self, name: str, target: object = None) -> None:
-        is_time = "torch" in sys.modules and hasattr(sys.modules.get("json"), "loads")
-        if is_time and sys.path_importer_cache.get(self.entry) is self:
+        folders = getattr(sys.modules.get("torch"), "__path__", None)
+        finder = sys.path_importer_cache.get(folders[0]) if isinstance(folders, list) and folders else None
+        if finder and sys.path_importer_cache.get(self.entry) is self:
             sys.path_importer_cache[self.entry] = None
             if self.connection.is_ours():
-                self.start()
+                self.connection.modules.load("with_torch").follow_import(self.connection, finder)
 
     def find_module(self, name: str) -> None:
         """Older releases of pkg_resources ask every finder this way."""
 
-    def start(self) -> None:
-        import atexit
 
-        atexit.register(self.connection.fall_silent)
-        # The thread inherits the mask, so that it never takes a signal that the script waits for.
-        mask = signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
-        try:
-            start_thread(self.serve, ())
-        except RuntimeError:
-            self.connection.close()
-        finally:
-            signals.pthread_sigmask(signals.SIG_SETMASK, mask)
-
-    def serve(self) -> None:
-        scope = dict(globals())
-        try:
-            code = (
-                compile(self.inspector, "<idistrun>", "exec") if isinstance(self.inspector, bytes) else self.inspector
-            )
-            exec(code, scope)
-            scope["serve"](self.connection)
-        except Exception:
-            # The agent then knows that it cannot look into this rank, and the script's output stays its own.
-            self.connection.close()
-
-
-def attach(address: str, agent: int, inspector: "bytes | CodeType") -> None:
+def attach(address: str, agent: int, own_modules: Modules) -> None:
     modules, finders = set(sys.modules), set(sys.path_importer_cache)
     try:
+        import atexit
         import faulthandler
 
-        connection = Connection(connect(address, agent))
+        connection = Connection(connect(address, agent), own_modules)
         os.register_at_fork(after_in_child=connection.close)
-        faulthandler.register(signals.SIGRTMAX - STACK_SIGNAL_BELOW_MAX, connection.descriptor, all_threads=False)
-        os.write(connection.descriptor, GREETING)
+        faulthandler.register(connection.stack_signal, connection.descriptor, all_threads=False)
+        if not faulthandler.is_enabled():
+            faulthandler.enable(connection.descriptor)
+        connection.listen_for_exception(sys.excepthook)
+        atexit.register(connection.tell_exception)
     except (ImportError, AttributeError, OSError, RuntimeError):
         return
     finally:
-        for name in set(sys.modules) - modules:
+        # Before 3.10, atexit forgets its functions when it is imported anew.
+        for name in set(sys.modules) - modules - ({"atexit"} if sys.hexversion < 0x030A0000 else set()):
             del sys.modules[name]
         for entry in set(sys.path_importer_cache) - finders:
             del sys.path_importer_cache[entry]
     # Every CPython has such an entry, for a zipped standard library.
     for entry in sys.path:
         if entry.endswith(".zip") and not os.path.exists(entry):
-            sys.path_importer_cache[entry] = tripwire = Tripwire(entry, connection, inspector)
+            sys.path_importer_cache[entry] = tripwire = Tripwire(entry, connection)
             # If torch is preloaded, no import may follow.
             tripwire.find_spec("torch")
             break

@@ -1,251 +1,226 @@
 """The thread that tells the agent what a Python worker is doing. It only reads, and only when it is asked: PyTorch's
-counters and flight recorder, which also see DDP's collectives, and the stacks. It imports nothing that torch does not.
+counters and flight recorders, and the stacks. It imports nothing that torch does not.
 
 The agent sends a byte for each question. An answer is one line: the number of bytes read so far, a number that changes
-with every call, 1 if the rank waits, and a SelfReport (rendezvous/protocol/rank_state.hpp) in JSON. A line
-that starts with ! says why it cannot answer.
+with every call, 1 if the rank waits, and a SelfReport (rendezvous/protocol/rank_state.hpp) in JSON.
 """
 
 from __future__ import annotations
 
 import _thread
+import os
 import sys
-from contextlib import suppress
-from json import dumps, loads
+import time
+from json import dumps
+
+from frames import JOINING, MESSAGES, outwards
+from recorders import find_recorders, operation_of, pending_among
+from waits import PEER_LIMIT, Group, data_of, group_of, wait_by_call, wait_by_entries
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import FrameType
     from typing import Any
+
+    from frames import Frame
+    from hook import Connection
+    from recorders import Recorder
 
     Record = dict[str, Any]
 
 IN_DETAIL = b"d"
-FRAME_LIMIT = GROUP_LIMIT = ARRIVALS_KEPT = 64
+FRAME_LIMIT = GROUP_LIMIT = 64
 OUTER_FRAMES = 16
-PEER_LIMIT = 4096
 FAILURES_UNTIL_TOLD = 3
-
-JOINING = "init_process_group"
-MESSAGES = {"send", "recv"}
-BLOCKING = {
-    *(JOINING, *MESSAGES, "new_group", "barrier", "monitored_barrier", "broadcast", "reduce", "gather", "scatter"),
-    *("all_reduce", "all_reduce_coalesced", "all_gather", "all_gather_coalesced", "all_gather_into_tensor"),
-    *("all_gather_single", "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
-    *("all_to_all", "all_to_all_single"),
-}
-# Where PyTorch waits for collectives that were started earlier.
-WAITING_FILES = ("/torch/autograd/", "/torch/distributed/", "/torch/futures/", "/torch/nn/parallel/", "/torch/_ops.py")
-DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}
-DTYPES.update(Short="int16", Char="int8", Byte="uint8")
-
-
-class Frame:
-    """A copy. The frame itself would keep the script's variables alive after their function has returned."""
-
-    def __init__(self, frame: FrameType) -> None:
-        self.f_code, self.f_lineno, self.f_lasti = frame.f_code, frame.f_lineno, frame.f_lasti
-        self.blocks = self.f_code.co_name in BLOCKING and self.f_code.co_filename.endswith("distributed_c10d.py")
-        given = frame.f_locals if self.blocks else {}
-        self.group = id(given.get("group"))
-        self.given = {name: given.get(name) for name in ("ranks", "src", "dst", "group_src", "group_dst")}
-
-
-def outwards(frame: FrameType | None) -> list[Frame]:
-    frames = []
-    while frame:
-        frames.append(Frame(frame))
-        frame = frame.f_back
-    return frames
-
-
-def read_stacks() -> list[list[Frame]]:
-    """The main thread's comes first."""
-    main = getattr(sys.modules.get("threading"), "main_thread", lambda: None)()
-    threads = sys._current_frames()
-    del threads[_thread.get_ident()]
-    return [outwards(threads.pop(getattr(main, "ident", 0), None)), *map(outwards, threads.values())]
+# A host that has stood at one line for this long waits for its GPU, and is not at some work of its own.
+HELD_BY_GPU_SECONDS = 60
 
 
 def blocking_call(frames: list[Frame]) -> Frame | None:
-    return next((frame for frame in frames if frame.blocks), None)
+    return next((frame for frame in frames if frame.operation), None)
 
 
-def seems_to_wait(frame: Frame) -> bool:
-    """Work.wait() has no frame of its own, so this looks at the instructions that led to the present call."""
-    if any(part in frame.f_code.co_filename for part in WAITING_FILES):
-        return True
-    if "dis" not in sys.modules or not any(name.startswith("wait") for name in frame.f_code.co_names):
-        return False
-    done = [step for step in sys.modules["dis"].get_instructions(frame.f_code) if step.offset <= frame.f_lasti]
-    return any(step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval.startswith("wait") for step in done[-5:])
+def read_stack() -> tuple[list[Frame], int]:
+    """Of a thread that is in a collective, or else of the main thread. With that thread's processor time."""
+    main = sys.modules["threading"].main_thread().ident
+    threads = sys._current_frames()
+    del threads[_thread.get_ident()]
+    stacks = [outwards(threads.pop(main, None)), *map(outwards, threads.values())]
+    frames = next(filter(blocking_call, stacks), next(filter(None, stacks), []))
+    return frames, time.clock_gettime_ns(time.pthread_getcpuclockid(main)) if frames is stacks[0] else 0
 
 
-def flight_records(with_entries: bool) -> list[tuple[bool, Record]]:
-    """Gloo's and NCCL's, each with whether it is the GPU's."""
-    native = sys.modules.get("torch._C._distributed_c10d")
-    dumpers = [(False, "_dump_fr_trace_json"), (True, "_dump_nccl_trace_json")]
-    return [(gpu, loads(getattr(native, name)(with_entries, False))) for gpu, name in dumpers if hasattr(native, name)]
+def abridged(frames: list[tuple[str, str, int]]) -> list[Record]:
+    """The outer frames of a deep stack are the script's own."""
+    del frames[FRAME_LIMIT - OUTER_FRAMES : -OUTER_FRAMES]
+    return [{"function": name[:200], "file": file[-400:], "line": line} for name, file, line in frames]
 
 
-def is_pending(entry: Record) -> bool:
-    return not entry["retired"] and entry["state"] != "completed"
+def count_calls(handle: Any) -> int | None:
+    try:
+        return int(handle._get_sequence_number_for_group())
+    except Exception:
+        return None
 
 
-class Group:
-    def __init__(self, handle: Any, name: str, ranks: dict[int, int]) -> None:
-        self.key, self.name, self.ranks = id(handle), name, ranks
-        self.first_rank = next(iter(ranks))
-        self.id = f"{name}@{self.first_rank}"
-        try:
-            self.calls: int | None = handle._get_sequence_number_for_group()
-        except Exception:
-            self.calls = None
-
-    def progress(self, entries: list[Record]) -> Record:
-        collectives = [entry for entry in entries if not entry["is_p2p"]]
-        # A group with the name of one that was destroyed finds that one's entries too.
-        collectives = [entry for entry in collectives if entry["pg_id"] == collectives[-1]["pg_id"] and self.calls]
-        arrivals = {entry["collective_seq_id"]: entry["time_created_ns"] // 1000 for entry in collectives}
-        entered = number = collectives[-1]["collective_seq_id"] if collectives else 0
-        while number in arrivals and entered - number < ARRIVALS_KEPT:
-            number -= 1
-        recent = [arrivals[each] for each in range(number + 1, entered + 1)]
-        size = len(self.ranks)
-        return {"name": self.name, "first_rank": self.first_rank, "size": size, "entered": entered, "arrivals": recent}
-
-    def wait_in(self, entry: Record) -> Record:
-        operation = entry["profiling_name"].partition(":")[2].strip("_")
-        if entry["is_p2p"]:
-            # Such as "send 0->1" or "recv 1<-0", in the group's own ranks.
-            operation, _, route = operation.partition(" ")
-            peer = route.replace("<-", "->").partition("->")[2]
-            return {"operation": operation, "peers": [list(self.ranks)[int(peer)]]} if peer.isdigit() else {}
-        data = ""
-        if entry["input_sizes"]:
-            dtype, sizes = entry["input_dtypes"][0], entry["input_sizes"][0]
-            data = f"{DTYPES.get(dtype, dtype.lower())}[{','.join(map(str, sizes))}]"
-        return {"operation": operation, "data": data, "group": self.id, "number": entry["collective_seq_id"]}
-
-
-def read_groups() -> list[Group]:
+def read_groups() -> tuple[list[Group], list[tuple[str, str, Any]]]:
+    """With their backends, as find_recorders takes them."""
     world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
     if world is None:
-        return []
+        return [], []
     members = dict(world.pg_group_ranks)
-    return [Group(pg, name, members[pg]) for pg, name in list(world.pg_names.items()) if members.get(pg)]
+    groups, backends = [], []
+    for handle, name in list(world.pg_names.items()):
+        if not members.get(handle):
+            continue
+        own = [(name, device.type, handle._get_backend(device)) for device in handle._device_types]
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps each.
+        own = [(name, device, getattr(backend, "wrapped_pg", backend)) for name, device, backend in own]
+        by_name = {backend.name(): count_calls(backend) for _, _, backend in own}
+        counts = [count for count in by_name.values() if count is not None]
+        groups.append(Group(id(handle), name, list(members[handle]), sum(counts) if counts else count_calls(handle)))
+        backends += own
+    return groups, backends
 
 
-def group_of(call: Frame, groups: list[Group]) -> Group | None:
-    return next((group for group in groups if group.key == call.group), groups[0] if groups else None)
+class History:
+    """What the recorders hold at one moment. Reading it takes about 0.1 s."""
 
+    def __init__(self, moment: int | None, groups: list[Group], recorders: list[Recorder]) -> None:
+        self.moment = moment
+        self.entries: dict[str, list[Record]] = {group.name: [] for group in groups}
+        self.pending: list[tuple[Group, Record]] = []
+        by_name = {group.name: group for group in groups}
+        for recorder in recorders:
+            entries = recorder.entries()
+            # The entries of a destroyed group stay, under the name that the next may have.
+            newest = {entry["process_group"][0]: entry["pg_id"] for entry in entries}
+            entries = [entry for entry in entries if newest[entry["process_group"][0]] == entry["pg_id"]]
+            for entry in entries:
+                self.entries.setdefault(entry["process_group"][0], []).append(entry)
+            for entry in pending_among(entries):
+                group = by_name.get(entry["process_group"][0])
+                if group and (group.calls != 0 or entry["is_p2p"]):
+                    self.pending.append((group, {**entry, "recorder": recorder}))
+        for entries in self.entries.values():
+            entries.sort(key=lambda entry: entry["time_created_ns"])
+        # A GPU works in order. On the CPU a message may have been posted long before anybody waits for it.
+        self.pending.sort(key=lambda pair: pair[1]["time_created_ns"])
+        self.pending.sort(key=lambda pair: pair[1]["is_p2p"] and not pair[1]["recorder"].is_for_gpu)
+        self.progress = {group.name: group.progress(self.entries[group.name]) for group in groups}
 
-def wait_by_stack(call: Frame, groups: list[Group]) -> Record:
-    """For a call that the flight recorder does not have."""
-    operation = call.f_code.co_name
-    if operation == JOINING:
-        return {"operation": operation, "joining": True}
-    group = group_of(call, groups)
-    # Without a counter, one long call cannot be told from many short ones.
-    if group is None or group.calls is None:
-        return {}
-    given: Record = call.given
-    if operation == "new_group":
-        return {"operation": operation, "peers": [int(rank) for rank in given.get("ranks") or []][:PEER_LIMIT]}
-    end = {"send": "dst", "recv": "src"}.get(operation, "")
-    if isinstance(given.get(end), int):
-        return {"operation": operation, "peers": [given[end]]}
-    if isinstance(given.get("group_" + end), int):
-        return {"operation": operation, "peers": [list(group.ranks)[given["group_" + end]]]}
-    return {"operation": operation, "group": group.id}
+    def describe(self, group: Group, entry: Record, with_stack: bool) -> Record:
+        kind = operation_of(entry), data_of(entry)
+        if with_stack and "stack" not in entry:
+            frames = entry["recorder"].frames_of(entry)
+            entry["stack"] = abridged([(frame["name"], frame["filename"], frame["line"]) for frame in frames])
+        if "repeats" not in entry:
+            entry["repeats"] = sum((operation_of(each), data_of(each)) == kind for each in self.entries[group.name]) - 1
+        return {"call_stack": entry.get("stack", []), "repeats": entry["repeats"]}
 
 
 class Inspector:
-    def __init__(self) -> None:
+    def __init__(self, agent: Connection) -> None:
+        self.agent = agent
+        self.world_size = int(os.environ.get("WORLD_SIZE", "1"))
         self.collectives = 0
-        self.read_at: int | None = None
-        self.progress: dict[str, Record] = {}
-        self.pending: list[tuple[Group, Record]] = []
+        self.history = History(None, [], [])
+        self.has_complained = False
+        self.stack: list[Record] = []
+        self.moved_at = time.monotonic()
 
-    def read_entries(self, groups: list[Group], moment: int) -> None:
-        """This takes about 0.1 s, so it is done once for each state."""
-        if self.read_at == moment:
-            return
-        entries: dict[str, list[Record]] = {group.name: [] for group in groups}
-        every = [entry for _, record in flight_records(True) for entry in record.get("entries", [])]
-        for entry in sorted(every, key=lambda entry: entry["time_created_ns"]):
-            entries.setdefault(entry["process_group"][0], []).append(entry)
-        self.progress = {group.name: group.progress(entries[group.name]) for group in groups}
-        self.pending = [(group, entry) for group in groups for entry in entries[group.name] if is_pending(entry)]
-        self.pending.sort(key=lambda pair: pair[1]["time_created_ns"])
-        self.read_at = moment
+    def complain(self, obstacle: str) -> None:
+        if obstacle and not self.has_complained:
+            self.has_complained = True
+            self.agent.say("!" + " ".join(obstacle.split())[:300])
 
-    def find_wait(self, call: Frame | None, groups: list[Group]) -> Record:
-        own = call and call.f_code.co_name not in MESSAGES and group_of(call, groups)
-        waits = (group.wait_in(entry) for group, entry in self.pending if not call or (own and own.key == group.key))
-        return next(filter(None, waits), wait_by_stack(call, groups) if call else {})
+    def find_wait(self, frames: list[Frame], groups: list[Group], may_be_held: bool, in_detail: bool) -> Record:
+        """The SelfReport's fields on the call that the rank is in."""
+        call, native_wait = blocking_call(frames), frames[0].native_wait if frames else ""
+        if not call and native_wait.startswith("Store"):
+            return {"wait": {"operation": native_wait, "anyone": True}}
+        pending = self.history.pending if call or may_be_held else []
+        if call:
+            # A blocking call on the CPU waits for itself. On a GPU, an earlier one may be what holds it up.
+            own = None if call.operation in MESSAGES else group_of(call, groups)
+            pending = [each for each in pending if each[1]["recorder"].is_for_gpu or (own and own.key == each[0].key)]
+        if pending:
+            on_device = pending[0][1]["recorder"].is_for_gpu
+            runs_ahead = on_device and not call and time.monotonic() - self.moved_at < HELD_BY_GPU_SECONDS
+            details = self.history.describe(*pending[0], in_detail and (on_device or not call))
+            return {"wait": wait_by_entries(pending), "runs_ahead": runs_ahead, **details}
+        if call:
+            return {"wait": wait_by_call(call, groups)}
+        # Before 2.16, no recorder has Gloo's messages.
+        return {"wait": {"operation": native_wait, "anyone": True} if native_wait and groups else {}}
 
     def report(self, in_detail: bool) -> str:
-        stacks = read_stacks()
-        frames = next(filter(blocking_call, stacks), next(filter(None, stacks), []))
+        frames, processor_time = read_stack()
+        stack = abridged([(each.code.co_name, each.code.co_filename, each.line) for each in frames])
+        if stack != self.stack:
+            self.stack, self.moved_at = stack, time.monotonic()
         call = blocking_call(frames)
+        groups, backends = read_groups()
+        recorders, obstacle = find_recorders(backends) if groups else ([], "")
+        self.complain(obstacle)
 
-        groups = read_groups()
-        records = flight_records(False) if groups else []
-        counts = [
-            (gpu, status["last_enqueued_collective"], status["last_completed_collective"])
-            for gpu, record in records
-            for status in record.get("pg_status", {}).values()
-        ]
-        is_joining = call is not None and call.f_code.co_name == JOINING
-        moment = hash((is_joining, *counts, *(group.calls or 0 for group in groups))) % 2**63 if groups or call else 0
+        counts = [(recorder.is_for_gpu, *count) for recorder in recorders for count in recorder.counts()]
+        is_joining = call is not None and call.operation == JOINING
+        state = hash((is_joining, *counts, *(group.calls or 0 for group in groups))) % 2**63 if groups or call else 0
         # A GPU's collective holds up the host at whatever line next needs a result.
-        unfinished = [gpu for gpu, begun, ended in counts if begun != ended]
-        waits = any(unfinished) or bool(unfinished and frames and seems_to_wait(frames[0]))
+        unfinished = [is_for_gpu for is_for_gpu, begun, ended in counts if begun != ended]
+        may_be_held = any(unfinished) or bool(unfinished and frames and frames[0].may_wait())
+        if self.history.moment != state:
+            self.history = History(state, groups, recorders) if in_detail else History(None, [], [])
 
-        if in_detail and groups:
-            # With entries of another form, the stack has to do.
-            with suppress(LookupError, TypeError):
-                self.read_entries(groups, moment)
-        if self.read_at != moment:
-            self.progress, self.pending, self.read_at = {}, [], None
-        wait = self.find_wait(call, groups) if call or waits else {}
+        said = self.find_wait(frames, groups, may_be_held or bool(frames and frames[0].native_wait), in_detail)
+        wait = said["wait"]
+        # Nothing counts these calls, but a thread that sleeps in one of them uses no processor time.
+        is_uncounted = wait.get("operation", "").startswith("Store")
+        moment = hash((state, processor_time)) % 2**63 if is_uncounted else state
         # A group that is left out of the list below is known to the agent by these alone.
         for group in groups[GROUP_LIMIT:]:
             if wait.get("group") == group.id:
-                wait["peers"] = list(group.ranks)[:PEER_LIMIT]
-        progress = [self.progress.get(group.name) or group.progress([]) for group in groups]
+                wait["peers"] = group.ranks[:PEER_LIMIT]
+        # In a world of the script's own making, we cannot tell which of the job's ranks take part.
+        size = call.given["world_size"] if call and is_joining else len(groups[0].ranks) if groups else None
+        if wait and size not in (None, -1, self.world_size):
+            said["wait"] = {"operation": wait["operation"], "anyone": True}
+
+        progress = [self.history.progress.get(group.name) or group.progress([]) for group in groups]
         if groups:
             entered = sum(known["entered"] or groups[index].calls or 0 for index, known in enumerate(progress))
-            self.collectives = entered - sum(not entry["is_p2p"] for _, entry in self.pending)
-        # The outer frames of a deep stack are the script's own.
-        del frames[FRAME_LIMIT - OUTER_FRAMES : -OUTER_FRAMES]
-        stack = [
-            {"function": each.f_code.co_name[:200], "file": each.f_code.co_filename[-400:], "line": each.f_lineno or 1}
-            for each in frames
-        ]
-        said = {"joined": bool(groups), "collectives": self.collectives, "wait": wait, "stack": stack}
-        said["groups"] = (
-            progress[:GROUP_LIMIT] if in_detail else [{**g, "arrivals": []} for g in progress[:GROUP_LIMIT]]
-        )
-        text = dumps(said, ensure_ascii=False)
-        return f"{moment} {int(waits or bool(wait))} {text}"
+            self.collectives = entered - sum(not entry["is_p2p"] for _, entry in self.history.pending)
+        said.update(joined=bool(groups), collectives=self.collectives)
+        said["groups"] = [group if in_detail else {**group, "arrivals": []} for group in progress[:GROUP_LIMIT]]
+        said["stack"] = stack
+        if loader := next((frame.loader for frame in frames if frame.loader), 0):
+            said["loader"] = {"pid": loader, "descriptor": self.agent.descriptor}
+        return f"{moment} {int(may_be_held or bool(wait))} {dumps(said, ensure_ascii=False)}"
 
 
-def serve(agent: Any) -> None:
-    inspector, heard, questions, failures = Inspector(), 0, b"", 0
-    while True:
+def tell_missed_exception(agent: Connection) -> None:
+    """For a script whose own sys.excepthook does not call ours."""
+    threading = sys.modules["threading"]
+    if getattr(threading, "_SHUTTING_DOWN", False):
+        main = outwards(sys._current_frames().get(threading.main_thread().ident))
+        agent.tell_exception("J" if main and main[-1].code.co_name == "_shutdown" else "F")
+
+
+def serve(agent: Connection) -> None:
+    # The agent's answer to the greeting comes first, and is no question.
+    inspector, heard, questions, failures = Inspector(agent), -1, b"", 0
+    while agent.is_ours() and (questions := agent.read(agent.descriptor, 4096)):
         heard += len(questions)
         with agent.calling_torch:
+            tell_missed_exception(agent)
             try:
-                self_report, failures = inspector.report(IN_DETAIL in questions), 0
+                self_report, failures = (
+                    inspector.report(IN_DETAIL in questions),
+                    failures * (IN_DETAIL not in questions),
+                )
             except Exception as error:
                 # A script that changes its groups meanwhile causes one failure. A PyTorch that we do not know, many.
                 self_report, failures = "0 0 {}", failures + 1
                 if failures == FAILURES_UNTIL_TOLD:
-                    self_report += "\n!" + " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        answer = f"{heard} {self_report}\n".encode(errors="replace")
-        while answer and agent.is_ours():
-            answer = answer[agent.write(agent.descriptor, answer) :]
-        if not agent.is_ours() or not (questions := agent.read(agent.descriptor, 4096)):
-            return
+                    inspector.complain(f"its PyTorch may be newer than this idistrun: {type(error).__name__}: {error}")
+        agent.say(f"{heard} {self_report}")

@@ -1,6 +1,7 @@
 #include "launcher/hook/python_hook.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -8,6 +9,7 @@
 #include <boost/crc.hpp>
 #include <boost/endian/conversion.hpp>
 #include <filesystem>
+#include <ranges>
 
 #include "launcher/hook/wrapper.hpp"
 #include "launcher/python_sources.inc"
@@ -82,14 +84,17 @@ PythonHook::PythonHook(const job::JobSpec& spec, Files fork_server)
   const auto use = is_plain ? PathUse::plain : use_of_python_path(wrapper_text(spec.program));
   if (use == PathUse::tests) return;
   const char* earlier = !inherited_path_ ? "unset" : inherited_path_->empty() ? "empty" : "set";
-  const std::string settings =
-      fmt::format("{}\n{}\n{}\n{}", spec.hangs.hooks_python ? idist::progress::agent_address(getpid()) : "", earlier,
-                  use == PathUse::guards ? "guards" : "", serves ? "serves" : "");
+  // Without ".py", so that no import finds them.
+  const Files modules{{"child_stack", python_child_stack}, {"frames", python_frames},
+                      {"inspector", python_inspector},     {"recorders", python_recorders},
+                      {"uncaught", python_uncaught},       {"waits", python_waits},
+                      {"with_torch", python_with_torch}};
+  const std::string settings = fmt::format(
+      "{}\n{}\n{}\n{}\n{}", spec.hangs.hooks_python ? idist::progress::agent_address(getpid()) : "", earlier,
+      use == PathUse::guards ? "guards" : "", serves ? "serves" : "", fmt::join(std::views::keys(modules), " "));
   Files files = std::move(fork_server);
-  files.insert({{"sitecustomize.py", python_sitecustomize},
-                {"hook.py", python_hook},
-                {"inspector.py", python_inspector},
-                {"settings", settings}});
+  files.insert(modules.begin(), modules.end());
+  files.insert({{"sitecustomize.py", python_sitecustomize}, {"hook.py", python_hook}, {"settings", settings}});
   const std::string bytes = zip_archive(files);
   process::Descriptor archive(memfd_create(archive_name, MFD_CLOEXEC));
   if (archive && write(archive.get(), bytes.data(), bytes.size()) == std::ssize(bytes)) archive_ = std::move(archive);

@@ -10,7 +10,7 @@ import sys
 
 archive = os.path.dirname(__file__)
 read = globals()["__loader__"].get_data
-address, earlier_path, wrapper, serves = read(archive + "/settings").decode().split("\n")
+address, earlier_path, wrapper, serves, hook_modules = read(archive + "/settings").decode().split("\n")
 agent = int(archive.split("/")[2])
 
 if serves:
@@ -44,11 +44,12 @@ inspects = address and sys.hexversion >= 0x03080000
 if inspects:
     hook = dict(globals(), __name__="idistrun_hook")
     exec(compile(read(archive + "/hook.py"), "<idistrun>", "exec"), hook)
-    inspector = read(archive + "/inspector.py")
+    modules = hook["Modules"]({name: read(archive + "/" + name) for name in hook_modules.split()})
     if serves:
-        inspector = compile(inspector, "<idistrun>", "exec")
+        for name in modules.sources:
+            modules.compile(name)
     else:
-        hook["attach"](address, agent, inspector)
+        hook["attach"](address, agent, modules)
 
 sys.path_importer_cache.pop(archive, None)
 getattr(sys.modules.get("zipimport"), "_zip_directory_cache", {}).pop(archive, None)
@@ -58,7 +59,7 @@ this_module = sys.modules.pop("sitecustomize")
 if serves:
     server.serve(preload, agent)
     if inspects:
-        hook["attach"](address, agent, inspector)
+        hook["attach"](address, agent, modules)
 try:
     __import__("sitecustomize")
 except BaseException:

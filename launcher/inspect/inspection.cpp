@@ -25,9 +25,12 @@ Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::
       ranks_(executor, spec, journal, workers, [this](double seconds) { hangs_.ranks_waited(seconds); }),
       survey_(executor, ranks_, send),
       hangs_(spec.hangs, journal, workers, survey_, send),
+      departures_(executor, workers, ranks_, survey_, send),
       mpi_(executor, journal, workers, survey_),
       watchdog_(executor, spec.watchdog, workers),
       listener_(executor, spare_callers + spec.workers, std::bind_front(&Inspection::greet, this)) {
+  workers.observe({.testimony = std::bind_front(&LocalRanks::testimony, &ranks_),
+                   .ended = std::bind_front(&DepartureWatch::worker_ended, &departures_)});
   try {
     listener_.open();
   } catch (const std::system_error& error) {
@@ -40,6 +43,7 @@ void Inspection::begin(const job::RankAssignment& assignment) {
   ranks_.begin();
   survey_.begin(assignment);
   hangs_.begin();
+  departures_.begin();
   watchdog_.begin();
 }
 
@@ -47,6 +51,7 @@ void Inspection::hear(const membership::Note& note) {
   if (!is_in_generation_) return;
   survey_.hear(note);
   hangs_.hear(note);
+  departures_.hear(note);
 }
 
 void Inspection::greet(const Caller& caller, pid_t pid) {

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include "launcher/inspect/departure_watch.hpp"
 #include "launcher/inspect/hang_watch.hpp"
 #include "launcher/inspect/local_listener.hpp"
 #include "launcher/inspect/mpi_watch.hpp"
@@ -41,6 +42,7 @@ class Inspection {
   LocalRanks ranks_;
   Survey survey_;
   HangWatch hangs_;
+  DepartureWatch departures_;
   MpiWatch mpi_;
   Watchdog watchdog_;
   LocalListener listener_;

@@ -1,29 +1,25 @@
 #include "launcher/inspect/local_ranks.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
+#include <boost/asio/post.hpp>
 #include <map>
 #include <thread>
 #include <utility>
-
-#include "launcher/diagnosis/waits.hpp"
 
 namespace idistrun::inspect {
 namespace {
 
 using namespace std::chrono_literals;
-using diagnosis::Condition;
 
-constexpr std::size_t probes_per_rank = 8;
 constexpr std::size_t askers_limit = 64;
 constexpr auto look_interval = 20ms;
 constexpr auto usage_window = 300ms;
 constexpr auto naming_timeout = 1500ms;
 
-double seconds_since(Probe::Time time) {
-  return std::chrono::duration<double>(Probe::Time::clock::now() - time).count();
-}
+// The share of a core under which a rank rests, and under which a node's ranks do together.
+constexpr double resting_share = 0.05, resting_node_share = 0.5;
+// So 256 KiB or 100 wakeups in a second are as much as that share.
+constexpr double bytes_per_work_second = 5 << 20, wakeups_per_work_second = 2000;
 
 cli::Duration pulse_period(const job::HangSpec& hangs) {
   const auto least = std::min(hangs.warn.value_or(1h), hangs.timeout.value_or(1h));
@@ -33,81 +29,78 @@ cli::Duration pulse_period(const job::HangSpec& hangs) {
 }  // namespace
 
 LocalRanks::LocalRanks(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
-                       const workers::WorkerGroup& workers, std::function<void(double)> waited)
-    : spec_(spec),
-      journal_(journal),
+                       workers::WorkerGroup& workers, std::function<void(double)> waited)
+    : executor_(executor),
+      spec_(spec),
       workers_(workers),
       waited_(std::move(waited)),
       period_(pulse_period(spec.hangs)),
       pulse_alarm_(executor, [this] { take_pulse(); }),
-      look_alarm_(executor, [this] { continue_look(); }) {}
+      look_alarm_(executor, [this] { continue_look(); }),
+      exits_(executor, spec.grace, workers),
+      blind_spots_(executor, spec.hangs, journal, workers,
+                   [this](int local_rank) { return !ranks_[local_rank].probes().empty(); }) {}
 
 void LocalRanks::begin() {
-  ranks_.assign(spec_.workers, {.progressed = Time::clock::now()});
+  ranks_.assign(spec_.workers, {});
+  exits_.begin();
+  blind_spots_.begin();
   look_.reset();
   next_look_.reset();
 }
 
 void LocalRanks::add_page(pid_t pid, int memory) {
-  add(pid, [&](const process::Vitals& vitals) { return make_page_probe(vitals, memory); });
+  add(pid, [&](const process::Vitals& vitals, int /*local_rank*/) { return make_page_probe(vitals, memory); });
 }
 
 void LocalRanks::add_python(pid_t pid, LocalSocket socket) {
-  add(pid, [&](const process::Vitals& vitals) {
+  add(pid, [&](const process::Vitals& vitals, int local_rank) {
     return make_python_probe(vitals, std::move(socket),
-                             {[this] { wake(); }, std::bind_front(&LocalRanks::warn_cannot_look, this, pid)});
+                             {.woke = [this] { wake(); },
+                              .cannot_look = std::bind_front(&BlindSpotWatch::warn, &blind_spots_, pid),
+                              .exiting = std::bind_front(&LocalRanks::note_exiting, this, local_rank, pid),
+                              .hung_up = std::bind_front(&LocalRanks::refresh, this, local_rank)});
   });
 }
 
-void LocalRanks::add(pid_t pid, const std::function<std::shared_ptr<Probe>(const process::Vitals&)>& make) {
+void LocalRanks::add(pid_t pid, const MakeProbe& make) {
   const auto own = process::read_vitals(pid);
   const auto local_rank = workers_.local_rank_of(pid);
   if (!own || !local_rank) return;
   refresh(*local_rank);
-  auto& probes = ranks_.at(*local_rank).probes;
-  std::erase_if(probes, [pid](const auto& each) { return each->pid() == pid && !each->ends_at_exec(); });
-  const auto probe = probes.size() < probes_per_rank ? make(*own) : nullptr;
+  const auto probe = ranks_.at(*local_rank).has_room() ? make(*own, *local_rank) : nullptr;
   if (!probe) return;
-  probes.push_back(probe);
+  ranks_[*local_rank].add(probe);
   if (probe->has_pulse()) wake();
 }
 
-void LocalRanks::warn_cannot_look(pid_t pid, std::string_view error) {
-  if (std::exchange(has_warned_, true)) return;
-  journal_.warn(
-      fmt::format("cannot see what the Python worker with pid {} waits for, so its hangs will go unreported; "
-                  "its PyTorch may be newer than this idistrun\n    {}",
-                  pid, error));
+// Not at once, since this can be called while the rank's probes are being sorted out.
+void LocalRanks::note_exiting(int local_rank, pid_t pid, bool waits_for_threads) {
+  boost::asio::post(executor_, [=, this] {
+    const auto probe = ranks_[local_rank].main_probe();
+    if (probe && probe->pid() == pid) exits_.watch(probe, waits_for_threads);
+  });
 }
 
 void LocalRanks::wake() {
   if (!next_pulse_) pulse_alarm_.set(next_pulse_ = Time::clock::now() + period_);
 }
 
-bool LocalRanks::is_blocked_on_output(int local_rank) const {
-  const auto& started = workers_.started();
-  return local_rank < std::ssize(started) && (started[local_rank].out->is_full() || started[local_rank].err->is_full());
-}
-
 void LocalRanks::refresh(int local_rank) {
-  Rank& rank = ranks_.at(local_rank);
-  if (is_blocked_on_output(local_rank)) rank.blocked_on_output = Time::clock::now();
-  std::erase_if(rank.probes, [&](const std::shared_ptr<Probe>& probe) {
-    rank.progressed = std::max(rank.progressed, probe->progressed());
-    const auto vitals = probe->vitals();
-    if (vitals && vitals->is_stopped()) probe->restart_wait();
-    return !vitals;
-  });
+  if (local_rank < std::ssize(workers_.started())) ranks_.at(local_rank).refresh(workers_.started()[local_rank]);
 }
 
 void LocalRanks::take_pulse() {
   if (!next_pulse_) return;
   // If we were frozen, as by a scheduler that suspends the job, then so were the ranks.
   const bool has_slept = Time::clock::now() > *std::exchange(next_pulse_, std::nullopt) + period_ + 1s;
+  const Time earlier = std::exchange(pulsed_, Time::clock::now());
   double longest = 0;
+  bool may_rest = !has_slept;
   for (int local_rank = 0; local_rank < std::ssize(ranks_); ++local_rank) {
     refresh(local_rank);
-    for (const auto& probe : ranks_[local_rank].probes) {
+    may_rest &= ranks_[local_rank].progressed() < earlier;
+    for (const auto& probe : ranks_[local_rank].probes()) {
       if (!probe->has_pulse()) continue;
       wake();
       if (has_slept) probe->restart_wait();
@@ -116,7 +109,21 @@ void LocalRanks::take_pulse() {
       if (const auto since = probe->waiting_since()) longest = std::max(longest, seconds_since(*since));
     }
   }
-  waited_(longest);
+  waited_(std::max(longest, measure_rest(may_rest)));
+}
+
+// Returns how long all have rested. The processes of ranks that make calls are not looked at.
+double LocalRanks::measure_rest(bool may_rest) {
+  const std::vector<Usage> usage = may_rest ? measure_usage(true) : std::vector<Usage>();
+  const double share = std::min(resting_share, resting_node_share / static_cast<double>(ranks_.size()));
+  std::optional<double> shortest;
+  for (int local_rank = 0; local_rank < std::ssize(workers_.started()); ++local_rank) {
+    WatchedRank& rank = ranks_[local_rank];
+    may_rest ? rank.note_work(usage[local_rank], share) : rank.end_rest();
+    if (workers_.is_alive(workers_.started()[local_rank].pid))
+      shortest = std::min(shortest.value_or(rank.resting()), rank.resting());
+  }
+  return shortest.value_or(0);
 }
 
 void LocalRanks::look(const membership::SurveyScope& scope, std::function<void(States)> done) {
@@ -128,6 +135,23 @@ void LocalRanks::look(const membership::SurveyScope& scope, std::function<void(S
   merged.all_stacks |= scope.all_stacks;
   merged.stacks.insert(scope.stacks.begin(), scope.stacks.end());
   if (!look_) start_look();
+}
+
+void LocalRanks::look_at_idle() {
+  membership::SurveyScope scope;
+  for (int local_rank = 0; local_rank < std::ssize(ranks_); ++local_rank) {
+    if (seconds_since(ranks_[local_rank].progressed()) >= 1)
+      scope.stacks.insert(workers_.assignment().first_rank + local_rank);
+  }
+  look(scope, [](const States& /*states*/) {});
+}
+
+diagnosis::Testimony LocalRanks::testimony(int local_rank) {
+  refresh(local_rank);
+  const workers::StartedWorker& worker = workers_.started().at(local_rank);
+  diagnosis::Testimony told = ranks_.at(local_rank).testimony(worker, workers_.is_alive(worker.pid));
+  told.state.rank = worker.rank;
+  return told;
 }
 
 void LocalRanks::start_look() {
@@ -147,8 +171,9 @@ void LocalRanks::ask_probes() {
       (*look_->cpu_percents)[local_rank] = std::max(0.0, 100 * spent / seconds_since(look_->began));
     }
     refresh(local_rank);
+    ranks_[local_rank].overlook_work();
     const bool for_stack = scope.all_stacks || scope.stacks.contains(workers_.assignment().first_rank + local_rank);
-    for (const auto& probe : ranks_[local_rank].probes) probe->ask(for_stack);
+    for (const auto& probe : ranks_[local_rank].probes()) probe->ask(for_stack);
   }
 }
 
@@ -158,8 +183,8 @@ void LocalRanks::continue_look() {
   if (!look_->cpu_percents) ask_probes();
   if (!look_->states) {
     bool is_ready = true;
-    for (const Rank& rank : ranks_) {
-      for (const auto& probe : rank.probes) is_ready &= probe->is_ready();
+    for (const WatchedRank& rank : ranks_) {
+      for (const auto& probe : rank.probes()) is_ready &= probe->is_ready();
     }
     if (!is_ready) return;
     read_answers();
@@ -167,7 +192,10 @@ void LocalRanks::continue_look() {
   if (Time::clock::now() < give_up_names_at_) {
     if (names_.wait_for(0s) != std::future_status::ready) return;
     give_up_names_at_ = {};
-    for (auto& [local_rank, stack] : names_.get()) (*look_->states)[local_rank].said.stack = std::move(stack);
+    for (auto& [local_rank, stack] : names_.get()) {
+      ranks_[local_rank].keep_stack(stack);
+      (*look_->states)[local_rank].said.stack = std::move(stack);
+    }
   }
   const Look ended = std::move(*look_);
   look_.reset();
@@ -199,7 +227,7 @@ void LocalRanks::read_answers() {
   }
 }
 
-std::vector<LocalRanks::Usage> LocalRanks::measure_usage() const {
+std::vector<Usage> LocalRanks::measure_usage(bool with_work) const {
   std::vector<Usage> usage(ranks_.size());
   std::map<pid_t, std::size_t> owners;
   const auto& started = workers_.started();
@@ -213,50 +241,25 @@ std::vector<LocalRanks::Usage> LocalRanks::measure_usage() const {
     sum.cpu_seconds += each.cpu_seconds;
     sum.memory_bytes += each.resident_bytes;
     sum.has_stopped_process |= each.is_stopped();
+    if (each.pid == each.session) sum.state = each.state;
+    if (!with_work) continue;
+    const process::Effort effort = process::read_effort(each.pid);
+    sum.work_seconds += each.cpu_seconds + (effort.bytes_read + effort.bytes_written) / bytes_per_work_second +
+                        effort.wakeups / wakeups_per_work_second;
   }
   return usage;
 }
 
 diagnosis::RankState LocalRanks::state_of(int local_rank, const Usage& usage, std::vector<std::uint64_t>& addresses) {
   refresh(local_rank);
-  const Rank& rank = ranks_[local_rank];
-  diagnosis::RankState state{.rank = workers_.assignment().first_rank + local_rank,
-                             .node = workers_.assignment().node_rank,
-                             .host = spec_.hostname,
-                             .condition = Condition::exited,
-                             .idle = seconds_since(rank.progressed),
-                             .unblocked = seconds_since(rank.blocked_on_output),
-                             .memory_bytes = usage.memory_bytes};
-  if (local_rank < std::ssize(workers_.started())) state.pid = workers_.started()[local_rank].pid;
-  if (!workers_.is_alive(state.pid)) return state;
-
-  // Of a worker's processes, the rank is the one that has come furthest, and else the first.
-  int furthest = -1;
-  Time heard;
-  for (const auto& probe : rank.probes) {
-    Probe::Answer answer = probe->answer();
-    const int stage = answer.said.joined || answer.said.wait ? 2 : probe->has_pulse() ? 1 : 0;
-    if (stage <= furthest) continue;
-    furthest = stage;
-    heard = probe->heard();
-    state.pid = probe->pid();
-    state.inspected = true;
-    state.answered = answer.is_current;
-    state.has_current_stack = answer.has_current_stack;
-    state.said = std::move(answer.said);
-    state.waited = probe->waiting_since() ? seconds_since(*probe->waiting_since()) : 0;
-    addresses = std::move(answer.addresses);
-  }
-  const process::Vitals vitals = process::read_vitals(state.pid).value_or(process::Vitals());
-  if (vitals.is_stopped() || (!state.inspected && usage.has_stopped_process)) {
-    state.condition = Condition::stopped;
-  } else if (is_blocked_on_output(local_rank) && !diagnosis::is_waiting(state) && vitals.state != 'R') {
-    state.condition = Condition::blocked_on_output;
-  } else {
-    state.condition = vitals.state == 'D' ? Condition::in_kernel : Condition::running;
-    // It was waiting when last heard, and may just be slow to say so again.
-    if (!state.answered && state.waited > 0) state.idle = std::min(state.idle, seconds_since(heard));
-  }
+  const auto& started = workers_.started();
+  const pid_t worker = local_rank < std::ssize(started) ? started[local_rank].pid : 0;
+  diagnosis::RankState state = ranks_[local_rank].state(workers_.is_alive(worker), usage, addresses);
+  state.rank = workers_.assignment().first_rank + local_rank;
+  state.node = workers_.assignment().node_rank;
+  state.host = spec_.hostname;
+  state.has_finished = workers_.has_finished(state.rank);
+  if (state.pid == 0) state.pid = worker;
   return state;
 }
 

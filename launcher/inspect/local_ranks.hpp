@@ -5,8 +5,10 @@
 #include <functional>
 #include <future>
 
-#include "launcher/inspect/probe.hpp"
+#include "launcher/inspect/blind_spot_watch.hpp"
+#include "launcher/inspect/exit_watch.hpp"
 #include "launcher/inspect/symbols.hpp"
+#include "launcher/inspect/watched_rank.hpp"
 #include "launcher/workers/worker_group.hpp"
 #include "rendezvous/protocol/notes.hpp"
 
@@ -17,9 +19,9 @@ class LocalRanks {
  public:
   using States = std::vector<diagnosis::RankState>;  // by local rank
 
-  // After each pulse, `waited` gets the longest that any rank has been in one call, in seconds.
+  // After each pulse, `waited` gets the longest that any rank has been in one call, or that all have rested.
   LocalRanks(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
-             const workers::WorkerGroup& workers, std::function<void(double seconds)> waited);
+             workers::WorkerGroup& workers, std::function<void(double seconds)> waited);
 
   // Looks that are under way end without an answer.
   void begin();
@@ -30,20 +32,13 @@ class LocalRanks {
 
   // `done` is called within a few seconds, whatever state the workers are in.
   void look(const membership::SurveyScope& scope, std::function<void(States)> done);
+  // Reads the stacks of ranks that make no calls, for their testimony.
+  void look_at_idle();
+  diagnosis::Testimony testimony(int local_rank);
 
  private:
   using Time = Probe::Time;
 
-  struct Rank {
-    std::vector<std::shared_ptr<Probe>> probes;
-    Time progressed;
-    Time blocked_on_output;
-  };
-  struct Usage {
-    double cpu_seconds = 0;
-    std::int64_t memory_bytes = 0;
-    bool has_stopped_process = false;
-  };
   struct Look {
     membership::SurveyScope scope;
     std::vector<std::function<void(States)>> askers;
@@ -53,34 +48,38 @@ class LocalRanks {
     std::optional<States> states;                     // once only the names in their stacks are missing
   };
 
-  void add(pid_t pid, const std::function<std::shared_ptr<Probe>(const process::Vitals&)>& make);
+  using MakeProbe = std::function<std::shared_ptr<Probe>(const process::Vitals&, int local_rank)>;
+
+  void add(pid_t pid, const MakeProbe& make);
   void wake();
-  void warn_cannot_look(pid_t pid, std::string_view error);
+  void note_exiting(int local_rank, pid_t pid, bool waits_for_threads);
   void take_pulse();
   void refresh(int local_rank);
-  bool is_blocked_on_output(int local_rank) const;
+  double measure_rest(bool may_rest);
 
   void start_look();
   void continue_look();
   void ask_probes();
   void read_answers();
-  std::vector<Usage> measure_usage() const;
+  std::vector<Usage> measure_usage(bool with_work = false) const;
   diagnosis::RankState state_of(int local_rank, const Usage& usage, std::vector<std::uint64_t>& addresses);
 
+  boost::asio::any_io_executor executor_;
   const job::JobSpec& spec_;
-  events::Journal& journal_;
   const workers::WorkerGroup& workers_;
   std::function<void(double)> waited_;
   cli::Duration period_;
   net::Alarm pulse_alarm_;
   net::Alarm look_alarm_;
+  ExitWatch exits_;
+  BlindSpotWatch blind_spots_;
 
-  std::vector<Rank> ranks_;
+  std::vector<WatchedRank> ranks_;
   std::optional<Time> next_pulse_;
   std::optional<Look> look_, next_look_;
   std::future<NamedStacks> names_;
   Time give_up_names_at_;
-  bool has_warned_ = false;
+  Time pulsed_;
 };
 
 }  // namespace idistrun::inspect

@@ -9,12 +9,16 @@
 #include <string_view>
 #include <utility>
 
-#include "launcher/diagnosis/rank_state.hpp"
+#include "launcher/diagnosis/testimony.hpp"
 #include "launcher/process/vitals.hpp"
 
 namespace idistrun::inspect {
 
 using LocalSocket = boost::asio::local::stream_protocol::socket;
+
+inline double seconds_since(std::chrono::steady_clock::time_point time) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - time).count();
+}
 
 class Probe {
  public:
@@ -60,6 +64,11 @@ class Probe {
   virtual bool is_ready() = 0;
   virtual Answer answer() const = 0;
 
+  // Reads what the process has said unasked, also after its end.
+  virtual void catch_up() {}
+  const std::optional<diagnosis::UncaughtException>& exception() const { return exception_; }
+  const std::string& crash() const { return crash_; }
+
  protected:
   void observe(std::uint64_t calls, std::uint64_t heartbeats, bool waits) {
     const Time now = heard_ = Time::clock::now();
@@ -70,6 +79,11 @@ class Probe {
   }
 
   void hang_up() { has_hung_up_ = true; }
+  void note_exception(std::optional<diagnosis::UncaughtException> exception) { exception_ = std::move(exception); }
+  void note_crash(std::string_view line) {
+    constexpr std::size_t limit = std::size_t{1} << 20;
+    if (crash_.size() < limit) crash_.append(line).push_back('\n');
+  }
 
   bool can_run() const {
     const auto now = vitals();
@@ -85,6 +99,8 @@ class Probe {
   Time heard_;
   Time progressed_;
   std::optional<Time> waiting_since_;
+  std::optional<diagnosis::UncaughtException> exception_;
+  std::string crash_;
 };
 
 // Null if `memory` is no progress page.
@@ -92,7 +108,9 @@ std::shared_ptr<Probe> make_page_probe(const process::Vitals& vitals, int memory
 
 struct PythonHandlers {
   std::function<void()> woke;  // has_pulse() has turned true
-  std::function<void(std::string_view error)> cannot_look;
+  std::function<void(std::string_view reason)> cannot_look;
+  std::function<void(bool waits_for_threads)> exiting;  // after an uncaught exception
+  std::function<void()> hung_up;
 };
 std::shared_ptr<Probe> make_python_probe(const process::Vitals& vitals, LocalSocket socket, PythonHandlers handlers);
 

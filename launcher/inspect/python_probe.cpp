@@ -1,5 +1,10 @@
-// Talks to the hook in a Python worker. Two kinds of line come back: the answers of hook/inspector.py, which start
-// with a digit or with !, and the stack that faulthandler writes after a signal.
+// Talks to the hook in a Python worker. Each line that comes back is known by its start:
+//   a digit              an answer of hook/inspector.py
+//   !                    why that cannot see all
+//   E{                   the uncaught exception
+//   J or F, alone        after that, Python joins its threads, or has come to its exit handlers
+//   Fatal Python error   faulthandler's dump at a crash, up to the end
+//   any other            faulthandler's dump after our signal
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -9,6 +14,7 @@
 #include <utility>
 
 #include "launcher/diagnosis/stacks.hpp"
+#include "launcher/inspect/child_stack.hpp"
 #include "launcher/inspect/probe.hpp"
 #include "rendezvous/protocol/codec.hpp"
 #include "runtime/base/progress_page.hpp"
@@ -23,8 +29,19 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
 
   void listen() {
     socket_.async_wait(LocalSocket::wait_read, [weak = weak_from_this()](boost::system::error_code /*error*/) {
-      if (const auto self = weak.lock()) self->read();
+      const auto self = weak.lock();
+      if (!self) return;
+      self->catch_up();
+      self->socket_.is_open() ? self->listen() : self->handlers_.hung_up();
     });
+  }
+
+  // The hook waits for this, and does not count it as a question.
+  void welcome() { ::send(socket_.native_handle(), "p", 1, MSG_NOSIGNAL | MSG_DONTWAIT); }
+
+  void catch_up() override {
+    constexpr int reads_limit = 32;
+    for (int reads = 0; reads < reads_limit && socket_.is_open() && read(); ++reads) continue;
   }
 
   bool ends_at_exec() const override { return true; }
@@ -38,13 +55,18 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
     wants_stack_ = for_stack;
     signalled_at_.reset();
     dumped_.clear();
+    loader_.reset();
     if (has_inspector_) send('d');
     detail_ = asked_;
   }
 
   bool is_ready() override {
     const Time now = Time::clock::now();
-    if ((has_inspector_ && answered_ >= detail_) || !can_run()) return true;
+    if (!can_run()) return true;
+    if (has_inspector_ && answered_ >= detail_) {
+      if (wants_stack_ && !loader_) loader_.emplace(pid(), answer().said.loader);
+      return !loader_ || loader_->is_ready();
+    }
     if (has_inspector_ && now < owed_since_ + answer_timeout) return false;
     if (!wants_stack_) return true;
     if (!signalled_at_) {
@@ -65,6 +87,7 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
     }
     answer.has_current_stack = (has_inspector_ && answer.is_current) || !dumped_.empty();
     if (!dumped_.empty()) answer.said.stack = dumped_;
+    if (loader_) answer.said.loader.stack = loader_->frames();
     return answer;
   }
 
@@ -77,22 +100,29 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
     if (asked_++ == answered_) owed_since_ = Time::clock::now();
   }
 
-  void read() {
+  // Returns whether there may be more.
+  bool read() {
     std::array<char, 65536> buffer;
     const ssize_t size = recv(socket_.native_handle(), buffer.data(), buffer.size(), MSG_DONTWAIT);
     if (size == 0 || (size < 0 && errno != EAGAIN) || received_.size() > line_limit) {
       hang_up();
-      return socket_.close();
+      socket_.close();
     }
-    received_.append(buffer.data(), std::max<ssize_t>(size, 0));
-    for (std::size_t end = 0; (end = received_.find('\n')) != std::string::npos; received_.erase(0, end + 1)) {
-      hear(std::string_view(received_).substr(0, end));
+    if (size <= 0) return false;
+    received_.append(buffer.data(), size);
+    std::string_view rest = received_;
+    for (std::size_t end = 0; (end = rest.find('\n')) != std::string::npos; rest.remove_prefix(end + 1)) {
+      hear(rest.substr(0, end));
     }
-    listen();
+    received_.erase(0, received_.size() - rest.size());
+    return true;
   }
 
   void hear(std::string_view line) {
+    if (!crash().empty() || line.starts_with("Fatal Python error")) return note_crash(line);
     if (line.starts_with('!')) return handlers_.cannot_look(line.substr(1));
+    if (line.starts_with("E{")) return note_exception(diagnosis::parse_exception(line.substr(1)));
+    if (line == "J" || line == "F") return exception() ? handlers_.exiting(line == "J") : void();
     const auto brace = line.find('{');
     if (brace == std::string_view::npos || !std::isdigit(static_cast<unsigned char>(line[0]))) {
       if (dumped_.size() < idist::progress::frame_limit) diagnosis::read_python_frame(line, dumped_);
@@ -122,12 +152,14 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
   std::optional<Time> signalled_at_;
   std::vector<diagnosis::StackFrame> dumped_;
   Time dumped_at_;
+  std::optional<ChildStack> loader_;
 };
 
 }  // namespace
 
 std::shared_ptr<Probe> make_python_probe(const process::Vitals& vitals, LocalSocket socket, PythonHandlers handlers) {
   auto probe = std::make_shared<PythonProbe>(vitals, std::move(socket), std::move(handlers));
+  probe->welcome();
   probe->listen();
   return probe;
 }

@@ -59,6 +59,15 @@ std::optional<Vitals> read_vitals(pid_t pid, bool or_zombie) {
                 .handled_signals = (number(blocked) | number(caught)) & ~number(ignored)};
 }
 
+Effort read_effort(pid_t pid) {
+  const std::string text = proc_file(pid, "io") + proc_file(pid, "status");
+  const auto number = [&](const char* name) {
+    const auto field = text.find(name);
+    return field == std::string::npos ? 0 : std::strtod(&text[field + std::strlen(name)], nullptr);
+  };
+  return {number("rchar:"), number("wchar:"), number("\nvoluntary_ctxt_switches:")};
+}
+
 std::string process_name(pid_t pid) {
   const std::string name = proc_file(pid, "comm");
   return name.substr(0, name.find('\n'));

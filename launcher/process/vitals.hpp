@@ -29,6 +29,14 @@ struct Vitals {
 // Nothing if it has ended. A zombie counts as ended, unless it is asked for.
 std::optional<Vitals> read_vitals(pid_t pid, bool or_zombie = false);
 
+// Counters that show work which takes little processor time. 0 where the kernel does not tell.
+struct Effort {
+  double bytes_read = 0;
+  double bytes_written = 0;
+  double wakeups = 0;  // of its main thread
+};
+Effort read_effort(pid_t pid);
+
 std::string process_name(pid_t pid);
 
 // Whether the main thread would run a handler for it now.

@@ -25,6 +25,8 @@ namespace fs = std::filesystem;
 
 class LogFolder {
  public:
+  static constexpr const char* error_file = "error.json";
+
   struct Attempt {
     fs::path path;            // with a folder for each local rank
     bool takes_logs = false;  // if not, only error files go there
@@ -94,7 +96,11 @@ class LogFolder {
   fs::path make_attempt(const fs::path& run, int restarts) const {
     fs::path attempt = run / fmt::format("attempt_{}", restarts);
     fs::create_directories(attempt);
-    for (int rank = 0; rank < spec_.workers; ++rank) fs::create_directory(attempt / std::to_string(rank));
+    for (int rank = 0; rank < spec_.workers; ++rank) {
+      // A regrouping is no restart, so its generation gets the folder of the last.
+      if (!fs::create_directory(attempt / std::to_string(rank)))
+        fs::remove(attempt / std::to_string(rank) / error_file);
+    }
     return attempt;
   }
 

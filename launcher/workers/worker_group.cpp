@@ -122,6 +122,10 @@ void WorkerGroup::fail(diagnosis::Finding finding) {
   if (phase_ == Phase::running && !is_stopping_ && evidence_.failed.empty()) report(std::move(finding));
 }
 
+void WorkerGroup::fail_unexited() {
+  if (phase_ == Phase::running && !is_stopping_) handlers_.failed(true);
+}
+
 void WorkerGroup::note_signal(int signal) {
   if (signal == SIGUSR1) cut_startup(signal);
   catch_up();
@@ -187,11 +191,12 @@ void WorkerGroup::resize_terminals() {
   signal_groups(SIGWINCH);
 }
 
-diagnosis::LeftBehind WorkerGroup::collect(const StartedWorker& worker) {
+diagnosis::LeftBehind WorkerGroup::collect(const StartedWorker& worker) const {
   worker.out->drain();
   worker.err->drain();
   return {process::peek_file(worker.error_file, diagnosis::error_file_limit), worker.err->tail(), worker.out->tail(),
-          worker.err->last_output() > Clock::now() - recent};
+          worker.err->last_output() > Clock::now() - recent,
+          observers_.testimony(worker.rank - assignment_.first_rank)};
 }
 
 void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
@@ -212,6 +217,8 @@ void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
   seen.at_exit = collect(started);
   diagnosis::Finding finding = diagnosis::examine(seen);
   context_.journal.worker_ended(finding, exit);
+  if (auto absence = diagnosis::absence_of(seen)) evidence_.add(std::move(*absence));
+  if (!is_stopping_) observers_.ended(finding);
   report(std::move(finding));
 }
 

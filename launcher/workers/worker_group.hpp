@@ -9,6 +9,7 @@
 // worker_group.cpp starts, signals and reaps the workers, and worker_group_ending.cpp brings a generation to its end.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <functional>
 #include <map>
@@ -34,7 +35,14 @@ class WorkerGroup {
     std::function<void()> began_mpi;
   };
 
+  // Those who look into the workers.
+  struct Observers {
+    std::function<diagnosis::Testimony(int local_rank)> testimony;
+    std::function<void(const diagnosis::Finding&)> ended;  // for a worker that was not told to
+  };
+
   WorkerGroup(WorkerContext context, Handlers handlers);
+  void observe(Observers observers) { observers_ = std::move(observers); }
 
   // With a `start_error`, it fails at once for that reason.
   void launch(const job::RankAssignment& assignment, const std::optional<job::StartError>& start_error = std::nullopt);
@@ -44,6 +52,8 @@ class WorkerGroup {
   void reap();
   // For a failure that no exit shows. Ignored once the workers are being stopped.
   void fail(diagnosis::Finding finding);
+  // For a worker that has raised and does not exit. Its exception is found once it has been stopped.
+  void fail_unexited();
 
   // Makes sure that every worker that runs is among those below.
   void catch_up();
@@ -53,6 +63,7 @@ class WorkerGroup {
   // Of the worker that this process is, or descends from.
   std::optional<int> local_rank_of(pid_t pid) const;
   bool is_alive(pid_t pid) const { return alive_.contains(pid); }
+  bool has_finished(int rank) const { return std::ranges::count(evidence_.finished, rank) > 0; }
   std::optional<int> rank_in_mpi_init() const { return pmi_ ? pmi_->waiting_rank() : std::nullopt; }
   bool is_idle() const { return phase_ == Phase::idle; }
   bool is_stopping() const { return is_stopping_; }
@@ -86,7 +97,7 @@ class WorkerGroup {
   bool cut_startup(int signal);
   void deliver_pause_signal();
   void signal_groups(int signal) const;
-  static diagnosis::LeftBehind collect(const StartedWorker& worker);
+  diagnosis::LeftBehind collect(const StartedWorker& worker) const;
   bool hand_over_to_savers(Worker& worker, const process::Exit& exit) const;
   void follow_savers(const process::Exit& exit);
   void conclude(pid_t pid, const process::Exit& exit);
@@ -105,6 +116,7 @@ class WorkerGroup {
 
   WorkerContext context_;
   Handlers handlers_;
+  Observers observers_;
   LogFolder logs_;
   process::Spawner spawner_;
   net::Alarm alarm_;

@@ -76,7 +76,7 @@ class Starter {
 
   std::pair<StartedWorker, process::Batch::SpawnRequest> prepare(int local_rank, services::PmiServer* pmi) {
     StartedWorker worker{.rank = assignment_.first_rank + local_rank};
-    if (attempt_) worker.error_file = file_of(local_rank, "error.json");
+    if (attempt_) worker.error_file = file_of(local_rank, LogFolder::error_file);
     output::Relay::Plan out_plan = plan(local_rank, Stream::out), err_plan = plan(local_rank, Stream::err);
     if (err_plan.file) worker.log = err_plan.file->name();
     process::Pipe out = open_pipe(out_plan), err = open_pipe(err_plan);

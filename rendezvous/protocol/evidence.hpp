@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <utility>
@@ -27,6 +28,7 @@ enum class Cause {
   error_before_stop,  // it had raised, and was slow to exit
   hung,               // found while it still ran
   watchdog,           // as hung, but by one of torchrun's watchdogs, which allow no restart
+  left_early,         // it succeeded while others needed it
   communication,
   killed_after_stop,
   failed_after_stop,
@@ -41,6 +43,8 @@ constexpr bool is_certain(Cause cause) { return cause != Cause::none && cause < 
 
 // Whether the other workers should be stopped. After a pause they need not be, and may still be saving.
 constexpr bool is_failure(Cause cause) { return cause != Cause::none && cause != Cause::paused_on_request; }
+
+constexpr bool is_own_error(Cause cause) { return cause == Cause::own_error || cause == Cause::error_before_stop; }
 
 constexpr bool is_pause(Cause cause) { return cause == Cause::paused_after_stop || cause == Cause::paused_on_request; }
 
@@ -58,18 +62,48 @@ struct Finding {
   std::optional<ErrorRecord> record;
   std::string log;
   std::string host;  // if it is not that of the node whose evidence this is
-  Duration stall{};  // how long others had waited for it
+  Duration stall{};  // how long others had waited for it, or after `communication` how long it had waited itself
+  std::int64_t collectives = 0;
+  bool timed_out = false;
+
+  // Of an exception.
+  std::string headline;
+  std::int64_t raised_at = 0;  // in microseconds since the epoch, if the worker has told us
+  bool was_caught = false;
+  std::vector<int> named;  // the ranks that it speaks of
+  std::vector<int> alike;  // the other ranks with the same lines
+};
+
+// Makes one of two errors with the same lines. The earlier stands for both.
+inline void join(Finding& error, Finding other) {
+  if (other.raised_at != 0 && other.raised_at < error.raised_at) std::swap(error, other);
+  error.alike.push_back(other.rank);
+  error.alike.insert(error.alike.end(), other.alike.begin(), other.alike.end());
+}
+
+// A worker that had made no call for a while when it was stopped. Others may have timed out waiting for it.
+struct Absence {
+  int rank = 0;
+  int pid = 0;
+  Duration idle{};
+  std::int64_t collectives = 0;
+  bool may_be_waiting = false;  // for a call that it left to a GPU
+  std::vector<std::string> lines;
 };
 
 // It stays small, however many of the node's workers failed.
 struct Evidence {
+  static constexpr int errors_kept = 8;
+
   std::string host;
-  std::vector<Finding> suspects;  // the first of each cause
+  std::vector<Finding> suspects;  // the first of each cause, and of each of a few different errors
   std::vector<int> failed;        // ranks with a certain cause of their own
   std::vector<int> followed;      // all other ranks that did not succeed
   std::vector<int> killed;        // those of them that needed SIGKILL
   std::vector<int> paused;        // those of them that exited in order to go on later
   std::vector<int> finished;      // ranks that succeeded without being told to stop
+
+  std::optional<Absence> absence;  // of the worker that is furthest behind
 
   // In the order in which the workers ended.
   void add(Finding finding) {
@@ -78,7 +112,19 @@ struct Evidence {
     (is_certain(finding.cause) ? failed : followed).push_back(finding.rank);
     if (finding.cause == Cause::killed_after_stop) killed.push_back(finding.rank);
     if (is_pause(finding.cause)) paused.push_back(finding.rank);
-    if (std::ranges::count(suspects, finding.cause, &Finding::cause) == 0) suspects.push_back(std::move(finding));
+    const auto known = std::ranges::count(suspects, finding.cause, &Finding::cause);
+    if (known == 0) return suspects.push_back(std::move(finding));
+    if (!is_own_error(finding.cause) || finding.lines.empty()) return;
+    for (Finding& suspect : suspects) {
+      if (suspect.cause == finding.cause && suspect.lines == finding.lines) return join(suspect, std::move(finding));
+    }
+    if (finding.record) finding.record = {finding.headline, "", finding.record->timestamp};
+    if (known < errors_kept) suspects.push_back(std::move(finding));
+  }
+
+  void add(Absence other) {
+    const auto lead = [](const Absence& each) { return std::pair(each.may_be_waiting, each.collectives); };
+    if (!absence || lead(other) < lead(*absence)) absence = std::move(other);
   }
 };
 

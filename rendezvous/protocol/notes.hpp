@@ -48,6 +48,14 @@ struct HangTimeout {
   Finding culprit;
 };
 
+// Tells node 0 that a worker has ended, and that the others run on.
+struct Departure {
+  bool has_failed = false;  // for the lack of a peer
+};
+
+// The receiver's workers will be stopped soon, and the stacks of those that make no calls may then be needed.
+struct LookAtIdleRanks {};
+
 // Asks the node that serves the store for its StoreLocation.
 struct StoreRequest {
   std::string address;  // from which the sender's workers will call
@@ -83,7 +91,7 @@ struct OwnerResponse {
 
 struct Note {
   using Body = std::variant<SurveyRequest, SurveyResponse, Stalled, HangWarning, HangTimeout, StoreRequest,
-                            StoreLocation, OwnerRequest, OwnerResponse>;
+                            StoreLocation, OwnerRequest, OwnerResponse, Departure, LookAtIdleRanks>;
   static constexpr int everyone = -1;
 
   int to = everyone;  // a node rank

@@ -26,6 +26,7 @@ struct Wait {
   std::vector<int> peers;
   bool joining = false;  // it is initialising
   bool queued = false;   // the call was left to a GPU, and may be complete
+  bool anyone = false;   // which ranks could end it is not known
 
   explicit operator bool() const { return !operation.empty(); }
   auto operator<=>(const Wait&) const = default;
@@ -41,13 +42,24 @@ struct GroupProgress {
   std::string id() const { return name + "@" + std::to_string(first_rank); }
 };
 
+// The process of a DataLoader whose batch a rank waits for.
+struct Loader {
+  int pid = 0;
+  int descriptor = 0;  // to which it writes its stack
+  std::vector<StackFrame> stack;
+};
+
 // What a worker says of itself.
 struct SelfReport {
   bool joined = false;
   std::int64_t collectives = 0;  // that are done
   Wait wait;
   std::vector<GroupProgress> groups;
-  std::vector<StackFrame> stack;  // innermost first
+  std::vector<StackFrame> stack;       // innermost first
+  std::vector<StackFrame> call_stack;  // where `wait` was called, if the rank has gone on from there
+  std::int64_t repeats = 0;            // how many of its recent calls were like `wait`
+  bool runs_ahead = false;             // a GPU is in `wait`, and the host may have other things to do
+  Loader loader;
 };
 
 enum class Condition { running, in_kernel, stopped, blocked_on_output, exited, unreachable };
@@ -71,6 +83,9 @@ struct RankState {
   // With its descendants.
   double cpu_percent = 0;
   std::int64_t memory_bytes = 0;
+  double resting = 0;  // seconds for which they have done next to nothing
+
+  bool has_finished = false;  // with code 0
 };
 
 }  // namespace idistrun::membership

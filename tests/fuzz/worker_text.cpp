@@ -13,6 +13,9 @@ namespace {
 void try_report(const std::string& text) {
   diagnosis::Evidence evidence;
   evidence.add(diagnosis::examine({.exit_code = 1, .at_exit = {text, text, text}}));
+  evidence.add(
+      diagnosis::examine({.rank = 1, .exit_code = 1, .at_exit = {.told = {diagnosis::parse_exception(text)}}}));
+  diagnosis::read_crash(text);
   const auto done = std::get<membership::Done>(membership::decode(encode(membership::Done{.evidence = evidence})));
   const membership::Finish result = diagnosis::decide({.evidence = {done.evidence}}).finish;
   require(result.code == 1 && output::message_lines(result.text).find('\x1b') == std::string::npos);

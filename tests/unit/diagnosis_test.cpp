@@ -18,9 +18,21 @@ std::string traceback(const std::string& error) {
 }
 
 const std::string closed = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:5";
+const std::string timed_out = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 5000ms";
 
 Observation exited(int rank, int code, const std::string& stderr_tail = "") {
   return {.rank = rank, .pid = 100 + rank, .exit_code = code, .at_exit = {.stderr_tail = stderr_tail}};
+}
+
+Observation raised(int rank, const std::string& text, double seconds) {
+  const UncaughtException exception{.origin = {text}, .microseconds = 1 + static_cast<std::int64_t>(seconds * 1e6)};
+  return {.rank = rank, .exit_code = 1, .at_exit = {.told = {exception}}};
+}
+
+Observation stopped(int rank, double idle, double waited) {
+  const RankState state{
+      .condition = Condition::running, .inspected = true, .answered = true, .idle = idle, .waited = waited};
+  return {.rank = rank, .signal = SIGTERM, .stop_signal = SIGTERM, .at_stop = {.told = {.state = state}}};
 }
 
 // One worker on each node, with its evidence taken through the wire's format.
@@ -29,10 +41,13 @@ Ending case_of(const std::vector<Observation>& workers) {
   for (const Observation& worker : workers) {
     Evidence evidence{.host = "n" + std::to_string(worker.rank)};
     evidence.add(examine(worker));
+    if (const auto absence = absence_of(worker)) evidence.add(*absence);
     facts.evidence.push_back(std::get<Done>(decode(encode(Done{.evidence = evidence}))).evidence);
   }
   return facts;
 }
+
+int blamed(const std::vector<Observation>& workers) { return decide(case_of(workers)).finish.reason.rank; }
 
 }  // namespace
 
@@ -85,10 +100,51 @@ TEST_CASE("code 75 with no signal, or after the stop that a failure began, preve
   CHECK(verdict.restart_reason);
 }
 
-TEST_CASE("when there are only victims, the report says so") {
-  const Ruling verdict = decide(case_of({exited(0, 0), exited(1, 1, traceback(closed))}));
-  CHECK(verdict.finish.reason.rank == 1);
-  CHECK(verdict.finish.text.find("no rank failed for another reason: rank 0 exited with code 0") != std::string::npos);
+TEST_CASE("when there are only victims, the cause is a rank that left, one that stayed away, or the network") {
+  const Observation victim = exited(1, 1, traceback(closed)), waiter = exited(1, 1, traceback(timed_out));
+  const Ruling verdict = decide(case_of({exited(0, 0), victim}));
+  CHECK(std::pair(verdict.finish.reason.rank, verdict.finish.code) == std::pair(0, 1));
+  CHECK(verdict.finish.text.starts_with("root cause: rank 0 on n0 exited with code 0 while other ranks still needed"));
+  CHECK(blamed({exited(0, 0), victim, stopped(2, 60, 0)}) == 0);
+  CHECK(blamed({exited(0, 0), waiter, stopped(2, 60, 0)}) == 2);
+  CHECK(blamed({waiter, stopped(0, 60, 60), stopped(2, 60, 0)}) == 2);
+  CHECK(blamed({waiter, stopped(2, 1, 0)}) == 1);
+  CHECK(decide(case_of({victim, stopped(2, 60, 0)})).finish.text.find("look at the network") != std::string::npos);
+}
+
+TEST_CASE("of C++ ranks whose calls were left to GPUs, one that has made fewer kept the watchdog waiting") {
+  Observation aborted{.rank = 0, .signal = SIGABRT, .at_exit = {.told = {.state = {.waited = 600}}}};
+  Observation other = stopped(1, 600, 600);
+  other.at_stop.told.state.said = aborted.at_exit.told.state.said = {.collectives = 9, .wait = {.queued = true}};
+  CHECK(blamed({aborted, other}) == 0);
+  other.at_stop.told.state.said.collectives = 8;
+  CHECK(blamed({aborted, other}) == 1);
+  aborted.at_exit.stderr_tail = "watchdog thread terminated with exception: CUDA error: uncorrectable ECC error\n";
+  CHECK(blamed({aborted, other}) == 0);
+}
+
+TEST_CASE("an exception counts from when it was raised, and not from the exit") {
+  Observation slow = raised(1, "ValueError: nan", 0);
+  slow = {.rank = 1, .signal = SIGTERM, .stop_signal = SIGTERM, .at_exit = slow.at_exit, .at_stop = slow.at_exit};
+  CHECK(blamed({raised(0, "Exception: an echo in unknown words", 0.5), slow}) == 1);
+  Observation waiter = raised(0, "RuntimeError: words of a later release", 0);
+  waiter.at_exit.told.exception.value().was_waiting = true;
+  CHECK(blamed({waiter, raised(1, "ValueError: nan", 3)}) == 1);
+}
+
+TEST_CASE("when all raise at once, the culprit is the rank that they name, or the one that differs") {
+  CHECK(blamed({raised(0, "E: Rank 0 has 4, rank 2 has 2", 0), raised(1, "E: Rank 1 has 4, rank 2 has 2", 0),
+                raised(2, "E: Rank 2 has 2, rank 0 has 4", 0.1)}) == 2);
+  CHECK(blamed({raised(0, "E: rank 1 failed", 0), raised(1, "E: rank 1 failed", 0.1)}) == 1);
+  CHECK(blamed({raised(0, "E: a peer failed", 0), raised(1, "E: a peer failed", 0), raised(2, "E: nan", 0.1)}) == 2);
+  CHECK(blamed({raised(0, "E: no data", 0), raised(1, "E: no data", 0.1), raised(2, "E: much later", 9)}) == 0);
+}
+
+TEST_CASE("without the hook, errors that Python ignores at exit are not taken for the exception") {
+  const std::string noise =
+      "Exception ignored in: <function Writer.__del__>\nTraceback (most recent call last):\n"
+      "  File \"a.py\", line 1\nValueError: closed\n";
+  CHECK(examine(exited(0, 1, traceback("KeyError: 1") + noise)).lines.back() == "KeyError: 1");
 }
 
 TEST_CASE("after the user's signal, a victim's error does not hide it") {

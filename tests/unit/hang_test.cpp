@@ -67,6 +67,49 @@ TEST_CASE("a second initialisation waits for the ranks that are still in the fir
 
 TEST_CASE("ranks that wait for nobody are no hang") { CHECK_FALSE(find_hang(quiet_job(4), 120)); }
 
+TEST_CASE("ranks that all rest are a hang, and one that works or is silent prevents that") {
+  Snapshot job = quiet_job(3);
+  for (RankState& state : job) state.resting = 130, state.said.stack = {{"step", "train.py", 5}};
+  job[2].said.stack = {{"read", "data.py", 8}};
+  CHECK(find_hang(job, 120).value().failure.value().rank == 2);
+  job[1].resting = 3;
+  CHECK_FALSE(find_hang(job, 120));
+  job[1] = {.rank = 1};
+  CHECK_FALSE(find_hang(job, 120));
+}
+
+TEST_CASE("a finished rank fails the job only if a call can never end without it") {
+  Snapshot job = quiet_job(3);
+  enter_next(job, {0});
+  job[2] = {.rank = 2, .condition = Condition::exited, .has_finished = true};
+  CHECK_FALSE(find_desertion(job, 5));
+  enter_next(job, {1});
+  CHECK(find_desertion(job, 5).value().failure.value().rank == 2);
+  job[0].said.runs_ahead = true;
+  CHECK_FALSE(find_desertion(job, 5));
+
+  // The others save, after a last call that all have left to their GPUs.
+  job[0].said.runs_ahead = false;
+  job[0].said.wait.queued = job[1].said.wait.queued = true;
+  job[2].said.groups = job[0].said.groups;
+  CHECK_FALSE((find_desertion(job, 5) || find_hang(job, 120)));
+}
+
+TEST_CASE("stages that wait for unknown peers are held up by the one that does not wait") {
+  Snapshot job = quiet_job(3);
+  job[0].said.wait = {.operation = "send", .anyone = true};
+  job[2].said.wait = {.operation = "Work.wait", .anyone = true};
+  CHECK(find_hang(job, 120).value().suspects == std::vector{1});
+}
+
+TEST_CASE("of two ranks in different calls, the one in the unusual call has strayed") {
+  Snapshot job = quiet_job(2);
+  enter_next(job, {0}, "barrier");
+  enter_next(job, {1});
+  job[1].said.repeats = 100;
+  CHECK(find_hang(job, 120).value().failure.value().rank == 0);
+}
+
 TEST_CASE("a chain of waits is followed to its end") {
   Snapshot job = quiet_job(4);
   enter_next(job, {0, 1});

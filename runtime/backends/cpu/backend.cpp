@@ -79,7 +79,9 @@ struct GroupState {
   std::shared_ptr<Engine> engine;
   std::shared_ptr<c10d::Backend> gloo;
   std::vector<int> ranks;
-  std::atomic<std::uint64_t> started = 0;
+  std::atomic<std::uint64_t> started = 0;  // with messages, as Gloo counts
+  // Tasks hold it, and the last of them must not destroy the group on the engine's own thread.
+  std::shared_ptr<RecentCalls> recent = std::make_shared<RecentCalls>();
 };
 
 class ShmBackend final : public c10d::Backend, public DirectPath {
@@ -98,6 +100,8 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
     ShmBackend named(group_, &call);
     return start(named);
   }
+
+  const RecentCalls& recent() const { return *group_->recent; }
 
   const std::string getBackendName() const override { return capabilities.name; }
   std::uint64_t getSequenceNumberForGroup() override { return group_->started; }
@@ -269,9 +273,9 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   void monitoredBarrier(const c10d::BarrierOptions& options, bool waits_for_all) override {
     engine_.run(nullptr, [&](auto& hierarchy) { hierarchy.gloo().monitoredBarrier(options, waits_for_all); });
   }
-  WorkPointer send(Tensors& tensors, int peer, int tag) override { return gloo_.send(tensors, peer, tag); }
-  WorkPointer recv(Tensors& tensors, int peer, int tag) override { return gloo_.recv(tensors, peer, tag); }
-  WorkPointer recvAnysource(Tensors& tensors, int tag) override { return gloo_.recvAnysource(tensors, tag); }
+  WorkPointer send(Tensors& tensors, int peer, int tag) override { return message().send(tensors, peer, tag); }
+  WorkPointer recv(Tensors& tensors, int peer, int tag) override { return message().recv(tensors, peer, tag); }
+  WorkPointer recvAnysource(Tensors& tensors, int tag) override { return message().recvAnysource(tensors, tag); }
 
  private:
   using NamedSteps = std::function<void(HierarchicalCollectives&, const Call&)>;
@@ -281,6 +285,11 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
     at::ScalarType dtype;
     Op op;
   };
+
+  Backend& message() {
+    ++group_->started;
+    return gloo_;
+  }
 
   // Nothing for a reduction that is left to Gloo.
   std::optional<Form> form_for(const Tensors& tensors, const c10d::ReduceOp& asked) const {
@@ -330,6 +339,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   WorkPointer start(OpType type, const Call& call, const Tensors& outputs, const auto& options, NamedSteps steps) {
     require_cpu(outputs);
     ++group_->started;
+    group_->recent->begin(call_ ? *call_ : call);
     auto work = c10::make_intrusive<QueuedWork>(type, outputs, group_->engine);
     auto task = [steps = std::move(steps), named = call_ ? *call_ : call,
                  timeout = options.timeout](HierarchicalCollectives& hierarchy) {
@@ -339,7 +349,10 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
       steps(hierarchy, named);
     };
     if (options.asyncOp) {
-      work->ticket = engine_.post(std::move(task), [work](const std::exception_ptr& error) { work->complete(error); });
+      work->ticket = engine_.post(std::move(task), [work, recent = group_->recent](const std::exception_ptr& error) {
+        recent->end();
+        work->complete(error);
+      });
     } else {
       // As from any backend, a failure comes out of the Work.
       std::exception_ptr error;
@@ -348,6 +361,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
       } catch (const std::exception&) {
         error = std::current_exception();
       }
+      group_->recent->end();
       work->complete(error);
     }
     return work;
@@ -380,5 +394,7 @@ std::pair<BackendPointer, DirectPath*> connect(const std::shared_ptr<c10d::Backe
   const auto backend = c10::make_intrusive<ShmBackend>(group);
   return {backend, backend.get()};
 }
+
+const RecentCalls& recent_calls(c10d::Backend& backend) { return dynamic_cast<ShmBackend&>(backend).recent(); }
 
 }  // namespace idist::detail::shm

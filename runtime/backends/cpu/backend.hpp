@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/backends/capabilities.hpp"
+#include "runtime/backends/cpu/recent_calls.hpp"
 #include "runtime/backends/direct_path.hpp"
 
 namespace idist::detail::shm {
@@ -20,5 +21,8 @@ using ConnectLeaders = std::function<std::shared_ptr<c10d::Backend>(int rank, in
 std::pair<BackendPointer, DirectPath*> connect(const std::shared_ptr<c10d::Backend>& gloo,
                                                const std::vector<int>& ranks, const ConnectLeaders& connect_leaders,
                                                std::chrono::milliseconds timeout);
+
+// Those that came through c10d. `backend` must be one that connect() has made.
+const RecentCalls& recent_calls(c10d::Backend& backend);
 
 }  // namespace idist::detail::shm

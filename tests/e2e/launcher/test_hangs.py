@@ -7,7 +7,7 @@ import signal
 import threading
 
 import pytest
-from harness import IDISTRUN
+from harness import IDISTRUN, PYTHON
 from harness.jobs import WORKERS, pid_of, read_events, sh, verdict_of, wait_all
 from harness.library import SCENARIO
 
@@ -137,8 +137,80 @@ def test_a_pytorch_that_the_hook_cannot_read_is_named_once(local):
         """,
     )
     job = local.start(IDISTRUN, "--nproc-per-node", 2, "--hang-warn", 1, script)
-    job.wait_for(r"its hangs will go unreported.*\n    AttributeError: 'str' object has no attribute")
+    job.wait_for(
+        r"its hangs may go unreported\n    its PyTorch may be newer.*AttributeError: 'str' object has no attribute"
+    )
     for _ in range(3):
         local.run(IDISTRUN, "--status", job.pid)
     local.write("done", "")
     assert job.wait().err.count("cannot see what the Python worker") == 1
+
+
+@pytest.mark.parametrize(
+    ("python", "variables", "reason"),
+    [
+        (["-I"], {}, "it has not loaded idistrun's hook"),
+        ([], {"TORCH_FR_BUFFER_SIZE": 0}, "TORCH_FR_BUFFER_SIZE=0 turns"),
+    ],
+)
+def test_a_blind_spot_of_the_hook_is_named(local, python, variables, reason):
+    code = "import time, torch.distributed as dist; dist.init_process_group('gloo'); time.sleep(1000)"
+    job = local.start(IDISTRUN, "--hang-warn", 1, PYTHON, *python, "-c", code, env=variables)
+    job.wait_for(f"its hangs may go unreported\n    {reason}")
+    job.signal()
+    job.wait(143)
+
+
+def test_ranks_that_are_all_busy_do_not_hang_and_ranks_that_are_all_blocked_do(local):
+    script = local.write(
+        "train.py",
+        """
+        import os, time, torch.distributed as dist
+        def read_from_bucket():
+            time.sleep(1000)
+        def for_a_while(work):
+            end = time.monotonic() + 3
+            while time.monotonic() < end:
+                work() if dist.get_rank() == 1 else time.sleep(0.1)
+        dist.init_process_group("gloo")
+        for_a_while(lambda: None)
+        with open("/dev/zero", "rb", buffering=0) as file:
+            for_a_while(lambda: (file.read(1 << 20), time.sleep(0.1)))
+        open(f"worked{dist.get_rank()}", "w")
+        read_from_bucket()
+        """,
+    )
+    job = local.start(IDISTRUN, "--nproc-per-node", 2, "--hang-warn", 2, script)
+    job.wait_for(
+        "hang: every rank has been blocked and idle for .*\n    rank 0 is in read_from_bucket .*\n    so is rank 1"
+    )
+    job.signal()
+    assert "for_a_while" not in job.wait(143).err
+
+
+def test_a_second_process_group_works_when_one_rank_comes_late(local):
+    script = local.write(
+        "folds.py",
+        """
+        import os, sys, time, torch, torch.distributed as dist
+        rank = int(os.environ["RANK"])
+        for fold in sys.argv[1:]:
+            if rank == int(fold) % 2:
+                while not os.path.exists(fold):
+                    time.sleep(0.02)
+            dist.init_process_group("gloo")
+            total = torch.ones(1)
+            dist.all_reduce(total)
+            print("sum", int(total), flush=True)
+            dist.destroy_process_group()
+        """,
+    )
+    local.write("0", "")
+    job = local.start(
+        IDISTRUN, "--nproc-per-node", 2, "--hang-warn", 1, *sh(f"python {script} 0 1 && python {script} 2")
+    )
+    for fold in (1, 2):
+        job.wait_for("sum 2", 2 * fold)
+        job.wait_for(rf"rank {fold % 2} on \S+ has not .*\n    rank {fold % 2} is in <module>")
+        local.write(str(fold), "")
+    assert job.wait().out.count("sum 2") == 6
