@@ -25,6 +25,12 @@ def test_it_is_built_once_and_then_trains_and_fails_as_gloo_does(cluster):
     ]
     assert sum(launcher.wait().out.count("matches gloo on shm") for launcher in launchers) == 3
 
+    stuck = [ROOT / "tests" / "blame" / "faulty.py", "stuck_on_shm", 1]
+    job = n1.start(IDISTRUN, "-np", 2, "--hang-warn", 1, *stuck, env=cached)
+    job.wait_for(r"rank 1 on n1 has not entered all_reduce #\d+ \(float32\[20\]\).*\n    rank 1 is in read_from_bucket")
+    job.signal()
+    job.wait(143)
+
     script = cluster.write(
         "dies.py",
         """
