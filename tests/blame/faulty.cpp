@@ -29,8 +29,9 @@ void train(void (*fault)(), void (*step_of)() = reduce) {
 
 void pass_along() {
   const int rank = idist::get_rank();
-  if (rank > 0) idist::recv(1.0, rank - 1);
-  if (rank + 1 < idist::get_world_size()) idist::send(1.0, rank + 1);
+  double value = 1;
+  if (rank > 0) idist::recv(value, rank - 1);
+  if (rank + 1 < idist::get_world_size()) idist::send(value, rank + 1);
   idist::barrier();
 }
 
