@@ -241,8 +241,9 @@ class WaitGraph {
       what = fmt::format("in {} for {} now, and no rank is left that could end it", describe(most.wait),
                          time_text(hang.seconds));
     } else if (circle.size() == 1) {
-      what = fmt::format("in {}, which has not ended in {} although no rank is missing; look at the network",
-                         describe(most.wait), time_text(hang.seconds));
+      what = fmt::format(
+          "in {}, which has not ended in {} although no rank is missing; look at the network, and at any GPUs",
+          describe(most.wait), time_text(hang.seconds));
     } else {
       what = fmt::format("in {}, but {} {} in {}; these different calls have waited {} for each other",
                          describe(fewest.wait), rank_list(most.ranks), by_number(most.ranks, "is", "are"),

@@ -35,7 +35,7 @@ constexpr auto communication_signs = std::to_array<std::string_view>(
 // A download or a database can say these too, so they count only beside the name of one of those libraries.
 constexpr auto general_signs = std::to_array<std::string_view>(
     {"Connection reset by peer", "Connection closed", "Broken pipe", "Timed out waiting", "Socket closed", "Read error",
-     "Failed to recv", "remote process exited", "peration timed out", "timed out in blocking wait"});
+     "Failed to recv", "remote process exited", "peration timed out", "wait timeout", "timed out in blocking wait"});
 constexpr auto libraries = std::to_array<std::string_view>({"gloo", "Gloo", "NCCL", "c10d", "TCPStore"});
 constexpr auto timeout_signs = std::to_array<std::string_view>(
     {"imed out", "operation timeout", "timeout caused", "wait timeout", "failed to pass monitoredBarrier"});

@@ -133,6 +133,17 @@ class Inspector:
             self.has_complained = True
             self.agent.say("!" + " ".join(obstacle.split())[:300])
 
+    def complain_of(self, error: Exception) -> None:
+        self.complain(f"its PyTorch may be newer than this idistrun: {type(error).__name__}: {error}")
+
+    def read_history(self, state: int, groups: list[Group], recorders: list[Recorder]) -> History:
+        try:
+            return History(state, groups, recorders)
+        except (LookupError, TypeError) as error:
+            # With entries of another form, the stack has to do.
+            self.complain_of(error)
+            return History(state, [], [])
+
     def find_wait(self, frames: list[Frame], groups: list[Group], may_be_held: bool, in_detail: bool) -> Record:
         """The SelfReport's fields on the call that the rank is in."""
         call, native_wait = blocking_call(frames), frames[0].native_wait if frames else ""
@@ -170,7 +181,7 @@ class Inspector:
         unfinished = [is_for_gpu for is_for_gpu, begun, ended in counts if begun != ended]
         may_be_held = any(unfinished) or bool(unfinished and frames and frames[0].may_wait())
         if self.history.moment != state:
-            self.history = History(state, groups, recorders) if in_detail else History(None, [], [])
+            self.history = self.read_history(state, groups, recorders) if in_detail else History(None, [], [])
 
         said = self.find_wait(frames, groups, may_be_held or bool(frames and frames[0].native_wait), in_detail)
         wait = said["wait"]
@@ -208,19 +219,16 @@ def tell_missed_exception(agent: Connection) -> None:
 
 def serve(agent: Connection) -> None:
     # The agent's answer to the greeting comes first, and is no question.
-    inspector, heard, questions, failures = Inspector(agent), -1, b"", 0
+    inspector, heard, failures = Inspector(agent), -1, 0
     while agent.is_ours() and (questions := agent.read(agent.descriptor, 4096)):
         heard += len(questions)
         with agent.calling_torch:
             tell_missed_exception(agent)
             try:
-                self_report, failures = (
-                    inspector.report(IN_DETAIL in questions),
-                    failures * (IN_DETAIL not in questions),
-                )
+                self_report, failures = inspector.report(IN_DETAIL in questions), 0
             except Exception as error:
                 # A script that changes its groups meanwhile causes one failure. A PyTorch that we do not know, many.
                 self_report, failures = "0 0 {}", failures + 1
                 if failures == FAILURES_UNTIL_TOLD:
-                    inspector.complain(f"its PyTorch may be newer than this idistrun: {type(error).__name__}: {error}")
+                    inspector.complain_of(error)
         agent.say(f"{heard} {self_report}")
