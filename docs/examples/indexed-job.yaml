@@ -38,3 +38,8 @@ spec:
             - name: IDIST_SECRET # pods share no home folder, and so no key file
               valueFrom:
                 secretKeyRef: {name: train, key: secret}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: shm # NCCL and Python's loaders need more than the default 64 MiB
+          emptyDir: {medium: Memory}

@@ -16,3 +16,21 @@ spec:
       - name: IDIST_SECRET # pods share no home folder, and so no key file
         valueFrom:
           secretKeyRef: {name: train, key: secret}
+  runtimePatches: # needs Kubeflow Trainer 2.2
+    - manager: idistrun.example/shm
+      trainingRuntimeSpec:
+        template:
+          spec:
+            replicatedJobs:
+              - name: node
+                template:
+                  spec:
+                    template:
+                      spec:
+                        containers:
+                          - name: node
+                            volumeMounts:
+                              - {name: shm, mountPath: /dev/shm}
+                        volumes:
+                          - name: shm # NCCL and Python's loaders need more than the default 64 MiB
+                            emptyDir: {medium: Memory}

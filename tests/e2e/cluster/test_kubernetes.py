@@ -167,6 +167,15 @@ def test_the_kubeflow_example_gives_pods_that_share_no_home_their_secret(cluster
     assert lines_of(wait_all(containers)) == places(pods, "job-node-0-0.job:29500")
 
 
+def test_both_examples_give_their_pods_shared_memory():
+    _, job = yaml.safe_load_all(EXAMPLE.read_text())
+    (patch,) = yaml.safe_load((EXAMPLE.parent / "train-job.yaml").read_text())["spec"]["runtimePatches"]
+    (replicated,) = patch["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]
+    for pod in (one["spec"]["template"]["spec"] for one in (job, replicated["template"])):
+        mounts = {mount["mountPath"]: mount["name"] for mount in pod["containers"][0]["volumeMounts"]}
+        assert {"name": mounts["/dev/shm"], "emptyDir": {"medium": "Memory"}} in pod["volumes"]
+
+
 def test_an_old_operators_variables_serve_as_options(cluster):
     pods = cluster.add_nodes("job-master-0", "job-worker-0", "job-worker-1")
     command = sh('exec idistrun --nnodes="$WORLD_SIZE" --node-rank="$RANK" --nproc-per-node=2 "$@"')
