@@ -12,8 +12,8 @@
 namespace idist {
 namespace {
 
-// Returns whether any value is infinite or NaN.
-bool unscale_gradients(torch::optim::Optimizer& optimizer, double scale) {
+// Returns a number that is not 0 if any value is infinite or NaN, on a device of theirs; or nothing if there are none.
+at::Tensor unscale_gradients(torch::optim::Optimizer& optimizer, double scale) {
   std::map<std::pair<std::string, at::ScalarType>, std::vector<at::Tensor>> by_kind;
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
@@ -27,12 +27,12 @@ bool unscale_gradients(torch::optim::Optimizer& optimizer, double scale) {
     }
   }
   const c10::NoGradGuard no_grad;
-  bool overflowed = false;
+  at::Tensor overflowed;
   for (const auto& [kind, gradients] : by_kind) {
     const auto options = at::TensorOptions(gradients.front().device()).dtype(at::kFloat);
     at::Tensor found = at::zeros({1}, options);
     at::_amp_foreach_non_finite_check_and_unscale_(gradients, found, at::full({1}, 1 / scale, options));
-    overflowed = found.item<float>() != 0 || overflowed;
+    overflowed = overflowed.defined() ? overflowed.add_(found.to(overflowed.device())) : found;
   }
   return overflowed;
 }
@@ -70,6 +70,11 @@ GradScaler::GradScaler(const GradScalerOptions& options) : options_(options), sc
   }
 }
 
+bool GradScaler::Progress::overflowed() {
+  if (!answer) answer = found_overflow.defined() && found_overflow.item<float>() != 0;
+  return *answer;
+}
+
 at::Tensor GradScaler::scale(const at::Tensor& loss) const { return options_.enabled ? loss * scale_ : loss; }
 
 void GradScaler::unscale(torch::optim::Optimizer& optimizer) {
@@ -78,7 +83,7 @@ void GradScaler::unscale(torch::optim::Optimizer& optimizer) {
     throw Error("these gradients are unscaled already; call GradScaler::update() first");
   auto* combiner = dynamic_cast<detail::GradientCombiner*>(&optimizer);
   if (combiner != nullptr) combiner->combine(optimizer);
-  unscaled_[&optimizer] = {.overflowed = unscale_gradients(optimizer, scale_)};
+  unscaled_[&optimizer] = {.found_overflow = unscale_gradients(optimizer, scale_)};
 }
 
 bool GradScaler::step(torch::optim::Optimizer& optimizer) {
@@ -87,7 +92,7 @@ bool GradScaler::step(torch::optim::Optimizer& optimizer) {
     Progress& progress = unscaled_[&optimizer];
     if (std::exchange(progress.stepped, true))
       throw Error("this optimizer has stepped already; call GradScaler::update() first");
-    if (progress.overflowed) {
+    if (progress.overflowed()) {
       if (auto* combiner = dynamic_cast<detail::GradientCombiner*>(&optimizer)) combiner->end_step();
       return false;
     }
@@ -99,7 +104,7 @@ bool GradScaler::step(torch::optim::Optimizer& optimizer) {
 void GradScaler::update() {
   if (!options_.enabled) return;
   if (unscaled_.empty()) throw Error("GradScaler::update() has nothing to go by; call step() first");
-  if (std::ranges::any_of(unscaled_, [](const auto& entry) { return entry.second.overflowed; })) {
+  if (std::ranges::any_of(unscaled_, [](auto& entry) { return entry.second.overflowed(); })) {
     scale_ = std::max<double>(scale_ * options_.backoff_factor, std::numeric_limits<float>::min());
     good_steps_ = 0;
   } else if (++good_steps_ >= options_.growth_interval) {

@@ -52,7 +52,7 @@ class GradScaler {
   at::Tensor scale(const at::Tensor& loss) const;
   /// Gives the gradients their true size, for clipping. step() does it if this was not called.
   void unscale(torch::optim::Optimizer& optimizer);
-  /// Returns whether the optimizer stepped.
+  /// Returns whether the optimizer stepped. To know that, it waits for the GPU once, as Python's does.
   bool step(torch::optim::Optimizer& optimizer);
   /// Adjusts the scale. Call it once in each iteration, after every optimizer's step.
   void update();
@@ -64,7 +64,11 @@ class GradScaler {
 
  private:
   struct Progress {
-    bool overflowed = false;
+    // Reading the flag waits for its device, so that is put off until the answer is needed.
+    bool overflowed();
+
+    at::Tensor found_overflow;
+    std::optional<bool> answer;
     bool stepped = false;
   };
 
