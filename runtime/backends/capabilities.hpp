@@ -26,6 +26,8 @@ struct Capabilities {
   bool needs_shutdown = false;
   // Whether a thread that waits for a Work can be woken: through the future of a collective, or abort() of a message.
   bool can_interrupt_waits = false;
+  // Whether recv() throws at once if that peer's process has ended, and its Work may be dropped if not.
+  bool reports_closed_peers = false;
 };
 
 }  // namespace idist::detail

@@ -1,6 +1,7 @@
 // How backends fail. Ours throw these types. Gloo and NCCL have no type for a timeout, so theirs are told by the text.
 #pragma once
 
+#include <exception>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -26,6 +27,15 @@ class Disagreement : public std::runtime_error {
 };
 
 bool is_timeout(const std::exception& error);
+
+// For an error of LibTorch, Gloo or NCCL. Many are neither: whether this rank's GPU, memory or arguments caused it, and
+// whether it only says that another rank is gone or late.
+bool is_own_fault(const std::exception& error);
+bool is_about_peer(const std::exception& error);
+
+// What the library throws for an error that a backend threw in a call. It blames the other ranks unless it knows
+// better.
+std::exception_ptr library_error(const std::string& context, const std::exception& cause);
 
 // The text in one line, without LibTorch's stack trace or Gloo's source position and advice.
 std::string summary_of(const std::exception& error);

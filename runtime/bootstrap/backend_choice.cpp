@@ -12,6 +12,8 @@
 #include "runtime/backends/gloo/gloo.hpp"
 #include "runtime/backends/nccl/nccl.hpp"
 #include "runtime/base/variables.hpp"
+#include "runtime/bootstrap/gpu_sharing.hpp"
+#include "runtime/supervision/failure.hpp"
 #include "runtime/supervision/warning.hpp"
 
 namespace idist {
@@ -65,7 +67,7 @@ Backends::Kind Backends::kind_of(std::string_view name) {
     return Kind::Mpi;
   }
   if (name == "nccl") {
-    if (!make_nccl) throw Error("idist was built without NCCL; build it against a LibTorch with CUDA, or choose gloo");
+    if (!nccl.make) throw Error("idist was built without NCCL; build it against a LibTorch with CUDA, or choose gloo");
     if (gpu_count() > 0) return Kind::Nccl;
     throw Error(c10::str("there is no GPU on ", hostname(), "; check the driver and ", visible_gpus_variable,
                          ", or choose gloo"));
@@ -79,6 +81,10 @@ Backends::Kind Backends::kind_of(std::string_view name) {
 Backends::Backends(std::string_view asked, int world_size, std::chrono::milliseconds timeout) : timeout_(timeout) {
   const auto from_environment = asked == "auto" ? environment_variable("IDIST_BACKEND") : std::nullopt;
   const std::string wanted = from_environment.value_or(std::string(asked));
+  if (nccl.other_platform && (wanted == "auto" || wanted == "horovod")) {
+    warn(c10::str("this LibTorch is built for ", nccl.other_platform,
+                  ", whose GPUs idist cannot use, so it runs on the CPU; choose the backend shm if you mean that"));
+  }
   if (wanted == "auto" && world_size == 1) return;
   name_ = wanted != "auto" ? wanted : gpu_count() > 0 ? "nccl" : "shm";
   try {
@@ -132,6 +138,10 @@ void Backends::complete(Communicator& world, std::span<const SharedMemoryUse> us
   if (kind_ != Kind::Nccl) return;
   device_ = select_gpu(local_rank);
   Channels& channels = world.channels();
+  if (!channels.device && !world.has_foreign_ranks) {
+    const GpuClaim own = claim_gpu(nccl.identify(device_), hostname(), environment_variable);
+    require_own_gpus(world.share({{.verb = Verb::Initialize}}, own));
+  }
   if (!channels.device) channels.device = connect_nccl(world);
   channels.device.memory = device_;
 }
@@ -191,14 +201,23 @@ bool Backends::connect_shm(Communicator& group) const try {
   return false;
 }
 
-Channel Backends::connect_nccl(const Communicator& group) const {
-  if (!make_nccl) throw Error("idist was built without NCCL, so it cannot make groups of GPUs");
-  const NcclGroup members{std::to_string(group.number()), group.ranks(), group.rank(), device_, timeout_};
+Channel Backends::connect_nccl(const Communicator& group) const try {
+  if (!nccl.make) throw Error("idist was built without NCCL, so it cannot make groups of GPUs");
+  const auto record_timeout =
+      [text = c10::str("an NCCL call in ", group.name(), " timed out on rank ", group.job_rank())] {
+        record_failure(std::make_exception_ptr(CommunicationError(text)));
+      };
+  const NcclGroup members{
+      std::to_string(group.number()), group.ranks(), group.rank(), device_, timeout_, record_timeout};
   const auto store =
       bootstrap_->store_for(group.number(), c10::DeviceTypeName(device_.type(), /*lower_case=*/true) + "/");
-  Channel channel(connecting("NCCL", [&] { return make_nccl(store, members); }), nccl_capabilities);
+  Channel channel(nccl.make(store, members), nccl_capabilities);
   channel.memory = device_;
   return channel;
+} catch (const Error&) {
+  throw;
+} catch (const std::exception& error) {
+  std::rethrow_exception(library_error("NCCL could not connect the ranks", error));
 }
 
 void Backends::close_store() {

@@ -14,6 +14,7 @@
 #include "runtime/bootstrap/spawning.hpp"
 #include "runtime/supervision/failure.hpp"
 #include "runtime/supervision/progress.hpp"
+#include "runtime/supervision/stop_request.hpp"
 
 namespace idist {
 namespace detail {

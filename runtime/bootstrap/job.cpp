@@ -65,6 +65,7 @@ void Job::make_world(Placement placement, Channels channels, std::optional<int> 
   layout_ = layout_of(placement, hosts);
   backends_.complete(all, uses, layout_.local_rank);
   stall_watch_.watch(world());
+  if (all.channels().device && all.host().capabilities().reports_closed_peers) peer_watch_.watch(all);
 }
 
 std::shared_ptr<Communicator> Job::new_group(std::vector<int> ranks) {
@@ -93,6 +94,7 @@ void Job::leave(bool is_exiting) {
     // The whole job first: a rank that is still in one of its barriers would never come to a smaller group.
     for (const auto& group : groups_) group->conclude();
     stall_watch_.stop();
+    peer_watch_.stop();
     if (!is_exiting) {
       for (const auto& group : groups_) group->channels().shut_down(/*in_order=*/true);
     }
@@ -113,6 +115,7 @@ void Job::leave(bool is_exiting) {
 void Job::abandon() {
   backends_.give_up();
   stall_watch_.stop();
+  peer_watch_.stop();
   backends_.close_store();
   std::vector<Channels> closed = c10::fmap(groups_, [](const auto& group) { return group->close(); });
   // Destroying a backend waits for its operations, and those may be waiting for ranks that will never come.

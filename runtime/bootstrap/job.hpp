@@ -7,6 +7,7 @@
 
 #include "runtime/bootstrap/backend_choice.hpp"
 #include "runtime/collectives/communicator.hpp"
+#include "runtime/collectives/peer_watch.hpp"
 #include "runtime/collectives/stall_watch.hpp"
 
 namespace idist::detail {
@@ -37,6 +38,7 @@ class Job {
   Layout layout_;
   std::vector<std::shared_ptr<Communicator>> groups_;
   StallWatch stall_watch_;
+  PeerWatch peer_watch_;
 };
 
 // These two are in context.cpp, which holds the job.

@@ -212,9 +212,8 @@ void Communicator::fail(const CallRecord& record, const std::exception_ptr& caus
   disagree(which + std::to_string(record.number) + ":" + disagreement.details);
 } catch (const std::exception& error) {
   const std::string call = describe(record.call) + (record.number > 0 ? " #" + std::to_string(record.number) : "");
-  fail_with(std::make_exception_ptr(
-      CommunicationError(c10::str(call, " in ", name(), is_timeout(error) ? " timed out" : " failed", " on rank ",
-                                  job_rank(), ": ", summary_of(error)))));
+  const char* outcome = is_timeout(error) ? " timed out" : " failed";
+  fail_with(library_error(c10::str(call, " in ", name(), outcome, " on rank ", job_rank()), error));
 }
 
 std::exception_ptr Communicator::mismatch(const std::string& details) const {

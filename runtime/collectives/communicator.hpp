@@ -20,6 +20,7 @@ namespace idist::detail {
 namespace tags {
 inline constexpr int comparison = 1 << 15;
 inline constexpr int device_answer = comparison + 1;
+inline constexpr int never_sent = comparison + 2;
 inline constexpr int first_payload = 1 << 16;
 inline constexpr int payloads = 1 << 16;
 }  // namespace tags
@@ -130,7 +131,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Work start(const CallRecord& record, std::vector<Transfer> transfers, std::function<at::Tensor()> finish);
   void barrier(const Call& call);
 
-  // These two fail the group for good, and throw its first failure. A backend's error becomes a CommunicationError.
+  // These two fail the group for good, and throw its first failure. A backend's error becomes one of ours.
   [[noreturn]] void fail(const CallRecord& record, const std::exception_ptr& cause);
   [[noreturn]] void disagree(const std::string& details);
   std::exception_ptr failure() const;

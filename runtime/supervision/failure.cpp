@@ -11,6 +11,7 @@
 #include <idist/error.hpp>
 #include <nlohmann/json.hpp>
 
+#include "runtime/backends/errors.hpp"
 #include "runtime/base/variables.hpp"
 
 namespace idist::detail {
@@ -30,7 +31,7 @@ ExceptionText text_of(const std::exception_ptr& error) try {
   const std::string type = c10::demangle(typeid(thrown).name()) + ": ";
   const auto* from_torch = dynamic_cast<const c10::Error*>(&thrown);
   return {type + (from_torch ? from_torch->what_without_backtrace() : thrown.what()), type + thrown.what(),
-          dynamic_cast<const CommunicationError*>(&thrown) != nullptr};
+          dynamic_cast<const CommunicationError*>(&thrown) != nullptr || is_about_peer(thrown)};
 } catch (const char* text) {
   return {text, text};
 } catch (const std::string& text) {

@@ -18,7 +18,4 @@ void record_uncaught_exceptions();
 // The text of a record. Empty if there is none at `path`.
 std::string read_failure(const std::string& path);
 
-// Whether an exit with this status is no failure, but the stop that the ranks agreed on in stop_requested().
-bool exits_on_request(int status);
-
 }  // namespace idist::detail

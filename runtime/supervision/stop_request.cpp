@@ -1,4 +1,6 @@
 // stop_requested(): turns SIGTERM and SIGUSR1 on any rank into an answer that all ranks get at the same call.
+#include "runtime/supervision/stop_request.hpp"
+
 #include <unistd.h>
 
 #include <array>
@@ -20,6 +22,8 @@ namespace {
 // Signal numbers, or 0. The handler, on any thread, writes the first; stop_requested() reads it and writes the second.
 std::atomic<int> stop_signal_received;
 std::atomic<int> stop_signal_agreed;
+// Set by the handler, and read by PeerWatch's thread.
+std::atomic<bool> has_swallowed_term;
 static_assert(std::atomic<int>::is_always_lock_free);
 
 // Both are set before the handler is.
@@ -35,6 +39,8 @@ void on_stop_signal(int signal, siginfo_t* info, void* machine) {
     // A forked child has inherited this handler, but asks nobody whether to stop.
     ::sigaction(signal, &earlier, nullptr);
     ::raise(signal);
+  } else if (signal == SIGTERM) {
+    has_swallowed_term = true;
   }
 }
 
@@ -67,6 +73,8 @@ void listen_for_stop() {
 bool exits_on_request(int status) {
   return status == stop_request::exit_code && stop_signal_agreed != 0 && ::getpid() == stop_listener;
 }
+
+bool has_unanswered_term() { return has_swallowed_term && stop_signal_agreed == 0; }
 
 }  // namespace detail
 

@@ -1,6 +1,5 @@
 # Finds LibTorch from conda, from a pip-installed torch or from an unpacked archive, and defines
 #   LibTorch::LibTorch   its headers and libraries
-#   LibTorch::NCCL       what ProcessGroupNCCL needs besides, if LibTorch has CUDA
 #   LibTorch_VERSION
 # It looks in LibTorch_ROOT, Torch_DIR and CMAKE_PREFIX_PATH, which may hold torch.utils.cmake_prefix_path, and then
 # asks the Python on PATH. PyTorch's own TorchConfig.cmake is of no use here: with CUDA it insists on nvcc.
@@ -65,23 +64,3 @@ endif()
 target_link_libraries(LibTorch::LibTorch INTERFACE
                       "-Wl,--push-state,--no-as-needed,${_libtorch_lib}/libtorch_cuda.so,--pop-state"
                       ${_libtorch_lib}/libc10_cuda.so)
-
-# pip puts NVIDIA's headers in packages beside torch. Those lack crt/, which Triton, a dependency of torch, has.
-file(GLOB _libtorch_cuda_hints ${_libtorch_lib}/../../nvidia/*/include ${_libtorch_lib}/../targets/*/include)
-list(APPEND _libtorch_cuda_hints ${_libtorch_lib}/../../triton/backends/nvidia/include ${LibTorch_INCLUDE_DIR}
-     ${CUDAToolkit_ROOT}/include $ENV{CUDA_HOME}/include /usr/local/cuda/include)
-set(_libtorch_cuda_includes)
-foreach(_header cuda_runtime.h nccl.h cusparse.h cublas_v2.h cusolverDn.h crt/host_config.h nv/target)
-  string(MAKE_C_IDENTIFIER LibTorch_INCLUDE_${_header} _variable)
-  find_path(${_variable} ${_header} HINTS ${_libtorch_cuda_hints} PATH_SUFFIXES cccl NO_CMAKE_PATH)
-  if(NOT ${_variable})
-    message(WARNING "LibTorch has CUDA but ${_header} is missing, so NCCL is left out. Set CUDAToolkit_ROOT.")
-    return()
-  endif()
-  list(APPEND _libtorch_cuda_includes ${${_variable}})
-endforeach()
-list(REMOVE_DUPLICATES _libtorch_cuda_includes)
-add_library(LibTorch::NCCL INTERFACE IMPORTED GLOBAL)
-target_include_directories(LibTorch::NCCL INTERFACE ${_libtorch_cuda_includes})
-target_compile_definitions(LibTorch::NCCL INTERFACE USE_C10D_NCCL)
-target_link_libraries(LibTorch::NCCL INTERFACE LibTorch::LibTorch)

@@ -19,17 +19,18 @@ if(TARGET idist_mpi)
 endif()
 
 # These call what the library does not export, so they link its objects.
-idist_unit_test(library_test shared_memory_test.cpp placement_test.cpp)
+idist_unit_test(library_test shared_memory_test.cpp placement_test.cpp blame_test.cpp)
 idist_test_program(kernels_check kernels_check.cpp)
+idist_test_program(stranded stranded.cpp)
 add_test(NAME kernels_check COMMAND kernels_check)
 get_target_property(libraries idist_runtime LINK_LIBRARIES)
-foreach(target library_test kernels_check)
+foreach(target library_test kernels_check stranded)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/runtime/include)
   target_link_libraries(${target} PRIVATE $<TARGET_OBJECTS:idist_runtime> ${libraries})
   add_dependencies(${target} idist_runtime)
 endforeach()
 
 # These spend their time in the library, and would only take longer to compile.
-foreach(target conformance_support conformance scenario library_test kernels_check)
+foreach(target conformance_support conformance scenario library_test kernels_check stranded)
   target_compile_options(${target} PRIVATE -O0)
 endforeach()

@@ -5,6 +5,8 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <map>
 
+#include "runtime/bootstrap/gpu_sharing.hpp"
+
 namespace {
 
 using namespace idist::detail;
@@ -92,4 +94,17 @@ TEST_CASE("host names give the layout of interleaved, unequal nodes") {
     CHECK(std::array{layout.local_rank, layout.local_size, layout.node_rank} == expected[rank]);
     CHECK(layout.node_count == 3);
   }
+}
+
+TEST_CASE("ranks may not share a GPU, unless NCCL has been told to allow it") {
+  const auto on = [](char gpu, const std::string& host, const Environment& environment = {}) {
+    return claim_gpu({gpu}, host, of(environment));
+  };
+  CHECK_THROWS_WITH(require_own_gpus(std::array{on('a', "n1"), on('b', "n1"), on('b', "n1")}),
+                    ContainsSubstring("ranks 1-2 have the same GPU"));
+  CHECK_NOTHROW(require_own_gpus(std::array{on('a', "n1"), on('b', "n1"), on('a', "container")}));
+  CHECK_NOTHROW(
+      require_own_gpus(std::array{on('a', "n1", {{"NCCL_HOSTID", "0"}}), on('a', "n1", {{"NCCL_HOSTID", "1"}})}));
+  const GpuClaim sharing = on('a', "n1", {{"NCCL_MULTI_RANK_GPU_ENABLE", "1"}});
+  CHECK_NOTHROW(require_own_gpus(std::array{sharing, sharing}));
 }

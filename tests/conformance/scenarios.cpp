@@ -175,9 +175,10 @@ void hang() {
   if (is_late && text("in") == "initialize") load_batch();
   initialize();
   const auto through_future = suite::sum_through_process_group();
+  const at::Tensor pair = floats({1, 2}).to(idist::device());
   for (int step = 1; step <= 5; ++step) {
     if (is_late && step == 5) load_batch();
-    text("in") == "process_group" ? void(through_future(1)) : void(idist::all_reduce(floats({1, 2})));
+    text("in") == "process_group" ? void(through_future(1)) : void(idist::all_reduce(pair).cpu());
   }
   idist::finalize();
 }

@@ -10,7 +10,8 @@
 
 namespace idist::detail {
 
-inline const Capabilities gloo_capabilities{.name = "gloo", .staged_device = c10::kCUDA, .can_interrupt_waits = true};
+inline const Capabilities gloo_capabilities{
+    .name = "gloo", .staged_device = c10::kCUDA, .can_interrupt_waits = true, .reports_closed_peers = true};
 
 // Where Gloo listens: on each of `interfaces` if there are any, else at `address`.
 struct GlooNetwork {

@@ -1,5 +1,8 @@
 #include "runtime/backends/nccl/nccl.hpp"
 
+#include <ATen/cuda/CUDAContextLight.h>
+
+#include <bit>
 #include <cstdlib>
 
 // LibTorch 2.16 has only the second implementation.
@@ -7,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 using Nccl = c10d::ProcessGroupNCCL;
 #else
+#define IDIST_NCCL2
 #include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
 using Nccl = c10d::nccl2::ProcessGroupNCCL;
 #endif
@@ -23,13 +27,21 @@ c10::intrusive_ptr<c10d::Backend> make(const c10::intrusive_ptr<c10d::Store>& st
   options->timeout = group.timeout;
   options->group_name = group.name;
   options->global_ranks_in_group.assign(group.job_ranks.begin(), group.job_ranks.end());
-  auto nccl = c10::make_intrusive<Nccl>(store, group.rank, static_cast<int>(group.job_ranks.size()), options);
-  nccl->setBoundDeviceId(group.device);
-  return nccl;
+  auto made = c10::make_intrusive<Nccl>(store, group.rank, static_cast<int>(group.job_ranks.size()), options);
+#ifdef IDIST_NCCL2
+  // This one's watchdog calls abort(), where the first one's throws.
+  made->registerAbortHook(0, [backend = made.get(), on_timeout = group.on_timeout] {
+    if (backend->getError() == c10d::ErrorType::TIMEOUT) on_timeout();
+  });
+#endif
+  made->setBoundDeviceId(group.device);
+  return made;
 }
+
+GpuId identify(c10::Device gpu) { return std::bit_cast<GpuId>(at::cuda::getDeviceProperties(gpu.index())->uuid); }
 
 }  // namespace
 
-const MakeNccl make_nccl = make;
+const NcclSupport nccl{.make = make, .identify = identify};
 
 }  // namespace idist::detail

@@ -3,7 +3,9 @@
 
 #include <c10/core/Device.h>
 
+#include <array>
 #include <chrono>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -26,11 +28,22 @@ struct NcclGroup {
   int rank;
   c10::Device device;
   std::chrono::milliseconds timeout;
+  // Called on the watchdog's thread, if that is about to end the process for a timeout and will throw nothing.
+  std::function<void()> on_timeout;
 };
 
-using MakeNccl = c10::intrusive_ptr<c10d::Backend> (*)(const c10::intrusive_ptr<c10d::Store>&, const NcclGroup&);
+// The same in every process, whichever GPUs it is shown.
+using GpuId = std::array<char, 16>;
 
-// Null in a build without NCCL. Collective; depending on LibTorch, the ranks connect now or at their first operation.
-extern const MakeNccl make_nccl;
+struct NcclSupport {
+  // Collective; depending on LibTorch, the ranks connect now or at their first operation.
+  c10::intrusive_ptr<c10d::Backend> (*make)(const c10::intrusive_ptr<c10d::Store>&, const NcclGroup&) = nullptr;
+  GpuId (*identify)(c10::Device) = nullptr;
+  // Such as "ROCm", if LibTorch is built for GPUs that this library cannot use.
+  const char* other_platform = nullptr;
+};
+
+// Its functions are null in a build without NCCL.
+extern const NcclSupport nccl;
 
 }  // namespace idist::detail

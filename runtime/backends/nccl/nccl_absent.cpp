@@ -1,3 +1,3 @@
 #include "runtime/backends/nccl/nccl.hpp"
 
-const idist::detail::MakeNccl idist::detail::make_nccl = nullptr;
+const idist::detail::NcclSupport idist::detail::nccl{.other_platform = IDIST_OTHER_PLATFORM};

@@ -5,7 +5,7 @@ import re
 import signal
 
 import pytest
-from harness import IDISTRUN, TORCHRUN
+from harness import IDISTRUN, TEST_BIN, TORCHRUN
 from harness.library import SCENARIO, assert_one_job, launcher, mpiexec, reports, start_by_hand
 
 pytestmark = pytest.mark.torch
@@ -150,6 +150,34 @@ def test_an_exception_reaches_the_report_of_idistrun(local, arguments):
     verdict = job.err[job.err.index("idistrun: root cause:") :]
     assert verdict.startswith("idistrun: root cause: rank 2 ")
     assert "std::domain_error: loss is nan at step 310" in verdict
+
+
+def start_stranded(node):
+    meeting = {"WORLD_SIZE": 3, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500}
+    ranks = [node.start(TEST_BIN / "stranded", env=meeting | {"RANK": rank}) for rank in range(3)]
+    for process in ranks:
+        process.wait_for("held up")
+    return ranks
+
+
+def test_a_rank_that_waits_for_its_gpu_ends_on_term_once_a_peer_is_gone(node):
+    survivor, unsignalled, victim = start_stranded(node)
+    victim.signal(signal.SIGKILL)
+    survivor.signal(signal.SIGTERM)
+    assert "rank 0 ends on SIGTERM without saving, because rank 2 is gone" in survivor.wait(-signal.SIGTERM).err
+    assert unsignalled.code is None
+    unsignalled.signal(signal.SIGTERM)
+    unsignalled.wait(-signal.SIGTERM)
+
+
+def test_it_still_gets_to_save_while_its_peers_live(cluster, node):
+    ranks = start_stranded(node)
+    ranks[0].signal(signal.SIGTERM)
+    # By then its watch has looked for lost peers more than once.
+    ranks[0].wait_for("held up", len(ranks[0].wait_for("held up")) + 4)
+    cluster.write("go", "")
+    for process in ranks:
+        process.wait(75)
 
 
 def test_an_exception_reaches_the_report_of_torchrun(node):

@@ -1,0 +1,25 @@
+# Sets nccl_includes to the folders that LibTorch's NCCL headers need, or warns of what is missing and leaves it empty.
+function(idist_find_nccl_headers)
+  cmake_path(GET LibTorch_CPU_LIBRARY PARENT_PATH lib)
+  # pip puts NVIDIA's headers in packages beside torch. Those lack crt/, which Triton, a dependency of torch, has.
+  file(GLOB hints ${lib}/../../nvidia/*/include ${lib}/../targets/*/include)
+  list(APPEND hints ${lib}/../../triton/backends/nvidia/include ${LibTorch_INCLUDE_DIR} ${CUDAToolkit_ROOT}/include
+       $ENV{CUDA_HOME}/include /usr/local/cuda/include)
+  foreach(header cuda_runtime.h nccl.h cusparse.h cublas_v2.h cusolverDn.h crt/host_config.h)
+    string(MAKE_C_IDENTIFIER LibTorch_INCLUDE_${header} variable)
+    find_path(${variable} ${header} HINTS ${hints} NO_CMAKE_PATH)
+    if(NOT ${variable})
+      message(WARNING "LibTorch has CUDA but ${header} is missing, so NCCL is left out. Set CUDAToolkit_ROOT.")
+      return()
+    endif()
+    list(APPEND folders ${${variable}})
+  endforeach()
+  # Not from any toolkit that happens to be installed, whose folder would bring the headers of another version along.
+  find_path(target_folder nv/target PATHS ${LibTorch_INCLUDE_cuda_runtime_h} PATH_SUFFIXES cccl NO_DEFAULT_PATH NO_CACHE)
+  if(NOT target_folder)
+    set(target_folder ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/host_only)
+  endif()
+  list(APPEND folders ${target_folder})
+  list(REMOVE_DUPLICATES folders)
+  set(nccl_includes ${folders} PARENT_SCOPE)
+endfunction()
