@@ -25,8 +25,12 @@ PACKAGE = Path(__file__).resolve().parent
 # Installed, the sources are inside the package. In a checkout, the package is among them.
 SOURCES = PACKAGE / "sources" if (PACKAGE / "sources").is_dir() else PACKAGE.parents[2]
 TORCH = Path(torch.__file__).resolve().parent
-# conda keeps pybind11 and parts of torch in the environment's own folders. A venv may be made over one.
-CONDA = [prefix for prefix in map(Path, (sys.prefix, sys.base_prefix)) if (prefix / "conda-meta").is_dir()][:1]
+# conda's torch keeps pybind11 and parts of itself in the environment's own folders. A venv may be made over one.
+CONDA = [
+    prefix
+    for prefix in (Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve())
+    if TORCH.is_relative_to(prefix) and any(prefix.glob("conda-meta/pytorch-[0-9]*.json"))
+][:1]
 SHOWN_LINES = 30
 
 
@@ -73,7 +77,10 @@ def _cache() -> Path:
 
 def _compiler() -> list[str]:
     stated = shlex.split(os.environ.get("CXX", ""))
-    usual = [*(str(prefix / "bin" / "g++") for prefix in CONDA), "g++", "c++", "clang++"]
+    # pip's torch loads the system's C++ runtime, which may be too old for what a compiler from conda makes.
+    folders = sorted(map(Path, os.get_exec_path()), key=lambda folder: (folder.parent / "conda-meta").is_dir())
+    usual = [str(prefix / "bin" / "g++") for prefix in CONDA]
+    usual += [str(folder / name) for name in ("g++", "c++", "clang++") for folder in folders]
     for command in [stated] if stated else [[name] for name in usual]:
         if shutil.which(command[0]):
             return command
