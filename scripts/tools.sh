@@ -77,3 +77,17 @@ use_lint_environment() {
 build_dir() { # PRESET
   if [[ $1 == default ]]; then echo "$root/build"; else echo "$root/build/presets/$1"; fi
 }
+
+# Builds the library and its tests into FOLDER, with the libraries in PREFIX and the usual build's launcher.
+# It takes the system's compiler, since the project's own would also find the LibTorch beside it.
+build_variant() { # FOLDER PREFIX [CMAKE OPTION...]
+  local dir=$1 prefix=$2
+  shift 2
+  "$root/scripts/build" idistrun
+  say "Building in ${dir#"$PWD"/}"
+  cmake -S "$root" -B "$dir" -G Ninja -DCMAKE_CXX_COMPILER="${CXX:-/usr/bin/c++}" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
+    -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_EXE_LINKER_FLAGS="-L$prefix/lib" -DCMAKE_BUILD_RPATH="$prefix/lib" \
+    -DMPI_HOME="$prefix" -DIDIST_MPI=ON -DIDIST_BUILD_LAUNCHER=OFF -DIDIST_WERROR=ON "$@" >&2
+  cmake --build "$dir" --parallel "$jobs" -- -k 0 >&2
+  ln -sf "$root/build/bin/idistrun" "$dir/bin/idistrun"
+}

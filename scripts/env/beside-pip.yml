@@ -1,11 +1,8 @@
-# The newest torch that pip installs, with CUDA and NCCL. There is no nvcc.
+# What the library and its tests need beside a torch from pip. For scripts/test-torch and scripts/test-gpu --prepare.
 channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python=3.13
-  - pip
-  - pip: [torch]
   - mpich
   - catch2=3
   - cli11
