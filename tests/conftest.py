@@ -1,14 +1,18 @@
 import os
+from pathlib import Path
 
 import pytest
 from harness import Cluster, Sandbox
+from harness.devices import GPUS
 
 
 @pytest.fixture
-def local(tmp_path):
+def local(tmp_path, request):
     """This machine, with tmp_path as the working folder. Fails the test if it leaves a process behind."""
     with Sandbox(tmp_path) as sandbox:
         yield sandbox
+        if fixtures := os.environ.get("IDIST_TEST_FIXTURES"):
+            sandbox.save_output(Path(fixtures, request.path.stem, request.node.name))
 
 
 @pytest.fixture
@@ -18,6 +22,11 @@ def cluster(tmp_path):
         pytest.skip(reason)
     with Cluster(tmp_path) as made:
         yield made
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not GPUS:
+        pytest.skip("needs a GPU, and runs through scripts/test-gpu")
 
 
 @pytest.hookimpl(wrapper=True)

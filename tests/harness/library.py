@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from .sandbox import BUILD, IDISTRUN, ROOT, TEST_BIN
+from . import devices
+from .sandbox import BUILD, ROOT, TEST_BIN
 
 CONFORMANCE = TEST_BIN / "conformance"
 SCENARIO = TEST_BIN / "scenario"
@@ -32,7 +33,7 @@ def mpirun(program, ranks):
 
 
 def launcher(backend, ranks):
-    return mpiexec(ranks) if backend == "mpi" else [IDISTRUN, "--nproc-per-node", ranks]
+    return mpiexec(ranks) if backend == "mpi" else devices.launcher(backend, ranks)
 
 
 def start_by_hand(place, ranks, *arguments, env=None):

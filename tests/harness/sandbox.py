@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shlex
+import shutil
 import signal
 import socket
 import sys
@@ -41,7 +43,7 @@ class Sandbox:
             "LANG": "C.UTF-8",
             "SANDBOX_MARK": self._mark,
             "TSAN_OPTIONS": "atexit_sleep_ms=0",
-        }
+        } | {name: os.environ[name] for name in os.environ.get("IDIST_TEST_KEEP", "").split()}
 
     def write(self, name, text, mode=0o644):
         """Writes dedented text to a file in the working folder."""
@@ -60,6 +62,16 @@ class Sandbox:
 
     def run(self, *argv, code=0, **options):
         return self.start(*argv, **options).wait(code)
+
+    def save_output(self, folder):
+        """Keeps each process's command and streams, and what the workers have saved of their flight recorders."""
+        folder.mkdir(parents=True)
+        for number, process in enumerate(self._started, 1):
+            (folder / f"{number}.command").write_text(f"{shlex.join(process.argv)}\nreturned {process.code}\n")
+            (folder / f"{number}.stdout").write_bytes(process.stdout)
+            (folder / f"{number}.stderr").write_bytes(process.stderr)
+        for file in self.folder.glob("recorder-*"):
+            shutil.copy(file, folder)
 
     def processes(self):
         """The command line of each live process that descends from one started here, by pid."""

@@ -7,7 +7,6 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import pytest
 from harness import BIN, ROOT
 
@@ -41,6 +40,8 @@ def fashion_mnist():
 
 def random_images(count, *shape, seed=0):
     """Noise that is brighter for higher labels."""
+    import numpy as np  # which the machine of scripts/test-gpu need not have
+
     random = np.random.default_rng(seed)
     labels = random.integers(10, size=count, dtype=np.uint8)
     noise = random.integers(70, size=(count, *shape), dtype=np.uint8)
@@ -67,5 +68,6 @@ def write_cifar(folder, per_file=4):
     folder.mkdir(parents=True)
     for seed, stem in enumerate([*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]):
         images, labels = random_images(per_file, 3, 32, 32, seed=seed)
-        (folder / f"{stem}.bin").write_bytes(np.column_stack([labels, images.reshape(per_file, -1)]).tobytes())
+        records = [bytes([label]) + image.tobytes() for image, label in zip(images, labels, strict=True)]
+        (folder / f"{stem}.bin").write_bytes(b"".join(records))
     return images, labels

@@ -19,9 +19,16 @@ inline idist::Group first_ranks(int count) {
   return idist::new_group(ranks);
 }
 
+// The tests run on the job's device, which is a GPU on the backend nccl.
+template <class Holder>
+Holder on_device(Holder module) {
+  module->to(idist::device());
+  return module;
+}
+
 inline double distance(const at::Tensor& left, const at::Tensor& right) {
   REQUIRE(left.sizes() == right.sizes());
-  return left.numel() == 0 ? 0 : left.to_dense().sub(right.to_dense()).abs().max().item<double>();
+  return left.numel() == 0 ? 0 : left.to_dense().cpu().sub(right.to_dense().cpu()).abs().max().item<double>();
 }
 
 inline double distance(const std::vector<at::Tensor>& left, const std::vector<at::Tensor>& right) {

@@ -158,6 +158,18 @@ TEST_CASE("for training, all ranks get equally many batches", "[data]") {
   }
 }
 
+TEST_CASE("batches arrive on the device, or else pinned for it", "[data]") {
+  for (const std::size_t workers : {0, 2}) {
+    auto moved = idist::auto_dataloader(Numbers(8), {.batch_size = 8, .num_workers = workers});
+    auto kept = idist::auto_dataloader(Numbers(8), {.batch_size = 8, .num_workers = workers, .to_device = false});
+    const Example<> there = *moved.begin(), here = *kept.begin();
+    CHECK(there.data.device() == idist::device());
+    CHECK(there.target.device() == idist::device());
+    CHECK(here.data.equal(there.data.cpu()));
+    CHECK(here.data.is_pinned() == !idist::device().is_cpu());
+  }
+}
+
 TEST_CASE("a presharded dataset is yielded whole", "[data]") {
   const idist::LoaderOptions options{.batch_size = 8, .presharded = true};
   CHECK(targets(idist::auto_dataloader(Numbers(get_rank()), options)) == upto(get_rank()));
@@ -202,7 +214,7 @@ TEST_CASE("a position taken on four ranks goes on with the rest on three", "[dat
 
 TEST_CASE("LibTorch's own datasets and loader work with these classes", "[data]") {
   auto rows = idist::auto_dataloader(datasets::TensorDataset(torch::arange(8)), {.batch_size = 8});
-  CHECK(rows.begin()->data.equal(torch::tensor({get_rank(), get_rank() + 4})));
+  CHECK(rows.begin()->data.cpu().equal(torch::tensor({get_rank(), get_rank() + 4})));
 
   struct Reader : datasets::ChunkDataReader<Example<>> {
     using BatchType = ChunkType;

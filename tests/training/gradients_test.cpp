@@ -1,4 +1,6 @@
 // The model wrappers and optimizers, each against one process that sees the joined batch.
+#include <ATen/record_function.h>
+
 #include <idist/training.hpp>
 
 #include "tests/training/checks.hpp"
@@ -6,6 +8,7 @@
 namespace {
 
 namespace nn = torch::nn;
+using idist::device;
 using idist::get_rank;
 using torch::Tensor;
 
@@ -16,6 +19,7 @@ struct Net : nn::Cloneable<Net> {
   explicit Net(std::uint64_t seed) {
     torch::manual_seed(seed);
     Net::reset();
+    Net::to(device());
   }
   void reset() override {
     head = register_module("head", nn::Linear(8, 3));
@@ -30,7 +34,7 @@ struct Net : nn::Cloneable<Net> {
 };
 
 // Four ranks' shares of 8 rows, the same on every rank.
-Tensor batch(int step) { return torch::randn({32, 5}, at::detail::createCPUGenerator(step)); }
+Tensor batch(int step) { return torch::randn({32, 5}, at::detail::createCPUGenerator(step)).to(device()); }
 Tensor share(int step, int rank = get_rank()) { return batch(step).chunk(4)[rank]; }
 Tensor loss_of(const Tensor& output) { return (output - 1).square().mean(); }
 
@@ -56,7 +60,7 @@ std::vector<Tensor> gradients(const nn::Module& module) {
 
 nn::Sequential normed() {
   torch::manual_seed(1);
-  return nn::Sequential(nn::Linear(5, 4), nn::BatchNorm1d(4), nn::Tanh(), nn::Linear(4, 3));
+  return on_device(nn::Sequential(nn::Linear(5, 4), nn::BatchNorm1d(4), nn::Tanh(), nn::Linear(4, 3)));
 }
 
 TEST_CASE("four ranks with batch 8, seeded differently, end like one with batch 32", "[ddp][horovod]") {
@@ -66,6 +70,7 @@ TEST_CASE("four ranks with batch 8, seeded differently, end like one with batch 
 
   const auto distance_with = [&](const idist::DdpOptions& options) {
     auto model = idist::auto_model(Net(get_rank()), {.ddp = options});
+    CHECK(model->head->weight.device() == device());
     CHECK((model.parallelism() == idist::Parallelism::Horovod) == (idist::backend() == "horovod"));
     auto optimizer = idist::auto_optim(sgd(*model), {.compression = options.compression});
     take_steps(optimizer, 5, [&](int step) { return loss_of(model(share(step))); });
@@ -83,10 +88,10 @@ TEST_CASE("four ranks with batch 8, seeded differently, end like one with batch 
 
 TEST_CASE("float16 gradients whose sum would overflow have a finite average", "[ddp]") {
   nn::Linear layer(nn::LinearOptions(1, 1).bias(false));
-  layer->to(torch::kHalf);
+  layer->to(device(), torch::kHalf);
   idist::DistributedDataParallel model(layer.ptr());
   const float large = 8192.0F * static_cast<float>(get_rank() + 4);
-  model(torch::full({1, 1}, large, torch::kHalf)).sum().backward();
+  model(torch::full({1, 1}, large, torch::kHalf).to(device())).sum().backward();
   CHECK(model->weight.grad().item<float>() == 8192 * 5.5F);
 }
 
@@ -205,7 +210,7 @@ TEST_CASE("gradients keep their parameters' strides, and are left alone once the
     torch::manual_seed(0);
     nn::Conv2d layer(2, 3, 2);
     layer->weight.set_data(layer->weight.contiguous(at::MemoryFormat::ChannelsLast));
-    return layer;
+    return on_device(layer);
   };
   const auto images = [](const Tensor& rows) { return rows.repeat({1, 4}).view({-1, 2, 2, 5}); };
   nn::Conv2d alone = convolution(), layer = convolution();
@@ -243,6 +248,7 @@ TEST_CASE("sparse, tied, frozen and float64 parameters train together", "[ddp][h
       scale = register_parameter("scale", torch::rand({3}, torch::kDouble));
       register_parameter("tied", scale);
       shift = register_parameter("shift", torch::rand({3}), false);
+      nn::Module::to(device());
     }
     Tensor forward(const Tensor& input) { return (table((input.abs() * 5).to(torch::kLong)) * scale) + shift; }
     nn::Embedding table = nullptr;
@@ -323,12 +329,12 @@ TEST_CASE("SyncBatchNorm matches one process on the joined batch", "[ddp]") {
   for (const auto& options : variants) {
     nn::BatchNorm2d alone(options);
     idist::SyncBatchNorm layer(options);
-    alone->to(torch::kDouble);
-    layer->to(torch::kDouble);
+    alone->to(device(), torch::kDouble);
+    layer->to(device(), torch::kDouble);
     torch::manual_seed(0);
     if (options.affine()) layer->weight.data().copy_(alone->weight.data().normal_());
     for (int step = 0; step < 2; ++step) {
-      const Tensor joined = (torch::randn({9, 2, 3, 2}, torch::kDouble) + 100).requires_grad_();
+      const Tensor joined = (torch::randn({9, 2, 3, 2}, torch::kDouble) + 100).to(device()).requires_grad_();
       const Tensor pull = torch::randn_like(joined);
       const auto mine = [&](const Tensor& all) { return all.split_with_sizes(rows)[get_rank()]; };
       const Tensor expected = alone(joined);
@@ -410,8 +416,30 @@ TEST_CASE("an overflow on one rank makes all skip the step and lower the scale",
   CHECK(distance(model->parameters(), alone.parameters()) < rounding);
 }
 
+TEST_CASE("a scaled step reads one number from the device, and unscaling reads none", "[ddp]") {
+  static int reads = 0;
+  const auto count = [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
+    if (call.name() == std::string_view("aten::_local_scalar_dense")) ++reads;
+    return nullptr;
+  };
+  const Tensor narrow = torch::ones({2}, device()).requires_grad_();
+  const Tensor wide = torch::ones({2}, device()).to(torch::kDouble).requires_grad_();
+  torch::optim::SGD optimizer({narrow, wide}, 0.1);
+  idist::GradScaler scaler;
+  scaler.scale((narrow * wide).sum()).backward();
+  narrow.grad().div_(0);
+
+  const at::CallbackHandle counting = at::addThreadLocalCallback(at::RecordFunctionCallback(count));
+  scaler.unscale(optimizer);
+  CHECK(reads == 0);
+  CHECK_FALSE(scaler.step(optimizer));
+  scaler.update();
+  CHECK(reads == 1);
+  at::removeCallback(counting);
+}
+
 TEST_CASE("autocast nests, and sees a weight that changed since its last use", "[ddp]") {
-  nn::Linear layer(5, 1);
+  nn::Linear layer = on_device(nn::Linear(5, 1));
   const auto run = [&] {
     const idist::Autocast autocast;
     {
@@ -422,7 +450,7 @@ TEST_CASE("autocast nests, and sees a weight that changed since its last use", "
   };
   const Tensor before = run();
   layer->weight.data() += 1;
-  CHECK(before.scalar_type() == torch::kBFloat16);
+  CHECK(before.scalar_type() == (device().is_cpu() ? torch::kBFloat16 : torch::kHalf));
   CHECK(distance(run(), before) > 1);
   CHECK(layer(batch(0)).scalar_type() == torch::kFloat);
 }
@@ -445,7 +473,7 @@ void check_data_parallel(const std::vector<torch::Device>& devices) {
 }
 
 TEST_CASE("data parallel on three devices matches one device", "[ddp]") {
-  check_data_parallel({torch::kCPU, torch::kCPU, torch::kCPU});
+  check_data_parallel({device(), device(), device()});
   struct Plain : nn::Module {
     static Tensor forward(const Tensor& input) { return input; }
   };
@@ -466,7 +494,7 @@ TEST_CASE("20 steps are recorded for PyTorch to repeat", "[ddp]") {
   idist::Checkpoint record({.directory = "ddp"});
   record.track("model", model).track("images", images).track("labels", labels).save(0);
   take_steps(optimizer, 20, [&](int step) {
-    return nn::functional::cross_entropy(model(images[step][get_rank()]), labels[step][get_rank()]);
+    return nn::functional::cross_entropy(model(images[step][get_rank()]), labels[step][get_rank()].to(device()));
   });
   record.save(20);
 }

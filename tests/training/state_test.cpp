@@ -47,18 +47,19 @@ struct Run {
 
   void step() {
     optimizer.zero_grad();
-    const torch::Tensor input = torch::arange(6.0).view({3, 2}).square();
+    const torch::Tensor input = torch::arange(6.0).view({3, 2}).square().to(idist::device());
     scaler.scale(model(input).sin().sum()).backward();
     scaler.step(optimizer);
     scaler.update();
     decay.step();
     mean.update(torch::rand({}));
-    average = average.defined() ? average.lerp(model->weight.detach(), 0.5) : model->weight.detach().clone();
+    average = average.defined() ? average.to(idist::device()).lerp(model->weight.detach(), 0.5)
+                                : model->weight.detach().clone();
     notes.emplace_back("\xff is no UTF-8");
     worst = std::numeric_limits<double>::infinity();
   }
 
-  torch::nn::BatchNorm1d model{2};
+  torch::nn::BatchNorm1d model = on_device(torch::nn::BatchNorm1d(2));
   torch::optim::Adam optimizer{model->parameters(), 0.1};
   torch::optim::StepLR decay{optimizer, 2, 0.5};
   idist::GradScaler scaler{{.init_scale = 4, .growth_interval = 2}};
@@ -70,9 +71,11 @@ struct Run {
 };
 
 void check_same(const Run& left, const Run& right) {
-  CHECK(distance(left.model->parameters(), right.model->parameters()) < 1e-6);
+  // One of them may come from the sample, which a CPU computed.
+  const double rounding = idist::device().is_cpu() ? 1e-6 : 1e-4;
+  CHECK(distance(left.model->parameters(), right.model->parameters()) < rounding);
   CHECK(distance(left.model->buffers(), right.model->buffers()) < 1e-4);
-  CHECK(distance(left.average, right.average) < 1e-6);
+  CHECK(distance(left.average, right.average) < rounding);
   CHECK(left.scaler.get_scale() == right.scaler.get_scale());
   CHECK(std::abs(left.mean.compute() - right.mean.compute()) < 1e-12);
   CHECK(left.notes == right.notes);
@@ -97,11 +100,21 @@ TEST_CASE("a resumed run goes on as the unbroken one does, with each rank's rand
   }
 }
 
+TEST_CASE("the device's random numbers go on from a checkpoint", "[state]") {
+  idist::manual_seed(get_rank());
+  torch::rand({5}, idist::device());
+  idist::Checkpoint checkpoint({.directory = "generator"});
+  checkpoint.save(1);
+  const torch::Tensor drawn = torch::rand({5}, idist::device());
+  CHECK(checkpoint.resume() == 1);
+  CHECK(torch::rand({5}, idist::device()).equal(drawn));
+}
+
 TEST_CASE("a checkpoint loads on more ranks and on fewer, from a folder that only the first can see", "[state]") {
   const idist::Group two = first_ranks(2);
   const fs::path directory = get_rank() == 0 ? "sizes" : "elsewhere";
   idist::manual_seed(get_rank());
-  torch::nn::Linear saved(2, 2), loaded(2, 2);
+  torch::nn::Linear saved = on_device(torch::nn::Linear(2, 2)), loaded = on_device(torch::nn::Linear(2, 2));
   if (two.is_member()) idist::Checkpoint({.directory = directory, .group = two}).track("model", saved).save(1);
   CHECK(idist::Checkpoint({.directory = directory}).track("model", loaded).resume() == 1);
   CHECK(loaded->weight.equal(idist::broadcast(saved->weight.detach().clone())));

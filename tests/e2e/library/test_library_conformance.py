@@ -1,32 +1,18 @@
-import json
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 from harness import BIN, IDISTRUN
+from harness.devices import backends
 from harness.library import CONFORMANCE, SCENARIO, assert_conforms, launcher, mpiexec
 from harness.sandbox import BUILD
 
 pytestmark = pytest.mark.torch
 
 
-def need_gpus(local, count):
-    listing = (
-        subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True) if shutil.which("nvidia-smi") else None
-    )
-    if not listing or len(re.findall("^GPU ", listing.stdout, re.MULTILINE)) < count:
-        pytest.skip(f"needs {count} GPU{'s' * (count > 1)}")
-    if "nccl" not in json.loads(local.run(SCENARIO, "backends").out):
-        pytest.skip("needs a LibTorch with CUDA; scripts/test-gpu builds against one")
-
-
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-@pytest.mark.parametrize("backend", ["shm", "gloo", "mpi", pytest.param("nccl", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", ["shm", "mpi", *backends()])
 def test_backend_conforms(local, backend, ranks):
-    if backend == "nccl":
-        need_gpus(local, ranks)
     process = local.run(*launcher(backend, ranks), CONFORMANCE, backend, env={"OMP_NUM_THREADS": 1})
     assert_conforms(process.out, backend, ranks)
 
@@ -41,14 +27,6 @@ def test_a_process_alone_conforms(local):
 def test_conforms_with_each_call_checked(local, backend):
     process = local.run(*launcher(backend, 2), CONFORMANCE, backend, env={"IDIST_CHECK": 1})
     assert_conforms(process.out, backend, 2)
-
-
-@pytest.mark.gpu
-def test_nccl_aborts_when_a_rank_stalls(local):
-    need_gpus(local, 2)
-    job = local.run(*launcher("nccl", 2), SCENARIO, "fail", "backend=nccl", "by=stall", "timeout=20000", code=None)
-    assert job.code != 0
-    assert re.search(r"ALLREDUCE.*timing out|all_reduce.*timed out", job.err)
 
 
 def test_mpi_counts_beyond_an_int(local):

@@ -8,51 +8,58 @@ import signal
 import time
 import zipfile
 import zlib
-from pathlib import Path
 
 import pytest
 from harness import IDISTRUN, TEST_BIN
+from harness.devices import FOR_ANY_GPU, GPUS, backends, launcher
 from training import FOLDER
 
 pytestmark = pytest.mark.torch
 SUITE = TEST_BIN / "training_test"
 
 
-def run_suite(local, tags, backend):
-    job = local.run(IDISTRUN, "--nproc_per_node", 4, SUITE, tags, env={"IDIST_BACKEND": backend})
+def run_suite(local, tags, backend, named=None):
+    """`named` is a name that stands for the backend."""
+    job = local.run(*launcher(backend, 4), SUITE, tags, env={"IDIST_BACKEND": named or backend})
     assert job.out.count("All tests passed") == 4, job
     return job
 
 
-def test_models_and_loaders_match_one_process_and_pytorch(local):
-    job = run_suite(local, "[ddp],[data]", "shm")
+@pytest.mark.parametrize("backend", backends("shm"))
+def test_models_and_loaders_match_one_process_and_pytorch(local, backend):
+    job = run_suite(local, "[ddp],[data]", backend)
     assert job.err.count("batch_size 11 does not divide among 4 ranks; each takes 2, which makes 8") == 1
 
     peer = local.run(IDISTRUN, "--nproc_per_node", 4, FOLDER / "compare_with_pytorch.py")
     compared = json.loads(peer.out)
-    assert compared["end"] < 1e-5 < 0.1 < compared["start"]
+    # PyTorch repeats the steps on the CPU, which rounds otherwise than a GPU.
+    assert compared["end"] < (1e-4 if backend == "nccl" else 1e-5) < 0.1 < compared["start"]
     assert compared["sampler_cases"] == 78
 
 
 @pytest.mark.asan
+@pytest.mark.kit
 def test_models_match_one_process_on_gloo_too(local):
     run_suite(local, "[ddp]", "gloo")
 
 
 @pytest.mark.asan
-def test_horovods_way_gives_the_same_parameters(local):
-    run_suite(local, "[horovod]", "horovod")
+@pytest.mark.parametrize("backend", backends("shm"))
+def test_horovods_way_gives_the_same_parameters(local, backend):
+    run_suite(local, "[horovod]", backend, named="horovod")
 
 
+@pytest.mark.kit
 @pytest.mark.gpu
 def test_data_parallel_on_gpus(local):
-    if len(list(Path("/dev").glob("nvidia[0-9]*"))) < 2:
+    if GPUS < 2:
         pytest.skip("needs two GPUs")
-    local.run(SUITE, "[gpu]")
+    local.run(SUITE, "[gpu]", env=FOR_ANY_GPU)
 
 
 @pytest.mark.asan
-def test_checkpoints_schedules_and_loggers(local):
+@pytest.mark.parametrize("backend", backends("shm"))
+def test_checkpoints_schedules_and_loggers(local, backend):
     sample = (FOLDER / "samples/checkpoint-v1.pt").read_bytes()
     (local.folder / "version1").mkdir()
     (local.folder / "version1/checkpoint_3.pt").write_bytes(sample)
@@ -60,7 +67,7 @@ def test_checkpoints_schedules_and_loggers(local):
     assert changes == 1
     (local.folder / "version2.pt").write_bytes(body + b"\x14\0idist crc32=%08x" % zlib.crc32(body))
 
-    job = run_suite(local, "[state]", "auto")
+    job = run_suite(local, "[state]", backend, named="auto")
     assert "damage/checkpoint_2.pt is damaged, cut short or no checkpoint; using damage/checkpoint_1.pt" in job.err
     assert zipfile.ZipFile(local.folder / "resume/nested/checkpoint_3.pt").testzip() is None
 
