@@ -141,7 +141,8 @@ diagnosis::Testimony WatchedRank::testimony(const workers::StartedWorker& worker
     if (told.state.said.stack.empty() && named_at_ > progressed_) told.state.said.stack = named_stack_;
     return told;
   }
-  if (is_alive || !ended_) return {};
+  // A large process takes a while from closing its descriptors to its end. A wrapper that lives may go on for days.
+  if (!ended_ || (is_alive && ended_->told.state.pid != worker.pid)) return {};
   diagnosis::Testimony told = ended_->told;
   const bool is_last_word =
       worker.err->last_output() <= ended_->time && Time::clock::now() < ended_->time + wrapper_exit_time;
