@@ -15,7 +15,9 @@ def test_it_is_built_once_and_then_trains_and_fails_as_gloo_does(cluster):
     assert job.err.count("building the shm backend") == 1
     assert job.out.count("matches gloo on shm") == 3
     assert "timed out after 50 ms of waiting for ranks 1-2" in job.out
-    assert job.out.count("rank 0 called all_reduce(float32[2], sum)\n  rank 2 called all_reduce(float32[4], sum)") == 2
+    # The two ranks' lines may interleave.
+    for line in ("rank 0 called all_reduce(float32[2], sum)", "rank 2 called all_reduce(float32[4], sum)"):
+        assert job.out.count(line) == 2
 
     # From the cache, where no compiler is needed.
     cached = PACKAGE | {"CXX": "absent"}
