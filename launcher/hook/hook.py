@@ -102,7 +102,9 @@ class Connection:
 
     def tell_exception(self, stage: str = "F") -> None:
         """Python keeps an uncaught exception in sys.last_value, whichever hook it is handed to."""
-        if hasattr(sys, "last_value") and os.getpid() == self.pid:
+        error = getattr(sys, "last_value", None)
+        # Python means to die of SIGINT after a KeyboardInterrupt, and forgets that when an import evaluates text.
+        if error is not None and not isinstance(error, KeyboardInterrupt) and os.getpid() == self.pid:
             try:  # noqa: SIM105
                 self.modules.load("uncaught").tell(self, stage)
             except Exception:

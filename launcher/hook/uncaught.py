@@ -26,7 +26,7 @@ CHAIN_LIMIT = 100
 
 def ends_the_script(error: BaseException, trace: TracebackType | None) -> bool:
     """Debuggers, test runners and GUI libraries also set sys.last_value, and go on."""
-    if sys.flags.inspect or hasattr(sys, "ps1") or isinstance(error, KeyboardInterrupt):
+    if sys.flags.inspect or hasattr(sys, "ps1"):
         return False
     if trace is None:
         return isinstance(error, SyntaxError)

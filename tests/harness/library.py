@@ -32,8 +32,8 @@ def mpirun(program, ranks):
     return [program, *(["--allow-run-as-root", "--oversubscribe"] if is_open_mpi else []), "-n", ranks]
 
 
-def launcher(backend, ranks):
-    return mpiexec(ranks) if backend == "mpi" else devices.launcher(backend, ranks)
+def launcher(backend, ranks, *options):
+    return mpiexec(ranks) if backend == "mpi" else devices.launcher(backend, ranks, *options)
 
 
 def start_by_hand(place, ranks, *arguments, env=None):

@@ -142,7 +142,7 @@ def test_workers_that_fail_after_usr1_pass_it_on_to_their_successors(local):
 @pytest.mark.parametrize(("backend", "number"), [("gloo", signal.SIGUSR1), ("mpi", signal.SIGTERM)])
 def test_a_signal_to_one_rank_stops_all_at_one_call_and_they_leave_together(local, backend, number):
     restarts = ["--max-restarts", 1] if backend == "gloo" else []
-    command = [*launcher(backend, 2), *restarts, SCENARIO, "stop_together", f"backend={backend}"]
+    command = [*launcher(backend, 2, *restarts), SCENARIO, "stop_together", f"backend={backend}"]
     job = local.run(*command, f"signal={number.value}", code=75)
     assert column(reports(job), "calls", "handled") == [(7, False), (7, number == signal.SIGUSR1)]
     assert "saved" in job.out and job.err == (stopped(number.name) if restarts else "")
