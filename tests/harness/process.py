@@ -56,7 +56,9 @@ class Process:
 
     @property
     def out(self):
-        return self.stdout.decode(errors="replace")
+        # The Gloo of torch 2.8 greets on stdout.
+        text = self.stdout.decode(errors="replace")
+        return re.sub(r"(?m)^.*\[Gloo\] Rank \d+ is connected to .*\n", "", text) if "[Gloo]" in text else text
 
     @property
     def err(self):
