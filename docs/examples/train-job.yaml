@@ -16,7 +16,7 @@ spec:
       - name: IDIST_SECRET # pods share no home folder, and so no key file
         valueFrom:
           secretKeyRef: {name: train, key: secret}
-  runtimePatches: # needs Kubeflow Trainer 2.2
+  runtimePatches: # before Kubeflow Trainer 2.2, leave this out and put the volume into the runtime
     - manager: idistrun.example/shm
       trainingRuntimeSpec:
         template:

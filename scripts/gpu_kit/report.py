@@ -1,10 +1,17 @@
 """The short text that a user sends us, from pytest's results."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree import ElementTree
 
-SHOWN_CHARACTERS = 160
+SHOWN_CHARACTERS = 240
+
+
+def gist_of(message: str) -> str:
+    """The launcher's root cause says more than the failed assertion that quotes it."""
+    cause = re.search(r"root cause: .*(\n .*)?", message)
+    return " ".join((cause[0] if cause else message.partition("\n")[0]).split())[:SHOWN_CHARACTERS]
 
 
 @dataclass
@@ -24,7 +31,7 @@ class Outcome:
             if ending is None:
                 self.passed += 1
                 continue
-            reason = ending.get("message", "").partition("\n")[0][:SHOWN_CHARACTERS]
+            reason = gist_of(ending.get("message", ""))
             if ending.tag == "skipped":
                 self.notes.append(f"skipped {case.get('name')}: {reason}")
             else:

@@ -23,9 +23,13 @@ def test_it_writes_a_report_and_keeps_what_the_processes_printed(local):
 
 
 def test_a_failure_and_the_time_limit_are_in_the_report(local):
-    local.write("empty/bin/idistrun", "#!/bin/sh\nexit 9\n", mode=0o755)
+    local.write(
+        "empty/bin/idistrun",
+        "#!/bin/sh\nprintf 'idistrun: root cause: rank 1\\n    no GPU\\n' >&2\nexit 9\n",
+        mode=0o755,
+    )
     failed = local.run(*KIT, "--built", "empty", "--cpu", "-k", "each_device", "launcher", code=1)
-    assert "FAILED test_each_device_gets_a_worker[gloo]: AssertionError: expected exit code 0" in failed.out
+    assert "FAILED test_each_device_gets_a_worker[gloo]: root cause: rank 1 no GPU\n" in failed.out
     cut = local.run(*KIT, "--cpu", "--time-limit", 0.001, "launcher", "train", code=1)
     assert "FAILED interrupted" in cut.out and "FAILED not started" in cut.out
 
