@@ -147,11 +147,15 @@ Finding in_place_of(const Finding& victim, Finding culprit) {
 
 // All that failed had only lost a peer, or waited for one in vain. This looks for that peer.
 Finding peer_behind(const Finding& victim, const Ending& ending) {
-  std::optional<Finding> left, absent;
+  std::optional<Finding> left, absent, origin;
   std::vector<int> finished;
   bool has_timed_out = false;
   for (const Evidence& node : ending.evidence) {
-    for (const Finding& suspect : node.suspects) has_timed_out |= suspect.timed_out;
+    for (const Finding& suspect : node.suspects) {
+      has_timed_out |= suspect.timed_out;
+      // Such as a barrier in `finally`, after the real error.
+      if (suspect.has_own_origin && !origin) origin.emplace(with_host(suspect, node)).cause = Cause::error_before_stop;
+    }
     if (!left && !node.finished.empty()) left = left_early(node.finished.front(), node.host);
     finished.insert(finished.end(), node.finished.begin(), node.finished.end());
     const auto& own = node.absence;
@@ -168,7 +172,7 @@ Finding peer_behind(const Finding& victim, const Ending& ending) {
   }
   if (absent && (has_timed_out || (!left && victim.stall > membership::Duration())))
     return in_place_of(victim, *absent);
-  if (!left) return victim;
+  if (!left) return origin.value_or(victim);
   std::erase(finished, left->rank);
   if (!finished.empty()) left->lines.push_back(fmt::format("so did {}", rank_list(finished)));
   return in_place_of(victim, *left);

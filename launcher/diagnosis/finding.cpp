@@ -95,6 +95,7 @@ void add_words(Finding& finding, const LastWords& words, const Testimony& told) 
   finding.was_caught = told.exception && told.exception->was_caught;
   if (finding.cause != Cause::communication) return;
   finding.timed_out = words.timed_out;
+  finding.has_own_origin = words.has_own_origin;
   finding.collectives = told.state.said.collectives;
   if (told.state.waited >= least_wait) finding.stall = duration_of(told.state.waited);
 }
@@ -107,6 +108,7 @@ Cause cause_of(const Observation& seen, const LastWords& words) {
     return words.is_communication ? Cause::communication : Cause::own_error;
   }
   if (had_raised(seen)) return Cause::error_before_stop;
+  if (seen.at_stop.told.exception && words.has_own_origin) return Cause::communication;
   if (seen.killed && seen.signal == SIGKILL) return Cause::killed_after_stop;
   if (seen.signal == seen.stop_signal) return Cause::ended_by_stop;
   return words.is_communication ? Cause::communication : Cause::failed_after_stop;

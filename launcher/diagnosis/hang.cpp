@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <map>
 #include <span>
@@ -33,6 +34,13 @@ std::string with_host(const Snapshot& job, const std::vector<int>& ranks) {
 }
 
 bool is_at_store(const Wait& wait) { return wait.operation.starts_with("Store."); }
+
+// Whether a rank can be done with its part long before the others are.
+bool is_uneven(const Wait& wait) {
+  constexpr std::array rooted{"broadcast", "reduce", "gather", "scatter"};
+  const std::string name = wait.operation.substr(0, wait.operation.find("_oop"));
+  return std::ranges::count(rooted, name) > 0 || name.starts_with("all_to_all") || name.starts_with("alltoall");
+}
 
 // Follows the rank's name.
 std::string what_is_missing(const Snapshot& job, const std::vector<int>& absent, const Wait& wait) {
@@ -135,10 +143,10 @@ class WaitGraph {
       std::vector<int> absent;
       std::ranges::copy_if(call_group.awaited, std::back_inserter(absent), [this](int rank) { return is_stuck(rank); });
       const auto may_answer = [this](int rank) { return call_group_of_[rank] == none && !is_stuck(rank); };
+      // A rank that has finished may well have done its part, so it counts only if nobody else is missing.
+      const auto has_finished = [this](int rank) { return job_[rank].has_finished; };
+      if (!std::ranges::all_of(call_group.awaited, has_finished)) std::erase_if(absent, has_finished);
       if (absent.empty() || (call_group.needs_any && std::ranges::any_of(call_group.awaited, may_answer))) continue;
-      // A rank that has left is not what holds up a wait for anybody, unless all have.
-      if (call_group.needs_any)
-        std::ranges::stable_partition(absent, [this](int rank) { return !job_[rank].has_finished; });
       Hang hang = absence(call_group, absent);
       if (hang.failure) return hang;
       if (!harmless) harmless = std::move(hang);
@@ -150,16 +158,21 @@ class WaitGraph {
 
   std::optional<Hang> desertion() const {
     for (const CallGroup& call_group : call_groups_) {
-      const auto has_finished = [this](int rank) { return job_[rank].has_finished; };
-      const bool is_certain = !job_[call_group.ranks.front()].said.runs_ahead;
-      if (call_group.needs_any || call_group.awaited.empty() || !is_certain ||
-          !std::ranges::all_of(call_group.awaited, has_finished)) {
+      const auto has_left = [&](int rank) {
+        const RankState& state = job_[rank];
+        return state.has_finished ? !is_uneven(call_group.wait)
+                                  : !state.parting_words.empty() && state.resting >= seconds_;
+      };
+      if (call_group.needs_any || call_group.awaited.empty() || job_[call_group.ranks.front()].said.runs_ahead ||
+          !std::ranges::all_of(call_group.awaited, has_left)) {
         continue;
       }
       const RankState& first = job_[call_group.awaited.front()];
-      Hang hang{.waiter = call_group.ranks.front(), .failure = left_early(first.rank, first.host)};
-      hang.failure->lines = {describe_waiters(job_, call_group)};
-      return hang;
+      Finding failure = left_early(first.rank, first.host);
+      if (!first.has_finished) failure.what = "ended its script after an error, and a thread keeps it alive";
+      failure.lines = first.parting_words;
+      failure.lines.push_back(describe_waiters(job_, call_group));
+      return Hang{.waiter = call_group.ranks.front(), .failure = failure};
     }
     return std::nullopt;
   }

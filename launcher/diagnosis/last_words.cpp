@@ -208,8 +208,12 @@ LastWords read_exception(const UncaughtException& exception) {
   }
   LastWords words{.is_exception = true, .is_uncaught = true, .is_communication = exception.was_waiting};
   // An error out of the backward pass does not show whether that was waiting, so its text counts too.
-  show_chain(words, {frames, telling_lines(exception.origin.text)},
-             telling_lines(exception.last ? exception.last->text : ""));
+  const Lines last_error = telling_lines(exception.last ? exception.last->text : "");
+  show_chain(words, {frames, telling_lines(exception.origin.text)}, last_error);
+  if (words.is_communication) return words;
+  words.is_communication = exception.ended_waiting;
+  judge(words, first(last_error, lines_judged));
+  words.has_own_origin = words.is_communication;
   return words;
 }
 

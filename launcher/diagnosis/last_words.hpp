@@ -22,6 +22,7 @@ struct LastWords {
   bool is_uncaught = false;       // for certain
   bool is_communication = false;  // the error is what a rank sees when a peer has gone
   bool timed_out = false;         // or has not come
+  bool has_own_origin = false;    // that came while it handled another exception, which may have been harmless
   std::string headline;           // an exception's first line
 };
 

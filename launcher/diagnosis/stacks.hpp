@@ -36,6 +36,11 @@ bool is_library_file(std::string_view path);
 // The innermost frame of the user's own code, as in "load_batch (data.py:88)". Empty for an empty stack.
 std::string place_in(const std::vector<StackFrame>& stack);
 
+// Whether Python has ended its script, and joins its threads.
+inline bool waits_for_threads(const std::vector<StackFrame>& stack) {
+  return !stack.empty() && stack.back().function == "_shutdown";
+}
+
 // A line for each of the innermost frames.
 std::vector<std::string> inner_frames(const std::vector<StackFrame>& stack);
 

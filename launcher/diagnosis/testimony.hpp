@@ -28,6 +28,7 @@ struct UncaughtException {
   std::optional<PythonException> last;  // if that is another
   std::int64_t microseconds = 0;        // since the epoch
   bool was_waiting = false;             // for other ranks
+  bool ended_waiting = false;           // as `last` was
   bool was_caught = false;              // and raised again, so that it is older than its time says
 };
 

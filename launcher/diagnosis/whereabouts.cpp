@@ -27,7 +27,7 @@ std::string own_whereabouts(const RankState& state) {
     case Condition::running:
       break;
   }
-  if (!state.said.stack.empty() && state.said.stack.back().function == "_shutdown") {
+  if (waits_for_threads(state.said.stack)) {
     return who + " has ended its script, but a thread keeps it alive";
   }
   if (!place.empty())

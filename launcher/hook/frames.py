@@ -100,6 +100,9 @@ class Frame:
         self.group = id(given.get("process_group", given.get("group")))
         self.given = {name: given.get(name) for name in ARGUMENTS}
 
+    def is_in_backward(self) -> bool:
+        return self.code.co_name == "_engine_run_backward"
+
     def may_wait(self) -> bool:
         return self.native_wait == "Work.wait" or any(part in self.code.co_filename for part in WAITING_FILES)
 

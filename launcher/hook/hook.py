@@ -82,6 +82,7 @@ class Connection:
         self.pid = os.getpid()
         self.stack_signal: int = sys.modules["_signal"].SIGRTMAX - STACK_SIGNAL_BELOW_MAX
         self.has_told_exception = False
+        self.excepthook: object = None
 
     def is_ours(self) -> bool:
         """A script may close every descriptor, and get this number again for a file of its own."""
@@ -120,7 +121,7 @@ class Connection:
         # Libraries compare the two to learn whether the script has a hook, and scripts' hooks call the second.
         if sys.excepthook is sys.__excepthook__:
             vars(sys)["__excepthook__"] = excepthook
-        sys.excepthook = excepthook
+        self.excepthook = sys.excepthook = excepthook
 
 
 class Tripwire:

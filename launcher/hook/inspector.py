@@ -14,7 +14,7 @@ import time
 from json import dumps
 
 from frames import JOINING, MESSAGES, outwards
-from recorders import find_recorders, operation_of, pending_among
+from recorders import find_recorders, operation_of, pending_among, waits_on_host
 from waits import PEER_LIMIT, Group, data_of, group_of, wait_by_call, wait_by_entries
 
 TYPE_CHECKING = False
@@ -33,6 +33,7 @@ OUTER_FRAMES = 16
 FAILURES_UNTIL_TOLD = 3
 # A host that has stood at one line for this long waits for its GPU, and is not at some work of its own.
 HELD_BY_GPU_SECONDS = 60
+STILL_SECONDS = 10
 
 
 def blocking_call(frames: list[Frame]) -> Frame | None:
@@ -124,7 +125,7 @@ class Inspector:
         self.world_size = int(os.environ.get("WORLD_SIZE", "1"))
         self.collectives = 0
         self.history = History(None, [], [])
-        self.has_complained = False
+        self.has_complained = self.is_unrecorded_on_gpu = False
         self.stack: list[Record] = []
         self.moved_at = time.monotonic()
 
@@ -150,6 +151,9 @@ class Inspector:
         if not call and native_wait.startswith("Store"):
             return {"wait": {"operation": native_wait, "anyone": True}}
         pending = self.history.pending if call or may_be_held else []
+        if not native_wait:
+            # Gloo's messages stay pending until they are waited for, even if they have long arrived.
+            pending = [each for each in pending if each[1]["recorder"].is_for_gpu or not each[1]["is_p2p"]]
         if call:
             # A blocking call on the CPU waits for itself. On a GPU, an earlier one may be what holds it up.
             own = None if call.operation in MESSAGES else group_of(call, groups)
@@ -161,6 +165,8 @@ class Inspector:
             return {"wait": wait_by_entries(pending), "runs_ahead": runs_ahead, **details}
         if call:
             return {"wait": wait_by_call(call, groups)}
+        if frames and frames[0].is_in_backward() and self.is_unrecorded_on_gpu:
+            return {"wait": {"operation": "backward", "anyone": True}}
         # Before 2.16, no recorder has Gloo's messages.
         return {"wait": {"operation": native_wait, "anyone": True} if native_wait and groups else {}}
 
@@ -173,6 +179,7 @@ class Inspector:
         groups, backends = read_groups()
         recorders, obstacle = find_recorders(backends) if groups else ([], "")
         self.complain(obstacle)
+        self.is_unrecorded_on_gpu = waits_on_host() and any(backend.name() == "nccl" for _, _, backend in backends)
 
         counts = [(recorder.is_for_gpu, *count) for recorder in recorders for count in recorder.counts()]
         is_joining = call is not None and call.operation == JOINING
@@ -180,8 +187,13 @@ class Inspector:
         # A GPU's collective holds up the host at whatever line next needs a result.
         unfinished = [is_for_gpu for is_for_gpu, begun, ended in counts if begun != ended]
         may_be_held = any(unfinished) or bool(unfinished and frames and frames[0].may_wait())
+        # The counters look even when a later call has ended before an earlier one.
+        is_still = any(each.may_overtake for each in recorders) and time.monotonic() - self.moved_at > STILL_SECONDS
         if self.history.moment != state:
-            self.history = self.read_history(state, groups, recorders) if in_detail else History(None, [], [])
+            self.history = (
+                self.read_history(state, groups, recorders) if in_detail or is_still else History(None, [], [])
+            )
+        may_be_held |= is_still and any(entry["recorder"].may_overtake for _, entry in self.history.pending)
 
         said = self.find_wait(frames, groups, may_be_held or bool(frames and frames[0].native_wait), in_detail)
         wait = said["wait"]
@@ -209,12 +221,15 @@ class Inspector:
         return f"{moment} {int(may_be_held or bool(wait))} {dumps(said, ensure_ascii=False)}"
 
 
-def tell_missed_exception(agent: Connection) -> None:
-    """For a script whose own sys.excepthook does not call ours."""
+def tell_of_exit(agent: Connection) -> None:
+    """For a script that calls sys.exit, or whose own sys.excepthook does not call ours."""
     threading = sys.modules["threading"]
     if getattr(threading, "_SHUTTING_DOWN", False):
         main = outwards(sys._current_frames().get(threading.main_thread().ident))
-        agent.tell_exception("J" if main and main[-1].code.co_name == "_shutdown" else "F")
+        stage = "J" if main and main[-1].code.co_name == "_shutdown" else "F"
+        agent.tell_exception(stage)
+        if not agent.has_told_exception:
+            agent.say(stage)
 
 
 def serve(agent: Connection) -> None:
@@ -223,7 +238,7 @@ def serve(agent: Connection) -> None:
     while agent.is_ours() and (questions := agent.read(agent.descriptor, 4096)):
         heard += len(questions)
         with agent.calling_torch:
-            tell_missed_exception(agent)
+            tell_of_exit(agent)
             try:
                 self_report, failures = inspector.report(IN_DETAIL in questions), 0
             except Exception as error:

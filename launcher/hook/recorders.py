@@ -30,10 +30,17 @@ def spare_graph_capture() -> None:
             getattr(ctypes.CDLL(library, os.RTLD_NOLOAD), function)(ctypes.byref(ctypes.c_int(RELAXED_CAPTURE)))
 
 
+def waits_on_host() -> bool:
+    """The old NCCL backend then has no watchdog, which is what would keep its recorder up to date."""
+    values = (os.environ.get(name, "").lower() for name in ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"))
+    return any(value in ("1", "y", "yes", "t", "true") for value in values)
+
+
 class Recorder:
     def __init__(self, function: str, is_for_gpu: bool, **options: str) -> None:
         self.native = sys.modules["torch._C._distributed_c10d"]
         self.function, self.is_for_gpu, self.options = function, is_for_gpu, options
+        self.may_overtake = is_for_gpu and bool(options)
 
     def dump(self, with_entries: bool) -> Record:
         record: Record = loads(getattr(self.native, self.function + "_json")(with_entries, False, **self.options))
@@ -62,7 +69,7 @@ class ShmRecorder(Recorder):
 
     def __init__(self, backend: Any, group: str) -> None:
         self.module = sys.modules["idistrun._native"].load()
-        self.backend, self.group, self.is_for_gpu = backend, group, False
+        self.backend, self.group, self.is_for_gpu, self.may_overtake = backend, group, False, False
 
     def counts(self) -> list[tuple[Any, Any]]:
         return [self.module.counts(self.backend)]
@@ -99,7 +106,8 @@ def find_recorders(backends: list[tuple[str, str, Any]]) -> tuple[list[Recorder]
         if name == "shm":
             recorders[name, group] = ShmRecorder(backend, group)
         elif name == "nccl":
-            recorders[name] = Recorder("_dump_nccl_trace", True)
+            if not waits_on_host():
+                recorders[name] = Recorder("_dump_nccl_trace", True)
         elif has_one_each:
             recorders[name] = Recorder("_dump_fr_trace", name != "gloo" and device != "cpu", backend=name)
         elif name == "gloo" and hasattr(native, "_dump_fr_trace_json"):

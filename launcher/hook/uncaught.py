@@ -91,7 +91,7 @@ def account_of(error: BaseException) -> dict[str, Any]:
         "was_caught": origin is not error or len(set(frames)) < len(frames),
     }
     if origin is not error:
-        account["last"] = describe(error)
+        account.update(last=describe(error), ended_waiting=was_waiting(error))
     # torch.distributed.checkpoint raises on every rank what one of them ran into.
     failures = getattr(origin, "failures", None) if type(origin).__name__ == "CheckpointException" else None
     if isinstance(failures, dict):
@@ -106,7 +106,8 @@ def tell(agent: Connection, stage: str) -> None:
     """The stage is "" while a hook of the script's may still open a debugger, then "J" while Python joins its threads,
     and "F" from its atexit functions on."""
     if not agent.has_told_exception:
-        if sys.last_value is None or not ends_the_script(sys.last_value, sys.last_traceback):
+        is_old = stage and sys.excepthook is agent.excepthook  # or that would have been called
+        if is_old or sys.last_value is None or not ends_the_script(sys.last_value, sys.last_traceback):
             return
         agent.has_told_exception = True
         agent.say("E" + json.dumps(account_of(sys.last_value), ensure_ascii=False))
@@ -116,3 +117,5 @@ def tell(agent: Connection, stage: str) -> None:
     atexit.register(agent.tell_exception, "F")
     if register := getattr(sys.modules.get("threading"), "_register_atexit", None):
         register(agent.tell_exception, "J")
+    elif "threading" in sys.modules:
+        agent.say("J")

@@ -51,25 +51,28 @@ def begin(agent: Connection) -> None:
 def start_recorder() -> None:
     """From 2.9 on, PyTorch's flight recorder has this size by default."""
     if sys.modules["torch"].__version__ < "2.9" and not any(name in os.environ for name in RECORDER_SIZES):
-        os.putenv(RECORDER_SIZES[-1], "2000")
+        os.putenv(RECORDER_SIZES[0], "2000")
 
 
 def separate_initialisations(agent: Connection) -> None:
     """The launcher's store outlives a process group, and PyTorch uses the same keys for the next. A rank that came
     early would read a peer's old address. So each later init_process_group of a rank gets keys of its own."""
     handlers = getattr(sys.modules.get("torch.distributed.rendezvous"), "_rendezvous_handlers", {})
-    rank, size, port = (os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+    port = os.environ.get("MASTER_PORT")
+    sizes: list[int] = []
 
     def separating(handler: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
         def handle(*arguments: object, **options: object) -> Iterator[Any]:
-            for store, own_rank, world_size in handler(*arguments, **options):
+            for store, rank, world_size in handler(*arguments, **options):
                 is_for_group = sys._getframe(1).f_code.co_name == "init_process_group"
                 if is_for_group and str(getattr(store, "port", "")) == port and os.getpid() == agent.pid:
+                    # A smaller world counts for itself, and its ranks have all been in the first.
                     count = store.add(f"idistrun/initialised/{world_size}/{rank}", 1)
-                    if count > 1 or str(world_size) != size:
+                    sizes.append(world_size)
+                    if count > 1 or world_size < sizes[0]:
                         prefix = f"idistrun/{world_size}/{count}"
                         store = sys.modules["torch.distributed"].PrefixStore(prefix, store)
-                yield store, own_rank, world_size
+                yield store, rank, world_size
 
         return handle
 

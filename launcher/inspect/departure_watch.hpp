@@ -28,7 +28,10 @@ class DepartureWatch {
 
   void worker_ended(const diagnosis::Finding& finding) {
     const bool has_failed = finding.cause == diagnosis::Cause::communication;
-    if (!has_failed && finding.cause != diagnosis::Cause::none) return;
+    if (has_failed || finding.cause == diagnosis::Cause::none) tell(has_failed);
+  }
+
+  void tell(bool has_failed) {
     if (workers_.assignment().world_size == 1 || std::exchange(told_[has_failed], true)) return;
     const membership::Note note{0, membership::Departure{has_failed}};
     workers_.assignment().node_rank == 0 ? hear(note) : send_(note);

@@ -4,6 +4,8 @@
 #include <map>
 
 #include "launcher/inspect/probe.hpp"
+#include "launcher/process/descendants.hpp"
+#include "launcher/process/tcp_traffic.hpp"
 #include "launcher/workers/worker_group.hpp"
 
 namespace idistrun::inspect {
@@ -16,11 +18,12 @@ class ExitWatch {
 
   void begin() { exiting_.clear(); }
 
-  // Exit handlers, which upload a log or save a model, get the whole grace. Threads get it only while they write.
-  void watch(const std::shared_ptr<Probe>& probe, bool waits_for_threads) {
+  // Exit handlers, which upload a log or save a model, get the whole grace. Threads get it only while the worker writes
+  // or sends.
+  void watch(const std::shared_ptr<Probe>& probe, pid_t worker, bool waits_for_threads) {
     const Time now = Time::clock::now();
     Exiting& exiting =
-        exiting_.try_emplace(probe->pid(), Exiting{probe, now + grace_, now + thread_time}).first->second;
+        exiting_.try_emplace(probe->pid(), Exiting{probe, worker, now + grace_, now + thread_time}).first->second;
     if (!waits_for_threads) exiting.patience_end = exiting.grace_end;
     if (!std::exchange(is_looking_, true)) alarm_.set(now + period);
   }
@@ -29,6 +32,7 @@ class ExitWatch {
   using Time = Probe::Time;
   struct Exiting {
     std::weak_ptr<Probe> probe;
+    pid_t worker;
     Time grace_end;
     Time patience_end;
     std::optional<double> bytes_written;
@@ -36,6 +40,15 @@ class ExitWatch {
 
   static constexpr std::chrono::seconds period{1}, thread_time{3};
   static constexpr double least_bytes_saved = 256 << 10;  // in a period
+
+  static double bytes_written_by(pid_t worker) {
+    const process::TcpTraffic traffic;
+    double bytes = 0;
+    for (const process::Vitals& each : process::descendants()) {
+      if (each.session == worker) bytes += process::read_effort(each.pid).bytes_written + traffic.of(each.pid).sent;
+    }
+    return bytes;
+  }
 
   void look() {
     const Time now = Time::clock::now();
@@ -45,12 +58,15 @@ class ExitWatch {
       const auto probe = exiting.probe.lock();
       const auto vitals = probe ? probe->vitals() : std::nullopt;
       if (!vitals) return true;
-      const double written = process::read_effort(pid).bytes_written;
+      const double written = bytes_written_by(exiting.worker);
       if (written - std::exchange(exiting.bytes_written, written).value_or(written) >= least_bytes_saved ||
           vitals->state == 'D') {
         exiting.patience_end = std::max(exiting.patience_end, now + thread_time);
       }
-      is_overdue |= now >= std::min(exiting.patience_end, exiting.grace_end);
+      // A wrapper script may mean to go on after a Python that is no rank.
+      const diagnosis::SelfReport said = probe->answer().said;
+      const bool is_rank = pid == exiting.worker || said.joined || said.collectives > 0;
+      is_overdue |= is_rank && now >= std::min(exiting.patience_end, exiting.grace_end);
       return false;
     });
     if (is_overdue) exiting_.clear();

@@ -22,7 +22,9 @@ Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::
                        workers::WorkerGroup& workers, const SendNote& send)
     : spec_(spec),
       workers_(workers),
-      ranks_(executor, spec, journal, workers, [this](double seconds) { hangs_.ranks_waited(seconds); }),
+      ranks_(
+          executor, spec, journal, workers, [this](double seconds) { hangs_.ranks_waited(seconds); },
+          [this] { departures_.tell(false); }),
       survey_(executor, ranks_, send),
       hangs_(spec.hangs, journal, workers, survey_, send),
       departures_(executor, workers, ranks_, survey_, send),

@@ -6,6 +6,10 @@
 #include <thread>
 #include <utility>
 
+#include "launcher/diagnosis/last_words.hpp"
+#include "launcher/diagnosis/stacks.hpp"
+#include "launcher/process/tcp_traffic.hpp"
+
 namespace idistrun::inspect {
 namespace {
 
@@ -29,11 +33,13 @@ cli::Duration pulse_period(const job::HangSpec& hangs) {
 }  // namespace
 
 LocalRanks::LocalRanks(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
-                       workers::WorkerGroup& workers, std::function<void(double)> waited)
+                       workers::WorkerGroup& workers, std::function<void(double)> waited,
+                       std::function<void()> left_script)
     : executor_(executor),
       spec_(spec),
       workers_(workers),
       waited_(std::move(waited)),
+      left_script_(std::move(left_script)),
       period_(pulse_period(spec.hangs)),
       pulse_alarm_(executor, [this] { take_pulse(); }),
       look_alarm_(executor, [this] { continue_look(); }),
@@ -78,8 +84,18 @@ void LocalRanks::add(pid_t pid, const MakeProbe& make) {
 void LocalRanks::note_exiting(int local_rank, pid_t pid, bool waits_for_threads) {
   boost::asio::post(executor_, [=, this] {
     const auto probe = ranks_[local_rank].main_probe();
-    if (probe && probe->pid() == pid) exits_.watch(probe, waits_for_threads);
+    if (!probe || probe->pid() != pid || local_rank >= std::ssize(workers_.started())) return;
+    if (probe->exception()) return exits_.watch(probe, workers_.started()[local_rank].pid, waits_for_threads);
+    if (!parting_words(local_rank).empty()) left_script_();
   });
+}
+
+// Frameworks such as Hydra print an exception and call sys.exit, which no hook hears of.
+std::vector<std::string> LocalRanks::parting_words(int local_rank) const {
+  const auto probe = ranks_[local_rank].main_probe();
+  if (!probe || probe->exception() || !diagnosis::waits_for_threads(probe->answer().said.stack)) return {};
+  const diagnosis::LastWords words = diagnosis::read_output(workers_.started()[local_rank].err->tail(), true);
+  return words.is_exception ? words.lines : std::vector<std::string>();
 }
 
 void LocalRanks::wake() {
@@ -117,9 +133,20 @@ double LocalRanks::measure_rest(bool may_rest) {
   const std::vector<Usage> usage = may_rest ? measure_usage(true) : std::vector<Usage>();
   const double share = std::min(resting_share, resting_node_share / static_cast<double>(ranks_.size()));
   std::optional<double> shortest;
+  std::optional<process::TcpTraffic> traffic;
   for (int local_rank = 0; local_rank < std::ssize(workers_.started()); ++local_rank) {
     WatchedRank& rank = ranks_[local_rank];
     may_rest ? rank.note_work(usage[local_rank], share) : rank.end_rest();
+    // This takes longer to find out, so only for a rank that has shown no other sign of life since the last pulse.
+    if (may_rest && rank.resting() > std::chrono::duration<double>(period_).count() / 2) {
+      if (!traffic) traffic.emplace();
+      double bytes = 0;
+      for (const pid_t pid : usage[local_rank].processes) {
+        const auto [received, sent] = traffic->of(pid);
+        bytes += received + sent;
+      }
+      rank.note_traffic(bytes, share * bytes_per_work_second);
+    }
     if (workers_.is_alive(workers_.started()[local_rank].pid))
       shortest = std::min(shortest.value_or(rank.resting()), rank.resting());
   }
@@ -242,6 +269,7 @@ std::vector<Usage> LocalRanks::measure_usage(bool with_work) const {
     sum.memory_bytes += each.resident_bytes;
     sum.has_stopped_process |= each.is_stopped();
     if (each.pid == each.session) sum.state = each.state;
+    sum.processes.push_back(each.pid);
     if (!with_work) continue;
     const process::Effort effort = process::read_effort(each.pid);
     sum.work_seconds += each.cpu_seconds + (effort.bytes_read + effort.bytes_written) / bytes_per_work_second +
@@ -259,6 +287,7 @@ diagnosis::RankState LocalRanks::state_of(int local_rank, const Usage& usage, st
   state.node = workers_.assignment().node_rank;
   state.host = spec_.hostname;
   state.has_finished = workers_.has_finished(state.rank);
+  if (state.inspected) state.parting_words = parting_words(local_rank);
   if (state.pid == 0) state.pid = worker;
   return state;
 }

@@ -20,8 +20,10 @@ class LocalRanks {
   using States = std::vector<diagnosis::RankState>;  // by local rank
 
   // After each pulse, `waited` gets the longest that any rank has been in one call, or that all have rested.
+  // `left_script` is called while a rank has parting words.
   LocalRanks(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
-             workers::WorkerGroup& workers, std::function<void(double seconds)> waited);
+             workers::WorkerGroup& workers, std::function<void(double seconds)> waited,
+             std::function<void()> left_script);
 
   // Looks that are under way end without an answer.
   void begin();
@@ -53,6 +55,7 @@ class LocalRanks {
   void add(pid_t pid, const MakeProbe& make);
   void wake();
   void note_exiting(int local_rank, pid_t pid, bool waits_for_threads);
+  std::vector<std::string> parting_words(int local_rank) const;
   void take_pulse();
   void refresh(int local_rank);
   double measure_rest(bool may_rest);
@@ -68,6 +71,7 @@ class LocalRanks {
   const job::JobSpec& spec_;
   const workers::WorkerGroup& workers_;
   std::function<void(double)> waited_;
+  std::function<void()> left_script_;
   cli::Duration period_;
   net::Alarm pulse_alarm_;
   net::Alarm look_alarm_;

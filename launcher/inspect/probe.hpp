@@ -109,7 +109,7 @@ std::shared_ptr<Probe> make_page_probe(const process::Vitals& vitals, int memory
 struct PythonHandlers {
   std::function<void()> woke;  // has_pulse() has turned true
   std::function<void(std::string_view reason)> cannot_look;
-  std::function<void(bool waits_for_threads)> exiting;  // after an uncaught exception
+  std::function<void(bool waits_for_threads)> exiting;  // its script has ended
   std::function<void()> hung_up;
 };
 std::shared_ptr<Probe> make_python_probe(const process::Vitals& vitals, LocalSocket socket, PythonHandlers handlers);

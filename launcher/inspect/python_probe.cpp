@@ -2,7 +2,7 @@
 //   a digit              an answer of hook/inspector.py
 //   !                    why that cannot see all
 //   E{                   the uncaught exception
-//   J or F, alone        after that, Python joins its threads, or has come to its exit handlers
+//   J or F, alone        Python joins its threads, or has come to its exit handlers
 //   Fatal Python error   faulthandler's dump at a crash, up to the end
 //   any other            faulthandler's dump after our signal
 #include <sys/socket.h>
@@ -122,7 +122,7 @@ class PythonProbe final : public Probe, public std::enable_shared_from_this<Pyth
     if (!crash().empty() || line.starts_with("Fatal Python error")) return note_crash(line);
     if (line.starts_with('!')) return handlers_.cannot_look(line.substr(1));
     if (line.starts_with("E{")) return note_exception(diagnosis::parse_exception(line.substr(1)));
-    if (line == "J" || line == "F") return exception() ? handlers_.exiting(line == "J") : void();
+    if (line == "J" || line == "F") return handlers_.exiting(line == "J");
     const auto brace = line.find('{');
     if (brace == std::string_view::npos || !std::isdigit(static_cast<unsigned char>(line[0]))) {
       if (dumped_.size() < idist::progress::frame_limit) diagnosis::read_python_frame(line, dumped_);

@@ -75,6 +75,13 @@ void WatchedRank::note_work(const Usage& usage, double share) {
   work_ = {Time::clock::now(), usage.work_seconds};
 }
 
+void WatchedRank::note_traffic(double bytes, double resting_bytes_per_second) {
+  if (traffic_ && std::abs(bytes - traffic_->second) > resting_bytes_per_second * seconds_since(traffic_->first)) {
+    busy_ = Time::clock::now();
+  }
+  traffic_ = {Time::clock::now(), bytes};
+}
+
 void WatchedRank::end_rest() {
   busy_ = Time::clock::now();
   excess_work_ = 0;

@@ -12,6 +12,7 @@ struct Usage {
   double work_seconds = 0;  // with their reading, writing and waking turned into such time
   std::int64_t memory_bytes = 0;
   bool has_stopped_process = false;
+  std::vector<pid_t> processes;
   char state = 0;  // of the worker itself, as ps shows it
 };
 
@@ -31,6 +32,7 @@ class WatchedRank {
   double resting() const;
   // It rests while its work stays under this share of the time.
   void note_work(const Usage& usage, double share);
+  void note_traffic(double bytes, double resting_bytes_per_second);
   void end_rest();
   // Its first detailed answer in a rest is work that it does for us.
   void overlook_work();
@@ -56,7 +58,7 @@ class WatchedRank {
   bool is_blocked_on_output_ = false;
 
   Time busy_ = Time::clock::now();
-  std::optional<std::pair<Time, double>> work_;
+  std::optional<std::pair<Time, double>> work_, traffic_;
   double excess_work_ = 0;
   std::optional<double> credit_;
 

@@ -65,6 +65,7 @@ struct Finding {
   Duration stall{};  // how long others had waited for it, or after `communication` how long it had waited itself
   std::int64_t collectives = 0;
   bool timed_out = false;
+  bool has_own_origin = false;  // it lost its peer while it handled an exception of its own
 
   // Of an exception.
   std::string headline;
@@ -112,7 +113,9 @@ struct Evidence {
     (is_certain(finding.cause) ? failed : followed).push_back(finding.rank);
     if (finding.cause == Cause::killed_after_stop) killed.push_back(finding.rank);
     if (is_pause(finding.cause)) paused.push_back(finding.rank);
-    const auto known = std::ranges::count(suspects, finding.cause, &Finding::cause);
+    const auto known = std::ranges::count_if(suspects, [&](const Finding& suspect) {
+      return suspect.cause == finding.cause && suspect.has_own_origin == finding.has_own_origin;
+    });
     if (known == 0) return suspects.push_back(std::move(finding));
     if (!is_own_error(finding.cause) || finding.lines.empty()) return;
     for (Finding& suspect : suspects) {

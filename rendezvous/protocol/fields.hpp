@@ -26,7 +26,7 @@ IDIST_FIELDS(Reason, kind, host, rank, exit_code, signal, stall, disconnect, mor
 IDIST_FIELDS(JoinStatus, bounds, nodes, workers, hosts, missing_node_ranks, stale_node_rank, running_on)
 IDIST_FIELDS(ErrorRecord, message, callstack, timestamp)
 IDIST_FIELDS(Finding, cause, rank, pid, exit_code, signal, request, what, lines, record, log, host, stall, collectives,
-             timed_out, headline, raised_at, was_caught, named, alike)
+             timed_out, has_own_origin, headline, raised_at, was_caught, named, alike)
 IDIST_FIELDS(Absence, rank, pid, idle, collectives, may_be_waiting, lines)
 IDIST_FIELDS(Evidence, host, suspects, failed, followed, killed, paused, finished, absence)
 
@@ -36,7 +36,7 @@ IDIST_FIELDS(GroupProgress, name, first_rank, size, entered, arrivals)
 IDIST_FIELDS(Loader, pid, descriptor, stack)
 IDIST_FIELDS(SelfReport, joined, collectives, wait, groups, stack, call_stack, repeats, runs_ahead, loader)
 IDIST_FIELDS(RankState, rank, node, host, pid, condition, inspected, answered, has_current_stack, said, idle, waited,
-             unblocked, cpu_percent, memory_bytes, resting, has_finished)
+             unblocked, cpu_percent, memory_bytes, resting, has_finished, parting_words)
 
 IDIST_FIELDS(SurveyScope, usage, all_stacks, stacks)
 IDIST_FIELDS(SurveyRequest, round, scope)

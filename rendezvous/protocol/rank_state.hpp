@@ -86,6 +86,8 @@ struct RankState {
   double resting = 0;  // seconds for which they have done next to nothing
 
   bool has_finished = false;  // with code 0
+  // The traceback that it has printed last, if its script has ended and only threads keep it alive.
+  std::vector<std::string> parting_words;
 };
 
 }  // namespace idistrun::membership

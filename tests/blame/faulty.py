@@ -129,6 +129,18 @@ def caught_and_printed():
         sys.exit(1)
 
 
+def caught_with_live_thread():
+    threading.Thread(target=read_from_bucket).start()
+    caught_and_printed()
+
+
+def exit_while_others_handle():
+    try:
+        next(iter([]))
+    except StopIteration:
+        quick_exit()
+
+
 def wrapped_by_framework():
     try:
         slow_to_exit()

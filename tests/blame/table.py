@@ -34,6 +34,7 @@ PYTHON = {
         ("hidden_stderr", 2, "An exception, with stderr sent to /dev/null", NAN),
         ("exit_code", 1, "sys.exit(3)", "exited with code 3"),
         ("caught_and_printed", 2, "An exception that is printed, then sys.exit(1)", NAN),
+        ("caught_with_live_thread", 1, "The same; a thread keeps the rank alive", NAN),
         ("wrapped_by_framework", 0, "Every rank's exception is wrapped in the same other", NAN),
         ("failed_download", 2, "A download fails with 'Connection reset by peer'", "ConnectionResetError"),
         ("missing_module", 2, "A module is missing, before init_process_group", "ModuleNotFoundError"),
@@ -55,6 +56,7 @@ PYTHON = {
     ],
     "early exit": [
         ("quick_exit", 1, "os._exit(0)", LEFT),
+        ("exit_while_others_handle", 2, "The same, while the others are in an except block", LEFT),
         ("fewer_batches", 2, "One batch fewer than the others", LEFT),
         ("exit_before_joining", 2, "sys.exit(0) before init_process_group", LEFT),
     ],

@@ -132,6 +132,14 @@ TEST_CASE("an exception counts from when it was raised, and not from the exit") 
   CHECK(blamed({waiter, raised(1, "ValueError: nan", 3)}) == 1);
 }
 
+TEST_CASE("an exception that was being handled when the peer was lost counts only if nothing else explains that") {
+  Observation handling = raised(1, "StopIteration", 0);
+  handling.at_exit.told.exception.value().last = {closed};
+  CHECK(blamed({exited(0, 0), handling}) == 0);
+  CHECK(blamed({handling, raised(2, "ValueError: nan", 1)}) == 2);
+  CHECK(blamed({exited(0, 1, traceback(closed)), handling}) == 1);
+}
+
 TEST_CASE("when all raise at once, the culprit is the rank that they name, or the one that differs") {
   CHECK(blamed({raised(0, "E: Rank 0 has 4, rank 2 has 2", 0), raised(1, "E: Rank 1 has 4, rank 2 has 2", 0),
                 raised(2, "E: Rank 2 has 2, rank 0 has 4", 0.1)}) == 2);

@@ -88,11 +88,25 @@ TEST_CASE("a finished rank fails the job only if a call can never end without it
   job[0].said.runs_ahead = true;
   CHECK_FALSE(find_desertion(job, 5));
 
-  // The others save, after a last call that all have left to their GPUs.
+  // It may have had its part of a long broadcast already.
   job[0].said.runs_ahead = false;
+  job[0].said.wait.operation = job[1].said.wait.operation = "broadcast";
+  CHECK_FALSE(find_desertion(job, 5));
+  job[0].said.wait.operation = job[1].said.wait.operation = "all_reduce";
+
+  // The others save, after a last call that all have left to their GPUs.
   job[0].said.wait.queued = job[1].said.wait.queued = true;
   job[2].said.groups = job[0].said.groups;
   CHECK_FALSE((find_desertion(job, 5) || find_hang(job, 120)));
+}
+
+TEST_CASE("a finished rank is not blamed while another is missing") {
+  Snapshot job = quiet_job(3);
+  enter_next(job, {0}, "gather");
+  job[1] = {.rank = 1, .condition = Condition::exited, .idle = 130, .unblocked = 130, .has_finished = true};
+  CHECK(find_hang(job, 120).value().suspects == std::vector{2});
+  job[2].idle = 3;
+  CHECK_FALSE(find_hang(job, 120));
 }
 
 TEST_CASE("stages that wait for unknown peers are held up by the one that does not wait") {

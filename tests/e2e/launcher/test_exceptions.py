@@ -67,16 +67,29 @@ def test_the_same_traceback_is_shown_once_and_another_by_its_first_line(local):
     assert verdict.count("ValueError: all have") == 1 and verdict.endswith(" failed with the same error\n")
 
 
-def test_a_thread_that_is_still_saving_may_finish(local):
+def test_a_thread_that_is_still_saving_or_uploading_may_finish(local):
     script = script_of(
         local,
-        "def save():\n"
-        "    with open(os.devnull, 'wb', buffering=0) as file:\n"
-        "        for _ in range(120): file.write(bytes(1 << 20)); time.sleep(0.05)\n"
+        "import socket\n"
+        "server = socket.create_server(('127.0.0.1', 0))\n"
+        "def save(write):\n"
+        "    for _ in range(100): write(bytes(1 << 16)); time.sleep(0.05)\n"
+        "def upload():\n"
+        "    sender, receiver = socket.create_connection(server.getsockname()), server.accept()[0]\n"
+        "    save(lambda data: (sender.send(data), receiver.recv(1 << 20)))\n"
+        "    print('sent')\n"
+        "def write():\n"
+        "    save(open(os.devnull, 'wb', buffering=0).write)\n"
         "    print('saved')\n"
-        "threading.Thread(target=save).start()\n" + RAISE,
+        "threading.Thread(target=globals()[sys.argv[1]]).start()\n" + RAISE,
     )
-    assert local.run(IDISTRUN, script, code=1).out == "saved\n"
+    jobs = [local.start(IDISTRUN, script, way) for way in ("write", "upload")]
+    assert [job.wait(1).out for job in jobs] == ["saved\n", "sent\n"]
+
+
+def test_a_wrapper_may_go_on_after_a_python_that_is_no_rank(local):
+    script = script_of(local, "threading.Thread(target=time.sleep, args=(5,)).start()\n" + RAISE)
+    assert local.run(IDISTRUN, *sh(f"{PYTHON} {script} || echo went on")).out == "went on\n"
 
 
 def test_an_exit_handler_that_never_returns_gets_the_shutdown_timeout(local):

@@ -165,7 +165,7 @@ def test_ranks_that_are_all_busy_do_not_hang_and_ranks_that_are_all_blocked_do(l
     script = local.write(
         "train.py",
         """
-        import os, time, torch.distributed as dist
+        import socket, time, torch.distributed as dist
         def read_from_bucket():
             time.sleep(1000)
         def for_a_while(work):
@@ -176,7 +176,9 @@ def test_ranks_that_are_all_busy_do_not_hang_and_ranks_that_are_all_blocked_do(l
         for_a_while(lambda: None)
         with open("/dev/zero", "rb", buffering=0) as file:
             for_a_while(lambda: (file.read(1 << 20), time.sleep(0.1)))
-        open(f"worked{dist.get_rank()}", "w")
+        server = socket.create_server(("127.0.0.1", 0))
+        sender, receiver = socket.create_connection(server.getsockname()), server.accept()[0]
+        for_a_while(lambda: (sender.send(bytes(1 << 16)), receiver.recv(1 << 20), time.sleep(0.1)))
         read_from_bucket()
         """,
     )
@@ -214,3 +216,26 @@ def test_a_second_process_group_works_when_one_rank_comes_late(local):
         job.wait_for(rf"rank {fold % 2} on \S+ has not .*\n    rank {fold % 2} is in <module>")
         local.write(str(fold), "")
     assert job.wait().out.count("sum 2") == 6
+
+
+def test_a_message_that_has_arrived_is_not_waited_for(local):
+    script = local.write(
+        "deferred.py",
+        """
+        import os, sys, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        weights = torch.ones(500, 500, requires_grad=True)
+        if dist.get_rank() == 1:
+            sys.exit(dist.recv(torch.ones(1), 0))
+        sending, loss = dist.isend(torch.ones(1), 1), (weights @ weights @ weights).sum()
+        print("computing", flush=True)
+        while not os.path.exists("done"):
+            loss.backward(retain_graph=True)
+        """,
+    )
+    job = local.start(IDISTRUN, "--nproc-per-node", 2, script)
+    job.wait_for("computing")
+    for _ in range(3):
+        assert json.loads(local.run(IDISTRUN, "--status", job.pid, "--json").out)["ranks"][0]["state"] == "running"
+    local.write("done", "")
+    job.wait()
