@@ -246,8 +246,12 @@ class WaitGraph {
     for (std::size_t i = 0; i < std::min(circle.size(), groups_shown); ++i) {
       const CallGroup& call_group = circle[circle.size() - 1 - i];
       hang.suspects.push_back(call_group.ranks.front());
-      circle.size() > 1 ? lines.push_back(describe_waiters(job_, call_group))
-                        : add_whereabouts(job_[call_group.ranks.front()], lines);
+      if (circle.size() == 1) {
+        add_whereabouts(job_[call_group.ranks.front()], lines);
+      } else {
+        lines.push_back(describe_waiters(job_, call_group));
+        add_handling(job_[call_group.ranks.front()], lines);
+      }
     }
     std::string what;
     if (circle.size() == 1 && most.needs_any) {

@@ -38,8 +38,14 @@ std::string own_whereabouts(const RankState& state) {
 
 }  // namespace
 
+void add_handling(const RankState& state, std::vector<std::string>& lines) {
+  if (!state.said.handling.empty())
+    lines.push_back(fmt::format("rank {} came there while it handled {}", state.rank, state.said.handling));
+}
+
 std::vector<std::string> whereabouts(const RankState& state) {
   std::vector<std::string> lines{own_whereabouts(state)};
+  add_handling(state, lines);
   const membership::Loader& loader = state.said.loader;
   if (loader.pid == 0 || state.condition == Condition::exited) return lines;
   const std::string who = fmt::format("it waits for a batch from its DataLoader's worker (pid {})", loader.pid);

@@ -50,6 +50,16 @@ def read_stack() -> tuple[list[Frame], int]:
     return frames, time.clock_gettime_ns(time.pthread_getcpuclockid(main)) if frames is stacks[0] else 0
 
 
+def exception_in_hand() -> str:
+    """Without str(), which would run the script's code on our thread."""
+    found = getattr(sys, "_current_exceptions", dict)().get(sys.modules["threading"].main_thread().ident)
+    error = found[1] if isinstance(found, tuple) else found
+    if error is None:
+        return ""
+    text = error.args[0].partition("\n")[0][:300] if error.args and isinstance(error.args[0], str) else ""
+    return type(error).__name__ + (text and f": {text}")
+
+
 def abridged(frames: list[tuple[str, str, int]]) -> list[Record]:
     """The outer frames of a deep stack are the script's own."""
     del frames[FRAME_LIMIT - OUTER_FRAMES : -OUTER_FRAMES]
@@ -215,7 +225,7 @@ class Inspector:
             self.collectives = entered - sum(not entry["is_p2p"] for _, entry in self.history.pending)
         said.update(joined=bool(groups), collectives=self.collectives)
         said["groups"] = [group if in_detail else {**group, "arrivals": []} for group in progress[:GROUP_LIMIT]]
-        said["stack"] = stack
+        said.update(stack=stack, handling=exception_in_hand())
         if loader := next((frame.loader for frame in frames if frame.loader), 0):
             said["loader"] = {"pid": loader, "descriptor": self.agent.descriptor}
         return f"{moment} {int(may_be_held or bool(wait))} {dumps(said, ensure_ascii=False)}"

@@ -34,7 +34,7 @@ IDIST_FIELDS(StackFrame, function, file, line, offset, source)
 IDIST_FIELDS(Wait, operation, data, group, number, peers, joining, queued, anyone)
 IDIST_FIELDS(GroupProgress, name, first_rank, size, entered, arrivals)
 IDIST_FIELDS(Loader, pid, descriptor, stack)
-IDIST_FIELDS(SelfReport, joined, collectives, wait, groups, stack, call_stack, repeats, runs_ahead, loader)
+IDIST_FIELDS(SelfReport, joined, collectives, wait, groups, stack, call_stack, repeats, runs_ahead, loader, handling)
 IDIST_FIELDS(RankState, rank, node, host, pid, condition, inspected, answered, has_current_stack, said, idle, waited,
              unblocked, cpu_percent, memory_bytes, resting, has_finished, parting_words)
 

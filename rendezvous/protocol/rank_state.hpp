@@ -60,6 +60,7 @@ struct SelfReport {
   std::int64_t repeats = 0;            // how many of its recent calls were like `wait`
   bool runs_ahead = false;             // a GPU is in `wait`, and the host may have other things to do
   Loader loader;
+  std::string handling;  // the exception whose `except` or `finally` block it is in
 };
 
 enum class Condition { running, in_kernel, stopped, blocked_on_output, exited, unreachable };

@@ -332,6 +332,13 @@ def stray_call():
     train_model(log_metrics)
 
 
+def barrier_in_finally():
+    try:
+        train(check_loss)
+    finally:
+        dist.barrier()
+
+
 def stray_asynchronous_call():
     def send_metrics():
         return dist.broadcast(torch.ones(3), (RANK + 1) % SIZE, async_op=True)

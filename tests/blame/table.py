@@ -81,7 +81,8 @@ PYTHON = {
         ("holding_the_gil", 2, "Blocked in native code that holds the GIL", r"is in call_extension \(faulty"),
         ("stopped", 0, "SIGSTOP", "rank 0 is stopped"),
         ("stray_call", 0, "A barrier that the others do not call", r"barrier #\d+.*called in log_metrics \(faulty"),
-        ("stray_asynchronous_call", 2, "The same, with an asynchronous broadcast", r"called in send_metrics \(faulty"),
+        ("barrier_in_finally", 1, "An exception, and a barrier in finally", "handled FloatingPointError: loss is nan"),
+        ("stray_asynchronous_call", 2, "A stray asynchronous broadcast", r"called in send_metrics \(faulty"),
     ],
     "timeout": [
         ("timeout_of_collective", 2, "Blocked until the others' all_reduce times out", GAVE_UP),

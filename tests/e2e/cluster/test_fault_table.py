@@ -9,7 +9,7 @@ from harness.jobs import verdict_of, wait_all
 
 CHOSEN = re.compile(
     r"Python-(own_excepthook|caught_with|full_disk|other_model|shared_failure|fewer_batches|exit_before|stuck_stage"
-    r"|stuck_before_setting|stuck_loader|stuck_spawned|stray_asynchronous|timeout_of_monitored)"
+    r"|stuck_before_setting|stuck_loader|stuck_spawned|stray_asynchronous|barrier_in|timeout_of_monitored)"
     r"|C\+\+-(stray_call|quick_exit|stuck_stage|timeout)"
 )
 
