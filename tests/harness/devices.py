@@ -46,8 +46,3 @@ def python_launcher(backend, ranks, *options):
 
 def launcher(backend, ranks, *options):
     return [*python_launcher(backend, ranks, *options), *AS_OWN_HOST]
-
-
-def assert_is_no_fault_of_rank_0(verdict):
-    """The report names the other rank, or else says that the error of rank 0 points away from it."""
-    assert verdict.startswith("idistrun: root cause: rank 1 ") or "points to a peer" in verdict, verdict

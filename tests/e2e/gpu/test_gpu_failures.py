@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from harness import IDISTRUN
-from harness.devices import FOR_ONE_GPU, assert_is_no_fault_of_rank_0, backends, launcher
+from harness.devices import FOR_ONE_GPU, backends, launcher
 from harness.jobs import verdict_of
 from harness.library import SCENARIO
 
@@ -31,7 +31,7 @@ def test_a_rank_that_only_waited_until_the_timeout_is_not_blamed(local, backend)
     timeout = f"timeout={20_000 if backend == 'nccl' else 10_000}"
     job = local.run(*launcher(backend, 2), SCENARIO, "fail", f"backend={backend}", "by=stall", timeout, code=None)
     assert re.search("timed out|timing out", job.err)
-    assert_is_no_fault_of_rank_0(verdict_of(job))
+    assert re.match(r"idistrun: root cause: rank 1 .* kept the others waiting", verdict_of(job))
 
 
 @on_each_device

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import IDISTRUN, wait_until
-from harness.devices import GPUS, assert_is_no_fault_of_rank_0, backends, python_launcher
+from harness.devices import GPUS, backends, python_launcher
 from harness.jobs import sh, verdict_of
 
 pytestmark = [pytest.mark.torch, pytest.mark.parametrize("backend", backends())]
@@ -58,7 +58,7 @@ def test_a_hang_is_blamed_on_the_late_rank(local, backend, place):
 
 def test_a_rank_that_only_waited_until_the_timeout_is_not_blamed(local, backend):
     verdict = verdict_of(start(local, backend, "outlast_the_timeout").wait(None))
-    assert_is_no_fault_of_rank_0(verdict)
+    assert verdict.startswith("idistrun: root cause: rank 1 ") and "kept the others waiting" in verdict
 
 
 def test_an_exception_is_the_root_cause(local, backend):
