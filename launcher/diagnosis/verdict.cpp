@@ -62,8 +62,9 @@ std::string describe_other_failures(const Ending& ending, std::vector<int> faile
   if (!failed.empty()) text += fmt::format("\n{} also failed", rank_list(failed));
   std::size_t shown = 0;
   for (Finding& error : distinct_errors(ending)) {
-    if (error.headline.empty() || !std::ranges::binary_search(failed, error.rank)) continue;
     error.alike.push_back(error.rank);
+    std::erase_if(error.alike, [&](int rank) { return !std::ranges::binary_search(failed, rank); });
+    if (error.headline.empty() || error.alike.empty()) continue;
     if (shown++ < other_errors_shown) text += fmt::format("\n    {}: {}", rank_list(error.alike), error.headline);
   }
   return text;

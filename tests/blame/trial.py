@@ -36,7 +36,8 @@ def start(cluster, launcher, fault, group_timeout=600):
     is_python = fault.language == "Python"
     program = [ROOT / "tests" / "blame" / "faulty.py"] if is_python else ["--no-python", TEST_BIN / "faulty"]
     command = [IDISTRUN if launcher == "idistrun" else TORCHRUN, "--nnodes=2", "--master-addr=n1"]
-    variables = PACKAGE | {"GROUP_TIMEOUT": group_timeout}
+    # Each node has its own /dev/shm. A DataLoader's sockets need a folder with a short name.
+    variables = PACKAGE | {"GROUP_TIMEOUT": group_timeout, "TMPDIR": "/dev/shm"}
     if launcher == "idistrun" and fault.kind == "hang":
         command += [f"--hang-timeout={HANG_TIMEOUT_S}", "--shutdown-timeout=2"]
     if launcher == "torchrun":

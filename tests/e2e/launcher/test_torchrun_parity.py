@@ -32,7 +32,7 @@ ONE_NODE = {
     "--nnode=1:1 --monitor-interval 0.1 --signals-to-handle SIGTERM,SIGUSR1 --shutdown-timeout 5 -- report.py -- a",
     "ignored": "--standalone --nnodes 1:4 --rdzv-conf last_call_timeout=1 --rdzv-backend none --rdzv-endpoint : "
     "--node-rank 3 --max-restarts 1_0 --monitor-interval +1e-1 --role '-- a' report.py",
-    "macros": "--nproc_per 2 --virtual-local-rank -mr 3 --log-dir logs "
+    "macros": "CUDA_VISIBLE_DEVICES=3,5 --nproc_per 2 --virtual-local-rank -mr 3 --log-dir logs "
     "report '${local_rank}' 'x$local_rank/' '$other' ''",
     "tee": "--nproc-per-node 3 --log_dir logs -t=3 --local-ranks-filter 0,2 --duplicate-stdout-filters 'loss,none' "
     "--duplicate_stderr_filters 'other,,text' report.py",
