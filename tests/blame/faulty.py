@@ -1,6 +1,7 @@
 """faulty.py FAULT CULPRIT: a script that knows nothing of idistrun, and in which that rank has that fault."""
 
 import atexit
+import copyreg
 import ctypes
 import datetime
 import os
@@ -9,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+import types
 
 import torch
 import torch.distributed as dist
@@ -190,6 +192,8 @@ def full_disk_at_checkpoint():
                 raise OSError(28, "No space left on device")
             return super().write_data(*arguments)
 
+    # Older torch fails to send a traceback of Python 3.13 to the other ranks, since it holds code objects.
+    copyreg.pickle(types.CodeType, lambda _: (str, ()))
     checkpoint.save({"weights": torch.ones(4)}, storage_writer=Writer("checkpoint"))
 
 

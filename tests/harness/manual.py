@@ -15,7 +15,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from .process import wait_until
+from .process import GREETING, wait_until
 from .terminal import Terminal
 
 FENCED = re.compile(r"^```(.*)\n((?s:.*?))^```\n", re.MULTILINE)
@@ -38,6 +38,7 @@ OPTIONAL = [
     r"(\[\d\] \d{2,}|\[\d\]\+ .*)?",  # the shell's notes on background jobs
     r"idistrun: (.*giving up in.*|waiting for ssh.*)|on the other nodes, run.*",  # reminders, on a slow machine
     r"idistrun: hang: .*|rank \d is in .*",  # a report that comes again
+    GREETING,
 ]
 
 

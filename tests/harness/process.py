@@ -10,6 +10,11 @@ from pathlib import Path
 
 # Only a broken test waits this long, so it can be generous enough for a loaded machine.
 TIMEOUT = float(os.environ.get("IDIST_TEST_TIMEOUT", 240))
+GREETING = r".*\[Gloo\] Rank \d+ is connected to .*"  # on stdout, from torch 2.8
+
+
+def without_greetings(text):
+    return re.sub(rf"(?m)^{GREETING}\n", "", text) if "[Gloo]" in text else text
 
 
 def wait_until(condition, what):
@@ -56,9 +61,7 @@ class Process:
 
     @property
     def out(self):
-        # The Gloo of torch 2.8 greets on stdout.
-        text = self.stdout.decode(errors="replace")
-        return re.sub(r"(?m)^.*\[Gloo\] Rank \d+ is connected to .*\n", "", text) if "[Gloo]" in text else text
+        return without_greetings(self.stdout.decode(errors="replace"))
 
     @property
     def err(self):

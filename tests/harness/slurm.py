@@ -8,7 +8,7 @@ import stat
 from dataclasses import dataclass
 
 from .cluster import SYSTEM_PATH
-from .process import wait_until
+from .process import wait_until, without_greetings
 
 NO_BINDING = "srun: cluster configuration lacks support for cpu binding\n"
 
@@ -135,7 +135,7 @@ def end_of(head, job):
 def run_batch(cluster, head, *arguments):
     job, output = start_batch(cluster, head, *arguments)
     state, code = end_of(head, job)
-    return output.read_text().replace(NO_BINDING, ""), state, code
+    return without_greetings(output.read_text()).replace(NO_BINDING, ""), state, code
 
 
 def wrapped(*command):

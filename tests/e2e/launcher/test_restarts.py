@@ -18,7 +18,7 @@ def test_all_ranks_share_one_count_and_get_an_empty_store(cluster):
         if rank == 0:
             print("stale keys", store.check(["mark"]))
             # Late, so that rank 1 would read the last generation's address if that were still there.
-            while not any("default_pg" in key for key in store.list_keys()):
+            while not store.num_keys():
                 time.sleep(0.02)
         dist.init_process_group("gloo")
         store.set("mark", "")

@@ -31,7 +31,8 @@ def test_a_real_client_gets_the_same_answers_as_from_pytorchs_server(local):
     answers = json.loads(local.run(IDISTRUN, WORKERS / "store_calls.py").out)
     assert answers["ours"] == answers["pytorch"]
     assert answers["ours"]["add"] == ["5", "-2", str((1 << 40) - 2), f"b'{(1 << 40) - 2}'"]
-    assert [answers["ours"][call] for call in ("blocking pop", "barrier")] == ["b'late'", "None"]
+    assert answers["ours"]["blocking pop"] == "b'late'"
+    assert answers["ours"].get("barrier", "None") == "None"  # older clients have no such call
 
 
 def test_pytorch_2_1s_opcodes_are_one_lower(store):

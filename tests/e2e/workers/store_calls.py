@@ -58,11 +58,13 @@ def calls(port):
         [outcome(store.delete_key, "q"), outcome(store.check, ["q"]), outcome(store.queue_len, "z")],
     )
     yield "num_keys", outcome(store.num_keys)
-    yield "list_keys", sorted(store.list_keys())
+    if hasattr(store, "list_keys"):
+        yield "list_keys", sorted(store.list_keys())
     yield "queue_pop", [outcome(store.queue_pop, "q", block=False) for _ in range(3)]
     yield "blocking pop", while_blocked(lambda: store.queue_pop("q"), lambda: other.queue_push("q", "late"))
-    yield "barrier", while_blocked(lambda: store.barrier("both", 2), lambda: other.barrier("both", 2))
-    yield "barrier, cancelled", [outcome(store.barrier, "alone", 2, SHORT), outcome(store.barrier, "alone", 2)]
+    if hasattr(store, "barrier"):
+        yield "barrier", while_blocked(lambda: store.barrier("both", 2), lambda: other.barrier("both", 2))
+        yield "barrier, cancelled", [outcome(store.barrier, "alone", 2, SHORT), outcome(store.barrier, "alone", 2)]
     yield "add to a word", [outcome(other.add, "log", 1), outcome(store.get, "log")]
 
 
