@@ -111,6 +111,7 @@ std::optional<Hang> find_stall(const Snapshot& job, double seconds) {
   // C++ ranks have a place only once they have been asked for it.
   if (by_place.size() > 1) by_place.erase("");
   std::vector<std::vector<int>> groups;
+  groups.reserve(by_place.size());
   for (auto& [_, ranks] : by_place) groups.push_back(std::move(ranks));
   std::ranges::sort(groups, {}, [](const std::vector<int>& ranks) { return std::pair(ranks.size(), ranks.front()); });
   std::vector<std::string> lines;
