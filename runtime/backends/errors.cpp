@@ -13,7 +13,7 @@ namespace idist::detail {
 namespace {
 
 // LibTorch does not ship Gloo's headers, and NCCL's need CUDA's, so their exceptions are known by name.
-std::string type_of(const std::exception& error) { return c10::demangle(typeid(error).name()); }
+std::string type_name_of(const std::exception& error) { return c10::demangle(typeid(error).name()); }
 
 bool says_any(const std::exception& error, std::initializer_list<std::string_view> parts) {
   const std::string text = summary_of(error);
@@ -23,7 +23,7 @@ bool says_any(const std::exception& error, std::initializer_list<std::string_vie
 }  // namespace
 
 bool is_timeout(const std::exception& error) {
-  if (dynamic_cast<const c10::Error*>(&error) || type_of(error).starts_with("gloo::")) {
+  if (dynamic_cast<const c10::Error*>(&error) || type_name_of(error).starts_with("gloo::")) {
     return says_any(error, {"imed out", "imeout"});
   }
   return dynamic_cast<const Timeout*>(&error) != nullptr;
@@ -38,7 +38,7 @@ bool is_own_fault(const std::exception& error) {
 
 bool is_about_peer(const std::exception& error) {
   if (is_own_fault(error)) return false;
-  const std::string type = type_of(error);
+  const std::string type = type_name_of(error);
   if (type == "gloo::IoException" || dynamic_cast<const c10::DistNetworkError*>(&error)) return true;
   if (!dynamic_cast<const c10::DistError*>(&error) && type != "c10d::nccl2::NCCLException") return false;
   return says_any(error, {"imed out", "imeout", "remote process exited", "communicator was aborted", "store->get(",
