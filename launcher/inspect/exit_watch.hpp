@@ -41,24 +41,28 @@ class ExitWatch {
   static constexpr std::chrono::seconds period{1}, thread_time{3};
   static constexpr double least_bytes_saved = 256 << 10;  // in a period
 
-  static double bytes_written_by(pid_t worker) {
+  // By worker. When all ranks have raised, the node's processes and connections are still listed only once.
+  std::map<pid_t, double> bytes_written() const {
+    std::map<pid_t, double> bytes;
+    for (const auto& [_, exiting] : exiting_) bytes[exiting.worker] = 0;
     const process::TcpTraffic traffic;
-    double bytes = 0;
     for (const process::Vitals& each : process::descendants()) {
-      if (each.session == worker) bytes += process::read_effort(each.pid).bytes_written + traffic.of(each.pid).sent;
+      if (bytes.contains(each.session))
+        bytes[each.session] += process::read_effort(each.pid).bytes_written + traffic.of(each.pid).sent;
     }
     return bytes;
   }
 
   void look() {
     const Time now = Time::clock::now();
+    const std::map<pid_t, double> bytes = bytes_written();
     bool is_overdue = false;
     std::erase_if(exiting_, [&](auto& entry) {
       auto& [pid, exiting] = entry;
       const auto probe = exiting.probe.lock();
       const auto vitals = probe ? probe->vitals() : std::nullopt;
       if (!vitals) return true;
-      const double written = bytes_written_by(exiting.worker);
+      const double written = bytes.at(exiting.worker);
       if (written - std::exchange(exiting.bytes_written, written).value_or(written) >= least_bytes_saved ||
           vitals->state == 'D') {
         exiting.patience_end = std::max(exiting.patience_end, now + thread_time);
