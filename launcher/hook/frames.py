@@ -22,7 +22,6 @@ BLOCKING = {
 }
 ARGUMENTS = ("ranks", "src", "dst", "group_src", "group_dst", "world_size")
 WAITING_METHODS = {"wait", "get", "multi_get", "queue_pop", "barrier"}
-HAS_FAST_LOCALS = 1  # among a code's flags
 # Where PyTorch waits for collectives that were started earlier.
 WAITING_FILES = ("/torch/autograd/", "/torch/distributed/", "/torch/futures/", "/torch/nn/parallel/", "/torch/_ops.py")
 

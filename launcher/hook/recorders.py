@@ -7,6 +7,8 @@ import sys
 from contextlib import suppress
 from json import loads
 
+from with_torch import RECORDER_SIZES
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -114,7 +116,7 @@ def find_recorders(backends: list[tuple[str, str, Any]]) -> tuple[list[Recorder]
             recorders[name] = Recorder("_dump_fr_trace", False)
         elif name not in NEVER_COMMUNICATE:
             obstacle = f"this PyTorch does not record the calls of the backend '{name}'"
-    for variable in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):
+    for variable in RECORDER_SIZES:
         if os.environ.get(variable):
             if os.environ[variable] == "0" and any(isinstance(name, str) for name in recorders):
                 obstacle = f"{variable}=0 turns PyTorch's flight recorder off; unset it"
