@@ -1,5 +1,6 @@
 """Shorthands for jobs whose workers are shell scripts."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -49,6 +50,15 @@ def agent_of(launcher):
 
 def status_of(pid, field):
     return re.search(rf"^{field}:\s*(\S+)", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)[1]
+
+
+def is_stopped(pid):
+    """A shell whose group is stopped in the middle of its vfork shows D, since it waits for the stopped child."""
+    state = status_of(pid, "State")
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split() if state == "D" else []
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return state == "T" or any(status_of(child, "State") == "T" for child in children)
+    return False
 
 
 def read_events(path, name=None):

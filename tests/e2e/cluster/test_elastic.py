@@ -9,7 +9,17 @@ import pytest
 from harness import IDISTRUN, wait_until
 from harness.cluster import SYSTEM_PATH
 from harness.elastic import ElasticJob, hosts_of
-from harness.jobs import UNTIL_GO, agent_of, pid_of, read_events, sh, start_job, status_of, verdict_of, wait_all
+from harness.jobs import (
+    UNTIL_GO,
+    agent_of,
+    is_stopped,
+    pid_of,
+    read_events,
+    sh,
+    start_job,
+    verdict_of,
+    wait_all,
+)
 from harness.process import is_alive
 
 SOON = ["--node-timeout", 3]
@@ -172,7 +182,7 @@ def test_a_node_that_wakes_past_its_lease_holds_its_workers(cluster):
         job.worker_on(event)
     for pid in reversed(processes):
         os.kill(pid, signal.SIGCONT)
-    wait_until(lambda: status_of(worker, "State") == "T", "the worker is held")
+    wait_until(lambda: is_stopped(worker), "the worker is held")
     nodes[2].reconnect()
     job.wait_for_nodes("n1", "n2", "n3")
     assert not is_alive(worker)

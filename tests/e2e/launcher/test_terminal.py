@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from harness import IDISTRUN, wait_until
-from harness.jobs import UNTIL_GO, sh, status_of
+from harness.jobs import UNTIL_GO, is_stopped, sh
 from harness.terminal import Terminal
 
 
@@ -89,7 +89,7 @@ def test_ctrl_z_suspends_the_workers_and_fg_resumes_them(local):
     terminal.type("\x1a")
     terminal.wait_for("Stopped")
     # A shell that is in the middle of vfork shows as D until its stopped child goes on.
-    wait_until(lambda: status_of(worker, "State") in "TD", "the worker has stopped")
+    wait_until(lambda: is_stopped(worker), "the worker has stopped")
     local.write("go", "")
     terminal.type("fg; exit\n")
     assert "finished" in terminal.wait().raw
