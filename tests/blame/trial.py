@@ -6,14 +6,10 @@ import subprocess
 import time
 from typing import NamedTuple
 
-from harness import IDISTRUN, PYTHON, ROOT, TEST_BIN, TORCHRUN
+from harness import IDISTRUN, PYTHON, ROOT, TEST_BIN, TORCHRUN, library
 
 # The shm backend is compiled once, for all trials.
-PACKAGE = {
-    "PYTHONPATH": ROOT / "runtime" / "python",
-    "PYTHONDONTWRITEBYTECODE": 1,
-    "IDIST_CACHE_DIR": os.environ.get("IDIST_CACHE_DIR", TEST_BIN / "python-cache"),
-}
+PACKAGE = library.PACKAGE | {"IDIST_CACHE_DIR": os.environ.get("IDIST_CACHE_DIR", TEST_BIN / "python-cache")}
 GROUP_TIMEOUT_S = 20
 HANG_TIMEOUT_S = 8
 ROOT_CAUSE = {

@@ -12,6 +12,8 @@ from .sandbox import BUILD, ROOT, TEST_BIN
 
 CONFORMANCE = TEST_BIN / "conformance"
 SCENARIO = TEST_BIN / "scenario"
+# With these variables, Python finds idistrun.torch.
+PACKAGE = {"PYTHONPATH": ROOT / "runtime" / "python", "PYTHONDONTWRITEBYTECODE": 1}
 
 
 def mpiexec(ranks):

@@ -7,6 +7,8 @@ import shutil
 import stat
 from dataclasses import dataclass
 
+import pytest
+
 from .cluster import SYSTEM_PATH
 from .process import wait_until, without_greetings
 
@@ -34,6 +36,8 @@ class Slurm:
 
     def __init__(self, cluster, hardware=None):
         """The first node also runs the controller. `hardware` is by node name, and makes memory a resource too."""
+        if reason := self.why_unavailable():
+            pytest.skip(reason)
         self._cluster = cluster
         self._daemons = []
         self._state = state = cluster.folder / "slurm"

@@ -3,6 +3,8 @@
 import os
 import shutil
 
+import pytest
+
 from .cluster import SYSTEM_PATH
 from .process import wait_until
 
@@ -18,6 +20,8 @@ class Sshd:
 
     def __init__(self, cluster):
         """Servers listen on ports 22 and 2222. An `ssh` that knows the keys comes first on the cluster's PATH."""
+        if reason := self.why_unavailable():
+            pytest.skip(reason)
         self._cluster = cluster
         self._daemons = []
         self.state = state = cluster.folder / "ssh"

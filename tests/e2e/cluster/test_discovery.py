@@ -16,8 +16,6 @@ SCRIPT = ["--host-discovery-script", "list hosts"]
 
 @pytest.fixture
 def sshd(cluster):
-    if reason := Sshd.why_unavailable():
-        pytest.skip(reason)
     cluster.add_nodes("login", "n1", "n2", "n3")
     with Sshd(cluster) as servers:
         yield servers

@@ -33,8 +33,6 @@ def test_a_page_of_the_guide_shows_what_its_commands_print(cluster, page):
     with contextlib.ExitStack() as services:
         for service, pattern in SERVICES.items():
             if any(re.search(pattern, step.typed) for step in steps):
-                if reason := service.why_unavailable():
-                    pytest.skip(reason)
                 services.enter_context(service(cluster))
         replay(sessions, {node.name: node for node in nodes})
     cluster.wait_until_empty()

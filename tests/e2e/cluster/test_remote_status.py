@@ -24,8 +24,6 @@ NAPPER = """
 
 @pytest.fixture
 def login(cluster):
-    if reason := Sshd.why_unavailable():
-        pytest.skip(reason)
     cluster.add_nodes("login", "n1", "n2")
     with Sshd(cluster) as servers:
         yield cluster.nodes[0]
@@ -39,8 +37,6 @@ def launch(request, cluster):
         request.getfixturevalue("login")
         yield [IDISTRUN, "-H", "n1,n2"]
         return
-    if reason := Slurm.why_unavailable():
-        pytest.skip(reason)
     cluster.add_nodes("login", "n1", "n2")
     with Slurm(cluster):
         yield ["salloc", "--quiet", "--nodes=2", "--nodelist=n1,n2", IDISTRUN, "--nnodes", 2]

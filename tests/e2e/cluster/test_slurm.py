@@ -25,8 +25,6 @@ in_a_step_and_an_allocation = pytest.mark.parametrize("slurm", [SRUN, SALLOC], i
 
 @pytest.fixture
 def head(cluster):
-    if reason := Slurm.why_unavailable():
-        pytest.skip(reason)
     cluster.add_nodes("n1", "n2", "n3")
     with Slurm(cluster) as slurm:
         yield slurm.head

@@ -33,8 +33,6 @@ REQUESTS = {
 
 @pytest.fixture
 def head(cluster):
-    if reason := Slurm.why_unavailable():
-        pytest.skip(reason)
     cluster.add_nodes(*HARDWARE)
     with Slurm(cluster, HARDWARE) as slurm:
         yield slurm.head

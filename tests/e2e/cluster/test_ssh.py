@@ -20,8 +20,6 @@ LINGER = sh("setsid sleep 1000 & echo ready; sleep 1000")
 
 @pytest.fixture
 def sshd(cluster):
-    if reason := Sshd.why_unavailable():
-        pytest.skip(reason)
     cluster.add_nodes("login", "n1", "n2")
     with Sshd(cluster) as servers:
         yield servers

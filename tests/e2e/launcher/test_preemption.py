@@ -198,8 +198,6 @@ def test_train_stops_on_request_and_goes_on_exactly(cluster):
 
 @pytest.mark.torch
 def test_slurm_warns_of_the_time_limit_and_the_example_script_requeues_itself(cluster):
-    if reason := Slurm.why_unavailable():
-        pytest.skip(reason)
     head, _ = cluster.add_nodes("n1", "n2")
     script = (ROOT / "docs" / "examples" / "requeue.sbatch").read_text()
     (cluster.folder / "train").symlink_to(TRAIN)

@@ -2,9 +2,9 @@
 
 import pytest
 from harness import IDISTRUN, PYTHON, ROOT
+from harness.library import PACKAGE
 
 pytestmark = pytest.mark.torch
-PACKAGE = {"PYTHONPATH": ROOT / "runtime" / "python", "PYTHONDONTWRITEBYTECODE": 1}
 WORKER = ROOT / "tests" / "e2e" / "workers" / "on_shm.py"
 
 
