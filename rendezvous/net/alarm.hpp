@@ -8,7 +8,7 @@
 
 namespace idistrun::net {
 
-// Must live as long as the event loop runs. It may ring for a deadline that has just been moved.
+// Must live as long as the event loop runs. It rings only for the deadline that was set last.
 class Alarm {
  public:
   using Time = std::chrono::steady_clock::time_point;
@@ -22,8 +22,9 @@ class Alarm {
     timer_.cancel();
     if (!deadline) return;
     timer_.expires_at(*deadline);
-    timer_.async_wait([this](boost::system::error_code error) {
-      if (error) return;
+    timer_.async_wait([this, deadline](boost::system::error_code error) {
+      // A timer that has expired cannot be cancelled, although its handler is still in the loop's queue.
+      if (error || deadline != deadline_) return;
       deadline_.reset();
       ring_();
     });
