@@ -75,12 +75,21 @@ Trial collective_trial(Operation operation, const Pattern& pattern, bool is_shar
     pattern.fill(host.data_ptr<float>(), round);
     if (!device.is_cpu()) input.copy_(host);
   };
-  const auto call = [=] {
+  const auto call = [=, own = idist::get_rank(), last = idist::get_world_size() - 1] {
     if (operation == Operation::AllReduce) idist::all_reduce(input);
     if (operation == Operation::Broadcast) idist::broadcast(input);
     if (operation == Operation::AllGather) idist::all_gather_into(output, input);
     if (operation == Operation::ReduceScatter) idist::reduce_scatter_into(output, input);
+    if (operation == Operation::Reduce) idist::reduce(input);
+    if (operation == Operation::Gather) idist::gather_into(output, input);
+    if (operation == Operation::Scatter) idist::scatter_into(output, input);
+    if (operation == Operation::AllToAll) idist::all_to_all_into(output, input);
     if (operation == Operation::Barrier) idist::barrier();
+    if (operation == Operation::PingPong) {
+      if (own == 0) idist::send(input, last);
+      if (own == 0 || own == last) idist::recv(output, last - own);
+      if (own == last) idist::send(output, 0);
+    }
     finish_on(device);
   };
   return {prepare, call,

@@ -68,47 +68,57 @@ inline void print_line(std::size_t bytes, const std::vector<double>& times, bool
   std::fflush(stdout);
 }
 
-enum class Operation { AllReduce, Broadcast, AllGather, ReduceScatter, Barrier };
+enum class Operation { AllReduce, Reduce, ReduceScatter, Broadcast, AllGather, Gather, Scatter, AllToAll, Barrier, PingPong };
 inline const std::map<std::string, Operation> operations = {{"all_reduce", Operation::AllReduce},
-                                                            {"broadcast", Operation::Broadcast},
-                                                            {"all_gather", Operation::AllGather},
-                                                            {"reduce_scatter", Operation::ReduceScatter},
-                                                            {"barrier", Operation::Barrier}};
+    {"reduce", Operation::Reduce}, {"reduce_scatter", Operation::ReduceScatter}, {"broadcast", Operation::Broadcast},
+    {"all_gather", Operation::AllGather}, {"gather", Operation::Gather}, {"scatter", Operation::Scatter},
+    {"all_to_all", Operation::AllToAll}, {"barrier", Operation::Barrier}, {"ping_pong", Operation::PingPong}};
 
-// The float32 data of one collective: what each rank gives, and what it must get. Rank 0 is the source of a broadcast.
+// The float32 data of one collective: what each rank gives, and what it must get. Rank 0 is the root. In a
+// ping-pong it sends its input to the last rank, which sends it back.
 class Pattern {
  public:
   // `bytes` is each rank's input, and is rounded up to what the operation can take.
   Pattern(Operation operation, const Ranks& ranks, std::size_t bytes)
       : operation_(operation), own_(ranks.own), count_(ranks.count) {
-    const std::size_t unit = operation == Operation::ReduceScatter ? count_ : 1;
+    const std::size_t unit = is_cut() || operation == Operation::AllToAll ? count_ : 1;
     inputs_ = operation == Operation::Barrier ? 0 : (bytes + unit * sizeof(float) - 1) / (unit * sizeof(float)) * unit;
   }
 
   std::size_t inputs() const { return inputs_; }
   std::size_t outputs() const {
-    if (operation_ == Operation::AllGather) return inputs_ * count_;
-    return operation_ == Operation::ReduceScatter ? inputs_ / count_ : inputs_;
+    if (is_joined()) return inputs_ * count_;
+    return is_cut() ? inputs_ / count_ : inputs_;
   }
-  bool is_in_place() const { return operation_ != Operation::AllGather && operation_ != Operation::ReduceScatter; }
+  bool is_in_place() const {
+    return operation_ == Operation::AllReduce || operation_ == Operation::Reduce || operation_ == Operation::Broadcast;
+  }
 
   void fill(float* input, int round) const {
     for (std::size_t i = 0; i < inputs_; ++i) input[i] = static_cast<float>(mark_of(own_) + wave(i, round));
   }
 
   void check(const float* output, int round) const {
-    if (operation_ == Operation::AllGather) {
-      for (int rank = 0; rank < count_; ++rank) expect(output + rank * inputs_, inputs_, 0, round, mark_of(rank), 1);
-    } else if (operation_ == Operation::Broadcast) {
-      expect(output, inputs_, 0, round, mark_of(0), 1);
+    if (own_ != 0 && (operation_ == Operation::Reduce || operation_ == Operation::Gather)) return;
+    if (is_joined() || operation_ == Operation::AllToAll) {
+      const std::size_t share = outputs() / count_;
+      const std::size_t first = is_joined() ? 0 : own_ * share;
+      for (int rank = 0; rank < count_; ++rank) expect(output + rank * share, share, first, round, mark_of(rank), 1);
+    } else if (operation_ == Operation::PingPong) {
+      if (own_ == 0 || own_ == count_ - 1) expect(output, inputs_, 0, round, mark_of(0), 1);
+    } else if (operation_ == Operation::Broadcast || operation_ == Operation::Scatter) {
+      expect(output, outputs(), is_cut() ? own_ * outputs() : 0, round, mark_of(0), 1);
     } else {
       int marks = 0;
       for (int rank = 0; rank < count_; ++rank) marks += mark_of(rank);
-      expect(output, outputs(), is_in_place() ? 0 : own_ * outputs(), round, marks, count_);
+      expect(output, outputs(), is_cut() ? own_ * outputs() : 0, round, marks, count_);
     }
   }
 
  private:
+  bool is_joined() const { return operation_ == Operation::AllGather || operation_ == Operation::Gather; }
+  bool is_cut() const { return operation_ == Operation::ReduceScatter || operation_ == Operation::Scatter; }
+
   // Small whole numbers, whose sums are exact in any order for up to 40,000 ranks. The high bits of the position
   // count, so that a piece in the wrong place shows.
   static int mark_of(int rank) { return 1 + rank % 127; }

@@ -9,13 +9,15 @@
 
 #include "runtime/backends/c10d_fwd.hpp"
 #include "runtime/backends/call.hpp"
+#include "runtime/backends/message.hpp"
+#include "runtime/backends/share.hpp"
 #include "runtime/backends/waiting.hpp"
 
 namespace idist::detail {
 
 struct ReductionBuffers {
   const void* input;
-  void* output;       // `input`, other memory, or null for a member that does not want the result.
+  void* output;       // `input`, or other memory.
   std::size_t bytes;  // Of the output.
   c10::ScalarType dtype;
   Op op;
@@ -26,9 +28,13 @@ class HostCollectives {
  public:
   virtual void barrier(const Call& call) = 0;
   virtual void all_reduce(const Call& call, const ReductionBuffers& own) = 0;
+  virtual void reduce(const Call& call, const ReductionBuffers& own, int root) = 0;
   virtual void reduce_scatter(const Call& call, const ReductionBuffers& own) = 0;
   virtual void all_gather(const Call& call, const void* input, void* output, std::size_t bytes) = 0;
   virtual void broadcast(const Call& call, void* data, std::size_t bytes, int root) = 0;
+  // gather, scatter and all_to_all. Both have an entry for each member, and no outgoing one overlaps an incoming one.
+  // The two that a member has for itself are of one size.
+  virtual void exchange(const Call& call, std::span<const Share> outgoing, std::span<const Share> incoming) = 0;
 
  protected:
   ~HostCollectives() = default;
@@ -48,6 +54,11 @@ class DirectPath {
   virtual WorkPointer post(std::function<void(HostCollectives&)> steps) = 0;
   // Calls `start` with a backend that compares `call`, in place of the little that c10d's arguments say of it.
   virtual WorkPointer start_as(const Call& call, Start start) = 0;
+
+  // Messages do not wait for collectives. The first returns once the message is done, and the second keeps `tensors`
+  // until then.
+  virtual void transfer(WaitObserver& observer, Message& message) = 0;
+  virtual WorkPointer post(const Message& message, const Tensors& tensors) = 0;
 
  protected:
   ~DirectPath() = default;

@@ -1,6 +1,7 @@
 // How our own backends wait for the other members. It needs no LibTorch.
 #pragma once
 
+#include <chrono>
 #include <stdexcept>
 
 namespace idist::detail {
@@ -20,6 +21,11 @@ class WaitObserver {
 
  protected:
   ~WaitObserver() = default;
+};
+
+struct WaitPolicy {
+  std::chrono::milliseconds timeout{};
+  WaitObserver* observer = nullptr;
 };
 
 }  // namespace idist::detail

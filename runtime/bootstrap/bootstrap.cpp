@@ -110,14 +110,14 @@ Bootstrap::Bootstrap(const BootstrapMethod& method, const Placement& placement, 
 
 Bootstrap::Bootstrap(c10d::Store& store, const Placement& placement)
     : rank_(placement.rank),
-      network_(choose_gloo_network(placement.is_one_node(), environment_variable(variables::master_addr))),
+      network_(choose_network(placement.is_one_node(), environment_variable(variables::master_addr))),
       store_(to_shared(c10::intrusive_ptr<c10d::Store>::reclaim_copy(&store))),
       prefix_("idist/sync/" + std::to_string(store.add("idist/syncs/" + std::to_string(rank_), 1))) {}
 
 void Bootstrap::open_store(const BootstrapMethod& method, const Placement& placement) {
   const auto* address = std::get_if<via::AtAddress>(&method);
   network_ =
-      choose_gloo_network(placement.is_one_node(), address ? std::optional(address->endpoint.host) : std::nullopt);
+      choose_network(placement.is_one_node(), address ? std::optional(address->endpoint.host) : std::nullopt);
   if (address) {
     Endpoint endpoint = address->endpoint;
     if (rank_ == 0 && !address->launcher_serves) server_ = serve(endpoint, timeout_);

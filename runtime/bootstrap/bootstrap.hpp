@@ -24,7 +24,7 @@ class Bootstrap {
 
   // Whether some ranks joined through torch.distributed.
   bool has_foreign_ranks() const { return has_foreign_ranks_; }
-  const GlooNetwork& network() const { return network_; }
+  const Network& network() const { return network_; }
 
   // Groups are numbered in the order of their making, from 0 for the whole job. Each backend adds a `prefix`.
   c10::intrusive_ptr<c10d::Store> store_for(int group, const std::string& prefix = "") const;
@@ -39,7 +39,7 @@ class Bootstrap {
 
   int rank_;
   std::chrono::milliseconds timeout_{};
-  GlooNetwork network_;
+  Network network_;
   std::shared_ptr<c10d::Store> server_;
   std::shared_ptr<c10d::Store> store_;
   StoreFile* file_ = nullptr;  // store_, if it is one.

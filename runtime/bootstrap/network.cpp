@@ -85,8 +85,8 @@ std::string outward_address() {
   return first_interface_address().value_or(loopback_address);
 }
 
-GlooNetwork choose_gloo_network(bool is_one_node, const std::optional<std::string>& master) {
-  GlooNetwork network;
+Network choose_network(bool is_one_node, const std::optional<std::string>& master) {
+  Network network;
   const char* variable = variables::gloo_interface;
   if (!environment_variable(variable)) variable = "HOROVOD_GLOO_IFACE";
   std::istringstream list(environment_variable(variable).value_or(""));

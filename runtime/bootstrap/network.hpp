@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "runtime/backends/gloo/gloo.hpp"
+#include "runtime/backends/network.hpp"
 #include "runtime/base/descriptor.hpp"
 #include "runtime/base/loopback.hpp"
 #include "runtime/bootstrap/placement.hpp"
@@ -16,7 +16,7 @@ namespace idist::detail {
 std::string outward_address();
 
 // GLOO_SOCKET_IFNAME if set; loopback if the job is on one node; else the address that reaches `master`, if known.
-GlooNetwork choose_gloo_network(bool is_one_node, const std::optional<std::string>& master);
+Network choose_network(bool is_one_node, const std::optional<std::string>& master);
 
 // Listens on loopback if the endpoint names it, else on all addresses. Port 0 is replaced by a free one.
 Descriptor listen_at(Endpoint& endpoint);

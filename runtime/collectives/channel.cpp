@@ -118,6 +118,10 @@ Transfer Channel::post(std::function<void(HostCollectives&)> steps) const {
   return transfer([&] { return direct_->post(std::move(steps)); });
 }
 
+Transfer Channel::post(const Message& message, const Tensors& tensors) const {
+  return transfer([&] { return direct_->post(message, tensors); }, message.envelope.peer);
+}
+
 void Channels::shut_down(bool in_order) const {
   for (const Channel* channel : {&host, &device}) {
     if (are_borrowed || !channel->capabilities().needs_shutdown) continue;

@@ -55,6 +55,7 @@ class Channel {
   Transfer recv(const at::Tensor& tensor, int peer, int tag) const;
   // Only with a direct path.
   Transfer post(std::function<void(HostCollectives&)> steps) const;
+  Transfer post(const Message& message, const Tensors& tensors) const;
 
   // Where the tensors must be.
   c10::Device memory = c10::kCPU;

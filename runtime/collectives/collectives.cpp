@@ -15,9 +15,8 @@ namespace idist {
 namespace detail {
 namespace {
 
-bool are_whole_and_share(const Communicator& group, const at::Tensor& whole, const at::Tensor& share) {
-  return group.direct() && is_plain_on_cpu(whole) && is_plain_on_cpu(share) && whole.dtype() == share.dtype() &&
-         whole.numel() == share.numel() * group.size();
+bool is_reduced_directly(const Communicator& group, const at::Tensor& tensor, Op op) {
+  return is_plain_on_cpu(tensor) && group.reduces_natively(tensor.scalar_type(), op);
 }
 
 }  // namespace
@@ -34,9 +33,7 @@ using namespace detail;
 
 at::Tensor all_reduce(const at::Tensor& tensor, Reduction op, const Group& group) {
   Communicator& members = *Access::communicator(group);
-  if (!is_plain_on_cpu(tensor) || !members.reduces_natively(tensor.scalar_type(), op.op())) {
-    return all_reduce_async(tensor, op, group).wait();
-  }
+  if (!is_reduced_directly(members, tensor, op.op())) return all_reduce_async(tensor, op, group).wait();
   void* data = tensor.data_ptr();
   const ReductionBuffers own{data, data, tensor.nbytes(), tensor.scalar_type(), op.op()};
   Call call{.verb = Verb::AllReduce};
@@ -45,9 +42,21 @@ at::Tensor all_reduce(const at::Tensor& tensor, Reduction op, const Group& group
   return tensor;
 }
 
+at::Tensor reduce(const at::Tensor& tensor, int dst, Reduction op, const Group& group) {
+  Communicator& members = *Access::communicator(group);
+  if (!is_reduced_directly(members, tensor, op.op())) return reduce_async(tensor, dst, op, group).wait();
+  const int root = members.position_of(dst, "dst");
+  void* data = tensor.data_ptr();
+  const ReductionBuffers own{data, data, tensor.nbytes(), tensor.scalar_type(), op.op()};
+  Call call{.verb = Verb::Reduce, .root = dst};
+  call.with(own.op).of(own.dtype, {tensor.numel()});
+  members.run(call, [&](HostCollectives& host) { host.reduce(call, own, root); });
+  return tensor;
+}
+
 at::Tensor reduce_scatter_into(const at::Tensor& output, const at::Tensor& tensor, Reduction op, const Group& group) {
   Communicator& members = *Access::communicator(group);
-  if (!are_whole_and_share(members, tensor, output) || !members.reduces_natively(tensor.scalar_type(), op.op()) ||
+  if (!is_reduced_directly(members, tensor, op.op()) || !is_plain_on_cpu(output) || output.dtype() != tensor.dtype() || tensor.numel() != output.numel() * members.size() ||
       output.is_alias_of(tensor)) {
     return reduce_scatter_into_async(output, tensor, op, group).wait();
   }
@@ -61,17 +70,6 @@ at::Tensor reduce_scatter_into(const at::Tensor& output, const at::Tensor& tenso
 
 at::Tensor all_gather(const at::Tensor& tensor, const Group& group) { return all_gather_async(tensor, group).wait(); }
 
-at::Tensor all_gather_into(const at::Tensor& output, const at::Tensor& tensor, const Group& group) {
-  Communicator& members = *Access::communicator(group);
-  if (!are_whole_and_share(members, output, tensor)) return all_gather_into_async(output, tensor, group).wait();
-  const void* input = tensor.const_data_ptr();
-  void* all = output.data_ptr();
-  Call call{.verb = Verb::AllGatherInto};
-  call.of(tensor.scalar_type(), {tensor.numel()});
-  members.run(call, [&](HostCollectives& host) { host.all_gather(call, input, all, tensor.nbytes()); });
-  return output;
-}
-
 at::Tensor gather(const at::Tensor& tensor, int dst, const Group& group) {
   return gather_async(tensor, dst, group).wait();
 }
@@ -83,8 +81,6 @@ at::Tensor scatter(const at::Tensor& tensor, int src, const Group& group) {
 at::Tensor scatter(const std::vector<at::Tensor>& pieces, int src, const Group& group) {
   return scatter_async(pieces, src, group).wait();
 }
-
-at::Tensor all_to_all(const at::Tensor& tensor, const Group& group) { return all_to_all_async(tensor, group).wait(); }
 
 void barrier(const Group& group) {
   Communicator& members = *Access::communicator(group);

@@ -114,6 +114,15 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     }
     return lazy.record().number;
   }
+  // Sends or receives on the direct path.
+  void transfer(const CallRecord& record, Message& message) {
+    LazyRecord lazy(*this, record);
+    try {
+      direct()->transfer(lazy, message);
+    } catch (const std::exception&) {
+      fail(record, std::current_exception());
+    }
+  }
   // Returns every member's `row`. Runs on messages, so it works even when the ranks' collectives are out of step.
   template <class Row>
   std::vector<Row> share(const CallRecord& record, const Row& row) {
@@ -152,6 +161,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   class LazyRecord final : public WaitObserver {
    public:
     LazyRecord(Communicator& group, const Call& call) : group_(group), call_(call) {}
+    // For a message, which is in no history.
+    LazyRecord(Communicator& group, const CallRecord& record) : group_(group), call_(record.call), record_(record) {}
 
     const CallRecord& record() {
       if (!record_) record_ = group_.append(call_);

@@ -1,12 +1,10 @@
-// A message is a header under the caller's tag, then its payload under a tag that the header names. So a receiver
-// checks what is coming before it takes it, and payloads cannot be confused whichever thread asks for them first.
+// Without a direct path, a message is a header under the caller's tag, then its payload under a tag that the header names. So a receiver checks what is coming before it takes it, and payloads cannot be confused whichever thread asks for them first.
 #include <future>
 #include <idist/error.hpp>
 #include <idist/messages.hpp>
 #include <thread>
 
-#include "runtime/collectives/buffers.hpp"
-#include "runtime/collectives/communicator.hpp"
+#include "runtime/collectives/direct_messages.hpp"
 
 namespace idist {
 namespace detail {
@@ -47,6 +45,10 @@ Work start_send(Encoding encoding, const at::Tensor& tensor, int dst, int tag, b
 
   const Channel& host = group.host();
   const CallRecord record = record_of(Verb::Send, encoding, tensor, dst);
+  if (group.direct()) {
+    group.enter_message(Verb::Send, peer);
+    return send_directly(group, record, tensor, peer, tag, blocks);
+  }
   Header header = Header::of(encoding, tensor, blocks && group.channel_for(tensor).on_device());
   const int payload_tag = group.enter_message(Verb::Send, peer);
   header.note = payload_tag;
@@ -78,6 +80,8 @@ Work start_recv(Encoding encoding, const at::Tensor& tensor, int src, int tag, b
   const Channel& host = group->host();
   const Channel& preferred = blocks ? group->channel_for(tensor) : host;
   group->enter_message(Verb::Recv, peer);
+  const CallRecord record = record_of(Verb::Recv, encoding, tensor, src);
+  if (group->direct()) return start_direct_receive(*group, record, tensor, peer, tag);
   const auto payload = std::make_shared<at::Tensor>();
   std::function<int()> steps;
   if (group->has_foreign_ranks) {
@@ -101,8 +105,20 @@ Work start_recv(Encoding encoding, const at::Tensor& tensor, int src, int tag, b
       return channel.recv(as_bytes(*payload), sender, static_cast<int>(header.note)).wait();
     };
   }
-  return group->start(record_of(Verb::Recv, encoding, tensor, src), {run(steps, blocks)},
+  return group->start(record, {run(steps, blocks)},
                       [tensor, payload] { return tensor.defined() ? write_back(tensor, *payload) : *payload; });
+}
+
+// Returns the tensor and its sender.
+std::pair<at::Tensor, int> receive_now(Encoding encoding, const at::Tensor& tensor, int src, int tag, const Group& handle) {
+  Communicator& group = *Access::communicator(handle);
+  if (!group.direct() || !is_plain_on_cpu(tensor)) {
+    const Work work = start_recv(encoding, tensor, src, tag, true, handle);
+    return {work.wait(), work.source()};
+  }
+  const int peer = peer_of(group, src, tag, "src");
+  group.enter_message(Verb::Recv, peer);
+  return receive_directly(group, record_of(Verb::Recv, encoding, tensor, src), tensor, peer, tag);
 }
 
 }  // namespace
@@ -112,8 +128,7 @@ void send_value(ValueType type, const at::Tensor& value, int dst, int tag, const
 }
 
 std::pair<at::Tensor, int> recv_value(ValueType type, int src, int tag, const Group& group) {
-  const Work work = start_recv(type.encoding, room_for(type), src, tag, true, group);
-  return {work.wait(), work.source()};
+  return receive_now(type.encoding, room_for(type), src, tag, group);
 }
 
 }  // namespace detail
@@ -129,7 +144,7 @@ Work isend(const at::Tensor& tensor, int dst, int tag, const Group& group) {
 }
 
 int recv(const at::Tensor& tensor, int src, int tag, const Group& group) {
-  return start_recv(Encoding::Tensor, tensor, src, tag, true, group).source();
+  return receive_now(Encoding::Tensor, tensor, src, tag, group).second;
 }
 
 Work irecv(const at::Tensor& tensor, int src, int tag, const Group& group) {

@@ -259,25 +259,6 @@ Work gather_async(const at::Tensor& tensor, int dst, const Group& group) {
   return start_gather(Encoding::Tensor, tensor, dst, *Access::communicator(group)).first;
 }
 
-Work all_gather_into_async(const at::Tensor& output, const at::Tensor& tensor, const Group& group) {
-  Communicator& members = *Access::communicator(group);
-  require_readable(tensor, "all_gather_into");
-  if (!members.is_member()) return completed(tensor);
-  require_writable(output, "all_gather_into");
-  if (output.scalar_type() != tensor.scalar_type() || output.numel() != tensor.numel() * members.size()) {
-    throw Error(c10::str("all_gather_into cannot put ", members.size(), " times ", describe(tensor), " into ",
-                         describe(output)));
-  }
-  if (members.is_local()) return completed(write_back(output, flat(tensor, tensor.device())));
-  const Channel& channel = members.channel_for(tensor);
-  const at::Tensor input = flat(tensor, channel.memory);
-  const at::Tensor buffer = flat_output(output, channel.memory);
-  const auto record =
-      members.enter(Call{.verb = Verb::AllGatherInto}.of(tensor.scalar_type(), input.sizes(), channel.on_device()));
-  return members.start(record, {channel.all_gather(record.call, as_bytes(buffer), as_bytes(input))},
-                       [output, buffer] { return write_back(output, buffer); });
-}
-
 Work scatter_async(const std::vector<at::Tensor>& pieces, int src, const Group& group) {
   return start_scatter(any_tensor, pieces, src, *Access::communicator(group));
 }
@@ -287,19 +268,6 @@ Work scatter_async(const at::Tensor& tensor, int src, const Group& group) {
   if (members.rank() != members.position_of(src, "src")) return scatter_async(std::vector{tensor}, src, group);
   require_shares(tensor, 1, "scatter");
   return scatter_async(tensor.detach().tensor_split(members.size()), src, group);
-}
-
-Work all_to_all_async(const at::Tensor& tensor, const Group& group) {
-  Communicator& members = *Access::communicator(group);
-  require_shares(tensor, members.is_member() ? members.size() : 1, "all_to_all");
-  if (members.is_local()) return completed(tensor.detach().clone());
-  const Channel& channel = members.channel_for(tensor);
-  const at::Tensor input = flat(tensor, channel.memory);
-  const at::Tensor output = input.new_empty(input.sizes());
-  const auto record =
-      members.enter(Call{.verb = Verb::AllToAll}.of(tensor.scalar_type(), input.sizes(), channel.on_device()));
-  return members.start(record, {channel.all_to_all(record.call, as_bytes(output), as_bytes(input))},
-                       [tensor, output] { return output.view(tensor.sizes()).to(tensor.device()); });
 }
 
 std::vector<at::Tensor> all_to_all(const std::vector<at::Tensor>& pieces, const Group& group) {

@@ -226,10 +226,6 @@ Work reduce_scatter_into_async(const at::Tensor& output, const at::Tensor& tenso
                          [output](const at::Tensor& share) { return write_back(output, share); });
 }
 
-at::Tensor reduce(const at::Tensor& tensor, int dst, Reduction op, const Group& group) {
-  return reduce_async(tensor, dst, op, group).wait();
-}
-
 at::Tensor reduce_scatter(const at::Tensor& tensor, Reduction op, const Group& group) {
   Communicator& members = *Access::communicator(group);
   if (!members.direct() || !is_plain_on_cpu(tensor)) return reduce_scatter_async(tensor, op, group).wait();

@@ -1,6 +1,5 @@
 // The shm backend as a Python module. idistrun/_native.py builds it against the user's torch.
 #include <pybind11/chrono.h>
-#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -14,11 +13,10 @@ namespace {
 using namespace idist::detail;
 
 BackendPointer connect_backend(const BackendPointer& gloo, const std::vector<int>& ranks,
-                               const std::function<BackendPointer(int, int)>& make_gloo,
+                               const std::vector<std::string>& interfaces, const std::string& address,
                                std::chrono::milliseconds timeout) {
   const pybind11::gil_scoped_release while_waiting;
-  const auto connect_leaders = [&](int rank, int size) { return to_shared(make_gloo(rank, size)); };
-  return shm::connect(to_shared(gloo), ranks, connect_leaders, timeout).first;
+  return shm::connect(to_shared(gloo), ranks, {interfaces, address}, timeout).first;
 }
 
 // Each one's number, its text, when it began in nanoseconds, and whether it has ended.
@@ -38,6 +36,7 @@ PYBIND11_MODULE(idistrun_shm, module) {
   // For launcher/hook/recorders.py.
   module.def("counts", [](const BackendPointer& backend) { return shm::recent_calls(*backend).counts(); });
   module.def("recent_calls", recent_calls);
+  module.def("messages", [](const BackendPointer& backend) { return shm::messages_under_way(*backend); });
   module.def("move_in", idist::move_to_shared_memory);
   module.def("holds", idist::is_in_shared_memory);
 }

@@ -10,7 +10,7 @@ from functools import partial
 from statistics import median
 
 from benchmarks.processes import Running, running
-from benchmarks.programs import IDISTRUN, MPICH, OPEN_MPI, TORCHRUN
+from benchmarks.programs import IDISTRUN, MPICH, OPEN_MPI_ON_ONE_NODE, TORCHRUN
 from benchmarks.results import Table, figure, ratio
 from benchmarks.rounds import medians_in_turn, seconds_of
 
@@ -22,14 +22,14 @@ def launchers(workers: int) -> dict[str, list[str]]:
     return {
         "idistrun": [IDISTRUN, f"--nproc-per-node={workers}"],
         "MPICH's `mpiexec`": [MPICH, "-n", str(workers)],
-        "Open MPI's `mpiexec`": [*OPEN_MPI, "-n", str(workers)],
+        "Open MPI's `mpiexec`": [*OPEN_MPI_ON_ONE_NODE, "-n", str(workers)],
         "torchrun": [TORCHRUN, "--local-addr=127.0.0.1", f"--nproc-per-node={workers}", "--no-python"],
     }
 
 
 def seconds_to_start(command: list[str]) -> float:
     """Open MPI's mpiexec now and then never ends after workers that exit at once, so it gets further tries."""
-    for _ in range(4 if command[0] == OPEN_MPI[0] else 0):
+    for _ in range(4 if command[0] == OPEN_MPI_ON_ONE_NODE[0] else 0):
         try:
             return seconds_of(command, limit=15)
         except TimeoutError as error:

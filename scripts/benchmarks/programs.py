@@ -15,5 +15,6 @@ PYTHON = str(ENVIRONMENT / "bin" / "python")
 TORCHRUN = str(ENVIRONMENT / "bin" / "torchrun")
 MPICH = str(ENVIRONMENT / "bin" / "mpiexec")
 OPEN_MPI = [str(PEERS / "bin" / "mpiexec"), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-# Its best on one node, and no search for networks.
-OPEN_MPI += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
+# With the transports that a benchmark names, this is its best, and it searches for no networks.
+OPEN_MPI += ["--mca", "pml", "ob1"]
+OPEN_MPI_ON_ONE_NODE = [*OPEN_MPI, "--mca", "btl", "self,sm"]

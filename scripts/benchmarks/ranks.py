@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from benchmarks.programs import IDISTRUN, MPICH, OPEN_MPI, ROOT
+from benchmarks.programs import IDISTRUN, MPICH, OPEN_MPI_ON_ONE_NODE, ROOT
 from benchmarks.rounds import output_of, samples_in_turn
 
 CORES = sorted(os.sched_getaffinity(0))[:2]
@@ -23,7 +23,7 @@ def under_mpich(ranks: int, *command: str) -> list[str]:
 
 
 def under_open_mpi(ranks: int, *command: str) -> list[str]:
-    return [*OPEN_MPI, "-n", str(ranks), *PIN, *command]
+    return [*OPEN_MPI_ON_ONE_NODE, "-n", str(ranks), *PIN, *command]
 
 
 def microseconds(rounds: int, commands: Mapping[str, Sequence[str]]) -> dict[str, list[float]]:

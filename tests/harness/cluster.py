@@ -77,6 +77,10 @@ class Node:
         """Drops every packet to and from this node, telling nobody."""
         self._cluster.switch.configure('ip link set "$1" nomaster', self._link)
 
+    def limit_rate(self, rate):
+        """Lets this node send no faster than `rate`, such as "1gbit"."""
+        self.namespaces.configure('tc qdisc add dev eth0 root tbf rate "$1" burst 128kb latency 5ms', rate)
+
     def wall_off(self):
         """Has a firewall answer every packet to this node with a reset."""
         self.namespaces.configure(
@@ -123,6 +127,12 @@ class Cluster(Sandbox):
         for node in self.nodes:
             node.set_hosts(*lines)
         return self.nodes[-len(names) :]
+
+    def remote_shell(self):
+        """A program that, like rsh, runs a command on the node that its first argument names."""
+        cases = "".join(f"{node.name}) pid={node.namespaces.pid} ;; " for node in self.nodes)
+        enter = 'exec nsenter --target "$pid" --net --uts --mount sh -c "$*"'
+        return self.write("remote-shell", f"#!/bin/sh\ncase $1 in {cases}esac\nshift\n{enter}\n", mode=0o755)
 
     def __exit__(self, *failure):
         try:

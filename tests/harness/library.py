@@ -64,10 +64,3 @@ def assert_one_job(found, size, backend="shm"):
     assert column(found, "rank", "size", "sum", "backend") == [
         (rank, size, size * (size + 1) // 2, backend) for rank in range(size)
     ]
-
-
-def remote_shell(cluster):
-    """A program that, like rsh, runs a command on the node of the cluster that its first argument names."""
-    cases = "".join(f"{node.name}) pid={node.namespaces.pid} ;; " for node in cluster.nodes)
-    script = f'#!/bin/sh\ncase $1 in {cases}esac\nshift\nexec nsenter --target "$pid" --net --uts --mount sh -c "$*"\n'
-    return cluster.write("remote-shell", script, mode=0o755)

@@ -13,6 +13,7 @@
 
 namespace {
 
+using namespace idist::detail;
 using namespace idist::detail::shm;
 using namespace std::chrono_literals;
 
@@ -132,7 +133,7 @@ TEST_CASE("when members give up at once, from any thread, all fail with one whol
       }
     });
     const std::string first = reasons[0].get();
-    CHECK_THAT(first, Catch::Matchers::Matches("shared memory was given up by rank [12]: it left"));
+    CHECK_THAT(first, Catch::Matchers::Matches("shm was given up by rank [12]: it left"));
     CHECK(reasons[1].get() == first);
     CHECK(reasons[2].get() == first);
   }

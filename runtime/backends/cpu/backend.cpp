@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/from_blob.h>
 #include <unistd.h>
 
 #include <idist/error.hpp>
@@ -10,7 +11,10 @@
 
 #include "runtime/backends/c10d_calls.hpp"
 #include "runtime/backends/cpu/engine.hpp"
-#include "runtime/backends/plain.hpp"
+#include "runtime/backends/cpu/message_work.hpp"
+#include "runtime/backends/cpu/neighbours.hpp"
+#include "runtime/backends/cpu/shm/failures.hpp"
+#include "runtime/backends/cpu/tensor_steps.hpp"
 
 namespace idist::detail::shm {
 namespace {
@@ -32,17 +36,6 @@ class QueuedWork final : public FutureWork {
  private:
   std::shared_ptr<Engine> engine_;
 };
-
-// The tensor itself where it can be, and else a copy.
-at::Tensor plain(const at::Tensor& tensor, at::ScalarType dtype) {
-  if (is_plain_on_cpu(tensor) && tensor.scalar_type() == dtype) return tensor;
-  return tensor.new_empty(tensor.sizes(), dtype).copy_(tensor);
-}
-at::Tensor plain(const at::Tensor& tensor) { return plain(tensor, tensor.scalar_type()); }
-
-void put_back(const at::Tensor& target, const at::Tensor& buffer) {
-  if (!target.is_same(buffer)) target.copy_(buffer);
-}
 
 bool are_dense(const Tensors& tensors) {
   return std::ranges::all_of(tensors,
@@ -74,9 +67,14 @@ void remove_openmp_file() {
 
 // What the backend shares with the short-lived copies that start_as() makes of it.
 struct GroupState {
-  ~GroupState() { engine->close(); }
+  ~GroupState() {
+    engine->close();
+    close_mailbox();
+  }
+  void close_mailbox() const { mailbox->close(std::make_exception_ptr(std::runtime_error("the group has been shut down"))); }
 
   std::shared_ptr<Engine> engine;
+  std::shared_ptr<Mailbox> mailbox;
   std::shared_ptr<c10d::Backend> gloo;
   std::vector<int> ranks;
   std::atomic<std::uint64_t> started = 0;  // with messages, as Gloo counts
@@ -101,11 +99,21 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
     return start(named);
   }
 
-  const RecentCalls& recent() const { return *group_->recent; }
+  void transfer(WaitObserver& observer, Message& message) override {
+    group_->mailbox->transfer(message, {engine_.timeout(), &observer});
+  }
+  WorkPointer post(const Message& message, const Tensors& tensors) override {
+    return MessageWork::post(group_->mailbox, message, tensors, engine_.timeout());
+  }
+
+  const GroupState& group() const { return *group_; }
 
   const std::string getBackendName() const override { return capabilities.name; }
   std::uint64_t getSequenceNumberForGroup() override { return group_->started; }
-  void abort() override { engine_.abort(); }
+  void abort() override {
+    engine_.abort();
+    group_->close_mailbox();
+  }
 #ifdef __clang__
 #pragma clang diagnostic push
 #pragma clang diagnostic ignored "-Winconsistent-missing-override"
@@ -127,16 +135,19 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
 
   WorkPointer allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     const Call call = call_for(Verb::AllReduce, tensors, options);
+    if (tensors.size() == 1 && tensors[0].is_sparse() && from_c10d(options.reduceOp) == Op::Sum) {
+      return start(OpType::ALLREDUCE, call, tensors, options, sparse_sum_steps(tensors[0], size_));
+    }
     const std::optional<Form> form = form_for(tensors, options.reduceOp);
     if (!form) return delegate(OpType::ALLREDUCE, call, tensors, &Backend::allreduce, options, tensors);
-    return start(OpType::ALLREDUCE, call, tensors, options, reduction(tensors.front(), *form, true));
+    return start(OpType::ALLREDUCE, call, tensors, options, all_reduce_steps(tensors, *form));
   }
 
   WorkPointer reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
     const Call call = call_for(Verb::Reduce, tensors, options);
     const std::optional<Form> form = form_for(tensors, options.reduceOp);
     if (!form) return delegate(OpType::REDUCE, call, tensors, &Backend::reduce, options, tensors);
-    return start(OpType::REDUCE, call, tensors, options, reduction(tensors.front(), *form, options.rootRank == rank_));
+    return start(OpType::REDUCE, call, tensors, options, reduce_steps(tensors[0], *form, root_of(options, size_), rank_));
   }
 
   WorkPointer broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
@@ -144,13 +155,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
     if (tensors.size() != 1 || !are_dense(tensors)) {
       return delegate(OpType::BROADCAST, call, tensors, &Backend::broadcast, options, tensors);
     }
-    const auto steps = [tensor = tensors.front(), root = static_cast<int>(options.rootRank), rank = rank_](
-                           auto& hierarchy, const Call& named) {
-      const at::Tensor buffer = plain(tensor);
-      hierarchy.broadcast(named, buffer.data_ptr(), buffer.nbytes(), root);
-      if (rank != root) put_back(tensor, buffer);
-    };
-    return start(OpType::BROADCAST, call, tensors, options, steps);
+    return start(OpType::BROADCAST, call, tensors, options, broadcast_steps(tensors[0], root_of(options, size_), rank_));
   }
 
   WorkPointer allgather(std::vector<Tensors>& outputs, Tensors& inputs,
@@ -159,14 +164,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
     if (outputs.size() != 1 || !are_shares(inputs, outputs.front())) {
       return delegate(OpType::ALLGATHER, call, outputs.front(), &Backend::allgather, options, outputs, inputs);
     }
-    const auto steps = [parts = outputs.front(), input = inputs.front()](auto& hierarchy, const Call& named) {
-      const at::Tensor all = input.new_empty({std::ssize(parts), input.numel()});
-      hierarchy.all_gather(named, plain(input).const_data_ptr(), all.data_ptr(), input.nbytes());
-      for (std::int64_t member = 0; member < std::ssize(parts); ++member) {
-        parts[member].copy_(all[member].view(parts[member].sizes()));
-      }
-    };
-    return start(OpType::ALLGATHER, call, outputs.front(), options, steps);
+    return start(OpType::ALLGATHER, call, outputs.front(), options, all_gather_steps(outputs.front(), inputs.front()));
   }
 
   WorkPointer _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options) override {
@@ -178,14 +176,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   WorkPointer allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                               const c10d::AllgatherOptions& options) override {
     require_wholes(outputs, inputs, "all_gather");
-    const auto steps = [outputs, inputs](auto& hierarchy, const Call& named) {
-      for (std::size_t i = 0; i < inputs.size(); ++i) {
-        const at::Tensor buffer = plain(outputs[i]);
-        hierarchy.all_gather(named, plain(inputs[i]).const_data_ptr(), buffer.data_ptr(), inputs[i].nbytes());
-        put_back(outputs[i], buffer);
-      }
-    };
-    return start(OpType::_ALLGATHER_BASE, call_for(Verb::AllGatherInto, inputs, options), outputs, options, steps);
+    return start(OpType::_ALLGATHER_BASE, call_for(Verb::AllGatherInto, inputs, options), outputs, options, all_gather_into_steps(outputs, inputs));
   }
 
   WorkPointer reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
@@ -220,16 +211,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
       }
       forms.push_back(*form);
     }
-    const auto steps = [outputs, inputs, forms](auto& hierarchy, const Call& named) {
-      for (std::size_t i = 0; i < inputs.size(); ++i) {
-        const auto [dtype, op] = forms[i];
-        const at::Tensor buffer = plain(outputs[i], dtype);
-        hierarchy.reduce_scatter(
-            named, {plain(inputs[i], dtype).const_data_ptr(), buffer.data_ptr(), buffer.nbytes(), dtype, op});
-        put_back(outputs[i], buffer);
-      }
-    };
-    return start(OpType::_REDUCE_SCATTER_BASE, call, outputs, options, steps);
+    return start(OpType::_REDUCE_SCATTER_BASE, call, outputs, options, reduce_scatter_steps(outputs, inputs, forms));
   }
 
   WorkPointer barrier(const c10d::BarrierOptions& options) override {
@@ -239,7 +221,12 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
 
   WorkPointer allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override {
     const Call call = call_for(Verb::AllReduce, tensors, options);
-    return delegate(OpType::ALLREDUCE_COALESCED, call, tensors, &Backend::allreduce_coalesced, options, tensors);
+    const std::optional<Form> form = form_for({tensors.at(0)}, options.reduceOp);
+    const auto is_alike = [&](const at::Tensor& tensor) { return tensor.dtype() == tensors[0].dtype(); };
+    if (!form || !are_dense(tensors) || !std::ranges::all_of(tensors, is_alike)) {
+      return delegate(OpType::ALLREDUCE_COALESCED, call, tensors, &Backend::allreduce_coalesced, options, tensors);
+    }
+    return start(OpType::ALLREDUCE_COALESCED, call, tensors, options, all_reduce_steps(tensors, *form));
   }
   WorkPointer allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     return allreduce(tensors, options);
@@ -250,45 +237,98 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
                     &Backend::allgather_coalesced, options, outputs, inputs);
   }
   WorkPointer gather(std::vector<Tensors>& outputs, Tensors& inputs, const c10d::GatherOptions& options) override {
-    const Tensors results = outputs.empty() ? Tensors() : outputs.front();
-    return delegate(OpType::GATHER, call_for(Verb::Gather, inputs, options), results, &Backend::gather, options,
-                    outputs, inputs);
+    const auto [own, all] = with_root(inputs, outputs, options, "gather");
+    const Tensors results = options.rootRank == rank_ ? all : Tensors();
+    return start(OpType::GATHER, call_for(Verb::Gather, inputs, options), results, options, exchange_steps(own, all));
   }
   WorkPointer scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& options) override {
-    return delegate(OpType::SCATTER, call_for(Verb::Scatter, outputs, options), outputs, &Backend::scatter, options,
-                    outputs, inputs);
+    const auto [own, all] = with_root(outputs, inputs, options, "scatter");
+    return start(OpType::SCATTER, call_for(Verb::Scatter, outputs, options), outputs, options, exchange_steps(all, own));
   }
   WorkPointer alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<std::int64_t>& output_counts,
                             std::vector<std::int64_t>& input_counts, const c10d::AllToAllOptions& options) override {
-    const Call call = call_for(Verb::AllToAll, {input}, options);
-    return delegate(OpType::ALLTOALL_BASE, call, {output}, &Backend::alltoall_base, options, output, input,
-                    output_counts, input_counts);
+    return start(OpType::ALLTOALL_BASE, call_for(Verb::AllToAll, {input}, options), {output}, options,
+                 all_to_all_steps(cut(input, input_counts), cut(output, output_counts)));
   }
   WorkPointer alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) override {
-    return delegate(OpType::ALLTOALL, call_for(Verb::AllToAll, inputs, options), outputs, &Backend::alltoall, options,
-                    outputs, inputs);
+    return start(OpType::ALLTOALL, call_for(Verb::AllToAll, inputs, options), outputs, options,
+                 all_to_all_steps(inputs, outputs));
   }
 
   // Gloo numbers its collectives, so this one too must wait its turn.
   void monitoredBarrier(const c10d::BarrierOptions& options, bool waits_for_all) override {
-    engine_.run(nullptr, [&](auto& hierarchy) { hierarchy.gloo().monitoredBarrier(options, waits_for_all); });
+    engine_.run(nullptr, [&](auto&) { gloo_.monitoredBarrier(options, waits_for_all); });
   }
-  WorkPointer send(Tensors& tensors, int peer, int tag) override { return message().send(tensors, peer, tag); }
-  WorkPointer recv(Tensors& tensors, int peer, int tag) override { return message().recv(tensors, peer, tag); }
-  WorkPointer recvAnysource(Tensors& tensors, int tag) override { return message().recvAnysource(tensors, tag); }
+
+  WorkPointer send(Tensors& tensors, int peer, int tag) override {
+    const at::Tensor buffer = begin_message(tensors, peer < 0 ? size_ : peer);
+    return post({{peer, tag, 0, buffer.nbytes()}, const_cast<void*>(buffer.const_data_ptr())}, {buffer});
+  }
+  // As on Gloo, the tensor may be larger than the message.
+  WorkPointer recv(Tensors& tensors, int peer, int tag) override {
+    const at::Tensor buffer = begin_message(tensors, peer);
+    const auto place = [buffer, own = group_->ranks[rank_], &ranks = group_->ranks](const Envelope& sent) {
+      if (sent.bytes > buffer.nbytes()) throw wrong_size(ranks[sent.peer], sent.bytes, own, buffer.nbytes());
+      return buffer.data_ptr();
+    };
+    const auto finish = [tensor = tensors[0], buffer] {
+      const at::AutoDispatchBelowADInplaceOrView unseen;
+      put_back(tensor, buffer);
+    };
+    return MessageWork::post(group_->mailbox, {.envelope = {peer, tag}, .place = place}, tensors, engine_.timeout(), finish);
+  }
+  WorkPointer recvAnysource(Tensors& tensors, int tag) override { return recv(tensors, Envelope::anyone, tag); }
 
  private:
-  using NamedSteps = std::function<void(HierarchicalCollectives&, const Call&)>;
-
-  // In which dtype a reduction is done.
-  struct Form {
-    at::ScalarType dtype;
-    Op op;
-  };
-
-  Backend& message() {
+  // Returns the memory that it uses.
+  at::Tensor begin_message(const Tensors& tensors, int peer) {
+    require_cpu(tensors);
+    if (tensors.size() != 1 || !are_dense(tensors)) throw Error("a message takes one dense tensor");
+    if (peer < Envelope::anyone || peer >= size_ || peer == rank_ || size_ == 1) {
+      throw Error(c10::str("a message needs another rank of this process group, which ", peer, " is not"));
+    }
     ++group_->started;
-    return gloo_;
+    const at::AutoDispatchBelowADInplaceOrView unseen;
+    return plain(tensors[0]);
+  }
+
+  // For gather and scatter, by member: the tensor that each has, at the root's place, and those that the root has.
+  std::pair<Tensors, Tensors> with_root(const Tensors& own, const std::vector<Tensors>& lists, const auto& options,
+                                        const char* name) const {
+    const int root = root_of(options, size_);
+    require_cpu(own);
+    if (own.size() != 1 || !are_dense(own) || (root == rank_ && (lists.size() != 1 || !are_shares(own, lists[0])))) {
+      throw Error(c10::str(name, " needs a dense tensor on each rank, and a list of ", size_, " like it on the root"));
+    }
+    Tensors single(size_);
+    single[root] = own[0];
+    return {single, root == rank_ ? lists[0] : Tensors(size_)};
+  }
+
+  // Along axis 0. No counts mean equal shares.
+  Tensors cut(const at::Tensor& whole, std::vector<std::int64_t> counts) const {
+    const std::int64_t rows = whole.dim() > 0 ? whole.size(0) : -1;
+    if (counts.empty()) counts.assign(size_, rows / size_);
+    if (std::ssize(counts) != size_ || std::reduce(counts.begin(), counts.end()) != rows) {
+      throw Error(c10::str("all_to_all cannot cut a tensor of shape ", whole.sizes(), " among ", size_,
+                           " ranks into shares of ", c10::IntArrayRef(counts), " rows"));
+    }
+    return whole.detach().split_with_sizes(counts);
+  }
+
+  TensorSteps all_to_all_steps(const Tensors& inputs, const Tensors& outputs) const {
+    require_cpu(inputs);
+    const auto are_fit = [&](const Tensors& shares) {
+      const auto is_alike = [&](const at::Tensor& share) { return share.dtype() == inputs[0].dtype(); };
+      return std::ssize(shares) == size_ && are_dense(shares) && std::ranges::all_of(shares, is_alike);
+    };
+    if (!are_fit(inputs) || !are_fit(outputs)) {
+      throw Error(c10::str("all_to_all needs ", size_, " dense inputs and as many outputs, all of one dtype"));
+    }
+    if (const int own = group_->ranks[rank_]; inputs[rank_].nbytes() != outputs[rank_].nbytes()) {
+      throw wrong_size(own, inputs[rank_].nbytes(), own, outputs[rank_].nbytes());
+    }
+    return exchange_steps(inputs, outputs);
   }
 
   // Nothing for a reduction that is left to Gloo.
@@ -299,15 +339,6 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
     if (engine_.reduces(dtype, *op)) return Form{dtype, *op};
     if (c10::isReducedFloatingType(dtype) && engine_.reduces(at::kFloat, *op)) return Form{at::kFloat, *op};
     return std::nullopt;
-  }
-
-  static NamedSteps reduction(const at::Tensor& tensor, Form form, bool gets_result) {
-    return [=](auto& hierarchy, const Call& named) {
-      const at::Tensor buffer = plain(tensor, form.dtype);
-      hierarchy.all_reduce(named, {buffer.const_data_ptr(), gets_result ? buffer.data_ptr() : nullptr, buffer.nbytes(),
-                                   form.dtype, form.op});
-      if (gets_result) put_back(tensor, buffer);
-    };
   }
 
   Call call_for(Verb verb, const Tensors& tensors, const auto& options) const {
@@ -336,7 +367,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
     }
   }
 
-  WorkPointer start(OpType type, const Call& call, const Tensors& outputs, const auto& options, NamedSteps steps) {
+  WorkPointer start(OpType type, const Call& call, const Tensors& outputs, const auto& options, TensorSteps steps) {
     require_cpu(outputs);
     ++group_->started;
     group_->recent->begin(call_ ? *call_ : call);
@@ -371,9 +402,9 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   template <class Method, class Settings, class... Arguments>
   WorkPointer delegate(OpType type, const Call& call, const Tensors& outputs, Method method, const Settings& options,
                        const Arguments&... arguments) {
-    return start(type, call, outputs, options, [=, ... copies = arguments](auto& hierarchy, const Call& named) mutable {
+    return start(type, call, outputs, options, [=, &gloo = gloo_, ... copies = arguments](auto& hierarchy, const Call& named) mutable {
       hierarchy.barrier(named);
-      (hierarchy.gloo().*method)(copies..., options)->wait();
+      (gloo.*method)(copies..., options)->wait();
     });
   }
 
@@ -386,15 +417,27 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
 }  // namespace
 
 std::pair<BackendPointer, DirectPath*> connect(const std::shared_ptr<c10d::Backend>& gloo,
-                                               const std::vector<int>& ranks, const ConnectLeaders& connect_leaders,
+                                               const std::vector<int>& ranks, const Network& network,
                                                std::chrono::milliseconds timeout) {
   remove_openmp_file();
-  auto hierarchy = std::make_unique<HierarchicalCollectives>(gloo, ranks, gloo->getRank(), connect_leaders, timeout);
-  const std::shared_ptr<GroupState> group(new GroupState{std::make_shared<Engine>(std::move(hierarchy)), gloo, ranks});
+  const auto gather = [&](const void* own, void* all, std::size_t bytes) {
+    const auto length = static_cast<std::int64_t>(bytes);
+    at::Tensor input = at::from_blob(const_cast<void*>(own), {length}, at::kByte);
+    at::Tensor output = at::from_blob(all, {length * gloo->getSize()}, at::kByte);
+    gloo->_allgather_base(output, input, {.timeout = timeout})->wait();
+  };
+  auto [node, mesh] = meet_neighbours(ranks, gloo->getRank(), gather, network, timeout);
+  auto mailbox = std::make_shared<Mailbox>(mesh, node->segment().may_spin());
+  auto engine = std::make_shared<Engine>(std::make_unique<HierarchicalCollectives>(std::move(node), mesh, ranks, timeout));
+  const std::shared_ptr<GroupState> group(new GroupState{std::move(engine), std::move(mailbox), gloo, ranks});
   const auto backend = c10::make_intrusive<ShmBackend>(group);
   return {backend, backend.get()};
 }
 
-const RecentCalls& recent_calls(c10d::Backend& backend) { return dynamic_cast<ShmBackend&>(backend).recent(); }
+const RecentCalls& recent_calls(c10d::Backend& backend) { return *dynamic_cast<ShmBackend&>(backend).group().recent; }
+
+std::vector<std::pair<bool, int>> messages_under_way(c10d::Backend& backend) {
+  return dynamic_cast<ShmBackend&>(backend).group().mailbox->under_way();
+}
 
 }  // namespace idist::detail::shm

@@ -26,6 +26,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
         hierarchy_(std::move(hierarchy)) {}
 
   bool reduces(c10::ScalarType dtype, Op op) const { return HierarchicalCollectives::reduces(dtype, op, spans_nodes_); }
+  std::chrono::milliseconds timeout() const { return timeout_.load(std::memory_order_relaxed); }
   void set_timeout(std::chrono::milliseconds timeout) { timeout_ = timeout; }
 
   template <class Steps>
@@ -69,7 +70,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
     while (queued_ > 0 && run_oldest(ticket, std::unique_lock(turn_, std::try_to_lock))) continue;
   }
 
-  // Fails what is under way, on this node's other members too.
+  // Fails what is under way, on the other members too.
   void abort() {
     const std::lock_guard lock(mutex_);
     if (hierarchy_) hierarchy_->give_up("it has left the group");
@@ -102,7 +103,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void perform(WaitObserver* observer, const Steps& steps) {
     if (!hierarchy_) throw std::runtime_error("the group has been shut down");
     if (disagreement_) throw Disagreement(*disagreement_);
-    hierarchy_->wait_policy = {timeout_.load(std::memory_order_relaxed), observer};
+    hierarchy_->wait_policy = {timeout(), observer};
     try {
       steps(*hierarchy_);
     } catch (const Disagreement& disagreement) {

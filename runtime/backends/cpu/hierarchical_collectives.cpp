@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "runtime/backends/cpu/shm/neighbours.hpp"
-
 namespace idist::detail::shm {
 namespace {
 
@@ -12,157 +10,119 @@ std::string what_differs(std::span<const Call> calls, std::span<const int> ranks
   return describe_calls(calls, ranks) + (look_alike ? "\n  but with different sizes, or through different APIs" : "");
 }
 
-const std::byte* bytes_at(const void* address) { return static_cast<const std::byte*>(address); }
-std::byte* bytes_at(void* address) { return static_cast<std::byte*>(address); }
+Collective on_buffers(Collective::Kind kind, const void* input, void* output, std::size_t bytes, int root = 0) {
+  return {kind, static_cast<const std::byte*>(input), static_cast<std::byte*>(output), bytes, root};
+}
 
 // What decides a collective's steps goes into its signature, so that members whose Calls are alike but whose
 // buffers are not still disagree.
-enum class Algorithm : std::uint8_t { Barrier, AllReduce, ReduceScatter, AllGather, Broadcast };
-
-std::uint64_t signature_of(Algorithm algorithm, std::size_t bytes, std::uint64_t detail = 0) {
-  return mix(bytes, detail << 8 | static_cast<std::uint8_t>(algorithm));
-}
-
-std::uint64_t signature_of(Algorithm algorithm, const ReductionBuffers& own) {
-  return signature_of(algorithm, own.bytes,
-                      static_cast<std::uint64_t>(own.dtype) << 8 | static_cast<std::uint8_t>(own.op));
+std::uint64_t signature_of(const Collective& collective, const ReductionBuffers* reduction) {
+  std::uint64_t details = static_cast<std::uint64_t>(collective.root) << 24 | collective.kind;
+  if (reduction) {
+    details |= static_cast<std::uint64_t>(reduction->dtype) << 16 | static_cast<std::uint64_t>(reduction->op) << 8;
+  }
+  return mix(collective.bytes, details);
 }
 
 }  // namespace
 
-HierarchicalCollectives::HierarchicalCollectives(std::shared_ptr<c10d::Backend> gloo, std::vector<int> ranks, int own,
-                                                 const ConnectLeaders& connect, std::chrono::milliseconds timeout)
-    : wait_policy{timeout}, everyone_(std::move(gloo), timeout), ranks_(std::move(ranks)), own_(own) {
-  Neighbourhood found =
-      meet_neighbours(ranks_, own_, std::bind_front(&InterNodeTransport::all_gather, &everyone_), timeout);
-  node_ = std::move(found.node);
-  int nodes = 0;
-  for (const int leader : found.leaders)
-    node_of_.push_back(leader == std::ssize(node_of_) ? nodes++ : node_of_[leader]);
-  if (nodes > 1 && node_->own() == 0) leaders_.emplace(connect(node_of_[own_], nodes), timeout);
+HierarchicalCollectives::HierarchicalCollectives(std::unique_ptr<Node> node, const std::shared_ptr<Mesh>& mesh,
+                                                 std::vector<int> ranks, std::chrono::milliseconds timeout)
+    : wait_policy{timeout}, ranks_(std::move(ranks)), own_(mesh->own()), node_(std::move(node)) {
+  if (mesh->topology().nodes() > 1) transport_.emplace(mesh, node_->segment().may_spin());
 }
 
 bool HierarchicalCollectives::reduces(c10::ScalarType dtype, Op op, bool across_nodes) {
-  if (!kernel_sets().front().find(dtype, op)) return false;
   // Sums of 16-bit floats could overflow on their way to an average.
-  return !across_nodes ||
-         InterNodeTransport::reduces(dtype, op == Op::Average && c10::elementSize(dtype) > 2 ? Op::Sum : op);
+  const bool could_overflow = across_nodes && op == Op::Average && c10::elementSize(c10::toRealValueType(dtype)) <= 2;
+  return kernel_sets().front().find(dtype, op) && !could_overflow;
 }
 
-Arithmetic HierarchicalCollectives::arithmetic(c10::ScalarType dtype, Op op) const {
-  return {kernels_.find(dtype, op), static_cast<int>(ranks_.size())};
+void HierarchicalCollectives::give_up(const std::string& reason) {
+  transport_ ? transport_->give_up(reason) : node_->segment().give_up(reason);
 }
 
-// On one node, `within` compares the calls in its first step. Across nodes that takes steps of its own.
-template <class Within, class Across>
-void HierarchicalCollectives::perform(const Call& call, std::uint64_t signature, const Within& within,
-                                      const Across& across) {
+void HierarchicalCollectives::perform(const Call& call, const Collective& collective,
+                                      const ReductionBuffers* reduction) {
   if (failure_) std::rethrow_exception(failure_);
   std::vector<Call> calls;
   try {
-    const OpContext context{mix(call.digest(), signature), wait_policy};
-    if (!spans_nodes()) {
-      if (within(context)) return;
-    } else if (agrees_across_nodes(context)) {
-      return across(context);
-    }
-    calls = gather_calls(call);
+    if (attempt(mix(call.digest(), signature_of(collective, reduction)), collective, reduction)) return;
+    calls.resize(ranks_.size());
+    attempt(0, on_buffers(Collective::AllGather, &call, calls.data(), sizeof call), nullptr);
   } catch (const std::exception& error) {
     failure_ = std::current_exception();
     give_up(error.what());
-    leaders_.reset();
     throw;
   }
   throw Disagreement(calls, what_differs(calls, ranks_));
 }
 
-bool HierarchicalCollectives::agrees_across_nodes(const OpContext& context) {
-  if (wait_policy.observer) wait_policy.observer->on_long_wait();
-  bool agreed = node_->barrier(context);
-  everyone_.timeout = wait_policy.timeout;
-  if (leaders_) leaders_->timeout = wait_policy.timeout;
-  if (leaders_) agreed = leaders_->agrees(context.signature, agreed);
-  broadcast_from_leader(&agreed, sizeof agreed);
-  return agreed;
-}
+bool HierarchicalCollectives::attempt(std::uint64_t signature, const Collective& collective,
+                                      const ReductionBuffers* reduction) {
+  const OpContext context{signature, wait_policy};
+  const auto members = static_cast<int>(ranks_.size());
+  const Arithmetic how{reduction ? kernels_.find(reduction->dtype, reduction->op) : nullptr, members};
+  if (!transport_) return run_on_node(context, collective, how);
 
-void HierarchicalCollectives::broadcast_from_leader(void* data, std::size_t bytes) {
-  // A leader that waits in vain knows for whom, so it is left to time out first.
-  constexpr std::chrono::seconds head_start(1);
-  const WaitPolicy longer{std::min(wait_policy.timeout, std::chrono::milliseconds::max() - head_start) + head_start};
-  node_->broadcast({0, longer}, bytes_at(data), bytes, 0);
-}
-
-std::vector<Call> HierarchicalCollectives::gather_calls(const Call& own) {
-  std::vector<Call> calls(ranks_.size());
-  if (spans_nodes()) {
-    everyone_.all_gather(&own, calls.data(), sizeof own);
-  } else {
-    node_->all_gather({0, wait_policy}, bytes_at(static_cast<const void*>(&own)), bytes_at(calls.data()), sizeof own);
+  // A schedule has data under way in all directions at once, so it cannot have the input overwritten just anywhere.
+  Collective safe = collective;
+  std::vector<std::byte> copy;
+  const auto [kind, input, output, bytes, root, outgoing, incoming] = collective;
+  if (kind == Collective::AllGather && !is_apart_or_in_place(output, input, bytes, members, own_)) {
+    copy.assign(input, input + bytes);
+  } else if (kind == Collective::ReduceScatter && !is_apart_or_in_place(input, output, bytes, members, own_)) {
+    copy.assign(input, input + bytes * members);
   }
-  return calls;
+  if (!copy.empty()) safe.input = copy.data();
+  const bool averages = reduction && reduction->op == Op::Average;
+  return transport_->run(context, safe, {averages ? kernels_.find(reduction->dtype, Op::Sum) : how.kernel, how});
 }
 
-void HierarchicalCollectives::barrier(const Call& call) {
-  perform(
-      call, signature_of(Algorithm::Barrier, 0), [&](const OpContext& context) { return node_->barrier(context); },
-      [](const OpContext&) {});
-}
-
-void HierarchicalCollectives::reduce_across_nodes(const OpContext& context, const ReductionBuffers& own) {
-  const Op op = own.op == Op::Average ? Op::Sum : own.op;
-  std::byte* result = bytes_at(own.output);
-  node_->all_reduce(context, bytes_at(own.input), result, own.bytes, arithmetic(own.dtype, op));
-  if (leaders_) leaders_->all_reduce(result, own.bytes, own.dtype, op);
-  if (leaders_ && own.op == Op::Average) {
-    const Arithmetic how = arithmetic(own.dtype, own.op);
-    how.kernel(std::array<const std::byte*, 1>{result}, std::array{result}, own.bytes, how.divisor);
+bool HierarchicalCollectives::run_on_node(const OpContext& context, const Collective& collective, Arithmetic how) {
+  const auto& [kind, input, output, bytes, root, outgoing, incoming] = collective;
+  switch (kind) {
+    case Collective::AllReduce:
+    case Collective::Reduce:
+      return node_->all_reduce(context, input, output, bytes, how);
+    case Collective::ReduceScatter:
+      return node_->reduce_scatter(context, input, output, bytes, how);
+    case Collective::AllGather:
+      return node_->all_gather(context, input, output, bytes);
+    case Collective::Broadcast:
+      return node_->broadcast(context, output, bytes, root);
+    case Collective::Exchange:
+      return node_->exchange(context, outgoing, incoming);
+    default:
+      return node_->barrier(context);
   }
-  broadcast_from_leader(result, own.bytes);
 }
+
+void HierarchicalCollectives::barrier(const Call& call) { perform(call, {Collective::Barrier}); }
 
 void HierarchicalCollectives::all_reduce(const Call& call, const ReductionBuffers& own) {
-  const auto within = [&](const OpContext& context) {
-    return node_->all_reduce(context, bytes_at(own.input), bytes_at(own.output), own.bytes,
-                             arithmetic(own.dtype, own.op));
-  };
-  perform(call, signature_of(Algorithm::AllReduce, own), within, [&](const OpContext& context) {
-    std::vector<std::byte> spare(own.output ? 0 : own.bytes);
-    reduce_across_nodes(context, {own.input, own.output ? own.output : spare.data(), own.bytes, own.dtype, own.op});
-  });
+  perform(call, on_buffers(Collective::AllReduce, own.input, own.output, own.bytes), &own);
+}
+
+void HierarchicalCollectives::reduce(const Call& call, const ReductionBuffers& own, int root) {
+  perform(call, on_buffers(Collective::Reduce, own.input, own_ == root ? own.output : nullptr, own.bytes, root), &own);
 }
 
 void HierarchicalCollectives::reduce_scatter(const Call& call, const ReductionBuffers& own) {
-  const auto within = [&](const OpContext& context) {
-    return node_->reduce_scatter(context, bytes_at(own.input), bytes_at(own.output), own.bytes,
-                                 arithmetic(own.dtype, own.op));
-  };
-  perform(call, signature_of(Algorithm::ReduceScatter, own), within, [&](const OpContext& context) {
-    std::vector<std::byte> whole(own.bytes * ranks_.size());
-    reduce_across_nodes(context, {own.input, whole.data(), whole.size(), own.dtype, own.op});
-    std::copy_n(whole.data() + own.bytes * own_, own.bytes, bytes_at(own.output));
-  });
+  perform(call, on_buffers(Collective::ReduceScatter, own.input, own.output, own.bytes), &own);
 }
 
 void HierarchicalCollectives::all_gather(const Call& call, const void* input, void* output, std::size_t bytes) {
-  const auto within = [&](const OpContext& context) {
-    return node_->all_gather(context, bytes_at(input), bytes_at(output), bytes);
-  };
-  perform(call, signature_of(Algorithm::AllGather, bytes), within,
-          [&](const OpContext&) { everyone_.all_gather(input, output, bytes); });
+  perform(call, on_buffers(Collective::AllGather, input, output, bytes));
 }
 
 void HierarchicalCollectives::broadcast(const Call& call, void* data, std::size_t bytes, int root) {
-  const auto within = [&](const OpContext& context) { return node_->broadcast(context, bytes_at(data), bytes, root); };
-  perform(call, signature_of(Algorithm::Broadcast, bytes, root), within, [&](const OpContext& context) {
-    const bool is_near = node_of_[own_] == node_of_[root];
-    if (is_near) {
-      const auto local_root = std::count(node_of_.begin(), node_of_.begin() + root, node_of_[root]);
-      node_->broadcast(context, bytes_at(data), bytes, static_cast<int>(local_root));
-    }
-    if (leaders_) leaders_->broadcast(data, bytes, node_of_[root]);
-    if (!is_near) broadcast_from_leader(data, bytes);
-  });
+  perform(call, on_buffers(Collective::Broadcast, data, data, bytes, root));
+}
+
+void HierarchicalCollectives::exchange(const Call& call, std::span<const Share> outgoing,
+                                       std::span<const Share> incoming) {
+  perform(call, {.kind = Collective::Exchange, .outgoing = outgoing, .incoming = incoming});
 }
 
 }  // namespace idist::detail::shm

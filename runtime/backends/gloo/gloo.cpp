@@ -6,7 +6,7 @@
 
 namespace idist::detail {
 
-BackendPointer make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, const GlooNetwork& network,
+BackendPointer make_gloo(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, const Network& network,
                          std::chrono::milliseconds timeout) {
   using Gloo = c10d::ProcessGroupGloo;
   const auto options = Gloo::Options::create(timeout);

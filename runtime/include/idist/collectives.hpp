@@ -48,6 +48,11 @@ Work all_gather_into_async(const at::Tensor& output, const at::Tensor& tensor, c
 at::Tensor gather(const at::Tensor& tensor, int dst = 0, const Group& group = {});
 Work gather_async(const at::Tensor& tensor, int dst = 0, const Group& group = {});
 
+/// gather for equal sizes, with no exchange of shapes. Only `dst` needs an `output`, with size() times the elements.
+/// Returns `output`.
+at::Tensor gather_into(const at::Tensor& output, const at::Tensor& tensor, int dst = 0, const Group& group = {});
+Work gather_into_async(const at::Tensor& output, const at::Tensor& tensor, int dst = 0, const Group& group = {});
+
 /// Returns this rank's share of the tensor of `src`, cut along axis 0 as by tensor_split; or its entry in the
 /// `pieces` of `src`, which have one dtype and any shapes. Receivers may pass an undefined tensor or no pieces; if
 /// they pass one, the result is on its device. The async forms first wait for the shapes.
@@ -56,9 +61,17 @@ at::Tensor scatter(const std::vector<at::Tensor>& pieces, int src = 0, const Gro
 Work scatter_async(const at::Tensor& tensor, int src = 0, const Group& group = {});
 Work scatter_async(const std::vector<at::Tensor>& pieces, int src = 0, const Group& group = {});
 
+/// scatter for equal sizes, with no exchange of shapes. Only `src` needs a `tensor`, with size() times the elements of
+/// `output`, which is returned.
+at::Tensor scatter_into(const at::Tensor& output, const at::Tensor& tensor, int src = 0, const Group& group = {});
+Work scatter_into_async(const at::Tensor& output, const at::Tensor& tensor, int src = 0, const Group& group = {});
+
 /// Sends the i-th equal share of `tensor`, along axis 0, to the i-th member. Returns the shares received, joined.
 at::Tensor all_to_all(const at::Tensor& tensor, const Group& group = {});
 Work all_to_all_async(const at::Tensor& tensor, const Group& group = {});
+/// The same with no allocation. `output` has as many elements as `tensor`, and is returned.
+at::Tensor all_to_all_into(const at::Tensor& output, const at::Tensor& tensor, const Group& group = {});
+Work all_to_all_into_async(const at::Tensor& output, const at::Tensor& tensor, const Group& group = {});
 /// Sends pieces[i] to the i-th member, and returns what each member sent here. One dtype, any shapes.
 std::vector<at::Tensor> all_to_all(const std::vector<at::Tensor>& pieces, const Group& group = {});
 

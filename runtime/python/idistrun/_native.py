@@ -39,7 +39,10 @@ def _units() -> list[list[Path]]:
     backends = SOURCES / "runtime" / "backends"
     files = sorted([*backends.glob("*.cpp"), *backends.glob("cpu/**/*.cpp"), SOURCES / "runtime/python/module.cpp"])
     # Only the first needs c10d's headers, which take most of the time.
-    return [[file for file in files if (file.parent.name == "shm") == in_shm] for in_shm in (False, True)]
+    units: list[list[Path]] = [[], [], []]
+    for file in files:
+        units[{"shm": 1, "mesh": 2, "internode": 2}.get(file.parent.name, 0)].append(file)
+    return units
 
 
 def _compile_options() -> list[str]:

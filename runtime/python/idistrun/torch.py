@@ -1,4 +1,4 @@
-"""Adds the backend "shm" to torch.distributed: shared memory within a node, and Gloo between nodes.
+"""Adds the backend "shm" to torch.distributed: shared memory within a node, and TCP between nodes.
 
     import idistrun.torch
     torch.distributed.init_process_group("shm")
@@ -8,6 +8,8 @@ Its first use compiles it. `python -m idistrun.torch` does that ahead of time.
 
 from __future__ import annotations
 
+import os
+import socket
 from typing import Any
 
 import torch
@@ -30,13 +32,14 @@ def is_in_shared_memory(tensor: torch.Tensor) -> bool:
 
 
 def _create(group: Any, _options: object) -> Any:
-    def gloo(prefix: str, rank: int, size: int) -> Any:
-        return dist.ProcessGroupGloo(dist.PrefixStore(prefix, group.store), rank, size, group.timeout)
-
-    return _native.load().connect(
-        gloo("members/", group.group_rank, group.group_size),
+    native = _native.load()
+    store = dist.PrefixStore("members/", group.store)
+    interfaces = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
+    return native.connect(
+        dist.ProcessGroupGloo(store, group.group_rank, group.group_size, group.timeout),
         group.global_ranks_in_group or list(range(group.group_size)),
-        lambda rank, size: gloo("leaders/", rank, size),
+        interfaces,
+        "" if interfaces else socket.gethostname(),
         group.timeout,
     )
 

@@ -49,6 +49,13 @@ struct Sink : autograd::Function<Sink> {
   static variable_list backward(autograd::AutogradContext* /*context*/, variable_list gradients) { return gradients; }
 };
 
+// Whether `gradient` is laid out as `view` is, in memory that LibTorch gave it and that holds nothing else.
+bool is_whole_storage(const at::Tensor& gradient, const at::Tensor& view) {
+  const c10::Storage& storage = gradient.storage();
+  return storage.resizable() && storage.nbytes() == view.nbytes() && gradient.storage_offset() == 0 &&
+         gradient.strides() == view.strides() && !gradient.is_conj() && !gradient.is_neg() && !gradient.requires_grad();
+}
+
 void route_through_sink(std::vector<at::Tensor*> outputs) {
   std::erase_if(outputs, [](const at::Tensor* output) { return !output->requires_grad(); });
   if (outputs.empty()) return;
@@ -60,7 +67,7 @@ void route_through_sink(std::vector<at::Tensor*> outputs) {
 }  // namespace
 
 Reducer::Reducer(const torch::nn::Module& module, DdpOptions options, Handlers handlers)
-    : divisor(options.group.size()), options_(std::move(options)), handlers_(std::move(handlers)) {
+    : divisor(options.group.size()), options_(std::move(options)), handlers_(std::move(handlers)), shares_memory_(benefits_from_shared_memory(options_.group)) {
   std::unordered_set<const void*> sparse;
   const auto note_sparse = [&](const auto* layer) {
     if (layer != nullptr && layer->options.sparse()) sparse.insert(layer->weight.unsafeGetTensorImpl());
@@ -117,32 +124,38 @@ void Reducer::make_buckets(const std::vector<std::size_t>& order) {
   const auto sparse = c10::fmap(parameters_, [](const Parameter& parameter) { return parameter.is_sparse; });
   const std::size_t first_bytes = std::min<std::size_t>(1 << 20, options_.bucket_bytes);
   for (const auto& members : assign_buckets(tensors, order, sparse, first_bytes, options_.bucket_bytes)) {
-    std::int64_t elements = 0;
-    for (const std::size_t index : members) {
-      parameters_[index].bucket = buckets_.size();
-      elements += tensors[index].numel();
-    }
+    for (const std::size_t index : members) parameters_[index].bucket = buckets_.size();
     Bucket& bucket = buckets_.emplace_back(Bucket{members});
     if (sparse[members.front()]) continue;
-    bucket.flat = at::empty({elements}, tensors[members.front()].options());
-    std::int64_t offset = 0;
-    for (const std::size_t index : members) {
-      const at::Tensor& tensor = tensors[index];
-      const at::Tensor part = bucket.flat.narrow(0, std::exchange(offset, offset + tensor.numel()), tensor.numel());
-      // Autograd wants a gradient to have its parameter's strides. zero_grad() detaches it in place, which a view
-      // forbids; variable_data() shares the memory without being one.
-      parameters_[index].view =
-          (tensor.is_non_overlapping_and_dense() ? part.as_strided(tensor.sizes(), tensor.strides())
-                                                 : part.view(tensor.sizes()))
-              .variable_data();
-    }
+    allocate(bucket);
+    bucket.loan = std::make_shared<at::Tensor>(bucket.flat);
   }
-  if (!benefits_from_shared_memory(options_.group)) return;
+}
+
+void Reducer::allocate(Bucket& bucket) {
+  // Each part is aligned as a tensor of its own is, since kernels may add up in another order where it is not.
+  const at::Tensor& first = parameters_[bucket.members.front()].tensor;
+  const std::int64_t unit = std::max<std::int64_t>(1, (first.is_cpu() ? 64 : 512) / first.element_size());
+  const auto room_of = [&](const at::Tensor& tensor) { return (tensor.numel() + unit - 1) / unit * unit; };
+  std::int64_t elements = 0;
+  for (const std::size_t index : bucket.members) elements += room_of(parameters_[index].tensor);
+  bucket.flat = at::zeros({elements}, first.options());
+  std::int64_t offset = 0;
+  for (const std::size_t index : bucket.members) {
+    const at::Tensor& tensor = parameters_[index].tensor;
+    const at::Tensor part = bucket.flat.narrow(0, std::exchange(offset, offset + room_of(tensor)), tensor.numel());
+    // Autograd wants a gradient to have its parameter's strides. zero_grad() detaches it in place, which a view
+    // forbids; variable_data() shares the memory without being one.
+    parameters_[index].view =
+        (tensor.is_non_overlapping_and_dense() ? part.as_strided(tensor.sizes(), tensor.strides())
+                                               : part.view(tensor.sizes()))
+            .variable_data();
+  }
+  if (!first.is_cpu() || !shares_memory_) return;
   try {
-    for (const Bucket& bucket : buckets_) {
-      if (bucket.flat.defined() && bucket.flat.is_cpu()) move_to_shared_memory(bucket.flat);
-    }
+    move_to_shared_memory(bucket.flat);
   } catch (const Error& error) {
+    shares_memory_ = false;
     warn(std::string("gradients stay in ordinary memory, which is slower: ") + error.what());
   }
 }
@@ -197,7 +210,11 @@ void Reducer::mark_ready(Parameter& parameter) {
   }
   // At the last gradient, since the first may come from a pass within this one, as under activation checkpointing.
   if (++ready_ == parameters_.size()) autograd::Engine::get_default_engine().queue_callback([this] { finish_pass(); });
-  ++buckets_[parameter.bucket].ready;
+  if (Bucket& bucket = buckets_[parameter.bucket]; bucket.ready++ == 0 && bucket.loan.use_count() > 1) {
+    // The program keeps its gradients from step to step. They keep that memory, and get copies from now on.
+    bucket.loan.reset();
+    allocate(bucket);
+  }
   if (at::Tensor& gradient = parameter.tensor.mutable_grad(); !parameter.is_sparse && !gradient.defined()) {
     parameter.view.zero_();
   } else if (!parameter.is_sparse && !gradient.is_alias_of(parameter.view)) {
@@ -210,6 +227,26 @@ void Reducer::mark_ready(Parameter& parameter) {
     const at::Tensor& first = parameters_[bucket.members.front()].tensor;
     const at::Tensor& gradient = bucket.flat.defined() ? bucket.flat : first.grad();
     exchanges_.push_back(send(gradient.defined() ? gradient : empty_sparse_gradient(first)));
+  }
+}
+
+// Gives the gradient its average. Moving its storage into the bucket does what a copy would, for all who refer to it.
+void Reducer::deliver(Parameter& parameter) {
+  at::Tensor& gradient = parameter.tensor.mutable_grad();
+  const at::Tensor& view = parameter.view;
+  const auto& loan = buckets_[parameter.bucket].loan;
+  // The program may know the address of one that this pass has only added to.
+  const bool is_new = parameter.was_used && gradient.defined() && gradient._version() == 0;
+  if (options_.gradient_as_bucket_view) {
+    gradient = view;
+  } else if (!gradient.defined()) {
+    gradient = view.clone();
+  } else if (loan && is_new && is_whole_storage(gradient, view)) {
+    using Loan = std::shared_ptr<at::Tensor>;
+    const auto give_back = [](void* held) { delete static_cast<Loan*>(held); };
+    gradient.storage().set_data_ptr_noswap({view.data_ptr(), new Loan(loan), give_back, view.device()});
+  } else {
+    gradient.copy_(view);
   }
 }
 
@@ -228,15 +265,11 @@ void Reducer::finish_pass() {
     for (const std::size_t index : buckets_[number].members) {
       Parameter& parameter = parameters_[index];
       // One that no rank has used keeps its gradient, or its lack of one.
-      const bool is_used_here = std::exchange(parameter.was_used, false) || !options_.find_unused_parameters;
+      const bool is_used_here = parameter.was_used || !options_.find_unused_parameters;
       if (!is_used_here && usage.wait().const_data_ptr<std::uint8_t>()[index] == 0) continue;
-      if (at::Tensor& gradient = parameter.tensor.mutable_grad(); parameter.is_sparse) {
-        gradient = average;
-      } else if (options_.gradient_as_bucket_view) {
-        gradient = parameter.view;
-      } else {
-        gradient = gradient.defined() ? gradient.copy_(parameter.view) : parameter.view.clone();
-      }
+      if (parameter.is_sparse) parameter.tensor.mutable_grad() = average;
+      if (!parameter.is_sparse) deliver(parameter);
+      parameter.was_used = false;
     }
   }
   exchanges_.clear();

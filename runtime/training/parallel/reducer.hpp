@@ -62,10 +62,14 @@ class Reducer {
     std::vector<std::size_t> members;
     at::Tensor flat;  // undefined for a sparse parameter, which is alone
     std::size_t ready = 0;
+    // Gradients whose storage lies in `flat` hold a copy of this. Null once one has outlived its step.
+    std::shared_ptr<at::Tensor> loan{};
   };
 
   std::vector<std::uint64_t> first_uses(const std::vector<at::Tensor*>& outputs) const;
   GradientExchange send(const at::Tensor& gradient) const;
+  void allocate(Bucket& bucket);
+  void deliver(Parameter& parameter);
   void on_gradient(Parameter& parameter);
   void mark_ready(Parameter& parameter);
   void finish_pass();
@@ -74,6 +78,7 @@ class Reducer {
   Handlers handlers_;
   std::vector<Parameter> parameters_;
   std::vector<Bucket> buckets_;
+  bool shares_memory_;
 
   // The pass under way. Autograd calls the hooks on one thread for each device.
   std::mutex mutex_;

@@ -5,7 +5,6 @@ import re
 import pytest
 from harness import IDISTRUN
 from harness.jobs import WORKERS, wait_all
-from harness.library import remote_shell
 from training import TOOLS, TRAIN, write_idx
 
 pytestmark = [pytest.mark.peers, pytest.mark.torch]
@@ -40,7 +39,7 @@ def real_horovodrun(cluster, controller, hosts):
             case $1 in -o) shift ;; -*) ;; *) [ -z "$node" ] || break; node=$1 ;; esac
             shift
         done
-        exec {remote_shell(cluster)} "$node" "$@"
+        exec {cluster.remote_shell()} "$node" "$@"
     """
     ssh = cluster.write("bin/ssh", script, mode=0o755)
     env = {"PATH": f"{ssh.parent}:{activated(cluster, controller)['PATH']}", "HYDRA_LAUNCHER_EXEC": ssh}

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from harness import IDISTRUN, PYTHON, TORCHRUN, wait_until
-from harness.library import SCENARIO, assert_one_job, column, mpiexec, remote_shell, reports, start_by_hand
+from harness.library import SCENARIO, assert_one_job, column, mpiexec, reports, start_by_hand
 
 pytestmark = pytest.mark.torch
 
@@ -64,7 +64,7 @@ def test_mpiexec_across_nodes(cluster, backend):
     n1, n2 = cluster.add_nodes("n1", "n2")
     if "--oversubscribe" in mpiexec(3):
         pytest.skip("these are the options of MPICH's mpiexec")
-    job = n1.run(*mpiexec(3), "-launcher", "rsh", "-launcher-exec", remote_shell(cluster), "-iface", "eth0",
+    job = n1.run(*mpiexec(3), "-launcher", "rsh", "-launcher-exec", cluster.remote_shell(), "-iface", "eth0",
                  "-hosts", "n1,n2", SCENARIO, "report", f"backend={backend}")  # fmt: skip
     assert_one_job(reports(job), 3, backend)
     assert column(reports(job), "host", *LAYOUT) == [("n1", 0, 2, 0, 2), (n2.name, 0, 1, 1, 2), ("n1", 1, 2, 0, 2)]

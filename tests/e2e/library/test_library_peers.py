@@ -2,7 +2,7 @@
 
 import pytest
 from harness import IDISTRUN, PYTHON
-from harness.library import SCENARIO, assert_one_job, column, mpiexec, mpirun, open_mpi, remote_shell, reports
+from harness.library import SCENARIO, assert_one_job, column, mpiexec, mpirun, open_mpi, reports
 
 pytestmark = pytest.mark.torch
 
@@ -67,7 +67,7 @@ def test_open_mpi_starts_a_build_with_any_mpi(local):
 @pytest.mark.peers
 def test_open_mpi_across_nodes(cluster):
     n1, _ = cluster.add_nodes("n1", "n2")
-    agent = ["--mca", "plm_rsh_agent", remote_shell(cluster)]
+    agent = ["--mca", "plm_rsh_agent", cluster.remote_shell()]
     job = n1.run(*mpirun(open_mpi(), 3), *agent, "--host", "n1,n2", "--map-by", "node", SCENARIO, "report")
     assert_one_job(reports(job), 3)
     assert column(reports(job), "host", "node_rank", "local_size") == [("n1", 0, 2), ("n2", 1, 1), ("n1", 0, 2)]

@@ -1,78 +1,130 @@
-// Gloo on plain memory: what carries a group's data between nodes. Every call blocks.
+// Runs the schedules of a group that spans nodes, over its mesh and on the caller's thread. Several pieces are under way
+// at once, so the work within a node overlaps with the transfer between nodes. Serves one thread at a time.
+//
+// The frames of a collective's opening carry its signature. They lead the data on each link, in the same write, and the
+// data does not wait for them. Only the caller's memory does: it is not written before all members are known to agree.
+// If they do not, what is in flight is thrown away at the next call.
 #pragma once
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
-
-#include <chrono>
+#include <deque>
 #include <memory>
 
-#include "runtime/backends/c10d_calls.hpp"
+#include "runtime/backends/cpu/internode/schedule.hpp"
+#include "runtime/backends/cpu/mesh/mesh.hpp"
+#include "runtime/backends/cpu/shm/node.hpp"
 
 namespace idist::detail::shm {
 
 class InterNodeTransport {
  public:
-  InterNodeTransport(std::shared_ptr<c10d::Backend> gloo, std::chrono::milliseconds limit)
-      : timeout(limit), gloo_(std::move(gloo)) {}
+  // How many pieces are under way.
+  static constexpr std::size_t window = 4;
+  // An output up to this size is put together in a buffer of ours, and so need not wait for the opening.
+  static constexpr std::size_t staging_bytes = 256 << 10;
 
-  // Whether Gloo has this reduction in every version of LibTorch.
-  static bool reduces(c10::ScalarType dtype, Op op) {
-    constexpr std::array dtypes = {at::kByte, at::kChar,     at::kInt,   at::kLong,
-                                   at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
-    return op != Op::Average && std::ranges::count(dtypes, dtype) == 1;
-  }
+  // Null kernels serve a collective that only copies.
+  struct Kernels {
+    Kernel partial = nullptr;
+    Arithmetic final{};
+  };
 
-  c10d::Backend& gloo() const { return *gloo_; }
-  void all_gather(const void* own, void* all, std::size_t bytes) const {
-    if (bytes == 0) return;
-    at::Tensor input = tensor_at(own, bytes);
-    at::Tensor output = tensor_at(all, bytes * gloo_->getSize());
-    gloo_->_allgather_base(output, input, {.timeout = timeout})->wait();
-  }
+  InterNodeTransport(std::shared_ptr<Mesh> mesh, bool may_spin);
 
-  void all_reduce(void* data, std::size_t bytes, c10::ScalarType dtype, Op op) const {
-    if (bytes == 0) return;
-    std::vector tensors{tensor_at(data, bytes, dtype)};
-    gloo_->allreduce(tensors, {.reduceOp = to_c10d(op), .timeout = timeout})->wait();
-  }
-
-  void broadcast(void* data, std::size_t bytes, int root) const {
-    if (bytes == 0) return;
-    std::vector tensors{tensor_at(data, bytes)};
-    gloo_->broadcast(tensors, {.rootRank = root, .timeout = timeout})->wait();
-  }
-
-  // Whether all gave the same signature, and `so_far` was true on all.
-  // Each round doubles the stretch of members behind this one that it has heard of. Gloo's own collectives take a round
-  // for each member.
-  bool agrees(std::uint64_t signature, bool so_far) const {
-    const int size = gloo_->getSize();
-    // They own their memory, since a transfer that fails may outlive this call.
-    std::vector told{at::empty({2}, at::kLong)};
-    std::vector heard{at::empty({2}, at::kLong)};
-    auto* own = told[0].mutable_data_ptr<std::int64_t>();
-    const auto* other = heard[0].const_data_ptr<std::int64_t>();
-    own[0] = static_cast<std::int64_t>(signature);
-    own[1] = so_far ? 1 : 0;
-    for (int distance = 1; distance < size; distance *= 2) {
-      const auto incoming = gloo_->recv(heard, (gloo_->getRank() + size - distance) % size, /*tag=*/0);
-      const auto outgoing = gloo_->send(told, (gloo_->getRank() + distance) % size, /*tag=*/0);
-      incoming->wait(timeout);
-      outgoing->wait(timeout);
-      if (other[0] != own[0] || other[1] == 0) own[1] = 0;
-    }
-    return own[1] == 1;
-  }
-
-  std::chrono::milliseconds timeout;
+  // Returns false on all members, having written nothing, if their signatures differ. After an exception, the call
+  // fails on all other members too, with the same cause.
+  bool run(const OpContext& context, Collective collective, const Kernels& kernels);
+  // Fails every member's present or next call. Safe from any thread.
+  void give_up(const std::string& reason);
 
  private:
-  static at::Tensor tensor_at(const void* data, std::size_t bytes, at::ScalarType dtype = at::kByte) {
-    return at::from_blob(const_cast<void*>(data), {static_cast<std::int64_t>(bytes / c10::elementSize(dtype))}, dtype);
-  }
+  struct Header {
+    std::uint64_t call;
+    std::uint64_t signature;  // 0 from a member that has heard of a difference
+    std::uint64_t piece;
+    std::uint64_t bytes;
+  };
+  struct Track;
+  struct Connection;
+  struct Frame {
+    Header header;
+    Track* track;  // Null once its call is over.
+    Connection* connection;
+    int round;
+    bool is_outgoing;
+    bool writes_output;
+    std::span<iovec> parts;  // what is left of its data
+    bool is_released = false;
+    bool is_done = false;
+  };
+  // A piece on its way through its rounds, or the opening.
+  struct Track {
+    Moves moves;
+    std::vector<iovec> parts;
+    std::vector<Frame> frames;
+    // What the rounds so far have started, and how many frames are done from the first on.
+    std::size_t started_moves = 0;
+    std::size_t started_frames = 0;
+    std::size_t done_frames = 0;
 
-  std::shared_ptr<c10d::Backend> gloo_;
+    bool is_done() const { return started_moves == moves.size() && done_frames == frames.size(); }
+  };
+  struct Connection {
+    int peer;
+    Lane lane;
+    Link* link = nullptr;
+    bool is_active = false;
+
+    std::deque<Frame*> outgoing;
+    std::size_t written = 0;  // of the first
+    Frame remnant{};          // that was cut off half written, and must be filled up
+
+    std::vector<Frame*> expected;
+    Header header{};
+    std::size_t read = 0;  // of the header, and then of its data
+    Frame* incoming = nullptr;
+    bool is_held_up = false;  // The frame that has arrived cannot be taken yet.
+
+    bool is_expecting() const { return !expected.empty() || incoming; }
+    // A remnant alone can wait, and its receiver may have ended.
+    bool has_more() const { return !outgoing.empty() && outgoing.front()->is_released && outgoing.back()->track; }
+  };
+
+  void drive(const Schedule& schedule);
+  void load(Track& track, std::uint64_t piece);
+  Connection& connection_for(const Move& move, bool is_opening);
+  // These return whether anything has happened.
+  bool advance(Track& track);
+  bool flush(Connection& connection);
+  bool drain(Connection& connection);
+  bool take_frame(Connection& connection);
+  void compute(std::span<const Move> moves);
+  void on_opening_frame(const Header& header);
+  bool is_output(std::span<const std::byte> range) const;
+  void sleep(std::chrono::steady_clock::time_point since);
+  int awaited_peer() const;
+  void end_call();
+
+  std::shared_ptr<Mesh> mesh_;
+  bool may_spin_;
+  std::size_t scratch_bytes_;
+  // Scratch for each track, and then the staging buffer. Pages are taken as they are first touched.
+  std::unique_ptr<std::byte[]> memory_;
+  std::vector<std::unique_ptr<Connection>> connections_;  // by peer and lane, made at first use
+  std::atomic<std::uint64_t> ended_calls_ = 0;
+
+  // The call under way.
+  std::uint64_t call_ = 0;
+  const OpContext* context_ = nullptr;
+  Kernels kernels_;
+  Track opening_;
+  std::array<Track, window> tracks_;
+  std::size_t next_piece_ = 0;
+  std::vector<Connection*> active_;
+  std::size_t unheard_ = 0;  // frames of the opening
+  bool agrees_ = true;       // so far
+  // Kept only so that a call allocates little.
+  std::vector<iovec> gathered_;
+  std::vector<const std::byte*> operands_;
 };
 
 }  // namespace idist::detail::shm

@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
-#include <functional>
 #include <stdexcept>
+
+#include "runtime/backends/cpu/shm/failures.hpp"
 
 #if defined(__x86_64__)
 #include <emmintrin.h>
@@ -58,12 +59,6 @@ void prefetch_if_small(const std::byte* message, std::size_t bytes) {
 
 std::size_t share_of(std::size_t bytes, std::size_t shares) {
   return round_up((bytes + shares - 1) / shares, ShmSegment::line_bytes);
-}
-
-// If not, a member's result would overwrite input that the others are still reading.
-bool is_apart_or_in_place(const std::byte* whole, const std::byte* share, std::size_t bytes, int members, int own) {
-  const std::less_equal<> is_before;
-  return share == whole + own * bytes || is_before(share + bytes, whole) || is_before(whole + members * bytes, share);
 }
 
 }  // namespace
@@ -147,6 +142,49 @@ bool Node::reduce_scatter(const OpContext& context, const std::byte* input, std:
   const bool is_kept = is_apart_or_in_place(input, output, bytes, size(), own());
   return stream(context, {input, bytes, size(), is_kept ? offset_of(input, bytes) : not_in_heap},
                 [&](Extent part) { how.kernel(sources_, std::array{output + part.offset}, part.size, how.divisor); });
+}
+
+// Every member takes as many steps as the longest share of all needs, which the first step tells them.
+bool Node::exchange(const OpContext& context, std::span<const Share> outgoing, std::span<const Share> incoming) {
+  struct Sizes {
+    std::size_t share;
+    std::size_t longest;
+  };
+  const auto range_of = [](const Share& share) { return share.value_or(std::span<std::byte>()); };
+  std::size_t longest = 0;
+  for (const Share& share : outgoing) longest = std::max(longest, range_of(share).size());
+  std::size_t done = 0;
+  // The sizes lie before the first piece.
+  for (std::size_t skipped = sizeof(Sizes); done == 0 || done < longest; skipped = 0) {
+    const std::size_t piece = segment_.cell_bytes() - (done == 0 ? ShmSegment::line_bytes : 0);
+    for (int member = 0; member < size(); ++member) {
+      if (member == own()) continue;
+      const std::span share = range_of(outgoing[member]);
+      const Extent part(done, piece, share.size());
+      const Sizes sizes{share.size(), longest};
+      if (done == 0) std::memcpy(segment_.cell_with(member), &sizes, sizeof sizes);
+      copy_bytes(segment_.cell_with(member) + skipped, share.data() + part.offset, part.size);
+    }
+    if (!step(context)) return false;
+    for (int member = 0; member < size(); ++member) {
+      const std::span share = range_of(incoming[member]);
+      const Extent part(done, piece, share.size());
+      const std::byte* cell = segment_.cell_with(member);
+      if (member != own()) prefetch_if_small(cell, part.size + skipped);
+      if (member != own() && done == 0) {
+        Sizes sizes{};
+        std::memcpy(&sizes, cell, sizeof sizes);
+        if (sizes.share != share.size()) {
+          throw wrong_size(segment_.rank_of(member), sizes.share, segment_.rank_of(own()), share.size());
+        }
+        longest = std::max(longest, sizes.longest);
+      }
+      const std::byte* source = member == own() ? range_of(outgoing[member]).data() + part.offset : cell + skipped;
+      copy_bytes(share.data() + part.offset, source, part.size);
+    }
+    done += piece;
+  }
+  return true;
 }
 
 bool Node::all_reduce(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes,

@@ -2,11 +2,13 @@
 // Each call returns false on all of them, having written nothing, if their signatures differ.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "runtime/backends/cpu/shm/segment.hpp"
+#include "runtime/backends/share.hpp"
 
 namespace idist::detail::shm {
 
@@ -26,6 +28,12 @@ struct OpContext {
   WaitPolicy wait_policy;
 };
 
+// If not, a member's result would overwrite input that is still being read.
+inline bool is_apart_or_in_place(const std::byte* whole, const std::byte* share, std::size_t bytes, int members, int own) {
+  const std::less_equal<> is_before;
+  return share == whole + own * bytes || is_before(share + bytes, whole) || is_before(whole + members * bytes, share);
+}
+
 class Node {
  public:
   // `heaps` has an entry for each member; this one's own is null.
@@ -44,6 +52,8 @@ class Node {
                       Arithmetic how);
   bool all_gather(const OpContext& context, const std::byte* input, std::byte* output, std::size_t bytes);
   bool broadcast(const OpContext& context, std::byte* data, std::size_t bytes, int root);
+  // Both have an entry for each member. Throws if a share has another size than its sender gave it.
+  bool exchange(const OpContext& context, std::span<const Share> outgoing, std::span<const Share> incoming);
 
  private:
   // What a member offers: `count` rows of `bytes` each. Every member reads the only one, or that of its own number.

@@ -11,8 +11,9 @@
 #include <mutex>
 #include <stdexcept>
 
+#include "runtime/backends/cpu/shm/backoff.hpp"
+#include "runtime/backends/cpu/shm/failures.hpp"
 #include "runtime/backends/cpu/shm/processors.hpp"
-#include "runtime/backends/describe_ranks.hpp"
 
 namespace idist::detail::shm {
 
@@ -32,9 +33,9 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr auto spinning_time = 20us;
-constexpr auto yielding_time = 300us;
-constexpr auto check_interval = 20ms;
+// Between two looks for dead members, a sleeper waits an eighth of the time that it has slept, within these bounds.
+constexpr Clock::duration least_check_interval = 250us;
+constexpr Clock::duration most_check_interval = 20ms;
 
 // Long enough to make a step's cost small, and all of a member's together short enough to stay in its cache.
 std::size_t cell_bytes_for(int members) {
@@ -43,14 +44,6 @@ std::size_t cell_bytes_for(int members) {
 
 std::size_t message_bytes_for(int members) {
   return members * (2 * ShmSegment::outbox_bytes + members * cell_bytes_for(members));
-}
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
 }
 
 // Each member locks one byte of the file. The kernel drops the lock when the process ends; a forked child, which
@@ -122,22 +115,8 @@ bool ShmSegment::have_all_posted(int& awaited) const {
 }
 
 void ShmSegment::wait(int awaited, const WaitPolicy& wait_policy) {
-  const auto spin = [&] {
-    for (int turn = 0; turn < 64; ++turn) {
-      relax();
-      if (have_all_posted(awaited)) return true;
-    }
-    return false;
-  };
-  if (may_spin_ && spin()) return;
-  const Clock::time_point began = Clock::now();
-  for (Clock::duration waited{}; waited < yielding_time; waited = Clock::now() - began) {
-    if (may_spin_ && waited < spinning_time) {
-      if (spin()) return;
-    } else {
-      ::sched_yield();
-      if (have_all_posted(awaited)) return;
-    }
+  for (Backoff backoff(may_spin_); backoff.pause();) {
+    if (have_all_posted(awaited)) return;
   }
   sleep(awaited, wait_policy);
 }
@@ -146,7 +125,7 @@ void ShmSegment::wait(int awaited, const WaitPolicy& wait_policy) {
 void ShmSegment::sleep(int awaited, const WaitPolicy& wait_policy) {
   if (wait_policy.observer) wait_policy.observer->on_long_wait();
   const Clock::time_point began = Clock::now();
-  Clock::time_point checked = began;
+  Clock::time_point check_at = began + least_check_interval;
   while (true) {
     const std::uint32_t seen = control_->futex.fetch_or(1) | 1;
     std::atomic_thread_fence(std::memory_order_seq_cst);  // Pairs with those in step() and give_up().
@@ -154,12 +133,13 @@ void ShmSegment::sleep(int awaited, const WaitPolicy& wait_policy) {
     const char* reason = failure();
     if (have_all_posted(awaited)) return;
     if (reason) throw std::runtime_error(reason);
-    if (const Clock::time_point now = Clock::now(); now - checked >= check_interval) {
-      checked = now;
+    const Clock::time_point now = Clock::now();
+    if (now >= check_at) {
+      check_at = now + std::clamp((now - began) / 8, least_check_interval, most_check_interval);
       throw_if_lost_or_late(std::chrono::floor<std::chrono::milliseconds>(now - began) >= wait_policy.timeout,
                             wait_policy);
     }
-    const timespec interval{.tv_nsec = std::chrono::nanoseconds(check_interval).count()};
+    const timespec interval{.tv_nsec = std::chrono::nanoseconds(check_at - now).count()};
     ::syscall(SYS_futex, &control_->futex, FUTEX_WAIT, seen, &interval, nullptr, 0);
   }
 }
@@ -175,11 +155,8 @@ void ShmSegment::throw_if_lost_or_late(bool is_overdue, const WaitPolicy& wait_p
     if (!has_posted(member)) late.push_back(ranks_[member]);
   }
   if (late.empty()) return;
-  if (!gone.empty()) throw std::runtime_error("shared memory lost " + describe_ranks(gone) + ", which ended or left");
-  if (is_overdue) {
-    throw Timeout("shared memory timed out after " + std::to_string(wait_policy.timeout.count()) +
-                  " ms of waiting for " + describe_ranks(late));
-  }
+  if (!gone.empty()) throw lost(gone);
+  if (is_overdue) throw timed_out(wait_policy.timeout, describe_ranks(late));
 }
 
 const char* ShmSegment::failure() const {
@@ -199,7 +176,7 @@ void ShmSegment::give_up(const std::string& reason) {
   static std::mutex mutex;  // for this member's reason, which two of its threads may want to write
   const std::lock_guard lock(mutex);
   if (!failure()) {
-    const std::string text = "shared memory was given up by rank " + std::to_string(ranks_[own_]) + ": " + reason;
+    const std::string text = given_up(ranks_[own_], reason).what();
     text.copy(control_->reasons[own_].data(), control_->reasons[own_].size() - 1);
     std::uint32_t nobody = 0;
     control_->failed_by.compare_exchange_strong(nobody, own_ + 1, std::memory_order_acq_rel);

@@ -20,11 +20,6 @@
 
 namespace idist::detail::shm {
 
-struct WaitPolicy {
-  std::chrono::milliseconds timeout{};
-  WaitObserver* observer = nullptr;
-};
-
 class ShmSegment {
  public:
   static constexpr std::size_t max_members = 1024;
@@ -38,6 +33,8 @@ class ShmSegment {
   // Called once, when every member has its ShmSegment.
   void decide_on_spinning();
 
+  bool may_spin() const { return may_spin_; }
+  int rank_of(int member) const { return ranks_[member]; }
   int size() const { return size_; }
   int own() const { return own_; }
   std::size_t cell_bytes() const { return cell_bytes_; }

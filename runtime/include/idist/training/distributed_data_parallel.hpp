@@ -19,7 +19,8 @@ struct DdpOptions {
   bool find_unused_parameters = false;
   /// Ends each averaged backward pass with the first rank's buffers on every rank.
   bool broadcast_buffers = true;
-  /// Keeps the gradients in the buckets, which saves their memory.
+  /// Gradients stay in their buckets anyway, unless the program keeps them from one step to the next. With this they
+  /// always do, and so change while the next backward pass runs.
   bool gradient_as_bucket_view = false;
   /// A bucket is sent once it holds this much. The first is cut at 1 MiB, so that sending starts early.
   std::size_t bucket_bytes = std::size_t{25} << 20;

@@ -1,4 +1,4 @@
-#include "runtime/backends/cpu/shm/neighbours.hpp"
+#include "runtime/backends/cpu/neighbours.hpp"
 
 #include <poll.h>
 #include <sys/random.h>
@@ -41,7 +41,7 @@ class NodeDiscovery {
   NodeDiscovery(const std::vector<int>& ranks, int own, const Gather& gather, std::chrono::milliseconds timeout)
       : ranks_(ranks), own_(own), gather_(gather), timeout_(timeout) {}
 
-  Neighbourhood run() {
+  Neighbourhood run(const Network& network) {
     const std::vector<Token> tokens = on_all([&] { return listen(); });
     std::vector<int> leaders = on_all([&] { return connect_to_leader(tokens); });
     for (int member = 0; member < std::ssize(leaders); ++member) {
@@ -57,13 +57,17 @@ class NodeDiscovery {
       return node->size();
     });
     node->segment().decide_on_spinning();
-    return {std::move(leaders), std::move(node)};
+    Topology topology(leaders);
+    std::optional<Listeners> listeners;
+    auto contacts = on_all([&] { return listeners.emplace(topology, own_, network).contact; }, "listen");
+    return {std::move(node),
+            std::make_shared<Mesh>(std::move(topology), ranks_, own_, std::move(*listeners), std::move(contacts))};
   }
 
  private:
   // Returns every member's result of `stage`. If it failed anywhere, all say why, and none is left waiting.
   template <class Stage, class Value = std::invoke_result_t<Stage>>
-  std::vector<Value> on_all(const Stage& stage) {
+  std::vector<Value> on_all(const Stage& stage, const std::string& aim = "share memory") {
     struct Outcome {
       Value value{};
       Fault fault = Fault::None;
@@ -83,7 +87,7 @@ class NodeDiscovery {
       std::vector<decltype(reason)> reasons(ranks_.size());
       gather_(&reason, reasons.data(), sizeof reason);
       const auto member = worst - outcomes.begin();
-      throw Error("rank " + std::to_string(ranks_[member]) + " cannot share memory: " + reasons[member].data());
+      throw Error("rank " + std::to_string(ranks_[member]) + " cannot " + aim + ": " + reasons[member].data());
     }
     std::vector<Value> values(outcomes.size());
     std::ranges::transform(outcomes, values.begin(), &Outcome::value);
@@ -180,9 +184,9 @@ class NodeDiscovery {
 
 }  // namespace
 
-Neighbourhood meet_neighbours(const std::vector<int>& ranks, int own, const Gather& gather,
+Neighbourhood meet_neighbours(const std::vector<int>& ranks, int own, const Gather& gather, const Network& network,
                               std::chrono::milliseconds timeout) {
-  return NodeDiscovery(ranks, own, gather, timeout).run();
+  return NodeDiscovery(ranks, own, gather, timeout).run(network);
 }
 
 }  // namespace idist::detail::shm
