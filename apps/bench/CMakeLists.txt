@@ -10,3 +10,8 @@ if(TARGET idist_mpi AND IDIST_BUILD_TESTS)
   idist_test_program(mpi_peer mpi_peer.cpp)
   target_link_libraries(mpi_peer PRIVATE MPI::MPI_CXX)
 endif()
+
+if(IDIST_BUILD_TESTS)
+  idist_test_program(count_schedules count_schedules.cpp
+                     ${PROJECT_SOURCE_DIR}/runtime/backends/cpu/internode/schedule.cpp)
+endif()

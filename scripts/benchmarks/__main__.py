@@ -3,12 +3,17 @@
 import argparse
 from collections.abc import Callable, Iterator
 
-from benchmarks import collectives, launcher, preload, scale, training
+from benchmarks import collectives, internode, launcher, preload, scale, training
 from benchmarks.programs import ROOT
 from benchmarks.results import Result, Table
 
 # Each takes the number of rounds.
 SECTIONS: dict[str, Callable[[int], Iterator[Result]]] = {
+    "two-nodes": internode.all_reduce,
+    "two-nodes-others": internode.others,
+    "more-nodes": internode.more_nodes,
+    "slow-link": internode.slow_link,
+    "schedules": internode.schedules,
     "all-reduce": collectives.all_reduce,
     "collectives": collectives.others,
     "crowded": collectives.crowded,

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from benchmarks.processes import free_port
 from benchmarks.programs import BUILD, ENVIRONMENT, IDIST_BENCH, PEERS, ROOT
-from benchmarks.ranks import VARIABLES, microseconds, size_text, under_idistrun, under_mpich, under_open_mpi
+from benchmarks.ranks import PAIR, VARIABLES, OneNode, Place, microseconds, size_text
 from benchmarks.results import Plot, Result, Table, figure, ratio
 from benchmarks.rounds import medians_in_turn, output_of
 
 SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20]
 SECONDS = "0.1"
 # Short calls depend most on where the cores lie, so they get many short runs.
-RUNS_A_ROUND = 5
+RUNS_A_ROUND = 3
 
 
 @functools.cache
@@ -30,17 +30,16 @@ def mpi_peer(prefix: Path) -> str:
     return str(program)
 
 
-def ours(ranks: int, operation: str, sizes: Sequence[int], *options: str) -> list[str]:
-    listed = ",".join(map(str, sizes))
-    return under_idistrun(ranks, IDIST_BENCH, operation, "--sizes", listed, "--seconds", SECONDS, *options)
+def own_program(operation: str, sizes: Sequence[int], *options: str) -> list[str]:
+    return [IDIST_BENCH, operation, "--sizes", ",".join(map(str, sizes)), "--seconds", SECONDS, *options]
 
 
-def contenders(ranks: int, operation: str, sizes: Sequence[int]) -> dict[str, list[str]]:
+def contenders(place: Place, operation: str, sizes: Sequence[int]) -> dict[str, list[str]]:
     arguments = [operation, SECONDS, *map(str, sizes)]
     return {
-        "shm": ours(ranks, operation, sizes, "--backend=shm"),
-        "Open MPI": under_open_mpi(ranks, mpi_peer(PEERS), *arguments),
-        "MPICH": under_mpich(ranks, mpi_peer(ENVIRONMENT), *arguments),
+        "shm": place.under_idistrun(*own_program(operation, sizes, "--backend=shm")),
+        "Open MPI": place.under_open_mpi(mpi_peer(PEERS), *arguments),
+        "MPICH": place.under_mpich(mpi_peer(ENVIRONMENT), *arguments),
     }
 
 
@@ -53,9 +52,9 @@ def mean_ratio(peer: Sequence[float], own: Sequence[float]) -> str:
 
 
 def all_reduce(rounds: int) -> Iterator[Result]:
-    commands = contenders(2, "all_reduce", SIZES)
-    commands["shm, shared tensors"] = ours(2, "all_reduce", SIZES, "--backend=shm", "--shared")
-    commands["Gloo"] = ours(2, "all_reduce", SIZES, "--backend=gloo")
+    commands = contenders(PAIR, "all_reduce", SIZES)
+    commands["shm, shared tensors"] = PAIR.under_idistrun(*own_program("all_reduce", SIZES, "--backend=shm", "--shared"))
+    commands["Gloo"] = PAIR.under_idistrun(*own_program("all_reduce", SIZES, "--backend=gloo"))
     times = microseconds(rounds * RUNS_A_ROUND, commands)
     best, plain, shared = faster_mpi(times), times["shm"], times["shm, shared tensors"]
     rows = [
@@ -72,11 +71,11 @@ def all_reduce(rounds: int) -> Iterator[Result]:
     yield Plot("all-reduce", "size", "µs for each all_reduce, 2 ranks", SIZES, list(map(size_text, SIZES)), times)
 
 
-def others(rounds: int) -> Iterator[Result]:
+def against_mpi(name: str, place: Place, operations: Sequence[str], runs: int) -> Iterator[Result]:
     rows, lines = [], {}
-    for operation in ("broadcast", "all_gather", "reduce_scatter", "barrier"):
+    for operation in operations:
         sizes = SIZES[:1] if operation == "barrier" else SIZES
-        times = microseconds(rounds * RUNS_A_ROUND, contenders(2, operation, sizes))
+        times = microseconds(runs, contenders(place, operation, sizes))
         pairs = list(zip(faster_mpi(times), times["shm"], strict=True))
         cells = [f"{figure(own)} ({ratio(peer, own)})" for peer, own in pairs]
         rows.append(
@@ -85,14 +84,19 @@ def others(rounds: int) -> Iterator[Result]:
         if sizes == SIZES:
             lines[operation] = [peer / own for peer, own in pairs]
     ticks = list(map(size_text, SIZES))
-    yield Table("collectives", ["Operation", *ticks, "Geometric mean"], rows)
-    yield Plot("collectives", "size", "times as fast as the faster MPI", SIZES, ticks, lines)
+    yield Table(name, ["Operation", *ticks, "Geometric mean"], rows)
+    yield Plot(name, "size", "times as fast as the faster MPI", SIZES, ticks, lines)
+
+
+def others(rounds: int) -> Iterator[Result]:
+    operations = ["broadcast", "all_gather", "reduce_scatter", "all_to_all", "ping_pong", "barrier"]
+    return against_mpi("collectives", PAIR, operations, rounds * RUNS_A_ROUND)
 
 
 def crowded(rounds: int) -> Iterator[Result]:
     sizes = SIZES[:5]
     # MPICH never yields its core, and would take seconds for each larger call.
-    commands = contenders(4, "all_reduce", sizes) | {"MPICH": contenders(4, "all_reduce", sizes[:2])["MPICH"]}
+    commands = contenders(OneNode(4), "all_reduce", sizes) | {"MPICH": contenders(OneNode(4), "all_reduce", sizes[:2])["MPICH"]}
     times = microseconds(rounds * RUNS_A_ROUND, commands)
     rows = [
         [size_text(size), figure(mpich) if mpich else "", figure(peer), figure(own), ratio(peer, own)]
@@ -123,7 +127,7 @@ def seconds_to_notice_a_kill(backend: str) -> float:
 
 def dead_peer(rounds: int) -> Iterator[Result]:
     seconds = medians_in_turn(
-        rounds, {name: functools.partial(seconds_to_notice_a_kill, name) for name in ("gloo", "shm")}
+        rounds * RUNS_A_ROUND, {name: functools.partial(seconds_to_notice_a_kill, name) for name in ("gloo", "shm")}
     )
     cells = [f"{figure(seconds[name] * 1000)} ms" for name in ("gloo", "shm")]
     yield Table("dead-peer", ["Gloo", "`shm`", "Ratio"], [[*cells, ratio(seconds["gloo"], seconds["shm"])]])

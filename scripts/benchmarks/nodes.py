@@ -14,6 +14,9 @@ from benchmarks.ranks import PIN
 class Nodes:
     def __init__(self, cluster: Cluster, count: int, ranks_each: int) -> None:
         self.nodes = cluster.add_nodes(*(f"n{number}" for number in range(1, count + 1)))
+        # shm avoids BBR by itself. Where that is the system's choice, the peers would lose by it.
+        for node in self.nodes:
+            node.namespaces.configure("echo reno > /proc/sys/net/ipv4/tcp_congestion_control")
         self.ranks_each = ranks_each
         self.shell = str(cluster.remote_shell())
         self.hosts = ",".join(f"{node.name}:{ranks_each}" for node in self.nodes)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
+from benchmarks.nodes import namespace_nodes
 from benchmarks.programs import IDIST_BENCH, PYTHON, WORKERS
-from benchmarks.ranks import VARIABLES, microseconds, size_text, under_idistrun, under_mpich
+from benchmarks.ranks import ALONE, PAIR, VARIABLES, Place, microseconds, size_text
 from benchmarks.results import Result, Table, figure, ratio
 from benchmarks.rounds import output_of
 
@@ -12,39 +13,43 @@ PYTHON_SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20]
 STAMPS_A_STEP = 6
 
 
-def in_python(backend: str, *work: str) -> list[str]:
+def in_python(place: Place, backend: str, *work: str) -> list[str]:
     if backend == "shm":
         output_of([PYTHON, "-m", "idistrun.torch"], VARIABLES)
-    return under_idistrun(2, PYTHON, str(WORKERS / "timed_calls.py"), backend, *work)
+    return place.under_idistrun(PYTHON, str(WORKERS / "timed_calls.py"), backend, *work)
 
 
 def ddp_step(rounds: int) -> Iterator[Result]:
     step = [IDIST_BENCH, "ddp_step", "--seconds=2"]
-    times = microseconds(
-        rounds,
-        {
-            "Python, Gloo": in_python("gloo", "ddp_step"),
-            "Python, `shm`": in_python("shm", "ddp_step"),
-            "C++, Gloo": under_idistrun(2, *step, "--backend=gloo"),
-            "C++, `shm`": under_idistrun(2, *step, "--backend=shm"),
-            "C++, one rank alone": under_idistrun(1, *step),
-        },
-    )
-    (peer,) = times["Python, Gloo"]
-    rows = [[name, f"{figure(own / 1000)} ms", ratio(peer, own)] for name, (own,) in times.items()]
-    yield Table("ddp-step", ["DDP in", "Step", "Ratio"], rows)
+    # Each is a job of its own, and the slower one counts, as it does in a job of two.
+    lone_ranks = PAIR.under_idistrun("env", "RANK=0", "LOCAL_RANK=0", "WORLD_SIZE=1", "LOCAL_WORLD_SIZE=1", *step)
+    commands = {"lone": ["bash", "-o", "pipefail", "-c", '"$@" | sort -gk 2 | tail -n 1', "slower", *lone_ranks]}
+    with namespace_nodes(2) as nodes:
+        places: dict[str, Place] = {"One node": PAIR, "Two nodes": nodes}
+        for where, place in places.items():
+            for backend in ("gloo", "shm"):
+                commands[f"{where}, Python, {backend}"] = in_python(place, backend, "ddp_step")
+                commands[f"{where}, C++, {backend}"] = place.under_idistrun(*step, f"--backend={backend}")
+        times = {name: time for name, (time,) in microseconds(rounds, commands).items()}
+    rows = []
+    for name in (f"{where}, {language}" for where in places for language in ("Python", "C++")):
+        gloo, own = times[f"{name}, gloo"], times[f"{name}, shm"]
+        share = f"{times['lone'] / own:.0%}" if "C++" in name else ""
+        rows.append([name, f"{figure(gloo / 1000)} ms", f"{figure(own / 1000)} ms", ratio(gloo, own), share])
+    rows.append(["Two lone ranks, C++", "", f"{figure(times['lone'] / 1000)} ms", "", "100%"])
+    yield Table("ddp-step", ["", "Gloo", "`shm`", "Ratio", "Speed of lone ranks"], rows)
 
     # A rank stamps only under idistrun. One alone waits for nobody, which leaves nothing to hide the cost behind.
     barrier = [IDIST_BENCH, "barrier", "--backend=shm"]
-    calls = microseconds(rounds, {"with": under_idistrun(1, *barrier), "without": under_mpich(1, *barrier)})
-    (stamped,), (bare,), (whole_step,) = calls["with"], calls["without"], times["C++, `shm`"]
+    calls = microseconds(rounds, {"with": ALONE.under_idistrun(*barrier), "without": ALONE.under_mpich(*barrier)})
+    (stamped,), (bare,), whole_step = calls["with"], calls["without"], times["One node, C++, shm"]
     cells = [f"{figure(value * 1000)} ns" for value in (stamped, bare)]
     share = f"{100 * STAMPS_A_STEP * (stamped - bare) / whole_step:.4f}%"
     yield Table("stamps", ["A call, stamped", "Unstamped", "Share of the C++ step"], [[*cells, share]])
 
 
 def python_backend(rounds: int) -> Iterator[Result]:
-    times = microseconds(rounds, {name: in_python(name, *map(str, PYTHON_SIZES)) for name in ("gloo", "shm")})
+    times = microseconds(rounds, {name: in_python(PAIR, name, *map(str, PYTHON_SIZES)) for name in ("gloo", "shm")})
     rows = [
         [size_text(size), figure(peer), figure(own), ratio(peer, own)]
         for size, peer, own in zip(PYTHON_SIZES, times["gloo"], times["shm"], strict=True)

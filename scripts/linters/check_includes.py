@@ -54,7 +54,8 @@ ALLOWED = {
 }
 # The agent wires the launcher together, and the programs that link it may use any part.
 LAUNCHER = {folder for folder in ALLOWED if folder.startswith(("launcher/", "rendezvous/"))} | {"launcher/agent"}
-ALLOWED |= {"launcher/agent": LAUNCHER, "apps/idistrun": LAUNCHER, "apps/load": LAUNCHER, "apps": {PUBLIC}}
+ALLOWED |= {"launcher/agent": LAUNCHER, "apps/idistrun": LAUNCHER, "apps/load": LAUNCHER}
+ALLOWED |= {"apps/bench": {PUBLIC, "runtime/backends"}, "apps": {PUBLIC}}
 
 WITHOUT_ASIO = (
     "runtime/",

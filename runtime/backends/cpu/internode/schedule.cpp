@@ -81,60 +81,59 @@ class Schedule::Planner {
     for_other_rails([&](int rail) { add(Move::Send, neighbours_[rail], in(call_.input, rail, 0)); });
     if (is_on_rail_) {
       held_[own_] = in(call_.input, rail_, 0);
-      for (const int member : others_) add(Move::Receive, member, held_[member] = in(call_.output, rail_, member));
+      for (const int member : others_) add(Move::Receive, member, held_[member] = room_for(member));
       ++round_;
-      circulate([&](int block) { return in(call_.output, rail_, block); });
-      copy(held_[own_], in(call_.output, rail_, own_));
+      circulate([&](int block) { return room_for(block); });
     }
     spread();
+    for (int member = 0; is_on_rail_ && member < blocks_; ++member) copy(held_[member], in(call_.output, rail_, member));
   }
 
   void broadcast() {
-    if (own_ == call_.root) for_other_rails([&](int rail) { add(Move::Send, neighbours_[rail], in(call_.input, rail, 0)); });
+    const bool is_root = own_ == call_.root;
+    if (is_root) for_other_rails([&](int rail) { add(Move::Send, neighbours_[rail], in(call_.input, rail, 0)); });
     if (is_on_rail_) {
-      held_[0] = in(own_ == call_.root ? call_.input : call_.output, rail_, 0);
-      const int depth = wrap(node_ - topology_.node_of(call_.root));
-      const int above = schedule_.is_chain_ ? 1 : static_cast<int>(std::bit_floor<unsigned>(depth));
-      if (own_ != call_.root) add(Move::Receive, depth == 0 ? call_.root : on_rail(-above), held_[0]);
+      held_[0] = is_root ? in(call_.input, rail_, 0) : room_for(0);
+      if (!is_root) add(Move::Receive, parent(), held_[0]);
       ++round_;
-      for (int distance = 1; depth + distance < nodes_; distance *= 2) {
-        if (schedule_.is_chain_ ? distance == 1 : distance > depth) add(Move::Send, on_rail(distance), held_[0]);
-      }
+      for_children([&](int child, bool) { add(Move::Send, child, held_[0]); });
     }
     spread(/*except=*/call_.root);
+    ++round_;
+    if (is_on_rail_) copy(held_[0], in(call_.output, rail_, 0));
   }
 
   void reduce() {
+    const bool is_root = own_ == call_.root;
     collect();
     if (is_on_rail_) {
-      const int height = wrap(topology_.node_of(call_.root) - node_);
-      const int onward = height == 0 ? nodes_ : schedule_.is_chain_ ? 1 : height & -height;
-      for (int distance = 1; height + distance < nodes_; distance *= 2) {
-        if (schedule_.is_chain_ ? distance > 1 : distance >= onward) break;
+      for_children([&](int child, bool is_last) {
         const Range received = take_scratch(held_[0].size());
-        add(Move::Receive, on_rail(-distance), received);
+        add(Move::Receive, child, received);
         ++round_;
-        const bool is_last = height == 0 && (schedule_.is_chain_ || 2 * distance >= nodes_);
-        merge(0, received, is_last && own_ == call_.root ? in(call_.output, rail_, 0) : received, is_last);
-      }
-      if (own_ != call_.root) add(Move::Send, height == 0 ? call_.root : on_rail(onward), held_[0]);
+        merge(0, received, is_last && is_root ? in(call_.output, rail_, 0) : received, is_last && place_in_tree_ == 0);
+      });
+      if (!is_root) add(Move::Send, parent(), held_[0]);
     }
-    if (own_ == call_.root) {
-      for_other_rails([&](int rail) { add(Move::Receive, neighbours_[rail], in(call_.output, rail, 0)); });
-    }
+    if (is_root) for_other_rails([&](int rail) { add(Move::Receive, neighbours_[rail], in(call_.output, rail, 0)); });
   }
 
-  // Empty shares travel too, so that the receiver can check their size.
+  // The last part of a share is never whole, and may be empty. So if two members differ on its size, some frame does.
   void exchange() {
     const int size = topology_.size();
+    const auto move = [&](Move::Action action, int peer, const Share& share) {
+      if (share && start_ <= share->size()) moves_.push_back({action, 0, peer, part_in_piece(*share)});
+    };
     for (int distance = 1; distance < size; ++distance) {
       const int to = (own_ + distance) % size;
       const int from = (own_ + size - distance) % size;
-      if (call_.outgoing[to]) moves_.push_back({Move::Send, 0, to, *call_.outgoing[to]});
-      if (call_.incoming[from]) moves_.push_back({Move::Receive, 0, from, *call_.incoming[from]});
+      move(Move::Send, to, call_.outgoing[to]);
+      move(Move::Receive, from, call_.incoming[from]);
     }
     ++round_;
-    if (call_.outgoing[own_]) copy(*call_.outgoing[own_], *call_.incoming[own_]);
+    if (const Share& kept = call_.outgoing[own_]; kept && start_ < kept->size()) {
+      copy(part_in_piece(*kept), part_in_piece(*call_.incoming[own_]));
+    }
   }
 
  private:
@@ -240,6 +239,17 @@ class Schedule::Planner {
     return part_of(buffer, start_ + slice_offset + offset, bytes);
   }
 
+  // For a block of the output that this member passes on. The output itself must wait for the opening, which the first
+  // pieces would overtake, except between two members.
+  Range room_for(int block) {
+    const Range final = in(call_.output, rail_, block);
+    return start_ < window * schedule_.piece_bytes_ && topology_.size() > 2 ? take_scratch(final.size()) : final;
+  }
+
+  Range part_in_piece(Range share) const {
+    return share.subspan(start_, std::min(schedule_.piece_bytes_, share.size() - start_));
+  }
+
   Range take_scratch(std::size_t bytes) {
     if (bytes > scratch_.size()) throw std::logic_error("a collective's schedule exceeds its buffers");
     return std::exchange(scratch_, scratch_.subspan(bytes)).first(bytes);
@@ -247,6 +257,18 @@ class Schedule::Planner {
 
   int wrap(int node) const { return (node % nodes_ + nodes_) % nodes_; }
   int on_rail(int distance) const { return topology_.members_of(wrap(node_ + distance))[rail_]; }
+
+  int parent() const {
+    return place_in_tree_ == 0 ? call_.root : on_rail((place_in_tree_ - 1) / schedule_.children_ - place_in_tree_);
+  }
+
+  // Also says which is the last.
+  template <class Action>
+  void for_children(const Action& action) const {
+    const int first = place_in_tree_ * schedule_.children_ + 1;
+    const int end = std::min(first + schedule_.children_, nodes_);
+    for (int child = first; child < end; ++child) action(on_rail(child - place_in_tree_), child + 1 == end);
+  }
 
   template <class Action>
   void for_blocks_at(int node, const Action& action) const {
@@ -270,6 +292,7 @@ class Schedule::Planner {
   const std::span<const int> neighbours_ = topology_.members_of(node_);
   const int rail_ = topology_.local_of(own_);
   const bool is_on_rail_ = rail_ < schedule_.rails_;
+  const int place_in_tree_ = wrap(node_ - topology_.node_of(call_.root));
   const bool has_shares_ = call_.kind == Collective::ReduceScatter || call_.kind == Collective::AllGather;
   const std::size_t start_;
   const std::size_t bytes_;
@@ -285,7 +308,12 @@ class Schedule::Planner {
 Schedule::Schedule(const Topology& topology, int own, const Collective& collective)
     : topology_(topology), own_(own), collective_(collective) {
   const Collective::Kind kind = collective.kind;
-  if (kind == Collective::Exchange) pieces_ = 1;
+  if (kind == Collective::Exchange) {
+    piece_bytes_ = slice_bytes;
+    for (const auto shares : {collective.outgoing, collective.incoming}) {
+      for (const Share& share : shares) pieces_ = std::max(pieces_, share ? share->size() / piece_bytes_ + 1 : 0);
+    }
+  }
   if (collective.bytes == 0) return;
   const std::size_t nodes = topology.nodes();
   const std::size_t levels = levels_of(topology);
@@ -294,7 +322,7 @@ Schedule::Schedule(const Topology& topology, int own, const Collective& collecti
   rails_ = static_cast<int>(std::clamp<std::size_t>(whole / round_bytes, 1, topology.smallest_node));
   is_redundant_ = kind == Collective::AllReduce && (nodes == 2 || (nodes - 1) * whole <= round_bytes);
   const bool has_root = kind == Collective::Broadcast || kind == Collective::Reduce;
-  is_chain_ = has_root && whole + (nodes - 2) * slice_bytes < whole * levels;
+  if ((nodes - 2) * slice_bytes <= whole) children_ = 1;
 
   // The more rounds a piece takes, the more it must carry.
   const std::size_t slice =

@@ -4,8 +4,9 @@
 // members of all nodes form rail n. A slice goes through shared memory to the node's member of its rail, between the
 // nodes along that rail, and through shared memory to the node's other members.
 //
-// Between nodes, data goes only to the node that is 1, 2, 4, ... further on, round the group. That serves any number of
-// nodes in as many rounds as the next power of two, with few connections. Only exchange() links any two members.
+// Between nodes, data goes to the node that is 1, 2, 4, ... further on, round the group. That serves any number of
+// nodes in as many rounds as the next power of two, with few connections. A collective with a root takes a tree,
+// and only an exchange links any two members.
 #pragma once
 
 #include <cstdint>
@@ -52,6 +53,9 @@ struct Collective {
 
 class Schedule {
  public:
+  // How many pieces are under way at once.
+  static constexpr std::size_t window = 4;
+
   Schedule(const Topology& topology, int own, const Collective& collective);
 
   // What one piece may use, for any collective.
@@ -75,8 +79,8 @@ class Schedule {
   std::size_t pieces_ = 0;
   // For all_reduce: every node gets the others' sums whole, in half the rounds, and adds them itself.
   bool is_redundant_ = false;
-  // For broadcast and reduce: from node to node, and not by a tree, whose root handles the data once for each level.
-  bool is_chain_ = false;
+  // Of the tree of a broadcast or a reduce. A chain takes more rounds, but no node handles the data twice.
+  int children_ = 2;
 };
 
 }  // namespace idist::detail::shm

@@ -24,28 +24,18 @@ InterNodeTransport::InterNodeTransport(std::shared_ptr<Mesh> mesh, bool may_spin
     : mesh_(std::move(mesh)),
       may_spin_(may_spin),
       scratch_bytes_(Schedule::scratch_bytes(mesh_->topology())),
-      memory_(std::make_unique_for_overwrite<std::byte[]>(window * scratch_bytes_ + staging_bytes)),
+      memory_(std::make_unique_for_overwrite<std::byte[]>(window * scratch_bytes_)),
       connections_(std::size_t{2} * mesh_->topology().size()) {
   Schedule::opening(mesh_->topology(), mesh_->own(), opening_.moves);
 }
 
-bool InterNodeTransport::run(const OpContext& context, Collective collective, const Kernels& kernels) {
-  const Topology& topology = mesh_->topology();
+bool InterNodeTransport::run(const OpContext& context, const Collective& collective, const Kernels& kernels) {
   context_ = &context;
   kernels_ = kernels;
   mesh_->entered.store(++call_, std::memory_order_relaxed);
-
-  // These write their output from the first round on. Between two members, the opening is over by then.
-  const bool is_passed_on = collective.kind == Collective::AllGather ||
-                            (collective.kind == Collective::Broadcast && collective.root != mesh_->own());
-  const std::span output(collective.output,
-                         collective.bytes * (collective.kind == Collective::AllGather ? topology.size() : 1));
-  const bool is_staged = is_passed_on && topology.size() > 2 && output.size() <= staging_bytes;
-  if (is_staged) collective.output = &memory_[window * scratch_bytes_];
-
   try {
     if (mesh_->failed_call.load(std::memory_order_relaxed) <= call_) mesh_->failure().raise();
-    drive(Schedule(topology, mesh_->own(), collective));
+    drive(Schedule(mesh_->topology(), mesh_->own(), collective));
   } catch (const std::exception& error) {
     const bool is_own = !dynamic_cast<const PeerFailure*>(&error) && !dynamic_cast<const Timeout*>(&error);
     mesh_->fail(is_own ? Failure::of(call_, given_up(mesh_->rank_of(mesh_->own()), error.what()))
@@ -55,7 +45,6 @@ bool InterNodeTransport::run(const OpContext& context, Collective collective, co
     throw;
   }
   end_call();
-  if (agrees_ && is_staged) std::copy_n(collective.output, output.size(), output.data());
   return agrees_;
 }
 
@@ -74,7 +63,7 @@ void InterNodeTransport::drive(const Schedule& schedule) {
   }
 
   WaitObserver* observer = context_->wait_policy.observer;
-  Backoff backoff(may_spin_);
+  Backoff backoff(may_spin_, /*uses_sockets=*/true);
   for (bool is_first = true;; is_first = false) {
     bool has_moved = advance(opening_);
     for (; next_piece_ < schedule.pieces() && tracks_[next_piece_ % window].is_done(); ++next_piece_) {
@@ -138,7 +127,7 @@ InterNodeTransport::Connection& InterNodeTransport::connection_for(const Move& m
 
 bool InterNodeTransport::is_output(std::span<const std::byte> range) const {
   const std::less<const std::byte*> is_before;
-  const std::byte* end = memory_.get() + window * scratch_bytes_ + staging_bytes;
+  const std::byte* end = memory_.get() + window * scratch_bytes_;
   return !range.empty() && (is_before(range.data(), memory_.get()) || !is_before(range.data(), end));
 }
 

@@ -17,11 +17,6 @@ namespace idist::detail::shm {
 
 class InterNodeTransport {
  public:
-  // How many pieces are under way.
-  static constexpr std::size_t window = 4;
-  // An output up to this size is put together in a buffer of ours, and so need not wait for the opening.
-  static constexpr std::size_t staging_bytes = 256 << 10;
-
   // Null kernels serve a collective that only copies.
   struct Kernels {
     Kernel partial = nullptr;
@@ -32,11 +27,13 @@ class InterNodeTransport {
 
   // Returns false on all members, having written nothing, if their signatures differ. After an exception, the call
   // fails on all other members too, with the same cause.
-  bool run(const OpContext& context, Collective collective, const Kernels& kernels);
+  bool run(const OpContext& context, const Collective& collective, const Kernels& kernels);
   // Fails every member's present or next call. Safe from any thread.
   void give_up(const std::string& reason);
 
  private:
+  static constexpr std::size_t window = Schedule::window;
+
   struct Header {
     std::uint64_t call;
     std::uint64_t signature;  // 0 from a member that has heard of a difference
@@ -107,7 +104,7 @@ class InterNodeTransport {
   std::shared_ptr<Mesh> mesh_;
   bool may_spin_;
   std::size_t scratch_bytes_;
-  // Scratch for each track, and then the staging buffer. Pages are taken as they are first touched.
+  // Scratch for each track. Pages are taken as they are first touched.
   std::unique_ptr<std::byte[]> memory_;
   std::vector<std::unique_ptr<Connection>> connections_;  // by peer and lane, made at first use
   std::atomic<std::uint64_t> ended_calls_ = 0;

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/backends/cpu/shm/backoff.hpp"
 #include "runtime/backends/cpu/shm/failures.hpp"
 
 namespace idist::detail::shm {
@@ -25,7 +24,7 @@ bool fits(const Message& receiver, int peer, int tag) {
 }  // namespace
 
 Mailbox::Mailbox(std::shared_ptr<Mesh> mesh, bool may_spin)
-    : mesh_(std::move(mesh)), may_spin_(may_spin), peers_(mesh_->topology().size()) {}
+    : mesh_(std::move(mesh)), backoff_(may_spin, /*uses_sockets=*/mesh_->topology().nodes() > 1), peers_(mesh_->topology().size()) {}
 
 void Mailbox::transfer(Message& message, const WaitPolicy& wait_policy) {
   Lock lock(mutex_);
@@ -67,7 +66,7 @@ std::vector<std::pair<bool, int>> Mailbox::under_way() {
 }
 
 void Mailbox::await(Lock& lock, Message& message, const WaitPolicy& wait_policy) {
-  for (Backoff backoff(may_spin_); !message.is_done;) {
+  for (Backoff backoff = backoff_; !message.is_done;) {
     if (pump()) {
       backoff.reset();
       continue;
@@ -109,8 +108,17 @@ void Mailbox::call_attendant() {
 void Mailbox::attend(Lock& lock) {
   const std::shared_ptr<Mesh> mesh = mesh_;
   const auto is_needed = [&] { return sleepers_ > 0 || !posted_.empty(); };
-  while (is_needed() && pump()) {
+  // It spins only in the place of a caller, and so takes no core from one that computes.
+  for (Backoff backoff = backoff_; is_needed();) {
+    if (pump()) {
+      backoff.reset();
+    } else if (sleepers_ == 0 || backoff.is_over()) {
+      break;
+    }
     call_back(lock);
+    lock.unlock();
+    backoff.pause();
+    lock.lock();
     if (error_) return;
   }
   Sleeper sleeper(mesh->bell(Lane::Messages));

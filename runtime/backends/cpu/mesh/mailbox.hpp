@@ -12,6 +12,7 @@
 #include <mutex>
 
 #include "runtime/backends/cpu/mesh/mesh.hpp"
+#include "runtime/backends/cpu/shm/backoff.hpp"
 #include "runtime/backends/message.hpp"
 #include "runtime/backends/waiting.hpp"
 
@@ -109,7 +110,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
 
   std::mutex mutex_;
   std::shared_ptr<Mesh> mesh_;  // Null once closed.
-  bool may_spin_;
+  const Backoff backoff_;  // as each wait begins
   std::exception_ptr error_;
   std::vector<std::unique_ptr<Peer>> peers_;  // by member, made at first use
   std::vector<Peer*> active_;

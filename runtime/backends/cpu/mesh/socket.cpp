@@ -2,8 +2,8 @@
 
 #include <fcntl.h>
 #include <ifaddrs.h>
+#include <linux/tcp.h>
 #include <netdb.h>
-#include <netinet/tcp.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 
@@ -118,6 +118,21 @@ Socket dial(const TcpAddress& address) {
   Socket socket = open_tcp(address);
   if (socket && ::connect(socket.get(), &address.any, sizeof address) != 0 && errno != EINPROGRESS) return {};
   return socket;
+}
+
+// BBR paces a connection by the rate that it has seen, which in a cluster halves the speed of sudden large transfers.
+// Over a long distance it is left alone. Reno is the one algorithm that Linux always allows.
+void avoid_pacing(const Socket& socket) {
+  constexpr unsigned nearby_microseconds = 1000;
+  std::array<char, 16> name{};
+  tcp_info facts{};
+  socklen_t name_size = name.size() - 1;
+  socklen_t facts_size = sizeof facts;
+  ::getsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, name.data(), &name_size);
+  ::getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &facts, &facts_size);
+  if (std::string_view(name.data()).starts_with("bbr") && facts.tcpi_min_rtt < nearby_microseconds) {
+    ::setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof "reno");
+  }
 }
 
 Socket accept_from(const Socket& listener) {

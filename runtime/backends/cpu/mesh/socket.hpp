@@ -47,5 +47,7 @@ std::pair<Socket, TcpAddress> listen_on(const Network& network, int turn);
 // These two give an empty Socket and errno if they fail. The first does not wait for the connection.
 Socket dial(const TcpAddress& address);
 Socket accept_from(const Socket& listener);
+// For a TCP connection that has been made.
+void avoid_pacing(const Socket& socket);
 
 }  // namespace idist::detail::shm

@@ -10,7 +10,7 @@ namespace {
 // Reads ahead, so that a header and a small payload take one system call.
 class TcpLink final : public Link {
  public:
-  explicit TcpLink(Socket socket) : socket_(std::move(socket)) {}
+  explicit TcpLink(Socket socket) : socket_(std::move(socket)) { avoid_pacing(socket_); }
 
   std::size_t write(std::span<const iovec> parts) override {
     const msghdr message{.msg_iov = const_cast<iovec*>(parts.data()), .msg_iovlen = std::min(parts.size(), max_parts)};

@@ -7,12 +7,13 @@
 
 namespace idist::detail::shm {
 
-// Spins if the member has a core to itself, and then lets other threads run.
+// Lets other threads run. A member that has a core to itself stays awake for longer than the pauses within a large
+// transfer, and first spins if it looks only at memory. A look at a socket takes as long as a yield anyway.
 class Backoff {
  public:
   using Clock = std::chrono::steady_clock;
 
-  explicit Backoff(bool may_spin) : may_spin_(may_spin) {}
+  Backoff(bool has_core, bool uses_sockets) : has_core_(has_core), may_spin_(has_core && !uses_sockets) {}
 
   // Called between two looks. Returns false once it is time to sleep.
   bool pause() {
@@ -24,13 +25,18 @@ class Backoff {
     }
     if (began_ == Clock::time_point()) began_ = Clock::now();
     waited_ = Clock::now() - began_;
-    if (waited_ >= 300us) return false;
+    if (is_over()) return false;
     if (!may_spin_ || waited_ >= 20us) ::sched_yield();
     return true;
   }
 
+  bool is_over() const { return waited_ >= std::chrono::microseconds(has_core_ ? 5000 : 300); }
   // What was awaited has come, and the next wait begins.
-  void reset() { *this = Backoff(may_spin_); }
+  void reset() {
+    turns_ = 0;
+    began_ = {};
+    waited_ = {};
+  }
   Clock::time_point began() const { return began_; }
 
  private:
@@ -42,6 +48,7 @@ class Backoff {
 #endif
   }
 
+  bool has_core_;
   bool may_spin_;
   unsigned turns_ = 0;
   Clock::time_point began_{};

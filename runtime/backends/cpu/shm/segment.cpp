@@ -33,8 +33,8 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// Between two looks for dead members, a sleeper waits an eighth of the time that it has slept, within these bounds.
-constexpr Clock::duration least_check_interval = 250us;
+// Between two looks for dead members, a sleeper waits a 64th of the time that it has slept, within these bounds.
+constexpr Clock::duration least_check_interval = 200us;
 constexpr Clock::duration most_check_interval = 20ms;
 
 // Long enough to make a step's cost small, and all of a member's together short enough to stay in its cache.
@@ -115,7 +115,7 @@ bool ShmSegment::have_all_posted(int& awaited) const {
 }
 
 void ShmSegment::wait(int awaited, const WaitPolicy& wait_policy) {
-  for (Backoff backoff(may_spin_); backoff.pause();) {
+  for (Backoff backoff(may_spin_, /*uses_sockets=*/false); backoff.pause();) {
     if (have_all_posted(awaited)) return;
   }
   sleep(awaited, wait_policy);
@@ -135,7 +135,7 @@ void ShmSegment::sleep(int awaited, const WaitPolicy& wait_policy) {
     if (reason) throw std::runtime_error(reason);
     const Clock::time_point now = Clock::now();
     if (now >= check_at) {
-      check_at = now + std::clamp((now - began) / 8, least_check_interval, most_check_interval);
+      check_at = now + std::clamp((now - began) / 64, least_check_interval, most_check_interval);
       throw_if_lost_or_late(std::chrono::floor<std::chrono::milliseconds>(now - began) >= wait_policy.timeout,
                             wait_policy);
     }
