@@ -15,6 +15,7 @@
 #include "launcher/process/descriptor.hpp"
 #include "launcher/process/guardian.hpp"
 #include "launcher/process/spawn.hpp"
+#include "launcher/process/time_slice.hpp"
 #include "launcher/remote/remote_launcher.hpp"
 #include "launcher/report/report_files.hpp"
 #include "runtime/base/exit_codes.hpp"
@@ -78,6 +79,7 @@ int run(const std::vector<std::string>& words) {
 
 int main(int argc, char** argv) {
   process::defer_user_signals();
+  process::TimeSlice::shorten();
   try {
     process::ensure_standard_descriptors();
     return run({argv, argv + argc});

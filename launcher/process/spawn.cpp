@@ -15,6 +15,7 @@
 #include <cstring>
 
 #include "launcher/process/descriptor.hpp"
+#include "launcher/process/time_slice.hpp"
 
 #ifndef SYS_close_range
 #define SYS_close_range 436  // on every architecture
@@ -38,6 +39,8 @@ struct Preparation {
   std::vector<cpu_set_t> cpus;
   int descriptor_end = 0;  // only where the kernel lacks close_range
   pid_t parent = getpid();
+  // The child's only write. If it shares our memory, this is final when vfork returns.
+  mutable volatile bool has_run_exec = false;
 };
 
 std::vector<char*> pointers_to(const std::vector<std::string>& words) {
@@ -89,7 +92,10 @@ bool move_beside_streams(int fourth, int& report) {
     for (int number = report + 1; number < ready.descriptor_end; ++number) close(number);
     setrlimit(RLIMIT_NOFILE, &command.open_files);
     sigprocmask(SIG_SETMASK, &none, nullptr);
+    TimeSlice::restore();
+    ready.has_run_exec = true;
     execve(command.executable.c_str(), ready.arguments.data(), ready.environment.data());
+    ready.has_run_exec = false;
     failure.in_exec = true;
   }
   failure.error = errno;
@@ -123,6 +129,8 @@ pid_t spawn(const Command& command) {
   const pid_t pid = start_child(command, ready, report.write_end.get());
   if (pid < 0) throw std::system_error(errno, std::generic_category(), "fork");
 
+  // The pipe closes only later, and to wait for that would cost another turn on a core.
+  if (ready.has_run_exec) return pid;
   report.write_end = {};
   Failure failure{};
   const std::string bytes = read_to_end(report.read_end.get(), sizeof failure);
