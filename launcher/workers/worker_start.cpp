@@ -245,7 +245,7 @@ void Startup::start_batch() {
   } while (prepared_ < context_.spec.workers && requests.size() < batch_size &&
            std::chrono::steady_clock::now() < batch_end);
   batch_ = std::make_shared<process::Batch>(std::move(requests));
-  offload([batch = batch_] { batch->run(); },
+  offload([batch = batch_, &spawner = spawner_] { batch->run(spawner); },
           [this] {
             adopt(false);
             if (const auto failure = batch_->failure()) std::rethrow_exception(failure);
