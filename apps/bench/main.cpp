@@ -140,6 +140,7 @@ void run(const Request& request) {
   if (request.operation == training_step) return std::apply(report, training_trial());
 
   const Operation operation = operations.at(request.operation);
+  if (operation == Operation::PingPong && ranks.count == 1) throw std::runtime_error("ping_pong needs two ranks");
   std::vector<std::uint64_t> sizes = request.sizes;
   if (sizes.empty() && operation == Operation::Barrier) sizes = {0};
   if (sizes.empty()) sizes = {8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20};

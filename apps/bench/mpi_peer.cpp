@@ -19,13 +19,15 @@ bench::Trial trial_of(Operation operation, const bench::Ranks& ranks, const benc
   const std::shared_ptr<float> input = floats(pattern.inputs());
   const std::shared_ptr<float> output = pattern.is_in_place() ? input : floats(pattern.outputs());
   const auto call = [=, in = input.get(), out = output.get(), inputs = static_cast<int>(pattern.inputs()),
-                     outputs = static_cast<int>(pattern.outputs()), all = MPI_COMM_WORLD, own = ranks.own, last = ranks.count - 1] {
+                     outputs = static_cast<int>(pattern.outputs()), all = MPI_COMM_WORLD, own = ranks.own,
+                     last = ranks.count - 1] {
     const int share = inputs / (last + 1);
     if (operation == Operation::AllReduce) MPI_Allreduce(MPI_IN_PLACE, in, inputs, MPI_FLOAT, MPI_SUM, all);
     if (operation == Operation::Broadcast) MPI_Bcast(in, inputs, MPI_FLOAT, 0, all);
     if (operation == Operation::AllGather) MPI_Allgather(in, inputs, MPI_FLOAT, out, inputs, MPI_FLOAT, all);
     if (operation == Operation::ReduceScatter) MPI_Reduce_scatter_block(in, out, outputs, MPI_FLOAT, MPI_SUM, all);
-    if (operation == Operation::Reduce) MPI_Reduce(own == 0 ? MPI_IN_PLACE : in, in, inputs, MPI_FLOAT, MPI_SUM, 0, all);
+    if (operation == Operation::Reduce)
+      MPI_Reduce(own == 0 ? MPI_IN_PLACE : in, in, inputs, MPI_FLOAT, MPI_SUM, 0, all);
     if (operation == Operation::Gather) MPI_Gather(in, inputs, MPI_FLOAT, out, inputs, MPI_FLOAT, 0, all);
     if (operation == Operation::Scatter) MPI_Scatter(in, share, MPI_FLOAT, out, share, MPI_FLOAT, 0, all);
     if (operation == Operation::AllToAll) MPI_Alltoall(in, share, MPI_FLOAT, out, share, MPI_FLOAT, all);
@@ -53,7 +55,8 @@ int main(int argc, char** argv) {
   const Operation operation = bench::operations.at(argv[1]);
   for (const char* size : std::span(argv, argc).subspan(3)) {
     const std::size_t bytes = std::stoul(size);
-    const auto times = bench::time_calls(ranks, trial_of(operation, ranks, {operation, ranks, bytes}), std::stod(argv[2]));
+    const auto times =
+        bench::time_calls(ranks, trial_of(operation, ranks, {operation, ranks, bytes}), std::stod(argv[2]));
     if (ranks.own == 0) bench::print_line(bytes, times);
   }
   MPI_Finalize();

@@ -33,7 +33,9 @@ class Simulation {
 
     std::vector<Schedule> schedules;
     for (int member = 0; member < topology.size(); ++member) {
-      schedules.emplace_back(topology, member, Collective{kind, kind == Collective::Broadcast ? output : output + whole, output, bytes, root});
+      schedules.emplace_back(
+          topology, member,
+          Collective{kind, kind == Collective::Broadcast ? output : output + whole, output, bytes, root});
       Schedule::opening(topology, member, moves_[member]);
     }
     verdicts_ = play();
@@ -92,7 +94,8 @@ class Simulation {
     const std::span round(rest.begin(), std::ranges::upper_bound(rest, rest.front().round, {}, &Move::round));
     const bool is_new = std::exchange(progress.round_began, rest.front().round + 1) <= rest.front().round;
     const auto wait_for_verdict = [&](const Move& move) {
-      if (!move.range.empty() && move.range.data() < callers_end_) progress.time = std::max(progress.time, verdicts_[member]);
+      if (!move.range.empty() && move.range.data() < callers_end_)
+        progress.time = std::max(progress.time, verdicts_[member]);
     };
     for (const Move& move : round) {
       if (is_new && (move.action == Move::Result || move.action == Move::FinalResult)) wait_for_verdict(move);

@@ -68,11 +68,28 @@ inline void print_line(std::size_t bytes, const std::vector<double>& times, bool
   std::fflush(stdout);
 }
 
-enum class Operation { AllReduce, Reduce, ReduceScatter, Broadcast, AllGather, Gather, Scatter, AllToAll, Barrier, PingPong };
+enum class Operation {
+  AllReduce,
+  Reduce,
+  ReduceScatter,
+  Broadcast,
+  AllGather,
+  Gather,
+  Scatter,
+  AllToAll,
+  Barrier,
+  PingPong
+};
 inline const std::map<std::string, Operation> operations = {{"all_reduce", Operation::AllReduce},
-    {"reduce", Operation::Reduce}, {"reduce_scatter", Operation::ReduceScatter}, {"broadcast", Operation::Broadcast},
-    {"all_gather", Operation::AllGather}, {"gather", Operation::Gather}, {"scatter", Operation::Scatter},
-    {"all_to_all", Operation::AllToAll}, {"barrier", Operation::Barrier}, {"ping_pong", Operation::PingPong}};
+                                                            {"reduce", Operation::Reduce},
+                                                            {"reduce_scatter", Operation::ReduceScatter},
+                                                            {"broadcast", Operation::Broadcast},
+                                                            {"all_gather", Operation::AllGather},
+                                                            {"gather", Operation::Gather},
+                                                            {"scatter", Operation::Scatter},
+                                                            {"all_to_all", Operation::AllToAll},
+                                                            {"barrier", Operation::Barrier},
+                                                            {"ping_pong", Operation::PingPong}};
 
 // The float32 data of one collective: what each rank gives, and what it must get. Rank 0 is the root. In a
 // ping-pong it sends its input to the last rank, which sends it back.

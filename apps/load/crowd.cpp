@@ -53,6 +53,12 @@ class Crowd {
     await_generation();
   }
 
+  // The launcher has been killed, so one of these agents becomes the coordinator.
+  void outlive() {
+    launchers_ = 0;
+    await_generation();
+  }
+
   void succeed() {
     for (; staying_ > 0; --staying_, ++exiting_) {
       Node& node = nodes_.at(nodes_.size() - staying_);
@@ -77,8 +83,8 @@ class Crowd {
 
   void await_generation() {
     const int last = latest_.number;
-    while (latest_.number == last || latest_.node_count != staying_ + 1 || std::ssize(latest_.node_ranks) != staying_ ||
-           exiting_ > 0) {
+    while (latest_.number == last || latest_.node_count != staying_ + launchers_ ||
+           std::ssize(latest_.node_ranks) != staying_ || exiting_ > 0) {
       loop_.run_one();
     }
   }
@@ -122,6 +128,7 @@ class Crowd {
   boost::asio::io_context loop_{1};
   std::deque<Node> nodes_;
   int staying_ = 0;  // the last of `nodes_`
+  int launchers_ = 1;
   int exiting_ = 0;
   Generation latest_;
 };
@@ -140,8 +147,10 @@ void play_agents(const job::JobSpec& spec) {
       crowd.leave(count);
     } else if (line == "fail") {
       crowd.fail();
+    } else if (line == "outlive") {
+      crowd.outlive();
     } else {
-      cli::Setting{line, "the step"}.reject("expected join N, leave N or fail");
+      cli::Setting{line, "the step"}.reject("expected join N, leave N, fail or outlive");
     }
     report(step, began);
   }

@@ -30,8 +30,8 @@ constexpr auto chain_links = std::to_array<std::string_view>(
 constexpr auto communication_signs = std::to_array<std::string_view>(
     {"Connection closed by peer", "connectFullMesh failed", "gloo::IoException", "timeout caused pair closure",
      "DistNetworkError", "DistStoreError", "ncclRemoteError", "Watchdog caught collective operation timeout",
-     "NCCL communicator was aborted", "shm lost rank", "shm timed out",
-     "shm was given up", "Aborting process on rank", "failed to pass monitoredBarrier"});
+     "NCCL communicator was aborted", "shm lost rank", "shm timed out", "shm was given up", "Aborting process on rank",
+     "failed to pass monitoredBarrier"});
 // A download or a database can say these too, so they count only beside the name of one of those libraries.
 constexpr auto general_signs = std::to_array<std::string_view>(
     {"Connection reset by peer", "Connection closed", "Broken pipe", "Timed out waiting", "Socket closed", "Read error",

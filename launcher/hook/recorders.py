@@ -74,23 +74,33 @@ class ShmRecorder(Recorder):
         self.backend, self.group, self.is_for_gpu, self.may_overtake = backend, group, False, False
 
     def counts(self) -> list[tuple[Any, Any]]:
-        return [self.module.counts(self.backend)]
+        under_way = len(self.module.messages(self.backend))
+        return [self.module.counts(self.backend), (under_way, under_way)]
 
     def entries(self) -> list[Record]:
-        return [
+        common = {"process_group": [self.group], "pg_id": -1, "state": ""}
+        collectives = [
             {
-                "process_group": [self.group],
-                "pg_id": -1,
                 "collective_seq_id": number,
                 "profiling_name": "shm:" + call.partition("(")[0],
                 "data": call.partition("(")[2][:-1],
                 "time_created_ns": nanoseconds,
                 "is_p2p": False,
                 "retired": has_ended,
-                "state": "",
             }
             for number, call, nanoseconds, has_ended in self.module.recent_calls(self.backend)
         ]
+        messages = [
+            {
+                "collective_seq_id": 0,
+                "profiling_name": f"shm:send ->{peer}" if is_send else f"shm:recv <-{peer}",
+                "time_created_ns": 0,
+                "is_p2p": True,
+                "retired": False,
+            }
+            for is_send, peer in self.module.messages(self.backend)
+        ]
+        return [{**common, **entry} for entry in (*collectives, *messages)]
 
     def frames_of(self, entry: Record) -> list[Record]:
         return []

@@ -183,8 +183,8 @@ Channels Backends::connect_gloo(const Bootstrap& bootstrap, int group, int rank,
 
 // Takes the place of the group's Gloo channel. Returns false, on all members alike, if the group stays on that.
 bool Backends::connect_shm(Communicator& group) const try {
-  const auto [backend, direct] =
-      connecting("shm", [&] { return shm::connect(group.host().backend(), group.ranks(), bootstrap_->network(), timeout_); });
+  const auto [backend, direct] = connecting(
+      "shm", [&] { return shm::connect(group.host().backend(), group.ranks(), bootstrap_->network(), timeout_); });
   group.channels().host = Channel(backend, shm::capabilities, direct);
   return true;
 } catch (const CommunicationError&) {

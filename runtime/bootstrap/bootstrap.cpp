@@ -116,8 +116,7 @@ Bootstrap::Bootstrap(c10d::Store& store, const Placement& placement)
 
 void Bootstrap::open_store(const BootstrapMethod& method, const Placement& placement) {
   const auto* address = std::get_if<via::AtAddress>(&method);
-  network_ =
-      choose_network(placement.is_one_node(), address ? std::optional(address->endpoint.host) : std::nullopt);
+  network_ = choose_network(placement.is_one_node(), address ? std::optional(address->endpoint.host) : std::nullopt);
   if (address) {
     Endpoint endpoint = address->endpoint;
     if (rank_ == 0 && !address->launcher_serves) server_ = serve(endpoint, timeout_);

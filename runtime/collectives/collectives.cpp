@@ -56,8 +56,8 @@ at::Tensor reduce(const at::Tensor& tensor, int dst, Reduction op, const Group& 
 
 at::Tensor reduce_scatter_into(const at::Tensor& output, const at::Tensor& tensor, Reduction op, const Group& group) {
   Communicator& members = *Access::communicator(group);
-  if (!is_reduced_directly(members, tensor, op.op()) || !is_plain_on_cpu(output) || output.dtype() != tensor.dtype() || tensor.numel() != output.numel() * members.size() ||
-      output.is_alias_of(tensor)) {
+  if (!is_reduced_directly(members, tensor, op.op()) || !is_plain_on_cpu(output) || output.dtype() != tensor.dtype() ||
+      tensor.numel() != output.numel() * members.size() || output.is_alias_of(tensor)) {
     return reduce_scatter_into_async(output, tensor, op, group).wait();
   }
   const ReductionBuffers own{tensor.const_data_ptr(), output.data_ptr(), output.nbytes(), tensor.scalar_type(),

@@ -23,8 +23,13 @@ class EqualShares {
   // `root` is a rank of the job.
   EqualShares(const char* name, Verb verb, const at::Tensor& output, const at::Tensor& input, const Group& group,
               int root = Call::none)
-      : name_(name), group_(*Access::communicator(group)), call_{.verb = verb, .root = root}, input_(input), output_(output) {
-    if (verb == Verb::Gather || verb == Verb::Scatter) root_ = group_.position_of(root, verb == Verb::Gather ? "dst" : "src");
+      : name_(name),
+        group_(*Access::communicator(group)),
+        call_{.verb = verb, .root = root},
+        input_(input),
+        output_(output) {
+    if (verb == Verb::Gather || verb == Verb::Scatter)
+      root_ = group_.position_of(root, verb == Verb::Gather ? "dst" : "src");
     const int all = group_.size();
     const int on_root = group_.rank() == root_ ? all : 0;
     if (verb == Verb::AllGatherInto) counts_ = {1, all};

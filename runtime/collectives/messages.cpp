@@ -1,4 +1,6 @@
-// Without a direct path, a message is a header under the caller's tag, then its payload under a tag that the header names. So a receiver checks what is coming before it takes it, and payloads cannot be confused whichever thread asks for them first.
+// Without a direct path, a message is a header under the caller's tag, then its payload under a tag that the header
+// names. So a receiver checks what is coming before it takes it, and payloads cannot be confused whichever thread asks
+// for them first.
 #include <future>
 #include <idist/error.hpp>
 #include <idist/messages.hpp>
@@ -110,7 +112,8 @@ Work start_recv(Encoding encoding, const at::Tensor& tensor, int src, int tag, b
 }
 
 // Returns the tensor and its sender.
-std::pair<at::Tensor, int> receive_now(Encoding encoding, const at::Tensor& tensor, int src, int tag, const Group& handle) {
+std::pair<at::Tensor, int> receive_now(Encoding encoding, const at::Tensor& tensor, int src, int tag,
+                                       const Group& handle) {
   Communicator& group = *Access::communicator(handle);
   if (!group.direct() || !is_plain_on_cpu(tensor)) {
     const Work work = start_recv(encoding, tensor, src, tag, true, handle);

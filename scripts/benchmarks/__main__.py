@@ -21,6 +21,7 @@ SECTIONS: dict[str, Callable[[int], Iterator[Result]]] = {
     "training": training.ddp_step,
     "python-backend": training.python_backend,
     "start-up": launcher.start_up,
+    "start-up-limits": launcher.start_up_limits,
     "python-job": preload.python_job,
     "python-restart": preload.python_restart,
     "optimizer-restart": preload.optimizer_restart,

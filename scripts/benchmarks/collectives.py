@@ -53,7 +53,9 @@ def mean_ratio(peer: Sequence[float], own: Sequence[float]) -> str:
 
 def all_reduce(rounds: int) -> Iterator[Result]:
     commands = contenders(PAIR, "all_reduce", SIZES)
-    commands["shm, shared tensors"] = PAIR.under_idistrun(*own_program("all_reduce", SIZES, "--backend=shm", "--shared"))
+    commands["shm, shared tensors"] = PAIR.under_idistrun(
+        *own_program("all_reduce", SIZES, "--backend=shm", "--shared")
+    )
     commands["Gloo"] = PAIR.under_idistrun(*own_program("all_reduce", SIZES, "--backend=gloo"))
     times = microseconds(rounds * RUNS_A_ROUND, commands)
     best, plain, shared = faster_mpi(times), times["shm"], times["shm, shared tensors"]
@@ -96,7 +98,9 @@ def others(rounds: int) -> Iterator[Result]:
 def crowded(rounds: int) -> Iterator[Result]:
     sizes = SIZES[:5]
     # MPICH never yields its core, and would take seconds for each larger call.
-    commands = contenders(OneNode(4), "all_reduce", sizes) | {"MPICH": contenders(OneNode(4), "all_reduce", sizes[:2])["MPICH"]}
+    commands = contenders(OneNode(4), "all_reduce", sizes) | {
+        "MPICH": contenders(OneNode(4), "all_reduce", sizes[:2])["MPICH"]
+    }
     times = microseconds(rounds * RUNS_A_ROUND, commands)
     rows = [
         [size_text(size), figure(mpich) if mpich else "", figure(peer), figure(own), ratio(peer, own)]

@@ -17,7 +17,9 @@ def all_reduce(rounds: int) -> Iterator[Result]:
     with namespace_nodes(2) as nodes:
         commands = contenders(nodes, "all_reduce", SIZES)
         times = microseconds(rounds * RUNS_A_ROUND, commands)
-        times |= microseconds(rounds, {"Gloo": nodes.under_idistrun(*own_program("all_reduce", SIZES, "--backend=gloo"))})
+        times |= microseconds(
+            rounds, {"Gloo": nodes.under_idistrun(*own_program("all_reduce", SIZES, "--backend=gloo"))}
+        )
     best, names = faster_mpi(times), ("Gloo", "Open MPI", "MPICH", "shm")
     rows = [
         [size_text(size), *(figure(times[name][i]) for name in names), ratio(best[i], times["shm"][i])]
@@ -46,7 +48,12 @@ def more_nodes(rounds: int) -> Iterator[Result]:
 
 def slow_link(rounds: int) -> Iterator[Result]:
     size, rows = 8 << 20, []
-    for operation, count, ranks_each in (("all_reduce", 2, 1), ("all_reduce", 2, 2), ("all_reduce", 3, 1), ("broadcast", 3, 1)):
+    for operation, count, ranks_each in (
+        ("all_reduce", 2, 1),
+        ("all_reduce", 2, 2),
+        ("all_reduce", 3, 1),
+        ("broadcast", 3, 1),
+    ):
         with namespace_nodes(count, ranks_each) as nodes:
             for node in nodes.nodes:
                 node.limit_rate(f"{SLOW_BITS_A_SECOND}bit")
@@ -61,7 +68,14 @@ def slow_link(rounds: int) -> Iterator[Result]:
 def schedules(_rounds: int) -> Iterator[Result]:
     counts = ["2", "3", "8", "100", "1024"]
     rows = []
-    for operation, size in (("all_reduce", 8), ("all_reduce", 4 << 20), ("reduce_scatter", 4 << 20), ("all_gather", 4 << 20), ("broadcast", 8), ("broadcast", 4 << 20)):
+    for operation, size in (
+        ("all_reduce", 8),
+        ("all_reduce", 4 << 20),
+        ("reduce_scatter", 4 << 20),
+        ("all_gather", 4 << 20),
+        ("broadcast", 8),
+        ("broadcast", 4 << 20),
+    ):
         lines = output_of([str(BUILD / "test-bin" / "count_schedules"), operation, str(size), *counts]).splitlines()
         cells = [f"{rounds}; {int(sent):,}" for rounds, sent in map(str.split, lines)]
         rows.append([f"`{operation}`, {size_text(size)}", *cells])

@@ -1,11 +1,13 @@
 """The launcher on one node: how fast it starts workers, and what it costs while they run."""
 
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from statistics import median
 
@@ -63,6 +65,24 @@ def start_up(rounds: int) -> Iterator[Table]:
         sizes = [memory_of(words, workers) for words in commands.values()]
         rows.append([f"{workers} workers: peak resident memory (PSS)", *sizes])
     yield Table("start-up", ["", *launchers(1)], rows)
+
+
+def start_up_limits(rounds: int) -> Iterator[Table]:
+    true = shutil.which("true") or "true"  # and not the shell's own
+    ours, mpich = ([*launchers(8)[name], true] for name in ("idistrun", "MPICH's `mpiexec`"))
+    shell = ["sh", "-c", f"for rank in 0 1 2 3 4 5 6 7; do {true} & done; wait"]
+
+    def row(name: str, peer: list[str]) -> list[str]:
+        contenders = {"ours": partial(seconds_of, ours), "peer": partial(seconds_of, peer)}
+        own, theirs = medians_in_turn(20 * rounds, contenders).values()
+        return [name, f"{figure(own * 1000)} ms", f"{figure(theirs * 1000)} ms", ratio(theirs, own)]
+
+    rows = [row("Idle cores, against a shell that only forks", shell)]
+    with ExitStack() as load:
+        for core in os.sched_getaffinity(0):
+            load.enter_context(running(["taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]))
+        rows.append(row("Busy cores, against MPICH's `mpiexec`", mpich))
+    yield Table("start-up-limits", ["8 workers", "idistrun", "Peer", "Ratio"], rows)
 
 
 def job_of(options: str, script: str, stdout: int = subprocess.DEVNULL) -> AbstractContextManager[Running]:

@@ -1,6 +1,8 @@
 """One real launcher as the coordinator of thousands of agents, and as the store of thousands of ranks."""
 
+import os
 import resource
+import signal
 import subprocess
 import time
 from collections.abc import Iterator
@@ -55,9 +57,15 @@ def run_job(nodes: int, elastic: bool) -> Figures:
             figures[f"{name}: coordinator's CPU, ms"] = (coordinator.cpu_seconds() - before) * 1000
         figures["Coordinator's peak memory, MB"] = peak = coordinator.megabytes("VmHWM")
         figures["The same, less that of one that waits alone"] = peak - idle
-        for program in (agents, coordinator):
+        if elastic:
+            for pid in reversed(coordinator.own_pids()):
+                os.kill(pid, signal.SIGKILL)
+            agents.write_line("outlive")
+            figures["The coordinator is killed: time, ms"] = float(agents.read_line().split()[1]) * 1000
+        survivors = [agents] if elastic else [agents, coordinator]
+        for program in survivors:
             program.end_input()
-        for program in (agents, coordinator):
+        for program in survivors:
             program.expect_success()
     return figures
 

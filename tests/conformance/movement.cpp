@@ -59,6 +59,12 @@ void check_gathers(const Maker& make, const idist::Group& group) {
   const at::Tensor output = make.arranged(noise(make.dtype, joined(even).sizes().vec(), 999));
   expect(idist::all_gather_into(output, make.arranged(even[group.rank()]), group).is_same(output));
   expect_same(output, joined(even));
+
+  const bool is_last = group.rank() == group.size() - 1;
+  const at::Tensor on_last = is_last ? make.arranged(noise(make.dtype, joined(even).sizes().vec(), 999)) : at::Tensor();
+  idist::gather_into(on_last, make.arranged(even[group.rank()]), group.ranks().back(), group);
+  expect_same(on_last, is_last ? joined(even) : at::Tensor());
+  expect_same(idist::scatter_into(make.room(), on_last, group.ranks().back(), group), even[group.rank()]);
 }
 
 void check_scatters(const Maker& make, const idist::Group& group) {

@@ -5,6 +5,7 @@
 
 #include <idist/collectives.hpp>
 #include <idist/context.hpp>
+#include <idist/messages.hpp>
 #include <idist/shared_memory.hpp>
 
 #include "tests/conformance/suite.hpp"
@@ -60,7 +61,33 @@ void check_length(const idist::Group& group, std::int64_t length, Manner manner)
   std::vector<at::Tensor> parts;
   for (const int member : group.ranks()) parts.push_back(values_of(member, length));
   expect_same(whole, joined(parts));
-  if (idist::backend() != "shm" || idist::get_nnodes() > 1) return;
+
+  const bool is_last = rank == last;
+  whole.zero_();
+  blocks ? idist::gather_into(whole, tensor, last, group) : idist::gather_into_async(whole, tensor, last, group).wait();
+  if (is_last) expect_same(whole, joined(parts));
+  tensor.zero_();
+  blocks ? idist::scatter_into(tensor, whole, last, group)
+         : idist::scatter_into_async(tensor, whole, last, group).wait();
+  expect_same(tensor, parts[group.rank()]);
+
+  std::vector<at::Tensor> shares;
+  for (const int member : group.ranks())
+    shares.push_back(values_of(member, whole.numel()).narrow(0, group.rank() * length, length));
+  const at::Tensor given = own(whole.numel());
+  blocks ? idist::all_to_all_into(whole, given, group) : idist::all_to_all_into_async(whole, given, group).wait();
+  expect_same(whole, joined(shares));
+  expect_same(idist::all_to_all_into(given, given, group), joined(shares));
+
+  if (group.size() > 1) {
+    const int before = (group.rank() + group.size() - 1) % group.size();
+    const idist::Work sending = idist::isend(tensor, group.ranks()[(group.rank() + 1) % group.size()], 0, group);
+    const at::Tensor received = own(length);
+    idist::recv(received, group.ranks()[before], 0, group);
+    expect_same(received, parts[before]);
+    sending.wait();
+  }
+  if (idist::backend() != "shm") return;
   // The input lies where the first member's part will go.
   idist::all_gather_into(whole, whole.narrow(0, 0, length).copy_(tensor), group);
   expect_same(whole, joined(parts));
@@ -75,6 +102,8 @@ void check_sizes(const idist::Group& group) {
     for (const int shift : {0, 2}) check_length(group, length, static_cast<Manner>((group.rank() + shift + 1) % 5));
   }
   expect_error([&] { idist::reduce_scatter_into(floats({1, 2}), floats({1}), idist::Op::Sum, group); }, "cannot cut");
+  expect_error([&] { idist::all_to_all_into(floats({1}), at::empty({std::int64_t{2} * group.size()}), group); },
+               "cannot put");
 }
 
 void check_concurrent_calls(const std::vector<idist::Group>& groups) {

@@ -1,15 +1,15 @@
 // Random collectives through ShmSegment, Node and Heap, with a thread for each member, for ThreadSanitizer to watch.
-// The seed is fixed, unless IDIST_SEED gives another.
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
-#include <cstdlib>
+#include <deque>
 #include <future>
 #include <random>
 #include <thread>
 
 #include "tests/conformance/shm_members.hpp"
+#include "tests/shm_race/meshes.hpp"
 
 namespace {
 
@@ -64,7 +64,7 @@ bool run_one(Node& node, std::mt19937& random) {
   const OpContext context{base, patient};
   const auto first = static_cast<std::int64_t>(base * own);
   const auto total = [&](std::size_t index) { return base * size * (size - 1) / 2 + size * index; };
-  switch (random() % 6) {
+  switch (random() % 7) {
     case 0: {
       const Words data(count, in_heap, first);
       return node.all_reduce(context, data.data(), data.data(), bytes, sum) && data.are(total);
@@ -89,6 +89,26 @@ bool run_one(Node& node, std::mt19937& random) {
       return node.broadcast(context, data.data(), bytes, static_cast<int>(chosen)) &&
              data.are([&](std::size_t index) { return base * chosen + index; });
     }
+    case 5: {
+      // Each share has a size of its own.
+      const auto count_of = [&](std::size_t from, std::size_t to) {
+        return counts[(base + from + 3 * to) % counts.size()];
+      };
+      std::deque<Words> sent, received;
+      std::vector<Share> outgoing, incoming;
+      for (std::size_t member = 0; member < size; ++member) {
+        outgoing.push_back(
+            share_at(sent.emplace_back(count_of(own, member), false, first + static_cast<std::int64_t>(member)).data(),
+                     count_of(own, member) * sizeof first));
+        incoming.push_back(share_at(received.emplace_back(count_of(member, own), false, -1).data(),
+                                    count_of(member, own) * sizeof first));
+      }
+      bool is_right = node.exchange(context, outgoing, incoming);
+      for (std::size_t member = 0; member < size; ++member) {
+        is_right &= received[member].are([&](std::size_t index) { return base * member + own + index; });
+      }
+      return is_right;
+    }
     default:
       return !node.barrier({own == chosen ? base + 1 : base, patient});
   }
@@ -103,8 +123,7 @@ auto start_threads(const std::vector<std::unique_ptr<Node>>& members, Body body)
 }
 
 TEST_CASE("random collectives give every member the right result") {
-  const char* stated = std::getenv("IDIST_SEED");
-  const auto seed = stated ? std::stoul(stated) : 1;
+  const auto seed = test_seed();
   const int size = GENERATE(2, 3, 5);
   CAPTURE(seed, size);
   const auto members = make_members(size);

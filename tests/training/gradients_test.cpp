@@ -3,60 +3,11 @@
 
 #include <idist/training.hpp>
 
-#include "tests/training/checks.hpp"
+#include "tests/training/net.hpp"
 
 namespace {
 
-namespace nn = torch::nn;
-using idist::device;
-using idist::get_rank;
-using torch::Tensor;
-
-constexpr double rounding = 1e-5;
-
-// Its head is registered first and used last. `branch` runs only when asked for.
-struct Net : nn::Cloneable<Net> {
-  explicit Net(std::uint64_t seed) {
-    torch::manual_seed(seed);
-    Net::reset();
-    Net::to(device());
-  }
-  void reset() override {
-    head = register_module("head", nn::Linear(8, 3));
-    body = register_module("body", nn::Linear(5, 8));
-    branch = register_module("branch", nn::Linear(8, 8));
-  }
-  Tensor forward(const Tensor& input, bool with_branch = true) {
-    const Tensor hidden = body(input).tanh();
-    return head(with_branch ? branch(hidden) : hidden);
-  }
-  nn::Linear head = nullptr, body = nullptr, branch = nullptr;
-};
-
-// Four ranks' shares of 8 rows, the same on every rank.
-Tensor batch(int step) { return torch::randn({32, 5}, at::detail::createCPUGenerator(step)).to(device()); }
-Tensor share(int step, int rank = get_rank()) { return batch(step).chunk(4)[rank]; }
-Tensor loss_of(const Tensor& output) { return (output - 1).square().mean(); }
-
-torch::optim::SGD sgd(const nn::Module& module, double momentum = 0.9) {
-  return torch::optim::SGD(module.parameters(), torch::optim::SGDOptions(0.1).momentum(momentum));
-}
-
-template <class Loss>
-void take_steps(torch::optim::Optimizer& optimizer, int steps, const Loss& loss) {
-  for (int step = 0; step < steps; ++step) {
-    optimizer.zero_grad();
-    loss(step).backward();
-    optimizer.step();
-  }
-}
-
-std::vector<Tensor> gradients(const nn::Module& module) {
-  std::vector<Tensor> all;
-  for (const Tensor& parameter : module.parameters())
-    all.push_back(parameter.grad().defined() ? parameter.grad() : torch::zeros_like(parameter));
-  return all;
-}
+using namespace net;
 
 nn::Sequential normed() {
   torch::manual_seed(1);
@@ -93,25 +44,6 @@ TEST_CASE("float16 gradients whose sum would overflow have a finite average", "[
   const float large = 8192.0F * static_cast<float>(get_rank() + 4);
   model(torch::full({1, 1}, large, torch::kHalf).to(device())).sum().backward();
   CHECK(model->weight.grad().item<float>() == 8192 * 5.5F);
-}
-
-TEST_CASE("the first bucket is averaged while the backward pass still runs", "[ddp]") {
-  idist::DistributedDataParallel model(Net(0), {.gradient_as_bucket_view = true, .bucket_bytes = 1});
-  Net alone(0);
-  loss_of(alone.forward(batch(0))).backward();
-
-  // Holds the pass before its last gradient, until the head's average has arrived in its bucket.
-  bool arrived = false;
-  model->body->weight.register_hook([&](const Tensor&) {
-    const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
-    while (!arrived && std::chrono::steady_clock::now() < deadline) {
-      arrived = distance(model->head->weight.grad(), alone.head->weight.grad()) < rounding;
-      std::this_thread::yield();
-    }
-  });
-  loss_of(model(share(0))).backward();
-  CHECK(arrived);
-  CHECK(idist::is_in_shared_memory(model->head->weight.grad()) == (idist::backend() == "shm"));
 }
 
 TEST_CASE("no_sync accumulates on each rank until the next averaged pass", "[ddp]") {

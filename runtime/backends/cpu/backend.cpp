@@ -71,7 +71,9 @@ struct GroupState {
     engine->close();
     close_mailbox();
   }
-  void close_mailbox() const { mailbox->close(std::make_exception_ptr(std::runtime_error("the group has been shut down"))); }
+  void close_mailbox() const {
+    mailbox->close(std::make_exception_ptr(std::runtime_error("the group has been shut down")));
+  }
 
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Mailbox> mailbox;
@@ -147,7 +149,8 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
     const Call call = call_for(Verb::Reduce, tensors, options);
     const std::optional<Form> form = form_for(tensors, options.reduceOp);
     if (!form) return delegate(OpType::REDUCE, call, tensors, &Backend::reduce, options, tensors);
-    return start(OpType::REDUCE, call, tensors, options, reduce_steps(tensors[0], *form, root_of(options, size_), rank_));
+    return start(OpType::REDUCE, call, tensors, options,
+                 reduce_steps(tensors[0], *form, root_of(options, size_), rank_));
   }
 
   WorkPointer broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
@@ -155,7 +158,8 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
     if (tensors.size() != 1 || !are_dense(tensors)) {
       return delegate(OpType::BROADCAST, call, tensors, &Backend::broadcast, options, tensors);
     }
-    return start(OpType::BROADCAST, call, tensors, options, broadcast_steps(tensors[0], root_of(options, size_), rank_));
+    return start(OpType::BROADCAST, call, tensors, options,
+                 broadcast_steps(tensors[0], root_of(options, size_), rank_));
   }
 
   WorkPointer allgather(std::vector<Tensors>& outputs, Tensors& inputs,
@@ -176,7 +180,8 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   WorkPointer allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                               const c10d::AllgatherOptions& options) override {
     require_wholes(outputs, inputs, "all_gather");
-    return start(OpType::_ALLGATHER_BASE, call_for(Verb::AllGatherInto, inputs, options), outputs, options, all_gather_into_steps(outputs, inputs));
+    return start(OpType::_ALLGATHER_BASE, call_for(Verb::AllGatherInto, inputs, options), outputs, options,
+                 all_gather_into_steps(outputs, inputs));
   }
 
   WorkPointer reduce_scatter(Tensors& outputs, std::vector<Tensors>& inputs,
@@ -243,7 +248,8 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   }
   WorkPointer scatter(Tensors& outputs, std::vector<Tensors>& inputs, const c10d::ScatterOptions& options) override {
     const auto [own, all] = with_root(outputs, inputs, options, "scatter");
-    return start(OpType::SCATTER, call_for(Verb::Scatter, outputs, options), outputs, options, exchange_steps(all, own));
+    return start(OpType::SCATTER, call_for(Verb::Scatter, outputs, options), outputs, options,
+                 exchange_steps(all, own));
   }
   WorkPointer alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<std::int64_t>& output_counts,
                             std::vector<std::int64_t>& input_counts, const c10d::AllToAllOptions& options) override {
@@ -275,7 +281,8 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
       const at::AutoDispatchBelowADInplaceOrView unseen;
       put_back(tensor, buffer);
     };
-    return MessageWork::post(group_->mailbox, {.envelope = {peer, tag}, .place = place}, tensors, engine_.timeout(), finish);
+    return MessageWork::post(group_->mailbox, {.envelope = {peer, tag}, .place = place}, tensors, engine_.timeout(),
+                             finish);
   }
   WorkPointer recvAnysource(Tensors& tensors, int tag) override { return recv(tensors, Envelope::anyone, tag); }
 
@@ -402,10 +409,11 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   template <class Method, class Settings, class... Arguments>
   WorkPointer delegate(OpType type, const Call& call, const Tensors& outputs, Method method, const Settings& options,
                        const Arguments&... arguments) {
-    return start(type, call, outputs, options, [=, &gloo = gloo_, ... copies = arguments](auto& hierarchy, const Call& named) mutable {
-      hierarchy.barrier(named);
-      (gloo.*method)(copies..., options)->wait();
-    });
+    return start(type, call, outputs, options,
+                 [=, &gloo = gloo_, ... copies = arguments](auto& hierarchy, const Call& named) mutable {
+                   hierarchy.barrier(named);
+                   (gloo.*method)(copies..., options)->wait();
+                 });
   }
 
   std::shared_ptr<GroupState> group_;
@@ -428,7 +436,8 @@ std::pair<BackendPointer, DirectPath*> connect(const std::shared_ptr<c10d::Backe
   };
   auto [node, mesh] = meet_neighbours(ranks, gloo->getRank(), gather, network, timeout);
   auto mailbox = std::make_shared<Mailbox>(mesh, node->segment().may_spin());
-  auto engine = std::make_shared<Engine>(std::make_unique<HierarchicalCollectives>(std::move(node), mesh, ranks, timeout));
+  auto engine =
+      std::make_shared<Engine>(std::make_unique<HierarchicalCollectives>(std::move(node), mesh, ranks, timeout));
   const std::shared_ptr<GroupState> group(new GroupState{std::move(engine), std::move(mailbox), gloo, ranks});
   const auto backend = c10::make_intrusive<ShmBackend>(group);
   return {backend, backend.get()};

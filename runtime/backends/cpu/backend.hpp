@@ -15,7 +15,8 @@ inline const Capabilities capabilities{
     .name = "shm", .has_reduce_scatter = true, .overwrites_inputs = false, .needs_shutdown = true};
 
 // Collective among the members of `gloo`, which is kept for rare forms of calls. `ranks` name them in
-// errors. Throws idist::Error on all members if any cannot share memory or listen. The direct path lives as long as the backend.
+// errors. Throws idist::Error on all members if any cannot share memory or listen. The direct path lives as long as the
+// backend.
 std::pair<BackendPointer, DirectPath*> connect(const std::shared_ptr<c10d::Backend>& gloo,
                                                const std::vector<int>& ranks, const Network& network,
                                                std::chrono::milliseconds timeout);

@@ -21,7 +21,8 @@ struct Neighbourhood {
   std::shared_ptr<Mesh> mesh;
 };
 
-// Collective. `ranks` name the members in messages. If any of them cannot share memory or listen, all throw idist::Error.
+// Collective. `ranks` name the members in messages. If any of them cannot share memory or listen, all throw
+// idist::Error.
 Neighbourhood meet_neighbours(const std::vector<int>& ranks, int own, const Gather& gather, const Network& network,
                               std::chrono::milliseconds timeout);
 

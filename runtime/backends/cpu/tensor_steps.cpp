@@ -45,12 +45,14 @@ void put_back(const at::Tensor& target, const at::Tensor& buffer) {
 TensorSteps all_reduce_steps(const Tensors& tensors, Form form) {
   return [=](HostCollectives& host, const Call& call) {
     const auto flat = [](const at::Tensor& tensor) { return tensor.reshape({-1}); };
-    const at::Tensor buffer = plain_as(tensors.size() == 1 ? tensors[0] : at::cat(c10::fmap(tensors, flat)), form.dtype);
+    const at::Tensor buffer =
+        plain_as(tensors.size() == 1 ? tensors[0] : at::cat(c10::fmap(tensors, flat)), form.dtype);
     host.all_reduce(call, in_place(buffer, form));
     if (tensors.size() == 1) return put_back(tensors[0], buffer);
     std::int64_t offset = 0;
     for (const at::Tensor& tensor : tensors) {
-      tensor.copy_(buffer.narrow(0, std::exchange(offset, offset + tensor.numel()), tensor.numel()).view(tensor.sizes()));
+      tensor.copy_(
+          buffer.narrow(0, std::exchange(offset, offset + tensor.numel()), tensor.numel()).view(tensor.sizes()));
     }
   };
 }

@@ -67,7 +67,10 @@ void route_through_sink(std::vector<at::Tensor*> outputs) {
 }  // namespace
 
 Reducer::Reducer(const torch::nn::Module& module, DdpOptions options, Handlers handlers)
-    : divisor(options.group.size()), options_(std::move(options)), handlers_(std::move(handlers)), shares_memory_(benefits_from_shared_memory(options_.group)) {
+    : divisor(options.group.size()),
+      options_(std::move(options)),
+      handlers_(std::move(handlers)),
+      shares_memory_(benefits_from_shared_memory(options_.group)) {
   std::unordered_set<const void*> sparse;
   const auto note_sparse = [&](const auto* layer) {
     if (layer != nullptr && layer->options.sparse()) sparse.insert(layer->weight.unsafeGetTensorImpl());
@@ -146,10 +149,9 @@ void Reducer::allocate(Bucket& bucket) {
     const at::Tensor part = bucket.flat.narrow(0, std::exchange(offset, offset + room_of(tensor)), tensor.numel());
     // Autograd wants a gradient to have its parameter's strides. zero_grad() detaches it in place, which a view
     // forbids; variable_data() shares the memory without being one.
-    parameters_[index].view =
-        (tensor.is_non_overlapping_and_dense() ? part.as_strided(tensor.sizes(), tensor.strides())
-                                               : part.view(tensor.sizes()))
-            .variable_data();
+    parameters_[index].view = (tensor.is_non_overlapping_and_dense() ? part.as_strided(tensor.sizes(), tensor.strides())
+                                                                     : part.view(tensor.sizes()))
+                                  .variable_data();
   }
   if (!first.is_cpu() || !shares_memory_) return;
   try {

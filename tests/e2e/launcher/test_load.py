@@ -1,11 +1,13 @@
 """idist-load, which the benchmarks of scale rest on, against a real launcher."""
 
+import os
+import signal
 import socket
 import subprocess
 
 import pytest
 from harness import IDISTRUN, TEST_BIN
-from harness.jobs import UNTIL_GO, read_events, sh
+from harness.jobs import UNTIL_GO, agent_of, read_events, sh
 from harness.process import TIMEOUT
 
 LOAD = TEST_BIN / "idist-load"
@@ -30,6 +32,20 @@ def test_a_crowd_of_agents_takes_a_real_coordinator_through_each_step(cluster, n
     # The job may regroup once more for those that are heard to leave later.
     assert [event["nodes"] for event in generations if event["nodes"] in sizes] == sizes
     assert generations[-1]["restarts"] == 1
+
+
+def test_a_crowd_of_agents_outlives_its_coordinator(cluster):
+    (node,) = cluster.add_nodes("n1")
+    line = ["--nnodes=2:40", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1", *sh(UNTIL_GO)]
+    coordinator = node.start(IDISTRUN, *line)
+    crowd = node.start(LOAD, "agents", *line, stdin=subprocess.PIPE)
+    crowd.popen.stdin.write(b"join 39\n")
+    crowd.wait_for("^join ")
+    os.kill(agent_of(coordinator), signal.SIGKILL)
+    coordinator.wait(125)
+    crowd.popen.stdin.write(b"outlive\n")
+    crowd.popen.stdin.close()
+    assert [line.split()[0] for line in crowd.wait().out.splitlines()] == ["join", "outlive", "succeed"]
 
 
 def test_store_clients_meet_although_the_launcher_began_with_few_descriptors(local):

@@ -255,3 +255,8 @@ def test_workers_start_clean_whatever_the_launcher_inherited(local):
     report = "ls /proc/$$/fd; ulimit -Sn; exec grep -E '^Sig(Blk|Ign)' /proc/self/status"
     launcher = local.run(*setup, "sh", IDISTRUN, *sh(report))
     assert launcher.out.split() == ["0", "1", "2", "300", "SigBlk:", "0" * 16, "SigIgn:", "0" * 16]
+
+
+def test_workers_get_the_time_slice_that_the_launcher_was_given(local):
+    show = ["sh", "-c", "grep -h '^se.slice\\|^prio' /proc/self/sched"]
+    assert local.run("nice", IDISTRUN, *show).out == local.run("nice", *show).out != ""

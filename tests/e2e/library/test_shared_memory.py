@@ -38,20 +38,49 @@ def test_a_disagreement_that_nobody_waits_for_fails_the_next_call(local):
     assert "disagree on a call before #3:\n  rank 0 called all_reduce(float32[4], sum)" in job.err
 
 
-@pytest.mark.parametrize("names", [["n1"] * 3, ["n1", "n1", "n2", "n2"]], ids=["one node", "two nodes"])
+@pytest.mark.parametrize("names", [["n1"] * 3, ["n1", "n2", "n3", "n4", "n4"]], ids=["one node", "four nodes"])
 @pytest.mark.asan
 def test_a_rank_killed_amid_collectives_fails_the_others_and_leaves_nothing(cluster, names):
-    nodes = {node.name: node for node in cluster.add_nodes("n1", "n2")}
+    nodes = {node.name: node for node in cluster.add_nodes(*sorted(set(names)))}
     *survivors, victim = start_on([nodes[name] for name in names], SCENARIO, "reduce_for_ever")
     victim.wait_for("reducing")
     # The victim's forked child lives on until the test ends it, and holds copies of all its descriptors.
     victim.signal(signal.SIGKILL)
     for process in survivors:
         assert "caught idist::CommunicationError: all_reduce(float32[100000], sum)" in process.wait(1).err
-    assert f"lost rank {len(names) - 1}, which ended or left" in survivors[-1].err
+        assert f"lost rank {len(names) - 1}, which ended or left" in process.err
     (cluster.folder / "go").touch()
     victim.wait(-signal.SIGKILL)
-    assert [node.run("ls", "-A", "/dev/shm").out for node in nodes.values()] == ["", ""]
+    assert {node.run("ls", "-A", "/dev/shm").out for node in nodes.values()} == {""}
+
+
+@pytest.mark.parametrize("how", ["late", "frozen", "cut off"])
+def test_a_silent_rank_is_named_on_every_node(cluster, how):
+    nodes = cluster.add_nodes("n1", "n2", "n3", "n4")
+    scenario = ["fail", "by=stall"] if how == "late" else ["reduce_for_ever"]
+    # The timeout also covers joining, for which a loaded machine needs seconds.
+    *others, silent = start_on(nodes, SCENARIO, *scenario, "timeout=12000")
+    silent.wait_for("ready|reducing")
+    if how == "frozen":
+        silent.signal(signal.SIGSTOP)
+    if how == "cut off":
+        nodes[-1].cut_off()
+    for process in others:
+        assert re.search(
+            r"timed out on rank \d: shm timed out after 12000 ms of waiting for rank 3\n", process.wait(1).err
+        )
+    cluster.kill_all()
+
+
+def test_a_message_from_a_dead_rank_on_another_node_fails_at_once(cluster):
+    survivor, victim = start_on(cluster.add_nodes("n1", "n2"), SCENARIO, "fail", "by=death", "in=recv")
+    victim.wait(-signal.SIGKILL)
+    assert "failed on rank 0: shm lost rank 1, which ended or left" in survivor.wait(1).err
+
+
+def test_nodes_with_only_ipv6_exchange_data(cluster):
+    nodes = cluster.add_nodes("n1", "n2", ipv4=False, ipv6=True)
+    assert_one_job(reports(*[process.wait() for process in start_on(nodes, SCENARIO, "report")]), 2)
 
 
 def test_auto_gives_way_to_a_rank_that_asks_for_gloo_and_shm_does_not(cluster):
@@ -89,6 +118,10 @@ def test_it_needs_no_dev_shm(cluster):
         (lambda: [IDISTRUN, "-np", 3], "reduce_scatter --sizes 8,100000", [8, 100000]),
         (lambda: [TORCHRUN, "--nproc-per-node=2", "--no-python"], "all_gather --backend gloo --sizes 64", [64]),
         (lambda: mpiexec(2), "broadcast --backend mpi --sizes 64", [64]),
+        *(
+            (lambda: [IDISTRUN, "-np", 3], f"{name} --sizes 8,100000", [8, 100000])
+            for name in ("reduce", "gather", "scatter", "all_to_all", "ping_pong")
+        ),
         (lambda: [], "barrier", [0]),
         (lambda: [IDISTRUN, "-np", 2], "ddp_step", [4 * 669_706]),
     ],

@@ -35,6 +35,19 @@ def collectives(group, own):
     yield after(dist.gather, own, [own.clone() for _ in range(size)] if rank == 0 else None)[1] or []
     yield after(dist.scatter, rows[0].clone(), rows if rank == 0 else None)[0]
     yield after(dist.all_to_all_single, own.clone(), own)
+    yield after(dist.all_reduce_coalesced, [own, own[1:].t()])
+    # Rank r sends r + n rows to rank n, and so rank 0 sends itself none.
+    counts = [rank + other for other in range(size)]
+    uneven = own.repeat(2, 1)[: sum(counts)]
+    yield after(dist.all_to_all_single, uneven.clone(), uneven, output_split_sizes=counts, input_split_sizes=counts)
+    passed = torch.empty_like(own)
+    ring = [
+        dist.P2POp(dist.isend, own, (rank + 1) % size, group),
+        dist.P2POp(dist.irecv, passed, (rank - 1) % size, group),
+    ]
+    for work in dist.batch_isend_irecv(ring):
+        work.wait()
+    yield passed
     (ranks,) = after(lambda ranks, group: dist.all_gather_object(ranks, rank, group), [None] * size)
     yield ranks
 
@@ -62,6 +75,14 @@ earlier.wait()
 dist.barrier(gloo)
 (later or dist.all_reduce(torch.ones(1), async_op=True)).wait()
 
+if rank == 0:
+    strided = torch.zeros(300_000, 2)[:, 0]
+    assert sorted((dist.recv(strided, tag=7), strided.mean().item()) for _ in range(1, size)) == [
+        (n, n) for n in range(1, size)
+    ]
+else:
+    dist.send(torch.full((300_000,), float(rank)), 0, tag=7)
+
 impatient = dist.new_group()
 dist.barrier(gloo)  # else a slow rank would still be making the group when rank 0 gives up on it
 if rank == 0:
@@ -72,6 +93,14 @@ if rank == 0:
     except RuntimeError as error:
         print(error, flush=True)
 dist.barrier(gloo)
+
+unequal = dist.new_group()
+try:
+    expected = [1] * (size - 1) + [1 + (rank == 0)]
+    dist.all_to_all_single(torch.empty(sum(expected)), torch.ones(size), expected, [1] * size, unequal)
+    dist.barrier(unequal)
+except RuntimeError as error:
+    print(error, flush=True)
 
 pair = dist.new_group([0, size - 1])
 if rank in (0, size - 1):

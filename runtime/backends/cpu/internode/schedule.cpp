@@ -4,8 +4,6 @@
 #include <stdexcept>
 #include <utility>
 
-#include "runtime/backends/cpu/shm/memory.hpp"
-
 namespace idist::detail::shm {
 namespace {
 
@@ -86,7 +84,8 @@ class Schedule::Planner {
       circulate([&](int block) { return room_for(block); });
     }
     spread();
-    for (int member = 0; is_on_rail_ && member < blocks_; ++member) copy(held_[member], in(call_.output, rail_, member));
+    for (int member = 0; is_on_rail_ && member < blocks_; ++member)
+      copy(held_[member], in(call_.output, rail_, member));
   }
 
   void broadcast() {
@@ -118,11 +117,11 @@ class Schedule::Planner {
     if (is_root) for_other_rails([&](int rail) { add(Move::Receive, neighbours_[rail], in(call_.output, rail, 0)); });
   }
 
-  // The last part of a share is never whole, and may be empty. So if two members differ on its size, some frame does.
+  // An empty share travels too, so that its receiver can check its size.
   void exchange() {
     const int size = topology_.size();
     const auto move = [&](Move::Action action, int peer, const Share& share) {
-      if (share && start_ <= share->size()) moves_.push_back({action, 0, peer, part_in_piece(*share)});
+      if (share && (start_ == 0 || start_ < share->size())) moves_.push_back({action, 0, peer, part_in_piece(*share)});
     };
     for (int distance = 1; distance < size; ++distance) {
       const int to = (own_ + distance) % size;
@@ -167,7 +166,8 @@ class Schedule::Planner {
       };
       for_homes(0, [&](int block) { add(Move::Send, on_rail(distance), held_[block]); });
       Range received = scratch_;
-      for_homes(distance, [&](int block) { add(Move::Receive, on_rail(-distance), take_scratch(held_[block].size())); });
+      for_homes(distance,
+                [&](int block) { add(Move::Receive, on_rail(-distance), take_scratch(held_[block].size())); });
       ++round_;
       const bool is_last = 2 * distance >= nodes_;
       for_homes(distance, [&](int block) {
@@ -200,7 +200,8 @@ class Schedule::Planner {
     }
     if (own_ == except) return;
     for_other_rails([&](int rail) {
-      for (int block = 0; block < blocks_; ++block) add(Move::Receive, neighbours_[rail], in(call_.output, rail, block));
+      for (int block = 0; block < blocks_; ++block)
+        add(Move::Receive, neighbours_[rail], in(call_.output, rail, block));
     });
   }
 
@@ -230,9 +231,9 @@ class Schedule::Planner {
   // Where a block lies in a caller's buffer. Block 0 also serves for a buffer of one share.
   Range in(const std::byte* buffer, int rail, int block) const {
     const auto cut = [](std::size_t bytes, std::size_t index, std::size_t parts) {
-      const std::size_t each = round_up((bytes + parts - 1) / parts, unit_bytes);
-      const std::size_t offset = std::min(bytes, index * each);
-      return std::pair(offset, std::min(each, bytes - offset));
+      const std::size_t units = (bytes + unit_bytes - 1) / unit_bytes;
+      const auto start_of = [&](std::size_t part) { return std::min(bytes, units * part / parts * unit_bytes); };
+      return std::pair(start_of(index), start_of(index + 1) - start_of(index));
     };
     const auto [slice_offset, slice] = cut(bytes_, rail, schedule_.rails_);
     const auto [offset, bytes] = has_shares_ ? std::pair(block * call_.bytes, slice) : cut(slice, block, blocks_);
@@ -310,8 +311,10 @@ Schedule::Schedule(const Topology& topology, int own, const Collective& collecti
   const Collective::Kind kind = collective.kind;
   if (kind == Collective::Exchange) {
     piece_bytes_ = slice_bytes;
+    pieces_ = 1;
     for (const auto shares : {collective.outgoing, collective.incoming}) {
-      for (const Share& share : shares) pieces_ = std::max(pieces_, share ? share->size() / piece_bytes_ + 1 : 0);
+      for (const Share& share : shares)
+        pieces_ = std::max(pieces_, share ? (share->size() + piece_bytes_ - 1) / piece_bytes_ : 0);
     }
   }
   if (collective.bytes == 0) return;

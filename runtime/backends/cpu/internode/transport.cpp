@@ -31,6 +31,7 @@ InterNodeTransport::InterNodeTransport(std::shared_ptr<Mesh> mesh, bool may_spin
 
 bool InterNodeTransport::run(const OpContext& context, const Collective& collective, const Kernels& kernels) {
   context_ = &context;
+  collective_ = &collective;
   kernels_ = kernels;
   mesh_->entered.store(++call_, std::memory_order_relaxed);
   try {
@@ -97,12 +98,13 @@ void InterNodeTransport::load(Track& track, std::uint64_t piece) {
     if (move.action < Move::Send) continue;
     track.parts[index] = {move.range.data(), move.range.size()};
     if (index == 0 || !move.continues(track.moves[index - 1])) {
-      track.frames.push_back({.header = {call_, context_->signature | 1, piece, 0},
-                              .track = &track,
-                              .connection = &connection_for(move, piece == opening_piece),
-                              .round = move.round,
-                              .is_outgoing = move.action == Move::Send,
-                              .parts = {&track.parts[index], 0}});
+      track.frames.push_back(
+          {.header = {call_, context_->signature | 1, piece, 0, piece == opening_piece ? 0 : share_bytes(move)},
+           .track = &track,
+           .connection = &connection_for(move, piece == opening_piece),
+           .round = move.round,
+           .is_outgoing = move.action == Move::Send,
+           .parts = {&track.parts[index], 0}});
     }
     Frame& frame = track.frames.back();
     frame.parts = {frame.parts.data(), frame.parts.size() + 1};
@@ -123,6 +125,11 @@ InterNodeTransport::Connection& InterNodeTransport::connection_for(const Move& m
   if (!connection) connection = std::make_unique<Connection>(Connection{move.peer, lane});
   if (!std::exchange(connection->is_active, true)) active_.push_back(connection.get());
   return *connection;
+}
+
+std::size_t InterNodeTransport::share_bytes(const Move& move) const {
+  if (collective_->kind != Collective::Exchange) return 0;
+  return (move.action == Move::Send ? collective_->outgoing : collective_->incoming)[move.peer]->size();
 }
 
 bool InterNodeTransport::is_output(std::span<const std::byte> range) const {
@@ -180,7 +187,8 @@ bool InterNodeTransport::flush(Connection& connection) try {
     if (written < sizeof(Header)) {
       gathered_.push_back({reinterpret_cast<std::byte*>(&frame->header) + written, sizeof(Header) - written});
     }
-    if (!frame->track) gathered_.push_back(filler(frame->header.bytes + sizeof(Header) - std::max(written, sizeof(Header))));
+    if (!frame->track)
+      gathered_.push_back(filler(frame->header.bytes + sizeof(Header) - std::max(written, sizeof(Header))));
     if (frame->header.bytes > 0) gathered_.insert(gathered_.end(), frame->parts.begin(), frame->parts.end());
     // One piece at a time, so that what arrives meanwhile is taken while it is still in a cache.
     if (frame->header.bytes > 0) break;
@@ -246,9 +254,10 @@ bool InterNodeTransport::take_frame(Connection& connection) {
   if (header.call != call_ || found == connection.expected.end()) return false;
   const Frame& frame = **found;
   const bool is_agreed = unheard_ == 0 && agrees_;
-  if (header.bytes != frame.header.bytes) {
+  if (header.bytes != frame.header.bytes || header.share_bytes != frame.header.share_bytes) {
     if (!is_agreed) return false;
-    throw wrong_size(mesh_->rank_of(connection.peer), header.bytes, mesh_->rank_of(mesh_->own()), frame.header.bytes);
+    throw wrong_size(mesh_->rank_of(connection.peer), header.share_bytes, mesh_->rank_of(mesh_->own()),
+                     frame.header.share_bytes);
   }
   if (frame.writes_output && !is_agreed) return false;
   connection.incoming = *found;

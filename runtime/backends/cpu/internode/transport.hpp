@@ -1,5 +1,5 @@
-// Runs the schedules of a group that spans nodes, over its mesh and on the caller's thread. Several pieces are under way
-// at once, so the work within a node overlaps with the transfer between nodes. Serves one thread at a time.
+// Runs the schedules of a group that spans nodes, over its mesh and on the caller's thread. Several pieces are under
+// way at once, so the work within a node overlaps with the transfer between nodes. Serves one thread at a time.
 //
 // The frames of a collective's opening carry its signature. They lead the data on each link, in the same write, and the
 // data does not wait for them. Only the caller's memory does: it is not written before all members are known to agree.
@@ -39,6 +39,7 @@ class InterNodeTransport {
     std::uint64_t signature;  // 0 from a member that has heard of a difference
     std::uint64_t piece;
     std::uint64_t bytes;
+    std::uint64_t share_bytes;  // of an exchange: all pieces together
   };
   struct Track;
   struct Connection;
@@ -96,6 +97,7 @@ class InterNodeTransport {
   bool take_frame(Connection& connection);
   void compute(std::span<const Move> moves);
   void on_opening_frame(const Header& header);
+  std::size_t share_bytes(const Move& move) const;
   bool is_output(std::span<const std::byte> range) const;
   void sleep(std::chrono::steady_clock::time_point since);
   int awaited_peer() const;
@@ -112,6 +114,7 @@ class InterNodeTransport {
   // The call under way.
   std::uint64_t call_ = 0;
   const OpContext* context_ = nullptr;
+  const Collective* collective_ = nullptr;
   Kernels kernels_;
   Track opening_;
   std::array<Track, window> tracks_;

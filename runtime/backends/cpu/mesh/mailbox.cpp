@@ -24,7 +24,9 @@ bool fits(const Message& receiver, int peer, int tag) {
 }  // namespace
 
 Mailbox::Mailbox(std::shared_ptr<Mesh> mesh, bool may_spin)
-    : mesh_(std::move(mesh)), backoff_(may_spin, /*uses_sockets=*/mesh_->topology().nodes() > 1), peers_(mesh_->topology().size()) {}
+    : mesh_(std::move(mesh)),
+      backoff_(may_spin, /*uses_sockets=*/mesh_->topology().nodes() > 1),
+      peers_(mesh_->topology().size()) {}
 
 void Mailbox::transfer(Message& message, const WaitPolicy& wait_policy) {
   Lock lock(mutex_);
@@ -81,7 +83,8 @@ void Mailbox::await(Lock& lock, Message& message, const WaitPolicy& wait_policy)
     if (message.is_done) break;
     ++sleepers_;
     call_attendant();
-    const bool is_done = changed_.wait_for(lock, std::min(wait_policy.timeout, longest_wait), [&] { return message.is_done; });
+    const bool is_done =
+        changed_.wait_for(lock, std::min(wait_policy.timeout, longest_wait), [&] { return message.is_done; });
     --sleepers_;
     if (is_done) break;
     const int peer = message.envelope.peer;
@@ -245,7 +248,9 @@ bool Mailbox::drain(Peer& peer) {
   while (listens_to(peer)) {
     const bool is_in_header = peer.read < sizeof(Header);
     const std::size_t offset = is_in_header ? peer.read : peer.read - sizeof(Header);
-    auto* start = is_in_header ? static_cast<void*>(&peer.header) : peer.receiver ? peer.receiver->data : peer.early.data();
+    auto* start = is_in_header    ? static_cast<void*>(&peer.header)
+                  : peer.receiver ? peer.receiver->data
+                                  : peer.early.data();
     const std::size_t wanted = (is_in_header ? sizeof(Header) : peer.header.payload_bytes()) - offset;
     const iovec part = start ? iovec{static_cast<std::byte*>(start) + offset, wanted} : discarding(wanted);
     const std::size_t bytes = peer.link->read({&part, 1});
@@ -287,7 +292,8 @@ void Mailbox::on_payload(Peer& peer) {
 }
 
 Message* Mailbox::take_receiver(const Peer& peer, const Header& header) {
-  const auto found = std::ranges::find_if(receivers_, [&](Message* one) { return fits(*one, peer.member, header.tag); });
+  const auto found =
+      std::ranges::find_if(receivers_, [&](Message* one) { return fits(*one, peer.member, header.tag); });
   if (found == receivers_.end()) return nullptr;
   Message* receiver = *found;
   receivers_.erase(found);

@@ -110,7 +110,7 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
 
   std::mutex mutex_;
   std::shared_ptr<Mesh> mesh_;  // Null once closed.
-  const Backoff backoff_;  // as each wait begins
+  const Backoff backoff_;       // as each wait begins
   std::exception_ptr error_;
   std::vector<std::unique_ptr<Peer>> peers_;  // by member, made at first use
   std::vector<Peer*> active_;

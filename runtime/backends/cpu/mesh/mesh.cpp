@@ -20,7 +20,7 @@ using namespace std::chrono_literals;
 constexpr std::size_t max_strangers = 128;
 constexpr auto redial_after = 10ms;
 constexpr auto notice_time = 100ms;
-constexpr auto inquiry_time = 500ms;
+constexpr auto inquiry_time = 1000ms;
 
 std::string socket_name(const Contact& contact) {
   return "idist/mesh/" + std::to_string(contact.name[0]) + "-" + std::to_string(contact.name[1]);

@@ -98,7 +98,7 @@ class Mesh {
     Failure failure;
   };
   struct Handshake {
-    Socket socket;  // Empty while a call waits to be made, or made again.
+    Socket socket;      // Empty while a call waits to be made, or made again.
     int peer = nobody;  // if this member is the one that is called
     Lane lane{};
     Clock::time_point dial_at{};

@@ -29,7 +29,8 @@ struct OpContext {
 };
 
 // If not, a member's result would overwrite input that is still being read.
-inline bool is_apart_or_in_place(const std::byte* whole, const std::byte* share, std::size_t bytes, int members, int own) {
+inline bool is_apart_or_in_place(const std::byte* whole, const std::byte* share, std::size_t bytes, int members,
+                                 int own) {
   const std::less_equal<> is_before;
   return share == whole + own * bytes || is_before(share + bytes, whole) || is_before(whole + members * bytes, share);
 }
