@@ -29,6 +29,7 @@ struct Message {
   std::function<void()> then{};
   std::exception_ptr error{};
   bool is_done = false;
+  bool is_awaited = false;
   std::list<Message*>::iterator entry{};
 };
 

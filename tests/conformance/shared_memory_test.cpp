@@ -121,6 +121,6 @@ TEST_CASE("a member that wakes after its peer has timed out cannot write into th
   }
   owned.fill_(7);
   may_wake.release();
-  CHECK_THROWS_WITH(paused.get(), "shared memory was given up by rank 0: it timed out");
+  CHECK_THROWS_WITH(paused.get(), "shm was given up by rank 0: it timed out");
   CHECK(owned.eq(7).all().item<bool>());
 }

@@ -1,6 +1,8 @@
 // Messages over real sockets and rings, with a thread for each member.
 #include "runtime/backends/cpu/mesh/mailbox.hpp"
 
+#include <sys/ioctl.h>
+
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
@@ -18,7 +20,7 @@ constexpr WaitPolicy unhurried{1min};
 
 class Post {
  public:
-  explicit Post(std::shared_ptr<Mesh> mesh) : mailbox(std::make_shared<Mailbox>(std::move(mesh), false)) {}
+  explicit Post(std::shared_ptr<Mesh> mesh) : mailbox(Mailbox::open(std::move(mesh), false)) {}
   ~Post() { mailbox->close(std::make_exception_ptr(std::runtime_error("closed"))); }
 
   static Message letter(int peer, int tag, std::string& text) { return {{peer, tag, 0, text.size()}, text.data()}; }
@@ -104,6 +106,39 @@ TEST_CASE("what a member sent before it left arrives, and a receive from anyone 
     CHECK_THROWS_WITH(post.receive(sender, 0), "shm lost rank " + std::to_string(sender) + ", which ended or left");
   }
   CHECK_THROWS_WITH(post.receive(Envelope::anyone, 0), Catch::Matchers::StartsWith("shm lost rank"));
+}
+
+TEST_CASE("messages leave their sender's kernel although no receive asks for them") {
+  const Meshes group({0, 1});
+  const Post sender(group.members[0]), receiver(group.members[1]);
+  for (int number = 0; number < 4; ++number) sender.send(1, 0, std::string(120 << 10, 'x'));
+  const int socket = group.members[0]->link(1, Lane::Messages)->prepare_to_sleep(Link::Out)->fd;
+  const auto deadline = std::chrono::steady_clock::now() + 1min;
+  int unacknowledged = 1;
+  while (unacknowledged > 0 && std::chrono::steady_clock::now() < deadline) {
+    ::ioctl(socket, TIOCOUTQ, &unacknowledged);
+    std::this_thread::yield();
+  }
+  CHECK(unacknowledged == 0);
+}
+
+TEST_CASE("a message's callback may wait for another message") {
+  const Meshes group({0, GENERATE(0, 1)});
+  const Post sender(group.members[0]), receiver(group.members[1]);
+  struct Waiting final : WaitObserver {
+    void on_posted() override {}
+    void on_long_wait() override { has_begun.set_value(); }
+    std::promise<void> has_begun;
+  } waiting;
+  std::promise<std::string> second;
+  std::string text;
+  Message first = Post::room(0, 0, text);
+  first.then = [&] { second.set_value(receiver.receive(0, 1, {1min, &waiting})); };
+  receiver.mailbox->post(first);
+  sender.send(1, 0, "first");
+  waiting.has_begun.get_future().wait();
+  sender.send(1, 1, "second");
+  CHECK(second.get_future().get() == "second");
 }
 
 TEST_CASE("a message that does not come names its sender") {

@@ -435,10 +435,11 @@ std::pair<BackendPointer, DirectPath*> connect(const std::shared_ptr<c10d::Backe
     gloo->_allgather_base(output, input, {.timeout = timeout})->wait();
   };
   auto [node, mesh] = meet_neighbours(ranks, gloo->getRank(), gather, network, timeout);
-  auto mailbox = std::make_shared<Mailbox>(mesh, node->segment().may_spin());
+  const bool may_spin = node->segment().may_spin();
   auto engine =
       std::make_shared<Engine>(std::make_unique<HierarchicalCollectives>(std::move(node), mesh, ranks, timeout));
-  const std::shared_ptr<GroupState> group(new GroupState{std::move(engine), std::move(mailbox), gloo, ranks});
+  const std::shared_ptr<GroupState> group(
+      new GroupState{std::move(engine), Mailbox::open(mesh, may_spin), gloo, ranks});
   const auto backend = c10::make_intrusive<ShmBackend>(group);
   return {backend, backend.get()};
 }

@@ -13,6 +13,8 @@ namespace {
 // A deadline further off would overflow the clock.
 constexpr std::chrono::milliseconds longest_wait = std::chrono::years(100);
 
+constexpr std::chrono::milliseconds sweep_interval(50);
+
 // What keeping an eager message takes.
 std::size_t cost_of(std::size_t bytes) { return bytes + 128; }
 
@@ -27,6 +29,18 @@ Mailbox::Mailbox(std::shared_ptr<Mesh> mesh, bool may_spin)
     : mesh_(std::move(mesh)),
       backoff_(may_spin, /*uses_sockets=*/mesh_->topology().nodes() > 1),
       peers_(mesh_->topology().size()) {}
+
+std::shared_ptr<Mailbox> Mailbox::open(std::shared_ptr<Mesh> mesh, bool may_spin) {
+  std::shared_ptr<Mailbox> self(new Mailbox(std::move(mesh), may_spin));
+  // Detached, since the last owner of a backend may be one of its callbacks, or hold a lock that they need.
+  std::thread([self] {
+    ::pthread_setname_np(::pthread_self(), "idist-messages");
+    Lock lock(self->mutex_);
+    self->attendant_ = std::this_thread::get_id();
+    while (!self->error_) self->attend(lock, nullptr, Backoff::Clock::now() + longest_wait);
+  }).detach();
+  return self;
+}
 
 void Mailbox::transfer(Message& message, const WaitPolicy& wait_policy) {
   Lock lock(mutex_);
@@ -68,6 +82,7 @@ std::vector<std::pair<bool, int>> Mailbox::under_way() {
 }
 
 void Mailbox::await(Lock& lock, Message& message, const WaitPolicy& wait_policy) {
+  message.is_awaited = true;
   for (Backoff backoff = backoff_; !message.is_done;) {
     if (pump()) {
       backoff.reset();
@@ -77,38 +92,41 @@ void Mailbox::await(Lock& lock, Message& message, const WaitPolicy& wait_policy)
     const bool may_go_on = backoff.pause();
     if (!may_go_on && wait_policy.observer) wait_policy.observer->on_long_wait();
     lock.lock();
-    if (may_go_on) continue;
-    // A callback may be what the peer waits for.
-    call_back(lock);
-    if (message.is_done) break;
-    ++sleepers_;
-    call_attendant();
-    const bool is_done =
-        changed_.wait_for(lock, std::min(wait_policy.timeout, longest_wait), [&] { return message.is_done; });
-    --sleepers_;
-    if (is_done) break;
-    const int peer = message.envelope.peer;
-    const std::string who = peer == Envelope::anyone ? "any rank" : describe_ranks({{mesh_->rank_of(peer)}});
-    fail_all(std::make_exception_ptr(timed_out(wait_policy.timeout, who)));
+    if (!may_go_on) sleep(lock, message, wait_policy.timeout);
   }
   // The attendant may be asleep, and not know that there is more to write.
   const auto has_more = [](const Peer* peer) { return !peer->outgoing.empty(); };
   if ((sleepers_ > 0 || !posted_.empty()) && std::ranges::any_of(active_, has_more)) call_attendant();
+  // The waiter calls its own message's callback, so that no other thread still holds its tensors as the program ends.
+  if (auto then = std::exchange(message.then, nullptr)) {
+    lock.unlock();
+    std::exchange(then, nullptr)();
+    lock.lock();
+  }
   call_back(lock);
 }
 
-void Mailbox::call_attendant() {
-  mesh_->bell(Lane::Messages).ring();
-  if (std::exchange(has_attendant_, true)) return;
-  // Detached, since the last owner of a backend may be one of its callbacks, or hold a lock that they need.
-  std::thread([self = shared_from_this()] {
-    ::pthread_setname_np(::pthread_self(), "idist-messages");
-    Lock lock(self->mutex_);
-    while (!self->error_) self->attend(lock);
-  }).detach();
+void Mailbox::sleep(Lock& lock, const Message& message, std::chrono::milliseconds timeout) {
+  // A callback may be what the peer waits for.
+  call_back(lock);
+  if (message.is_done) return;
+  const auto deadline = Backoff::Clock::now() + std::min(timeout, longest_wait);
+  ++sleepers_;
+  call_attendant();
+  while (!message.is_done && Backoff::Clock::now() < deadline) {
+    // It is, if a callback waits for a message.
+    const bool is_attendant = std::this_thread::get_id() == attendant_;
+    is_attendant ? attend(lock, &message, deadline) : void(changed_.wait_until(lock, deadline));
+  }
+  --sleepers_;
+  if (message.is_done) return;
+  const int peer = message.envelope.peer;
+  const std::string who = peer == Envelope::anyone ? "any rank" : describe_ranks({{mesh_->rank_of(peer)}});
+  fail_all(std::make_exception_ptr(timed_out(timeout, who)));
 }
 
-void Mailbox::attend(Lock& lock) {
+// Moves what it can, and then sleeps once.
+void Mailbox::attend(Lock& lock, const Message* own, Backoff::Clock::time_point deadline) {
   const std::shared_ptr<Mesh> mesh = mesh_;
   const auto is_needed = [&] { return sleepers_ > 0 || !posted_.empty(); };
   // It spins only in the place of a caller, and so takes no core from one that computes.
@@ -122,28 +140,47 @@ void Mailbox::attend(Lock& lock) {
     lock.unlock();
     backoff.pause();
     lock.lock();
-    if (error_) return;
+    if (error_ || (own && own->is_done)) return;
   }
   Sleeper sleeper(mesh->bell(Lane::Messages));
+  if (Backoff::Clock::now() >= next_sweep_) sweep(sleeper);
+  if (!callbacks_.empty() || (own && own->is_done)) return call_back(lock);
   for (const Peer* peer : active_) {
     if (!is_needed() || !peer->link) continue;
     if (listens_to(*peer)) sleeper.watch(*peer->link, Link::In);
     if (!peer->outgoing.empty()) sleeper.watch(*peer->link, Link::Out);
   }
-  call_back(lock);
+  const auto until = next_sweep_ == Backoff::Clock::time_point() ? deadline : std::min(deadline, next_sweep_);
   lock.unlock();
-  sleeper.sleep(std::chrono::milliseconds::max());
+  sleeper.sleep(std::chrono::ceil<std::chrono::milliseconds>(until - Backoff::Clock::now()));
   lock.lock();
   sleeper.wake();
+  if (next_sweep_ == Backoff::Clock::time_point()) next_sweep_ = Backoff::Clock::now() + sweep_interval;
+}
+
+// Takes what other nodes have sent ahead of its receive. A sender may have ended, and its kernel keeps the rest only
+// for minutes. If something then wakes the attendant, it stays away for a while, since callers mostly take it sooner.
+void Mailbox::sweep(Sleeper& sleeper) {
+  const std::vector<int> members = mesh_->remote_peers(Lane::Messages);
+  for (const int member : members) activate(member);
+  is_sweeping_ = true;
+  while (pump()) continue;
+  is_sweeping_ = false;
+  for (const int member : members) {
+    if (!peers_[member]->error) sleeper.watch(*peers_[member]->link, Link::In);
+  }
+  next_sweep_ = {};
 }
 
 void Mailbox::call_back(Lock& lock) {
-  if (callbacks_.empty()) return;
-  auto callbacks = std::exchange(callbacks_, {});
-  lock.unlock();
-  for (const auto& callback : callbacks) callback();
-  callbacks.clear();
-  lock.lock();
+  // One at a time, since one may wait for the next.
+  while (!callbacks_.empty()) {
+    auto callback = std::move(callbacks_.front());
+    callbacks_.pop_front();
+    lock.unlock();
+    std::exchange(callback, nullptr)();
+    lock.lock();
+  }
 }
 
 Mailbox::Peer& Mailbox::activate(int member) {
@@ -329,7 +366,7 @@ void Mailbox::finish(Message& message, const std::exception_ptr& error) {
   message.is_done = true;
   if (message.then) {
     posted_.erase(message.entry);
-    callbacks_.push_back(std::exchange(message.then, nullptr));
+    if (!message.is_awaited) callbacks_.push_back(std::exchange(message.then, nullptr));
   }
   if (sleepers_ > 0) changed_.notify_all();
 }
@@ -358,7 +395,7 @@ void Mailbox::fail_all(const std::exception_ptr& error) {
   error_ = error;
   for (Message* receiver : std::exchange(receivers_, {})) finish(*receiver, error);
   for (Peer* peer : std::exchange(active_, {})) fail(*peer, error);
-  mesh_->bell(Lane::Messages).ring();
+  call_attendant();
 }
 
 }  // namespace idist::detail::shm

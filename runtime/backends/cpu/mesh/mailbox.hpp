@@ -18,14 +18,15 @@
 
 namespace idist::detail::shm {
 
-class Mailbox : public std::enable_shared_from_this<Mailbox> {
+class Mailbox {
  public:
   static constexpr std::size_t max_under_way = 65536;
   static constexpr std::size_t max_eager_bytes = 128 << 10;
   // How much one member may send to another ahead of its receives.
   static constexpr std::size_t credit_bytes = 512 << 10;
 
-  Mailbox(std::shared_ptr<Mesh> mesh, bool may_spin);
+  // Its thread keeps it until close().
+  static std::shared_ptr<Mailbox> open(std::shared_ptr<Mesh> mesh, bool may_spin);
 
   // Starts the message and waits for it. Throws its error.
   void transfer(Message& message, const WaitPolicy& wait_policy);
@@ -83,19 +84,26 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   };
   using Lock = std::unique_lock<std::mutex>;
 
+  Mailbox(std::shared_ptr<Mesh> mesh, bool may_spin);
+
   Peer& activate(int member);
   void start(Message& message);
   void start_send(Message& message);
   void start_receive(Message& message);
   void await(Lock& lock, Message& message, const WaitPolicy& wait_policy);
-  void attend(Lock& lock);
-  void call_attendant();
+  void sleep(Lock& lock, const Message& message, std::chrono::milliseconds timeout);
+  // The attendant is the mailbox's own thread.
+  void attend(Lock& lock, const Message* own, Backoff::Clock::time_point deadline);
+  void call_attendant() const { mesh_->bell(Lane::Messages).ring(); }
+  void sweep(Sleeper& sleeper);
 
   // These return whether any bytes have moved.
   bool pump();
   bool flush(Peer& peer);
   bool drain(Peer& peer);
-  bool listens_to(const Peer& peer) const { return peer.listeners > 0 || peer.read > 0 || for_anyone_ > 0; }
+  bool listens_to(const Peer& peer) const {
+    return peer.listeners > 0 || peer.read > 0 || for_anyone_ > 0 || is_sweeping_;
+  }
   void on_header(Peer& peer);
   void on_payload(Peer& peer);
   void enqueue(Peer& peer, const Header& header, Message* message);
@@ -120,10 +128,12 @@ class Mailbox : public std::enable_shared_from_this<Mailbox> {
   std::list<Arrival> arrivals_;
 
   std::list<Message*> posted_;
-  std::vector<std::function<void()>> callbacks_;  // to be called without the mutex
+  std::deque<std::function<void()>> callbacks_;  // to be called without the mutex
   std::size_t sleepers_ = 0;
   std::condition_variable changed_;
-  bool has_attendant_ = false;
+  std::thread::id attendant_;
+  bool is_sweeping_ = false;
+  Backoff::Clock::time_point next_sweep_{};
 };
 
 }  // namespace idist::detail::shm

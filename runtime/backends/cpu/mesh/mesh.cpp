@@ -82,6 +82,16 @@ Link* Mesh::link(int peer, Lane lane) {
   return nullptr;
 }
 
+std::vector<int> Mesh::remote_peers(Lane lane) {
+  const std::lock_guard lock(mutex_);
+  std::vector<int> peers;
+  for (const auto& [key, route] : routes_) {
+    const bool is_remote = topology_.node_of(key.first) != topology_.node_of(own_);
+    if (route.link && key.second == lane && is_remote) peers.push_back(key.first);
+  }
+  return peers;
+}
+
 Failure Mesh::failure() {
   const std::lock_guard lock(mutex_);
   return failure_;

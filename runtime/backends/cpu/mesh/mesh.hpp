@@ -68,6 +68,8 @@ class Mesh {
 
   // Null until it is connected. It lives as long as the mesh. Throws if the peer cannot be reached.
   Link* link(int peer, Lane lane);
+  // The members on other nodes to which that link is connected.
+  std::vector<int> remote_peers(Lane lane);
   // Rings when a link of that lane is connected or cannot be, and when the group fails.
   const Bell& bell(Lane lane) const { return bells_[lane == Lane::Messages ? 1 : 0]; }
 

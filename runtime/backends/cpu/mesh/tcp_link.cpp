@@ -1,3 +1,6 @@
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -11,6 +14,17 @@ namespace {
 class TcpLink final : public Link {
  public:
   explicit TcpLink(Socket socket) : socket_(std::move(socket)) { avoid_pacing(socket_); }
+
+  // To close with unread bytes resets the connection, and drops what has not left yet. So that gets time to leave.
+  ~TcpLink() override {
+    int unread = 0;
+    int unsent = 0;
+    ::ioctl(socket_.get(), SIOCINQ, &unread);
+    for (int waited_ms = 0; unread > 0 && waited_ms < 1000; ++waited_ms) {
+      pollfd broken{.fd = socket_.get()};
+      if (::ioctl(socket_.get(), SIOCOUTQNSD, &unsent) != 0 || unsent == 0 || ::poll(&broken, 1, 1) > 0) break;
+    }
+  }
 
   std::size_t write(std::span<const iovec> parts) override {
     const msghdr message{.msg_iov = const_cast<iovec*>(parts.data()), .msg_iovlen = std::min(parts.size(), max_parts)};

@@ -166,21 +166,23 @@ bool Node::exchange(const OpContext& context, std::span<const Share> outgoing, s
       copy_bytes(segment_.cell_with(member) + skipped, share.data() + part.offset, part.size);
     }
     if (!step(context)) return false;
+    for (int member = 0; done == 0 && member < size(); ++member) {
+      if (member == own()) continue;
+      const std::size_t expected = range_of(incoming[member]).size();
+      prefetch_if_small(segment_.cell_with(member), skipped + expected);
+      Sizes sizes{};
+      std::memcpy(&sizes, segment_.cell_with(member), sizeof sizes);
+      if (sizes.share != expected)
+        throw wrong_size(segment_.rank_of(member), sizes.share, segment_.rank_of(own()), expected);
+      longest = std::max(longest, sizes.longest);
+    }
     for (int member = 0; member < size(); ++member) {
       const std::span share = range_of(incoming[member]);
       const Extent part(done, piece, share.size());
-      const std::byte* cell = segment_.cell_with(member);
-      if (member != own()) prefetch_if_small(cell, part.size + skipped);
-      if (member != own() && done == 0) {
-        Sizes sizes{};
-        std::memcpy(&sizes, cell, sizeof sizes);
-        if (sizes.share != share.size()) {
-          throw wrong_size(segment_.rank_of(member), sizes.share, segment_.rank_of(own()), share.size());
-        }
-        longest = std::max(longest, sizes.longest);
-      }
-      const std::byte* source = member == own() ? range_of(outgoing[member]).data() + part.offset : cell + skipped;
-      copy_bytes(share.data() + part.offset, source, part.size);
+      copy_bytes(
+          share.data() + part.offset,
+          member == own() ? range_of(outgoing[member]).data() + part.offset : segment_.cell_with(member) + skipped,
+          part.size);
     }
     done += piece;
   }
