@@ -22,7 +22,7 @@ class Crowd {
   explicit Crowd(job::JobSpec spec) : spec_(std::move(spec)) { spec_.rendezvous.is_host = false; }
 
   void join(const cli::Setting& count) {
-    for (int left = count.integer(1, spec_.rendezvous.max_nodes - 1 - staying_); left > 0; --left) {
+    for (int left = count.integer(1, spec_.rendezvous.max_nodes - others_ - staying_); left > 0; --left) {
       Node& node = nodes_.emplace_back();
       node.host = spec_.hostname = fmt::format("n{}", nodes_.size());
       node.driver.emplace(loop_.get_executor(), agent::driver_settings(spec_), nullptr,
@@ -53,9 +53,12 @@ class Crowd {
     await_generation();
   }
 
-  // The launcher has been killed, so one of these agents becomes the coordinator.
+  // How many of the job's nodes are not these agents.
+  void expect_others(const cli::Setting& count) { others_ = count.integer(1, spec_.rendezvous.max_nodes - 1); }
+
+  // One of the others is lost, or is about to be.
   void outlive() {
-    launchers_ = 0;
+    --others_;
     await_generation();
   }
 
@@ -83,7 +86,7 @@ class Crowd {
 
   void await_generation() {
     const int last = latest_.number;
-    while (latest_.number == last || latest_.node_count != staying_ + launchers_ ||
+    while (latest_.number == last || latest_.node_count != staying_ + others_ ||
            std::ssize(latest_.node_ranks) != staying_ || exiting_ > 0) {
       loop_.run_one();
     }
@@ -128,7 +131,7 @@ class Crowd {
   boost::asio::io_context loop_{1};
   std::deque<Node> nodes_;
   int staying_ = 0;  // the last of `nodes_`
-  int launchers_ = 1;
+  int others_ = 1;
   int exiting_ = 0;
   Generation latest_;
 };
@@ -147,10 +150,12 @@ void play_agents(const job::JobSpec& spec) {
       crowd.leave(count);
     } else if (line == "fail") {
       crowd.fail();
+    } else if (step == "others") {
+      crowd.expect_others(count);
     } else if (line == "outlive") {
       crowd.outlive();
     } else {
-      cli::Setting{line, "the step"}.reject("expected join N, leave N, fail or outlive");
+      cli::Setting{line, "the step"}.reject("expected join N, leave N, others N, fail or outlive");
     }
     report(step, began);
   }

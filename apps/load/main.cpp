@@ -21,8 +21,9 @@ constexpr const char* usage = R"(give one of these
 
   idist-load agents OPTIONS PROGRAM
       Joins the job of a running `idistrun OPTIONS PROGRAM` with agents that start no workers. Each line of stdin is a
-      step, which ends when all of them run a generation together: `join N`, `leave N`, `fail`, or `outlive` once
-      that idistrun has been killed. At the end of stdin their workers succeed.
+      step, which ends when all of them run a generation together: `join N`, `leave N`, `fail`, or `outlive` for the loss
+      of a node that is not one of them. `others N` says how many such nodes there are (default 1). At the end of stdin
+      their workers succeed.
 
 Both print a line for each step: its name and its seconds.)";
 

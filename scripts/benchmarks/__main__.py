@@ -28,6 +28,7 @@ SECTIONS: dict[str, Callable[[int], Iterator[Result]]] = {
     "load": launcher.load,
     "rendezvous": scale.rendezvous,
     "store": scale.store,
+    "lost-coordinator": scale.lost_coordinator,
 }
 
 

@@ -6,19 +6,22 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from statistics import median
 
 from benchmarks.processes import free_port, running
 from benchmarks.programs import BUILD, IDISTRUN, PYTHON
 from benchmarks.results import Table, figure, ratio
-from benchmarks.rounds import samples_in_turn
+from benchmarks.rounds import medians_in_turn, samples_in_turn
 
 LOAD = str(BUILD / "test-bin" / "idist-load")
 FEW, MANY = 410, 4096
 STORE_CLIENTS = 16384
 # The founder of an elastic job waits 1.5 s for a job that may be running already. That would hide the growth.
 FOUNDER_WAIT_S = 1.6
+# For all agents to connect to the voters, as they do in a job that has run for a while.
+SETTLING_S = 5
 
 PYTORCH_SERVER = """
 import resource, sys, torch.distributed
@@ -57,15 +60,9 @@ def run_job(nodes: int, elastic: bool) -> Figures:
             figures[f"{name}: coordinator's CPU, ms"] = (coordinator.cpu_seconds() - before) * 1000
         figures["Coordinator's peak memory, MB"] = peak = coordinator.megabytes("VmHWM")
         figures["The same, less that of one that waits alone"] = peak - idle
-        if elastic:
-            for pid in reversed(coordinator.own_pids()):
-                os.kill(pid, signal.SIGKILL)
-            agents.write_line("outlive")
-            figures["The coordinator is killed: time, ms"] = float(agents.read_line().split()[1]) * 1000
-        survivors = [agents] if elastic else [agents, coordinator]
-        for program in survivors:
+        for program in (agents, coordinator):
             program.end_input()
-        for program in survivors:
+        for program in (agents, coordinator):
             program.expect_success()
     return figures
 
@@ -77,6 +74,38 @@ def rendezvous(rounds: int) -> Iterator[Table]:
         few, many = map(medians, samples_in_turn(rounds, sizes).values())
         rows = [[name, figure(few[name]), figure(many[name]), f"{figure(many[name] / few[name])}x"] for name in few]
         yield Table(f"rendezvous-{kind}", ["", *sizes, "Growth"], rows)
+
+
+def seconds_to_replace_coordinator(nodes: int) -> float:
+    """The first nodes, who are the voters, are real launchers. Two processes play the rest, for their descriptors."""
+    real, played = 6, (nodes - 6) // 2
+    line = [f"--nnodes=2:{nodes}", "--rdzv-backend=c10d", "--quiet", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "cat"]
+    with ExitStack() as stack:
+        launchers = []
+        for count in (1, real - 1):
+            launchers += [
+                stack.enter_context(running([IDISTRUN, *line], stderr=subprocess.DEVNULL)) for _ in range(count)
+            ]
+            time.sleep(FOUNDER_WAIT_S)
+        crowds = [stack.enter_context(running([LOAD, "agents", *line])) for _ in range(2)]
+        for crowd in crowds:
+            crowd.write_line(f"others {nodes - played}\njoin {played}\noutlive")
+        for crowd in 2 * crowds:
+            crowd.read_line()
+        time.sleep(SETTLING_S)
+        began = time.perf_counter()
+        os.kill(launchers[0].own_pids()[1], signal.SIGKILL)
+        for crowd in crowds:
+            crowd.read_line()
+        return time.perf_counter() - began
+
+
+def lost_coordinator(rounds: int) -> Iterator[Table]:
+    require_open_files(4 * MANY)
+    sizes = {f"{nodes:,} nodes": partial(seconds_to_replace_coordinator, nodes) for nodes in (FEW, MANY)}
+    yield Table(
+        "lost-coordinator", [*sizes], [[f"{figure(took)} s" for took in medians_in_turn(rounds, sizes).values()]]
+    )
 
 
 def serve_clients(command: list[str], clients: int) -> Figures:

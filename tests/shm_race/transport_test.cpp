@@ -138,7 +138,7 @@ TEST_CASE("a share of another size than its receiver expects fails both, even wh
   const Meshes group({0, 1});
   const auto errors = Meshes::play(2, [&](int own) {
     InterNodeTransport transport(group.members[own], false);
-    std::vector<std::byte> bytes(own == 0 ? 512 << 10 : 256 << 10);
+    std::vector<std::byte> bytes(own == 0 ? 2 << 20 : 1 << 20);
     std::array<Share, 2> some, none;
     some[1 - own] = bytes;
     const Collective exchange{
@@ -148,7 +148,7 @@ TEST_CASE("a share of another size than its receiver expects fails both, even wh
       transport.run({0, {1min}}, {Collective::Barrier}, {});
     });
   });
-  CHECK(errors[1] == "rank 0 sent 524288 bytes to rank 1, which expected 262144");
+  CHECK(errors[1] == "rank 0 sent 2097152 bytes to rank 1, which expected 1048576");
   CHECK(errors[0] == "shm was given up by rank 1: " + errors[1]);
 }
 

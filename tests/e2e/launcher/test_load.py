@@ -36,16 +36,17 @@ def test_a_crowd_of_agents_takes_a_real_coordinator_through_each_step(cluster, n
 
 def test_a_crowd_of_agents_outlives_its_coordinator(cluster):
     (node,) = cluster.add_nodes("n1")
-    line = ["--nnodes=2:40", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1", *sh(UNTIL_GO)]
+    line = ["--nnodes=2:40", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1", "--max-restarts=1", *sh(UNTIL_GO)]
     coordinator = node.start(IDISTRUN, *line)
     crowd = node.start(LOAD, "agents", *line, stdin=subprocess.PIPE)
-    crowd.popen.stdin.write(b"join 39\n")
-    crowd.wait_for("^join ")
+    # The agents run only during a step. By the end of the second, the voters among them know that they are.
+    crowd.popen.stdin.write(b"join 39\nfail\n")
+    crowd.wait_for("^fail ")
     os.kill(agent_of(coordinator), signal.SIGKILL)
     coordinator.wait(125)
     crowd.popen.stdin.write(b"outlive\n")
     crowd.popen.stdin.close()
-    assert [line.split()[0] for line in crowd.wait().out.splitlines()] == ["join", "outlive", "succeed"]
+    assert [line.split()[0] for line in crowd.wait().out.splitlines()] == ["join", "fail", "outlive", "succeed"]
 
 
 def test_store_clients_meet_although_the_launcher_began_with_few_descriptors(local):

@@ -15,6 +15,8 @@ constexpr std::size_t unit_bytes = 64;
 constexpr std::size_t slice_bytes = 256 << 10;
 // A round takes about as long as sending this much. So less is not worth another rail, nor worth saving by more rounds.
 constexpr std::size_t round_bytes = 64 << 10;
+// An exchange does not touch the data again, so it gains from larger pieces.
+constexpr std::size_t exchanged_bytes = 1 << 20;
 constexpr std::size_t usual_scratch_bytes = 2 << 20;
 
 std::size_t levels_of(const Topology& topology) { return std::bit_width(topology.nodes() - 1U); }
@@ -310,7 +312,7 @@ Schedule::Schedule(const Topology& topology, int own, const Collective& collecti
     : topology_(topology), own_(own), collective_(collective) {
   const Collective::Kind kind = collective.kind;
   if (kind == Collective::Exchange) {
-    piece_bytes_ = slice_bytes;
+    piece_bytes_ = exchanged_bytes;
     pieces_ = 1;
     for (const auto shares : {collective.outgoing, collective.incoming}) {
       for (const Share& share : shares)
