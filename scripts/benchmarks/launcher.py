@@ -12,7 +12,7 @@ from functools import partial
 from statistics import median
 
 from benchmarks.processes import Running, running
-from benchmarks.programs import IDISTRUN, MPICH, OPEN_MPI_ON_ONE_NODE, TORCHRUN
+from benchmarks.programs import IDISTRUN, MPICH, OPEN_MPI, OPEN_MPI_ON_ONE_NODE, TORCHRUN
 from benchmarks.results import Table, figure, ratio
 from benchmarks.rounds import medians_in_turn, seconds_of
 
@@ -30,11 +30,11 @@ def launchers(workers: int) -> dict[str, list[str]]:
 
 
 def seconds_to_start(command: list[str]) -> float:
-    """Open MPI's mpiexec now and then never ends after workers that exit at once, so it gets further tries."""
-    for _ in range(4 if command[0] == OPEN_MPI_ON_ONE_NODE[0] else 0):
+    """After workers that exit at once, an MPI's mpiexec now and then never ends, or dies of SIGPIPE. It is run again."""
+    for _ in range(4 if command[0] in (OPEN_MPI[0], MPICH) else 0):
         try:
             return seconds_of(command, limit=15)
-        except TimeoutError as error:
+        except (TimeoutError, RuntimeError) as error:
             print(f"{error}Trying again.", file=sys.stderr)
     return seconds_of(command, limit=60)
 
@@ -73,7 +73,7 @@ def start_up_limits(rounds: int) -> Iterator[Table]:
     shell = ["sh", "-c", f"for rank in 0 1 2 3 4 5 6 7; do {true} & done; wait"]
 
     def row(name: str, peer: list[str]) -> list[str]:
-        contenders = {"ours": partial(seconds_of, ours), "peer": partial(seconds_of, peer)}
+        contenders = {"ours": partial(seconds_to_start, ours), "peer": partial(seconds_to_start, peer)}
         own, theirs = medians_in_turn(20 * rounds, contenders).values()
         return [name, f"{figure(own * 1000)} ms", f"{figure(theirs * 1000)} ms", ratio(theirs, own)]
 

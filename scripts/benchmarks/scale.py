@@ -10,7 +10,8 @@ from contextlib import ExitStack
 from functools import partial
 from statistics import median
 
-from benchmarks.processes import free_port, running
+from benchmarks.nodes import namespace_nodes
+from benchmarks.processes import Running, free_port, running
 from benchmarks.programs import BUILD, IDISTRUN, PYTHON
 from benchmarks.results import Table, figure, ratio
 from benchmarks.rounds import medians_in_turn, samples_in_turn
@@ -77,24 +78,30 @@ def rendezvous(rounds: int) -> Iterator[Table]:
 
 
 def seconds_to_replace_coordinator(nodes: int) -> float:
-    """The first nodes, who are the voters, are real launchers. Two processes play the rest, for their descriptors."""
-    real, played = 6, (nodes - 6) // 2
-    line = [f"--nnodes=2:{nodes}", "--rdzv-backend=c10d", "--quiet", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "cat"]
-    with ExitStack() as stack:
-        launchers = []
-        for count in (1, real - 1):
-            launchers += [
-                stack.enter_context(running([IDISTRUN, *line], stderr=subprocess.DEVNULL)) for _ in range(count)
-            ]
-            time.sleep(FOUNDER_WAIT_S)
-        crowds = [stack.enter_context(running([LOAD, "agents", *line])) for _ in range(2)]
-        for crowd in crowds:
-            crowd.write_line(f"others {nodes - played}\njoin {played}\noutlive")
+    """The first nodes, who are the voters, are real launchers. The rest need more descriptors than one process has."""
+    real, processes = 6, 5
+    counts = [len(range(real + index, nodes, processes)) for index in range(processes)]
+    # Agents with names of their own do not call each other at a loopback address.
+    line = [f"--nnodes=2:{nodes}", "--rdzv-backend=c10d", "--rdzv-endpoint=n1", "--trust-network", "--quiet", "cat"]
+    with namespace_nodes(1) as place, ExitStack() as stack:
+
+        def start(*program: str) -> Running:
+            command = [*place.nodes[0].namespaces.enter, *program, *line]
+            return stack.enter_context(running(command, stderr=subprocess.DEVNULL))
+
+        coordinator = start(IDISTRUN)
+        time.sleep(FOUNDER_WAIT_S)
+        for _ in range(real - 1):
+            start(IDISTRUN)
+        time.sleep(FOUNDER_WAIT_S)
+        crowds = [start(LOAD, "agents") for _ in counts]
+        for crowd, count in zip(crowds, counts, strict=True):
+            crowd.write_line(f"others {nodes - count}\njoin {count}\noutlive")
         for crowd in 2 * crowds:
             crowd.read_line()
         time.sleep(SETTLING_S)
         began = time.perf_counter()
-        os.kill(launchers[0].own_pids()[1], signal.SIGKILL)
+        os.kill(coordinator.own_pids()[1], signal.SIGKILL)
         for crowd in crowds:
             crowd.read_line()
         return time.perf_counter() - began
