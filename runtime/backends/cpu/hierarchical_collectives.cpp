@@ -68,7 +68,7 @@ bool HierarchicalCollectives::attempt(std::uint64_t signature, const Collective&
   // A schedule has data under way in all directions at once, so it cannot have the input overwritten just anywhere.
   Collective safe = collective;
   std::vector<std::byte> copy;
-  const auto [kind, input, output, bytes, root, outgoing, incoming] = collective;
+  const auto [kind, input, output, bytes, root, outgoing, incoming, has_one_sender] = collective;
   if (kind == Collective::AllGather && !is_apart_or_in_place(output, input, bytes, members, own_)) {
     copy.assign(input, input + bytes);
   } else if (kind == Collective::ReduceScatter && !is_apart_or_in_place(input, output, bytes, members, own_)) {
@@ -80,7 +80,7 @@ bool HierarchicalCollectives::attempt(std::uint64_t signature, const Collective&
 }
 
 bool HierarchicalCollectives::run_on_node(const OpContext& context, const Collective& collective, Arithmetic how) {
-  const auto& [kind, input, output, bytes, root, outgoing, incoming] = collective;
+  const auto& [kind, input, output, bytes, root, outgoing, incoming, has_one_sender] = collective;
   switch (kind) {
     case Collective::AllReduce:
     case Collective::Reduce:
@@ -122,7 +122,10 @@ void HierarchicalCollectives::broadcast(const Call& call, void* data, std::size_
 
 void HierarchicalCollectives::exchange(const Call& call, std::span<const Share> outgoing,
                                        std::span<const Share> incoming) {
-  perform(call, {.kind = Collective::Exchange, .outgoing = outgoing, .incoming = incoming});
+  perform(call, {.kind = Collective::Exchange,
+                 .outgoing = outgoing,
+                 .incoming = incoming,
+                 .has_one_sender = call.verb == Verb::Scatter});
 }
 
 }  // namespace idist::detail::shm

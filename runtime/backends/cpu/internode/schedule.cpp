@@ -15,8 +15,10 @@ constexpr std::size_t unit_bytes = 64;
 constexpr std::size_t slice_bytes = 256 << 10;
 // A round takes about as long as sending this much. So less is not worth another rail, nor worth saving by more rounds.
 constexpr std::size_t round_bytes = 64 << 10;
-// An exchange does not touch the data again, so it gains from larger pieces.
-constexpr std::size_t exchanged_bytes = 1 << 20;
+// Data that its receiver neither passes on nor adds gains from larger pieces. If it goes one way only, a full socket
+// also has the kernel send on the receiver's acknowledgements, and not in the caller's time.
+constexpr std::size_t two_way_bytes = 1 << 20;
+constexpr std::size_t one_way_bytes = 16 << 20;
 constexpr std::size_t usual_scratch_bytes = 2 << 20;
 
 std::size_t levels_of(const Topology& topology) { return std::bit_width(topology.nodes() - 1U); }
@@ -312,7 +314,7 @@ Schedule::Schedule(const Topology& topology, int own, const Collective& collecti
     : topology_(topology), own_(own), collective_(collective) {
   const Collective::Kind kind = collective.kind;
   if (kind == Collective::Exchange) {
-    piece_bytes_ = exchanged_bytes;
+    piece_bytes_ = collective.has_one_sender ? one_way_bytes : two_way_bytes;
     pieces_ = 1;
     for (const auto shares : {collective.outgoing, collective.incoming}) {
       for (const Share& share : shares)
@@ -333,6 +335,8 @@ Schedule::Schedule(const Topology& topology, int own, const Collective& collecti
   const std::size_t slice =
       std::min(slice_bytes * (has_root ? 1 : levels), (scratch_bytes(topology) - round_bytes) / slices_kept(topology));
   piece_bytes_ = rails_ * std::max(unit_bytes, slice / shares / unit_bytes * unit_bytes);
+  if (topology.size() == 2 && kind == Collective::AllGather) piece_bytes_ = two_way_bytes;
+  if (topology.size() == 2 && kind == Collective::Broadcast) piece_bytes_ = one_way_bytes;
   pieces_ = (collective.bytes + piece_bytes_ - 1) / piece_bytes_;
 }
 

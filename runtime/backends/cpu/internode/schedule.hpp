@@ -49,6 +49,7 @@ struct Collective {
   // For Exchange, by member.
   std::span<const Share> outgoing{};
   std::span<const Share> incoming{};
+  bool has_one_sender = false;
 };
 
 class Schedule {
