@@ -30,7 +30,7 @@ def launchers(workers: int) -> dict[str, list[str]]:
 
 
 def seconds_to_start(command: list[str]) -> float:
-    """After workers that exit at once, an MPI's mpiexec now and then never ends, or dies of SIGPIPE. It is run again."""
+    """After workers that exit at once, an MPI's mpiexec now and then never ends, or dies of SIGPIPE."""
     for _ in range(4 if command[0] in (OPEN_MPI[0], MPICH) else 0):
         try:
             return seconds_of(command, limit=15)

@@ -87,7 +87,10 @@ def seconds_to_replace_coordinator(nodes: int) -> float:
 
         def start(*program: str) -> Running:
             command = [*place.nodes[0].namespaces.enter, *program, *line]
-            return stack.enter_context(running(command, stderr=subprocess.DEVNULL))
+            started = stack.enter_context(running(command, stderr=subprocess.DEVNULL))
+            # Asked to leave, each would first wait for the nodes that have just vanished.
+            stack.callback(started.process.kill)
+            return started
 
         coordinator = start(IDISTRUN)
         time.sleep(FOUNDER_WAIT_S)
