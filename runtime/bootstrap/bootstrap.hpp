@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 
+#include "runtime/backends/c10d_fwd.hpp"
 #include "runtime/bootstrap/network.hpp"
 #include "runtime/bootstrap/placement.hpp"
 
