@@ -55,7 +55,7 @@ std::string text_of(int sender, int number) {
 TEST_CASE("messages of any size keep their order within a tag, and move while their sender does something else") {
   constexpr int size = 3, count = 28;
   const Meshes group({0, 0, 2});
-  std::latch all_sent(size * (size - 1) * count);
+  std::latch all_sent(std::ptrdiff_t{size} * (size - 1) * count);
   const auto wrong = Meshes::play(size, [&](int own) {
     const Post post(group.members[own]);
     std::deque<std::string> texts;

@@ -110,7 +110,10 @@ TEST_CASE("collectives between nodes are right, and one that the members differ 
     }
     return wrong;
   });
-  for (const std::vector<int>& turns : wrong_turns) CHECK(turns == std::vector<int>());
+  for (const std::vector<int>& turns : wrong_turns) {
+    CAPTURE(turns);
+    CHECK(turns.empty());
+  }
 }
 
 TEST_CASE("every member names the one that is gone or late, also those that never speak with it") {

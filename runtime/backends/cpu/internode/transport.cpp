@@ -177,9 +177,14 @@ void InterNodeTransport::compute(std::span<const Move> moves) {
   }
 }
 
+bool InterNodeTransport::is_linked(Connection& connection) const {
+  if (!connection.link) connection.link = mesh_->link(connection.peer, connection.lane);
+  return connection.link != nullptr;
+}
+
 bool InterNodeTransport::flush(Connection& connection) try {
   if (!connection.has_more()) return false;
-  if (!connection.link && !(connection.link = mesh_->link(connection.peer, connection.lane))) return false;
+  if (!is_linked(connection)) return false;
   gathered_.clear();
   for (Frame* frame : connection.outgoing) {
     const std::size_t written = gathered_.empty() ? connection.written : 0;
@@ -201,7 +206,8 @@ bool InterNodeTransport::flush(Connection& connection) try {
     const std::size_t in_header = sizeof(Header) - std::min(connection.written, sizeof(Header));
     consume(frame.parts, bytes - std::min(bytes, in_header));
     left -= bytes;
-    if ((connection.written += bytes) < whole) break;
+    connection.written += bytes;
+    if (connection.written < whole) break;
     frame.is_done = true;
     connection.written = 0;
     connection.outgoing.pop_front();
@@ -213,7 +219,7 @@ bool InterNodeTransport::flush(Connection& connection) try {
 
 bool InterNodeTransport::drain(Connection& connection) try {
   if (!connection.is_expecting()) return false;
-  if (!connection.link && !(connection.link = mesh_->link(connection.peer, connection.lane))) return false;
+  if (!is_linked(connection)) return false;
   bool has_moved = false;
   const auto read = [&](std::span<const iovec> parts) {
     const std::size_t bytes = connection.link->read(parts);

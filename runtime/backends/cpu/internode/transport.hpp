@@ -90,6 +90,7 @@ class InterNodeTransport {
   void drive(const Schedule& schedule);
   void load(Track& track, std::uint64_t piece);
   Connection& connection_for(const Move& move, bool is_opening);
+  bool is_linked(Connection& connection) const;
   // These return whether anything has happened.
   bool advance(Track& track);
   bool flush(Connection& connection);

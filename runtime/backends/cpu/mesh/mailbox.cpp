@@ -272,7 +272,8 @@ bool Mailbox::flush(Peer& peer) {
     consume(parts, peer.written);
     const std::size_t bytes = peer.link->write(parts);
     has_moved |= bytes > 0;
-    if ((peer.written += bytes) < sizeof header + header.payload_bytes()) break;
+    peer.written += bytes;
+    if (peer.written < sizeof header + header.payload_bytes()) break;
     if (message) finish(*message);
     peer.written = 0;
     peer.outgoing.pop_front();
@@ -312,10 +313,9 @@ void Mailbox::on_header(Peer& peer) {
     peer.receiver = peer.taken.at(0);
     peer.taken.pop_front();
     --peer.listeners;
-  } else if (header.kind == Kind::Eager && (peer.receiver = take_receiver(peer, header))) {
-    accept(peer, header, *peer.receiver);
-  } else {
-    peer.early.resize(header.payload_bytes());
+  } else if (header.kind == Kind::Eager) {
+    peer.receiver = take_receiver(peer, header);
+    peer.receiver ? accept(peer, header, *peer.receiver) : peer.early.resize(header.bytes);
   }
 }
 

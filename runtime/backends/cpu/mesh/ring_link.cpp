@@ -76,7 +76,8 @@ class RingLink final : public Link {
       std::copy_n(slot.data.data() + offset_, length, static_cast<std::byte*>(parts.front().iov_base) + taken);
       moved += length;
       advance(parts, taken, length);
-      if ((offset_ += length) < slot.bytes) continue;
+      offset_ += length;
+      if (offset_ < slot.bytes) continue;
       offset_ = 0;
       own_->emptied.store(++emptied_, std::memory_order_release);
     }
@@ -101,7 +102,8 @@ class RingLink final : public Link {
  private:
   // `taken` is how much of the first part has been moved.
   static void advance(std::span<const iovec>& parts, std::size_t& taken, std::size_t bytes) {
-    if ((taken += bytes) < parts.front().iov_len) return;
+    taken += bytes;
+    if (taken < parts.front().iov_len) return;
     parts = parts.subspan(1);
     taken = 0;
   }
