@@ -30,4 +30,7 @@ dependencies:
   - pytest-xdist
   - pyyaml
   - tqdm
+  - rich
+  - pyte
+  - cloudpickle
   - clearml

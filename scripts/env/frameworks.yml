@@ -8,3 +8,11 @@ dependencies:
   - pytorch=2.14.*=cpu*
   - lightning
   - accelerate
+  - pytorch-ignite
+  - transformers
+  - datasets
+  - pandas
+  - pyarrow
+  - cloudpickle
+  - ipykernel
+  - jupyter_client
