@@ -2,8 +2,10 @@ import os
 from pathlib import Path
 
 import pytest
-from harness import Cluster, Sandbox
+from harness import IDISTRUN, Cluster, Sandbox
 from harness.devices import GPUS
+from harness.slurm import Slurm
+from harness.sshd import Sshd
 
 
 @pytest.fixture
@@ -22,6 +24,27 @@ def cluster(tmp_path):
         pytest.skip(reason)
     with Cluster(tmp_path) as made:
         yield made
+
+
+@pytest.fixture
+def login(cluster):
+    """A node from which ssh reaches n1 and n2."""
+    cluster.add_nodes("login", "n1", "n2")
+    with Sshd(cluster) as servers:
+        yield cluster.nodes[0]
+        servers.wait_until_idle()
+
+
+@pytest.fixture(params=["ssh", "srun"])
+def launch(request, cluster):
+    """The words that start one worker on each of n1 and n2, from the first of the cluster's nodes."""
+    if request.param == "ssh":
+        request.getfixturevalue("login")
+        yield [IDISTRUN, "-H", "n1,n2"]
+        return
+    cluster.add_nodes("login", "n1", "n2")
+    with Slurm(cluster):
+        yield ["salloc", "--quiet", "--nodes=2", "--nodelist=n1,n2", IDISTRUN, "--nnodes", 2]
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,8 @@
 // The launcher's entry point: answers a question on the command line, or plans a job and runs it.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <climits>
 #include <cstdio>
 #include <string>
 #include <system_error>
@@ -19,6 +23,7 @@
 #include "launcher/remote/remote_launcher.hpp"
 #include "launcher/report/report_files.hpp"
 #include "runtime/base/exit_codes.hpp"
+#include "runtime/base/variables.hpp"
 
 namespace {
 
@@ -44,7 +49,16 @@ int print_dry_run(const job::JobSpec& spec, const std::string& description) {
   return 0;
 }
 
-int launch(const job::JobSpec& spec) {
+// idistrun.launch() names its socket in a variable, which neither workers nor other nodes must see.
+std::optional<int> take_caller() {
+  const char* text = std::getenv(idist::variables::caller);
+  const auto descriptor = cli::parse_integer(text ? text : "", STDERR_FILENO + 1, INT_MAX);
+  unsetenv(idist::variables::caller);
+  return descriptor && fcntl(*descriptor, F_SETFD, FD_CLOEXEC) == 0 ? descriptor : std::nullopt;
+}
+
+int launch(job::JobSpec& spec, std::optional<int> caller) {
+  spec.caller = caller;
   if (!spec.dry_run) return agent::supervise(spec);
   print_dry_run(spec, plan::describe_job(spec));
   if (!spec.program.start_error) return 0;
@@ -52,7 +66,8 @@ int launch(const job::JobSpec& spec) {
   return spec.program.start_error->exit_code;
 }
 
-int launch(const job::RemoteSpec& spec) {
+int launch(job::RemoteSpec& spec, std::optional<int> caller) {
+  spec.first.caller = caller;
   if (!spec.first.dry_run) return agent::supervise(spec, version);
   return print_dry_run(spec.first, plan::describe_job(spec) + remote::describe_commands(spec));
 }
@@ -72,7 +87,9 @@ int run(const std::vector<std::string>& words) {
     inspect::show_status(*query, print);
     return 0;
   }
-  return std::visit([](const auto& spec) { return launch(spec); }, plan::plan_launch(line, machine::this_machine()));
+  const std::optional<int> caller = take_caller();
+  auto planned = plan::plan_launch(line, machine::this_machine());
+  return std::visit([&](auto& spec) { return launch(spec, caller); }, planned);
 }
 
 }  // namespace

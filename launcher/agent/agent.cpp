@@ -18,6 +18,8 @@
 #include "launcher/output/message.hpp"
 #include "launcher/process/signal_watch.hpp"
 #include "launcher/process/spawn.hpp"
+#include "launcher/tunnel/reception.hpp"
+#include "launcher/tunnel/tunnels.hpp"
 #include "launcher/workers/preflight.hpp"
 #include "launcher/workers/stay_behind.hpp"
 #include "launcher/workers/worker_group.hpp"
@@ -42,12 +44,19 @@ class Agent {
         journal_(spec, sinks_, events),
         fork_server_(executor, spec, sinks_, journal_),
         input_(executor, spec, journal_),
+        tunnels_(executor,
+                 [this](int /*process*/, const control::TunnelPacket& packet) {
+                   journal_.upstream().send(control::NodeReport::Kind::tunnel, encode(packet));
+                 }),
+        reception_(spec, sinks_, journal_, input_.own_stdin(), [this] { abandon(); }),
         workers_({executor, spec, sinks_, journal_, open_files_, fork_server_, input_},
                  {.failed = [this](bool certain) { handle(membership::WorkerFailed{certain}); },
                   .gone = [this](const membership::Evidence& evidence,
                                  bool lingers) { handle(membership::WorkersGone{evidence, lingers}); },
                   .began_mpi = [this] { inspection_.watch_mpi_init(); }}),
-        inspection_(executor, spec, journal_, workers_, [this](membership::Note note) { handle(std::move(note)); }),
+        inspection_(
+            executor, spec, journal_, workers_, [this](membership::Note note) { handle(std::move(note)); },
+            std::bind_front(&Agent::pass_on, this)),
         store_(executor, spec,
                {.port = [this] { return driver_.store_port(); },
                 .send = [this](membership::Note note) { handle(std::move(note)); },
@@ -63,11 +72,14 @@ class Agent {
     journal_.emit(
         events::Launched{spec_.program.name, spec_.workers, spec_.rendezvous.min_nodes, spec_.rendezvous.max_nodes});
     if (spec_.control) {
-      control_.emplace(
-          executor_, spec_, input_,
-          ControlConnection::Handlers{.signal = [this](int signal) { signals_.hear_from_upstream(signal); },
-                                      .status = std::bind_front(&Agent::answer_upstream, this),
-                                      .lost = [this] { abandon(); }});
+      control_.emplace(executor_, spec_, input_,
+                       ControlConnection::Handlers{
+                           .signal = [this](int signal) { signals_.hear_from_upstream(signal); },
+                           .status = std::bind_front(&Agent::answer_upstream, this),
+                           .tunnel = [this](const control::TunnelPacket& packet) { tunnels_.hear(0, packet); },
+                           .window = std::bind_front(&Agent::set_window, this),
+                           .lost = [this] { abandon(); }});
+      set_window(spec_.control->window);
     }
     for (const std::string& notice : spec_.notices) journal_.announce(notice);
     fork_server_.start(open_files_);
@@ -158,6 +170,18 @@ class Agent {
     });
   }
 
+  void pass_on(tunnel::Visitor visitor) {
+    if (result_) return;
+    spec_.control ? tunnels_.open(spec_.control->node, std::move(visitor)) : reception_.admit(std::move(visitor));
+  }
+
+  void set_window(const std::string& rows_and_columns) {
+    output::WindowSize size;
+    if (!(std::istringstream(rows_and_columns) >> size.rows >> size.columns)) return;
+    sinks_.out().stand_for_terminal(size);
+    workers_.resize_terminals();
+  }
+
   void on_signal(int signal, bool delivered) {
     if (signal == SIGCHLD) return workers_.reap();
     if (signal == SIGWINCH) return workers_.resize_terminals();
@@ -193,7 +217,8 @@ class Agent {
     pass_on_error_file();
     if (result.code == 0 && !workers_.is_idle())
       stay_behind_.emplace(spec_, sinks_, journal_, workers_.release_leftovers());
-    journal_.finished(result);
+    const events::Finished verdict = journal_.finished(result);
+    reception_.close(verdict.rank, verdict.text);
     driver_.close([this] { journal_.close(result_->code, std::bind_front(&Agent::leave_when_released, this)); });
   }
 
@@ -236,6 +261,8 @@ class Agent {
   events::Journal journal_;
   preload::ForkServer fork_server_;
   input::WorkerInput input_;
+  tunnel::Tunnels tunnels_;
+  tunnel::Reception reception_;
   workers::WorkerGroup workers_;
   inspect::Inspection inspection_;
   JobStore store_;

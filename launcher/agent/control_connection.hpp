@@ -13,6 +13,7 @@
 
 #include "launcher/control/frames.hpp"
 #include "launcher/control/status.hpp"
+#include "launcher/control/tunnel.hpp"
 #include "launcher/input/worker_input.hpp"
 #include "launcher/process/descriptor.hpp"
 #include "rendezvous/net/alarm.hpp"
@@ -26,6 +27,8 @@ class ControlConnection {
   struct Handlers {
     std::function<void(int signal)> signal;
     std::function<void(const control::StatusQuestion& question)> status;
+    std::function<void(const control::TunnelPacket& packet)> tunnel;
+    std::function<void(const std::string& size)> window;
     std::function<void()> lost;
   };
 
@@ -66,6 +69,11 @@ class ControlConnection {
     } else if (frame.kind == Kind::status) {
       if (const auto question = control::decode_question(frame.payload); question.node == node_)
         handlers_.status(question);
+    } else if (frame.kind == Kind::tunnel) {
+      if (const auto packet = control::decode_packet(frame.payload); packet && packet->node == node_)
+        handlers_.tunnel(*packet);
+    } else if (frame.kind == Kind::window) {
+      handlers_.window(frame.payload);
     } else if (frame.kind == Kind::release && released_) {
       if (frame.payload.find(" " + std::to_string(node_) + " ") != std::string::npos) std::exchange(released_, {})();
     } else if (frame.kind == Kind::signal || (frame.kind == Kind::signal_first && node_ == 0)) {

@@ -126,7 +126,7 @@ int serve_request(bool is_copy) {
     enter_folder(request->folder);
     if (request->umask) umask(*request->umask);
     job::JobSpec spec = plan::plan_job(*request, machine);
-    spec.control = job::ControlAddress{request->mark, node, !request->preset};
+    spec.control = job::ControlAddress{request->mark, node, !request->preset, request->window};
     return supervise(spec);
   } catch (const cli::UsageError& error) {
     return give_up(idist::exit_codes::usage, error);

@@ -36,6 +36,8 @@ void read_entry(std::string_view& rest, job::LaunchRequest& request) {
     request.preset = job::PresetRank{take_field(rest), *rank, {take_field(rest)}};
   } else if (const auto mask = cli::parse_integer(first, 0, 0777); tag == "umask" && mask) {
     request.umask = mask;
+  } else if (tag == "window") {
+    request.window = first;
   } else if (tag == "listens" && request.preset) {
     request.preset->listens = true;
   } else if (tag == "contact" && request.preset) {
@@ -57,7 +59,7 @@ std::string encode(const Frame& frame) {
 std::size_t frame_size(std::string_view bytes) {
   if (bytes.size() < frame_header_size) return frame_header_size;
   const std::size_t size = boost::endian::big_to_native(idist::value_at<std::uint32_t>(&bytes[1]));
-  if (size > control_frame_limit || std::string_view("HOSFIRQ").find(bytes[0]) == std::string_view::npos)
+  if (size > control_frame_limit || std::string_view("HOSFIRQTW").find(bytes[0]) == std::string_view::npos)
     throw BadFrame();
   return frame_header_size + size;
 }
@@ -78,6 +80,7 @@ std::string encode(const job::LaunchRequest& request) {
   put({request_version, request.line.launcher, request.folder, request.secret, request.mark,
        request.is_interactive ? "1" : ""});
   if (request.umask) put({"umask", std::to_string(*request.umask)});
+  if (!request.window.empty()) put({"window", request.window});
   if (request.line.program) put({"program", *request.line.program});
   for (const std::string& argument : request.line.arguments) put({"argument", argument});
   for (const auto& [name, value] : request.environment) put({"variable", name, value});

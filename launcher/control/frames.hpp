@@ -22,6 +22,8 @@ struct Frame {
     input = 'I',         // for the workers
     release = 'R',       // the nodes that may exit, each between blanks
     status = 'Q',        // a StatusQuestion
+    tunnel = 'T',        // a TunnelPacket
+    window = 'W',        // the new size of our terminal, as in the request
   };
 
   Kind kind = Kind::heartbeat;

@@ -21,9 +21,19 @@ constexpr double least_wait = 1;
 // A little under the time that the coordinator waits for a better suspect, which a stuck rank spends idle too.
 constexpr double least_absence = 4;
 
+// The signal, if the error file says only that the worker has stopped on request. Else 0.
+int recorded_request(const LeftBehind& left) {
+  const auto record = parse_record(left.error_file);
+  for (const int signal : {SIGTERM, SIGUSR1}) {
+    if (record && record->message == idist::stop_request::record(signal)) return signal;
+  }
+  return 0;
+}
+
 LastWords last_words(const LeftBehind& left, bool ended_like_python) {
   if (left.told.exception) return read_exception(*left.told.exception);
-  if (const auto record = parse_record(left.error_file)) return read_record(*record);
+  if (const auto record = parse_record(left.error_file); record && recorded_request(left) == 0)
+    return read_record(*record);
   LastWords words = read_output(left.stderr_tail, ended_like_python);
   // A wrapper script may send stderr there.
   if (LastWords printed = read_output(left.stdout_tail, false);
@@ -61,12 +71,8 @@ std::string how_it_ended(const Observation& seen) {
 int request_behind(const Observation& seen) {
   if (seen.exit_code != idist::stop_request::exit_code || seen.aborted_mpi) return 0;
   if (seen.stop_signal != 0) return seen.stop_signal;
-  if (const auto record = parse_record(seen.at_exit.error_file)) {
-    for (const int signal : {SIGTERM, SIGUSR1}) {
-      if (record->message == idist::stop_request::record(signal)) return signal;
-    }
-  }
-  return seen.notice;
+  const int recorded = recorded_request(seen.at_exit);
+  return recorded != 0 ? recorded : seen.notice;
 }
 
 // A shell reports the death of its child as an exit code.
@@ -168,7 +174,7 @@ Finding examine(const Observation& seen) {
     finding.lines = {"it uses Open MPI, which idistrun cannot start; use mpirun or srun, or a build on MPICH",
                      "if each worker is meant to be an MPI job of its own, add --no-pmi"};
   }
-  finding.record = parse_record(seen.at_exit.error_file);
+  if (recorded_request(seen.at_exit) == 0) finding.record = parse_record(seen.at_exit.error_file);
   if (finding.cause == Cause::error_before_stop) {
     finding.what = "raised an error, and was still running when the job was stopped";
     add_words(finding, last_words(seen.at_stop, false), seen.at_stop.told);

@@ -35,6 +35,17 @@ std::string with_host(const Snapshot& job, const std::vector<int>& ranks) {
 
 bool is_at_store(const Wait& wait) { return wait.operation.starts_with("Store."); }
 
+bool has_own_limit(const RankState& state) {
+  return std::ranges::any_of(state.heartbeat.sections, [](const auto& section) { return section.timeout > 0; });
+}
+
+// A debugger on one rank holds up all.
+double seconds_without_debugger(const Snapshot& job) {
+  double seconds = std::numeric_limits<double>::max();
+  for (const RankState& state : job) seconds = std::min(seconds, state.since_debugger.value_or(seconds));
+  return seconds;
+}
+
 // Whether a rank can be done with its part long before the others are.
 bool is_uneven(const Wait& wait) {
   constexpr std::array rooted{"broadcast", "reduce", "gather", "scatter"};
@@ -92,6 +103,18 @@ std::string describe_waiters(const Snapshot& job, const CallGroup& call_group) {
   return fmt::format("{} {} in {}{}{}", rank_list(call_group.ranks), by_number(call_group.ranks, "waits", "wait"),
                      describe(call_group.wait), knows_whom ? " for " + rank_list(call_group.awaited) : "",
                      call_site(job[call_group.ranks.front()].said));
+}
+
+// The rank itself, unless it has waited that long for another that can be seen.
+int end_of_waits(const Snapshot& job, const std::vector<CallGroup>& call_groups, int rank, double seconds) {
+  for (std::size_t step = 0; step < call_groups.size() && job[rank].waited >= seconds; ++step) {
+    const auto own =
+        std::ranges::find_if(call_groups, [&](const auto& each) { return std::ranges::count(each.ranks, rank) > 0; });
+    if (own == call_groups.end() || own->needs_any || own->awaited.empty()) break;
+    if (job[own->awaited.front()].condition == Condition::unreachable) break;
+    rank = own->awaited.front();
+  }
+  return rank;
 }
 
 // No rank waits for another, and yet none does anything. The rarest place is the likeliest cause.
@@ -153,6 +176,8 @@ class WaitGraph {
       if (!harmless) harmless = std::move(hang);
     }
     if (harmless) return harmless;
+    if (auto hang = silence()) return hang;
+    if (std::ranges::any_of(job_, has_own_limit)) return std::nullopt;
     const std::vector<CallGroup> circle = deadlocked();
     return circle.empty() ? find_stall(job_, seconds_) : std::optional(deadlock(circle));
   }
@@ -184,6 +209,7 @@ class WaitGraph {
   bool is_stuck(int rank) const {
     const RankState& state = job_[rank];
     if (state.condition == Condition::unreachable) return true;
+    if (has_own_limit(state)) return false;
     return call_group_of_[rank] == none && state.idle >= seconds_ && (!is_waiting(state) || state.said.wait.queued);
   }
 
@@ -213,6 +239,33 @@ class WaitGraph {
       const std::string what = "hung past --hang-timeout: it " + what_is_missing(job_, {*culprit}, call_group.wait);
       hang.failure = blame(job_[*culprit], hang, what + waited, lines);
     }
+    return hang;
+  }
+
+  // The rank at the lowest step is the likeliest to hold up the others, in ways that we cannot see.
+  std::optional<Hang> silence() const {
+    std::vector<int> silent;
+    for (const RankState& state : job_) {
+      if (state.heartbeat.silence >= seconds_ && !has_own_limit(state) && call_group_of_[state.rank] == none &&
+          is_to_blame(state.rank))
+        silent.push_back(state.rank);
+    }
+    if (silent.empty()) return std::nullopt;
+    std::ranges::stable_sort(silent, {}, [this](int rank) { return job_[rank].heartbeat.step; });
+    const RankState& first = job_[silent.front()];
+    Hang hang{.waiter = first.rank, .seconds = first.heartbeat.silence.value_or(0)};
+    std::vector<std::string> lines;
+    for (const int rank : std::span(silent).first(std::min(silent.size(), suspects_shown))) {
+      hang.suspects.push_back(rank);
+      add_whereabouts(job_[rank], lines);
+    }
+    const std::string what =
+        fmt::format("sent no heartbeat for {}{}", time_text(hang.seconds),
+                    first.heartbeat.step ? fmt::format(", since step {}", *first.heartbeat.step) : "");
+    hang.report = report_on(
+        first, hang, fmt::format("hang: {} {} {}", with_host(job_, silent), by_number(silent, "has", "have"), what),
+        lines);
+    hang.failure = blame(first, hang, "hung past --hang-timeout: it has " + what, lines);
     return hang;
   }
 
@@ -283,7 +336,30 @@ class WaitGraph {
 
 }  // namespace
 
-std::optional<Hang> find_hang(const Snapshot& job, double seconds) { return WaitGraph(job, seconds).conclude(); }
+std::optional<Hang> find_hang(const Snapshot& job, double seconds) {
+  return seconds_without_debugger(job) < seconds ? std::nullopt : WaitGraph(job, seconds).conclude();
+}
+
+std::optional<Hang> find_overrun(const Snapshot& job) {
+  const double undisturbed = seconds_without_debugger(job);
+  for (const RankState& state : job) {
+    for (const Heartbeat::Section& section : state.heartbeat.sections) {
+      if (section.timeout <= 0 || std::min(section.seconds, undisturbed) < section.timeout) continue;
+      const std::vector<CallGroup> call_groups = find_call_groups(job, 0);
+      const RankState& culprit = job[end_of_waits(job, call_groups, state.rank, section.timeout / 2)];
+      Hang hang{.suspects = {culprit.rank}, .waiter = state.rank, .seconds = section.seconds};
+      const std::string what =
+          fmt::format("{} section \"{}\" for longer than its timeout of {}",
+                      &culprit == &state ? "has been in" : fmt::format("has kept rank {} in", state.rank), section.name,
+                      time_text(section.timeout));
+      const std::vector<std::string> lines = whereabouts(culprit);
+      hang.report = report_on(culprit, hang, fmt::format("hang: {} {}", with_host(job, {culprit.rank}), what), lines);
+      hang.failure = blame(culprit, hang, "hung: it " + what, lines);
+      return hang;
+    }
+  }
+  return std::nullopt;
+}
 
 std::optional<Hang> find_desertion(const Snapshot& job, double seconds) { return WaitGraph(job, seconds).desertion(); }
 

@@ -1,6 +1,7 @@
 // Decides whether a job hangs, and words that. It does when ranks have waited for a time, and the ranks at the end of
 // their chain of waits have made no call and sent no heartbeat for as long, or when the chain is a circle.
-// It also does when all ranks have rested for that time.
+// It also does when a rank that sends heartbeats has sent none for that time, or when all ranks have rested for it.
+// Time in a debugger, or in a section with a timeout of its own, does not count.
 #pragma once
 
 #include <optional>
@@ -25,6 +26,8 @@ struct Hang {
 
 std::optional<Hang> find_hang(const Snapshot& job, double seconds);
 
+// A section that has outlasted its timeout. It always has a `failure`.
+std::optional<Hang> find_overrun(const Snapshot& job);
 // A wait that can never end, since all ranks that it lacks have finished. It has only `waiter` and `failure`.
 std::optional<Hang> find_desertion(const Snapshot& job, double seconds);
 

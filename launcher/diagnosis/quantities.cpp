@@ -20,6 +20,11 @@ std::string time_text(double seconds) {
   return fmt::format("{:g} s", seconds < 10 ? std::floor(seconds * 10) / 10 : std::floor(seconds));
 }
 
+std::string rate_text(double rate) {
+  if (rate > 0 && rate < 1) return time_text(1 / rate) + " each";
+  return fmt::format("{:.{}f}/s", rate, rate < 100 ? 1 : 0);
+}
+
 std::string rank_list(std::vector<int> ranks) {
   constexpr std::size_t ranges_shown = 32;
   std::ranges::sort(ranks);

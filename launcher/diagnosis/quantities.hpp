@@ -18,6 +18,9 @@ std::string size_text(std::int64_t bytes);
 // Such as "2.5 s" or "130 s".
 std::string time_text(double seconds);
 
+// Of steps in a second. Such as "12.5/s", or "4.2 s each" if they are slower.
+std::string rate_text(double rate);
+
 inline std::chrono::milliseconds duration_of(double seconds) {
   return std::chrono::floor<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
 }

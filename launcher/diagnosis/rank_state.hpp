@@ -7,8 +7,8 @@
 
 namespace idistrun::diagnosis {
 
-using membership::Condition, membership::GroupProgress, membership::RankState, membership::SelfReport,
-    membership::StackFrame, membership::Wait;
+using membership::Condition, membership::GroupProgress, membership::Heartbeat, membership::RankState,
+    membership::SelfReport, membership::StackFrame, membership::Wait;
 
 using Snapshot = std::vector<RankState>;  // by rank
 

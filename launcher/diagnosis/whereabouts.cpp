@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "launcher/diagnosis/quantities.hpp"
 #include "launcher/diagnosis/stacks.hpp"
 
 namespace idistrun::diagnosis {
@@ -46,6 +47,10 @@ void add_handling(const RankState& state, std::vector<std::string>& lines) {
 std::vector<std::string> whereabouts(const RankState& state) {
   std::vector<std::string> lines{own_whereabouts(state)};
   add_handling(state, lines);
+  if (const auto& sections = state.heartbeat.sections; !sections.empty()) {
+    lines.push_back(
+        fmt::format("it has been in section \"{}\" for {}", sections.back().name, time_text(sections.back().seconds)));
+  }
   const membership::Loader& loader = state.said.loader;
   if (loader.pid == 0 || state.condition == Condition::exited) return lines;
   const std::string who = fmt::format("it waits for a batch from its DataLoader's worker (pid {})", loader.pid);

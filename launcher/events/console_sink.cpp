@@ -63,7 +63,7 @@ void ConsoleSink::log(LogLevel level, const std::string& text) {
 
 void ConsoleSink::take(const JobEvent& any) {
   const auto show = boost::hana::overload(
-      [](const Launched& /*event*/) {},
+      [](const Launched& /*event*/) {}, [](const Progressed& /*event*/) {},
       [&](const NodeJoined& event) {
         node_->debug("{} joined with {}", event.node, diagnosis::counted(event.workers, "worker"));
       },

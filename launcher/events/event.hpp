@@ -5,6 +5,7 @@
 #include <boost/describe/class.hpp>
 #include <boost/describe/enum.hpp>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -71,6 +72,16 @@ struct WorkerExited {
 };
 BOOST_DESCRIBE_STRUCT(WorkerExited, (), (generation, rank, pid, code, signal, cpu_seconds, peak_memory_bytes))
 
+// What a rank has told through heartbeat().
+struct Progressed {
+  static constexpr const char* name = "progress";
+  int generation = 0, rank = 0;
+  std::optional<std::int64_t> step;
+  std::optional<double> steps_per_second;
+  std::map<std::string, double> numbers;  // null in the log, and NaN when it is read, if they are not finite
+};
+BOOST_DESCRIBE_STRUCT(Progressed, (), (generation, rank, step, steps_per_second, numbers))
+
 struct SignalReceived {
   static constexpr const char* name = "signal";
   std::string signal;
@@ -112,7 +123,7 @@ struct OutputLost {
 };
 BOOST_DESCRIBE_STRUCT(OutputLost, (), (code, text))
 
-using JobEvent = std::variant<Launched, NodeJoined, GenerationStarted, WorkerStarted, WorkerExited, SignalReceived,
-                              Warned, Finished, OutputLost>;
+using JobEvent = std::variant<Launched, NodeJoined, GenerationStarted, WorkerStarted, WorkerExited, Progressed,
+                              SignalReceived, Warned, Finished, OutputLost>;
 
 }  // namespace idistrun::events

@@ -93,15 +93,17 @@ void Journal::worker_ended(const diagnosis::Finding& finding, const process::Exi
                     .how = finding.what.empty() ? "exited with code 0" : finding.what});
 }
 
-void Journal::finished(const membership::Finish& result) {
+Finished Journal::finished(const membership::Finish& result) {
   const LoggedCause cause = logged_cause(root_cause(result));
-  emit(Finished{.code = result.code,
-                .text = describe(result),
-                .node = cause.node.empty() ? std::nullopt : std::optional(cause.node),
-                .rank = cause.rank,
-                .cause = cause,
-                .left_job = result.kind == membership::Finish::Kind::left,
-                .node_only = result.node_only});
+  const Finished verdict{.code = result.code,
+                         .text = describe(result),
+                         .node = cause.node.empty() ? std::nullopt : std::optional(cause.node),
+                         .rank = cause.rank,
+                         .cause = cause,
+                         .left_job = result.kind == membership::Finish::Kind::left,
+                         .node_only = result.node_only};
+  emit(verdict);
+  return verdict;
 }
 
 void Journal::close(int code, std::function<void(int)> done) {

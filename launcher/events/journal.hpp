@@ -34,7 +34,7 @@ class Journal {
   void generation_started(const membership::Start& start);
   void worker_started(int rank, int pid) { emit(WorkerStarted{generation_, rank, pid}); }
   void worker_ended(const diagnosis::Finding& finding, const process::Exit& exit);
-  void finished(const membership::Finish& result);
+  Finished finished(const membership::Finish& result);
   // Waits until all is written. `done` gets `code`, or another in place of 0 if output has been lost.
   void close(int code, std::function<void(int code)> done);
 

@@ -6,6 +6,7 @@
 #include <boost/describe/members.hpp>
 #include <boost/mp11/algorithm.hpp>
 #include <chrono>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <type_traits>
 
@@ -51,6 +52,11 @@ void from_log(const nlohmann::json& json, T& value) {
     });
   } else if constexpr (std::is_same_v<T, std::string>) {
     if (json.is_string()) json.get_to(value);
+  } else if constexpr (std::is_same_v<T, std::map<std::string, double>>) {
+    if (!json.is_object()) return;
+    for (const auto& item : json.items()) {
+      value[item.key()] = item.value().is_number() ? item.value().template get<double>() : std::nan("");
+    }
   } else if constexpr (std::is_same_v<T, bool>) {
     value = json == true;
   } else if (json.is_number()) {

@@ -28,6 +28,7 @@ void UpstreamSink::take(const JobEvent& event) {
     if (!std::exchange(has_started_, true)) send(Kind::started, spec_.rendezvous.run_id);
   } else if (const auto* end = std::get_if<Finished>(&event)) {
     const bool is_of_job = is_elastic ? has_joined_ && !end->node_only : has_started_;
+    if (is_of_job && end->rank) send(Kind::culprit, {}, *end->rank);
     if (is_of_job) return send(Kind::verdict, end->text, end->code);
     const std::string text = here(end->text.empty() ? "its workers have ended" : end->text);
     send(has_started_ ? Kind::left : Kind::gave_up, text, end->code);
@@ -40,7 +41,8 @@ void UpstreamSink::take(const JobEvent& event) {
 void UpstreamSink::send(Kind kind, const std::string& text, int code) {
   const std::string lines = control::encode({kind, address_.node, code, text}, address_.mark);
   // These are frequent, and would cut a worker's line each time. But srun keeps only short lines whole.
-  constexpr std::array frequent{Kind::input_progress, Kind::event, Kind::status_taken, Kind::status_part, Kind::status};
+  constexpr std::array frequent{Kind::input_progress, Kind::event,  Kind::status_taken,
+                                Kind::status_part,    Kind::status, Kind::tunnel};
   const bool is_frequent = std::ranges::count(frequent, kind) > 0;
   is_frequent && !address_.is_under_srun ? sinks_.err().insert(lines) : sinks_.err().interject(lines);
 }

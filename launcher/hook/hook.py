@@ -46,9 +46,9 @@ class Modules:
         return self.loaded[name]
 
 
-def connect(address: str, agent: int) -> int:
+def call(address: str, agent: int, greeting: bytes) -> "Any":
+    """Returns a socket to the agent, which does not block."""
     import _socket
-    import fcntl
 
     connection = _socket.socket(_socket.AF_UNIX)
     try:
@@ -56,7 +56,19 @@ def connect(address: str, agent: int) -> int:
         connection.connect("\0" + address)
         if connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED) != agent:
             raise ConnectionError("another process has the agent's address")
-        connection.send(GREETING)
+        connection.send(greeting)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def connect(address: str, agent: int) -> int:
+    import _socket
+    import fcntl
+
+    connection = call(address, agent, GREETING)
+    try:
         # Once it has answered, the agent knows whose words these are, however soon the process ends.
         connection.settimeout(GREETING_SECONDS)
         try:
@@ -72,8 +84,8 @@ def connect(address: str, agent: int) -> int:
 
 
 class Connection:
-    def __init__(self, descriptor: int, modules: Modules) -> None:
-        self.descriptor, self.modules = descriptor, modules
+    def __init__(self, descriptor: int, modules: Modules, call: "Callable[[bytes], Any]") -> None:
+        self.descriptor, self.modules, self.call = descriptor, modules, call
         # Taken now, since a script may patch them, as gevent does.
         self.read, self.write, self.fstat = os.read, os.write, os.fstat
         self.start_thread = _thread.start_new_thread
@@ -81,7 +93,7 @@ class Connection:
         self.identity = os.fstat(descriptor)
         self.pid = os.getpid()
         self.stack_signal: int = sys.modules["_signal"].SIGRTMAX - STACK_SIGNAL_BELOW_MAX
-        self.has_told_exception = False
+        self.has_told_exception = self.owes_post_mortem = False
         self.excepthook: object = None
 
     def is_ours(self) -> bool:
@@ -130,12 +142,18 @@ class Tripwire:
 
     def __init__(self, entry: str, connection: Connection) -> None:
         self.entry, self.connection = entry, connection
+        self.awaits_torch = True
 
-    def find_spec(self, name: str, target: object = None) -> None:
+    def find_spec(self, name: str, target: object = None) -> "Any":
+        if self.awaits_torch:
+            self.look_for_torch()
+        return self.connection.modules.load("debugger").find_pdb(self.connection, self.entry) if name == "pdb" else None
+
+    def look_for_torch(self) -> None:
         folders = getattr(sys.modules.get("torch"), "__path__", None)
         finder = sys.path_importer_cache.get(folders[0]) if isinstance(folders, list) and folders else None
-        if finder and sys.path_importer_cache.get(self.entry) is self:
-            sys.path_importer_cache[self.entry] = None
+        if finder:
+            self.awaits_torch = False
             if self.connection.is_ours():
                 self.connection.modules.load("with_torch").follow_import(self.connection, finder)
 
@@ -143,13 +161,14 @@ class Tripwire:
         """Older releases of pkg_resources ask every finder this way."""
 
 
-def attach(address: str, agent: int, own_modules: Modules) -> None:
+def attach(address: str, agent: int, own_modules: Modules, post_mortem: bool) -> None:
     modules, finders = set(sys.modules), set(sys.path_importer_cache)
     try:
         import atexit
         import faulthandler
 
-        connection = Connection(connect(address, agent), own_modules)
+        connection = Connection(connect(address, agent), own_modules, lambda greeting: call(address, agent, greeting))
+        connection.owes_post_mortem = post_mortem
         os.register_at_fork(after_in_child=connection.close)
         faulthandler.register(connection.stack_signal, connection.descriptor, all_threads=False)
         if not faulthandler.is_enabled():
@@ -169,5 +188,7 @@ def attach(address: str, agent: int, own_modules: Modules) -> None:
         if entry.endswith(".zip") and not os.path.exists(entry):
             sys.path_importer_cache[entry] = tripwire = Tripwire(entry, connection)
             # If torch is preloaded, no import may follow.
-            tripwire.find_spec("torch")
+            tripwire.look_for_torch()
             break
+    if "pdb" in sys.modules:
+        own_modules.load("debugger").adapt(connection, sys.modules["pdb"])

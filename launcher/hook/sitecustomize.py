@@ -10,7 +10,7 @@ import sys
 
 archive = os.path.dirname(__file__)
 read = globals()["__loader__"].get_data
-address, earlier_path, wrapper, serves, hook_modules = read(archive + "/settings").decode().split("\n")
+address, earlier_path, wrapper, serves, post_mortem, hook_modules = read(archive + "/settings").decode().split("\n")
 agent = int(archive.split("/")[2])
 
 if serves:
@@ -49,7 +49,7 @@ if inspects:
         for name in modules.sources:
             modules.compile(name)
     else:
-        hook["attach"](address, agent, modules)
+        hook["attach"](address, agent, modules, bool(post_mortem))
 
 sys.path_importer_cache.pop(archive, None)
 getattr(sys.modules.get("zipimport"), "_zip_directory_cache", {}).pop(archive, None)
@@ -59,7 +59,7 @@ this_module = sys.modules.pop("sitecustomize")
 if serves:
     server.serve(preload, agent)
     if inspects:
-        hook["attach"](address, agent, modules)
+        hook["attach"](address, agent, modules, bool(post_mortem))
 try:
     __import__("sitecustomize")
 except BaseException:

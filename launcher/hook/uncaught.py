@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import builtins
 import json
@@ -112,6 +113,10 @@ def tell(agent: Connection, stage: str) -> None:
         agent.has_told_exception = True
         agent.say("E" + json.dumps(account_of(sys.last_value), ensure_ascii=False))
     if stage:
+        # Not earlier, since the hooks that print the exception may have replaced sys.stderr meanwhile.
+        if agent.owes_post_mortem and _thread.get_native_id() == agent.pid:
+            agent.owes_post_mortem = False
+            agent.modules.load("debugger").post_mortem(agent, sys.last_value)
         return agent.say(stage)
     # Both run the last function first.
     atexit.register(agent.tell_exception, "F")

@@ -11,16 +11,46 @@ InputSource::InputSource(const boost::asio::any_io_executor& executor, Send send
 
 void InputSource::hear(int node, int process, const control::InputProgress& progress) {
   if (progress.generation < generation_) return;
-  if (!stdin_) epoll_.assign(stdin_.emplace().open_epoll().release());
   if (std::exchange(generation_, progress.generation) != progress.generation) {
     readers_.clear();
-    sent_ = taken_ = 0;
+    sent_ = taken_ = borrowed_ = 0;
     has_ended_ = false;
   }
   readers_[node] = {process, progress};
   const std::uint64_t furthest = std::clamp(progress.furthest, taken_, sent_);
-  stdin_->take(furthest - std::exchange(taken_, furthest));
+  const std::uint64_t read = furthest - std::exchange(taken_, furthest), gone = std::min(read, borrowed_);
+  borrowed_ -= gone;
+  input().take(read - gone);
   send_more();
+}
+
+InputPeek& InputSource::input() {
+  if (!stdin_) epoll_.assign(stdin_.emplace().open_epoll().release());
+  return *stdin_;
+}
+
+void InputSource::lend(bool is_lent) {
+  is_lent_ = is_lent;
+  send_more();
+}
+
+void InputSource::read_line(std::function<void(const std::string&)> done) {
+  line_reader_ = std::move(done);
+  send_more();
+}
+
+void InputSource::continue_line() {
+  constexpr std::size_t line_limit = std::size_t{64} << 10;
+  while (!line_.ends_with('\n') && line_.size() < line_limit) {
+    auto bytes = input().look(line_limit - line_.size());
+    if (!bytes) return wait();
+    if (bytes->empty()) break;
+    bytes->resize(std::min(bytes->find('\n'), bytes->size() - 1) + 1);
+    input().take(bytes->size());
+    borrowed_ = std::min<std::uint64_t>(borrowed_ + bytes->size(), sent_ - taken_);
+    line_ += *bytes;
+  }
+  std::exchange(line_reader_, nullptr)(std::exchange(line_, {}));
 }
 
 // A look starts at what has not been taken, so the next must wait until some reader has had all of the last.
@@ -36,9 +66,10 @@ std::size_t InputSource::room() const {
 }
 
 void InputSource::send_more() {
-  const std::size_t limit = room();
+  if (line_reader_) return continue_line();
+  const std::size_t limit = is_lent_ ? 0 : room();
   if (limit == 0) return;
-  auto bytes = stdin_->look(limit);
+  auto bytes = input().look(limit);
   if (!bytes) return wait();
   sent_ += bytes->size();
   has_ended_ = bytes->empty();

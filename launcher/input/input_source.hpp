@@ -21,6 +21,11 @@ class InputSource {
   InputSource(const boost::asio::any_io_executor& executor, Send send);
 
   void hear(int node, int process, const control::InputProgress& progress);
+  // While stdin is lent, as to a debugger, the workers get no more of it.
+  void lend(bool is_lent);
+  // For the borrower. `done` gets the next line, which lacks its newline only at the end of the input or if it has
+  // 64 KiB. Null withdraws the request.
+  void read_line(std::function<void(const std::string&)> done);
   void stop() { has_ended_ = true; }
 
  private:
@@ -29,6 +34,8 @@ class InputSource {
     control::InputProgress progress;
   };
 
+  InputPeek& input();
+  void continue_line();
   std::size_t room() const;
   void send_more();
   void wait();
@@ -44,6 +51,10 @@ class InputSource {
   std::uint64_t sent_ = 0;
   std::uint64_t taken_ = 0;
   bool has_ended_ = false;
+  bool is_lent_ = false;
+  std::function<void(const std::string&)> line_reader_;
+  std::string line_;
+  std::uint64_t borrowed_ = 0;  // of what the workers have been sent and have not read
 };
 
 }  // namespace idistrun::input

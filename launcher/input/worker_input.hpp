@@ -28,6 +28,7 @@ class WorkerInput {
   void stop();
 
   void add(const control::Input& input);
+  InputSource& own_stdin() { return own_stdin_; }
 
  private:
   struct Reader {

@@ -1,6 +1,7 @@
 // Fails the job when a Python worker has raised and does not exit, since the other ranks would wait for it for ever.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "launcher/inspect/probe.hpp"
@@ -13,8 +14,12 @@ namespace idistrun::inspect {
 // Must live as long as the event loop runs.
 class ExitWatch {
  public:
-  ExitWatch(const boost::asio::any_io_executor& executor, cli::Duration grace, workers::WorkerGroup& workers)
-      : grace_(grace), workers_(workers), alarm_(executor, [this] { look(); }) {}
+  ExitWatch(const boost::asio::any_io_executor& executor, cli::Duration grace, workers::WorkerGroup& workers,
+            std::function<bool()> is_debugging)
+      : grace_(grace),
+        workers_(workers),
+        is_debugging_(std::move(is_debugging)),
+        alarm_(executor, [this] { look(); }) {}
 
   void begin() { exiting_.clear(); }
 
@@ -62,6 +67,7 @@ class ExitWatch {
       const auto probe = exiting.probe.lock();
       const auto vitals = probe ? probe->vitals() : std::nullopt;
       if (!vitals) return true;
+      if (is_debugging_()) exiting.grace_end = exiting.patience_end = now + grace_ + period;
       const double written = bytes.at(exiting.worker);
       if (written - std::exchange(exiting.bytes_written, written).value_or(written) >= least_bytes_saved ||
           vitals->state == 'D') {
@@ -81,6 +87,7 @@ class ExitWatch {
 
   cli::Duration grace_;
   workers::WorkerGroup& workers_;
+  std::function<bool()> is_debugging_;
   net::Alarm alarm_;
   std::map<pid_t, Exiting> exiting_;
   bool is_looking_ = false;

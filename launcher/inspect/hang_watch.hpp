@@ -18,10 +18,11 @@ class HangWatch {
 
   void begin() { reported_.reset(); }
 
-  void ranks_waited(double seconds) {
+  void ranks_waited(double seconds, bool has_overrun) {
     const Stalled stalled{as_seconds(spec_.warn.value_or(cli::Duration())),
-                          as_seconds(spec_.timeout.value_or(cli::Duration())), seconds};
-    if (workers_.is_stopping() || !(is_past(stalled.warn, seconds) || is_past(stalled.timeout, seconds))) return;
+                          as_seconds(spec_.timeout.value_or(cli::Duration())), has_overrun ? 0 : seconds};
+    if (workers_.is_stopping() || !(has_overrun || is_past(stalled.warn, seconds) || is_past(stalled.timeout, seconds)))
+      return;
     workers_.assignment().node_rank == 0 ? investigate(stalled) : send_({0, stalled});
   }
 
@@ -70,9 +71,10 @@ class HangWatch {
     });
   }
 
-  // The result has a failure only if the timeout is due.
+  // The result has a failure only if a timeout is due.
   std::optional<diagnosis::Hang> judge(const diagnosis::Snapshot& job, const Stalled& limits) const {
     if (workers_.is_stopping()) return std::nullopt;
+    if (auto overrun = diagnosis::find_overrun(job)) return overrun;
     std::optional<diagnosis::Hang> late = limits.timeout > 0 ? diagnosis::find_hang(job, limits.timeout) : std::nullopt;
     if (late && late->failure) return late;
     std::optional<diagnosis::Hang> early = limits.warn > 0 ? diagnosis::find_hang(job, limits.warn) : std::nullopt;

@@ -13,24 +13,34 @@
 namespace idistrun::inspect {
 namespace {
 
-constexpr char python_greeting = 'Y';  // as in hook/hook.py
+constexpr char python_greeting = 'Y';       // as in hook/hook.py
+constexpr char post_mortem_greeting = 'M';  // as in hook/debugger.py
 constexpr std::size_t spare_callers = 64;
 
 }  // namespace
 
 Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
-                       workers::WorkerGroup& workers, const SendNote& send)
+                       workers::WorkerGroup& workers, const SendNote& send,
+                       std::function<void(tunnel::Visitor)> pass_on)
     : spec_(spec),
       workers_(workers),
       ranks_(
-          executor, spec, journal, workers, [this](double seconds) { hangs_.ranks_waited(seconds); },
+          executor, spec, journal, workers,
+          [this](double seconds, bool has_overrun) {
+            hangs_.ranks_waited(seconds, has_overrun);
+            stranded_.after_pulse();
+          },
           [this] { departures_.tell(false); }),
       survey_(executor, ranks_, send),
       hangs_(spec.hangs, journal, workers, survey_, send),
       departures_(executor, workers, ranks_, survey_, send),
       mpi_(executor, journal, workers, survey_),
       watchdog_(executor, spec.watchdog, workers),
-      listener_(executor, spare_callers + spec.workers, std::bind_front(&Inspection::greet, this)) {
+      post_mortem_(executor, workers, ranks_, send),
+      stranded_(workers, ranks_, survey_),
+      pass_on_(std::move(pass_on)),
+      listener_(executor, spare_callers + 2 * static_cast<std::size_t>(spec.workers),
+                std::bind_front(&Inspection::greet, this)) {
   workers.observe({.testimony = std::bind_front(&LocalRanks::testimony, &ranks_),
                    .ended = std::bind_front(&DepartureWatch::worker_ended, &departures_)});
   try {
@@ -47,6 +57,7 @@ void Inspection::begin(const job::RankAssignment& assignment) {
   hangs_.begin();
   departures_.begin();
   watchdog_.begin();
+  post_mortem_.begin();
 }
 
 void Inspection::hear(const membership::Note& note) {
@@ -54,6 +65,7 @@ void Inspection::hear(const membership::Note& note) {
   survey_.hear(note);
   hangs_.hear(note);
   departures_.hear(note);
+  post_mortem_.hear(note);
 }
 
 void Inspection::greet(const Caller& caller, pid_t pid) {
@@ -61,16 +73,35 @@ void Inspection::greet(const Caller& caller, pid_t pid) {
       idist::unix_socket::receive(caller->native_handle(), 1).value_or(idist::unix_socket::Received());
   const char letter = greeting.text.empty() ? '\0' : greeting.text.front();
   const auto request = static_cast<StatusRequest>(letter);
+  using Wants = tunnel::Visitor::Wants;
+  const auto wants = static_cast<Wants>(letter);
   workers_.catch_up();
   if (letter == idist::progress::page_greeting) {
     ranks_.add_page(pid, greeting.attached.get());
   } else if (letter == python_greeting) {
     ranks_.add_python(pid, std::move(*caller));
+  } else if (letter == idist::heartbeats::page_greeting) {
+    ranks_.add_heartbeats(pid, greeting.attached.get());
+  } else if (letter == post_mortem_greeting || wants == Wants::prompt || wants == Wants::caller) {
+    greet_rank(caller, pid, letter);
   } else if (request == StatusRequest::ranks || request == StatusRequest::stacks) {
     survey(request == StatusRequest::stacks, std::bind_front(&Inspection::answer, this, caller));
   } else {
     answer(caller, {});
   }
+}
+
+void Inspection::greet_rank(const Caller& caller, pid_t pid, char letter) {
+  const auto local_rank = workers_.local_rank_of(pid);
+  if (!local_rank) return;
+  if (letter == post_mortem_greeting) return post_mortem_.request(*local_rank, std::move(*caller));
+  const auto wants = static_cast<tunnel::Visitor::Wants>(letter);
+  pass_on_({.socket = std::move(*caller),
+            .wants = wants,
+            .rank = workers_.assignment().first_rank + *local_rank,
+            .host = spec_.hostname,
+            .is_local = true,
+            .held = wants == tunnel::Visitor::Wants::prompt ? ranks_.begin_debugging(*local_rank) : nullptr});
 }
 
 void Inspection::survey(bool stacks, Survey::Done done) {

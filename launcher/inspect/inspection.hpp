@@ -8,7 +8,10 @@
 #include "launcher/inspect/hang_watch.hpp"
 #include "launcher/inspect/local_listener.hpp"
 #include "launcher/inspect/mpi_watch.hpp"
+#include "launcher/inspect/post_mortem.hpp"
+#include "launcher/inspect/stranded_watch.hpp"
 #include "launcher/inspect/watchdog.hpp"
+#include "launcher/tunnel/visitor.hpp"
 
 namespace idistrun::inspect {
 
@@ -16,7 +19,7 @@ namespace idistrun::inspect {
 class Inspection {
  public:
   Inspection(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
-             workers::WorkerGroup& workers, const SendNote& send);
+             workers::WorkerGroup& workers, const SendNote& send, std::function<void(tunnel::Visitor)> pass_on);
 
   // Until the next begin, other nodes get no answers, which would show the last generation's workers as exited.
   void end() { is_in_generation_ = false; }
@@ -33,6 +36,7 @@ class Inspection {
   // Not before its first generation, between two, or as a spare.
   bool takes_part() const { return is_in_generation_ && !(workers_.is_stopping() && workers_.is_idle()); }
   void greet(const Caller& caller, pid_t pid);
+  void greet_rank(const Caller& caller, pid_t pid, char letter);
   void survey(bool stacks, Survey::Done done);
   nlohmann::json about() const;
   void answer(const Caller& caller, const diagnosis::Snapshot& job) const;
@@ -45,6 +49,9 @@ class Inspection {
   DepartureWatch departures_;
   MpiWatch mpi_;
   Watchdog watchdog_;
+  PostMortem post_mortem_;
+  StrandedWatch stranded_;
+  std::function<void(tunnel::Visitor)> pass_on_;
   LocalListener listener_;
   bool is_in_generation_ = false;
   net::Alarm::Time began_ = net::Alarm::Time::clock::now();

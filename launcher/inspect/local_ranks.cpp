@@ -33,7 +33,7 @@ cli::Duration pulse_period(const job::HangSpec& hangs) {
 }  // namespace
 
 LocalRanks::LocalRanks(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
-                       workers::WorkerGroup& workers, std::function<void(double)> waited,
+                       workers::WorkerGroup& workers, std::function<void(double, bool)> waited,
                        std::function<void()> left_script)
     : executor_(executor),
       spec_(spec),
@@ -43,14 +43,16 @@ LocalRanks::LocalRanks(const boost::asio::any_io_executor& executor, const job::
       period_(pulse_period(spec.hangs)),
       pulse_alarm_(executor, [this] { take_pulse(); }),
       look_alarm_(executor, [this] { continue_look(); }),
-      exits_(executor, spec.grace, workers),
+      exits_(executor, spec.grace, workers, [this] { return std::ranges::any_of(ranks_, &WatchedRank::is_debugged); }),
       blind_spots_(executor, spec.hangs, journal, workers,
-                   [this](int local_rank) { return !ranks_[local_rank].probes().empty(); }) {}
+                   [this](int local_rank) { return !ranks_[local_rank].probes().empty(); }),
+      progress_log_(journal) {}
 
 void LocalRanks::begin() {
   ranks_.assign(spec_.workers, {});
   exits_.begin();
   blind_spots_.begin();
+  progress_log_.begin();
   look_.reset();
   next_look_.reset();
 }
@@ -67,6 +69,14 @@ void LocalRanks::add_python(pid_t pid, LocalSocket socket) {
                               .exiting = std::bind_front(&LocalRanks::note_exiting, this, local_rank, pid),
                               .hung_up = std::bind_front(&LocalRanks::refresh, this, local_rank)});
   });
+}
+
+void LocalRanks::add_heartbeats(pid_t pid, int memory) {
+  const auto own = process::read_vitals(pid);
+  const auto local_rank = workers_.local_rank_of(pid);
+  if (!own || !local_rank) return;
+  ranks_.at(*local_rank).heartbeats().add(*own, memory);
+  wake();
 }
 
 void LocalRanks::add(pid_t pid, const MakeProbe& make) {
@@ -112,7 +122,7 @@ void LocalRanks::take_pulse() {
   const bool has_slept = Time::clock::now() > *std::exchange(next_pulse_, std::nullopt) + period_ + 1s;
   const Time earlier = std::exchange(pulsed_, Time::clock::now());
   double longest = 0;
-  bool may_rest = !has_slept;
+  bool may_rest = !has_slept, has_overrun = false;
   for (int local_rank = 0; local_rank < std::ssize(ranks_); ++local_rank) {
     refresh(local_rank);
     may_rest &= ranks_[local_rank].progressed() < earlier;
@@ -124,8 +134,30 @@ void LocalRanks::take_pulse() {
       if (!look_) probe->pulse();
       if (const auto since = probe->waiting_since()) longest = std::max(longest, seconds_since(*since));
     }
+    Heartbeats& heartbeats = ranks_[local_rank].heartbeats();
+    if (!heartbeats.has_pages()) continue;
+    wake();
+    if (has_slept || workers_.is_suspended()) heartbeats.excuse_all();
+    if (ranks_[local_rank].blocked_in_call(answer_freshness()) > 0) heartbeats.excuse_silence();
+    const diagnosis::Heartbeat beat = heartbeats.state();
+    longest = std::max(longest, beat.silence.value_or(0));
+    for (const auto& section : beat.sections) has_overrun |= section.timeout > 0 && section.seconds >= section.timeout;
   }
-  waited_(std::max(longest, measure_rest(may_rest)));
+  progress_log_.consider(ranks_, workers_.assignment());
+  waited_(std::max(longest, measure_rest(may_rest)), has_overrun);
+}
+
+// A Python answers after the pulse that has asked it.
+double LocalRanks::answer_freshness() const { return std::chrono::duration<double>(2 * period_ + 1s).count(); }
+
+std::vector<int> LocalRanks::holding_term_in_call(double seconds) const {
+  std::vector<int> found;
+  for (int local_rank = 0; local_rank < std::ssize(ranks_); ++local_rank) {
+    const WatchedRank& rank = ranks_[local_rank];
+    if (rank.heartbeats().holds_term() && rank.blocked_in_call(answer_freshness()) >= seconds)
+      found.push_back(local_rank);
+  }
+  return found;
 }
 
 // Returns how long all have rested. The processes of ranks that make calls are not looked at.
@@ -178,6 +210,7 @@ diagnosis::Testimony LocalRanks::testimony(int local_rank) {
   const workers::StartedWorker& worker = workers_.started().at(local_rank);
   diagnosis::Testimony told = ranks_.at(local_rank).testimony(worker, workers_.is_alive(worker.pid));
   told.state.rank = worker.rank;
+  if (!workers_.is_alive(worker.pid)) progress_log_.write(ranks_, workers_.assignment());
   return told;
 }
 

@@ -7,6 +7,7 @@
 
 #include "launcher/inspect/blind_spot_watch.hpp"
 #include "launcher/inspect/exit_watch.hpp"
+#include "launcher/inspect/progress_log.hpp"
 #include "launcher/inspect/symbols.hpp"
 #include "launcher/inspect/watched_rank.hpp"
 #include "launcher/workers/worker_group.hpp"
@@ -19,18 +20,25 @@ class LocalRanks {
  public:
   using States = std::vector<diagnosis::RankState>;  // by local rank
 
-  // After each pulse, `waited` gets the longest that any rank has been in one call, or that all have rested.
+  // After each pulse, `waited` gets the longest that any rank has been in one call, or silent, or that all have
+  // rested, and whether a section has outlasted its timeout.
   // `left_script` is called while a rank has parting words.
   LocalRanks(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, events::Journal& journal,
-             workers::WorkerGroup& workers, std::function<void(double seconds)> waited,
+             workers::WorkerGroup& workers, std::function<void(double seconds, bool has_overrun)> waited,
              std::function<void()> left_script);
 
   // Looks that are under way end without an answer.
   void begin();
 
-  // Both ignore a process that belongs to no worker.
+  // These ignore a process that belongs to no worker.
   void add_page(pid_t pid, int memory);
   void add_python(pid_t pid, LocalSocket socket);
+  void add_heartbeats(pid_t pid, int memory);
+
+  // No limit holds for the job while the result is held.
+  std::shared_ptr<void> begin_debugging(int local_rank) { return ranks_.at(local_rank).begin_debugging(); }
+  // Those that put off SIGTERM, and have been in one call for this long.
+  std::vector<int> holding_term_in_call(double seconds) const;
 
   // `done` is called within a few seconds, whatever state the workers are in.
   void look(const membership::SurveyScope& scope, std::function<void(States)> done);
@@ -57,6 +65,7 @@ class LocalRanks {
   void note_exiting(int local_rank, pid_t pid, bool waits_for_threads);
   std::vector<std::string> parting_words(int local_rank) const;
   void take_pulse();
+  double answer_freshness() const;
   void refresh(int local_rank);
   double measure_rest(bool may_rest);
 
@@ -70,7 +79,7 @@ class LocalRanks {
   boost::asio::any_io_executor executor_;
   const job::JobSpec& spec_;
   const workers::WorkerGroup& workers_;
-  std::function<void(double)> waited_;
+  std::function<void(double, bool)> waited_;
   std::function<void()> left_script_;
   cli::Duration period_;
   net::Alarm pulse_alarm_;
@@ -78,6 +87,7 @@ class LocalRanks {
   ExitWatch exits_;
   BlindSpotWatch blind_spots_;
 
+  ProgressLog progress_log_;
   std::vector<WatchedRank> ranks_;
   std::optional<Time> next_pulse_;
   std::optional<Look> look_, next_look_;

@@ -133,16 +133,20 @@ class PageProbe final : public Probe {
 
 }  // namespace
 
-std::shared_ptr<Probe> make_page_probe(const process::Vitals& vitals, int memory) {
+void* map_page(int memory, std::size_t size) {
   // Memory that could shrink would end this process with SIGBUS.
   const int seals = fcntl(memory, F_GET_SEALS);
   struct stat facts{};
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(memory, &facts) != 0 ||
-      facts.st_size != sizeof(progress::Page)) {
+      std::cmp_not_equal(facts.st_size, size))
     return nullptr;
-  }
-  void* page = mmap(nullptr, sizeof(progress::Page), PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
-  return page == MAP_FAILED ? nullptr : std::make_shared<PageProbe>(vitals, static_cast<progress::Page*>(page));
+  void* page = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
+  return page == MAP_FAILED ? nullptr : page;
+}
+
+std::shared_ptr<Probe> make_page_probe(const process::Vitals& vitals, int memory) {
+  void* page = map_page(memory, sizeof(progress::Page));
+  return page ? std::make_shared<PageProbe>(vitals, static_cast<progress::Page*>(page)) : nullptr;
 }
 
 }  // namespace idistrun::inspect

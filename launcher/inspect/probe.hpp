@@ -103,6 +103,8 @@ class Probe {
   std::string crash_;
 };
 
+// Maps a worker's shared memory. Null unless it has this size for good.
+void* map_page(int memory, std::size_t size);
 // Null if `memory` is no progress page.
 std::shared_ptr<Probe> make_page_probe(const process::Vitals& vitals, int memory);
 

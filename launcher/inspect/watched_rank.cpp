@@ -54,7 +54,25 @@ void WatchedRank::refresh(const workers::StartedWorker& worker) {
     if (!ended_ || stage >= ended_->stage) ended_ = {testimony_of(*probe), stage, Time::clock::now()};
     return true;
   });
+  heartbeats_.refresh();
+  if (is_blocked_on_output_ || is_debugged()) heartbeats_.excuse_all();
+  progressed_ = std::max(progressed_, heartbeats_.last_beat());
   busy_ = std::max({busy_, progressed_, worker.out->last_output(), worker.err->last_output()});
+}
+
+std::shared_ptr<void> WatchedRank::begin_debugging() {
+  if (auto held = debugging_.lock()) return held;
+  debugged_ = std::make_shared<Time>();
+  std::shared_ptr<void> held(debugged_.get(), [end = debugged_](void* /*same*/) { *end = Time::clock::now(); });
+  debugging_ = held;
+  return held;
+}
+
+double WatchedRank::blocked_in_call(double freshness) const {
+  const auto probe = main_probe();
+  const auto since = probe ? probe->waiting_since() : std::nullopt;
+  if (!since || probe->heard() == *since || seconds_since(probe->heard()) > freshness) return 0;
+  return probe->answer().said.wait.queued ? 0 : std::chrono::duration<double>(probe->heard() - *since).count();
 }
 
 double WatchedRank::resting() const {
@@ -97,8 +115,13 @@ diagnosis::RankState WatchedRank::state(bool is_alive, const Usage& usage,
                              .idle = seconds_since(progressed_),
                              .unblocked = seconds_since(blocked_on_output_),
                              .memory_bytes = usage.memory_bytes,
-                             .resting = resting()};
+                             .resting = resting(),
+                             .heartbeat = heartbeats_.state()};
+  if (debugged_) state.since_debugger = is_debugged() ? 0 : seconds_since(*debugged_);
   if (!is_alive) {
+    // A child of the worker's may live on.
+    state.heartbeat.silence.reset();
+    state.heartbeat.sections.clear();
     if (ended_) state.said.groups = ended_->told.state.said.groups;
     return state;
   }

@@ -1,6 +1,7 @@
 // What the agent knows of one rank: the probes into its processes, and what they have shown over time.
 #pragma once
 
+#include "launcher/inspect/heartbeats.hpp"
 #include "launcher/inspect/probe.hpp"
 #include "launcher/workers/worker_start.hpp"
 
@@ -28,6 +29,14 @@ class WatchedRank {
   // Forgets the processes that have ended, but for what they said last.
   void refresh(const workers::StartedWorker& worker);
 
+  Heartbeats& heartbeats() { return heartbeats_; }
+  const Heartbeats& heartbeats() const { return heartbeats_; }
+  // It is in a debugger for as long as the result is held.
+  std::shared_ptr<void> begin_debugging();
+  bool is_debugged() const { return !debugging_.expired(); }
+  // How long it is known to have been blocked in one call. An answer that is older than `freshness` proves nothing.
+  double blocked_in_call(double freshness) const;
+
   Time progressed() const { return progressed_; }
   double resting() const;
   // It rests while its work stays under this share of the time.
@@ -52,6 +61,9 @@ class WatchedRank {
   diagnosis::Testimony testimony_of(const Probe& probe) const;
 
   std::vector<std::shared_ptr<Probe>> probes_;
+  Heartbeats heartbeats_;
+  std::weak_ptr<void> debugging_;
+  std::shared_ptr<Time> debugged_;  // when that last ended
   std::optional<Ended> ended_;
   Time progressed_ = Time::clock::now();
   Time blocked_on_output_;

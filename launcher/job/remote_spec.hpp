@@ -30,6 +30,7 @@ struct LaunchRequest {
   std::string secret;
   std::string mark;  // what sets the node's messages to the remote launcher apart from the workers' output
   bool is_interactive = false;
+  std::string window;  // rows, a blank and columns, if the node's stdout leads to a terminal
   std::optional<int> umask;
   std::optional<PresetRank> preset;  // not set under srun, where the step has it
 };

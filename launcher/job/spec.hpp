@@ -131,6 +131,7 @@ struct HangSpec {
   std::optional<cli::Duration> warn;
   std::optional<cli::Duration> timeout;
   bool hooks_python = true;
+  bool post_mortem = false;
 };
 
 struct WatchdogSpec {
@@ -143,6 +144,7 @@ struct ControlAddress {
   std::string mark;
   int node = 0;
   bool is_under_srun = false;
+  std::string window;  // as in the LaunchRequest
 };
 
 struct JobSpec {
@@ -176,6 +178,7 @@ struct JobSpec {
   bool masks_hip = false;                    // HIP_VISIBLE_DEVICES then names the device too
 
   std::optional<ControlAddress> control;
+  std::optional<int> caller;  // a socket to idistrun.launch()
   bool dry_run = false;
   std::string line_for_other_nodes;
   std::vector<std::string> notices;

@@ -12,21 +12,26 @@ constexpr auto prompt_quiet = 50ms;
 constexpr auto terminal_timeout = 500ms;
 constexpr auto file_timeout = 5s;
 constexpr std::size_t bar_limit = 4096;
+constexpr LineMerger::Source own_messages = -1;
 constexpr auto npos = std::string_view::npos;
 
 }  // namespace
+
+void LineMerger::resize(WindowSize size) { (screen_ ? *screen_ : screen_.emplace()).resize(size); }
 
 LineMerger::Source LineMerger::open(bool prompts) {
   streams_[next_source_].prompts = prompts;
   return next_source_++;
 }
 
-void LineMerger::add(Source source, std::string_view bytes, Time now, std::string& out) {
+void LineMerger::add(Source source, std::string_view bytes, Time now, std::string& out, const std::string& tag) {
   Stream& stream = streams_.at(source);
+  stream.tag = tag;
   if (!bytes.empty() && std::exchange(stream.cut, false) && bytes.front() == '\n') bytes.remove_prefix(1);
   const auto line_end = bytes.rfind('\n');
   const bool continues_bar = line_end == npos && stream.ready > 0 && stream.held[stream.ready - 1] != '\n';
-  if (continues_bar || bytes.find('\r', line_end + 1) != npos) {
+  const bool draws = screen_ && (screen_->is_drawing(source) || has_cursor_control(bytes));
+  if (continues_bar || draws || bytes.find('\r', line_end + 1) != npos) {
     stream.ready = stream.held.size() + bytes.size();
   } else if (line_end != npos) {
     stream.ready = stream.held.size() + line_end + 1;
@@ -35,6 +40,14 @@ void LineMerger::add(Source source, std::string_view bytes, Time now, std::strin
   stream.last_input = now;
   held_bytes_ += bytes.size();
   if (advance(source, now, out)) advance_all(now, out);
+}
+
+void LineMerger::note_echo(Source source, std::string_view line, Time now, std::string& out) {
+  if (!screen_ || owner_ != source || !line.ends_with('\n')) return;
+  screen_->note_echo(source, line);
+  owner_.reset();
+  contested_since_.reset();
+  advance_all(now, out);
 }
 
 void LineMerger::close(Source source, Time now, std::string& out) {
@@ -46,7 +59,7 @@ void LineMerger::interject(std::string_view lines, std::string& out) {
   // What workers wrote before comes first, whoever it was waiting for.
   for (auto& [source, stream] : streams_) emit(source, stream.closed ? stream.held.size() : stream.ready, out);
   make_room({}, out);
-  out += lines;
+  screen_ ? screen_->write(own_messages, lines, {}, out) : void(out += lines);
 }
 
 void LineMerger::tick(Time now, std::string& out) {
@@ -65,7 +78,7 @@ bool LineMerger::advance(Source source, Time now, std::string& out) {
   Stream& stream = streams_.at(source);
   const bool contested = contested_since_.has_value();
   const bool overfull = stream.held.size() - stream.ready > line_limit || held_bytes_ > held_limit;
-  const bool eager = stream.prompts || terminal_;
+  const bool eager = stream.prompts || screen_;
   const bool quiet = eager && now >= stream.last_input + prompt_quiet;
 
   std::size_t due = stream.ready;
@@ -79,7 +92,7 @@ bool LineMerger::advance(Source source, Time now, std::string& out) {
     // A second unfinished line is no reason to cut the first, unless someone has to answer it.
     if (stream.ready == 0 && !stream.closed && !stream.prompts) return false;
     if (!contested_since_) contested_since_ = now;
-    const Time end = *contested_since_ + (terminal_ ? terminal_timeout : file_timeout);
+    const Time end = *contested_since_ + (screen_ ? terminal_timeout : file_timeout);
     if (now < end) {
       wake_at(end);
       return false;
@@ -91,6 +104,7 @@ bool LineMerger::advance(Source source, Time now, std::string& out) {
   if (eager && !stream.held.empty()) wake_at(std::max(stream.last_input, quiet ? now : Time()) + prompt_quiet);
   const bool closed = stream.closed;
   if (closed) streams_.erase(source);
+  if (closed && screen_) screen_->close(source, out);
   if (owner_before && (owner_ != owner_before || (closed && owner_ == source))) {
     contested_since_.reset();
     return true;
@@ -102,25 +116,12 @@ void LineMerger::emit(Source source, std::size_t size, std::string& out) {
   if (size == 0) return;
   Stream& stream = streams_.at(source);
   const std::string_view bytes(stream.held.data(), size);
-  if (terminal_ && owner_ && owner_ != source && !bar_.empty() && bytes.back() == '\n') {
-    // Lines scroll past a bar, which stays at the bottom.
-    out.append("\r\x1b[K").append(bytes).append(bar_);
+  if (owner_ != source) make_room(bytes, out);
+  if (screen_) {
+    screen_->write(source, bytes, stream.tag, out);
+    owner_ = screen_->has_plain_open_line(source) ? std::optional(source) : std::nullopt;
   } else {
-    if (owner_ != source) make_room(bytes, out);
-    out += bytes;
-    const auto line_end = bytes.rfind('\n');
-    const std::string_view open_line = bytes.substr(line_end + 1);
-    if (line_end != npos) bar_.clear();
-    // A bar may end each drawing with '\r' instead of starting with one.
-    const auto drawing = open_line.rfind('\r', open_line.find_last_not_of('\r'));
-    if (drawing != npos) {
-      bar_ = open_line.substr(drawing, bar_limit);
-    } else if (open_line.ends_with('\r')) {
-      bar_ = open_line.substr(open_line.size() - std::min(open_line.size(), bar_limit));
-    } else if (!bar_.empty()) {
-      bar_ += open_line.substr(0, bar_limit - bar_.size());
-    }
-    owner_ = open_line.empty() ? std::nullopt : std::optional(source);
+    write_plain(source, bytes, out);
   }
   stream.held.erase(0, size);
   stream.held.shrink_to_fit();  // or one long line would pin its memory for good
@@ -128,13 +129,31 @@ void LineMerger::emit(Source source, std::size_t size, std::string& out) {
   held_bytes_ -= size;
 }
 
+void LineMerger::write_plain(Source source, std::string_view bytes, std::string& out) {
+  out += bytes;
+  const auto line_end = bytes.rfind('\n');
+  const std::string_view open_line = bytes.substr(line_end + 1);
+  if (line_end != npos) bar_.clear();
+  // A bar may end each drawing with '\r' instead of starting with one.
+  const auto drawing = open_line.rfind('\r', open_line.find_last_not_of('\r'));
+  if (drawing != npos) {
+    bar_ = open_line.substr(drawing, bar_limit);
+  } else if (open_line.ends_with('\r')) {
+    bar_ = open_line.substr(open_line.size() - std::min(open_line.size(), bar_limit));
+  } else if (!bar_.empty()) {
+    bar_ += open_line.substr(0, bar_limit - bar_.size());
+  }
+  owner_ = open_line.empty() ? std::nullopt : std::optional(source);
+}
+
 void LineMerger::make_room(std::string_view coming, std::string& out) {
   if (!owner_) return;
   // One bar may draw over another.
   const bool overdraws = !bar_.empty() && coming.find('\n') == npos &&
                          (coming.starts_with('\r') || (bar_.ends_with('\r') && coming.ends_with('\r')));
-  if (!overdraws) out += '\n';
+  if (!screen_ && !overdraws) out += '\n';
   if (const auto owner = streams_.find(*owner_); owner != streams_.end()) {
+    if (screen_) screen_->write(*owner_, "\n", owner->second.tag, out);
     owner->second.cut = owner->second.held.empty();
   }
   owner_.reset();

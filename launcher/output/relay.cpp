@@ -21,6 +21,10 @@ std::string time_stamp() {
 
 }  // namespace
 
+WindowSize Relay::Plan::window_size() const {
+  return beside_tag(console->window_size(), display_width(stamps_time ? time_stamp() + prefix : prefix));
+}
+
 Relay::Relay(const boost::asio::any_io_executor& executor, OutputSinks& sinks, process::Descriptor pipe, Plan plan)
     : sinks_(sinks),
       pipe_(executor, pipe.release()),
@@ -31,6 +35,7 @@ Relay::Relay(const boost::asio::any_io_executor& executor, OutputSinks& sinks, p
   if (plan_.file) sinks_.files().write(plan_.file, {});
   if (plan_.copy) sinks_.files().write(plan_.copy, {});
   if (plan_.console) source_ = plan_.console->open(plan_.prompts);
+  if (plan_.console && plan_.console->is_terminal()) match_window_size();
 }
 
 void Relay::start() {
@@ -89,7 +94,9 @@ void Relay::resume(std::function<void()> closed) {
 }
 
 void Relay::match_window_size() {
-  if (pipe_.is_open() && plan_.console) process::copy_window_size(plan_.console->descriptor(), pipe_.native_handle());
+  if (!pipe_.is_open() || !plan_.console) return;
+  const WindowSize size = plan_.window_size();
+  process::set_window_size(pipe_.native_handle(), size.rows, size.columns);
 }
 
 bool Relay::is_full() {
@@ -123,7 +130,9 @@ void Relay::pass_on(std::string_view bytes) {
   std::string scratch;
   const std::string_view shown = prefixer_.apply(bytes, scratch);
   if (plan_.copy) sinks_.files().write(plan_.copy, shown);
-  if (source_) plan_.console->add(*source_, shown);
+  if (!source_) return;
+  plan_.console->is_terminal() ? plan_.console->add(*source_, bytes, prefixer_.prefix())
+                               : plan_.console->add(*source_, shown);
 }
 
 void Relay::write_filtered(const std::string& lines) {

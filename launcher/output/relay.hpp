@@ -25,6 +25,9 @@ class Relay : public std::enable_shared_from_this<Relay> {
     std::shared_ptr<Destination> copy;  // of what the console gets, or would
     bool stamps_time = false;
     std::function<std::string(std::string_view bytes)> intercept;  // sees all first, and returns what to pass on
+
+    // What the prefix leaves of the console's window.
+    WindowSize window_size() const;
   };
 
   Relay(const boost::asio::any_io_executor& executor, OutputSinks& sinks, process::Descriptor pipe, Plan plan);

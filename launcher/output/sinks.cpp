@@ -1,6 +1,7 @@
 #include "launcher/output/sinks.hpp"
 
 #include <fmt/format.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -30,18 +31,29 @@ bool are_one_file(int first, int second) {
 
 Console::Console(const boost::asio::any_io_executor& executor, int descriptor, Writer& writer)
     : descriptor_(descriptor),
-      terminal_(isatty(descriptor) != 0),
+      is_own_terminal_(isatty(descriptor) != 0),
       writer_(writer),
       destination_(std::make_shared<Destination>(descriptor, descriptor == STDOUT_FILENO ? "stdout" : "stderr")),
-      merger_(terminal_),
       alarm_(executor, [this] {
         merger_.tick(Clock::now(), due_);
         write_due();
       }) {}
 
-void Console::add(Source source, std::string_view bytes) {
+WindowSize Console::window_size() const {
+  winsize size{};
+  ioctl(descriptor_, TIOCGWINSZ, &size);
+  return remote_size_.value_or(WindowSize{size.ws_row, size.ws_col});
+}
+
+void Console::add(Source source, std::string_view bytes, const std::string& tag) {
+  if (is_terminal()) merger_.resize(window_size());
   has_output_ = true;
-  merger_.add(source, bytes, Clock::now(), due_);
+  merger_.add(source, bytes, Clock::now(), due_, tag);
+  write_due();
+}
+
+void Console::note_echo(Source source, std::string_view line) {
+  merger_.note_echo(source, line, Clock::now(), due_);
   write_due();
 }
 
@@ -51,6 +63,7 @@ void Console::close(Source source) {
 }
 
 void Console::interject(std::string_view lines) {
+  if (is_terminal()) merger_.resize(window_size());
   merger_.interject(lines, due_);
   write_due(message_queue_limit);
 }

@@ -2,6 +2,8 @@
 // Each has its own writer, so none can hold up another, or the event loop.
 #pragma once
 
+#include <unistd.h>
+
 #include <boost/asio/any_io_executor.hpp>
 #include <functional>
 #include <memory>
@@ -24,14 +26,18 @@ class Console {
 
   Console(const boost::asio::any_io_executor& executor, int descriptor, Writer& writer);
 
-  int descriptor() const { return descriptor_; }
-  bool is_terminal() const { return terminal_; }
+  bool is_terminal() const { return is_own_terminal_ || remote_size_; }
+  // It leads to a remote launcher's terminal.
+  void stand_for_terminal(WindowSize size) { remote_size_ = size; }
+  WindowSize window_size() const;
   Writer& writer() { return writer_; }
   // Whether any worker has written to it.
   bool has_output() const { return has_output_; }
 
   Source open(bool prompts) { return merger_.open(prompts); }
-  void add(Source source, std::string_view bytes);
+  // Only a terminal takes a tag.
+  void add(Source source, std::string_view bytes, const std::string& tag = {});
+  void note_echo(Source source, std::string_view line);
   void close(Source source);
   void interject(std::string_view lines);
   // For bytes that our reader takes out again, and that so need not start on a line of their own.
@@ -47,7 +53,8 @@ class Console {
   void write_due(std::size_t limit = queue_limit);
 
   int descriptor_;
-  bool terminal_;
+  bool is_own_terminal_;
+  std::optional<WindowSize> remote_size_;
   Writer& writer_;
   std::shared_ptr<Destination> destination_;
   LineMerger merger_;
@@ -71,6 +78,8 @@ class OutputSinks {
   const boost::asio::any_io_executor& executor() const { return executor_; }
   Console& out() { return *out_; }
   Console& err() { return *err_; }
+  // One connection has to carry all that a terminal shows, or its order would be lost.
+  Console& workers_err() { return out_->is_terminal() && !isatty(STDOUT_FILENO) ? *out_ : *err_; }
   Writer& files() { return start(files_); }
   Writer& events() { return start(events_); }
 

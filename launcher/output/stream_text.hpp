@@ -16,6 +16,7 @@ class Prefixer {
  public:
   explicit Prefixer(std::string prefix) : prefix_(std::move(prefix)) {}
 
+  const std::string& prefix() const { return prefix_; }
   void change(std::string prefix) { prefix_ = std::move(prefix); }
 
   // The result is valid as long as `bytes` and `scratch` are.

@@ -79,7 +79,10 @@ void plan_stopping(const PlanInput& input, job::JobSpec& spec) {
 }
 
 job::HangSpec plan_hangs(const cli::Settings& settings) {
-  job::HangSpec spec{.warn = 120s, .hooks_python = !settings.is_on("no-inspect")};
+  job::HangSpec spec{
+      .warn = 120s, .hooks_python = !settings.is_on("no-inspect"), .post_mortem = settings.is_on("post-mortem")};
+  if (spec.post_mortem && !spec.hooks_python)
+    throw cli::UsageError("--post-mortem needs the hook that --no-inspect leaves out; leave one of them out");
   if (const auto warn = settings.find("hang-warn")) spec.warn = warn->duration();
   if (spec.warn == 0s) spec.warn.reset();
   if (const auto timeout = settings.find("hang-timeout")) {

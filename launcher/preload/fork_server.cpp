@@ -129,11 +129,12 @@ process::Command ForkServer::server_command() {
 
 process::Descriptor ForkServer::capture(job::Stream stream) {
   const bool is_out = stream == job::Stream::out;
-  const output::Console& console = is_out ? sinks_.out() : sinks_.err();
+  const output::Console& console = is_out ? sinks_.out() : sinks_.workers_err();
   const job::Redirection& route = spec_.output.route(0, stream);
   // A module may choose its colours when it is imported.
   const bool terminal = console.is_terminal() && route.to_console && !route.to_file && spec_.output.rank_folder.empty();
-  process::Pipe pipe = terminal ? process::open_terminal_pipe(console.descriptor()) : process::open_pipe();
+  process::Pipe pipe = terminal ? process::open_terminal_pipe() : process::open_pipe();
+  process::set_window_size(pipe.read_end.get(), console.window_size().rows, console.window_size().columns);
   Capture& printed = printed_[is_out ? 0 : 1];
   const auto keep = [this, &printed](std::string_view bytes) {
     if (state_ == State::importing && printed.text.size() <= printed_limit) printed.text += bytes;

@@ -28,7 +28,7 @@ Pipe open_pipe() {
   return {{ends[0], "pipe"}, {ends[1], "pipe"}};
 }
 
-Pipe open_terminal_pipe(int model) {
+Pipe open_terminal_pipe() {
   try {
     Descriptor master(posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC), "posix_openpt");
     std::array<char, 64> name{};
@@ -38,15 +38,15 @@ Pipe open_terminal_pipe(int model) {
     check(tcgetattr(slave.get(), &modes) == 0, "tcgetattr");
     modes.c_oflag &= ~static_cast<tcflag_t>(OPOST);
     check(tcsetattr(slave.get(), TCSANOW, &modes) == 0, "tcsetattr");
-    copy_window_size(model, master.get());
     return {std::move(master), std::move(slave)};
   } catch (const std::system_error&) {
     return open_pipe();
   }
 }
 
-void copy_window_size(int from, int to) {
-  if (winsize size{}; ioctl(from, TIOCGWINSZ, &size) == 0) ioctl(to, TIOCSWINSZ, &size);
+void set_window_size(int terminal, int rows, int columns) {
+  const winsize size{.ws_row = static_cast<unsigned short>(rows), .ws_col = static_cast<unsigned short>(columns)};
+  ioctl(terminal, TIOCSWINSZ, &size);
 }
 
 bool is_interactive(int descriptor) { return lseek(descriptor, 0, SEEK_CUR) < 0; }

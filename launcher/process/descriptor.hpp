@@ -20,10 +20,10 @@ Pipe open_pipe();
 // Both of its ends read and write. `type` is such as SOCK_STREAM.
 Pipe open_socket_pair(int type);
 
-// A pipe that looks like the terminal `model` to its writer, and passes bytes unchanged. A plain pipe if the system
+// A pipe that looks like a terminal to its writer, and passes bytes unchanged. A plain pipe if the system
 // has no terminal to spare.
-Pipe open_terminal_pipe(int model);
-void copy_window_size(int from, int to);
+Pipe open_terminal_pipe();
+void set_window_size(int terminal, int rows, int columns);
 
 // Whether somebody may be at the other end, as opposed to a file or /dev/null.
 bool is_interactive(int descriptor);

@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <iterator>
 #include <sstream>
 #include <vector>
@@ -66,6 +67,12 @@ Effort read_effort(pid_t pid) {
     return field == std::string::npos ? 0 : std::strtod(&text[field + std::strlen(name)], nullptr);
   };
   return {number("rchar:"), number("wchar:"), number("\nvoluntary_ctxt_switches:")};
+}
+
+std::string program_name(pid_t pid) {
+  std::error_code ignored;
+  const std::string name = std::filesystem::read_symlink("/proc/" + std::to_string(pid) + "/exe", ignored).filename();
+  return name.substr(0, name.rfind(" (deleted)"));
 }
 
 std::string process_name(pid_t pid) {

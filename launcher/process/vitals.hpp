@@ -38,6 +38,8 @@ struct Effort {
 Effort read_effort(pid_t pid);
 
 std::string process_name(pid_t pid);
+// The name of its executable file, which for a script is the interpreter's.
+std::string program_name(pid_t pid);
 
 // Whether the main thread would run a handler for it now.
 bool would_catch(pid_t pid, int signal);

@@ -35,8 +35,12 @@ std::optional<std::string> JobOutcome::hear(const control::NodeReport& report, i
     case Kind::started:
       started_.insert(report.node);
       break;
+    case Kind::culprit:
+      culprits_[report.node] = report.code;
+      break;
     case Kind::verdict:
       verdicts_[report.node] = {report.code, report.text};
+      if (const auto culprit = culprits_.extract(report.node)) verdicts_[report.node].rank = culprit.mapped();
       if (started_.contains(report.node)) finishers_.insert(process);
       break;
     case Kind::stream_end:

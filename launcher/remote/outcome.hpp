@@ -19,6 +19,7 @@ class JobOutcome {
   struct Result {
     int code = 0;
     std::string text;
+    std::optional<int> rank;  // of the root cause
   };
 
   explicit JobOutcome(const job::RemoteSpec& spec) : spec_(spec) {}
@@ -57,6 +58,7 @@ class JobOutcome {
   const job::RemoteSpec& spec_;
   std::set<int> started_;
   std::map<int, Result> verdicts_;     // by node
+  std::map<int, int> culprits_;        // by node
   std::map<int, int> ended_streams_;   // by node
   std::optional<Result> last_leaver_;  // of an elastic job; it counts only if no node brings the job's verdict
   std::optional<Result> lost_output_;  // takes the place of a success

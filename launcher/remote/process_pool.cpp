@@ -166,8 +166,19 @@ void ProcessPool::send_request(int process, job::LaunchRequest request) {
   request.umask = static_cast<int>(umask(0777));  // it can only be read by setting it
   umask(*request.umask);
   request.is_interactive = is_interactive_;
+  request.window = window();
   alive_.at(process)->has_request = true;
   send(process, {control::Frame::Kind::request, control::encode(request)});
+}
+
+// srun passes on whole lines, and so could not carry what is drawn on a terminal.
+std::string ProcessPool::window() const {
+  if (spec_.uses_srun() || !sinks_.out().is_terminal() || &sinks_.out() != &sinks_.err()) return {};
+  return fmt::format("{} {}", sinks_.out().window_size().rows, sinks_.out().window_size().columns);
+}
+
+void ProcessPool::resize_terminals() {
+  if (const std::string size = window(); !size.empty()) broadcast({control::Frame::Kind::window, size});
 }
 
 void ProcessPool::send(int process, const control::Frame& frame) {

@@ -43,6 +43,7 @@ class ProcessPool {
   void offer(int process, const control::Frame& frame);
   void broadcast(const control::Frame& frame);
   void beat();
+  void resize_terminals();
 
   void drop(int process);
   void kill_all();
@@ -54,6 +55,7 @@ class ProcessPool {
 
  private:
   void kill(int process);
+  std::string window() const;
   void spawn(int process, std::vector<std::string> words, const std::string& executable,
              const cli::Environment& environment);
   std::string filter_output(int process, std::string_view bytes);

@@ -17,6 +17,8 @@
 #include "launcher/remote/outcome.hpp"
 #include "launcher/remote/process_pool.hpp"
 #include "launcher/remote/status_relay.hpp"
+#include "launcher/tunnel/reception.hpp"
+#include "launcher/tunnel/tunnels.hpp"
 #include "rendezvous/session/liveness.hpp"
 #include "runtime/base/exit_codes.hpp"
 
@@ -47,6 +49,11 @@ class RemoteLauncher {
         outcome_(spec),
         input_(executor, [this](int process,
                                 const control::Input& input) { processes_.send(process, control::as_frame(input)); }),
+        tunnels_(executor,
+                 [this](int process, const control::TunnelPacket& packet) {
+                   processes_.send(process, {Frame::Kind::tunnel, encode(packet)});
+                 }),
+        reception_(spec.first, sinks_, journal_, input_, [this] { abandon(); }),
         alarm_(executor, [this] { beat(); }),
         signals_(executor, std::move(pipes),
                  {.signal = [this](int signal, bool /*delivered*/) { on_signal(signal); },
@@ -126,6 +133,11 @@ class RemoteLauncher {
       if (const auto progress = control::decode_progress(report.text)) input_.hear(report.node, process, *progress);
       return;
     }
+    if (report.kind == NodeReport::Kind::tunnel) {
+      const auto packet = control::decode_packet(report.text);
+      if (auto visitor = packet ? tunnels_.hear(process, *packet) : std::nullopt) reception_.admit(std::move(*visitor));
+      return;
+    }
     if (report.kind == NodeReport::Kind::event) return log_copy_.append(report.text);
     status_.hear(process, report);
     if (fleet_) fleet_->hear(process, report, Clock::now());
@@ -144,6 +156,7 @@ class RemoteLauncher {
 
   void on_signal(int signal) {
     if (signal == SIGCHLD) return reap();
+    if (signal == SIGWINCH) return processes_.resize_terminals();
     const bool stops = spec_.first.stop_signals.contains(signal);
     if (stops) {
       sinks_.hear_stop_signal(signal);
@@ -164,7 +177,7 @@ class RemoteLauncher {
       if (fleet_) fleet_->close();
     }
     if (stops && fleet_) fleet_->close();
-    if (!has_sent_requests_ || signal == SIGWINCH) return;
+    if (!has_sent_requests_) return;
     // The job passes those on by itself, and would take a copy that a slow link brings for a second signal.
     // But in an elastic job, no one node is sure to be there.
     const bool once = !stops && signal != SIGTSTP && signal != SIGCONT && !spec_.first.rendezvous.is_elastic;
@@ -179,6 +192,7 @@ class RemoteLauncher {
 
   void conclude(int process, int code, const std::string& errors) {
     status_.ended(process);
+    tunnels_.close_all(process);
     if (ending_) return processes_.is_empty() && !finished_ ? finish() : void();
     if (fleet_) fleet_->ended(process, code, errors, Clock::now());
     if (has_sent_requests_) {
@@ -230,6 +244,7 @@ class RemoteLauncher {
       std::exit(idist::exit_codes::launcher_failure);
     }
     finished_ = outcome_.result();
+    reception_.close(finished_->rank, finished_->text);
     alarm_.set(std::nullopt);
     if (!finished_->text.empty()) journal_.log(events::LogLevel::critical, finished_->text);
     journal_.close(finished_->code, [](int code) { std::exit(code); });
@@ -247,6 +262,8 @@ class RemoteLauncher {
   std::optional<Fleet> fleet_;  // for ssh
   std::optional<HostDiscovery> discovery_;
   input::InputSource input_;
+  tunnel::Tunnels tunnels_;
+  tunnel::Reception reception_;
   net::Alarm alarm_;
   process::SignalWatch signals_;
   std::string released_;  // the payload of the next release

@@ -14,6 +14,7 @@ namespace {
 constexpr std::size_t line_limit = std::size_t{4} << 20;
 constexpr std::uint64_t total_limit = std::uint64_t{4} << 30;
 constexpr std::size_t live_launcher_limit = 4096;
+constexpr std::size_t progress_kept = 12;
 constexpr double latest_time = 1e11;
 
 [[noreturn]] void reject_foreign(const std::string& name) {
@@ -155,6 +156,24 @@ void EventLog::take(const Origin& from, const events::WorkerExited& event) {
   attempt->cpu_time += Seconds(event.cpu_seconds);
   attempt->peak_memory_bytes = std::max(attempt->peak_memory_bytes, event.peak_memory_bytes);
   if (!attempt->first_failure && (event.code.value_or(0) != 0 || event.signal)) attempt->first_failure = from.time;
+}
+
+void EventLog::take(const Origin& from, const events::Progressed& event) {
+  NodeAttempt* attempt = attempt_of(from, event.generation, event.rank);
+  if (!attempt) return;
+  std::vector<Progress>& kept = attempt->progress;
+  // The entry that is nearest to its neighbours makes room, so that the rest stay spread over the generation.
+  if (kept.size() == (attempt->node_rank == 0 ? progress_kept : 2)) {
+    std::size_t least = kept.size() - 1;
+    Seconds gap = from.time - kept[least - 1].time;
+    for (std::size_t at = 1; at + 1 < kept.size(); ++at) {
+      if (kept[at + 1].time - kept[at - 1].time >= gap) continue;
+      least = at;
+      gap = kept[at + 1].time - kept[at - 1].time;
+    }
+    kept.erase(kept.begin() + static_cast<std::ptrdiff_t>(least));
+  }
+  kept.push_back({event, from.time});
 }
 
 void EventLog::take(const Origin& from, const events::SignalReceived& event) {

@@ -22,6 +22,10 @@ using events::LoggedCause;
 // Points in time count from the epoch, by the clock of the node that logged them.
 using Seconds = std::chrono::duration<double>;
 
+struct Progress : events::Progressed {
+  Seconds time{};
+};
+
 // One node's part in one generation.
 struct NodeAttempt : events::GenerationLayout {
   std::string_view reason;  // why the generation before it ended
@@ -33,6 +37,7 @@ struct NodeAttempt : events::GenerationLayout {
   std::int64_t running = 0;  // workers that have a start and no exit
   Seconds cpu_time{};
   std::int64_t peak_memory_bytes = 0;
+  std::vector<Progress> progress;  // the first and the last, and of a job's first node some between
 
   bool has_rank(int rank) const { return rank >= first_rank && rank - first_rank < workers; }
 };
@@ -95,6 +100,7 @@ class EventLog {
   void take(const Origin& from, const events::GenerationStarted& event);
   void take(const Origin& from, const events::WorkerStarted& event);
   void take(const Origin& from, const events::WorkerExited& event);
+  void take(const Origin& from, const events::Progressed& event);
   void take(const Origin& from, const events::SignalReceived& event);
   void take(const Origin& from, const events::Warned& event);
   void take(const Origin& from, const events::Finished& event);

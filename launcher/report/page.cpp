@@ -88,11 +88,11 @@ Markup section(const History& job, const std::string& anchor, std::size_t bar_bu
 {}
 {}
 {}
-{}</section>
+{}{}</section>
 )",
                 anchor, job_name(job), badge(job), utc_text(job.began, date_and_time), shortened(job.run_id, 200),
                 verdict_box(job), figures(job), notes(job.gaps), timeline(job, anchor, bar_budget), loss_table(job),
-                generation_table(job, anchor), node_table(job), message_table(job, anchor));
+                generation_table(job, anchor), progress_table(job), node_table(job), message_table(job, anchor));
 }
 
 Markup index_row(const History& job, const std::string& anchor) {

@@ -23,6 +23,7 @@ Markup table(const Markup& headings, std::size_t count, const std::function<Mark
 // Each has its heading. One that would be empty is left out.
 Markup loss_table(const History& job);
 Markup generation_table(const History& job, std::string_view anchor);
+Markup progress_table(const History& job);
 Markup node_table(const History& job);
 Markup message_table(const History& job, std::string_view anchor);
 

@@ -1,5 +1,6 @@
 // The tables under a job's timeline.
 #include <algorithm>
+#include <map>
 
 #include "launcher/report/page.hpp"
 #include "launcher/report/wording.hpp"
@@ -94,6 +95,37 @@ Markup generation_table(const History& job, std::string_view anchor) {
   return markup("<h3>Generations <small>{}</small></h3>{}", job.generations.size(),
                 table(markup(R"(<th>#<th>Began<th>Size<th>Ran for<th>Lost<th class="wide">How it ended)"),
                       job.generations.size(), row));
+}
+
+Markup progress_table(const History& job) {
+  std::map<int, const NodeAttempt*> first_nodes;  // that have logged any, by generation
+  for (const NodeHistory& node : job.nodes) {
+    for (const LauncherRun* launcher : node.launchers) {
+      for (const NodeAttempt& attempt : launcher->attempts) {
+        if (attempt.progress.empty()) continue;
+        const NodeAttempt*& first = first_nodes[attempt.generation];
+        if (!first || attempt.node_rank < first->node_rank) first = &attempt;
+      }
+    }
+  }
+  std::vector<const Progress*> entries;
+  for (const auto& [_, attempt] : first_nodes) {
+    for (const Progress& entry : attempt->progress) entries.push_back(&entry);
+  }
+  if (entries.empty()) return {};
+  const auto row = [&](std::size_t i) {
+    const Progress& entry = *entries[i];
+    std::string numbers;
+    for (const auto& [name, value] : entry.numbers) numbers += fmt::format("{}={:g} ", name, value);
+    return markup(
+        R"(<tr><th>{}<td data-name="Generation">{}<td data-name="Rank">{}<td data-name="Step">{})"
+        R"(<td data-name="Rate">{}<td class="wide"><samp>{}</samp>)",
+        moment_text(job, entry.time), entry.generation, entry.rank, entry.step ? std::to_string(*entry.step) : "",
+        entry.steps_per_second ? diagnosis::rate_text(*entry.steps_per_second) : "", shortened(numbers, text_limit));
+  };
+  return markup(
+      "<h3>Progress</h3>{}",
+      table(markup(R"(<th>Time<th>Generation<th>Rank<th>Step<th>Rate<th class="wide">Numbers)"), entries.size(), row));
 }
 
 Markup node_table(const History& job) {

@@ -36,6 +36,7 @@ void WorkerGroup::launch(const job::RankAssignment& assignment, const std::optio
   is_stopping_ = false;
   grace_end_.reset();
   passed_on_.clear();
+  spared_.clear();
   sent_pause_signal_ = is_suspended_ = false;
   oom_.emplace();
 
@@ -173,7 +174,7 @@ void WorkerGroup::abort() {
   process::kill_descendants(process::kill_timeout);
 }
 
-void WorkerGroup::signal_groups(int signal) const {
+std::set<pid_t> WorkerGroup::live_groups() const {
   std::set<pid_t> targets;
   for (const auto& [pid, _] : alive_) targets.insert(pid);
   // The number of a reaped worker's group is safe to use only while a member is known to hold it.
@@ -182,7 +183,17 @@ void WorkerGroup::signal_groups(int signal) const {
       if (groups_.contains(process.group)) targets.insert(process.group);
     }
   }
-  for (const pid_t group : targets) kill(-group, signal);
+  return targets;
+}
+
+void WorkerGroup::signal_groups(int signal) const {
+  for (const pid_t group : live_groups()) kill(-group, signal);
+}
+
+void WorkerGroup::signal_others(int rank, int signal) const {
+  for (const auto& [pid, worker] : alive_) {
+    if (worker.started.rank != rank) kill(-pid, signal);
+  }
 }
 
 void WorkerGroup::resize_terminals() {
@@ -207,7 +218,7 @@ void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
   seen.left_mpi = mpi.under_way;
   seen.aborted_mpi = mpi.abort_code.has_value();
   seen.exit_code = mpi.abort_code.value_or(exit.code);
-  seen.signal = seen.aborted_mpi ? 0 : exit.signal;
+  seen.signal = seen.aborted_mpi ? 0 : worker.is_stranded && exit.signal == SIGKILL ? seen.stop_signal : exit.signal;
   seen.dumped_core = exit.dumped_core;
   // A shell reports the SIGKILL of its child as an exit code.
   const bool shows_kill = seen.signal == SIGKILL || exit.code == idist::exit_codes::of_signal(SIGKILL);

@@ -72,6 +72,11 @@ class WorkerGroup {
   // The workers have had a signal, from whomever, that does not end the job.
   void note_signal(int signal);
   void suspend(bool is_suspended);
+  bool is_suspended() const { return is_suspended_; }
+  // To the process groups of all workers but this rank's.
+  void signal_others(int rank, int signal) const;
+  // Kills a worker that has put off the stop signal and can never answer it. It counts as ended by that signal.
+  void end_stranded(int local_rank);
   void resize_terminals();
 
   // Lets what was spared outlive us. Returns the streams that it may still write to.
@@ -87,8 +92,10 @@ class WorkerGroup {
     StartedWorker started;
     diagnosis::Observation seen;
     int seen_ready = 0;  // how often in a row, for the signal that it is owed
-    // A wrapper script has died of SIGUSR1, and the programs that it started, which know how to save, stand for it.
+    // A wrapper script has died of a signal, and the programs that it started, which know how to save, stand for it.
     std::set<pid_t> savers;
+    std::set<pid_t> stop_handlers;  // who would be its savers if it died of the stop signal
+    bool is_stranded = false;
     process::Exit outcome;
   };
 
@@ -96,7 +103,9 @@ class WorkerGroup {
   void end_startup(const std::optional<job::StartError>& start_error);
   bool cut_startup(int signal);
   void deliver_pause_signal();
+  std::set<pid_t> live_groups() const;
   void signal_groups(int signal) const;
+  void send_stop_signal(int signal, bool delivered);
   diagnosis::LeftBehind collect(const StartedWorker& worker) const;
   bool hand_over_to_savers(Worker& worker, const process::Exit& exit) const;
   void follow_savers(const process::Exit& exit);
@@ -133,6 +142,7 @@ class WorkerGroup {
   std::shared_ptr<services::PmiServer> pmi_;
   std::optional<process::OomWatch> oom_;
   diagnosis::Evidence evidence_;
+  std::set<pid_t> spared_;   // from the stop signal, while the programs above them save
   std::set<int> passed_on_;  // the signals that do not stop the job
   bool owes_pause_signal_ = false;
   bool sent_pause_signal_ = false;  // to the workers alone, where a scheduler signals their children too

@@ -10,6 +10,7 @@
 
 #include "launcher/diagnosis/quantities.hpp"
 #include "launcher/process/guardian.hpp"
+#include "launcher/workers/stop_targets.hpp"
 #include "launcher/workers/worker_group.hpp"
 #include "runtime/base/signal_names.hpp"
 
@@ -38,13 +39,40 @@ void WorkerGroup::stop(int signal, bool delivered) {
   }
   if (signal == SIGKILL) return kill_all(false);
   stop_signal_ = signal;
-  if (!delivered || was_starting) signal_groups(signal);
+  send_stop_signal(signal, delivered && !was_starting);
   signal_groups(SIGCONT);  // or a stopped process would never see the first
   if (!grace_end_) grace_end_ = Clock::now() + context_.spec.grace;
   if (phase_ == Phase::running) alarm_.set(std::min(*grace_end_, Clock::now() + stragglers_reported_after));
   if (phase_ != Phase::sparing) return;
   phase_ = Phase::lingering;
   alarm_.set(std::min(*grace_end_, Clock::now() + linger_time));
+}
+
+void WorkerGroup::send_stop_signal(int signal, bool delivered) {
+  std::map<pid_t, std::vector<GroupMember>> members;
+  for (const process::Vitals& each : descendants()) {
+    if (groups_.contains(each.group)) members[each.group].push_back({each});
+  }
+  for (const pid_t group : live_groups()) {
+    for (GroupMember& member : members[group]) {
+      member.program = process::program_name(member.vitals.pid);
+      member.name = process::process_name(member.vitals.pid);
+    }
+    StopTargets targets = choose_stop_targets(members[group], signal);
+    if (alive_.contains(group)) alive_.at(group).stop_handlers = std::move(targets.savers);
+    if (delivered) continue;
+    // That way, none that has been forked just now is missed.
+    if (targets.spared.empty()) targets.signalled = {-group};
+    for (const pid_t target : targets.signalled) kill(target, signal);
+    spared_.merge(targets.spared);
+  }
+}
+
+void WorkerGroup::end_stranded(int local_rank) {
+  const auto worker = alive_.find(started_.at(local_rank).pid);
+  if (worker == alive_.end()) return;
+  worker->second.is_stranded = true;
+  kill(-worker->first, SIGKILL);
 }
 
 std::vector<process::Vitals> WorkerGroup::descendants() const {
@@ -59,6 +87,12 @@ bool WorkerGroup::has_leftovers() const {
 // The savers are the topmost processes of the worker's session that handle the signal. The shells above them get it
 // too, so that the savers become our children, and no script goes on to its next step as if training were done.
 bool WorkerGroup::hand_over_to_savers(Worker& worker, const process::Exit& exit) const {
+  if (stop_signal_ != 0 && exit.signal == stop_signal_ && phase_ == Phase::running) {
+    worker.savers = worker.stop_handlers;
+    std::erase_if(worker.savers, [](pid_t saver) { return kill(saver, 0) != 0; });
+    worker.outcome = exit;
+    return !worker.savers.empty();
+  }
   if (exit.signal != SIGUSR1 || is_stopping_) return false;
   std::map<pid_t, pid_t> parent_of;
   std::set<pid_t> shells;
@@ -152,7 +186,7 @@ void WorkerGroup::terminate_leftovers() {
   phase_ = Phase::terminating;
   Time end = Clock::now() + std::min<cli::Duration>(leftover_grace, context_.spec.grace);
   for (const process::Vitals& process : descendants()) {
-    const bool signalled = stop_signal_ != 0 && groups_.contains(process.group);
+    const bool signalled = stop_signal_ != 0 && groups_.contains(process.group) && !spared_.contains(process.pid);
     if (!signalled) kill(process.pid, SIGTERM);
     // A wrapper script dies of the signal at once, while the program that it started is still saving.
     if (grace_end_ && groups_.contains(process.session) && process.handles(signalled ? stop_signal_ : SIGTERM)) {

@@ -79,14 +79,17 @@ class Starter {
     if (attempt_) worker.error_file = file_of(local_rank, LogFolder::error_file);
     output::Relay::Plan out_plan = plan(local_rank, Stream::out), err_plan = plan(local_rank, Stream::err);
     if (err_plan.file) worker.log = err_plan.file->name();
-    process::Pipe out = open_pipe(out_plan), err = open_pipe(err_plan);
+    // Two would lose the order in which the worker writes, and a bar on one is cleared to make room for the other.
+    const bool has_one_terminal = is_on_terminal(out_plan) && is_on_terminal(err_plan) &&
+                                  out_plan.console == err_plan.console && out_plan.prefix == err_plan.prefix;
+    process::Pipe out = has_one_terminal ? process::open_pipe() : open_pipe(out_plan), err = open_pipe(err_plan);
     process::Descriptor in = reads_stdin(local_rank) ? context_.input.open() : process::open_null();
 
     process::Command command{.executable = spec_.program.executable,
                              .arguments = job::worker_command(spec_, local_rank),
-                             .environment = environment(local_rank, worker.error_file),
+                             .environment = environment(local_rank, worker.error_file, columns_for(out_plan, !in)),
                              .input = in ? in.get() : STDIN_FILENO,
-                             .output = out.write_end.get(),
+                             .output = (has_one_terminal ? err : out).write_end.get(),
                              .error = err.write_end.get(),
                              .open_files = context_.open_files};
     if (!spec_.cpu_sets.empty()) command.cpus = spec_.cpu_sets[local_rank];
@@ -141,7 +144,7 @@ class Starter {
         .copy = open_copy(assignment_.first_rank + local_rank, out ? "stdout" : "stderr"),
         .stamps_time = spec_.output.stamps_time};
     if (route.to_console || (route.to_file && !takes_logs())) {
-      plan.console = out ? &context_.sinks.out() : &context_.sinks.err();
+      plan.console = out ? &context_.sinks.out() : &context_.sinks.workers_err();
     }
     if (route.to_file && takes_logs()) {
       plan.file = std::make_shared<output::Destination>(file_of(local_rank, out ? "stdout.log" : "stderr.log"));
@@ -154,14 +157,26 @@ class Starter {
   }
 
   // A stream that is also logged stays a plain pipe, to keep colours out of the file.
-  static process::Pipe open_pipe(const output::Relay::Plan& plan) {
-    const bool terminal = plan.console && plan.console->is_terminal() && !plan.file && !plan.copy;
-    return terminal ? process::open_terminal_pipe(plan.console->descriptor()) : process::open_pipe();
+  static bool is_on_terminal(const output::Relay::Plan& plan) {
+    return plan.console && plan.console->is_terminal() && !plan.file && !plan.copy;
   }
 
-  std::vector<std::string> environment(int local_rank, const std::string& error_file) const {
+  static process::Pipe open_pipe(const output::Relay::Plan& plan) {
+    return is_on_terminal(plan) ? process::open_terminal_pipe() : process::open_pipe();
+  }
+
+  // For a worker that would take the whole window's width, from COLUMNS or, as rich does, from stdin. Else 0.
+  int columns_for(const output::Relay::Plan& plan, bool has_our_stdin) const {
+    const bool is_tagged = plan.console && plan.console->is_terminal() && !plan.prefix.empty();
+    return is_tagged && (has_our_stdin || spec_.environment.contains("COLUMNS")) ? plan.window_size().columns : 0;
+  }
+
+  std::vector<std::string> environment(int local_rank, const std::string& error_file, int columns) const {
     cli::Environment variables = job::worker_variables(spec_, assignment_, local_rank, error_file);
     variables.insert(spec_.environment.begin(), spec_.environment.end());
+    const int stated =
+        cli::parse_integer(cli::variables_of(variables)("COLUMNS").value_or(""), 1, INT_MAX).value_or(INT_MAX);
+    if (columns > 0) variables["COLUMNS"] = std::to_string(std::min(columns, stated));
     context_.python_hook.add_to(variables);
     std::vector<std::string> entries;
     for (const auto& [name, value] : variables) entries.push_back(fmt::format("{}={}", name, value));

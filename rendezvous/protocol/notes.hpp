@@ -56,6 +56,17 @@ struct Departure {
 // The receiver's workers will be stopped soon, and the stacks of those that make no calls may then be needed.
 struct LookAtIdleRanks {};
 
+// Tells node 0 that this rank has raised, and waits for a post-mortem prompt.
+struct PostMortemRequest {
+  int rank = 0;
+};
+
+// This rank has the generation's one prompt. All others are held until it is over.
+struct PostMortemTurn {
+  int rank = 0;
+  bool is_over = false;
+};
+
 // Asks the node that serves the store for its StoreLocation.
 struct StoreRequest {
   std::string address;  // from which the sender's workers will call
@@ -90,8 +101,9 @@ struct OwnerResponse {
 };
 
 struct Note {
-  using Body = std::variant<SurveyRequest, SurveyResponse, Stalled, HangWarning, HangTimeout, StoreRequest,
-                            StoreLocation, OwnerRequest, OwnerResponse, Departure, LookAtIdleRanks>;
+  using Body =
+      std::variant<SurveyRequest, SurveyResponse, Stalled, HangWarning, HangTimeout, StoreRequest, StoreLocation,
+                   OwnerRequest, OwnerResponse, Departure, LookAtIdleRanks, PostMortemRequest, PostMortemTurn>;
   static constexpr int everyone = -1;
 
   int to = everyone;  // a node rank

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -63,6 +64,28 @@ struct SelfReport {
   std::string handling;  // the exception whose `except` or `finally` block it is in
 };
 
+// What a worker has told through heartbeat() and section().
+struct Heartbeat {
+  struct Number {
+    std::string name;
+    std::string value;  // as text, since JSON has no NaN
+
+    bool operator==(const Number&) const = default;
+  };
+
+  struct Section {
+    std::string name;
+    double seconds = 0;
+    double timeout = 0;  // 0 if the job's limits hold
+  };
+
+  std::optional<std::int64_t> step;
+  std::optional<double> rate;  // steps in a second
+  std::vector<Number> numbers;
+  std::optional<double> silence;  // in seconds, if that counts as a hang
+  std::vector<Section> sections;  // outermost first
+};
+
 enum class Condition { running, in_kernel, stopped, blocked_on_output, exited, unreachable };
 
 struct RankState {
@@ -89,6 +112,8 @@ struct RankState {
   bool has_finished = false;  // with code 0
   // The traceback that it has printed last, if its script has ended and only threads keep it alive.
   std::vector<std::string> parting_words;
+  Heartbeat heartbeat;
+  std::optional<double> since_debugger;  // in seconds; 0 while it is in one
 };
 
 }  // namespace idistrun::membership

@@ -48,7 +48,9 @@ inline Call call_on(Verb verb, const Tensors& tensors, const auto& options, std:
 
 class FutureWork : public c10d::Work {
  public:
-  FutureWork(c10d::OpType type, Tensors outputs) : Work(-1, type), outputs_(std::move(outputs)) {}
+  // With a `title`, torch.profiler shows it from now until it is complete.
+  FutureWork(c10d::OpType type, Tensors outputs, const char* title = nullptr)
+      : Work(-1, type, title, title ? std::optional(outputs) : std::nullopt), outputs_(std::move(outputs)) {}
 
   Tensors result() override { return outputs_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }

@@ -2,6 +2,7 @@
 
 #include <execinfo.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <ucontext.h>
@@ -9,24 +10,26 @@
 
 #include <cerrno>
 #include <cstdlib>
-#include <idist/supervision.hpp>
 
 #include "runtime/base/descriptor.hpp"
 #include "runtime/base/proc_files.hpp"
 #include "runtime/base/unix_socket.hpp"
 #include "runtime/base/variables.hpp"
 
-namespace idist {
-namespace detail {
+namespace idist::detail {
 namespace {
 
 progress::Page* shared_page = nullptr;
 bool is_forked_child = false;
 
-bool send_page(int memory, pid_t agent) {
+bool send_page(char greeting, int memory, pid_t agent, bool awaits_answer) {
+  constexpr int answer_milliseconds = 2000;
   const Descriptor connection = unix_socket::connect(progress::agent_address(agent));
-  return unix_socket::own_peer(connection.get()) == agent &&
-         unix_socket::send(connection.get(), {&progress::page_greeting, 1}, {memory});
+  if (unix_socket::own_peer(connection.get()) != agent ||
+      !unix_socket::send(connection.get(), {&greeting, 1}, {memory}))
+    return false;
+  if (pollfd answer{.fd = connection.get(), .events = POLLIN}; awaits_answer) ::poll(&answer, 1, answer_milliseconds);
+  return true;
 }
 
 // sleep(), pause() and poll() return early after any handler, SA_RESTART or not. So this steps back to the call, as
@@ -72,36 +75,36 @@ void serve_stacks() {
 }
 
 bool link_to_agent() {
-  if (!std::getenv(variables::generation)) return false;
-  const Descriptor memory(::memfd_create("idist-progress", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (::ftruncate(memory.get(), sizeof(progress::Page)) != 0 ||
-      ::fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0) {
-    return false;
-  }
-  void* mapping = ::mmap(nullptr, sizeof(progress::Page), PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
-  if (mapping == MAP_FAILED) return false;
-  for (std::string pid = std::to_string(::getppid()); !pid.empty() && pid != "0"; pid = proc_files::parent_of(pid)) {
-    if (!send_page(memory.get(), std::stoi(pid))) continue;
-    shared_page = static_cast<progress::Page*>(mapping);
-    ::pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
-    serve_stacks();
-    return true;
-  }
-  ::munmap(mapping, sizeof(progress::Page));
-  return false;
+  shared_page = static_cast<progress::Page*>(share_with_agent(progress::page_greeting, sizeof(progress::Page), false));
+  if (!shared_page) return false;
+  ::pthread_atfork(nullptr, nullptr, [] { is_forked_child = true; });
+  serve_stacks();
+  return true;
 }
 
 const bool is_linked = link_to_agent();
 
 }  // namespace
 
-progress::Page* progress_page() { return is_linked && !is_forked_child ? shared_page : nullptr; }
-
-}  // namespace detail
-
-// A forked child's work is its parent's progress too.
-void heartbeat() {
-  if (detail::shared_page) detail::shared_page->heartbeats.fetch_add(1, std::memory_order_relaxed);
+void* share_with_agent(char greeting, std::size_t size, bool awaits_answer) {
+  if (!std::getenv(variables::generation)) return nullptr;
+  const Descriptor memory(::memfd_create("idist-progress", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (::ftruncate(memory.get(), static_cast<off_t>(size)) != 0 ||
+      ::fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0)
+    return nullptr;
+  void* mapping = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
+  if (mapping == MAP_FAILED) return nullptr;
+  for (std::string pid = std::to_string(::getppid()); !pid.empty() && pid != "0"; pid = proc_files::parent_of(pid)) {
+    if (send_page(greeting, memory.get(), std::stoi(pid), awaits_answer)) return mapping;
+  }
+  ::munmap(mapping, size);
+  return nullptr;
 }
 
-}  // namespace idist
+progress::Page* progress_page() { return is_linked && !is_forked_child ? shared_page : nullptr; }
+
+void count_progress() {
+  if (shared_page) shared_page->heartbeats.fetch_add(1, std::memory_order_relaxed);
+}
+
+}  // namespace idist::detail

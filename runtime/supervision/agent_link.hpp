@@ -8,5 +8,11 @@ namespace idist::detail {
 
 // Null under other launchers, and in a forked child, which must not speak for its parent.
 progress::Page* progress_page();
+// A forked child's work is its parent's progress too.
+void count_progress();
+
+// New memory of that size, which the agent has been sent. Null if there is no agent. With `awaits_answer` it knows
+// whose that is, however soon this process ends.
+void* share_with_agent(char greeting, std::size_t size, bool awaits_answer);
 
 }  // namespace idist::detail

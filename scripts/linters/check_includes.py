@@ -36,13 +36,14 @@ ALLOWED = {
     "launcher/events": within("launcher", "control diagnosis job output process") | within("rendezvous", "protocol"),
     "launcher/report": within("launcher", "cli diagnosis events output process"),
     "launcher/input": within("launcher", "control events job process") | within("rendezvous", "net"),
+    "launcher/tunnel": within("launcher", "control events input job output process") | within("rendezvous", "net"),
     "launcher/hook": within("launcher", "job process"),
     "launcher/preload": within("launcher", "events hook job output process"),
     "launcher/workers": within("launcher", "config diagnosis events hook input job machine output preload process")
     | within("rendezvous", "net services"),
-    "launcher/inspect": within("launcher", "cli diagnosis job output process workers")
+    "launcher/inspect": within("launcher", "cli diagnosis events job output process tunnel workers")
     | within("rendezvous", "net protocol"),
-    "launcher/remote": within("launcher", "config control events input inspect job output plan process")
+    "launcher/remote": within("launcher", "config control events input inspect job output plan process tunnel")
     | within("rendezvous", "net protocol session"),
     PUBLIC: set(),
     "runtime/backends": {PUBLIC},

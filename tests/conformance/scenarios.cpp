@@ -264,6 +264,18 @@ void configure_log() {
   initialize();
 }
 
+// Rank 1 stops beating, or stays in a section, while both are busy.
+void beat(bool falls_silent) {
+  initialize();
+  const bool is_faulty = idist::get_rank() == 1;
+  idist::heartbeat(1, {{"loss", 0.25}});
+  const auto phase = idist::section("checkpoint", std::chrono::seconds(is_faulty && !falls_silent ? 1 : 0));
+  for (int step = 2;; ++step) {
+    if (!is_faulty || !falls_silent) idist::heartbeat(step);
+    ::usleep(1000);
+  }
+}
+
 const std::map<std::string, void (*)()> scenarios = {
     {"backends", [] { say(nlohmann::json(idist::available_backends()).dump()); }},
     {"join", join},
@@ -279,6 +291,8 @@ const std::map<std::string, void (*)()> scenarios = {
     {"reduce_for_ever", [] { parallel().run(reduce_for_ever); }},
     {"spoil", [] { parallel().run(spoil); }},
     {"hang", hang},
+    {"fall_silent", [] { beat(true); }},
+    {"overrun_section", [] { beat(false); }},
     {"spawn_twice", spawn_twice},
     {"stop_together", stop_together},
     {"give_up_alone", [] { initialize(), idist::get_rank() == 0 ? std::exit(75) : idist::barrier(); }},

@@ -1,5 +1,6 @@
 """A real terminal, with a command in its foreground."""
 
+import codecs
 import contextlib
 import fcntl
 import os
@@ -12,9 +13,9 @@ from .process import TIMEOUT
 
 
 class Terminal:
-    def __init__(self, sandbox, *argv, env=None):
+    def __init__(self, sandbox, *argv, env=None, columns=80):
         self._master, slave = os.openpty()
-        self.resize(24, 80)
+        self.resize(24, columns)
         self.raw = ""
         self._closed = False
         self._changed = threading.Condition()
@@ -26,10 +27,11 @@ class Terminal:
         threading.Thread(target=self._collect, daemon=True).start()
 
     def _collect(self):
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
         with contextlib.suppress(OSError):
             while chunk := os.read(self._master, 65536):
                 with self._changed:
-                    self.raw += chunk.decode(errors="replace")
+                    self.raw += decoder.decode(chunk)
                     self._changed.notify_all()
         with self._changed:
             self._closed = True
@@ -40,6 +42,7 @@ class Terminal:
         return bool(termios.tcgetattr(self._master)[3] & termios.ECHO)
 
     def resize(self, rows, columns):
+        self.rows, self.columns = rows, columns
         fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
     def type(self, keys):
@@ -58,3 +61,12 @@ class Terminal:
             assert self._changed.wait_for(lambda: self._closed, TIMEOUT), self.raw
         assert self.process.code == code and "Sanitizer" not in self.raw, (self.process.code, self.raw)
         return self
+
+    def screen(self):
+        """The lines that a terminal emulator has in the end, with those that have scrolled off."""
+        import pyte
+
+        screen = pyte.HistoryScreen(self.columns, self.rows, history=100_000)
+        pyte.Stream(screen).feed(self.raw)
+        earlier = ["".join(line[x].data for x in range(self.columns)) for line in screen.history.top]
+        return "\n".join(line.rstrip() for line in earlier + screen.display).rstrip().split("\n")

@@ -11,8 +11,9 @@ using namespace std::chrono_literals;
 
 namespace {
 
-struct Screen {
-  explicit Screen(bool terminal, int sources = 2) : merger(terminal) {
+struct Merged {
+  explicit Merged(bool terminal, int sources = 2) {
+    if (terminal) merger.resize({24, 80});
     for (int source = 0; source < sources; ++source) merger.open(source == 0);
   }
   void add(LineMerger::Source source, std::string_view bytes) { merger.add(source, bytes, now, text); }
@@ -35,7 +36,7 @@ TEST_CASE("lines written in random pieces at random times come out whole, in ord
     INFO("seed " << seed);
     std::mt19937 random(seed);
     constexpr int sources = 4;
-    Screen screen(false, sources);
+    Merged screen(false, sources);
     std::vector<std::string> written(sources), unsent(sources), shown(sources);
     for (int source = 0; source < sources; ++source) {
       for (int line = 0; line < 8; ++line) {
@@ -58,7 +59,7 @@ TEST_CASE("lines written in random pieces at random times come out whole, in ord
 }
 
 TEST_CASE("a prompt shows, holds others back for a while, and then gives way") {
-  Screen screen(true);
+  Merged screen(true);
   screen.add(0, "(Pdb) ");
   screen.wait(100ms);
   CHECK(screen.text == "(Pdb) ");
@@ -71,7 +72,7 @@ TEST_CASE("a prompt shows, holds others back for a while, and then gives way") {
 }
 
 TEST_CASE("a second prompt waits for the first without waking anybody") {
-  Screen screen(true);
+  Merged screen(true);
   screen.add(0, "first? ");
   screen.add(1, "second? ");
   screen.wait(1h);
@@ -82,7 +83,7 @@ TEST_CASE("a second prompt waits for the first without waking anybody") {
 }
 
 TEST_CASE("the prompt of the rank that reads stdin is not hidden by another's unfinished line") {
-  Screen screen(true);
+  Merged screen(true);
   screen.add(1, "loading...");
   screen.wait(1s);
   screen.add(0, "go on? ");
@@ -92,19 +93,19 @@ TEST_CASE("the prompt of the rank that reads stdin is not hidden by another's un
 }
 
 TEST_CASE("a bar holds up nobody") {
-  Screen file(false), terminal(true);
-  for (Screen* screen : {&file, &terminal}) {
+  Merged file(false), terminal(true);
+  for (Merged* screen : {&file, &terminal}) {
     screen->add(1, "\r10%");
     screen->add(0, "line\n");
     screen->add(1, "\r20%");
     screen->add(1, "\n");
   }
   CHECK(file.text == "\r10%\nline\n\r20%\n");
-  CHECK(terminal.text == "\r10%\r\x1b[Kline\n\r10%\r20%\n");
+  CHECK(terminal.text == "\r10%\r\x1b[Jline\n10%\r\x1b[J20%\n");
 }
 
 TEST_CASE("a last line without an end gets one only if more follows") {
-  Screen screen(false);
+  Merged screen(false);
   screen.add(1, "bye");
   screen.close(1);
   CHECK(screen.text == "bye");
@@ -113,7 +114,7 @@ TEST_CASE("a last line without an end gets one only if more follows") {
 }
 
 TEST_CASE("endless lines are not held without limit") {
-  Screen screen(false, 20);
+  Merged screen(false, 20);
   const std::string piece(65536, 'x');
   std::size_t added = 0;
   for (int round = 0; round < 20; ++round) {

@@ -13,6 +13,7 @@
 #include "runtime/backends/cpu/engine.hpp"
 #include "runtime/backends/cpu/message_work.hpp"
 #include "runtime/backends/cpu/neighbours.hpp"
+#include "runtime/backends/cpu/profiler_title.hpp"
 #include "runtime/backends/cpu/shm/failures.hpp"
 #include "runtime/backends/cpu/tensor_steps.hpp"
 
@@ -24,7 +25,7 @@ using c10d::OpType;
 class QueuedWork final : public FutureWork {
  public:
   QueuedWork(OpType type, Tensors outputs, std::shared_ptr<Engine> engine)
-      : FutureWork(type, std::move(outputs)), engine_(std::move(engine)) {}
+      : FutureWork(type, std::move(outputs), profiler_title(type)), engine_(std::move(engine)) {}
 
   bool wait(std::chrono::milliseconds timeout) override {
     if (timeout == kNoTimeout) engine_->help(ticket);
@@ -47,6 +48,10 @@ void require_cpu(const Tensors& tensors) {
     if (!tensor.is_cpu())
       throw Error("the shm backend takes CPU tensors, but was given one on " + tensor.device().str());
   }
+}
+
+Error no_such_peer(int peer) {
+  return Error(c10::str("a message needs another rank of this process group, which ", peer, " is not"));
 }
 
 void set_timeout_if_possible(auto& backend, std::chrono::milliseconds timeout) {
@@ -267,7 +272,8 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   }
 
   WorkPointer send(Tensors& tensors, int peer, int tag) override {
-    const at::Tensor buffer = begin_message(tensors, peer < 0 ? size_ : peer);
+    if (peer < 0) throw no_such_peer(peer);
+    const at::Tensor buffer = begin_message(tensors, peer);
     return post({{peer, tag, 0, buffer.nbytes()}, const_cast<void*>(buffer.const_data_ptr())}, {buffer});
   }
   // As on Gloo, the tensor may be larger than the message.
@@ -291,9 +297,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
   at::Tensor begin_message(const Tensors& tensors, int peer) {
     require_cpu(tensors);
     if (tensors.size() != 1 || !are_dense(tensors)) throw Error("a message takes one dense tensor");
-    if (peer < Envelope::anyone || peer >= size_ || peer == rank_ || size_ == 1) {
-      throw Error(c10::str("a message needs another rank of this process group, which ", peer, " is not"));
-    }
+    if (peer < Envelope::anyone || peer >= size_ || peer == rank_ || size_ == 1) throw no_such_peer(peer);
     ++group_->started;
     const at::AutoDispatchBelowADInplaceOrView unseen;
     return plain(tensors[0]);

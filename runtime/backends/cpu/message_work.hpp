@@ -3,6 +3,7 @@
 
 #include "runtime/backends/c10d_calls.hpp"
 #include "runtime/backends/cpu/mesh/mailbox.hpp"
+#include "runtime/backends/cpu/profiler_title.hpp"
 
 namespace idist::detail::shm {
 
@@ -21,7 +22,8 @@ class MessageWork final : public FutureWork {
   }
 
   MessageWork(std::shared_ptr<Mailbox> mailbox, Message message, Tensors tensors, std::chrono::milliseconds timeout)
-      : FutureWork(message.place ? c10d::OpType::RECV : c10d::OpType::SEND, std::move(tensors)),
+      : FutureWork(message.place ? c10d::OpType::RECV : c10d::OpType::SEND, std::move(tensors),
+                   profiler_title(message.place ? c10d::OpType::RECV : c10d::OpType::SEND)),
         mailbox_(std::move(mailbox)),
         message_(std::move(message)),
         timeout_(timeout) {}

@@ -9,8 +9,6 @@ import subprocess
 import pytest
 from harness import IDISTRUN, PYTHON, wait_until
 from harness.jobs import UNTIL_GO, agent_of, read_events, sh, verdict_of
-from harness.slurm import Slurm
-from harness.sshd import Sshd
 
 IDLE = sh(f"echo agent$RANK $PPID; {UNTIL_GO}")
 NAPPER = """
@@ -20,26 +18,6 @@ NAPPER = """
         while not os.path.exists("go"): time.sleep(0.05)
     nap()
 """
-
-
-@pytest.fixture
-def login(cluster):
-    cluster.add_nodes("login", "n1", "n2")
-    with Sshd(cluster) as servers:
-        yield cluster.nodes[0]
-        servers.wait_until_idle()
-
-
-@pytest.fixture(params=["ssh", "srun"])
-def launch(request, cluster):
-    """The words that start one worker on each of n1 and n2, from the first of the cluster's nodes."""
-    if request.param == "ssh":
-        request.getfixturevalue("login")
-        yield [IDISTRUN, "-H", "n1,n2"]
-        return
-    cluster.add_nodes("login", "n1", "n2")
-    with Slurm(cluster):
-        yield ["salloc", "--quiet", "--nodes=2", "--nodelist=n1,n2", IDISTRUN, "--nnodes", 2]
 
 
 def ask(node, *arguments):

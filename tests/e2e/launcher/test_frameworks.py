@@ -1,9 +1,8 @@
 """Unmodified scripts on real training frameworks. `scripts/test-frameworks` installs those that CI lacks."""
 
-import os
-
 import pytest
 from harness import PYTHON
+from harness.frameworks import frameworks_python
 from harness.jobs import WORKERS, lines_of, start_job, wait_all
 
 pytestmark = pytest.mark.torch
@@ -15,9 +14,7 @@ extra = pytest.mark.peers
     "framework", ["ignite", pytest.param("lightning", marks=extra), pytest.param("accelerate", marks=extra)]
 )
 def test_ranks_that_start_apart_end_with_the_same_model(cluster, framework, nnodes):
-    python = PYTHON if framework == "ignite" else os.environ.get("IDIST_FRAMEWORKS_PYTHON")
-    if not python:
-        pytest.skip("run scripts/test-frameworks")
+    python = PYTHON if framework == "ignite" else frameworks_python()
     nodes = cluster.add_nodes(*["n1", "n2"][:nnodes])
     script = WORKERS / f"with_{framework}.py"
     launchers = wait_all(start_job(nodes, "--nproc-per-node", 2 // nnodes, script, env={"PYTHON_EXEC": python}))

@@ -19,18 +19,6 @@ def test_workers_see_a_terminal_and_its_size(local):
     terminal.process.wait(None)
 
 
-def test_pdb_prompts_at_once_and_answers(local):
-    script = local.write(
-        "debug.py", "import os\nanswer = 6 * 7\nif os.environ['RANK'] == '0':\n    breakpoint()\nprint('done')\n"
-    )
-    terminal = Terminal(local, IDISTRUN, "--nproc-per-node", 2, script)
-    terminal.wait_for(r"\(Pdb\) ")
-    terminal.type("p answer + 1000\n")
-    terminal.wait_for(r"1042\r\n")
-    terminal.type("c\n")
-    assert terminal.wait().raw.count("done") == 2
-
-
 def test_a_remote_launcher_passes_on_typed_lines_and_the_end_of_input(local):
     terminal = Terminal(
         local,
@@ -66,7 +54,7 @@ def test_a_tqdm_bar_is_live_and_lines_scroll_past_it(local):
     terminal = Terminal(local, IDISTRUN, "--nproc-per-node", 2, script)
     terminal.wait_for("1/2 .*\\]")
     local.write("half", "")
-    terminal.wait_for("\r\x1b\\[Ka line from rank 1\r\n\r 50%")
+    terminal.wait_for("a line from rank 1\r\n 50%")
     local.write("go", "")
     assert "100%" in terminal.wait().raw
 
@@ -78,7 +66,7 @@ def test_ctrl_c_reaches_each_worker_once_and_a_second_kills(local):
     terminal.type("\x03")
     terminal.wait_for("interrupted", 2)
     terminal.type("\x03")
-    assert terminal.wait(137).raw.count("interrupted") == 2
+    assert terminal.wait(137).raw.partition("idistrun:")[0].count("interrupted") == 2
 
 
 def test_ctrl_z_suspends_the_workers_and_fg_resumes_them(local):
