@@ -349,6 +349,7 @@ class ShmBackend final : public c10d::Backend, public DirectPath {
     const at::ScalarType dtype = tensors.front().scalar_type();
     if (engine_.reduces(dtype, *op)) return Form{dtype, *op};
     if (c10::isReducedFloatingType(dtype) && engine_.reduces(at::kFloat, *op)) return Form{at::kFloat, *op};
+    if (op == Op::Average && c10::isIntegralType(dtype, /*includeBool=*/false)) return Form{at::kLong, Op::Sum, size_};
     return std::nullopt;
   }
 

@@ -20,6 +20,10 @@ ReductionBuffers in_place(const at::Tensor& buffer, Form form) {
   return {buffer.const_data_ptr(), buffer.data_ptr(), buffer.nbytes(), form.dtype, form.op};
 }
 
+void divide(const at::Tensor& buffer, Form form) {
+  if (form.divisor != 1) buffer.div_(form.divisor, "trunc");
+}
+
 Share share_in(const at::Tensor& buffer) {
   return buffer.defined() ? share_at(buffer.const_data_ptr(), buffer.nbytes()) : Share();
 }
@@ -48,6 +52,7 @@ TensorSteps all_reduce_steps(const Tensors& tensors, Form form) {
     const at::Tensor buffer =
         plain_as(tensors.size() == 1 ? tensors[0] : at::cat(c10::fmap(tensors, flat)), form.dtype);
     host.all_reduce(call, in_place(buffer, form));
+    divide(buffer, form);
     if (tensors.size() == 1) return put_back(tensors[0], buffer);
     std::int64_t offset = 0;
     for (const at::Tensor& tensor : tensors) {
@@ -73,7 +78,9 @@ TensorSteps reduce_steps(const at::Tensor& tensor, Form form, int root, int own)
   return [=](HostCollectives& host, const Call& call) {
     const at::Tensor buffer = plain_as(tensor, form.dtype);
     host.reduce(call, in_place(buffer, form), root);
-    if (own == root) put_back(tensor, buffer);
+    if (own != root) return;
+    divide(buffer, form);
+    put_back(tensor, buffer);
   };
 }
 
@@ -108,10 +115,11 @@ TensorSteps all_gather_into_steps(const Tensors& outputs, const Tensors& inputs)
 TensorSteps reduce_scatter_steps(const Tensors& outputs, const Tensors& inputs, const std::vector<Form>& forms) {
   return [=](HostCollectives& host, const Call& call) {
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      const auto [dtype, op] = forms[i];
+      const auto [dtype, op, _] = forms[i];
       const at::Tensor buffer = plain_as(outputs[i], dtype);
       host.reduce_scatter(call,
                           {plain_as(inputs[i], dtype).const_data_ptr(), buffer.data_ptr(), buffer.nbytes(), dtype, op});
+      divide(buffer, forms[i]);
       put_back(outputs[i], buffer);
     }
   };

@@ -16,6 +16,7 @@ using TensorSteps = std::function<void(HostCollectives&, const Call&)>;
 struct Form {
   at::ScalarType dtype;
   Op op;
+  int divisor = 1;  // makes a sum of integers their average, cut towards zero as by NCCL
 };
 
 // The tensor itself where it can be, and else a copy.

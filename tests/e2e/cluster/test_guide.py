@@ -6,6 +6,8 @@ import subprocess
 
 import pytest
 from harness import ROOT
+from harness.frameworks import frameworks_python
+from harness.library import PACKAGE
 from harness.manual import blocks_of, prose_of, replay, steps_of
 from harness.slurm import Slurm
 from harness.sshd import Sshd
@@ -23,8 +25,15 @@ def sessions_of(page):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("page", [page for page in GUIDE if sessions_of(page)], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.peers] * (page.stem == "trainer")) for page in GUIDE if sessions_of(page)],
+    ids=lambda page: page.stem,
+)
 def test_a_page_of_the_guide_shows_what_its_commands_print(cluster, page):
+    cluster.environment |= {name: str(value) for name, value in PACKAGE.items()}
+    if page.stem == "trainer":
+        cluster.environment["PYTHON_EXEC"] = frameworks_python()
     sessions = sessions_of(page)
     steps = [step for session in sessions for step in session]
     nodes = cluster.add_nodes(*sorted({"n1", "n2"} | {step.terminal for step in steps}))

@@ -8,6 +8,7 @@ from harness import IDISTRUN, PYTHON
 from harness.frameworks import frameworks_python
 from harness.jobs import WORKERS, read_events
 from harness.library import PACKAGE
+from harness.terminal import Terminal
 
 pytestmark = pytest.mark.torch
 extra = pytest.mark.peers
@@ -22,9 +23,9 @@ def train(local, framework, *arguments, ranks=2, env=None, code=0):
     return set(re.findall(r"(?m)^result (\w+) (\d+) (\w*)$", job.out))
 
 
-# Of an epoch's 8 batches, these are one within a step, one before a validation, and the last.
+# After so many batches of each run. Among them are one within a step, one before a validation, and an epoch's last.
 CASES = [
-    pytest.param(framework, ranks, loaders, [3, 1, 6, 4, 5], marks=extra)
+    pytest.param(framework, ranks, loaders, [3, 1, 3, 2, 6], marks=extra)
     for framework in ("transformers", "lightning", "ignite")
     for ranks, loaders in ((2, 0), (2, 1), (1, 0), (1, 1))
 ]
@@ -37,10 +38,12 @@ def test_a_run_that_is_preempted_and_resumed_ends_in_the_unbroken_runs_weights(
     options = {"ranks": ranks, "env": {"LOADERS": loaders}}
     [(weights, batches, _)] = train(local, framework, "plain", **options)
     shutil.rmtree(local.folder / "out", ignore_errors=True)
-    for batch in signals[: 4 if framework != "ignite" else None]:
+    for batch in signals:
         assert not train(local, framework, batch, code=75, **options)
+    # As a kill leaves it in the middle of saving.
+    local.write("out/checkpoint-999/trainer_state.json", '{"best')
     [(resumed, rest, _)] = train(local, framework, **options)
-    assert resumed == weights and 0 < int(rest) <= int(batches) - sum(signals[:4])
+    assert resumed == weights and 0 < int(rest) <= int(batches) - sum(signals)
     last = read_events(local.folder / "log", "progress")[-1]
     assert last["step"] == (24 if framework == "ignite" else 12)
     assert framework == "ignite" or last["numbers"]["loss"] > 0
@@ -53,3 +56,18 @@ def test_shm_trains_as_gloo_does_and_shows_in_the_profiler(local, framework, tmp
     [(weights, _, seen)] = train(local, framework, "plain", env=cache | {"BACKEND": "shm"})
     [(expected, _, _)] = train(local, framework, "plain")
     assert (weights, seen) == (expected, "shm")
+
+
+@extra
+def test_trainers_screen_keeps_every_line_that_it_has_alone(local):
+    def screen(*launcher):
+        env = PACKAGE | {"RANK": 0, "WORLD_SIZE": 1, "OMP_NUM_THREADS": 1, "HF_HUB_OFFLINE": 1}
+        command = [*launcher, frameworks_python(), WORKERS / "preempted.py", "transformers", "plain"]
+        lines = Terminal(local, *command, env=env, columns=160).wait().screen()
+        return [re.sub(r"[\d.]+(e[-+]\d+)?|\|.*\|", "", line).replace("s/it", "it/s").split() for line in lines]
+
+    alone = screen()
+    assert sum("{'eval_loss':" in line for line in alone) == 3 and screen(IDISTRUN) == alone
+    assert [line for line in screen(IDISTRUN, "--nproc-per-node", 2) if "{'" in "".join(line[:1])] == [
+        line for line in alone if "{'" in "".join(line[:1])
+    ]

@@ -2,9 +2,12 @@
 
 import signal
 import textwrap
+from pathlib import Path
 
 import pytest
 from harness import PYTHON
+from harness.frameworks import frameworks_python
+from harness.jobs import WORKERS
 from harness.library import PACKAGE
 
 
@@ -33,7 +36,8 @@ def test_results_come_in_the_order_of_the_ranks(local):
         options = dict(tag_output=True, env={"WORD": "a b"}, keep_descendants=False, hang_timeout=None)
         assert idistrun.launch(work, [Share(7)], 3, **options) == [Share(0), Share(7), Share(14)]
         offset = Share(5)
-        assert idistrun.launch(lambda: Share(offset.value + int(os.environ["RANK"])), nproc_per_node=2) == [Share(5), Share(6)]
+        shares = idistrun.launch(lambda: Share(offset.value + int(os.environ["RANK"])), nproc_per_node=2)
+        assert shares == [Share(5), Share(6)]
         assert idistrun.launch(sys.exit, nproc_per_node=2) == [None, None]
     """
     job = local.run(PYTHON, script(local, definitions, main), env=PACKAGE)
@@ -93,11 +97,21 @@ def test_nothing_outlives_a_caller_that_is_interrupted_or_killed(local, number, 
 
 
 def test_large_values_travel_to_other_nodes_and_back_with_no_shared_file(cluster, launch):
+    options = "hosts='n1,n2'" if "-H" in launch else "nnodes=2"
     main = f"""
         data = os.urandom(3_000_000)
-        results = idistrun.launch(lambda: (os.uname().nodename, data[::-1]), {"hosts='n1,n2'" if "-H" in launch else "nnodes=2"})
+        results = idistrun.launch(lambda: (os.uname().nodename, data[::-1]), {options})
         assert results == [("n1", data[::-1]), ("n2", data[::-1])]
     """
     for node in cluster.nodes[1:]:
         node.namespaces.configure(f"mount -t tmpfs own {cluster.folder / 'tmp'}")
     cluster.nodes[0].run(*([] if "-H" in launch else launch[:4]), PYTHON, script(cluster, "", main), env=PACKAGE)
+
+
+@pytest.mark.peers
+@pytest.mark.torch
+def test_functions_of_a_notebook_run_fail_and_are_interrupted(local):
+    python = frameworks_python()
+    local.run(
+        python, WORKERS / "notebook.py", env=PACKAGE | {"PATH": f"{Path(python).parent}:{local.environment['PATH']}"}
+    )

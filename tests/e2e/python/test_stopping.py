@@ -98,7 +98,8 @@ def test_a_dataloader_lives_until_its_rank_has_saved(local, number, context):
         f"""
         import signal, sys, torch
         if __name__ == "__main__":
-            batches = iter(torch.utils.data.DataLoader(range(10**9), num_workers=1, multiprocessing_context="{context}"))
+            options = dict(num_workers=1, multiprocessing_context="{context}")
+            batches = iter(torch.utils.data.DataLoader(range(10**9), **options))
             next(batches)
             asked = []
             signal.signal({int(number)}, lambda *_: asked.append(1))

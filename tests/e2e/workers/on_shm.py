@@ -57,6 +57,12 @@ for dtype in (torch.float32, torch.bfloat16, torch.int64):
     for ours, theirs in zip(collectives(None, own), collectives(gloo, own), strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
+# Lightning averages its batch sizes on every backend but Gloo, which cannot.
+counts = torch.tensor([rank * rank, -rank * rank, 127], dtype=torch.int8)
+with torch.profiler.profile() as profile:
+    dist.all_reduce(counts, dist.ReduceOp.AVG)
+assert counts.tolist() == [1, -1, 127] and "shm:all_reduce" in [event.name for event in profile.events()]
+
 shared = idistrun.torch.move_to_shared_memory(torch.full((50_000,), float(rank)))
 assert idistrun.torch.is_in_shared_memory(shared[5:]) and not idistrun.torch.is_in_shared_memory(shared.clone())
 

@@ -37,7 +37,6 @@ class Net(torch.nn.Module):
 
 def with_transformers(net):
     from transformers import Trainer, TrainingArguments
-    from transformers.trainer_utils import get_last_checkpoint
 
     options = {
         "per_device_train_batch_size": BATCH,
@@ -48,7 +47,7 @@ def with_transformers(net):
     arguments = TrainingArguments("out", use_cpu=True, learning_rate=0.01, report_to=[], **options)
     callbacks = [] if EVENT == "plain" else [idistrun.TrainerCallback()]
     trainer = Trainer(net, arguments, train_dataset=DATA, eval_dataset=DATA[:16], callbacks=callbacks)
-    trainer.train(resume_from_checkpoint=get_last_checkpoint("out"))
+    trainer.train(resume_from_checkpoint=idistrun.TrainerCallback.last_checkpoint("out"))
 
 
 def with_lightning(net):

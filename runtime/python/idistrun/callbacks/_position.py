@@ -78,6 +78,7 @@ class Position:
         restore_generators(self.before_iterator)
         iterator = make_iterator()
         restore_generators(self.before_batches)
-        for _ in zip(range(self.batches), iterator):  # noqa: B905
+        for _ in range(self.batches):
+            next(iterator, None)
             heartbeat()
         restore_generators(self.now)

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+import json
+import os
 from contextlib import ExitStack
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from idistrun import _stop
 from idistrun._heartbeat import end_heartbeats, heartbeat, section
+
+# With several ranks on the CPU, the Trainer resumes onto the device "cpu:0", which torch.load does not know.
+torch.serialization.register_package(99, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None)
+
+
+def _is_whole(state: Path) -> bool:
+    try:
+        return bool(json.loads(state.read_bytes()))
+    except ValueError:
+        return False
 
 
 class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
@@ -22,6 +36,14 @@ class TrainerCallback(transformers.TrainerCallback):  # type: ignore[misc]
         self.checkpoint_timeout = checkpoint_timeout
         self._saving = ExitStack()
         self._is_training = self._is_stopping = False
+
+    @staticmethod
+    def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
+        """For `resume_from_checkpoint`: the newest one that was saved to its end, or None on the first run."""
+        # The Trainer writes this file last.
+        files = [file for file in Path(output_dir).glob("checkpoint-*/trainer_state.json") if _is_whole(file)]
+        steps = {int(step): file.parent for file in files if (step := file.parent.name.partition("-")[2]).isdigit()}
+        return str(steps[max(steps)]) if steps else None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_training = True
