@@ -22,7 +22,8 @@ void try_report(const std::string& text) {
 }
 
 void try_merging(std::string_view input, bool terminal) {
-  output::LineMerger merger(terminal);
+  output::LineMerger merger;
+  if (terminal) merger.resize({5, 12});
   output::LineMerger::Time now;
   std::string out;
   const auto source = merger.open(true);
@@ -32,6 +33,21 @@ void try_merging(std::string_view input, bool terminal) {
   }
   merger.close(source, now, out);
   require(out == input);
+}
+
+// Three streams take turns, one with a tag. Whatever they do, a later line gets through.
+void try_sharing(std::string_view input) {
+  output::Screen screen;
+  screen.resize({5, 12});
+  std::string out;
+  for (std::size_t at = 0; at < input.size(); at += 11) {
+    const auto source = static_cast<std::size_t>(input[at] & 127) % 3;
+    screen.write(source, input.substr(at, 11), source == 0 ? "[0] " : "", out);
+    if (input[at] == 'z') screen.close(source, out);
+  }
+  out.clear();
+  screen.write(3, "last\n", "", out);
+  require(out.find("last\n") != std::string::npos);
 }
 
 void try_page(std::string_view input) {
@@ -53,6 +69,7 @@ void try_page(std::string_view input) {
 void try_input(std::string_view input) {
   try_report(std::string(input));
   try_page(input);
+  try_sharing(input);
   try_merging(input, true);
   try_merging(input, false);
 }
