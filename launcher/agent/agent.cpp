@@ -70,8 +70,7 @@ class Agent {
                                       .lost = [this] { abandon(); }});
     }
     for (const std::string& notice : spec_.notices) journal_.announce(notice);
-    fork_server_.start(open_files_);
-    driver_.start();
+    fork_server_.start(open_files_, [this] { driver_.start(); });
   }
 
   // For when supervision itself cannot go on.
@@ -169,6 +168,8 @@ class Agent {
     if (stops && stay_behind_ && stay_behind_->has_begun()) stay_behind_->end();
     if (result_) return;
     journal_.emit(events::SignalReceived{idist::signal_name(signal)});
+    // Only a driver that has started can end the job. It does so before it says hello.
+    if (stops || signal == membership::pause_signal) fork_server_.join_now();
     if (stops) {
       handle(membership::Interrupt{.signal = signal, .delivered = delivered});
     } else {

@@ -130,7 +130,8 @@ net::RendezvousDriver::Settings driver_settings(const job::JobSpec& spec) {
                              std::chrono::system_clock::now().time_since_epoch())},
           // Otherwise the job's one port leads to the coordinator for as long as the job lasts.
           .has_peer_port = nodes.max_nodes > 1 && (nodes.is_elastic || has_registry || !nodes.launcher_serves_store),
-          .expects_node_0_here = nodes.expects_node_0_here};
+          // Node 0 of an elastic job does not listen while it preloads.
+          .expects_node_0_here = nodes.expects_node_0_here && !(nodes.is_elastic && spec.preload)};
 }
 
 // A node that was cut off gives up before the entry of a finished job vanishes, and so never revives that job.

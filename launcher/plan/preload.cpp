@@ -30,7 +30,7 @@ std::vector<std::string> listed_modules(const cli::Settings& settings) {
   for (const cli::Setting& list : settings.all("preload")) {
     for (std::string& name : cli::split(list.value, ',')) {
       if (name.ends_with(".py") || !is_module_name(name)) {
-        list.reject("expected the names of Python modules with commas between them, as in torch,torch._dynamo");
+        list.reject("expected the names of Python modules with commas between them, as in torch,datasets; or auto");
       }
       modules.push_back(std::move(name));
     }

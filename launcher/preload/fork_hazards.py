@@ -28,10 +28,17 @@ def reader() -> str:
 
 
 class Differences:
-    """While it is entered, `refuse` is called as soon as Python code asks for what differs between workers."""
+    """While it is entered, `refuse` is called as soon as Python code asks for what differs between workers.
+    `on_read` hears of each other variable that it asks for by name."""
 
-    def __init__(self, variables: list[str], arguments_vary: bool, refuse: Callable[[str], NoReturn]) -> None:
-        self.variables, self.arguments_vary, self.refuse = variables, arguments_vary, refuse
+    def __init__(
+        self,
+        variables: list[str],
+        arguments_vary: bool,
+        refuse: Callable[[str], NoReturn],
+        on_read: Callable[[str], None],
+    ) -> None:
+        self.variables, self.arguments_vary, self.refuse, self.on_read = variables, arguments_vary, refuse, on_read
         self.mapping: Any = type(os.environ)
         self.look_up = self.mapping.__getitem__
         self.argv = sys.argv
@@ -50,6 +57,8 @@ class Differences:
         def look_up(environ: Any, name: Any) -> Any:
             if isinstance(name, (str, bytes)) and name in names:
                 watch.reject(reader(), os.fsdecode(name))
+            if isinstance(name, (str, bytes)) and sys._getframe(1).f_code.co_name not in ("__iter__", "copy"):
+                watch.on_read(os.fsdecode(name))
             return watch.look_up(environ, name)
 
         class Arguments(list):  # type: ignore[type-arg]

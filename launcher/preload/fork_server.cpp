@@ -1,11 +1,10 @@
 #include "launcher/preload/fork_server.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <poll.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <boost/asio/post.hpp>
 #include <cerrno>
 #include <climits>
@@ -14,8 +13,8 @@
 
 #include "launcher/job/worker.hpp"
 #include "launcher/output/message.hpp"
+#include "launcher/preload/server_input.hpp"
 #include "launcher/process/guardian.hpp"
-#include "launcher/python_sources.inc"
 #include "runtime/base/signal_names.hpp"
 #include "runtime/base/unix_socket.hpp"
 
@@ -29,47 +28,53 @@ constexpr std::chrono::milliseconds standby_after{100};
 constexpr std::size_t message_limit = 1024;
 constexpr std::size_t printed_limit = std::size_t{64} << 10;
 
-// Space in /proc/PID/environ, where a worker puts its own variables. The name is also in forked_worker.py.
-constexpr const char* room_variable = "IDIST_PADDING";
-constexpr std::size_t room_bytes = 4096;
-
 // The first letter of a message from the server, as in fork_server.py. Both ends are always of one version.
-enum Letter : char { imported = 'R', forked = 'B', all_forked = 'D', refused = 'N' };
-
-// A count on a line of its own, and then for each field its size on a line and its bytes.
-template <class Field = std::string>
-std::string encode_fields(const std::vector<Field>& fields) {
-  std::string text = fmt::format("{}\n", fields.size());
-  for (const Field& field : fields) text += fmt::format("{}\n{}", fmt::to_string(field).size(), field);
-  return text;
-}
-
-// In a file, since a command can be larger than any socket's buffer.
-process::Descriptor write_request(const process::Command& command, const std::string& out, const std::string& err) {
-  const std::string text = encode_fields(command.arguments) + encode_fields(command.environment) +
-                           encode_fields(command.cpus) + encode_fields({out, err});
-  process::Descriptor request(memfd_create("idistrun-request", MFD_CLOEXEC), "memfd_create");
-  if (pwrite(request.get(), text.data(), text.size(), 0) != std::ssize(text)) {
-    throw std::system_error(ENOMEM, std::generic_category(), "write");
-  }
-  return request;
-}
+enum Letter : char { importing = 'I', imported = 'R', forked = 'B', all_forked = 'D', refused = 'N' };
 
 process::Spare outside_session(pid_t session) {
   return [session](const process::Vitals& child) { return session == 0 || child.session != session; };
+}
+
+// Otherwise something else has ended the process, and the module that it was importing is not to blame.
+bool is_own_doing(const process::Exit& exit) {
+  constexpr std::array signals{0, SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
+  return std::ranges::find(signals, exit.signal) != signals.end();
 }
 
 }  // namespace
 
 ForkServer::ForkServer(const boost::asio::any_io_executor& executor, const job::JobSpec& spec,
                        output::OutputSinks& sinks, events::Journal& journal)
-    : spec_(spec), sinks_(sinks), journal_(journal), socket_(executor), alarm_(executor, [this] { on_alarm(); }) {}
+    : spec_(spec),
+      sinks_(sinks),
+      journal_(journal),
+      socket_(executor),
+      alarm_(executor, [this] { on_alarm(); }),
+      join_alarm_(executor, [this] { join_now(); }) {}
 
-void ForkServer::start(const rlimit& open_files) {
-  if (!spec_.preload) return;
+void ForkServer::start(const rlimit& open_files, std::function<void()> join) {
+  join_ = std::move(join);
+  if (!spec_.preload) return join_now();
+  open_files_ = open_files;
+  varying_ = job::shared_variables(spec_).varying;
+  spawn();
+  if (!is_running() || !spec_.rendezvous.is_elastic) return join_now();
+  // The job may not have begun, and then the other nodes' time to wait for this one is running.
+  const cli::Duration patience = spec_.rendezvous.join_timeout / 2;
+  join_alarm_.set(net::Alarm::Time::clock::now() + std::min(patience, spec_.time_limit.value_or(patience)));
+  mention_imports_later();
+}
+
+void ForkServer::join_now() {
+  join_alarm_.set(std::nullopt);
+  if (join_) std::exchange(join_, nullptr)();
+}
+
+void ForkServer::spawn() {
   try {
-    process::Command command = server_command();
+    archive_ = server_archive(spec_, left_out_);
     if (archive_->path().empty()) return give_up("this PID namespace has no /proc of its own");
+    process::Command command = server_command(spec_, *archive_);
     process::Pipe ends = process::open_socket_pair(SOCK_SEQPACKET);
     const process::Descriptor null = process::open_null(), out = capture(job::Stream::out),
                               err = capture(job::Stream::err);
@@ -77,7 +82,7 @@ void ForkServer::start(const rlimit& open_files) {
     command.output = out.get();
     command.error = err.get();
     command.fourth = ends.write_end.get();
-    command.open_files = open_files;
+    command.open_files = open_files_;
     socket_.assign(ends.read_end.release());
     pid_ = process::spawn(command);
   } catch (const std::system_error& error) {
@@ -88,45 +93,6 @@ void ForkServer::start(const rlimit& open_files) {
   listen();
 }
 
-process::Command ForkServer::server_command() {
-  const job::PreloadSpec& preload = *spec_.preload;
-  auto [variables, varying] = job::shared_variables(spec_);
-  varying_ = std::move(varying);
-  const std::string settings = fmt::format("{}\n{}\n{}", fmt::join(preload.modules, ","), fmt::join(varying_, ","),
-                                           job::arguments_vary(spec_) ? "arguments vary" : "");
-  archive_.emplace(spec_, hook::PythonHook::Files{{"fork_hazards.py", python_fork_hazards},
-                                                  {"fork_heap.py", python_fork_heap},
-                                                  {"fork_seeds.py", python_fork_seeds},
-                                                  {"fork_server.py", python_fork_server},
-                                                  {"fork_watch.py", python_fork_watch},
-                                                  {"forked_worker.py", python_forked_worker},
-                                                  {"preload", settings}});
-  variables.insert(spec_.environment.begin(), spec_.environment.end());
-  // Native code is not watched, and must not take the server for some rank. Nor may it see more GPUs than the job has.
-  std::erase_if(variables, [this](const auto& each) {
-    return varying_.contains(each.first) && each.first != "CUDA_VISIBLE_DEVICES";
-  });
-  archive_->add_to(variables);
-  variables[room_variable] = std::string(room_bytes, '_');
-
-  process::Command command{.executable = preload.interpreter,
-                           .arguments = {preload.interpreter, "-S", "-c", python_fork_entry, archive_->path()}};
-  command.arguments.insert(command.arguments.end(), preload.words.begin(), preload.words.end());
-  // Where they differ, `ps` had better show $local_rank than the first worker's for all.
-  const std::vector<std::string> first = job::worker_command(spec_, 0);
-  const std::vector<std::string>& typed = spec_.program.arguments;
-  const auto count = std::ssize(first) - static_cast<std::ptrdiff_t>(preload.first_argument);
-  if (job::arguments_vary(spec_)) {
-    command.arguments.insert(command.arguments.end(), typed.end() - std::min(count, std::ssize(typed)), typed.end());
-  } else {
-    command.arguments.insert(command.arguments.end(), first.end() - count, first.end());
-  }
-  for (const auto& [name, value] : variables) command.environment.push_back(fmt::format("{}={}", name, value));
-  // Libraries size their thread pools by the CPUs that they find when they are loaded.
-  if (!spec_.cpu_sets.empty()) command.cpus = spec_.cpu_sets.front();
-  return command;
-}
-
 process::Descriptor ForkServer::capture(job::Stream stream) {
   const bool is_out = stream == job::Stream::out;
   const output::Console& console = is_out ? sinks_.out() : sinks_.err();
@@ -135,6 +101,7 @@ process::Descriptor ForkServer::capture(job::Stream stream) {
   const bool terminal = console.is_terminal() && route.to_console && !route.to_file && spec_.output.rank_folder.empty();
   process::Pipe pipe = terminal ? process::open_terminal_pipe(console.descriptor()) : process::open_pipe();
   Capture& printed = printed_[is_out ? 0 : 1];
+  printed.text.clear();
   const auto keep = [this, &printed](std::string_view bytes) {
     if (state_ == State::importing && printed.text.size() <= printed_limit) printed.text += bytes;
     return std::string();
@@ -170,8 +137,11 @@ void ForkServer::read_messages() {
 void ForkServer::handle(idist::unix_socket::Received message) {
   const char letter = message.text[0];
   const auto pid = cli::parse_integer(message.text.substr(1), 2, INT_MAX);
-  if (letter == imported && state_ == State::importing) {
-    on_imported();
+  if (letter == importing && state_ == State::importing) {
+    on_importing(message.text.substr(1));
+  } else if (letter == imported && state_ == State::importing) {
+    state_ = State::ready;
+    alarm_.set(std::nullopt);
   } else if (letter == forked && state_ == State::forking && pid && message.attached) {
     idle_forks_.push_back({*pid, std::move(message.attached)});
     alarm_.set(net::Alarm::Time::clock::now() + fork_timeout);
@@ -183,23 +153,32 @@ void ForkServer::handle(idist::unix_socket::Received message) {
   } else if (letter == forked && !message.attached) {
     give_up(process::explain_shortage(std::make_error_code(std::errc::too_many_files_open)));
   } else {
-    give_up(letter == refused ? message.text.substr(1) : "an import has written to descriptor 3");
+    refuse(letter == refused ? message.text.substr(1) : "an import has written to descriptor 3");
   }
 }
 
-void ForkServer::on_imported() {
+// The server waits for the answer, so all that it has printed is from earlier imports.
+void ForkServer::on_importing(const std::string& module) {
   for (const Capture& printed : printed_) printed.relay->drain();
-  state_ = State::ready;
-  alarm_.set(std::nullopt);
   if (printed_[0].text.size() > printed_limit || printed_[1].text.size() > printed_limit) {
-    give_up(fmt::format("the imports print more than {} KiB", printed_limit >> 10));
+    return refuse(fmt::format("the imports print more than {} KiB", printed_limit >> 10) + during_import());
+  }
+  module_ = module;
+  idist::unix_socket::send(socket_.native_handle(), "G");
+}
+
+std::string ForkServer::during_import() const { return module_.empty() ? "" : " during the import of " + module_; }
+
+void ForkServer::mention_imports_later() {
+  if (state_ == State::importing && socket_.is_open() && (launch_ || join_)) {
+    alarm_.set(net::Alarm::Time::clock::now() + import_mentioned_after);
   }
 }
 
 void ForkServer::on_alarm() {
   if (state_ == State::importing && socket_.is_open()) {
     return journal_.warn(fmt::format("the workers still wait for the fork server on {} (pid {}) to import {}",
-                                     spec_.hostname, pid_, fmt::join(spec_.preload->modules, ", ")));
+                                     spec_.hostname, pid_, module_.empty() ? "modules" : module_));
   }
   if (state_ == State::ready && socket_.is_open()) return request_forks();
   if (!is_running()) return;
@@ -209,9 +188,7 @@ void ForkServer::on_alarm() {
 
 void ForkServer::prepare(std::function<void()> launch) {
   launch_ = std::move(launch);
-  if (state_ == State::importing && socket_.is_open()) {
-    alarm_.set(net::Alarm::Time::clock::now() + import_mentioned_after);
-  }
+  mention_imports_later();
   advance();
 }
 
@@ -225,6 +202,7 @@ void ForkServer::request_forks() {
 }
 
 void ForkServer::advance() {
+  if (state_ == State::ready || state_ == State::absent) join_now();
   if (!launch_) return;
   request_forks();
   if (state_ != State::ready && state_ != State::absent) return;
@@ -268,6 +246,7 @@ std::optional<std::string> ForkServer::make_worker(const IdleFork& idle, process
 }
 
 std::optional<pid_t> ForkServer::fork_worker(const process::Command& command) {
+  for (const std::string& line : std::exchange(omissions_, {})) journal_.announce(output::one_line(line));
   if (state_ == State::ready && !idle_forks_.empty()) {
     const IdleFork idle = std::move(idle_forks_.front());
     idle_forks_.pop_front();
@@ -285,14 +264,24 @@ void ForkServer::note(const process::Exit& exit) {
   // What a process has said comes before its exit.
   read_messages();
   std::erase_if(idle_forks_, [&](const IdleFork& idle) { return idle.pid == exit.pid; });
-  if (exit.pid == pid_ && is_running()) {
-    give_up(fmt::format("the fork server on {} (pid {}) {}", spec_.hostname, pid_,
-                        exit.signal != 0 ? "was killed by " + std::string(idist::signal_name(exit.signal))
-                                         : fmt::format("exited with code {}", exit.code)));
+  if (exit.pid == pid_ && is_running() && state_ != State::replacing) {
+    const std::string reason =
+        fmt::format("the fork server on {} (pid {}) {}{}", spec_.hostname, pid_,
+                    exit.signal != 0 ? "was killed by " + std::string(idist::signal_name(exit.signal))
+                                     : fmt::format("exited with code {}", exit.code),
+                    during_import());
+    is_own_doing(exit) ? refuse(reason) : give_up(reason);
   }
   if (exit.pid == pid_) pid_ = 0;
   // Not from here, since the caller is in the midst of reaping.
-  if (launch_) boost::asio::post(socket_.get_executor(), [this] { advance(); });
+  boost::asio::post(socket_.get_executor(), [this] {
+    if (state_ == State::replacing && pid_ == 0) {
+      alarm_.set(std::nullopt);
+      spawn();
+      mention_imports_later();
+    }
+    advance();
+  });
 }
 
 process::Spare ForkServer::own() const {
@@ -300,9 +289,28 @@ process::Spare ForkServer::own() const {
   return [session = pid_](const process::Vitals& child) { return child.session == session; };
 }
 
+void ForkServer::refuse(const std::string& reason) {
+  // A server has no reason of its own if the earlier ones have left it nothing to import.
+  if (reason.empty() && !omissions_.empty()) {
+    omissions_.pop_back();
+    return give_up(last_cause_);
+  }
+  if (module_.empty() || std::ranges::find(left_out_, module_) != left_out_.end()) return give_up(reason);
+  omissions_.push_back(fmt::format("not preloading {}: {}", module_, reason));
+  left_out_.push_back(std::exchange(module_, {}));
+  last_cause_ = reason;
+  end_server();
+  state_ = State::replacing;
+  alarm_.set(net::Alarm::Time::clock::now() + fork_timeout);
+}
+
 void ForkServer::give_up(const std::string& reason) {
   refusal_ = reason;
+  end_server();
   state_ = State::absent;
+}
+
+void ForkServer::end_server() {
   for (const process::Vitals& each : process::descendants(outside_session(pid_))) kill(each.pid, SIGKILL);
   alarm_.set(std::nullopt);
   idle_forks_.clear();
@@ -313,7 +321,7 @@ void ForkServer::give_up(const std::string& reason) {
 }
 
 void ForkServer::close() {
-  launch_ = nullptr;
+  launch_ = join_ = nullptr;
   if (is_running()) give_up({});
   if (pid_ != 0) process::kill_descendants(process::kill_timeout, outside_session(pid_));
 }

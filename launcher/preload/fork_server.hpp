@@ -1,8 +1,11 @@
 // The Python that imports --preload's modules once for this node, and forks every generation's workers.
 //
 //   absent -> importing -> ready <-> forking
+//               ^   v
+//             replacing
 //
-// Whatever goes wrong, it is absent from then on, one line says why, and workers are started as usual.
+// An import cannot be undone. So after one that rules out forking, a new server starts without it, and a line says why.
+// Whatever else goes wrong, it is absent from then on, one line says why, and workers are started as usual.
 // What it forks is orphaned at once and so becomes our child, but stays in its session until it is made a worker.
 // In a job that can restart, the next generation's processes are forked ahead, and stand by.
 #pragma once
@@ -14,6 +17,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "launcher/events/journal.hpp"
 #include "launcher/hook/python_hook.hpp"
@@ -29,8 +33,11 @@ class ForkServer {
   ForkServer(const boost::asio::any_io_executor& executor, const job::JobSpec& spec, output::OutputSinks& sinks,
              events::Journal& journal);
 
-  // Does nothing without --preload.
-  void start(const rlimit& open_files);
+  // Calls `join` when this node may join its job. For an elastic one that is after the imports, since the job would
+  // stop its workers and wait for them.
+  void start(const rlimit& open_files, std::function<void()> join);
+  // Calls it now, if it is still due.
+  void join_now();
 
   // Calls `launch` once a generation's workers can be had without waiting, which may be at once.
   void prepare(std::function<void()> launch);
@@ -51,7 +58,7 @@ class ForkServer {
   void close();
 
  private:
-  enum class State { absent, importing, ready, forking };
+  enum class State { absent, importing, replacing, ready, forking };
   // It waits to be told which worker it is, and exits if `socket` closes.
   struct IdleFork {
     pid_t pid = 0;
@@ -62,23 +69,30 @@ class ForkServer {
     std::string text;
   };
 
-  process::Command server_command();
+  void spawn();
   process::Descriptor capture(job::Stream stream);
   void listen();
   void read_messages();
   void handle(idist::unix_socket::Received message);
-  void on_imported();
+  void on_importing(const std::string& module);
+  std::string during_import() const;
+  void mention_imports_later();
   void on_alarm();
   void request_forks();
   std::optional<std::string> make_worker(const IdleFork& idle, process::Command command) const;
   void advance();
+  // Leaves out the module that is being imported, or gives up if there is none.
+  void refuse(const std::string& reason);
   void give_up(const std::string& reason);
+  void end_server();
 
   const job::JobSpec& spec_;
   output::OutputSinks& sinks_;
   events::Journal& journal_;
   boost::asio::posix::stream_descriptor socket_;
   net::Alarm alarm_;
+  net::Alarm join_alarm_;
+  rlimit open_files_{};
 
   State state_ = State::absent;
   pid_t pid_ = 0;
@@ -87,7 +101,12 @@ class ForkServer {
   std::array<Capture, 2> printed_;  // by the imports, for each worker to print again
   std::deque<IdleFork> idle_forks_;
   std::function<void()> launch_;
-  std::string refusal_;  // why it is absent, until the user has been told
+  std::function<void()> join_;
+  std::string module_;  // that the server is importing
+  std::vector<std::string> left_out_;
+  std::string last_cause_;              // of leaving one out
+  std::vector<std::string> omissions_;  // a line for each, until the user has been told
+  std::string refusal_;                 // why it is absent, until the user has been told
 };
 
 }  // namespace idistrun::preload

@@ -13,7 +13,11 @@ import zipimport
 
 from fork_hazards import Differences, find_hazard, remove_mark_of_openmp, shadowed_module
 from fork_heap import FrozenHeap
+from fork_native import WithoutAllocatorThread
+from fork_plan import Step, plan_imports
+from fork_script import read_script
 from fork_seeds import Seeds
+from fork_variables import Variables
 from fork_watch import TemporaryFiles, Watch
 from forked_worker import Template, WorkerRequest
 
@@ -23,7 +27,7 @@ if TYPE_CHECKING:
     from typing import NoReturn
 
 AGENT_SOCKET = 3
-READY, FORKED, ALL_FORKED, REFUSED = b"R", b"B", b"D", b"N"
+IMPORTING, READY, FORKED, ALL_FORKED, REFUSED = b"I", b"R", b"B", b"D", b"N"
 MESSAGE_LIMIT = 1024
 
 signals = sys.modules["_signal"]
@@ -60,42 +64,71 @@ def script_folder() -> str | None:
 class Importer:
     """Runs imports, and gives up after the first that rules out forking."""
 
-    def __init__(self, differences: Differences) -> None:
-        self.differences, self.watch = differences, Watch(refuse)
+    def __init__(self, varying: list[str], arguments_vary: bool) -> None:
+        self.variables, self.watch = Variables(varying), Watch(refuse)
+        self.differences = Differences(varying, arguments_vary, refuse, self.variables.on_read)
         self.seeds = Seeds(self.watch)
         temporary_files.attach(self.watch)
+        self.variables.install()
 
-    def run(self, name: str, load: Callable[[str], object]) -> None:
+    def run(self, name: str, load: Callable[[], object]) -> None:
         try:
-            with self.differences, self.watch:
-                load(name)
+            with WithoutAllocatorThread(), self.differences, self.watch:
+                load()
         except BaseException as error:
             refuse(f"cannot import {name}: {describe(error)}")
         self.differences.check(name)
-        if hazard := temporary_files.hazard() or self.seeds.hazard() or find_hazard() or self.watch.command:
+        hazard = temporary_files.hazard() or self.seeds.hazard() or find_hazard() or self.watch.command
+        if hazard := hazard or self.variables.hazard(name):
             refuse(f"importing {name} {hazard}")
 
 
-def customise_site(_: str) -> None:
+def announce(module: str) -> None:
+    """If the server gives up or crashes before the next call, the agent starts another without this module."""
+    os.write(AGENT_SOCKET, IMPORTING + os.fsencode(module))
+    if not os.read(AGENT_SOCKET, MESSAGE_LIMIT):
+        os._exit(0)
+
+
+def customise_site() -> None:
     site = sys.modules["site"]
     site.execsitecustomize()
     if site.ENABLE_USER_SITE:
         site.execusercustomize()
 
 
-def import_all(modules: str, importer: Importer) -> None:
+def take_step(step: Step, importer: Importer, folder: str | None) -> None:
+    name, working_folder = step.name, os.getcwd()
+    parent, _, last = name.rpartition(".")
+    if name in sys.modules or (step.is_attribute and last in getattr(sys.modules.get(parent), "__dict__", ())):
+        return
+    announce(name)
+    importer.run(name, lambda: __import__(parent, fromlist=[last]) if step.is_attribute else __import__(name))
+    if os.getcwd() != working_folder:
+        refuse(f"importing {name} changes the working folder, in which Python has yet to find the script")
+    if folder is not None and (shadowed := shadowed_module(folder)):
+        refuse(f"importing {name} puts another module {shadowed} ahead of the script's own in sys.path")
+
+
+def import_all(modules: list[str], left_out: list[str], program: str, importer: Importer) -> list[str]:
+    """Returns sys.path as the script will find it."""
     importer.run("sitecustomize", customise_site)
-    folder, working_folder = script_folder(), os.getcwd()
+    folder = script_folder()
     if folder is not None:
         sys.path.insert(0, folder)
-    for name in modules.split(","):
-        importer.run(name, __import__)
-        if os.getcwd() != working_folder:
-            refuse(f"importing {name} changes the working folder, in which Python has yet to find the script")
-        if folder is not None and (shadowed := shadowed_module(folder)):
-            refuse(f"importing {name} puts another module {shadowed} ahead of the script's own in sys.path")
+    plan = plan_imports(read_script(program, modules), modules, left_out)
+    if not any(isinstance(each, Step) for each in plan):
+        refuse("" if left_out else "auto finds no installed module that the script always imports; name the modules")
+    for each in plan:
+        if isinstance(each, Step):
+            take_step(each, importer, folder)
+        else:
+            importer.variables.expect(each)
+    announce("")
+    path = list(sys.path)
     if folder in sys.path:
         sys.path.remove(folder)
+    return path
 
 
 def fork_idle_workers(count: int) -> _socket.socket | None:
@@ -161,11 +194,12 @@ def serve(settings: str, agent: int) -> None:
     server = os.getpid()
     try:
         os.set_inheritable(AGENT_SOCKET, False)
-        modules, varying, arguments_vary = settings.split("\n")
-        importer = Importer(Differences(varying.split(","), bool(arguments_vary), refuse))
+        modules, left_out, varying, arguments_vary, program = settings.split("\n", 4)
+        importer = Importer(varying.split(","), bool(arguments_vary))
         template = Template(agent, importer.seeds)
         with FrozenHeap():
-            import_all(modules, importer)
+            path = import_all(modules.split(","), left_out.split(",") if left_out else [], program, importer)
+            importer.variables.complete(path)
             template.complete()
         fork_workers(template)
     except BaseException as error:

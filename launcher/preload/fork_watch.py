@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 # These are not watched, nor is what they import. They use the pid, the clock or randomness only in ways that workers
 # can share, and watching would slow down the large ones.
 KNOWN_PACKAGES = {
-    *("torch", "numpy", "sympy", "scipy", "pandas", "sklearn", "transformers"),
-    *("dateutil", "filelock", "joblib", "psutil", "rich"),
+    *("torch", "numpy", "sympy", "scipy", "pandas", "sklearn", "pyarrow"),
+    *("transformers", "datasets", "accelerate", "huggingface_hub", "tokenizers", "safetensors"),
+    *("dateutil", "filelock", "fsspec", "joblib", "psutil", "rich", "tqdm"),
 }
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "rendezvous/net/address.hpp"
@@ -31,7 +32,12 @@ void RendezvousDriver::start() {
     node_0_alarm_.set(std::chrono::steady_clock::now() + wait);
     settings_.membership.quiet_start = wait;
   }
-  machine_.emplace(settings_.membership, std::chrono::steady_clock::now());
+  const auto now = std::chrono::steady_clock::now();
+  const auto delay = std::chrono::floor<membership::Duration>(now - made_);
+  membership::Config& config = settings_.membership;
+  config.time_of_day += delay;
+  if (config.time_limit) *config.time_limit -= std::min(delay, *config.time_limit);
+  machine_.emplace(config, now);
   handle(membership::Tick{});
 }
 

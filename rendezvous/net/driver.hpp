@@ -35,6 +35,7 @@ class RendezvousDriver {
   RendezvousDriver(const boost::asio::any_io_executor& executor, Settings settings,
                    std::unique_ptr<registry::Registry> registry, Handlers handlers);
 
+  // The time limit has been running since the constructor. All other waits begin here.
   void start();
   void handle(membership::Event event);
   // Where the store's clients can call this agent. It opens a port if it has none.
@@ -64,6 +65,7 @@ class RendezvousDriver {
 
   boost::asio::any_io_executor executor_;
   Settings settings_;
+  Alarm::Time made_ = Alarm::Time::clock::now();
   std::unique_ptr<registry::Registry> registry_;
   Handlers handlers_;
   Connections connections_;
