@@ -7,6 +7,7 @@ from __future__ import annotations
 # What a package imports only when it is used, and the words in a script that lead to that use.
 LATE_IMPORTS = {
     "transformers.modeling_utils": {"from_pretrained", "from_config"},
+    "transformers.modeling_layers": {"from_pretrained", "from_config"},
     "transformers.trainer": {"Trainer", "Seq2SeqTrainer"},
 }
 # Only for `auto`, since it makes a worker's exit slower.
@@ -44,6 +45,7 @@ class Step:
 
     def __init__(self, name: str, is_attribute: bool = False) -> None:
         self.name, self.is_attribute = name, is_attribute
+        self.is_in_script = False  # which is sure to import it too
 
 
 def parents_of(name: str) -> list[str]:
@@ -59,10 +61,12 @@ def steps_to(name: str) -> list[Step]:
 def steps_for(statement: Import, listed: list[str], is_auto: bool) -> list[Step]:
     steps = steps_to(statement.module) + [Step(f"{statement.module}.{name}", True) for name in statement.names]
     is_wanted = is_auto or any(name in listed for name in parents_of(statement.module))
-    if is_wanted and statement.kind == "installed" and statement.is_sure:
-        return steps
-    needed = {parent for name in listed for parent in parents_of(name)}
-    return [Step(step.name) for step in steps if step.name in needed]
+    if not (is_wanted and statement.kind == "installed" and statement.is_sure):
+        needed = {parent for name in listed for parent in parents_of(name)}
+        steps = [Step(step.name) for step in steps if step.name in needed]
+    for step in steps:
+        step.is_in_script = statement.is_sure
+    return steps
 
 
 def place_the_rest(slots: list[list[Step]], listed: list[str], last_unseen: int | None) -> None:
@@ -100,7 +104,7 @@ def plan_imports(outline: Outline, modules: list[str], left_out: list[str]) -> l
     place_the_rest(slots, listed, max(unseen, default=None))
     for name, words in {**LATE_IMPORTS, **(LATE_IMPORTS_OF_TORCH if is_auto else {})}.items():
         if words & outline.words and any(step.name == parents_of(name)[0] for steps in slots for step in steps):
-            slots[-1].append(Step(name))
+            slots[-1].append(Step(name, is_attribute=True))  # which a release may lack
 
     plan: list[Step | Assignment] = []
     done: set[str] = set()

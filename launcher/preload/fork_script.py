@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 MOST_FILES = 2000
 FUNCTIONS = (_ast.FunctionDef, _ast.AsyncFunctionDef)
+CONDITIONAL_EXPRESSIONS = (_ast.BoolOp, _ast.IfExp, _ast.Lambda, _ast.comprehension)
 
 
 def children(node: Any) -> Iterator[Any]:
@@ -113,6 +114,7 @@ class Reader:
         self.preloaded = {parent for name in listed for parent in parents_of(name)}
         self.places: dict[str, tuple[str, str | None, list[str]]] = {}
         self.sources: dict[str, Source] = {}
+        self.most_files = MOST_FILES
         self.entered: set[tuple[int, bool]] = set()
         self.definitions: list[tuple[Source, Any]] = []
 
@@ -129,7 +131,7 @@ class Reader:
 
     def read_file(self, name: str, package: str, path: str | None) -> Source | None:
         # Reading a pipe would take the script away from Python.
-        if name not in self.sources and path and os.path.isfile(path) and len(self.sources) < MOST_FILES:
+        if name not in self.sources and path and os.path.isfile(path) and len(self.sources) < self.most_files:
             try:
                 with open(path, "rb") as file:
                     self.sources[name] = Source(name, package, path, parse(file.read()))
@@ -170,15 +172,14 @@ class Reader:
                 source.functions[each.asname or each.name] = self.sources[module].functions[each.name]
 
     def follow_simple(self, source: Source, statement: Any, is_sure: bool) -> None:
-        is_plain = isinstance(statement, (_ast.Assign, _ast.Delete))
-        for node in descendants(statement):
+        nodes = descendants(statement)
+        is_sure &= not any(isinstance(node, CONDITIONAL_EXPRESSIONS) for node in nodes)
+        for node in nodes:
             self.outline.words.add(last_name(node) or "")
-            # Deeper in an expression, it may depend on a condition.
-            is_outermost = node is getattr(statement, "value", None) or (is_plain and node in statement.targets)
             for name, verb, value in edits_in(node):
                 if isinstance(statement, _ast.Assign) and node in statement.targets:
                     value = text_of(statement.value)
-                is_known = is_sure and is_outermost and (value is not None or verb == "unset")
+                is_known = is_sure and (value is not None or verb == "unset")
                 if name:
                     place = f"{os.path.basename(source.path)} (line {node.lineno})"
                     self.outline.events.append(Assignment(name, verb, value, is_known, place))
@@ -194,12 +195,21 @@ class Reader:
             return self.follow(source, node.body if source.name == "__main__" else node.orelse, is_sure)
         self.follow(source, list(children(node)), False)
 
+    def follow_try(self, source: Source, node: Any, is_sure: bool) -> None:
+        goes_on = is_sure
+        for each in node.body + node.orelse:
+            for single in [_ast.Import([name]) for name in each.names] if isinstance(each, _ast.Import) else [each]:
+                count = len(self.outline.events)
+                self.follow(source, [single], goes_on)
+                if isinstance(single, (_ast.Import, _ast.ImportFrom)):
+                    goes_on &= all(getattr(one, "kind", "") != "missing" for one in self.outline.events[count:][:1])
+        self.follow(source, node.handlers, False)
+        self.follow(source, node.finalbody, is_sure)
+
     def follow(self, source: Source, body: list[Any], is_sure: bool) -> None:
         for node in body:
             if isinstance(node, (_ast.Import, _ast.ImportFrom)):
                 self.follow_import(source, node, is_sure)
-                # The rest of a `try` is skipped.
-                is_sure &= not any(getattr(last, "kind", "") == "missing" for last in self.outline.events[-1:])
             elif isinstance(node, FUNCTIONS):
                 source.functions[node.name] = source, node
                 self.definitions.append((source, node))
@@ -207,9 +217,7 @@ class Reader:
                 self.follow_if(source, node, is_sure)
                 is_sure &= not any(isinstance(each, _ast.Return) for each in descendants(node))
             elif isinstance(node, _ast.Try):
-                self.follow(source, node.body + node.orelse, is_sure)
-                self.follow(source, node.handlers, False)
-                self.follow(source, node.finalbody, is_sure)
+                self.follow_try(source, node, is_sure)
             elif isinstance(node, _ast.ClassDef):
                 methods = Source(source.name, source.package, source.path, [])
                 self.follow(methods, list(children(node)), is_sure)
@@ -242,6 +250,7 @@ def read_script(program: str, listed: list[str]) -> Outline:
         if main := reader.read_main(program):
             reader.enter(main, main.body, True)
         reader.outline.in_order = len(reader.outline.events)
+        reader.most_files = 0
         # The list grows meanwhile.
         for source, function in reader.definitions:
             reader.enter(source, function.body, False)

@@ -103,6 +103,7 @@ def take_step(step: Step, importer: Importer, folder: str | None) -> None:
     if name in sys.modules or (step.is_attribute and last in getattr(sys.modules.get(parent), "__dict__", ())):
         return
     announce(name)
+    importer.variables.is_for_script = step.is_in_script
     importer.run(name, lambda: __import__(parent, fromlist=[last]) if step.is_attribute else __import__(name))
     if os.getcwd() != working_folder:
         refuse(f"importing {name} changes the working folder, in which Python has yet to find the script")
@@ -202,6 +203,7 @@ def serve(settings: str, agent: int) -> None:
             importer.variables.complete(path)
             template.complete()
         fork_workers(template)
+        importer.variables.take_back()
     except BaseException as error:
         # A worker leads its own session, and the agent already counts on it.
         if os.getsid(0) != server:

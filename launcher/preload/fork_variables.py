@@ -65,6 +65,7 @@ class Variables:
         self.in_table: list[object] = []  # the outermost module being loaded whose libraries need no search
         self.packages: list[str] = []
         self.path: list[str] = []
+        self.is_for_script = False  # the import under way is one that the script makes too
 
     def install(self) -> None:
         self.imports.on_load, self.imports.on_loaded = self.on_load, self.on_loaded
@@ -99,10 +100,10 @@ class Variables:
                 self.changed[name] = value
             return
         self.accesses.append(Access(self.imports.loading[-1], name, True, value))
-        # A package's default must not keep the script from setting its own, as dotenv would not.
-        if is_by_known_package and value_of(name) is None:
-            self.taken_back.setdefault(name, None)
-        elif name not in self.changed and not is_by_known_package:
+        # The write waits for the script's import. Else a module's default would keep dotenv from setting its own.
+        if is_by_known_package or self.is_for_script:
+            self.taken_back.setdefault(name, value_of(name))
+        elif name not in self.changed:
             self.taken_back.pop(name, None)
 
     def note_libraries(self, module: str) -> None:
@@ -156,6 +157,13 @@ class Variables:
         self.path = path
         modules = [each.module for each in self.accesses] + [each.module for each in self.native]
         self.imports.complete(dict.fromkeys(modules + self.packages))
+        # LLVM's OpenMP reads its variables again during each fork.
+        for read in self.native:
+            for name in filter(read.covers, self.changed) if read.module == "torch" else ():
+                assign(name, read.seen(name))
+
+    def take_back(self) -> None:
+        """In a worker, before the script."""
         for name, value in self.taken_back.items():
             assign(name, value)
         self.changed = {name: value_of(name) for name in self.changed}

@@ -25,6 +25,7 @@ SECTIONS: dict[str, Callable[[int], Iterator[Result]]] = {
     "python-job": preload.python_job,
     "python-restart": preload.python_restart,
     "optimizer-restart": preload.optimizer_restart,
+    "trainer-restart": preload.trainer_restart,
     "load": launcher.load,
     "rendezvous": scale.rendezvous,
     "store": scale.store,

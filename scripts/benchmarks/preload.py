@@ -2,22 +2,23 @@
 
 import os
 import signal
+import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
-from benchmarks.programs import IDISTRUN, PYTHON, TORCHRUN, WORKERS
+from benchmarks.programs import FRAMEWORKS, IDISTRUN, PYTHON, TORCHRUN, WORKERS
 from benchmarks.results import Result, Table, figure, ratio
-from benchmarks.rounds import medians_in_turn, output_of
+from benchmarks.rounds import medians_in_turn, output_of, samples_in_turn
 
 SCRIPT = str(WORKERS / "first_collective.py")
 
 # The static rendezvous has no waits, and the address spares a look-up of names.
 TORCHRUN_AT_ITS_BEST = [TORCHRUN, "--local-addr=127.0.0.1", "--monitor-interval=0.01"]
 
-VARIABLES = {"PYTHON_EXEC": PYTHON, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+VARIABLES = {"PYTHON_EXEC": PYTHON, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
 # A restart under torchrun can fail on the last generation's keys, unless each generation has a store of its own.
 FRESH_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
@@ -33,9 +34,9 @@ def whole_job(command: Sequence[str], ranks: int) -> float:
     return seconds
 
 
-def restart(command: Sequence[str], ranks: int) -> float:
-    """From the kill of the last rank until every rank of the next generation has its sum."""
-    variables = os.environ | VARIABLES | (FRESH_STORE if command[0] == TORCHRUN else {})
+def restart(command: Sequence[str], ranks: int, python: str = PYTHON) -> float:
+    """From the kill of the last rank until every rank of the next generation has said its line."""
+    variables = os.environ | VARIABLES | {"PYTHON_EXEC": python} | (FRESH_STORE if command[0] == TORCHRUN else {})
     with (
         tempfile.TemporaryFile("w+") as errors,
         subprocess.Popen(
@@ -87,3 +88,26 @@ def python_restart(rounds: int) -> Iterator[Result]:
 def optimizer_restart(rounds: int) -> Iterator[Result]:
     figures = compare(rounds, restart, 2, "torch,torch._dynamo", ["--until-killed", "--optimizer"])
     yield Table("optimizer-restart", HEADING, [["The same with a step of SGD before it", *figures]])
+
+
+def trainer_restart(rounds: int) -> Iterator[Result]:
+    python = os.environ.get("IDIST_FRAMEWORKS_PYTHON", str(FRAMEWORKS / "bin" / "python"))
+    if not os.path.exists(python):
+        raise RuntimeError(f"{python} is missing; scripts/test-frameworks installs it")
+    launchers = {
+        "torchrun": TORCHRUN_AT_ITS_BEST,
+        "idistrun": [IDISTRUN],
+        "`--preload auto`": [IDISTRUN, "--preload=auto"],
+        "`--preload torch,transformers,datasets`": [IDISTRUN, "--preload=torch,transformers,datasets"],
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        job = ["--nproc-per-node=2", "--max-restarts=1", str(WORKERS / "trainer_job.py"), folder]
+        samples = samples_in_turn(
+            rounds, {name: partial(restart, [*on, *job], 2, python) for name, on in launchers.items()}
+        )
+    rows = []
+    for name, seconds in samples.items():
+        middle, least, most = (figure(pick(seconds) * 1000) for pick in (statistics.median, min, max))
+        gain = ratio(statistics.median(samples["torchrun"]), statistics.median(seconds))
+        rows.append([name, f"{middle} ms", f"{least} to {most} ms", "" if name == "torchrun" else gain])
+    yield Table("trainer-restart", ["Launcher", "Median", "Range", "Against torchrun"], rows)

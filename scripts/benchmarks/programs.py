@@ -7,6 +7,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ["IDIST_BUILD_DIR"])
 ENVIRONMENT = Path(os.environ["IDIST_TOOLS"]) / "env"
 PEERS = Path(os.environ["IDIST_TOOLS"]) / "bench"
+FRAMEWORKS = Path(os.environ["IDIST_TOOLS"]) / "frameworks"
 WORKERS = Path(__file__).resolve().parent / "workers"
 
 IDISTRUN = str(BUILD / "bin" / "idistrun")

@@ -28,3 +28,10 @@ def write_job(sandbox, script="", helper=""):
 
 def kinds(*launchers):
     return sorted(line.split()[0] for line in lines_of(launchers))
+
+
+def install(sandbox, **sources):
+    """Writes modules that count as installed, and returns the variables with which Python finds them."""
+    for name, source in sources.items():
+        sandbox.write(f"site-packages/{name}.py", source)
+    return {"PYTHONPATH": sandbox.folder / "site-packages"}
