@@ -109,9 +109,10 @@ class Source:
 class Reader:
     """Follows the statements in the order in which they run. `is_sure` says that one runs whenever the script does."""
 
-    def __init__(self, listed: list[str]) -> None:
+    def __init__(self, listed: list[str], left_out: list[str]) -> None:
         self.outline = Outline()
-        self.preloaded = {parent for name in listed for parent in parents_of(name)}
+        self.preloaded = {parent for name in listed for parent in parents_of(name)} - {*left_out}
+        self.left_out = left_out
         self.places: dict[str, tuple[str, str | None, list[str]]] = {}
         self.sources: dict[str, Source] = {}
         self.most_files = MOST_FILES
@@ -124,7 +125,7 @@ class Reader:
             self.places[name] = locate(name)
         elif name not in self.places:
             kind, _, folders = self.place_of(parent)
-            stems = [os.path.join(folder, last) for folder in folders] if kind == "own" else []
+            stems = [os.path.join(folder, last) for folder in folders]
             files = (stem + end for stem in stems for end in ("/__init__.py", ".py"))
             self.places[name] = kind, next(filter(os.path.isfile, files), None), list(filter(os.path.isdir, stems))
         return self.places[name]
@@ -147,10 +148,14 @@ class Reader:
     def load(self, module: str, names: list[str], is_sure: bool) -> None:
         kind = self.place_of(module)[0]
         if kind != "own":
-            return self.outline.events.append(Import(module, names, kind, is_sure))
+            self.outline.events.append(Import(module, names, kind, is_sure))
+            if parents_of(module)[0] not in self.left_out:
+                return
+            # Each worker will run it, and it may set variables for the modules that are preloaded.
+            is_sure = False
         for name in (*parents_of(module), *(f"{module}.{each}" for each in names)):
             _, path, folders = self.place_of(name)
-            if name in self.preloaded:
+            if name in self.preloaded and parents_of(name)[0] not in self.left_out:
                 self.outline.events.append(Import(name, [], kind, is_sure))
             elif str(path).endswith(".py"):
                 source = self.read_file(name, name if folders else name.rpartition(".")[0], path)
@@ -243,9 +248,9 @@ class Reader:
         return self.read_file("__main__", parent, self.place_of(program)[1])
 
 
-def read_script(program: str, listed: list[str]) -> Outline:
-    """`program` is the script, module or code on Python's command line. The `listed` modules are not read."""
-    reader = Reader(listed)
+def read_script(program: str, listed: list[str], left_out: list[str]) -> Outline:
+    """`program` is the script, module or code on Python's command line. Preloaded modules are not read."""
+    reader = Reader(listed, left_out)
     try:
         if main := reader.read_main(program):
             reader.enter(main, main.body, True)

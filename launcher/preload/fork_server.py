@@ -117,7 +117,7 @@ def import_all(modules: list[str], left_out: list[str], program: str, importer: 
     folder = script_folder()
     if folder is not None:
         sys.path.insert(0, folder)
-    plan = plan_imports(read_script(program, modules), modules, left_out)
+    plan = plan_imports(read_script(program, modules, left_out), modules, left_out)
     if not any(isinstance(each, Step) for each in plan):
         refuse("" if left_out else "auto finds no installed module that the script always imports; name the modules")
     for each in plan:

@@ -65,6 +65,12 @@ def test_a_change_that_shows_only_at_run_time_is_an_error(local, importing):
     assert ERROR + ("user" if importing else "reader") in job.err.partition("root cause")[2]
 
 
+def test_a_module_that_is_left_out_can_still_set_a_variable_for_another(local):
+    local.write("site-packages/setter.py", "import os, time\ntime.time()\nos.environ['COLOUR'] = 'red'")
+    job = run(local, "import setter, other")
+    assert job.out == "red red False\n" and "not preloading reader: importing reader reads COLOUR" in job.err
+
+
 def test_a_restart_after_an_edit_of_the_assignment_is_an_error(local):
     edit = "text = open('train.py').read().replace('red', 'blue'); open('train.py', 'w').write(text); exit(1)"
     local.write("train.py", f"import os\nos.environ['COLOUR'] = 'red'\nimport reader\n{edit}")
