@@ -8,15 +8,18 @@
 #include <CLI/CLI.hpp>
 #include <idist/idist.hpp>
 #include <idist/training/auto_model.hpp>
+#include <idist/training/checkpoint.hpp>
 #include <iostream>
 
 #include "apps/bench/trial.hpp"
+#include "apps/examples/train/resnet.hpp"
 
 namespace {
 
 using namespace bench;
 
-constexpr const char* training_step = "ddp_step";
+// A step; a step and a commit; and the commit alone, after a step that is not timed.
+constexpr std::array<std::string_view, 3> training_operations{"ddp_step", "committed_step", "commit"};
 constexpr std::uint64_t max_bytes = std::uint64_t{1} << 40;
 
 struct Request {
@@ -25,10 +28,13 @@ struct Request {
   std::vector<std::uint64_t> sizes;
   double seconds = 0.5;
   bool is_shared = false;
+  std::string model = "mlp";
+
+  bool trains() const { return std::ranges::count(training_operations, operation) > 0; }
 };
 
 void declare_options(CLI::App& app, Request& request) {
-  std::vector<std::string> names{training_step};
+  std::vector<std::string> names(training_operations.begin(), training_operations.end());
   for (const auto& [name, operation] : operations) names.push_back(name);
   app.add_option("OPERATION", request.operation, "What to time")->required()->check(CLI::IsMember(names));
   app.add_option("--backend", request.backend, "auto, shm, gloo, nccl or mpi")->capture_default_str();
@@ -45,6 +51,9 @@ void declare_options(CLI::App& app, Request& request) {
       })
       ->capture_default_str();
   app.add_flag("--shared", request.is_shared, "Use CPU tensors in shared memory");
+  app.add_option("--model", request.model, "What a step trains")
+      ->check(CLI::IsMember({"mlp", "resnet18"}))
+      ->capture_default_str();
   app.footer(
       "Rank 0 prints a line for each size: bytes, then the median, fastest and 99th percentile in microseconds.\n"
       "A call's time is that of its slowest rank. Every result is checked, and a wrong one ends the job.");
@@ -96,27 +105,41 @@ Trial collective_trial(Operation operation, const Pattern& pattern, bool is_shar
           [=](int round) { pattern.check((device.is_cpu() ? output : output.cpu()).data_ptr<float>(), round); }};
 }
 
-// One step of an MLP 784-512-512-10 on 64 samples a rank, under auto_model. Also returns the gradients' bytes.
-std::pair<Trial, std::size_t> training_trial() {
+// One step on 64 samples a rank, under auto_model: of an MLP 784-512-512-10, or of ResNet-18 with momentum on images
+// of 32 x 32. Also returns the gradients' bytes.
+std::pair<Trial, std::size_t> training_trial(const Request& request) {
   using namespace torch::nn;
   constexpr int batch = 64;
-  auto model = idist::auto_model(Sequential(Linear(784, 512), ReLU(), Linear(512, 512), ReLU(), Linear(512, 10)));
+  const bool is_mlp = request.model == "mlp";
+  auto model =
+      idist::auto_model(is_mlp ? Sequential(Linear(784, 512), ReLU(), Linear(512, 512), ReLU(), Linear(512, 10))
+                               : train::resnet::resnet18(10, /*sync_bn=*/false));
   const std::vector<at::Tensor> parameters = model->parameters();
-  const auto optimizer = std::make_shared<torch::optim::SGD>(parameters, 0.01);
-  const at::Tensor images = at::empty({batch, 784}, idist::device());
+  const auto optimizer =
+      std::make_shared<torch::optim::SGD>(parameters, torch::optim::SGDOptions(0.01).momentum(is_mlp ? 0 : 0.9));
+  idist::Checkpoint checkpoint({.directory = "idist-bench"});
+  checkpoint.track("model", *model).track("optimizer", *optimizer);
+  const at::Tensor images =
+      is_mlp ? at::empty({batch, 784}, idist::device()) : at::empty({batch, 3, 32, 32}, idist::device());
   const at::Tensor labels = at::empty({batch}, at::TensorOptions(at::kLong).device(idist::device()));
   at::manual_seed(idist::get_rank());
   std::size_t bytes = 0;
   for (const at::Tensor& parameter : parameters) bytes += parameter.nbytes();
-  const auto prepare = [=](int) {
-    images.normal_();
-    labels.random_(10);
-  };
-  const auto call = [=]() mutable {
+  auto step = [=]() mutable {
     optimizer->zero_grad();
     at::cross_entropy_loss(model(images), labels).backward();
     optimizer->step();
     finish_on(images.device());
+  };
+  const bool times_step = request.operation != "commit", commits = request.operation != "ddp_step";
+  const auto prepare = [=](int) mutable {
+    images.normal_();
+    labels.random_(10);
+    if (!times_step) step();
+  };
+  const auto call = [=, steps = std::int64_t{0}]() mutable {
+    if (times_step) step();
+    if (commits) checkpoint.commit(++steps);
   };
   const auto check = [=](int) {
     const at::Tensor own = parameters.back().detach();
@@ -137,7 +160,7 @@ void run(const Request& request) {
               << ", nodes: " << idist::get_nnodes() << "\n"
               << heading;
   }
-  if (request.operation == training_step) return std::apply(report, training_trial());
+  if (request.trains()) return std::apply(report, training_trial(request));
 
   const Operation operation = operations.at(request.operation);
   if (operation == Operation::PingPong && ranks.count == 1) throw std::runtime_error("ping_pong needs two ranks");
@@ -158,8 +181,8 @@ int main(int argc, char** argv) {
   declare_options(app, request);
   try {
     app.parse(argc, argv);
-    if (request.operation == training_step && (!request.sizes.empty() || request.is_shared)) {
-      throw CLI::ValidationError("ddp_step has a model of its own; leave out --sizes and --shared");
+    if (request.trains() && (!request.sizes.empty() || request.is_shared)) {
+      throw CLI::ValidationError(request.operation + " has a model of its own; leave out --sizes and --shared");
     }
     idist::Parallel({.backend = request.backend}).run([&](int) { run(request); });
   } catch (const CLI::ParseError& error) {

@@ -18,6 +18,7 @@
 #include "launcher/output/message.hpp"
 #include "launcher/process/signal_watch.hpp"
 #include "launcher/process/spawn.hpp"
+#include "launcher/state/keeper.hpp"
 #include "launcher/tunnel/reception.hpp"
 #include "launcher/tunnel/tunnels.hpp"
 #include "launcher/workers/preflight.hpp"
@@ -49,11 +50,13 @@ class Agent {
                    journal_.upstream().send(control::NodeReport::Kind::tunnel, encode(packet));
                  }),
         reception_(spec, sinks_, journal_, input_.own_stdin(), [this] { abandon(); }),
+        keeper_(executor, spec, journal_, [this](membership::Note note) { handle(std::move(note)); }),
         workers_({executor, spec, sinks_, journal_, open_files_, fork_server_, input_},
                  {.failed = [this](bool certain) { handle(membership::WorkerFailed{certain}); },
                   .gone = [this](const membership::Evidence& evidence,
                                  bool lingers) { handle(membership::WorkersGone{evidence, lingers}); },
-                  .began_mpi = [this] { inspection_.watch_mpi_init(); }}),
+                  .began_mpi = [this] { inspection_.watch_mpi_init(); },
+                  .exited = [this](int rank) { keeper_.note_exit(rank); }}),
         inspection_(
             executor, spec, journal_, workers_, [this](membership::Note note) { handle(std::move(note)); },
             std::bind_front(&Agent::pass_on, this)),
@@ -69,6 +72,7 @@ class Agent {
                   .guardian_died = [this] { abandon(); }}) {}
 
   void start() {
+    inspection_.serve_state(keeper_);
     journal_.emit(
         events::Launched{spec_.program.name, spec_.workers, spec_.rendezvous.min_nodes, spec_.rendezvous.max_nodes});
     if (spec_.control) {
@@ -121,6 +125,7 @@ class Agent {
   }
   void perform(const membership::Note& action) {
     store_.hear(action);
+    keeper_.hear(action);
     inspection_.hear(action);
   }
   void perform(const membership::Warn& action) { journal_.warn(action.reason); }
@@ -132,6 +137,7 @@ class Agent {
     journal_.generation_started(action.start);
     if (action.start.repeats_pause_signal) workers_.repeat_pause_signal();
     inspection_.end();
+    keeper_.begin(assignment(spec_, action), action.route.own_address);
     store_.begin(action, assignment(spec_, action),
                  std::bind_front(&Agent::check_and_launch, this, action.route.own_address));
   }
@@ -212,6 +218,19 @@ class Agent {
           .code = start_error->exit_code, .text = output::one_line(start_error->text), .node_only = result.node_only};
     }
     result_ = result;
+    keeper_.close(std::bind_front(&Agent::conclude, this));
+  }
+
+  void conclude(const std::string& state_error) {
+    // Nor may a script take the job for one that can be resumed.
+    if (!state_error.empty() && (result_->code == 0 || result_->code == membership::pause_code)) {
+      result_ = {.code = launcher_failure,
+                 .text = "root cause: " + output::one_line(state_error),
+                 .node_only = result_->node_only};
+    } else if (!state_error.empty()) {
+      journal_.log(events::LogLevel::error, state_error);
+    }
+    const membership::Finish& result = *result_;
     store_.close();
     fork_server_.close();
     workers_.remove_scratch();
@@ -264,6 +283,7 @@ class Agent {
   input::WorkerInput input_;
   tunnel::Tunnels tunnels_;
   tunnel::Reception reception_;
+  state::Keeper keeper_;
   workers::WorkerGroup workers_;
   inspect::Inspection inspection_;
   JobStore store_;

@@ -40,6 +40,14 @@ process::Descriptor open_events(const cli::Setting& path) {
   return {};
 }
 
+// Now, and not when the job ends with its state still in memory.
+void make_state_folder(const std::string& folder) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (!error && access(folder.c_str(), W_OK | X_OK) != 0) error = {errno, std::generic_category()};
+  if (error) cli::Setting{folder, "--state-dir"}.reject("cannot write there: " + error.message());
+}
+
 int guard(const job::JobSpec& spec, const std::function<void(process::AgentPipes)>& agent) {
   const process::Exit exit =
       process::guard({.stop_signals = spec.stop_signals,
@@ -91,6 +99,7 @@ void enter_folder(const std::string& folder) {
 }  // namespace
 
 int supervise(const job::JobSpec& spec) {
+  if (!spec.state_folder.empty()) make_state_folder(spec.state_folder);
   const process::Descriptor events =
       spec.output.events_file ? open_events(*spec.output.events_file) : process::Descriptor();
   const inspect::TimerFile timers(spec.watchdog);

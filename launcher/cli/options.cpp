@@ -73,6 +73,7 @@ constexpr auto table = std::to_array<Option>({
     {hosts, "start-timeout", "TIME", "How long the nodes get to start and meet, with or without ssh", hvd},
 
     {failures, "max-restarts", "N", "Restart the whole job up to N times after a worker fails (default 0)", pet},
+    {failures, "state-dir", "DIR", "When the job ends, write its last commit there; the next run goes on from that"},
     {failures, "shutdown-timeout", "TIME", "How long workers get to exit before they are killed (default 30s)", pet},
     {failures, "time-limit", "TIME", "End the job this long after the launcher starts, with code 124"},
     {failures, "node-timeout", "TIME", "Give up a node after this much silence (default 60s)"},

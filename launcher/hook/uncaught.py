@@ -58,7 +58,7 @@ def steps_of(error: BaseException) -> list[TracebackType]:
 def was_waiting(error: BaseException) -> bool:
     """Whether it came out of a wait for other ranks. Running out of memory or a CUDA error can come from there too."""
     kinds = {kind.__name__ for kind in type(error).__mro__}
-    if "DistNetworkError" in kinds or "DistStoreError" in kinds:
+    if kinds & {"DistNetworkError", "DistStoreError", "RankLostError"}:
         return True
     steps = steps_of(error)
     if type(error).__name__ not in ("RuntimeError", "DistBackendError") or not steps or "CUDA error" in str(error):

@@ -28,6 +28,10 @@ class Inspection {
   void hear(const membership::Note& note);
   // --status finds this agent no more.
   void close() { listener_.close(); }
+  void serve_state(state::Keeper& keeper) {
+    keeper_ = &keeper;
+    ranks_.follow_commits(keeper);
+  }
   void watch_mpi_init() { mpi_.watch(); }
   // For a remote launcher's callers. The answer is empty if this node has no workers.
   void summarize_job(bool stacks, std::function<void(const std::string& answer)> done);
@@ -52,6 +56,7 @@ class Inspection {
   PostMortem post_mortem_;
   StrandedWatch stranded_;
   std::function<void(tunnel::Visitor)> pass_on_;
+  state::Keeper* keeper_ = nullptr;
   LocalListener listener_;
   bool is_in_generation_ = false;
   net::Alarm::Time began_ = net::Alarm::Time::clock::now();

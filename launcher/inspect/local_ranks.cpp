@@ -121,6 +121,7 @@ void LocalRanks::take_pulse() {
   // If we were frozen, as by a scheduler that suspends the job, then so were the ranks.
   const bool has_slept = Time::clock::now() > *std::exchange(next_pulse_, std::nullopt) + period_ + 1s;
   const Time earlier = std::exchange(pulsed_, Time::clock::now());
+  if (has_slept || workers_.is_suspended()) awake_since_ = pulsed_;
   double longest = 0;
   bool may_rest = !has_slept, has_overrun = false;
   for (int local_rank = 0; local_rank < std::ssize(ranks_); ++local_rank) {
@@ -138,13 +139,21 @@ void LocalRanks::take_pulse() {
     if (!heartbeats.has_pages()) continue;
     wake();
     if (has_slept || workers_.is_suspended()) heartbeats.excuse_all();
-    if (ranks_[local_rank].blocked_in_call(answer_freshness()) > 0) heartbeats.excuse_silence();
+    const double in_commit = seconds_in_commit(local_rank).value_or(0);
+    longest = std::max(longest, in_commit);
+    if (in_commit > 0 || ranks_[local_rank].blocked_in_call(answer_freshness()) > 0) heartbeats.excuse_silence();
     const diagnosis::Heartbeat beat = heartbeats.state();
     longest = std::max(longest, beat.silence.value_or(0));
     for (const auto& section : beat.sections) has_overrun |= section.timeout > 0 && section.seconds >= section.timeout;
   }
   progress_log_.consider(ranks_, workers_.assignment());
   waited_(std::max(longest, measure_rest(may_rest)), has_overrun);
+}
+
+// Time in which we could not look does not count.
+std::optional<double> LocalRanks::seconds_in_commit(int local_rank) const {
+  const auto since = keeper_ ? keeper_->waiting_since(local_rank) : std::nullopt;
+  return since ? std::optional(seconds_since(std::max(*since, awake_since_))) : std::nullopt;
 }
 
 // A Python answers after the pulse that has asked it.
@@ -320,6 +329,11 @@ diagnosis::RankState LocalRanks::state_of(int local_rank, const Usage& usage, st
   state.node = workers_.assignment().node_rank;
   state.host = spec_.hostname;
   state.has_finished = workers_.has_finished(state.rank);
+  if (const auto waited = seconds_in_commit(local_rank); waited && state.condition == diagnosis::Condition::running) {
+    state.said.wait = {.operation = "commit"};
+    state.waited = *waited;
+    state.answered = true;
+  }
   if (state.inspected) state.parting_words = parting_words(local_rank);
   if (state.pid == 0) state.pid = worker;
   return state;

@@ -10,6 +10,7 @@
 #include "launcher/inspect/progress_log.hpp"
 #include "launcher/inspect/symbols.hpp"
 #include "launcher/inspect/watched_rank.hpp"
+#include "launcher/state/keeper.hpp"
 #include "launcher/workers/worker_group.hpp"
 #include "rendezvous/protocol/notes.hpp"
 
@@ -34,6 +35,9 @@ class LocalRanks {
   void add_page(pid_t pid, int memory);
   void add_python(pid_t pid, LocalSocket socket);
   void add_heartbeats(pid_t pid, int memory);
+
+  // No probe sees that wait, but the keeper does.
+  void follow_commits(const state::Keeper& keeper) { keeper_ = &keeper; }
 
   // No limit holds for the job while the result is held.
   std::shared_ptr<void> begin_debugging(int local_rank) { return ranks_.at(local_rank).begin_debugging(); }
@@ -65,6 +69,7 @@ class LocalRanks {
   void note_exiting(int local_rank, pid_t pid, bool waits_for_threads);
   std::vector<std::string> parting_words(int local_rank) const;
   void take_pulse();
+  std::optional<double> seconds_in_commit(int local_rank) const;
   double answer_freshness() const;
   void refresh(int local_rank);
   double measure_rest(bool may_rest);
@@ -88,12 +93,14 @@ class LocalRanks {
   BlindSpotWatch blind_spots_;
 
   ProgressLog progress_log_;
+  const state::Keeper* keeper_ = nullptr;
   std::vector<WatchedRank> ranks_;
   std::optional<Time> next_pulse_;
   std::optional<Look> look_, next_look_;
   std::future<NamedStacks> names_;
   Time give_up_names_at_;
   Time pulsed_;
+  Time awake_since_;
 };
 
 }  // namespace idistrun::inspect

@@ -169,6 +169,7 @@ struct JobSpec {
   std::optional<cli::Duration> time_limit;
   std::set<int> stop_signals;
   std::string stop_signals_text;
+  std::string state_folder;
   bool keep_descendants = true;
   HangSpec hangs;
   WatchdogSpec watchdog;

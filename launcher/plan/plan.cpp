@@ -200,6 +200,7 @@ job::JobSpec plan_node(const PlanInput& given) {
   }
   plan_stopping(input, spec);
   spec.hangs = plan_hangs(input.settings);
+  spec.state_folder = input.settings.text("state-dir");
   spec.cpu_sets = plan_binding(input, spec.workers);
   plan_torchrun(input, spec);
   spec.dry_run = input.settings.is_on("dry-run");

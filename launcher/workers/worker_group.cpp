@@ -228,6 +228,7 @@ void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
   seen.at_exit = collect(started);
   diagnosis::Finding finding = diagnosis::examine(seen);
   context_.journal.worker_ended(finding, exit);
+  handlers_.exited(started.rank);
   if (auto absence = diagnosis::absence_of(seen)) evidence_.add(std::move(*absence));
   if (!is_stopping_) observers_.ended(finding);
   report(std::move(finding));

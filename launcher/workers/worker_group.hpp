@@ -33,6 +33,7 @@ class WorkerGroup {
     // If something `lingers`, it is called again once that is gone too.
     std::function<void(const diagnosis::Evidence& evidence, bool lingers)> gone;
     std::function<void()> began_mpi;
+    std::function<void(int rank)> exited;
   };
 
   // Those who look into the workers.

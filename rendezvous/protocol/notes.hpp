@@ -67,6 +67,16 @@ struct PostMortemTurn {
   bool is_over = false;
 };
 
+// Asks node 0 for a StateCall.
+struct StateRequest {};
+
+// Where the nodes meet to keep the workers' state, and what they must show there and at each other's ports.
+struct StateCall {
+  std::string address;
+  int port = 0;
+  std::string token;
+};
+
 // Asks the node that serves the store for its StoreLocation.
 struct StoreRequest {
   std::string address;  // from which the sender's workers will call
@@ -101,9 +111,9 @@ struct OwnerResponse {
 };
 
 struct Note {
-  using Body =
-      std::variant<SurveyRequest, SurveyResponse, Stalled, HangWarning, HangTimeout, StoreRequest, StoreLocation,
-                   OwnerRequest, OwnerResponse, Departure, LookAtIdleRanks, PostMortemRequest, PostMortemTurn>;
+  using Body = std::variant<SurveyRequest, SurveyResponse, Stalled, HangWarning, HangTimeout, StoreRequest,
+                            StoreLocation, OwnerRequest, OwnerResponse, Departure, LookAtIdleRanks, PostMortemRequest,
+                            PostMortemTurn, StateRequest, StateCall>;
   static constexpr int everyone = -1;
 
   int to = everyone;  // a node rank

@@ -11,7 +11,6 @@
 #include <cerrno>
 #include <cstdlib>
 
-#include "runtime/base/descriptor.hpp"
 #include "runtime/base/proc_files.hpp"
 #include "runtime/base/unix_socket.hpp"
 #include "runtime/base/variables.hpp"
@@ -21,16 +20,6 @@ namespace {
 
 progress::Page* shared_page = nullptr;
 bool is_forked_child = false;
-
-bool send_page(char greeting, int memory, pid_t agent, bool awaits_answer) {
-  constexpr int answer_milliseconds = 2000;
-  const Descriptor connection = unix_socket::connect(progress::agent_address(agent));
-  if (unix_socket::own_peer(connection.get()) != agent ||
-      !unix_socket::send(connection.get(), {&greeting, 1}, {memory}))
-    return false;
-  if (pollfd answer{.fd = connection.get(), .events = POLLIN}; awaits_answer) ::poll(&answer, 1, answer_milliseconds);
-  return true;
-}
 
 // sleep(), pause() and poll() return early after any handler, SA_RESTART or not. So this steps back to the call, as
 // the kernel does for the others. On other processors the agent sends no signal to a thread in such a call.
@@ -86,7 +75,17 @@ const bool is_linked = link_to_agent();
 
 }  // namespace
 
+Descriptor call_agent() {
+  if (!std::getenv(variables::generation)) return {};
+  for (std::string pid = std::to_string(::getppid()); !pid.empty() && pid != "0"; pid = proc_files::parent_of(pid)) {
+    Descriptor connection = unix_socket::connect(progress::agent_address(std::stoi(pid)));
+    if (unix_socket::own_peer(connection.get()) == std::stoi(pid)) return connection;
+  }
+  return {};
+}
+
 void* share_with_agent(char greeting, std::size_t size, bool awaits_answer) {
+  constexpr int answer_milliseconds = 2000;
   if (!std::getenv(variables::generation)) return nullptr;
   const Descriptor memory(::memfd_create("idist-progress", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (::ftruncate(memory.get(), static_cast<off_t>(size)) != 0 ||
@@ -94,8 +93,9 @@ void* share_with_agent(char greeting, std::size_t size, bool awaits_answer) {
     return nullptr;
   void* mapping = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
   if (mapping == MAP_FAILED) return nullptr;
-  for (std::string pid = std::to_string(::getppid()); !pid.empty() && pid != "0"; pid = proc_files::parent_of(pid)) {
-    if (send_page(greeting, memory.get(), std::stoi(pid), awaits_answer)) return mapping;
+  if (const Descriptor agent = call_agent(); agent && unix_socket::send(agent.get(), {&greeting, 1}, {memory.get()})) {
+    if (pollfd answer{.fd = agent.get(), .events = POLLIN}; awaits_answer) ::poll(&answer, 1, answer_milliseconds);
+    return mapping;
   }
   ::munmap(mapping, size);
   return nullptr;

@@ -60,7 +60,16 @@ void set_number(heartbeats::Page& page, std::string_view name, double value) {
   std::atomic_ref(page.number_count).store(index + 1, std::memory_order_release);
 }
 
+void set_step(heartbeats::Page& page, std::int64_t step) {
+  page.last_step = {step, std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1)};
+  if (page.first_step.nanoseconds == 0) page.first_step = page.last_step;
+}
+
 }  // namespace
+
+void detail::note_step(std::int64_t step) {
+  beat([&](heartbeats::Page& page) { set_step(page, step); });
+}
 
 void heartbeat() {
   detail::count_progress();
@@ -69,8 +78,7 @@ void heartbeat() {
 
 void heartbeat(std::int64_t step, std::initializer_list<std::pair<std::string_view, double>> numbers) {
   beat([&](heartbeats::Page& page) {
-    page.last_step = {step, std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1)};
-    if (page.first_step.nanoseconds == 0) page.first_step = page.last_step;
+    set_step(page, step);
     for (const auto& [name, value] : numbers) set_number(page, name, value);
     page.is_watched = 1;
   });

@@ -37,11 +37,12 @@ ALLOWED = {
     "launcher/report": within("launcher", "cli diagnosis events output process"),
     "launcher/input": within("launcher", "control events job process") | within("rendezvous", "net"),
     "launcher/tunnel": within("launcher", "control events input job output process") | within("rendezvous", "net"),
+    "launcher/state": within("launcher", "diagnosis events job machine process") | within("rendezvous", "net protocol"),
     "launcher/hook": within("launcher", "job process"),
     "launcher/preload": within("launcher", "events hook job output process"),
     "launcher/workers": within("launcher", "config diagnosis events hook input job machine output preload process")
     | within("rendezvous", "net services"),
-    "launcher/inspect": within("launcher", "cli diagnosis events job output process tunnel workers")
+    "launcher/inspect": within("launcher", "cli diagnosis events job output process state tunnel workers")
     | within("rendezvous", "net protocol"),
     "launcher/remote": within("launcher", "config control events input inspect job output plan process tunnel")
     | within("rendezvous", "net protocol session"),
@@ -56,7 +57,7 @@ ALLOWED = {
 # The agent wires the launcher together, and the programs that link it may use any part.
 LAUNCHER = {folder for folder in ALLOWED if folder.startswith(("launcher/", "rendezvous/"))} | {"launcher/agent"}
 ALLOWED |= {"launcher/agent": LAUNCHER, "apps/idistrun": LAUNCHER, "apps/load": LAUNCHER}
-ALLOWED |= {"apps/bench": {PUBLIC, "runtime/backends"}, "apps": {PUBLIC}}
+ALLOWED |= {"apps/bench": {PUBLIC, "runtime/backends", "apps/examples"}, "apps": {PUBLIC}}
 
 WITHOUT_ASIO = (
     "runtime/",

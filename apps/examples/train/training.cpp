@@ -99,8 +99,8 @@ class Trainer {
   void resume() {
     const bool own = continues_own_run(config_);
     if (!own && config_.resume_from.empty()) return;
-    step_ = checkpoint_.load(own ? config_.output : config_.resume_from);
-    log_->info("resumed at step {} from {}", step_, (own ? config_.output : config_.resume_from).string());
+    step_ = own ? checkpoint_.resume().value_or(0) : checkpoint_.load(config_.resume_from);
+    log_->info("resumed at step {} from {}", step_, own ? checkpoint_.resumed_from() : config_.resume_from.string());
 
     // From the samples, since the batch size may have changed.
     const auto samples = train_loader_.state().at("samples").get<std::size_t>();
@@ -129,6 +129,7 @@ class Trainer {
         train_step(batch);
         progress.advance();
         if (due(step_, config_.log_every)) progress.report(report_recent_steps());
+        checkpoint_.commit(step_);
         if (idist::stop_requested()) return Outcome::stopped;
         if (due(step_, config_.checkpoint_every)) checkpoint_.save(step_);
       }

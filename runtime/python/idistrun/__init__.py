@@ -14,13 +14,19 @@ if TYPE_CHECKING:
     from idistrun.callbacks.ignite import IgniteHandler as IgniteHandler
     from idistrun.callbacks.lightning import LightningCallback as LightningCallback
     from idistrun.callbacks.transformers import TrainerCallback as TrainerCallback
+    from idistrun.state.errors import StateError as StateError
+    from idistrun.state.errors import StateLost as StateLost
+    from idistrun.state.state import State as State
 
 # Without the callbacks, each of which needs its framework.
-__all__ = ["JobError", "heartbeat", "launch", "section", "stop_requested"]
+__all__ = ["JobError", "State", "StateError", "StateLost", "heartbeat", "launch", "section", "stop_requested"]
 
 _LOADED_ON_USE = {
     "JobError": "_launch",
     "launch": "_launch",
+    "State": "state.state",
+    "StateError": "state.errors",
+    "StateLost": "state.errors",
     "IgniteHandler": "callbacks.ignite",
     "LightningCallback": "callbacks.lightning",
     "TrainerCallback": "callbacks.transformers",

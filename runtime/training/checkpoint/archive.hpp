@@ -20,7 +20,8 @@ namespace idist::detail {
 inline constexpr const char* header_key = "idist";
 
 struct SavedState {
-  // A module's tensors; or a tensor, which may hold the bytes of an optimizer or of a JSON value in CBOR.
+  // A module's tensors, or in a commit an optimizer's fields; or a tensor, which may hold the bytes of an optimizer or
+  // of a JSON value in CBOR.
   using Entry = std::variant<NamedTensors, at::Tensor>;
 
   std::int64_t step = 0;

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <idist/context.hpp>
 #include <idist/training/checkpoint.hpp>
 #include <idist/values.hpp>
 
 #include "runtime/supervision/warning.hpp"
 #include "runtime/training/checkpoint/checkpoint_files.hpp"
+#include "runtime/training/checkpoint/commits.hpp"
 #include "runtime/training/checkpoint/tracked.hpp"
 
 namespace idist {
@@ -36,25 +38,30 @@ void set_aside(const fs::path& path, const char* suffix) {
   if (failure) warn("cannot rename " + path.string() + ": " + failure.message());
 }
 
-// Reads the last whole checkpoint into `bytes`.
-std::optional<fs::path> read_latest(const fs::path& directory, const std::string& prefix, bool tidy,
-                                    std::string& bytes) {
+// Reads the last whole checkpoint into `bytes`, if it is later than the step that is `committed`.
+std::optional<fs::path> read_latest(const fs::path& directory, const std::string& prefix, bool tidy, std::string& bytes,
+                                    std::optional<std::int64_t> committed = std::nullopt) {
   std::vector<fs::path> broken;
+  const auto pass_over_broken = [&](const std::string& used) {
+    for (const fs::path& path : broken) {
+      warn(path.string() + damaged + "; using " + used);
+      // Left in place, it would count among those that are kept.
+      if (tidy) set_aside(path, ".corrupt");
+    }
+  };
   for (const CheckpointFile& file : list_checkpoints(directory, prefix, /*scored=*/false)) {
+    if (committed && file.step <= *committed) break;
     auto content = read_sealed(file.path);
     if (!content) {
       broken.push_back(file.path);
       continue;
     }
-    for (const fs::path& path : broken) {
-      warn(path.string() + damaged + "; using " + file.path.string());
-      // Left in place, it would count among those that are kept.
-      if (tidy) set_aside(path, ".corrupt");
-    }
+    pass_over_broken(file.path);
     bytes = std::move(*content);
     return file.path;
   }
-  if (broken.empty()) return std::nullopt;
+  if (committed) pass_over_broken("the last commit");
+  if (committed || broken.empty()) return std::nullopt;
   throw CheckpointError(broken.front().string() + damaged +
                         ", and there is no whole one before it; to start over, remove the " + prefix +
                         "_*.pt files there");
@@ -146,6 +153,7 @@ Checkpoint::Checkpoint(CheckpointOptions options) : options_(std::move(options))
     throw Error("a checkpoint's prefix must be the start of a file's name, not '" + options_.prefix + "'");
   }
   if (!options_.group.is_member()) throw Error("this rank is no member of the checkpoint's group");
+  commits_ = std::make_shared<Commits>(options_);
 }
 
 Checkpoint& Checkpoint::add(const std::string& name, detail::Tracked object) {
@@ -161,13 +169,42 @@ std::optional<fs::path> Checkpoint::save_if_best(std::int64_t step, double score
   return save_objects(tracked_, options_, step, score);
 }
 
-std::optional<std::int64_t> Checkpoint::resume() const {
-  std::string bytes;
-  const auto path = on_first_rank(
-      options_.group, [&] { return read_latest(options_.directory, options_.prefix, /*tidy=*/true, bytes); });
-  if (!path) return std::nullopt;
-  return apply(*path, std::move(bytes), options_, tracked_);
+void Checkpoint::commit(std::int64_t step) const {
+  if (options_.group.size() != get_world_size())
+    throw Error("commit() needs all ranks; use a Checkpoint with no group, whose commits keep each rank's own objects");
+  commits_->commit(tracked_, step);
 }
+
+std::optional<std::int64_t> Checkpoint::resume() const {
+  const auto last = options_.group.size() == get_world_size() ? commits_->last() : std::nullopt;
+  const auto committed = last && last->status == "found" ? std::optional(last->step) : std::nullopt;
+  std::string bytes;
+  const auto path = on_first_rank(options_.group, [&] {
+    return read_latest(options_.directory, options_.prefix, /*tidy=*/true, bytes, committed);
+  });
+  if (last && !committed) {
+    const std::string loss =
+        c10::str("the commit of step ", last->step, " is no longer whole, since more than one node ",
+                 "was lost or a file of --state-dir is missing");
+    if (!path)
+      throw CheckpointError(loss + ", and " + options_.directory.string() + " has no checkpoint; start a new job");
+    if (options_.group.rank() == 0) warn(loss + "; using " + path->string());
+  }
+  if (path) {
+    commits_->resumed_from = *path;
+    return apply(*path, std::move(bytes), options_, tracked_);
+  }
+  if (!last) return std::nullopt;
+  try {
+    commits_->restore(tracked_, options_.restore_rng);
+  } catch (const CheckpointError& error) {
+    throw CheckpointError(c10::str("cannot load the commit of step ", last->step, ": ", error.what()));
+  }
+  commits_->resumed_from = last->from_disk ? "--state-dir" : "memory";
+  return last->step;
+}
+
+std::string Checkpoint::resumed_from() const { return commits_->resumed_from; }
 
 std::int64_t Checkpoint::load(const fs::path& path) const {
   std::string bytes;

@@ -7,6 +7,7 @@
 #include <idist/values.hpp>
 #include <utility>
 
+#include "runtime/training/checkpoint/optimizer_fields.hpp"
 #include "runtime/training/data/random.hpp"
 
 namespace idist::detail {
@@ -56,11 +57,15 @@ SavedState::Entry entry_of(const std::string& name, const Tracked& object) {
 
 // For the kinds of object that are stored as bytes. Whether those fit shows only while they are loaded.
 void load_bytes(const std::string& name, const Tracked& object, const SavedState::Entry& entry) try {
+  if (const auto* fields = std::get_if<NamedTensors>(&entry))
+    return load_fields(*std::get<torch::optim::Optimizer*>(object), *fields);
   const auto& bytes = std::get<at::Tensor>(entry);
   if (const auto* optimizer = std::get_if<torch::optim::Optimizer*>(&object)) load_optimizer(**optimizer, bytes);
   if (const auto* steps = std::get_if<LRScheduler*>(&object))
     decode_json(bytes).get_to(SchedulerAccess::steps(**steps));
   if (const auto* state = std::get_if<JsonState>(&object)) state->set(decode_json(bytes));
+} catch (const CheckpointError& error) {
+  throw CheckpointError("'" + name + "' does not fit: " + error.what());
 } catch (const c10::Error& error) {
   throw CheckpointError("'" + name + "' does not fit: " + error.what_without_backtrace());
 } catch (const nlohmann::json::exception& error) {
@@ -84,6 +89,16 @@ SavedState capture(const TrackedObjects& objects, const Group& group) {
   return saved;
 }
 
+SavedState capture_own(const TrackedObjects& objects, std::unordered_set<const void*>& replicas) {
+  SavedState saved{.random_states = {random_states()}};
+  for (const auto& [name, object] : objects) {
+    const auto* optimizer = std::get_if<torch::optim::Optimizer*>(&object);
+    auto fields = optimizer ? fields_of(**optimizer, replicas) : std::nullopt;
+    saved.entries[name] = fields ? SavedState::Entry(std::move(*fields)) : entry_of(name, object);
+  }
+  return saved;
+}
+
 void restore(const TrackedObjects& objects, const SavedState& saved, const std::vector<at::Tensor>& generators) {
   Copies copies;
   std::deque<std::string> stored_as_bytes;
@@ -92,13 +107,15 @@ void restore(const TrackedObjects& objects, const SavedState& saved, const std::
     if (entry == saved.entries.end()) throw CheckpointError("the file has no '" + name + "'");
     const auto* module = std::get_if<torch::nn::Module*>(&object);
     const auto* tensors = std::get_if<NamedTensors>(&entry->second);
-    if ((module == nullptr) != (tensors == nullptr))
+    const bool is_optimizer = std::holds_alternative<torch::optim::Optimizer*>(object);
+    const bool has_fields = tensors != nullptr && !tensors->empty() && tensors->front().first.empty();
+    if (has_fields ? !is_optimizer : (module == nullptr) != (tensors == nullptr))
       throw CheckpointError("'" + name + "' is of another kind in the file");
     if (module != nullptr) {
       plan_copies(name, state_of(**module), *tensors, copies);
     } else if (const auto* tensor = std::get_if<at::Tensor*>(&object)) {
       if ((*tensor)->defined()) plan_copy("'" + name + "'", **tensor, std::get<at::Tensor>(entry->second), copies);
-    } else if (std::holds_alternative<torch::optim::Optimizer*>(object)) {
+    } else if (is_optimizer) {
       stored_as_bytes.push_front(name);  // so that the rates which schedules set are the ones that stay
     } else {
       stored_as_bytes.push_back(name);
@@ -121,7 +138,7 @@ void restore(const TrackedObjects& objects, const SavedState& saved, const std::
   }
   for (const auto& [name, object] : objects) {
     const auto* tensor = std::get_if<at::Tensor*>(&object);
-    if (tensor != nullptr && !(*tensor)->defined()) **tensor = std::get<at::Tensor>(saved.entries.at(name));
+    if (tensor != nullptr && !(*tensor)->defined()) **tensor = std::get<at::Tensor>(saved.entries.at(name)).clone();
   }
   const c10::NoGradGuard no_grad;
   for (const auto& [target, source] : copies) target.copy_(source);

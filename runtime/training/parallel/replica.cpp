@@ -7,6 +7,8 @@
 #include <idist/training/auto_model.hpp>
 #include <idist/training/sync_batch_norm.hpp>
 #include <idist/values.hpp>
+#include <map>
+#include <mutex>
 #include <unordered_set>
 
 #include "runtime/supervision/warning.hpp"
@@ -14,6 +16,10 @@
 
 namespace idist::detail {
 namespace {
+
+// A weak pointer keeps an address from being used again.
+std::mutex replicated_mutex;
+std::map<const void*, c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> replicated;
 
 std::vector<std::string> describe(const torch::nn::Module& module) {
   std::vector<std::string> lines;
@@ -78,6 +84,17 @@ void verify_replicas(const torch::nn::Module& module, const Group& group) {
 
 void broadcast_state(const torch::nn::Module& module, int src, const Group& group) {
   broadcast_fused(distinct_tensors(state_of(module)), src, group);
+  const std::scoped_lock lock(replicated_mutex);
+  std::erase_if(replicated, [](const auto& each) { return each.second.expired(); });
+  for (const at::Tensor& parameter : module.parameters())
+    replicated.try_emplace(parameter.unsafeGetTensorImpl(), parameter.getIntrusivePtr());
+}
+
+std::unordered_set<const void*> replicated_parameters() {
+  const std::scoped_lock lock(replicated_mutex);
+  std::unordered_set<const void*> addresses;
+  for (const auto& [address, _] : replicated) addresses.insert(address);
+  return addresses;
 }
 
 void broadcast_buffers(const torch::nn::Module& module, const Group& group) {

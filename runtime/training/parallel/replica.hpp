@@ -5,6 +5,7 @@
 
 #include <idist/group.hpp>
 #include <string>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -30,5 +31,8 @@ std::string shape_of(const at::Tensor& tensor);
 void verify_replicas(const torch::nn::Module& module, const Group& group);
 
 void broadcast_state(const torch::nn::Module& module, int src, const Group& group);
+
+// The parameters that broadcast_state has made the same on several ranks, each by the address of its TensorImpl.
+std::unordered_set<const void*> replicated_parameters();
 
 }  // namespace idist::detail

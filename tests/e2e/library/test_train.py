@@ -40,7 +40,7 @@ def test_a_killed_run_restarts_to_the_same_result_and_goes_on_with_fewer_ranks(l
     broken.wait_for(r"^epoch 2/6 ")
     os.kill(workers[-1], signal.SIGKILL)
     assert result_of(broken.wait()) == result_of(unbroken)
-    assert int(re.search(r"resumed at step (\d+) from broken", broken.err)[1]) in range(35, 300)
+    assert int(re.search(r"resumed at step (\d+) from memory", broken.err)[1]) in range(58, 300)
 
     runs = [json.loads((local.folder / name / "run.json").read_text()) for name in ["unbroken", "broken"]]
     assert runs[0]["result"] == runs[1]["result"]
@@ -72,7 +72,7 @@ def test_an_output_folder_belongs_to_one_run(local):
     assert "out holds a run with --lr 0.1, not 0.05" in local.run(*command, "--lr", 0.05, code=1).err
     longer = [*command, "--lr", 0.05, "--epochs", 3, "--resume_from", "out/checkpoint_30.pt", "--with_amp"]
     assert "resumed at step 30 from out/checkpoint_30.pt" in local.run(*longer).err
-    assert "resumed at step 48 from out\n" in local.run(*longer).err
+    assert "resumed at step 48 from out/checkpoint_48.pt\n" in local.run(*longer).err
     assert "reached epoch 3, past --epochs 2" in local.run(*command, "--lr", 0.05, code=1).err
 
 

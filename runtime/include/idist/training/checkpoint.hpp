@@ -11,6 +11,7 @@
 #include <idist/group.hpp>
 #include <idist/training/checkpoint_error.hpp>
 #include <map>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
@@ -40,6 +41,7 @@ struct CheckpointOptions {
 };
 
 namespace detail {
+class Commits;
 struct JsonState {
   std::function<nlohmann::json()> get;
   std::function<void(const nlohmann::json&)> set;
@@ -48,8 +50,8 @@ using Tracked =
     std::variant<torch::nn::Module*, torch::optim::Optimizer*, torch::optim::LRScheduler*, at::Tensor*, JsonState>;
 }  // namespace detail
 
-/// Every member but track() is collective. A load that throws leaves the tracked objects as they were: to that end it
-/// asks each for its state first.
+/// Every member but track() and resumed_from() is collective. A load that throws leaves the tracked objects as they
+/// were: to that end it asks each for its state first.
 class Checkpoint {
  public:
   explicit Checkpoint(CheckpointOptions options);
@@ -77,10 +79,16 @@ class Checkpoint {
   std::filesystem::path save(std::int64_t step) const;
   /// Writes a file if `score` is among the `keep` highest in the directory. NaN never is.
   std::optional<std::filesystem::path> save_if_best(std::int64_t step, double score) const;
+  /// Hands each rank's tracked objects to idistrun, which keeps them in memory through the loss of any worker or of any
+  /// one node. It does nothing if the job cannot restart, or has another launcher. The group must be the whole job.
+  void commit(std::int64_t step) const;
 
-  /// Loads the last file of save() that is whole, and returns its step; or nothing if there is no file. Damaged ones
-  /// after it are named in a warning and renamed to end in ".corrupt". If all are damaged, that is an error.
+  /// Loads the job's last commit, or the last whole file of save() if that has a later step, and returns the step; or
+  /// nothing if there is neither. Damaged files after it are named in a warning and renamed to end in ".corrupt". It is
+  /// an error if there have been commits or files, and none of them is whole.
   std::optional<std::int64_t> resume() const;
+  /// What resume() has loaded: "memory", "--state-dir" or a file's path. It is empty if nothing.
+  std::string resumed_from() const;
   /// Loads one file, or the last whole one in a directory, and returns its step. It may hold more than is tracked.
   std::int64_t load(const std::filesystem::path& path) const;
   /// The whole file with the highest score. Damaged ones are treated as by resume().
@@ -91,6 +99,7 @@ class Checkpoint {
 
   CheckpointOptions options_;
   std::map<std::string, detail::Tracked> tracked_;
+  std::shared_ptr<detail::Commits> commits_;
 };
 
 }  // namespace idist

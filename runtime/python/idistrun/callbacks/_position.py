@@ -3,44 +3,15 @@ within an epoch would see that epoch's first batches again."""
 
 from __future__ import annotations
 
-import random
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
+from idistrun._generators import read_generators, restore_generators
 from idistrun._heartbeat import heartbeat
 
 VERSION = 1
-
-
-def _accelerator() -> Any:
-    """Its module, if the program has used one."""
-    return next((each for each in (torch.cuda, torch.xpu) if each.is_initialized()), None)
-
-
-def read_generators() -> dict[str, Any]:
-    """In types that torch.load takes with weights_only."""
-    states: dict[str, Any] = {"python": random.getstate(), "torch": torch.get_rng_state().tolist()}
-    if numpy := sys.modules.get("numpy"):
-        name, keys, *rest = numpy.random.get_state()
-        states["numpy"] = (name, keys.tolist(), *rest)
-    if accelerator := _accelerator():
-        states["device"] = accelerator.get_rng_state().tolist()
-    return states
-
-
-def restore_generators(states: dict[str, Any] | None) -> None:
-    if not states:
-        return
-    random.setstate(states["python"])
-    torch.set_rng_state(torch.tensor(states["torch"], dtype=torch.uint8, device="cpu"))
-    if "numpy" in states and (numpy := sys.modules.get("numpy")):
-        numpy.random.set_state(states["numpy"])
-    if "device" in states and (accelerator := _accelerator()):
-        accelerator.set_rng_state(torch.tensor(states["device"], dtype=torch.uint8, device="cpu"))
 
 
 class Position:

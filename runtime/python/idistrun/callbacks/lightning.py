@@ -9,8 +9,9 @@ from datetime import timedelta
 from typing import Any
 
 from idistrun import _stop
+from idistrun._generators import restore_generators
 from idistrun._heartbeat import end_heartbeats, heartbeat, section
-from idistrun.callbacks._position import Position, restore_generators
+from idistrun.callbacks._position import Position
 
 # The two packages do not take each other's callbacks.
 _is_standalone = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules

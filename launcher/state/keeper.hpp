@@ -1,0 +1,71 @@
+// Keeps the workers' training state, and answers their requests for it.
+//
+// A worker has one connection for each state. It sends a line of JSON, and gets one back, with a descriptor where that
+// is due. runtime/python/idistrun/state/keeper.py and runtime/training/checkpoint/keeper.cpp are the other end.
+//
+//   open     program, and `key` or else the next number  ->  status, step, world_size, from_disk, and this rank's place
+//   read     part                                        ->  size, and the part
+//   reserve  shared, size                                ->  buffer, capacity, and the buffer
+//   commit   step, own_size, shared_size, fingerprint    ->  differs, and the buffers of the next commit
+//
+// Any answer may be an `error` instead, with `rank_lost` if that is another rank's fault.
+#pragma once
+
+#include <boost/asio/local/stream_protocol.hpp>
+#include <nlohmann/json_fwd.hpp>
+
+#include "launcher/events/journal.hpp"
+#include "launcher/job/spec.hpp"
+#include "launcher/state/replication.hpp"
+
+namespace idistrun::state {
+
+// Must live as long as the event loop runs.
+class Keeper {
+ public:
+  using Socket = boost::asio::local::stream_protocol::socket;
+  using Time = std::chrono::steady_clock::time_point;
+
+  Keeper(boost::asio::any_io_executor executor, const job::JobSpec& spec, events::Journal& journal,
+         std::function<void(membership::Note)> send);
+
+  void begin(const job::RankAssignment& assignment, const std::string& own_address);
+  void hear(const membership::Note& note);
+  void admit(int local_rank, Socket socket);
+  void note_exit(int rank);
+  // Nothing unless it is in a commit.
+  std::optional<Time> waiting_since(int local_rank) const;
+  // At the job's end. Writes the last commits to --state-dir, and then calls `done` with an error or "".
+  void close(std::function<void(const std::string& error)> done);
+
+ private:
+  struct Client {
+    Socket socket;
+    int local_rank = 0;
+    std::shared_ptr<Replication> generation;
+    std::string name;
+    std::shared_ptr<Buffer> attached;  // to the next answer
+  };
+
+  Task<> serve(std::shared_ptr<Client> client);
+  Task<nlohmann::json> answer(Client& client, const nlohmann::json& request);
+  Task<nlohmann::json> open(Client& client, const nlohmann::json& request);
+  Task<nlohmann::json> commit(Client& client, const nlohmann::json& request);
+  void require_own_program(const std::string& program) const;
+  void announce(const Plan& plan);
+
+  boost::asio::any_io_executor executor_;
+  const job::JobSpec& spec_;
+  events::Journal& journal_;
+  std::function<void(membership::Note)> send_;
+  Holdings holdings_;
+  std::optional<std::string> folder_error_;
+  int generations_ = 0;  // that this node has been in
+  std::shared_ptr<Replication> generation_;
+  std::map<std::pair<int, std::string>, int> opened_;  // how many states, by local rank and program
+  bool has_opened_ = false;
+  std::set<std::string> names_;  // of the states that have been used
+  std::map<int, Time> waiting_since_;
+};
+
+}  // namespace idistrun::state

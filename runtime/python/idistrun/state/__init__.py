@@ -1,0 +1,1 @@
+"""Training state that the launcher keeps, so that it outlives the workers."""

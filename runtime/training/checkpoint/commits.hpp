@@ -1,0 +1,31 @@
+// A Checkpoint's commits, which the launcher keeps in memory.
+#pragma once
+
+#include "runtime/training/checkpoint/keeper.hpp"
+#include "runtime/training/checkpoint/tracked.hpp"
+
+namespace idist::detail {
+
+class Commits {
+ public:
+  explicit Commits(const CheckpointOptions& options);
+
+  void commit(const TrackedObjects& objects, std::int64_t step);
+  // Nothing if the job has made no commit. Its status may be "lost".
+  std::optional<Keeper::Facts> last();
+  // Of what last() has found.
+  void restore(const TrackedObjects& objects, bool restores_generators);
+
+  std::string resumed_from;
+
+ private:
+  Keeper* keeper();
+  bool hand_over(std::int64_t step, const SavedState& saved, const std::unordered_set<const void*>& replicas);
+
+  std::string key_;
+  std::optional<std::unique_ptr<Keeper>> keeper_;
+  bool shares_ = true;
+  std::uint64_t count_ = 0;
+};
+
+}  // namespace idist::detail
