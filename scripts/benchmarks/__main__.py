@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterator
 
-from benchmarks import collectives, internode, launcher, preload, scale, training
+from benchmarks import collectives, internode, launcher, preload, recovery, scale, training
 from benchmarks.programs import ROOT
 from benchmarks.results import Result, Table
 
@@ -26,6 +26,9 @@ SECTIONS: dict[str, Callable[[int], Iterator[Result]]] = {
     "python-restart": preload.python_restart,
     "optimizer-restart": preload.optimizer_restart,
     "trainer-restart": preload.trainer_restart,
+    "commit-cost": recovery.commit_cost,
+    "large-state": recovery.large_state,
+    "recovery": recovery.recovery,
     "load": launcher.load,
     "rendezvous": scale.rendezvous,
     "store": scale.store,

@@ -8,6 +8,7 @@ BUILD = Path(os.environ["IDIST_BUILD_DIR"])
 ENVIRONMENT = Path(os.environ["IDIST_TOOLS"]) / "env"
 PEERS = Path(os.environ["IDIST_TOOLS"]) / "bench"
 FRAMEWORKS = Path(os.environ["IDIST_TOOLS"]) / "frameworks"
+TORCHFT = Path(os.environ["IDIST_TOOLS"]) / "torchft"
 WORKERS = Path(__file__).resolve().parent / "workers"
 
 IDISTRUN = str(BUILD / "bin" / "idistrun")

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -69,13 +70,13 @@ class Checker:
         # A generation that shows up now had not begun at the last look, and its forerunner has saved all it will.
         events = [event for log in self._folder.glob("*.events") for event in self._new_events(log)]
         saved_before = self.saved
-        self._look_at_checkpoints()
+        self._look_at_saves()
         for event in events:
             self._hear(event, saved_before)
         self._look_at_processes()
 
     def conclude(self) -> int:
-        """The checks that need whole logs. Returns how many generations resumed from a checkpoint."""
+        """The checks that need whole logs. Returns how many generations resumed."""
         self.look()
         for number, generation in self.generations.items():
             later = [w.started for n, g in self.generations.items() if n > number for w in g.workers.values()]
@@ -91,9 +92,13 @@ class Checker:
                 # An indented line is a report's quotation.
                 if found := re.search(r"(?m)^\S.* resumed at step (\d+)", part):
                     number, resumed = int(part.split()[0]), resumed + 1
-                    saved = self.generations[number].saved_before
+                    saved = self._saved_before(number)
+                    require("is torn" not in part, f"generation {number} got parts of different commits")
                     require(int(found[1]) >= saved, f"generation {number} went back, though step {saved} was saved")
         return resumed
+
+    def _saved_before(self, number: int) -> int:
+        return self.generations[number].saved_before
 
     def _new_events(self, log: Path) -> list[dict[str, Any]]:
         with log.open("rb") as file:
@@ -116,7 +121,7 @@ class Checker:
         elif event["event"] == "exit":
             self.generations[number].workers[event["rank"]].ended = event["time"]
 
-    def _look_at_checkpoints(self) -> None:
+    def _look_at_saves(self) -> None:
         names = [path.name for path in self._folder.glob("output/checkpoint_*")]
         discarded = [name for name in names if name.endswith((".corrupt", ".superseded"))]
         require(not discarded, f"checkpoints were set aside: {discarded}")
@@ -132,3 +137,21 @@ class Checker:
                 worker.gone = worker.gone or not is_alive(worker.pid)
                 allowed = worker.gone or worker.excused or number == newest
                 require(allowed, f"rank {rank} of generation {number} lives beside generation {newest}")
+
+
+class CommitChecker(Checker):
+    """For committer.py, whose ranks each write down the last commit that has returned."""
+
+    def _counted_in(self, number: int) -> int:
+        files = [self._folder / f"returned.{number}.{rank}" for rank in range(self.generations[number].nodes)]
+        return min(int.from_bytes(file.read_bytes(), "little") if file.exists() else 0 for file in files)
+
+    def _look_at_saves(self) -> None:
+        self.saved = max([self.saved, *map(self._counted_in, sorted(self.generations)[-2:])])
+
+    @cached_property
+    def _counted(self) -> dict[int, int]:
+        return {number: self._counted_in(number) for number in self.generations}
+
+    def _saved_before(self, number: int) -> int:
+        return max((step for earlier, step in self._counted.items() if earlier < number), default=0)

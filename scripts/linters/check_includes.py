@@ -57,7 +57,7 @@ ALLOWED = {
 # The agent wires the launcher together, and the programs that link it may use any part.
 LAUNCHER = {folder for folder in ALLOWED if folder.startswith(("launcher/", "rendezvous/"))} | {"launcher/agent"}
 ALLOWED |= {"launcher/agent": LAUNCHER, "apps/idistrun": LAUNCHER, "apps/load": LAUNCHER}
-ALLOWED |= {"apps/bench": {PUBLIC, "runtime/backends", "apps/examples"}, "apps": {PUBLIC}}
+ALLOWED |= {"apps/bench": {PUBLIC, "runtime/backends", "apps"}, "apps": {PUBLIC}}
 
 WITHOUT_ASIO = (
     "runtime/",

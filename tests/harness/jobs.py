@@ -48,6 +48,15 @@ def agent_of(launcher):
     return int(Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()[-1])
 
 
+def state_buffers(launcher):
+    """The agent's descriptors of memory that holds state."""
+    found = []
+    for link in Path(f"/proc/{agent_of(launcher)}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found += [link] * ("idistrun-state" in str(link.readlink()))
+    return found
+
+
 def status_of(pid, field):
     return re.search(rf"^{field}:\s*(\S+)", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)[1]
 

@@ -14,13 +14,28 @@ SCRIPTS = ROOT / "scripts" / "faults"
 pytestmark = pytest.mark.torch
 
 
-def test_training_survives_a_few_faults(local):
+@pytest.mark.parametrize(
+    ("faults", "more"),
+    [
+        (3, ["--kinds", "kill_agent", "cut_off"]),
+        (9, ["--no-disk", "--kinds", "kill_restoring", "kill_newcomer", "leave"]),
+    ],
+    ids=["train", "no-disk"],
+)
+def test_training_survives_a_few_faults(local, faults, more):
     if reason := Cluster.why_unavailable():
         pytest.skip(reason)
-    options = ["--data", fashion_mnist(), "--faults", 3, "--kinds", "kill_agent", "cut_off"]
+    options = ["--data", fashion_mnist(), "--faults", faults, *more]
     variables = {"PYTHONPATH": ROOT / "tests", "IDIST_BUILD_DIR": BUILD, "IDIST_TEST_TIMEOUT": TIMEOUT / 2}
     run = local.run(PYTHON, SCRIPTS / "run.py", *options, env=variables)
-    assert "(coordinator)" in run.out and "\npassed: faults=3 " in run.out
+    assert "(coordinator)" in run.out and f"\npassed: faults={faults} " in run.out
+
+
+def load_checker():
+    source = importlib.util.spec_from_file_location("checker", SCRIPTS / "checker.py")
+    module = importlib.util.module_from_spec(source)
+    source.loader.exec_module(module)
+    return module
 
 
 @pytest.mark.parametrize(
@@ -28,9 +43,7 @@ def test_training_survives_a_few_faults(local):
     [("overlap", "generation 0 lives beside generation 1"), ("loss", "is gone"), ("rewind", "step 20 was saved")],
 )
 def test_the_checker_objects(local, harm, complaint):
-    source = importlib.util.spec_from_file_location("checker", SCRIPTS / "checker.py")
-    chaos = importlib.util.module_from_spec(source)
-    source.loader.exec_module(chaos)
+    chaos = load_checker()
 
     def begin(number, pid):
         facts = {"generation": number, "nodes": 1, "coordinator": "n1", "restarts": 0, "host": "n1", "time": number}
@@ -47,3 +60,17 @@ def test_the_checker_objects(local, harm, complaint):
         checkpoint.unlink()
     with pytest.raises(chaos.BrokenPromiseError, match=complaint):
         checker.conclude()
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"), [("19", "step 20 was saved"), ("20, which is torn", "different commits")]
+)
+def test_the_checker_objects_to_a_lost_or_torn_commit(local, line, complaint):
+    chaos = load_checker()
+    for number in (0, 1):
+        facts = {"generation": number, "nodes": 1, "coordinator": "n1", "restarts": 0, "event": "generation"}
+        local.write(f"{number}.events", json.dumps(facts) + "\n")
+    (local.folder / "returned.0.0").write_bytes(bytes([20]))
+    local.write("n1.log", f"starting generation 1\nrank 0 resumed at step {line}\n")
+    with pytest.raises(chaos.BrokenPromiseError, match=complaint):
+        chaos.CommitChecker(local.folder).conclude()

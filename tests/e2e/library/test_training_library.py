@@ -12,15 +12,16 @@ import zlib
 import pytest
 from harness import IDISTRUN, TEST_BIN
 from harness.devices import FOR_ANY_GPU, GPUS, backends, launcher
+from harness.jobs import SAMPLES
 from training import FOLDER
 
 pytestmark = pytest.mark.torch
 SUITE = TEST_BIN / "training_test"
 
 
-def run_suite(local, tags, backend, named=None):
+def run_suite(local, tags, backend, *options, named=None):
     """`named` is a name that stands for the backend."""
-    job = local.run(*launcher(backend, 4), SUITE, tags, env={"IDIST_BACKEND": named or backend})
+    job = local.run(*launcher(backend, 4, *options), SUITE, tags, env={"IDIST_BACKEND": named or backend})
     assert job.out.count("All tests passed") == 4, job
     return job
 
@@ -70,6 +71,18 @@ def test_checkpoints_schedules_and_loggers(local, backend):
     job = run_suite(local, "[state]", backend, named="auto")
     assert "damage/checkpoint_2.pt is damaged, cut short or no checkpoint; using damage/checkpoint_1.pt" in job.err
     assert zipfile.ZipFile(local.folder / "resume/nested/checkpoint_3.pt").testzip() is None
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("backend", backends("shm"))
+def test_commits(local, backend):
+    run_suite(local, "[commit]", backend, "--state-dir", "kept")
+
+
+def test_a_commit_of_version_1_opens(local):
+    shutil.copytree(SAMPLES / "state-1" / "training_test", local.folder / "kept")
+    job = local.run(IDISTRUN, "--nproc-per-node", 2, "--state-dir", "kept", SUITE, "[commit-sample]")
+    assert job.out.count("All tests passed") == 2
 
 
 def test_a_kill_at_any_moment_leaves_the_last_checkpoint_usable(local):
