@@ -5,6 +5,7 @@
 #include <caffe2/serialize/inline_container.h>
 #include <torch/csrc/jit/serialization/import_read.h>
 #include <torch/csrc/jit/serialization/pickler.h>
+#include <torch/optim/lbfgs.h>
 #include <torch/optim/optimizer.h>
 #include <torch/serialize/archive.h>
 
@@ -103,6 +104,10 @@ SavedState read_archive(const at::Tensor& bytes) {
 }
 
 at::Tensor save_optimizer(const torch::optim::Optimizer& optimizer) {
+  // Scratch space, which a step makes again. Its unused places are undefined tensors, on which saving fails.
+  for (const auto& [_, state] : optimizer.state()) {
+    if (auto* lbfgs = dynamic_cast<torch::optim::LBFGSParamState*>(state.get())) lbfgs->al().reset();
+  }
   torch::serialize::OutputArchive archive;
   optimizer.save(archive);
   std::string bytes;

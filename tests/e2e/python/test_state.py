@@ -67,6 +67,7 @@ def test_the_loss_of_each_node_in_turn_costs_no_commit(cluster):
     # No commit comes between the two losses, so the second is survived only by copies that the agents made anew.
     os.kill(agent_of(job["n1"]), signal.SIGKILL)
     job["n2"].wait_for("^holds", 4)
+    wait_until(lambda: sum(job[name].out.count("holds") for name in spares) == 2, "a spare trains")
     wait_until(lambda: any(has_all_parts(job[name]) for name in spares), "a spare has all parts")
     os.kill(agent_of(job["n2"]), signal.SIGKILL)
     for name in ("n1", "n2"):
@@ -131,9 +132,11 @@ def test_a_stranger_at_a_nodes_port_gets_nothing(cluster):
     ask = """if True:
         import json, re, socket, subprocess
         [port] = re.findall(r"10.77.0.2:(\\d+)", subprocess.check_output(["ss", "-ltnH"], text=True))
-        frames = [{"type": "Greeting", "token": "0" * 32}, {"type": "Get"}]
+        commit = dict(name="counting.py#1", id=dict(epoch=0, number=0), step=4, world_size=2, has_shared_part=False)
+        frames = [dict(type="Greeting", token="0" * 32), dict(type="Get", commit=commit, part=1)]
+        texts = [json.dumps(frame).encode() for frame in frames]
         connection = socket.create_connection(("10.77.0.2", int(port)))
-        connection.sendall(b"".join(len(each).to_bytes(4, "big") + each for each in map(str.encode, map(json.dumps, frames))))
+        connection.sendall(b"".join(len(text).to_bytes(4, "big") + text for text in texts))
         try:
             print("got", connection.recv(1))
         except ConnectionResetError:
