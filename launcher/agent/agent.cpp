@@ -270,6 +270,7 @@ class Agent {
     if (stay_behind_ && stay_behind_->has_begun()) return;
     workers_.abort();
     workers_.remove_scratch();
+    keeper_.close_at_once();
     std::exit(launcher_failure);
   }
 

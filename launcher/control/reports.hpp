@@ -29,6 +29,7 @@ struct NodeReport {
     status_part = 'p',     // of the answer
     status = 'a',          // its end. All of it is empty if the node has no workers
     tunnel = 't',          // the text is a TunnelPacket
+    writing_state = 'w',   // again and again, for as long as that takes
     culprit = 'r',         // precedes the verdict. The code is the root cause's rank
     stream_end = 'e',      // under srun. On stdout, the text is the last line if that is unfinished
     lost_output = 'o',     // the text replaces the verdict if that is a success

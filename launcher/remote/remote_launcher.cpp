@@ -138,6 +138,11 @@ class RemoteLauncher {
       if (auto visitor = packet ? tunnels_.hear(process, *packet) : std::nullopt) reception_.admit(std::move(*visitor));
       return;
     }
+    if (report.kind == NodeReport::Kind::writing_state) {
+      failed_since_ = Clock::now();
+      if (!is_hurried_) give_up_at_ = std::max(give_up_at_, Clock::now() + node_timeout());
+      return;
+    }
     if (report.kind == NodeReport::Kind::event) return log_copy_.append(report.text);
     status_.hear(process, report);
     if (fleet_) fleet_->hear(process, report, Clock::now());
@@ -161,6 +166,7 @@ class RemoteLauncher {
     if (stops) {
       sinks_.hear_stop_signal(signal);
       const bool kills = std::exchange(interrupted_, true) && signal == SIGINT;
+      is_hurried_ |= kills;
       const auto timeout = kills ? cli::Duration(2 * hang_up_timeout) : spec_.first.grace + node_timeout();
       give_up_at_ = std::min(give_up_at_, Clock::now() + timeout);
     }
@@ -274,6 +280,7 @@ class RemoteLauncher {
   Clock::time_point over_since_ = Clock::now();
   Clock::time_point give_up_at_ = Clock::time_point::max();
   Clock::time_point pause_by_ = Clock::time_point::max();
+  bool is_hurried_ = false;
   std::optional<Clock::time_point> ending_;  // when remote processes that are still there get killed
   std::optional<JobOutcome::Result> finished_;
 };

@@ -31,10 +31,15 @@ fs::path path_of(const std::string& folder, const CommitFacts& facts) {
   return fs::path(folder) / fmt::format("commit-{}-{}-{:08x}", facts.id.epoch, facts.id.number, name.checksum());
 }
 
+// Two names, since nodes that share the folder may know different things of a commit.
+const char* about_file(const Commit& commit) { return commit.is_undecided ? "undecided.json" : "about.json"; }
+
 std::optional<Commit> read_commit(const fs::path& path) {
-  const std::string text = process::peek_file(path / "about.json", about_limit);
-  if (text.empty()) return std::nullopt;
-  Commit commit;
+  Commit commit{.is_undecided = !fs::exists(path / "about.json")};
+  if (commit.is_undecided && !fs::exists(path / about_file(commit))) return std::nullopt;
+  const std::string text = process::peek_file(path / about_file(commit), about_limit);
+  // Another node has pruned it meanwhile.
+  if (text.empty() && !fs::exists(path / about_file(commit))) return std::nullopt;
   try {
     const auto about = nlohmann::json::parse(text);
     if (about.at("version") != folder_version)
@@ -43,7 +48,7 @@ std::optional<Commit> read_commit(const fs::path& path) {
     if (commit.facts.world_size < 1) throw std::runtime_error("it names no ranks");
   } catch (const std::exception& error) {
     throw std::runtime_error(fmt::format("cannot use {}: {}; remove that commit's folder to do without it",
-                                         (path / "about.json").string(), error.what()));
+                                         (path / about_file(commit)).string(), error.what()));
   }
   for (const fs::directory_entry& file : fs::directory_iterator(path)) {
     const std::string stem = file.path().stem(), extension = file.path().extension();
@@ -106,7 +111,7 @@ void prune(const std::string& folder, const CommitFacts& written) {
   std::ranges::sort(commits, std::greater(), [](const Commit& each) { return each.facts.id; });
   bool has_whole = false;
   const auto is_whole = [](const Commit& each) {
-    return std::ssize(each.parts) == each.facts.world_size + (each.facts.has_shared_part ? 1 : 0);
+    return !each.is_undecided && std::ssize(each.parts) == each.facts.world_size + (each.facts.has_shared_part ? 1 : 0);
   };
   for (std::size_t index = 0; index < commits.size(); ++index) {
     std::error_code another_node_is_at_it;
@@ -141,7 +146,7 @@ void write_to_folder(const std::string& folder, const Commit& commit) {
     nlohmann::json about = wire::write(commit.facts);
     about["version"] = folder_version;
     write_all(file, wire::json_text(about) + "\n");
-    return "about.json";
+    return about_file(commit);
   });
   for (const auto& [number, part] : commit.parts) {
     if (const auto there = read_commit(path); there && there->parts.contains(number)) continue;

@@ -16,7 +16,7 @@ std::vector<Holding> Holdings::inventory() const {
     if (kept.counted) add(*kept.counted, true, false);
     add(kept.next, false, false);
   }
-  for (const Commit& commit : stored_) add(commit, true, true);
+  for (const Commit& commit : stored_) add(commit, !commit.is_undecided, true);
   return holdings;
 }
 
@@ -44,10 +44,15 @@ Commit* Holdings::counted(const std::string& name) {
   return found != states_.end() && found->second.counted ? &*found->second.counted : nullptr;
 }
 
-std::vector<const Commit*> Holdings::all_counted() const {
+bool Holdings::has_counted() const {
+  return std::ranges::any_of(states_, [](const auto& each) { return each.second.counted.has_value(); });
+}
+
+std::vector<const Commit*> Holdings::worth_writing() const {
   std::vector<const Commit*> commits;
   for (const auto& [_, kept] : states_) {
-    if (kept.counted) commits.push_back(&*kept.counted);
+    if (kept.counted && !kept.counted->parts.empty()) commits.push_back(&*kept.counted);
+    if (kept.next.is_undecided) commits.push_back(&kept.next);
   }
   return commits;
 }
@@ -65,6 +70,7 @@ Part& Holdings::next_part(const std::string& name, std::int64_t part, std::int64
 
 void Holdings::conclude(const std::string& name, bool has_counted) {
   Commit made = std::exchange(next(name), {});
+  made.is_undecided = false;
   Kept& kept = states_.at(name);
   kept.next.facts = {.name = name, .id = {epoch_, made.facts.id.number + 1}};
   if (!has_counted) return;

@@ -21,7 +21,9 @@ class Holdings {
 
   // Null if there is none. It may lack any of its parts.
   Commit* counted(const std::string& name);
-  std::vector<const Commit*> all_counted() const;
+  bool has_counted() const;
+  // What to write when the job ends, the older of a state first.
+  std::vector<const Commit*> worth_writing() const;
   Commit& next(const std::string& name);
   // Of the next commit, with room for that size. Throws std::runtime_error.
   Part& next_part(const std::string& name, std::int64_t part, std::int64_t size);

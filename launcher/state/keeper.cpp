@@ -2,11 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/read_until.hpp>
 #include <nlohmann/json.hpp>
-#include <thread>
 
 #include "launcher/state/folder.hpp"
 #include "rendezvous/protocol/json.hpp"
@@ -22,11 +20,19 @@ constexpr std::size_t state_limit = 256;
 
 std::string program_of(const std::string& name) { return name.substr(0, name.find('#')); }
 
+cli::Duration reminder_interval(const job::JobSpec& spec) {
+  return std::min<cli::Duration>(std::chrono::seconds(1), spec.rendezvous.node_timeout / 4);
+}
+
 }  // namespace
 
 Keeper::Keeper(boost::asio::any_io_executor executor, const job::JobSpec& spec, events::Journal& journal,
                std::function<void(membership::Note)> send)
-    : executor_(std::move(executor)), spec_(spec), journal_(journal), send_(std::move(send)) {}
+    : executor_(std::move(executor)),
+      spec_(spec),
+      journal_(journal),
+      send_(std::move(send)),
+      reminder_(executor_, [this] { remind_of_writing(); }) {}
 
 void Keeper::begin(const job::RankAssignment& assignment, const std::string& own_address) {
   if (generation_) generation_->close();
@@ -42,7 +48,7 @@ void Keeper::begin(const job::RankAssignment& assignment, const std::string& own
       Replication::Settings{assignment, own_address, spec_.rendezvous.local_address, generations_ == 1, send_,
                             std::bind_front(&Keeper::announce, this)});
   // So that parts travel while the workers start.
-  if (!holdings_.all_counted().empty()) generation_->join();
+  if (holdings_.has_counted()) generation_->join();
 }
 
 void Keeper::hear(const membership::Note& note) {
@@ -182,11 +188,11 @@ Task<json> Keeper::commit(Client& client, const json& request) {
 
 void Keeper::close(std::function<void(const std::string&)> done) {
   if (generation_) std::exchange(generation_, nullptr)->close();
-  std::vector<const Commit*> commits = holdings_.all_counted();
-  std::erase_if(commits, [](const Commit* commit) { return commit->parts.empty(); });
+  const std::vector<const Commit*> commits = holdings_.worth_writing();
   if (spec_.state_folder.empty() || commits.empty()) return done({});
   // On a thread, so that the other nodes hear the job's result meanwhile, and can write theirs.
-  std::thread([this, commits, done = std::move(done), work = boost::asio::make_work_guard(executor_)] {
+  reminder_.set(Time::clock::now() + reminder_interval(spec_));
+  writing_ = std::async(std::launch::async, [this, commits, done = std::move(done)] {
     std::string error;
     try {
       for (const Commit* commit : commits) write_to_folder(spec_.state_folder, *commit);
@@ -194,11 +200,26 @@ void Keeper::close(std::function<void(const std::string&)> done) {
       error = fmt::format("cannot write the state to {}: {}", spec_.state_folder, failure.what());
     }
     boost::asio::post(executor_, [=, this] {
-      if (error.empty())
-        journal_.announce(fmt::format("the state of step {} is in {}", commits.back()->facts.step, spec_.state_folder));
+      reminder_.set(std::nullopt);
+      const auto last = std::ranges::find(commits.rbegin(), commits.rend(), false, &Commit::is_undecided);
+      if (error.empty() && last != commits.rend())
+        journal_.announce(fmt::format("the state of step {} is in {}", (*last)->facts.step, spec_.state_folder));
       done(error);
     });
-  }).detach();
+  });
+}
+
+void Keeper::close_at_once() {
+  if (!writing_.valid()) close([](const std::string& /*error*/) {});
+  if (writing_.valid()) writing_.wait();
+}
+
+// A remote launcher would otherwise give up on this node.
+void Keeper::remind_of_writing() {
+  constexpr int said_at = 3;
+  if (++reminders_ == said_at) journal_.announce("writing the state to " + spec_.state_folder);
+  journal_.upstream().send(control::NodeReport::Kind::writing_state, "");
+  reminder_.set(Time::clock::now() + reminder_interval(spec_));
 }
 
 }  // namespace idistrun::state

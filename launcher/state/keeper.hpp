@@ -12,6 +12,7 @@
 #pragma once
 
 #include <boost/asio/local/stream_protocol.hpp>
+#include <future>
 #include <nlohmann/json_fwd.hpp>
 
 #include "launcher/events/journal.hpp"
@@ -37,6 +38,8 @@ class Keeper {
   std::optional<Time> waiting_since(int local_rank) const;
   // At the job's end. Writes the last commits to --state-dir, and then calls `done` with an error or "".
   void close(std::function<void(const std::string& error)> done);
+  // For an agent that is about to exit without its event loop.
+  void close_at_once();
 
  private:
   struct Client {
@@ -53,6 +56,7 @@ class Keeper {
   Task<nlohmann::json> commit(Client& client, const nlohmann::json& request);
   void require_own_program(const std::string& program) const;
   void announce(const Plan& plan);
+  void remind_of_writing();
 
   boost::asio::any_io_executor executor_;
   const job::JobSpec& spec_;
@@ -66,6 +70,9 @@ class Keeper {
   bool has_opened_ = false;
   std::set<std::string> names_;  // of the states that have been used
   std::map<int, Time> waiting_since_;
+  std::future<void> writing_;
+  net::Alarm reminder_;
+  int reminders_ = 0;
 };
 
 }  // namespace idistrun::state

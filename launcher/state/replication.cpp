@@ -90,6 +90,7 @@ void Replication::obey(const Message& message) {
     rounds_[votes.name] = {.last_verdict = votes};
   } else if (const auto* gone = std::get_if<Gone>(&message)) {
     gone_ = gone->who;
+    for (const auto& [name, _] : rounds_) holdings_.next(name).is_undecided = false;
   }
   notify();
 }
@@ -171,8 +172,10 @@ Task<Vote> Replication::commit(std::string name, Made made) {
 void Replication::vote_if_ready(const std::string& name) {
   const Round& round = rounds_[name];
   const int workers = assignment().node_sizes.at(assignment().node_rank);
+  if (!round.sum || std::ssize(round.ranks) != workers || round.unstored != 0) return;
+  holdings_.next(name).is_undecided = !arbiter_ && !gone_;
   // By value, since the verdict replaces the round.
-  if (round.sum && std::ssize(round.ranks) == workers && round.unstored == 0) tell_arbiter(Vote(*round.sum));
+  tell_arbiter(Vote(*round.sum));
 }
 
 }  // namespace idistrun::state

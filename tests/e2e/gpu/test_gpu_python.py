@@ -10,13 +10,14 @@ import pytest
 from harness import IDISTRUN, wait_until
 from harness.devices import GPUS, backends, python_launcher
 from harness.jobs import sh, verdict_of
+from harness.library import PACKAGE
 
 pytestmark = [pytest.mark.torch, pytest.mark.parametrize("backend", backends())]
 WORKER = Path(__file__).with_name("worker.py")
 
 
 def start(local, backend, act, *options):
-    return local.start(*python_launcher(backend, 2, *options), WORKER, backend, act)
+    return local.start(*python_launcher(backend, 2, *options), WORKER, backend, act, env=PACKAGE)
 
 
 def assert_both_have_the_sum(job, backend):
@@ -75,3 +76,9 @@ def test_a_killed_job_restarts(local, backend, options, record_property, request
     record_property(f"restart of {request.node.callspec.id}", f"{time.monotonic() - killed:.1f} s")
     assert_both_have_the_sum(job, backend)
     assert re.search("rank 1 .*SIGKILL", job.err) and "without --preload" not in job.err
+
+
+def test_state_on_the_device_outlives_a_killed_worker(local, backend):
+    job = start(local, backend, "lose_no_step", "--max-restarts", 1)
+    assert_both_have_the_sum(job, backend)
+    assert job.out.count("restored from memory") == 2

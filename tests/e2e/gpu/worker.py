@@ -120,6 +120,33 @@ def die_once():
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def lose_no_step():
+    import idistrun
+
+    def train(keeps):
+        torch.manual_seed(RANK)
+        net = torch.nn.Sequential(torch.nn.Linear(9, 99), torch.nn.Dropout(), torch.nn.Linear(99, 1)).to(DEVICE)
+        model = torch.nn.parallel.DistributedDataParallel(net)
+        optimizer = torch.optim.Adam(model.parameters())
+        state = idistrun.State(model=model, optimizer=optimizer, step=0) if keeps else None
+        for step in range(state.step if state else 0, 6):
+            optimizer.zero_grad()
+            model(torch.randn(4, 9, device=DEVICE)).sum().backward()
+            optimizer.step()
+            if state:
+                if step == 3:
+                    die_once()
+                state.step += 1
+                state.commit()
+        print(f"restored from {state and state.restored_from}")
+        return [each.tolist() for each in net.parameters()]
+
+    assert train(keeps=True) == train(keeps=False)
+
+
+# So that the copies for a device run where there is none.
+if ACT == "lose_no_step" and BACKEND != "nccl":
+    torch.Tensor.is_cpu = property(lambda tensor: "/idistrun/state/" not in sys._getframe(1).f_code.co_filename)
 threading.Thread(target=save_recorders_when_asked, daemon=True).start()
 dist.init_process_group(BACKEND)
 globals()[ACT]()

@@ -183,6 +183,27 @@ def test_a_failed_and_a_preempted_run_go_on_from_the_folders_of_their_nodes(clus
     assert len(list(cluster.folder.glob("n2/commit-*"))) == 1
 
 
+def test_a_killed_launcher_still_writes_the_state(local):
+    command = [IDISTRUN, "--state-dir", "kept", COUNTING]
+    job = local.start(*command, f"5:*:{HOLD}")
+    job.wait_for("^holds")
+    job.signal(signal.SIGKILL)
+    local.wait_until_empty()
+    assert starts(local.run(*command)) == [(4, 0)]
+
+
+@pytest.mark.parametrize(("heard", "step"), [(["n1"], 4), ([], 0)])
+def test_a_written_commit_counts_if_any_node_has_heard_that_it_does(cluster, heard, step):
+    launchers = []
+    for rank, node in enumerate(cluster.add_nodes("n1", "n2")):
+        [commit] = shutil.copytree(SAMPLES / "state-1" / "counting", cluster.folder / node.name).iterdir()
+        next(commit.glob(f"rank-{1 - rank}.*")).unlink()
+        if node.name not in heard:
+            (commit / "about.json").rename(commit / "undecided.json")
+        launchers.append(node.start(IDISTRUN, "--nnodes", 2, "--master-addr", "n1", "--state-dir", node.name, COUNTING))
+    assert starts(*wait_all(launchers)) == [(step, 0), (step, 1)]
+
+
 def test_a_folder_of_another_program_or_with_damage_is_refused_and_left_as_it_is(local):
     launcher = [IDISTRUN, "--state-dir", "kept"]
     local.run(*launcher, COUNTING, f"3:0:{FAIL}", code=3)
