@@ -16,6 +16,8 @@
 #include "launcher/diagnosis/last_words.hpp"
 #include "launcher/inspect/inspection.hpp"
 #include "launcher/output/message.hpp"
+#include "launcher/policy/failure_command.hpp"
+#include "launcher/policy/health_check.hpp"
 #include "launcher/process/signal_watch.hpp"
 #include "launcher/process/spawn.hpp"
 #include "launcher/tunnel/reception.hpp"
@@ -83,7 +85,11 @@ class Agent {
     }
     for (const std::string& notice : spec_.notices) journal_.announce(notice);
     fork_server_.start(open_files_);
-    driver_.start();
+    if (spec_.policy.health_check) health_.runner().run_beside(workers_);
+    if (spec_.policy.on_failure) on_failure_.runner().run_beside(workers_);
+    health_.before_joining([this](const auto& error) {
+      error ? finish({.code = error->exit_code, .text = error->text, .node_only = true}) : driver_.start();
+    });
   }
 
   // For when supervision itself cannot go on.
@@ -107,6 +113,7 @@ class Agent {
   void perform(const membership::Joined& action) { journal_.emit(events::NodeJoined{action.host, action.workers}); }
   void perform(const membership::StopWorkers& action) {
     const bool had_no_store = store_.stop_waiting();
+    if (const auto evidence = health_.cut_short(action.signal, true)) return handle(membership::WorkersGone{*evidence});
     if (preflight_)
       preflight_->finish({{idist::exit_codes::of_signal(action.signal), "it was stopped during --check"}});
     const bool started_only_now = fork_server_.stop_waiting() || had_no_store;
@@ -125,16 +132,24 @@ class Agent {
     inspection_.hear(action);
   }
   void perform(const membership::Warn& action) { journal_.warn(action.reason); }
-  void perform(const membership::Exit& action) { finish(action.result); }
+  void perform(const membership::Setback& action) { on_failure_.report(action); }
+  void perform(const membership::Exit& action) { finish(action.result, action.was_told); }
   void perform(const membership::Launch& action) {
     if (!std::exchange(launched_, true)) {
       for (const std::string& notice : overruled_options(spec_, action.start)) journal_.announce(notice);
     }
     journal_.generation_started(action.start);
+    on_failure_.generation_started(action.start);
     if (action.start.repeats_pause_signal) workers_.repeat_pause_signal();
     inspection_.end();
     store_.begin(action, assignment(spec_, action),
-                 std::bind_front(&Agent::check_and_launch, this, action.route.own_address));
+                 std::bind_front(&Agent::check_health, this, action.route.own_address));
+  }
+
+  void check_health(const std::string& own_address, const job::RankAssignment& assignment) {
+    health_.before_workers(assignment, [=, this](const auto& error) {
+      error ? launch_workers(assignment, error) : check_and_launch(own_address, assignment);
+    });
   }
 
   void check_and_launch(const std::string& own_address, const job::RankAssignment& assignment) {
@@ -156,6 +171,10 @@ class Agent {
   // Workers that wait for the store, for --check or for --preload's imports are launched, and so can be cut short.
   void stop_preparing() {
     store_.stop_waiting();
+    if (const auto evidence = health_.cut_short(membership::pause_signal, false)) {
+      handle(membership::WorkerFailed{false});
+      handle(membership::WorkersGone{*evidence});
+    }
     if (preflight_) preflight_->finish(std::nullopt);
     fork_server_.stop_waiting();
   }
@@ -191,6 +210,8 @@ class Agent {
     const bool stops = spec_.stop_signals.contains(signal);
     if (stops) sinks_.hear_stop_signal(signal);
     if (stops && stay_behind_ && stay_behind_->has_begun()) stay_behind_->end();
+    if (stops) on_failure_.stop_waiting();
+    if ((stops || signal == membership::pause_signal) && health_.skip_joining_check()) driver_.start();
     if (result_) return;
     journal_.emit(events::SignalReceived{idist::signal_name(signal)});
     if (stops) {
@@ -202,7 +223,7 @@ class Agent {
     }
   }
 
-  void finish(membership::Finish result) {
+  void finish(membership::Finish result, bool was_told = false) {
     if (result_) return;
     // With no peers to hear of it in time, a missing program is still the thing to fix.
     if (const auto& start_error = spec_.program.start_error;
@@ -211,6 +232,7 @@ class Agent {
           .code = start_error->exit_code, .text = output::one_line(start_error->text), .node_only = result.node_only};
     }
     result_ = result;
+    health_.runner().cancel();
     store_.close();
     fork_server_.close();
     workers_.remove_scratch();
@@ -219,7 +241,10 @@ class Agent {
       stay_behind_.emplace(spec_, sinks_, journal_, workers_.release_leftovers());
     const events::Finished verdict = journal_.finished(result);
     reception_.close(verdict.rank, verdict.text);
-    driver_.close([this] { journal_.close(result_->code, std::bind_front(&Agent::leave_when_released, this)); });
+    driver_.close([this, was_told] {
+      on_failure_.close(*result_, was_told,
+                        [this] { journal_.close(result_->code, std::bind_front(&Agent::leave_when_released, this)); });
+    });
   }
 
   // A minute after its last task has ended, srun drops the output that the remote launcher has not read, and returns 0.
@@ -259,6 +284,8 @@ class Agent {
   std::vector<int> inherited_ = process::inherited_descriptors();
   output::OutputSinks sinks_;
   events::Journal journal_;
+  policy::HealthCheck health_{{executor_, spec_, sinks_, open_files_}, journal_};
+  policy::FailureCommand on_failure_{{executor_, spec_, sinks_, open_files_}, journal_};
   preload::ForkServer fork_server_;
   input::WorkerInput input_;
   tunnel::Tunnels tunnels_;

@@ -123,6 +123,8 @@ net::RendezvousDriver::Settings driver_settings(const job::JobSpec& spec) {
                          .time_limit = spec.time_limit,
                          .first_workers = nodes.first_workers,
                          .max_restarts = spec.max_restarts,
+                         .restart_policy = {spec.policy.longest_restart_pause, spec.policy.same_failure_limit,
+                                            spec.policy.fatal_codes},
                          .max_regroupings = nodes.max_regroupings,
                          .serves_store = nodes.launcher_serves_store,
                          .judge = diagnosis::decide,

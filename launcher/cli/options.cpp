@@ -73,6 +73,13 @@ constexpr auto table = std::to_array<Option>({
     {hosts, "start-timeout", "TIME", "How long the nodes get to start and meet, with or without ssh", hvd},
 
     {failures, "max-restarts", "N", "Restart the whole job up to N times after a worker fails (default 0)", pet},
+    {failures, "restart-backoff", "TIME", "The longest pause between restarts that follow each other (default 10s)"},
+    {failures, "same-failure-limit", "N", "End the job after N like failures at one step (default 3; 0 for never)"},
+    {failures, "fatal-exit-codes", "LIST", "Never restart after these exit codes, as in 2,64-78"},
+    {failures, "health-check", "COMMAND", "A shell command that a node must pass before each start of its workers"},
+    {failures, "health-check-timeout", "TIME", "How long that may take (default 5m)"},
+    {failures, "on-failure", "COMMAND", "A shell command to run after each failure, with the report on its stdin"},
+    {failures, "on-failure-timeout", "TIME", "How long that may take (default 30s)"},
     {failures, "shutdown-timeout", "TIME", "How long workers get to exit before they are killed (default 30s)", pet},
     {failures, "time-limit", "TIME", "End the job this long after the launcher starts, with code 124"},
     {failures, "node-timeout", "TIME", "Give up a node after this much silence (default 60s)"},

@@ -124,6 +124,27 @@ int exit_code_of(const Finding& culprit, bool interrupted) {
   return culprit.signal != 0 ? codes::of_signal(culprit.signal) : culprit.exit_code;
 }
 
+// Which rank raises first, and the numbers in its message, differ from one try to the next.
+membership::Failure failure_of(const Finding& culprit, const Ending& ending, int code) {
+  constexpr std::size_t likeness_limit = 200;
+  membership::Failure failure{.code = code, .step = culprit.step};
+  std::string_view words = culprit.headline;
+  if (words.empty() && !culprit.lines.empty() && membership::is_own_error(culprit.cause)) words = culprit.lines.back();
+  static constexpr std::string_view breaks = " \t:,()[]<>'\"=";
+  while (!words.empty() && failure.likeness.size() < likeness_limit) {
+    const std::string_view word = words.substr(0, words.find_first_of(breaks));
+    const auto is_plain = [](char letter) { return letter >= ' ' && letter <= '~' && (letter < '0' || letter > '9'); };
+    if (std::ranges::all_of(word, is_plain))
+      failure.likeness += word.substr(0, likeness_limit - failure.likeness.size());
+    words.remove_prefix(std::min(word.size() + 1, words.size()));
+  }
+  // Often only one rank tells the step.
+  if (!culprit.step) {
+    for (const Evidence& node : ending.evidence) failure.step = std::max(failure.step, node.step);
+  }
+  return failure;
+}
+
 }  // namespace
 
 membership::Ruling decide(Ending ending) {
@@ -170,6 +191,7 @@ membership::Ruling decide(Ending ending) {
     ruling.could_not_start = culprit->cause == Cause::could_not_start;
     if (!ruling.could_not_start && culprit->cause != Cause::watchdog && !was_asked_to_pause(ending)) {
       ruling.restart_reason.emplace(finish.reason).text = cause;
+      ruling.failure = failure_of(*culprit, ending, finish.code);
     }
     if (interruption && !failed_by_itself) {
       cause += "\nbefore that, " + account_of(*interruption);

@@ -9,6 +9,7 @@
 
 #include "launcher/cli/settings.hpp"
 #include "launcher/job/binding.hpp"
+#include "launcher/job/policy_spec.hpp"
 
 namespace idistrun::job {
 
@@ -165,6 +166,7 @@ struct JobSpec {
   std::optional<CheckSpec> check;
 
   int max_restarts = 0;
+  PolicySpec policy;
   cli::Duration grace{};
   std::optional<cli::Duration> time_limit;
   std::set<int> stop_signals;

@@ -115,6 +115,7 @@ void WorkerGroup::reap() {
       conclude(exit->pid, *exit);
     }
     context_.fork_server.note(*exit);
+    for (const Bystanders& each : bystanders_) each.reaped(*exit);
   }
   advance();
 }

@@ -41,8 +41,15 @@ class WorkerGroup {
     std::function<void(const diagnosis::Finding&)> ended;  // for a worker that was not told to
   };
 
+  // Children of the agent that belong to no generation.
+  struct Bystanders {
+    process::Spare owns;
+    std::function<void(const process::Exit&)> reaped;  // for each child, whoever's it is
+  };
+
   WorkerGroup(WorkerContext context, Handlers handlers);
   void observe(Observers observers) { observers_ = std::move(observers); }
+  void tolerate(Bystanders bystanders) { bystanders_.push_back(std::move(bystanders)); }
 
   // With a `start_error`, it fails at once for that reason.
   void launch(const job::RankAssignment& assignment, const std::optional<job::StartError>& start_error = std::nullopt);
@@ -126,6 +133,7 @@ class WorkerGroup {
   WorkerContext context_;
   Handlers handlers_;
   Observers observers_;
+  std::vector<Bystanders> bystanders_;
   LogFolder logs_;
   process::Spawner spawner_;
   net::Alarm alarm_;

@@ -76,12 +76,15 @@ void WorkerGroup::end_stranded(int local_rank) {
 }
 
 std::vector<process::Vitals> WorkerGroup::descendants() const {
-  return process::descendants(context_.fork_server.own());
+  return process::descendants([this, is_preloaded = context_.fork_server.own()](const process::Vitals& child) {
+    return (is_preloaded && is_preloaded(child)) ||
+           std::ranges::any_of(bystanders_, [&](const Bystanders& each) { return each.owns(child); });
+  });
 }
 
 // The kernel's answer is cheaper, and does not depend on /proc.
 bool WorkerGroup::has_leftovers() const {
-  return context_.fork_server.is_running() ? !descendants().empty() : process::has_children();
+  return context_.fork_server.is_running() || !bystanders_.empty() ? !descendants().empty() : process::has_children();
 }
 
 // The savers are the topmost processes of the worker's session that handle the signal. The shells above them get it

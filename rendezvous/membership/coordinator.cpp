@@ -41,6 +41,8 @@ Coordinator::Coordinator(Context& context, Consensus& consensus, const std::opti
   gathering_.wait_at_least(successor_wait);
   // A registry's entry may be all that is left of its job. That shows when a node of it turns up.
   if (!victory->is_newcomer) begin();
+  if (!victory->is_newcomer && job_state_.reason.kind == Reason::Kind::coordinator_replaced)
+    context.assign(Setback{job_state_.reason, "root cause: " + describe(job_state_.reason), rendezvous_failure_code});
   for (int node_rank = 0; node_rank < job_state_.node_count; ++node_rank)
     stale_workers_.add(node_rank, victory->vacated);
 }
@@ -140,6 +142,7 @@ void Coordinator::hear(PeerId peer, const Message& message) {
 void Coordinator::on(PeerId peer, const Failed& message) {
   if (message.generation != job_state_.generation || phase_ == Phase::recording || !generation_.is_busy(peer)) return;
   generation_.note_failure(peer);
+  teardown_.began = std::min(teardown_.began, context_.now);
   if (phase_ != Phase::running) return;
   if (message.certain) {
     teardown_.has_certain_failure = true;
@@ -163,7 +166,10 @@ void Coordinator::on(PeerId peer, const Done& message) {
 void Coordinator::on(PeerId peer, const Interrupt& message) {
   if ((message.leaves && let_leave(peer)) || !has_begun_) return;
   if (phase_ == Phase::gathering || phase_ == Phase::recording) {
-    return finish(interrupted(message, roster_.host(peer), Finish::Stage::regrouping));
+    Finish result =
+        interrupted(message, roster_.host(peer), restart_at_ ? Finish::Stage::restarting : Finish::Stage::regrouping);
+    if (restart_at_) result.text = describe(job_state_.reason);
+    return finish(result);
   }
   const bool first = !teardown_.ending.interruption;
   if (first) {

@@ -5,7 +5,8 @@
 //
 // A generation starts only when every node has reported the last one gone or has been out of touch for long enough,
 // and, in an elastic job, when its number is on record for a successor. Messages about other generations are ignored.
-// coordinator.cpp deals with nodes and what they say, and coordinator_generations.cpp with what follows from that.
+// coordinator.cpp deals with nodes and what they say, coordinator_generations.cpp with what follows from that, and
+// coordinator_policy.cpp with restarts and spares.
 #pragma once
 
 #include <memory>
@@ -67,6 +68,7 @@ class Coordinator {
     bool has_killed = false;
     bool holds_all_leavers = false;  // until the generation has stopped
     Time interrupted_at;
+    Time began = never;  // with the first failure or stop
     Time culprit_deadline = never;
   };
   // The node ranks whose workers have succeeded in the last generation, and how many it had.
@@ -108,6 +110,9 @@ class Coordinator {
   void regroup(const Reason& reason);
   void stop(int signal, bool delivered);
   void conclude();
+  // Adds to the verdict why not.
+  bool grant_restart(Ruling& ruling);
+  bool has_spare_for(PeerId peer) const;
   bool swap_out(const Ruling& ruling);
   void finish(const Finish& result);
   void close_entry();
@@ -133,6 +138,8 @@ class Coordinator {
   StaleWorkers stale_workers_;
   Generation generation_;
   Time growth_at_ = never;
+  Time started_at_;
+  std::optional<Time> restart_at_;  // while it backs off
   Teardown teardown_;
   FinishedNodes finished_;
   Time farewell_end_ = never;

@@ -20,7 +20,11 @@ void Coordinator::advance() {
   if (phase_ == Phase::running && context_.now >= growth_at_) consider_growth();
   if ((phase_ == Phase::running || phase_ == Phase::stopping) && generation_.is_over()) conclude();
   if (pause_.is_final) pause();
-  if (phase_ == Phase::gathering && !pause_.is_final) gather();
+  if (restart_at_ && context_.now >= *restart_at_) {
+    restart_at_.reset();
+    gathering_.restart();
+  }
+  if (phase_ == Phase::gathering && !pause_.is_final && !restart_at_) gather();
   if (phase_ == Phase::finished && leadership_ && leadership_->outlives_job()) close_entry();
   if (leadership_) record();
 
@@ -51,6 +55,7 @@ Time Coordinator::deadline() const {
   if (phase_ == Phase::finished && farewell_end_ > context_.now) earliest = std::min(earliest, farewell_end_);
   if (phase_ == Phase::running) earliest = std::min(earliest, growth_at_);
   if (phase_ != Phase::gathering) return earliest;
+  if (restart_at_) return std::min(earliest, *restart_at_);
   return std::min(earliest, pause_.is_final ? gathering_.wait_end() : gathering_.deadline(!stale_workers_.is_empty()));
 }
 
@@ -179,6 +184,7 @@ void Coordinator::publish_cluster_state() {
 
 void Coordinator::start_generation() {
   phase_ = Phase::running;
+  started_at_ = context_.now;
   job_state_ = next_job_state();
   stale_workers_.end();
   finished_ = {};
@@ -234,6 +240,7 @@ void Coordinator::regroup(const Reason& reason) {
 
 void Coordinator::stop(int signal, bool delivered) {
   phase_ = Phase::stopping;
+  teardown_.began = std::min(teardown_.began, context_.now);
   teardown_.culprit_deadline = never;
   sessions_.broadcast(Stop{job_state_.generation, signal, delivered, teardown_.ending.interruption.has_value()});
 }
@@ -242,7 +249,7 @@ void Coordinator::conclude() {
   if (generation_.lingers() && phase_ == Phase::stopping) return;
   teardown_.ending.evidence = generation_.evidence();
   teardown_.ending.had_pause_signal = pause_.was_signalled;
-  const Ruling ruling = context_.config.judge(teardown_.ending);
+  Ruling ruling = context_.config.judge(teardown_.ending);
   // What workers left running outlives only a success.
   if (generation_.lingers() && ruling.finish.code != 0) return stop(SIGTERM, false);
   int finished_workers = 0;
@@ -263,7 +270,7 @@ void Coordinator::conclude() {
   } else if (ruling.could_not_start && job_state_.generation > 0 && may_regroup() && swap_out(ruling)) {
     job_state_.reason = {Reason::Kind::could_not_start, roster_.host(*generation_.node_of(*ruling.blamed_rank))};
   } else if (ruling.restart_reason && job_state_.restarts < job_state_.max_restarts &&
-             (is_whole || context_.is_elastic())) {
+             (is_whole || context_.is_elastic()) && grant_restart(ruling)) {
     is_regrouping_ = false;
     ++job_state_.restarts;
     job_state_.reason = *ruling.restart_reason;
@@ -271,28 +278,14 @@ void Coordinator::conclude() {
   } else {
     return finish(ruling.finish);
   }
+  if (is_lost || !is_cut_short || !is_regrouping_)
+    context_.assign(Setback{job_state_.reason, ruling.finish.text, ruling.finish.code});
   pause_.is_final = pause_.is_final || (is_regrouping_ && ruling.is_pause);
   phase_ = Phase::gathering;
   generation_ = {};
   teardown_.culprit_deadline = growth_at_ = never;
   gathering_.restart();
   note_change();
-}
-
-bool Coordinator::swap_out(const Ruling& ruling) {
-  const auto peer = ruling.blamed_rank ? generation_.node_of(*ruling.blamed_rank) : std::nullopt;
-  if (!peer || !roster_.nodes().contains(*peer) || roster_.nodes().at(*peer).state != State::ready) return false;
-  if (roster_.blame(*peer) < failures_until_swapped && !ruling.could_not_start) return false;
-  const std::vector<PeerId> others = roster_.choose(peer);
-  const auto is_sound_spare = [&](PeerId other) {
-    return !generation_.has(other) && roster_.nodes().at(other).state == State::ready;
-  };
-  if (!roster_.suffices(roster_.size_of(others)) ||
-      !(ruling.could_not_start || std::ranges::any_of(others, is_sound_spare))) {
-    return false;
-  }
-  roster_.set(*peer, State::benched);
-  return true;
 }
 
 void Coordinator::finish(const Finish& result) {

@@ -77,7 +77,10 @@ void Member::hear(const Message& message) {
   if (const auto* waiting = std::get_if<Waiting>(&message)) hear(*waiting);
   if (const auto* start = std::get_if<Start>(&message)) hear(*start);
   if (const auto* stop = std::get_if<Stop>(&message)) hear(*stop);
-  if (const auto* finish = std::get_if<Finish>(&message)) end_with(*finish);
+  if (const auto* finish = std::get_if<Finish>(&message)) {
+    if (!result_) was_told_ = session_ && !session_->is_local() && !finish->node_only;
+    end_with(*finish);
+  }
   if (std::holds_alternative<ClusterState>(message)) has_begun_ = true;
   if (std::holds_alternative<Released>(message) && interrupt_) end_with(own_result());
   if (const auto* notify = std::get_if<Notify>(&message)) hear(*notify);
@@ -334,7 +337,7 @@ void Member::end_with(Finish result) {
   phase_ = Phase::finished;
   if (is_held_) context_.assign(HoldWorkers{false});
   has_succeeded_ = result.code == 0 && !result.node_only;
-  context_.assign(Exit{std::move(result)});
+  context_.assign(Exit{std::move(result), was_told_});
 }
 
 Time Member::wait_end() const {

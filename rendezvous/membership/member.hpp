@@ -96,7 +96,8 @@ class Member {
   std::optional<Time> pause_signal_at_;  // when the job's workers last had it
   bool wants_pause_ = false;             // as in Hello
   std::optional<Finish> result_;
-  Ending ending_;  // what to judge by without a coordinator
+  bool was_told_ = false;  // as in Exit
+  Ending ending_;          // what to judge by without a coordinator
 
   Time lease_start_;
   Time time_limit_;

@@ -30,6 +30,7 @@ struct Config {
   std::optional<Duration> time_limit;
   int first_workers = 1;
   int max_restarts = 0;
+  RestartPolicy restart_policy;
   std::optional<int> max_regroupings;
   bool serves_store = true;
   Judge judge;

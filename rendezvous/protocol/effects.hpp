@@ -118,11 +118,17 @@ struct SignalWorkers {
 struct HoldWorkers {  // with SIGSTOP, until this comes again or they are killed
   bool is_held;
 };
+struct Setback {  // a fault after which the job goes on. Only its coordinator gets this
+  Reason reason;
+  std::string report;
+  int code = 0;  // with which it would have ended the job
+};
 struct Exit {
   Finish result;
+  bool was_told = false;  // by a coordinator on another node
 };
 
-using AgentAction = std::variant<Joined, Warn, Launch, StopWorkers, SignalWorkers, HoldWorkers, Note, Exit>;
+using AgentAction = std::variant<Joined, Warn, Launch, StopWorkers, SignalWorkers, HoldWorkers, Note, Setback, Exit>;
 using Action = std::variant<Search, Dial, Send, HangUp, Exchange, TakePort, LeavePortToRank0, Retire, AgentAction>;
 
 }  // namespace idistrun::membership

@@ -73,6 +73,8 @@ struct Finding {
   bool was_caught = false;
   std::vector<int> named;  // the ranks that it speaks of
   std::vector<int> alike;  // the other ranks with the same lines
+
+  std::optional<std::int64_t> step;  // the last that it has told
 };
 
 // Makes one of two errors with the same lines. The earlier stands for both.
@@ -104,10 +106,12 @@ struct Evidence {
   std::vector<int> paused;        // those of them that exited in order to go on later
   std::vector<int> finished;      // ranks that succeeded without being told to stop
 
-  std::optional<Absence> absence;  // of the worker that is furthest behind
+  std::optional<Absence> absence;    // of the worker that is furthest behind
+  std::optional<std::int64_t> step;  // of the one that is furthest ahead
 
   // In the order in which the workers ended.
   void add(Finding finding) {
+    step = std::max(step, finding.step);
     if (finding.cause == Cause::none && finding.unprompted) finished.push_back(finding.rank);
     if (finding.cause == Cause::none) return;
     (is_certain(finding.cause) ? failed : followed).push_back(finding.rank);

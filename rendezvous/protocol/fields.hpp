@@ -26,9 +26,9 @@ IDIST_FIELDS(Reason, kind, host, rank, exit_code, signal, stall, disconnect, mor
 IDIST_FIELDS(JoinStatus, bounds, nodes, workers, hosts, missing_node_ranks, stale_node_rank, running_on)
 IDIST_FIELDS(ErrorRecord, message, callstack, timestamp)
 IDIST_FIELDS(Finding, cause, rank, pid, exit_code, signal, request, what, lines, record, log, host, stall, collectives,
-             timed_out, has_own_origin, headline, raised_at, was_caught, named, alike)
+             timed_out, has_own_origin, headline, raised_at, was_caught, named, alike, step)
 IDIST_FIELDS(Absence, rank, pid, idle, collectives, may_be_waiting, lines)
-IDIST_FIELDS(Evidence, host, suspects, failed, followed, killed, paused, finished, absence)
+IDIST_FIELDS(Evidence, host, suspects, failed, followed, killed, paused, finished, absence, step)
 
 IDIST_FIELDS(StackFrame, function, file, line, offset, source)
 IDIST_FIELDS(Wait, operation, data, group, number, peers, joining, queued, anyone)
@@ -84,9 +84,11 @@ IDIST_FIELDS(Stop, generation, signal, delivered, is_last)
 IDIST_FIELDS(Released, )
 IDIST_FIELDS(Finish, code, kind, reason, stage, text, record, node_only)
 
+IDIST_FIELDS(Failure, code, likeness, step)
+IDIST_FIELDS(FailureStreak, last, alike, quick)
 IDIST_FIELDS(SampledNode, contact, node_rank, has_finished)
 IDIST_FIELDS(JobState, generation, node_count, sampled_nodes, other_nodes, restarts, regroupings, max_restarts,
-             serves_store, is_over, reason, has_succeeded)
+             serves_store, is_over, reason, has_succeeded, failures)
 IDIST_FIELDS(ClusterState, job, term, index, leader, job_state, voters, old_voters)
 IDIST_FIELDS(Acknowledge, index)
 IDIST_FIELDS(VoteRequest, job, candidate, term, state_term, state_index, is_pre_vote)

@@ -41,6 +41,7 @@ struct Ruling {
   std::optional<int> blamed_rank;        // if the fault may be its node's
   bool could_not_start = false;
   bool is_pause = false;  // a worker has ended on a request to, which no regrouping may undo
+  Failure failure;        // with a restart_reason
 };
 
 inline Reason reason_for(const Interrupt& request, const std::string& host) {

@@ -11,6 +11,7 @@
 #include "rendezvous/protocol/evidence.hpp"
 #include "rendezvous/protocol/notes.hpp"
 #include "rendezvous/protocol/reason.hpp"
+#include "rendezvous/protocol/restart_policy.hpp"
 
 namespace idistrun::membership {
 
@@ -226,6 +227,7 @@ struct JobState {
   bool is_over = false;
   Reason reason;
   bool has_succeeded = false;
+  FailureStreak failures;
 
   bool operator==(const JobState&) const = default;
 };

@@ -131,7 +131,8 @@ def heavy_output(rounds: int, options: str, source: str) -> str:
 def many_restarts() -> str:
     settle = 0.2
     pauses = f"case $IDIST_GENERATION in 10|1010) sleep {settle}; {PAUSE};; esac"
-    with job_of("--nproc-per-node 4 --max-restarts 1010", f"[ $RANK = 0 ] || exec sleep 1000; {pauses}; exit 1") as job:
+    options = "--nproc-per-node 4 --max-restarts 1010 --restart-backoff 0"
+    with job_of(options, f"[ $RANK = 0 ] || exec sleep 1000; {pauses}; exit 1") as job:
         times, states = [], []
         for _ in range(2):
             await_pause(job)

@@ -64,7 +64,7 @@ def test_restarts_leave_no_descriptor_or_temporary_file_behind(local):
           1) echo first; until [ -e measured ]; do sleep 0.02; done;;
           50) echo last; {UNTIL_GO}; exit 0;;
         esac; exit 1""")
-    launcher = local.start(IDISTRUN, "--max-restarts", 50, "--verbose", *script)
+    launcher = local.start(IDISTRUN, "--max-restarts", 50, "--restart-backoff", 0, "--verbose", *script)
     counts = []
     for word, started, gate in [("first", 2, "measured"), ("last", 51, "go")]:
         launcher.wait_for(f"^{word}")

@@ -1,0 +1,73 @@
+// --health-check: the user's test of this node, before it joins an elastic job and before each start of its workers.
+// A node of any other job joins first, so that all nodes hear the verdict and none waits for it in vain.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "launcher/diagnosis/finding.hpp"
+#include "launcher/events/journal.hpp"
+#include "launcher/job/worker.hpp"
+#include "launcher/policy/command_runner.hpp"
+#include "runtime/base/exit_codes.hpp"
+
+namespace idistrun::policy {
+
+// Must live as long as the event loop runs. Each call answers at once if no check is due.
+class HealthCheck {
+ public:
+  using Done = std::function<void(const std::optional<job::StartError>& error)>;
+
+  HealthCheck(const CommandContext& context, events::Journal& journal)
+      : spec_(context.spec), journal_(journal), runner_(context) {}
+
+  void before_joining(Done done) { spec_.rendezvous.is_elastic ? check(std::move(done)) : done(std::nullopt); }
+
+  void before_workers(const job::RankAssignment& assignment, Done done) {
+    if (spec_.rendezvous.is_elastic && assignment.generation == 0) return done(std::nullopt);
+    first_rank_ = assignment.first_rank;
+    check([this, done = std::move(done)](const std::optional<job::StartError>& error) {
+      // If the job goes on without this node, no verdict says why.
+      if (error && spec_.rendezvous.is_elastic) journal_.warn(error->text);
+      done(error);
+    });
+  }
+
+  // Returns whether a check before joining was under way. Its `done` is then never called.
+  bool skip_joining_check() {
+    const bool was_running = runner_.is_running() && !first_rank_;
+    if (was_running) runner_.cancel();
+    return was_running;
+  }
+
+  // If a check before workers is under way, they never start, and count as ended by the signal.
+  std::optional<diagnosis::Evidence> cut_short(int signal, bool is_stop) {
+    if (!runner_.is_running() || !first_rank_) return std::nullopt;
+    runner_.cancel();
+    diagnosis::Evidence evidence{.host = spec_.hostname};
+    for (int rank = *first_rank_; rank < *first_rank_ + spec_.workers; ++rank)
+      evidence.add(diagnosis::examine({.rank = rank, .signal = signal, .stop_signal = is_stop ? signal : 0}));
+    return evidence;
+  }
+
+  CommandRunner& runner() { return runner_; }
+
+ private:
+  void check(Done done) {
+    if (!spec_.policy.health_check) return done(std::nullopt);
+    journal_.detail("running --health-check");
+    runner_.start(*spec_.policy.health_check, {}, [done = std::move(done)](const std::string& fault) {
+      if (fault.empty()) return done(std::nullopt);
+      done(job::StartError{idist::exit_codes::launcher_failure, fault + "; repair this node, or leave it out"});
+    });
+  }
+
+  const job::JobSpec& spec_;
+  events::Journal& journal_;
+  CommandRunner runner_;
+  std::optional<int> first_rank_;  // nothing before this node has had a place
+};
+
+}  // namespace idistrun::policy
