@@ -14,8 +14,8 @@ namespace idistrun::events {
 
 // What a text says, for programs: why a generation or the job ended, or what a warning is about.
 struct LoggedCause {
-  enum class Kind { worker_failed, hang, node_lost, node_left, node_joined, stopped, other };
-  BOOST_DESCRIBE_NESTED_ENUM(Kind, worker_failed, hang, node_lost, node_left, node_joined, stopped, other)
+  enum class Kind { worker_failed, hang, node_lost, node_left, node_joined, stopped, straggler, other };
+  BOOST_DESCRIBE_NESTED_ENUM(Kind, worker_failed, hang, node_lost, node_left, node_joined, stopped, straggler, other)
 
   Kind kind = Kind::other;
   std::string node;

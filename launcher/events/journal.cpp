@@ -28,6 +28,8 @@ LoggedCause::Kind logged_kind(membership::Reason::Kind kind) {
       return LoggedCause::Kind::node_left;
     case nodes_joined:
       return LoggedCause::Kind::node_joined;
+    case straggler:
+      return LoggedCause::Kind::straggler;
     case interrupted:
     case time_limit:
     case paused:

@@ -28,11 +28,13 @@ Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::
           executor, spec, journal, workers,
           [this](double seconds, bool has_overrun) {
             hangs_.ranks_waited(seconds, has_overrun);
+            stragglers_.after_pulse();
             stranded_.after_pulse();
           },
           [this] { departures_.tell(false); }),
       survey_(executor, ranks_, send),
       hangs_(spec.hangs, journal, workers, survey_, send),
+      stragglers_(executor, spec.hangs, journal, workers, ranks_, survey_, send),
       departures_(executor, workers, ranks_, survey_, send),
       mpi_(executor, journal, workers, survey_),
       watchdog_(executor, spec.watchdog, workers),
@@ -55,6 +57,7 @@ void Inspection::begin(const job::RankAssignment& assignment) {
   ranks_.begin();
   survey_.begin(assignment);
   hangs_.begin();
+  stragglers_.begin();
   departures_.begin();
   watchdog_.begin();
   post_mortem_.begin();
@@ -64,6 +67,7 @@ void Inspection::hear(const membership::Note& note) {
   if (!is_in_generation_) return;
   survey_.hear(note);
   hangs_.hear(note);
+  stragglers_.hear(note);
   departures_.hear(note);
   post_mortem_.hear(note);
 }

@@ -9,6 +9,7 @@
 #include "launcher/inspect/local_listener.hpp"
 #include "launcher/inspect/mpi_watch.hpp"
 #include "launcher/inspect/post_mortem.hpp"
+#include "launcher/inspect/straggler_watch.hpp"
 #include "launcher/inspect/stranded_watch.hpp"
 #include "launcher/inspect/watchdog.hpp"
 #include "launcher/tunnel/visitor.hpp"
@@ -46,6 +47,7 @@ class Inspection {
   LocalRanks ranks_;
   Survey survey_;
   HangWatch hangs_;
+  StragglerWatch stragglers_;
   DepartureWatch departures_;
   MpiWatch mpi_;
   Watchdog watchdog_;

@@ -26,7 +26,8 @@ constexpr double resting_share = 0.05, resting_node_share = 0.5;
 constexpr double bytes_per_work_second = 5 << 20, wakeups_per_work_second = 2000;
 
 cli::Duration pulse_period(const job::HangSpec& hangs) {
-  const auto least = std::min(hangs.warn.value_or(1h), hangs.timeout.value_or(1h));
+  auto least = std::min(hangs.warn.value_or(1h), hangs.timeout.value_or(1h));
+  if (hangs.straggler_warn > 0s) least = std::min(least, hangs.straggler_warn);
   return std::clamp<cli::Duration>(least / 20, 100ms, 2s);
 }
 

@@ -35,6 +35,7 @@ class LocalRanks {
   void add_python(pid_t pid, LocalSocket socket);
   void add_heartbeats(pid_t pid, int memory);
 
+  const std::vector<WatchedRank>& watched() const { return ranks_; }
   // No limit holds for the job while the result is held.
   std::shared_ptr<void> begin_debugging(int local_rank) { return ranks_.at(local_rank).begin_debugging(); }
   // Those that put off SIGTERM, and have been in one call for this long.

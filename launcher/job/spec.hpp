@@ -133,6 +133,8 @@ struct HangSpec {
   std::optional<cli::Duration> timeout;
   bool hooks_python = true;
   bool post_mortem = false;
+  cli::Duration straggler_warn{};  // 0 for never
+  bool swaps_stragglers = false;
 };
 
 struct WatchdogSpec {

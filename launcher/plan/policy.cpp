@@ -1,4 +1,4 @@
-// The options of the restart policy.
+// The options that say what a job does about failures and stragglers.
 #include <climits>
 
 #include "launcher/plan/plan.hpp"
@@ -28,6 +28,19 @@ std::set<int> exit_codes_in(const cli::Setting& list) {
   return codes;
 }
 
+void plan_stragglers(const cli::Settings& settings, job::JobSpec& spec) {
+  const auto window = settings.find("straggler-warn");
+  spec.hangs.straggler_warn = window ? window->duration() : std::chrono::seconds(60);
+  const bool is_watched = spec.hangs.straggler_warn > cli::Duration();
+  if (is_watched && spec.hangs.straggler_warn < std::chrono::seconds(1))
+    window->reject("expected at least 1s, or 0 for never");
+  if (!settings.is_on("swap-stragglers")) return;
+  if (!is_watched) window->reject("--swap-stragglers needs stragglers to be found; leave one of them out");
+  spec.hangs.swaps_stragglers = spec.rendezvous.is_elastic;
+  if (!spec.rendezvous.is_elastic)
+    spec.notices.emplace_back("--swap-stragglers has no effect in a job without spares; give --nnodes MIN:MAX");
+}
+
 }  // namespace
 
 void plan_policy(const cli::Settings& settings, job::JobSpec& spec) {
@@ -40,6 +53,7 @@ void plan_policy(const cli::Settings& settings, job::JobSpec& spec) {
   if (const auto codes = settings.find("fatal-exit-codes")) policy.fatal_codes = exit_codes_in(*codes);
   policy.health_check = plan_command(settings, "health-check", 5min, spec.notices);
   policy.on_failure = plan_command(settings, "on-failure", 30s, spec.notices);
+  plan_stragglers(settings, spec);
 }
 
 }  // namespace idistrun::plan

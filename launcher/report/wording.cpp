@@ -14,13 +14,14 @@ namespace {
 constexpr std::size_t nodes_at_a_glance = 16;
 
 // In the order of LoggedCause::Kind.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 7> cause_labels{{
+constexpr std::array<std::pair<std::string_view, std::string_view>, 8> cause_labels{{
     {"Worker failed", "failure"},
     {"Hang", "hang"},
     {"Node lost", "lost"},
     {"Node left", "left"},
     {"Node joined", "joined"},
     {"Stopped", "stop"},
+    {"Straggler", "hang"},
     {"Other", "other"},
 }};
 

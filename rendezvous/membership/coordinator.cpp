@@ -219,6 +219,7 @@ void Coordinator::on(PeerId peer, const Notify& message) {
 
 void Coordinator::on(PeerId peer, const Note& message) {
   if (message.generation != job_state_.generation || !generation_.has(peer)) return;
+  if (const auto* request = std::get_if<SwapRequest>(&message.body)) return swap_straggler(request->reason);
   const auto& nodes = generation_.by_node_rank();
   const auto [first, last] =
       message.to == Note::everyone ? std::pair(nodes.begin(), nodes.end()) : nodes.equal_range(message.to);

@@ -114,6 +114,7 @@ class Coordinator {
   bool grant_restart(Ruling& ruling);
   bool has_spare_for(PeerId peer) const;
   bool swap_out(const Ruling& ruling);
+  void swap_straggler(Reason reason);
   void finish(const Finish& result);
   void close_entry();
   bool may_regroup() const;
@@ -139,7 +140,8 @@ class Coordinator {
   Generation generation_;
   Time growth_at_ = never;
   Time started_at_;
-  std::optional<Time> restart_at_;  // while it backs off
+  int told_of_no_spare_in_ = unstated;  // a generation
+  std::optional<Time> restart_at_;      // while it backs off
   Teardown teardown_;
   FinishedNodes finished_;
   Time farewell_end_ = never;

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "rendezvous/membership/coordinator.hpp"
 
@@ -47,6 +48,20 @@ bool Coordinator::swap_out(const Ruling& ruling) {
     return false;
   roster_.set(*peer, Roster::State::benched);
   return true;
+}
+
+void Coordinator::swap_straggler(Reason reason) {
+  const auto peer = generation_.node_of(reason.rank);
+  if (phase_ != Phase::running || !peer || generation_.is_ending() || context_.now < pause_.saving_end) return;
+  if (!may_regroup() || !has_spare_for(*peer)) {
+    if (std::exchange(told_of_no_spare_in_, job_state_.generation) == job_state_.generation) return;
+    return context_.warn(
+        fmt::format("{} keeps its place, since {}", reason.host,
+                    may_regroup() ? "no spare can take it; start one more node" : "the job may not regroup again"));
+  }
+  roster_.set(*peer, Roster::State::benched);
+  reason.is_node_replaced = true;
+  regroup(reason);
 }
 
 }  // namespace idistrun::membership

@@ -47,6 +47,8 @@ IDIST_FIELDS(SurveyResponse, round, sent_at, ranks)
 IDIST_FIELDS(Stalled, warn, timeout, waited)
 IDIST_FIELDS(HangWarning, reason)
 IDIST_FIELDS(HangTimeout, culprit)
+IDIST_FIELDS(MuchWaiting, )
+IDIST_FIELDS(SwapRequest, reason)
 IDIST_FIELDS(Departure, has_failed)
 IDIST_FIELDS(LookAtIdleRanks, )
 IDIST_FIELDS(PostMortemRequest, rank)
@@ -98,7 +100,7 @@ IDIST_FIELDS(Invite, coordinator, precedence, terms)
 IDIST_FIELDS(Merge, job, coordinator)
 
 constexpr auto last_of(Disconnect::Kind /*any*/) { return Disconnect::Kind::replaced_in_registry; }
-constexpr auto last_of(Reason::Kind /*any*/) { return Reason::Kind::paused; }
+constexpr auto last_of(Reason::Kind /*any*/) { return Reason::Kind::straggler; }
 constexpr auto last_of(Cause /*any*/) { return Cause::ended_by_request; }
 constexpr auto last_of(Condition /*any*/) { return Condition::unreachable; }
 constexpr auto last_of(OwnerResponse::Owner /*any*/) { return OwnerResponse::Owner::another_machine; }

@@ -48,6 +48,14 @@ struct HangTimeout {
   Finding culprit;
 };
 
+// Tells node 0 that the sender's ranks spend much of their time in calls, as they would with a straggler.
+struct MuchWaiting {};
+
+// Asks the coordinator, which does not pass it on, to give the place of this rank's node to a spare.
+struct SwapRequest {
+  Reason reason;
+};
+
 // Tells node 0 that a worker has ended, and that the others run on.
 struct Departure {
   bool has_failed = false;  // for the lack of a peer
@@ -101,9 +109,9 @@ struct OwnerResponse {
 };
 
 struct Note {
-  using Body =
-      std::variant<SurveyRequest, SurveyResponse, Stalled, HangWarning, HangTimeout, StoreRequest, StoreLocation,
-                   OwnerRequest, OwnerResponse, Departure, LookAtIdleRanks, PostMortemRequest, PostMortemTurn>;
+  using Body = std::variant<SurveyRequest, SurveyResponse, Stalled, HangWarning, HangTimeout, StoreRequest,
+                            StoreLocation, OwnerRequest, OwnerResponse, Departure, LookAtIdleRanks, PostMortemRequest,
+                            PostMortemTurn, MuchWaiting, SwapRequest>;
   static constexpr int everyone = -1;
 
   int to = everyone;  // a node rank

@@ -56,6 +56,7 @@ struct Reason {
     interrupted,
     time_limit,
     paused,
+    straggler,
   };
 
   Kind kind = Kind::none;

@@ -112,6 +112,8 @@ std::string describe(const Reason& reason) {
     case nodes_joined:
       return reason.more_nodes == 0 ? host + " has joined"
                                     : fmt::format("{} and {} more have joined", host, reason.more_nodes);
+    case straggler:
+      return reason.text + (reason.is_node_replaced ? "\na spare takes the place of its node" : "");
     case entry_lost:
       return "the registry's entry was lost";
     default:
