@@ -15,6 +15,7 @@
 #include "launcher/agent/rendezvous_settings.hpp"
 #include "launcher/diagnosis/last_words.hpp"
 #include "launcher/inspect/inspection.hpp"
+#include "launcher/monitor/health_port.hpp"
 #include "launcher/output/message.hpp"
 #include "launcher/policy/failure_command.hpp"
 #include "launcher/policy/health_check.hpp"
@@ -84,6 +85,7 @@ class Agent {
       set_window(spec_.control->window);
     }
     for (const std::string& notice : spec_.notices) journal_.announce(notice);
+    health_port_.open();
     fork_server_.start(open_files_);
     if (spec_.policy.health_check) health_.runner().run_beside(workers_);
     if (spec_.policy.on_failure) on_failure_.runner().run_beside(workers_);
@@ -257,6 +259,7 @@ class Agent {
   void leave(int code) {
     if (!stay_behind_ || result_->code != 0) std::exit(code);
     inspection_.close();
+    health_port_.close();
     // Such as a lock, or a pipe whose end the caller waits for.
     for (const int descriptor : inherited_) close(descriptor);
     stay_behind_->begin(code);
@@ -292,6 +295,7 @@ class Agent {
   tunnel::Reception reception_;
   workers::WorkerGroup workers_;
   inspect::Inspection inspection_;
+  monitor::HealthPort health_port_{executor_, spec_, journal_, [this] { return inspection_.heartbeats(); }};
   JobStore store_;
   net::RendezvousDriver driver_;
   process::SignalWatch signals_;

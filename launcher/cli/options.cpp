@@ -91,6 +91,7 @@ constexpr auto table = std::to_array<Option>({
     {hangs, "hang-timeout", "TIME", "Treat a hang of this length as that rank's failure, with code 124"},
     {hangs, "straggler-warn", "TIME", "Report a rank that slows the others down this long (default 60s; 0 for never)"},
     {hangs, "swap-stragglers", "", "In an elastic job, give the place of such a rank's node to a spare"},
+    {hangs, "health-port", "PORT", "Serve probes and /metrics over HTTP (default TORCHELASTIC_HEALTH_CHECK_PORT)"},
     {hangs, "no-inspect", "", "Put no hook into Python workers, which then get no hang reports"},
     {hangs, "post-mortem", "", "Open pdb on the rank whose exception is the root cause, and hold the others"},
     {hangs, "status", "", "Show the ranks of your running job; if there are several, add its pid or id", typed},

@@ -78,9 +78,11 @@ struct Progressed {
   int generation = 0, rank = 0;
   std::optional<std::int64_t> step;
   std::optional<double> steps_per_second;
-  std::map<std::string, double> numbers;  // null in the log, and NaN when it is read, if they are not finite
+  std::map<std::string, double> numbers;   // null in the log, and NaN when it is read, if they are not finite
+  std::optional<std::int64_t> first_step;  // of this generation, unless the steps have started over since
+  double stepping_seconds = 0;             // from that step to `step`
 };
-BOOST_DESCRIBE_STRUCT(Progressed, (), (generation, rank, step, steps_per_second, numbers))
+BOOST_DESCRIBE_STRUCT(Progressed, (), (generation, rank, step, steps_per_second, numbers, first_step, stepping_seconds))
 
 struct SignalReceived {
   static constexpr const char* name = "signal";

@@ -59,6 +59,7 @@ void Journal::emit(const JobEvent& event) {
   if (upstream_) upstream_->take(event);
   console_.take(event);
   if (log_) log_->take(event);
+  if (observer_) observer_(event);
 }
 
 void Journal::warn(const membership::Reason& reason, bool is_of_job) {

@@ -20,6 +20,7 @@ class Journal {
   Journal(const job::JobSpec& spec, output::OutputSinks& sinks, int events);
 
   void emit(const JobEvent& event);
+  void observe(std::function<void(const JobEvent&)> observer) { observer_ = std::move(observer); }
 
   // For the console only.
   void log(LogLevel level, const std::string& text) { console_.log(level, text); }
@@ -46,6 +47,7 @@ class Journal {
   std::optional<UpstreamSink> upstream_;
   ConsoleSink console_;
   std::optional<LogSink> log_;
+  std::function<void(const JobEvent&)> observer_;
   int generation_ = 0;
 };
 

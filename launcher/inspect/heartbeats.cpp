@@ -69,9 +69,13 @@ void Heartbeats::note_progress(const heartbeats::Page& page) {
 
   const heartbeats::Step& step = page.last_step;
   if (step.nanoseconds == 0) return;
+  if (steps_.empty()) first_step_ = page.first_step.nanoseconds != 0 ? page.first_step : step;
   if (steps_.empty() && page.first_step.nanoseconds != 0) steps_.push_back(page.first_step);
   // A step that is counted within each epoch starts over.
-  if (!steps_.empty() && step.number < steps_.back().number) steps_.clear();
+  if (!steps_.empty() && step.number < steps_.back().number) {
+    steps_.clear();
+    first_step_.reset();
+  }
   if (steps_.empty() || step.number != steps_.back().number) steps_.push_back(step);
   while (steps_.size() > 2 && (steps_.size() > steps_kept || seconds_between(steps_[1], step) > rate_window_seconds))
     steps_.pop_front();
@@ -86,6 +90,11 @@ void Heartbeats::excuse_all() {
 
 bool Heartbeats::holds_term() const {
   return std::ranges::any_of(senders_, [](const Sender& sender) { return sender.seen.holds_term != 0; });
+}
+
+std::optional<std::pair<std::int64_t, double>> Heartbeats::steps_since() const {
+  if (!first_step_) return std::nullopt;
+  return std::pair(first_step_->number, seconds_between(*first_step_, steps_.back()));
 }
 
 diagnosis::Heartbeat Heartbeats::state() const {

@@ -5,6 +5,8 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "launcher/diagnosis/rank_state.hpp"
@@ -30,6 +32,8 @@ class Heartbeats {
   Time last_beat() const { return last_beat_; }
   bool holds_term() const;
   diagnosis::Heartbeat state() const;
+  // The first step, and the seconds from it to the last. Nothing if the steps have started over.
+  std::optional<std::pair<std::int64_t, double>> steps_since() const;
 
  private:
   struct Sender {
@@ -46,6 +50,7 @@ class Heartbeats {
   Time last_beat_;
   Time silent_since_;
   std::deque<idist::heartbeats::Step> steps_;  // the recent ones, of which the rate is taken
+  std::optional<idist::heartbeats::Step> first_step_;
   std::vector<diagnosis::Heartbeat::Number> numbers_;
 };
 

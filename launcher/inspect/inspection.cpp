@@ -119,6 +119,12 @@ void Inspection::summarize_job(bool stacks, std::function<void(const std::string
   });
 }
 
+std::vector<diagnosis::Heartbeat> Inspection::heartbeats() const {
+  std::vector<diagnosis::Heartbeat> all;
+  for (const WatchedRank& rank : ranks_.watched()) all.push_back(rank.heartbeats().state());
+  return all;
+}
+
 nlohmann::json Inspection::about() const {
   job::RankAssignment assignment = is_in_generation_ ? workers_.assignment() : job::RankAssignment();
   if (!takes_part()) assignment.node_count = assignment.world_size = 0;

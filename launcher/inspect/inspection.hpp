@@ -30,6 +30,8 @@ class Inspection {
   // --status finds this agent no more.
   void close() { listener_.close(); }
   void watch_mpi_init() { mpi_.watch(); }
+  // By local rank, as of the last pulse.
+  std::vector<diagnosis::Heartbeat> heartbeats() const;
   // For a remote launcher's callers. The answer is empty if this node has no workers.
   void summarize_job(bool stacks, std::function<void(const std::string& answer)> done);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <tuple>
 #include <vector>
 
 #include "launcher/events/journal.hpp"
@@ -35,6 +36,8 @@ class ProgressLog {
       if (last_ && last_->step == beat.step && last_->numbers == beat.numbers) return;
       events::Progressed event{assignment.generation, assignment.first_rank + local_rank, beat.step, beat.rate};
       for (const auto& [name, value] : beat.numbers) event.numbers[name] = std::strtod(value.c_str(), nullptr);
+      if (const auto since = ranks[local_rank].heartbeats().steps_since())
+        std::tie(event.first_step, event.stepping_seconds) = *since;
       last_ = beat;
       logged_ = Time::clock::now();
       return journal_.emit(event);

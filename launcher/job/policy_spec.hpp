@@ -1,4 +1,4 @@
-// What a job does about failures.
+// What a job does about failures, and where it tells of its health.
 #pragma once
 
 #include <optional>
@@ -22,6 +22,12 @@ struct PolicySpec {
   std::set<int> fatal_codes;
   std::optional<UserCommand> health_check;
   std::optional<UserCommand> on_failure;
+};
+
+struct HealthPortSpec {
+  std::string address;  // empty for all
+  int port = 0;
+  std::string origin;  // the option or variable
 };
 
 }  // namespace idistrun::job

@@ -169,6 +169,7 @@ struct JobSpec {
 
   int max_restarts = 0;
   PolicySpec policy;
+  std::optional<HealthPortSpec> health_port;
   cli::Duration grace{};
   std::optional<cli::Duration> time_limit;
   std::set<int> stop_signals;

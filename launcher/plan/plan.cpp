@@ -203,6 +203,7 @@ job::JobSpec plan_node(const PlanInput& given) {
   spec.cpu_sets = plan_binding(input, spec.workers);
   plan_torchrun(input, spec);
   plan_policy(input.settings, spec);
+  plan_health_port(input, spec);
   spec.dry_run = input.settings.is_on("dry-run");
   note_what_has_no_effect(input.settings, spec.notices);
   spec.program = plan_program(input);

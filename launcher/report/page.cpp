@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "launcher/report/goodput.hpp"
 #include "launcher/report/style_sheet.hpp"
 #include "launcher/report/wording.hpp"
 
@@ -64,6 +65,15 @@ Markup figures(const History& job) {
   all +=
       figure(regroupings > 0 ? "Time lost to restarts and regroupings" : "Time lost to restarts", duration_text(lost),
              lost > Seconds() && duration > Seconds() ? fmt::format("{:.1f}%", 100 * (lost / duration)) : "");
+  const auto percent = [](double part, double whole) {
+    return fmt::format("{:.1f}%", whole > 0 ? std::clamp(100 * part / whole, 0.0, 100.0) : 0);
+  };
+  if (const auto goodput = goodput_of(job)) {
+    all += figure("Useful time", percent(goodput->useful.count(), duration.count()), duration_text(goodput->useful));
+    all += figure("Steps done again", std::to_string(goodput->redone), fmt::format("of {}", goodput->steps));
+  } else if (lost > Seconds()) {
+    all += figure("Useful time", percent((duration - lost).count(), duration.count()), "at most");
+  }
   all += figure("Restarts", std::to_string(job.count(GenerationHistory::Next::restart)));
   if (regroupings > 0) all += figure("Regroupings", std::to_string(regroupings));
   if (!job.generations.empty()) {

@@ -43,6 +43,7 @@ ALLOWED = {
     | within("rendezvous", "net services"),
     "launcher/inspect": within("launcher", "cli diagnosis events job output process tunnel workers")
     | within("rendezvous", "net protocol"),
+    "launcher/monitor": within("launcher", "diagnosis events job") | within("rendezvous", "net protocol"),
     "launcher/policy": within("launcher", "diagnosis events job output process workers")
     | within("rendezvous", "net protocol"),
     "launcher/remote": within("launcher", "config control events input inspect job output plan process tunnel")
