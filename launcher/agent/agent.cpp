@@ -86,12 +86,9 @@ class Agent {
     }
     for (const std::string& notice : spec_.notices) journal_.announce(notice);
     health_port_.open();
-    fork_server_.start(open_files_);
     if (spec_.policy.health_check) health_.runner().run_beside(workers_);
     if (spec_.policy.on_failure) on_failure_.runner().run_beside(workers_);
-    health_.before_joining([this](const auto& error) {
-      error ? finish({.code = error->exit_code, .text = error->text, .node_only = true}) : driver_.start();
-    });
+    fork_server_.start(open_files_, std::bind_front(&Agent::join_if_healthy, this));
   }
 
   // For when supervision itself cannot go on.
@@ -105,6 +102,12 @@ class Agent {
  private:
   std::function<void(const std::string&)> warner() {
     return [this](const std::string& text) { journal_.warn(text); };
+  }
+
+  void join_if_healthy() {
+    health_.before_joining([this](const auto& error) {
+      error ? finish({.code = error->exit_code, .text = error->text, .node_only = true}) : driver_.start();
+    });
   }
 
   void handle(membership::Event event) { driver_.handle(std::move(event)); }
@@ -213,9 +216,13 @@ class Agent {
     if (stops) sinks_.hear_stop_signal(signal);
     if (stops && stay_behind_ && stay_behind_->has_begun()) stay_behind_->end();
     if (stops) on_failure_.stop_waiting();
-    if ((stops || signal == membership::pause_signal) && health_.skip_joining_check()) driver_.start();
     if (result_) return;
     journal_.emit(events::SignalReceived{idist::signal_name(signal)});
+    // Only a driver that has started can end the job. It does so before it says hello.
+    if (stops || signal == membership::pause_signal) {
+      health_.skip_joining_check();
+      fork_server_.join_now();
+    }
     if (stops) {
       handle(membership::Interrupt{.signal = signal, .delivered = delivered});
     } else {

@@ -23,7 +23,11 @@ class HealthCheck {
   HealthCheck(const CommandContext& context, events::Journal& journal)
       : spec_(context.spec), journal_(journal), runner_(context) {}
 
-  void before_joining(Done done) { spec_.rendezvous.is_elastic ? check(std::move(done)) : done(std::nullopt); }
+  void before_joining(Done done) {
+    if (!spec_.rendezvous.is_elastic || skips_joining_check_) return done(std::nullopt);
+    join_ = std::move(done);
+    check([this](const auto& error) { std::exchange(join_, nullptr)(error); });
+  }
 
   void before_workers(const job::RankAssignment& assignment, Done done) {
     if (spec_.rendezvous.is_elastic && assignment.generation == 0) return done(std::nullopt);
@@ -35,11 +39,12 @@ class HealthCheck {
     });
   }
 
-  // Returns whether a check before joining was under way. Its `done` is then never called.
-  bool skip_joining_check() {
-    const bool was_running = runner_.is_running() && !first_rank_;
-    if (was_running) runner_.cancel();
-    return was_running;
+  // For a node that is about to end, which it can only do as a member. A check that is under way counts as passed.
+  void skip_joining_check() {
+    skips_joining_check_ = true;
+    if (!join_) return;
+    runner_.cancel();
+    std::exchange(join_, nullptr)(std::nullopt);
   }
 
   // If a check before workers is under way, they never start, and count as ended by the signal.
@@ -67,6 +72,8 @@ class HealthCheck {
   const job::JobSpec& spec_;
   events::Journal& journal_;
   CommandRunner runner_;
+  Done join_;  // while the check before joining runs
+  bool skips_joining_check_ = false;
   std::optional<int> first_rank_;  // nothing before this node has had a place
 };
 
