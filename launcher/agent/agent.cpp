@@ -86,8 +86,8 @@ class Agent {
     }
     for (const std::string& notice : spec_.notices) journal_.announce(notice);
     health_port_.open();
-    if (spec_.policy.health_check) health_.runner().run_beside(workers_);
-    if (spec_.policy.on_failure) on_failure_.runner().run_beside(workers_);
+    health_.start(workers_);
+    on_failure_.start(workers_);
     fork_server_.start(open_files_, std::bind_front(&Agent::join_if_healthy, this));
   }
 
@@ -241,7 +241,7 @@ class Agent {
           .code = start_error->exit_code, .text = output::one_line(start_error->text), .node_only = result.node_only};
     }
     result_ = result;
-    health_.runner().cancel();
+    health_.cancel();
     store_.close();
     fork_server_.close();
     workers_.remove_scratch();

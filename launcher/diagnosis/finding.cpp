@@ -129,7 +129,8 @@ Finding examine(const Observation& seen) {
                   .signal = seen.signal,
                   .unprompted = seen.stop_signal == 0,
                   .log = seen.log,
-                  .step = seen.at_exit.told.state.heartbeat.step};
+                  .step = seen.at_exit.told.step,
+                  .out_of_memory = seen.out_of_memory};
   // SLURM may signal a worker before its launcher. A shell reports the death of its child as an exit code.
   if (seen.signal == SIGUSR1 || (seen.was_asked_to_pause && seen.exit_code == idist::exit_codes::of_signal(SIGUSR1))) {
     finding.cause = seen.stop_signal != 0 ? Cause::ended_by_stop : Cause::ended_by_request;

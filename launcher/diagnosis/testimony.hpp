@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "launcher/diagnosis/rank_state.hpp"
+#include "rendezvous/protocol/evidence.hpp"
 
 namespace idistrun::diagnosis {
 
@@ -39,6 +40,7 @@ struct Testimony {
   std::optional<UncaughtException> exception;
   std::string crash;  // what faulthandler wrote at a fatal signal
   RankState state;    // as last seen. Its `waited` counts only up to then.
+  std::optional<membership::ToldStep> step;
 };
 
 }  // namespace idistrun::diagnosis

@@ -125,19 +125,26 @@ int exit_code_of(const Finding& culprit, bool interrupted) {
 }
 
 // Which rank raises first, and the numbers in its message, differ from one try to the next.
-membership::Failure failure_of(const Finding& culprit, const Ending& ending, int code) {
-  constexpr std::size_t likeness_limit = 200;
-  membership::Failure failure{.code = code, .step = culprit.step};
+std::string likeness_of(const Finding& culprit) {
+  constexpr std::size_t limit = 200;
+  constexpr std::string_view breaks = " \t:,()[]<>'\"=";
+  const auto is_plain = [](char letter) { return letter >= ' ' && letter <= '~' && (letter < '0' || letter > '9'); };
   std::string_view words = culprit.headline;
   if (words.empty() && !culprit.lines.empty() && membership::is_own_error(culprit.cause)) words = culprit.lines.back();
-  static constexpr std::string_view breaks = " \t:,()[]<>'\"=";
-  while (!words.empty() && failure.likeness.size() < likeness_limit) {
+  std::string likeness;
+  while (!words.empty() && likeness.size() < limit) {
     const std::string_view word = words.substr(0, words.find_first_of(breaks));
-    const auto is_plain = [](char letter) { return letter >= ' ' && letter <= '~' && (letter < '0' || letter > '9'); };
-    if (std::ranges::all_of(word, is_plain))
-      failure.likeness += word.substr(0, likeness_limit - failure.likeness.size());
+    if (std::ranges::all_of(word, is_plain)) likeness += word.substr(0, limit - likeness.size());
     words.remove_prefix(std::min(word.size() + 1, words.size()));
   }
+  return likeness;
+}
+
+membership::Failure failure_of(const Finding& culprit, const Ending& ending, int code) {
+  const bool is_kill =
+      (code == codes::of_signal(SIGKILL) || code == codes::of_signal(SIGTERM)) && !culprit.out_of_memory;
+  membership::Failure failure{code, is_kill ? std::to_string(culprit.rank) : likeness_of(culprit), culprit.step,
+                              is_kill};
   // Often only one rank tells the step.
   if (!culprit.step) {
     for (const Evidence& node : ending.evidence) failure.step = std::max(failure.step, node.step);

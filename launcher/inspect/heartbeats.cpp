@@ -92,6 +92,11 @@ bool Heartbeats::holds_term() const {
   return std::ranges::any_of(senders_, [](const Sender& sender) { return sender.seen.holds_term != 0; });
 }
 
+std::optional<membership::ToldStep> Heartbeats::last_step() const {
+  if (steps_.empty()) return std::nullopt;
+  return membership::ToldStep{.has_started_over = !first_step_, .number = steps_.back().number};
+}
+
 std::optional<std::pair<std::int64_t, double>> Heartbeats::steps_since() const {
   if (!first_step_) return std::nullopt;
   return std::pair(first_step_->number, seconds_between(*first_step_, steps_.back()));

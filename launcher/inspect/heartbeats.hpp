@@ -11,6 +11,7 @@
 
 #include "launcher/diagnosis/rank_state.hpp"
 #include "launcher/process/vitals.hpp"
+#include "rendezvous/protocol/evidence.hpp"
 #include "runtime/base/heartbeat_page.hpp"
 
 namespace idistrun::inspect {
@@ -32,6 +33,7 @@ class Heartbeats {
   Time last_beat() const { return last_beat_; }
   bool holds_term() const;
   diagnosis::Heartbeat state() const;
+  std::optional<membership::ToldStep> last_step() const;
   // The first step, and the seconds from it to the last. Nothing if the steps have started over.
   std::optional<std::pair<std::int64_t, double>> steps_since() const;
 

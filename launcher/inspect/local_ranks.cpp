@@ -211,7 +211,7 @@ diagnosis::Testimony LocalRanks::testimony(int local_rank) {
   const workers::StartedWorker& worker = workers_.started().at(local_rank);
   diagnosis::Testimony told = ranks_.at(local_rank).testimony(worker, workers_.is_alive(worker.pid));
   told.state.rank = worker.rank;
-  told.state.heartbeat.step = ranks_[local_rank].heartbeats().state().step;
+  told.step = ranks_[local_rank].heartbeats().last_step();
   if (!workers_.is_alive(worker.pid)) progress_log_.write(ranks_, workers_.assignment());
   return told;
 }

@@ -1,5 +1,5 @@
 // Reports a rank that steadily keeps the others waiting. A node whose pulses often find its ranks in a call tells node
-// 0, which surveys the job for as long as it has a suspect. Both do so ever less often while nothing comes of it, since
+// 0, which surveys the job for as long as it has a suspect. It does so less often while nothing comes of it, since
 // some jobs wait for their network all the time, and a survey costs each rank some work.
 #pragma once
 
@@ -52,7 +52,7 @@ class StragglerWatch {
     const double share = std::reduce(shares_.begin(), shares_.end()) / static_cast<double>(shares_.size());
     // A job that stands still is left to the hang watch, which a survey would disturb.
     if (shares_.size() < least_pulses || share < least_waiting_share || !has_progressed || !telling_.is_due()) return;
-    telling_.put_off(window_);
+    telling_.put_off(window_, longest_telling_pause);
     workers_.assignment().node_rank == 0 ? consider() : send_({0, membership::MuchWaiting{}});
   }
 
@@ -66,15 +66,17 @@ class StragglerWatch {
   static constexpr std::size_t least_pulses = 3, pulses_kept = 15;
   static constexpr double least_waiting_share = diagnosis::least_straggler_share * 2 / 3;
 
-  // From an eighth of the window up to twice the window.
+  // In windows. Their sum is how long a straggler can go unnoticed.
+  static constexpr double longest_telling_pause = 0.125, longest_surveying_pause = 0.5;
+
   struct Pace {
     Time next;
     double windows = 0.125;
 
     bool is_due() const { return Time::clock::now() >= next; }
-    void put_off(double window) {
+    void put_off(double window, double most_windows) {
       next = Time::clock::now() + diagnosis::duration_of(windows * window);
-      windows = std::min(2 * windows, 2.0);
+      windows = std::min(2 * windows, most_windows);
     }
   };
 
@@ -90,7 +92,7 @@ class StragglerWatch {
       if (const auto straggler = trail_.take(job)) act_on(*straggler);
       const auto pause = trail_.next_survey();
       is_investigating_ = pause.has_value();
-      pause ? alarm_.set(asked + diagnosis::duration_of(*pause)) : surveying_.put_off(window_);
+      pause ? alarm_.set(asked + diagnosis::duration_of(*pause)) : surveying_.put_off(window_, longest_surveying_pause);
     });
   }
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "launcher/diagnosis/clock_offset.hpp"
 #include "rendezvous/protocol/codec.hpp"
 
 namespace idistrun::inspect {
@@ -15,16 +16,11 @@ std::int64_t wall_microseconds() {
   return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
 }
 
-// Puts arrivals on our clock. A small difference is more likely the note's own way here than the clocks'.
-void correct_clock(LocalRanks::States& states, std::int64_t sent_at) {
-  constexpr std::int64_t tolerance = 50'000;
-  // Unsigned, so that a nonsensical time wraps around.
-  const auto add = [](std::uint64_t one, std::uint64_t other) { return static_cast<std::int64_t>(one + other); };
-  const std::int64_t behind = add(wall_microseconds(), -static_cast<std::uint64_t>(sent_at));
-  if (-tolerance < behind && behind < tolerance) return;
+// A node whose clock is a few milliseconds ahead would else come late to every collective.
+void correct_clock(LocalRanks::States& states, std::int64_t offset) {
   for (diagnosis::RankState& state : states) {
     for (diagnosis::GroupProgress& group : state.said.groups) {
-      for (std::int64_t& arrival : group.arrivals) arrival = add(arrival, behind);
+      for (std::int64_t& arrival : group.arrivals) arrival = diagnosis::time_between(offset, arrival);
     }
   }
 }
@@ -42,7 +38,8 @@ void Survey::begin(const job::RankAssignment& assignment) {
 void Survey::ask(const membership::SurveyScope& scope, Done done) {
   if (rounds_.size() == rounds_limit) return done({});
   const int number = next_round_++;
-  Round& round = rounds_[number] = {std::move(done), net::Alarm::Time::clock::now() + survey_timeout};
+  Round& round =
+      rounds_[number] = {std::move(done), net::Alarm::Time::clock::now() + survey_timeout, wall_microseconds()};
   for (int node = 0; node < std::ssize(assignment_.node_sizes); ++node) {
     for (int i = 0; i < assignment_.node_sizes[node]; ++i) round.job.push_back({.rank = round.missing++, .node = node});
   }
@@ -56,19 +53,22 @@ void Survey::ask(const membership::SurveyScope& scope, Done done) {
 void Survey::hear(const membership::Note& note) {
   if (const auto* request = std::get_if<membership::SurveyRequest>(&note.body);
       request && note.from != assignment_.node_rank) {
-    local_.look(request->scope, std::bind_front(&Survey::reply, this, note.from, request->round));
+    local_.look(request->scope, std::bind_front(&Survey::reply, this, note.from, request->round, wall_microseconds()));
   } else if (const auto* response = std::get_if<membership::SurveyResponse>(&note.body)) {
+    const auto round = rounds_.find(response->round);
+    if (round == rounds_.end()) return;
     LocalRanks::States states = response->ranks;
-    correct_clock(states, response->sent_at);
+    correct_clock(states, diagnosis::clock_offset(
+                              {round->second.asked_at, response->heard_at, response->sent_at, wall_microseconds()}));
     take(response->round, note.from, std::move(states));
   }
 }
 
-void Survey::reply(int to, int round, LocalRanks::States states) {
+void Survey::reply(int to, int round, std::int64_t heard_at, LocalRanks::States states) {
   LocalRanks::States batch;
   std::size_t used = 0;
   const auto flush = [&] {
-    send_({to, membership::SurveyResponse{round, wall_microseconds(), std::exchange(batch, {})}});
+    send_({to, membership::SurveyResponse{round, heard_at, wall_microseconds(), std::exchange(batch, {})}});
     used = 0;
   };
   for (diagnosis::RankState& state : states) {

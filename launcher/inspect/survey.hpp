@@ -25,11 +25,12 @@ class Survey {
   struct Round {
     Done done;
     net::Alarm::Time deadline;
+    std::int64_t asked_at = 0;  // in microseconds since the epoch
     diagnosis::Snapshot job;
     int missing = 0;
   };
 
-  void reply(int to, int round, LocalRanks::States states);
+  void reply(int to, int round, std::int64_t heard_at, LocalRanks::States states);
   void take(int round, int node, LocalRanks::States states);
   void finish(int round);
   void on_alarm();

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <set>
+#include <utility>
 
 #include "rendezvous/protocol/json.hpp"
 
@@ -101,7 +102,8 @@ void Metrics::take(const events::JobEvent& event, double now) {
     running_ = std::max(running_ - 1, 0);
     ++(exit->code == 0 ? succeeded_ : failed_);
   } else if (const auto* warning = std::get_if<events::Warned>(&event); warning && !warning->announces_generation) {
-    ++warnings_[warning->cause.kind];
+    const Kind kind = warning->cause.kind;
+    ++warnings_[kind == Kind::hang || kind == Kind::node_lost || kind == Kind::straggler ? kind : Kind::other];
   } else if (std::holds_alternative<events::Finished>(event)) {
     has_ended_ = true;
   }

@@ -36,6 +36,8 @@ bool FailureCommand::is_ours(const Finish& result) const {
 
 void FailureCommand::close(const Finish& result, bool was_told, std::function<void()> done) {
   closed_ = std::move(done);
+  // Whoever has asked for the end does not wait for a backlog.
+  if (result.code != 0 && is_requested(result)) waiting_.clear();
   if (result.code != 0 && !was_told && !is_requested(result) && is_ours(result))
     enqueue(describe(result), result.reason, result.code, true);
   advance();

@@ -17,14 +17,15 @@ class FailureCommand {
   FailureCommand(const CommandContext& context, events::Journal& journal)
       : spec_(context.spec), journal_(journal), runner_(context) {}
 
+  void start(workers::WorkerGroup& workers) {
+    if (spec_.policy.on_failure) runner_.run_beside(workers);
+  }
   void generation_started(const membership::Start& start) { start_ = start; }
   void report(const membership::Setback& setback);
   // Reports the result if that is a failure, and this node's to report. `done` is called once all runs are over.
   void close(const membership::Finish& result, bool was_told, std::function<void()> done);
   // For a stop signal after the job's end.
   void stop_waiting();
-
-  CommandRunner& runner() { return runner_; }
 
  private:
   bool is_ours(const membership::Finish& result) const;

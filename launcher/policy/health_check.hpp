@@ -21,7 +21,16 @@ class HealthCheck {
   using Done = std::function<void(const std::optional<job::StartError>& error)>;
 
   HealthCheck(const CommandContext& context, events::Journal& journal)
-      : spec_(context.spec), journal_(journal), runner_(context) {}
+      : spec_(context.spec),
+        journal_(journal),
+        runner_(context),
+        time_limit_alarm_(context.executor, [this] { skip_joining_check(); }) {}
+
+  void start(workers::WorkerGroup& workers) {
+    if (!spec_.policy.health_check) return;
+    runner_.run_beside(workers);
+    if (spec_.time_limit) time_limit_alarm_.set(net::Alarm::Time::clock::now() + *spec_.time_limit);
+  }
 
   void before_joining(Done done) {
     if (!spec_.rendezvous.is_elastic || skips_joining_check_) return done(std::nullopt);
@@ -57,7 +66,10 @@ class HealthCheck {
     return evidence;
   }
 
-  CommandRunner& runner() { return runner_; }
+  void cancel() {
+    join_ = nullptr;
+    runner_.cancel();
+  }
 
  private:
   void check(Done done) {
@@ -72,6 +84,7 @@ class HealthCheck {
   const job::JobSpec& spec_;
   events::Journal& journal_;
   CommandRunner runner_;
+  net::Alarm time_limit_alarm_;
   Done join_;  // while the check before joining runs
   bool skips_joining_check_ = false;
   std::optional<int> first_rank_;  // nothing before this node has had a place

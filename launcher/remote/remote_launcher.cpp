@@ -212,8 +212,12 @@ class RemoteLauncher {
     const bool is_behind = sinks_.is_holding_back();
     if (!outcome_.has_failed() || is_behind) failed_since_ = now;
     if (!outcome_.has_verdict() || is_behind) over_since_ = now;
-    if (fleet_ && spec_.first.rendezvous.is_elastic && now > over_since_ + hang_up_timeout) fleet_->drop_idle();
-    if (now > give_up_at_ || now > failed_since_ + node_timeout()) {
+    // One node runs that command after its verdict.
+    const auto& on_failure = spec_.first.policy.on_failure;
+    const cli::Duration reporting = on_failure && outcome_.has_failed() ? on_failure->timeout : cli::Duration();
+    if (fleet_ && spec_.first.rendezvous.is_elastic && now > over_since_ + hang_up_timeout + reporting)
+      fleet_->drop_idle();
+    if (now > give_up_at_ || now > failed_since_ + node_timeout() + reporting) {
       outcome_.give_up();
       return hang_up();
     }

@@ -65,6 +65,12 @@ Markup figures(const History& job) {
   all +=
       figure(regroupings > 0 ? "Time lost to restarts and regroupings" : "Time lost to restarts", duration_text(lost),
              lost > Seconds() && duration > Seconds() ? fmt::format("{:.1f}%", 100 * (lost / duration)) : "");
+  all += figure("Restarts", std::to_string(job.count(GenerationHistory::Next::restart)));
+  if (regroupings > 0) all += figure("Regroupings", std::to_string(regroupings));
+  if (!job.generations.empty()) {
+    all += figure("Nodes", range(&NodeAttempt::nodes));
+    all += figure("Ranks", range(&NodeAttempt::world_size));
+  }
   const auto percent = [](double part, double whole) {
     return fmt::format("{:.1f}%", whole > 0 ? std::clamp(100 * part / whole, 0.0, 100.0) : 0);
   };
@@ -73,12 +79,6 @@ Markup figures(const History& job) {
     all += figure("Steps done again", std::to_string(goodput->redone), fmt::format("of {}", goodput->steps));
   } else if (lost > Seconds()) {
     all += figure("Useful time", percent((duration - lost).count(), duration.count()), "at most");
-  }
-  all += figure("Restarts", std::to_string(job.count(GenerationHistory::Next::restart)));
-  if (regroupings > 0) all += figure("Regroupings", std::to_string(regroupings));
-  if (!job.generations.empty()) {
-    all += figure("Nodes", range(&NodeAttempt::nodes));
-    all += figure("Ranks", range(&NodeAttempt::world_size));
   }
   return markup(R"(<dl class="figures">{}</dl>)", all);
 }

@@ -243,6 +243,7 @@ void Coordinator::lose(const ServerSessions::Loss& loss) {
   leavers_.erase(peer);
   note_change();
   if (phase_ == Phase::finished) return;
+  if (restart_at_ && !context_.is_elastic()) return call_off_restart(lost(Reason::Kind::node_lost, host, how));
   if (phase_ == Phase::recording && generation_.has(peer)) {
     phase_ = Phase::gathering;
     generation_ = {};

@@ -112,6 +112,7 @@ class Coordinator {
   void conclude();
   // Adds to the verdict why not.
   bool grant_restart(Ruling& ruling);
+  void call_off_restart(const Reason& reason);
   bool has_spare_for(PeerId peer) const;
   bool swap_out(const Ruling& ruling);
   void swap_straggler(Reason reason);

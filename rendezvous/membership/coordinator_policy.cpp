@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "rendezvous/membership/coordinator.hpp"
+#include "rendezvous/protocol/wording.hpp"
 
 namespace idistrun::membership {
 namespace {
@@ -30,6 +31,13 @@ bool Coordinator::grant_restart(Ruling& ruling) {
                               job_state_.restarts + 1, job_state_.max_restarts));
   }
   return true;
+}
+
+void Coordinator::call_off_restart(const Reason& reason) {
+  finish({.code = rendezvous_failure_code,
+          .reason = reason,
+          .text = fmt::format("root cause: {}\nthe job was waiting to restart, since {}", describe(reason),
+                              describe(job_state_.reason))});
 }
 
 bool Coordinator::has_spare_for(PeerId peer) const {

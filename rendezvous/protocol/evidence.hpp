@@ -48,6 +48,14 @@ constexpr bool is_own_error(Cause cause) { return cause == Cause::own_error || c
 
 constexpr bool is_pause(Cause cause) { return cause == Cause::paused_after_stop || cause == Cause::paused_on_request; }
 
+// The last step in a worker's heartbeats.
+struct ToldStep {
+  bool has_started_over = false;  // as with each epoch, so that the number does not say how far the job is
+  std::int64_t number = 0;
+
+  auto operator<=>(const ToldStep&) const = default;
+};
+
 // What one worker's end says about the cause of a failure.
 struct Finding {
   Cause cause = Cause::none;
@@ -74,7 +82,8 @@ struct Finding {
   std::vector<int> named;  // the ranks that it speaks of
   std::vector<int> alike;  // the other ranks with the same lines
 
-  std::optional<std::int64_t> step;  // the last that it has told
+  std::optional<ToldStep> step;
+  bool out_of_memory = false;
 };
 
 // Makes one of two errors with the same lines. The earlier stands for both.
@@ -106,8 +115,8 @@ struct Evidence {
   std::vector<int> paused;        // those of them that exited in order to go on later
   std::vector<int> finished;      // ranks that succeeded without being told to stop
 
-  std::optional<Absence> absence;    // of the worker that is furthest behind
-  std::optional<std::int64_t> step;  // of the one that is furthest ahead
+  std::optional<Absence> absence;  // of the worker that is furthest behind
+  std::optional<ToldStep> step;    // of the one that is furthest ahead
 
   // In the order in which the workers ended.
   void add(Finding finding) {

@@ -25,8 +25,9 @@ IDIST_FIELDS(Disconnect, kind, error, silence)
 IDIST_FIELDS(Reason, kind, host, rank, exit_code, signal, stall, disconnect, more_nodes, is_node_replaced, text)
 IDIST_FIELDS(JoinStatus, bounds, nodes, workers, hosts, missing_node_ranks, stale_node_rank, running_on)
 IDIST_FIELDS(ErrorRecord, message, callstack, timestamp)
+IDIST_FIELDS(ToldStep, has_started_over, number)
 IDIST_FIELDS(Finding, cause, rank, pid, exit_code, signal, request, what, lines, record, log, host, stall, collectives,
-             timed_out, has_own_origin, headline, raised_at, was_caught, named, alike, step)
+             timed_out, has_own_origin, headline, raised_at, was_caught, named, alike, step, out_of_memory)
 IDIST_FIELDS(Absence, rank, pid, idle, collectives, may_be_waiting, lines)
 IDIST_FIELDS(Evidence, host, suspects, failed, followed, killed, paused, finished, absence, step)
 
@@ -43,7 +44,7 @@ IDIST_FIELDS(RankState, rank, node, host, pid, condition, inspected, answered, h
 
 IDIST_FIELDS(SurveyScope, usage, all_stacks, stacks)
 IDIST_FIELDS(SurveyRequest, round, scope)
-IDIST_FIELDS(SurveyResponse, round, sent_at, ranks)
+IDIST_FIELDS(SurveyResponse, round, heard_at, sent_at, ranks)
 IDIST_FIELDS(Stalled, warn, timeout, waited)
 IDIST_FIELDS(HangWarning, reason)
 IDIST_FIELDS(HangTimeout, culprit)
@@ -86,8 +87,7 @@ IDIST_FIELDS(Stop, generation, signal, delivered, is_last)
 IDIST_FIELDS(Released, )
 IDIST_FIELDS(Finish, code, kind, reason, stage, text, record, node_only)
 
-IDIST_FIELDS(Failure, code, likeness, step)
-IDIST_FIELDS(FailureStreak, last, alike, quick)
+IDIST_FIELDS(FailureStreak, code, likeness, reached, alike, quick)
 IDIST_FIELDS(SampledNode, contact, node_rank, has_finished)
 IDIST_FIELDS(JobState, generation, node_count, sampled_nodes, other_nodes, restarts, regroupings, max_restarts,
              serves_store, is_over, reason, has_succeeded, failures)

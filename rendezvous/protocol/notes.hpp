@@ -28,7 +28,8 @@ struct SurveyRequest {
 // A node with many ranks may need several.
 struct SurveyResponse {
   int round = 0;
-  std::int64_t sent_at = 0;  // in microseconds since the epoch
+  std::int64_t heard_at = 0;  // the request, in microseconds since the epoch
+  std::int64_t sent_at = 0;
   std::vector<RankState> ranks;
 };
 

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "rendezvous/protocol/basics.hpp"
+#include "rendezvous/protocol/evidence.hpp"
 
 namespace idistrun::membership {
 
@@ -19,16 +20,17 @@ struct RestartPolicy {
 struct Failure {
   int code = 0;
   std::string likeness;  // equal for failures that count as the same
-  std::optional<std::int64_t> step;
-
-  bool operator==(const Failure&) const = default;
+  std::optional<ToldStep> step;
+  bool is_kill = false;  // by somebody else, and not for the lack of memory
 };
 
 // The failures that a job has had in a row.
 struct FailureStreak {
-  Failure last;
-  int alike = 0;  // like `last`, and at its step
-  int quick = 0;  // of generations that were short, and got no further than the one before
+  int code = 0;  // of the last one, as is `likeness`
+  std::string likeness;
+  std::optional<std::int64_t> reached;  // the step of the last one that had any
+  int alike = 0;                        // like the last one, and at that step
+  int quick = 0;                        // of generations that were short, and got no further than the one before
 
   bool operator==(const FailureStreak&) const = default;
 };

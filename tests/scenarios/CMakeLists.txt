@@ -1,5 +1,5 @@
-idist_unit_test(membership_test elastic_test.cpp membership_test.cpp network.cpp pause_test.cpp promises_test.cpp
-                schedules_test.cpp simulator.cpp)
+idist_unit_test(membership_test elastic_test.cpp membership_test.cpp network.cpp pause_test.cpp policy_test.cpp
+                promises_test.cpp schedules_test.cpp simulator.cpp)
 target_link_libraries(membership_test PRIVATE idist_launcher)
 # Sanitizers make each schedule many times as slow.
 if(IDIST_SANITIZE)

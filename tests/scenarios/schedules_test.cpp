@@ -22,7 +22,8 @@ class Schedule {
                  .last_call = dice_.below(timeout / 4),
                  .stop_time = dice_.below(5) == 0 ? 2 * timeout : 0s,
                  .latency = timeout / 200,
-                 .has_registry = dice_.below(4) == 0};
+                 .has_registry = dice_.below(4) == 0,
+                 .restart_policy = {.longest_pause = 10s}};
   }
 
   // Anything may happen to a job that keeps its size.

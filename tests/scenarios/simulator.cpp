@@ -131,6 +131,7 @@ void Simulator::start(int node) {
                 .join_timeout = settings_.join_timeout,
                 .last_call = settings_.last_call,
                 .max_restarts = settings_.max_restarts,
+                .restart_policy = settings_.restart_policy,
                 .max_regroupings = settings_.max_regroupings,
                 .judge = judge,
                 .time_of_day = agenda_.elapsed()};
@@ -236,6 +237,8 @@ void Simulator::perform_duty(int node, const AgentAction& duty) {
   } else if (const auto* warning = std::get_if<Warn>(&duty)) {
     trace(node, describe(warning->reason));
     state.warnings.push_back(describe(warning->reason));
+  } else if (const auto* setback = std::get_if<Setback>(&duty)) {
+    state.setbacks.push_back(*setback);
   } else if (const auto* exit = std::get_if<Exit>(&duty)) {
     require(!state.working && !state.result, "a node exits once, and not before its workers");
     trace(node, fmt::format("exits with {}: {}", exit->result.code, describe(exit->result)));

@@ -33,6 +33,7 @@ struct Node {
   std::vector<Duration> launched_at;
   std::vector<int> signals;
   std::vector<std::string> warnings;
+  std::vector<Setback> setbacks;
   std::optional<Finish> result;
   Duration exited_at{};
   bool crashed = false;
@@ -59,6 +60,7 @@ class Simulator {
     Duration latency = 100ms;
     int endpoints = 1;  // the first hosts
     bool has_registry = false;
+    RestartPolicy restart_policy;
   };
 
   Simulator(std::vector<Node> nodes, Settings settings);

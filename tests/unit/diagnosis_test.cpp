@@ -51,6 +51,24 @@ int blamed(const std::vector<Observation>& workers) { return decide(case_of(work
 
 }  // namespace
 
+TEST_CASE("failures are alike whichever rank has them and whatever their numbers, but kills only on one rank") {
+  const auto failure = [](const Observation& seen) { return decide(case_of({seen})).failure; };
+  const std::string nan = failure(exited(0, 1, traceback("ValueError: loss is nan after 3.5 s at 0x7f"))).likeness;
+  CHECK(failure(exited(1, 1, traceback("ValueError: loss is nan after 12 s at 0x80"))).likeness == nan);
+  CHECK(failure(exited(0, 1, traceback("OSError: no space left"))).likeness != nan);
+  CHECK(failure({.rank = 0, .signal = SIGKILL}).likeness != failure({.rank = 1, .signal = SIGKILL}).likeness);
+  CHECK(failure({.signal = SIGKILL}).is_kill);
+  CHECK_FALSE(failure({.signal = SIGKILL, .out_of_memory = true}).is_kill);
+}
+
+TEST_CASE("a failure is at its rank's step, or else at the furthest that another has told") {
+  Observation culprit = exited(1, 3), other = stopped(0, 0, 0);
+  other.at_exit.told.step = {.number = 8};
+  CHECK(decide(case_of({other, culprit})).failure.step == ToldStep{.number = 8});
+  culprit.at_exit.told.step = {.number = 7};
+  CHECK(decide(case_of({other, culprit})).failure.step == ToldStep{.number = 7});
+}
+
 TEST_CASE("the culprit is found in whatever order the exits arrive") {
   std::vector<Observation> workers{exited(0, 1, traceback(closed)),
                                    exited(1, 3, traceback("ValueError: nan")),

@@ -2,7 +2,9 @@
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <tuple>
 
+#include "launcher/report/goodput.hpp"
 #include "launcher/report/history.hpp"
 #include "launcher/report/markup.hpp"
 #include "launcher/report/page.hpp"
@@ -33,6 +35,12 @@ struct Story {
   }
   Story& exit(int time, const std::string& host, int generation, int rank, int code) {
     return event(time, host, "exit", fmt::format(R"("generation":{},"rank":{},"code":{})", generation, rank, code));
+  }
+  // At one step a second.
+  Story& steps(int time, const std::string& host, int generation, int rank, int first, int last) {
+    return event(time, host, "progress",
+                 fmt::format(R"("generation":{},"rank":{},"first_step":{},"step":{},"stepping_seconds":{})", generation,
+                             rank, first, last, last - first));
   }
   Story& warn(int time, const std::string& host, const std::string& words) {
     return event(time, host, "warning", fmt::format(R"("text":"{}")", words));
@@ -76,6 +84,39 @@ TEST_CASE("time is lost from the first failure until the last new worker, and no
   CHECK(job.count(GenerationHistory::Next::restart) == 1);
   CHECK((job.nodes[0].faults == 0 && job.nodes[1].faults == 1));
   CHECK((!job.verdict && job.generations[1].is_running && job.gaps.empty()));
+}
+
+TEST_CASE("steps that a later generation goes back on are done again, and their time is not useful") {
+  Story story = two_nodes();
+  const auto restart = [&](int time, int generation) {
+    story.exit(time, "n2", generation - 1, 1, 3);
+    story.begin(time, "n1", generation, 0, 2, "failed", generation)
+        .begin(time, "n2", generation, 1, 2, "failed", generation);
+  };
+  story.steps(100, "n1", 0, 0, 1, 89).steps(100, "n2", 0, 1, 1, 90);
+  restart(100, 1);
+  const auto figures = [&] {
+    const Goodput goodput = goodput_of(story.end(400, "n1", 0).job()).value();
+    return std::tuple(goodput.steps, goodput.redone, goodput.useful.count());
+  };
+  SECTION("from a checkpoint") {
+    story.steps(300, "n1", 1, 0, 51, 200);
+    CHECK(figures() == std::tuple(240, 40, 200));
+  }
+  SECTION("from the next step") {
+    story.steps(300, "n1", 1, 0, 91, 200);
+    CHECK(figures() == std::tuple(200, 0, 200));
+  }
+  SECTION("twice from one checkpoint, with a generation that made no step") {
+    story.steps(130, "n1", 1, 0, 51, 70);
+    restart(130, 2);
+    restart(140, 3);
+    story.steps(300, "n1", 3, 0, 51, 200);
+    CHECK(figures() == std::tuple(260, 60, 200));
+  }
+  SECTION("unless the steps start over") {
+    CHECK_FALSE(goodput_of(story.event(300, "n1", "progress", R"("generation":1,"rank":0,"step":5)").job()));
+  }
 }
 
 TEST_CASE("a hang and a silence are lost time from their start") {
