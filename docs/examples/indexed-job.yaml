@@ -33,7 +33,11 @@ spec:
             - --master-addr=train-0.train
             - --max-restarts=1
             - --shutdown-timeout=50s
+            - --health-port=9099
           args: [train, --dataset=synthetic, --model=mlp, --epochs=1]
+          livenessProbe:
+            httpGet: {path: /healthz, port: 9099}
+            timeoutSeconds: 10
           env:
             - name: IDIST_SECRET # pods share no home folder, and so no key file
               valueFrom:

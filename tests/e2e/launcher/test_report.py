@@ -9,6 +9,7 @@ import pytest
 from harness import IDISTRUN
 from harness.elastic import ElasticJob
 from harness.jobs import SAMPLES, read_events, sh, start_job, wait_all
+from harness.library import PACKAGE
 
 SAMPLE = (SAMPLES / "events-v1.jsonl").read_bytes()
 MARKUP = "</pre></td><script>alert(1)</script><img src=x onerror=alert(2)> &amp; \"a\" 'b' <!--"
@@ -64,6 +65,18 @@ def test_a_real_job_shows_its_restart_and_its_workers_text_as_text(cluster):
     assert len(re.findall(rf"rank 1 on n2 \(pid \d+\) exited with code 3 {re.escape(MARKUP)}", page.text)) == 2
     assert "Restarts 1 Nodes 2 Ranks 2" in page.text and "These logs" not in page.text
     assert re.search(r"n1 0 1 2 .* n2 2 1 2 ", page.text)
+
+
+def test_the_page_counts_the_steps_that_a_restart_does_again(local):
+    script = """
+        import os, idistrun
+        is_first = os.environ["IDIST_GENERATION"] == "0"
+        for step in range(1, 9) if is_first else range(6, 11):
+            idistrun.heartbeat(step)
+        is_first and os.kill(os.getpid(), 9)
+        """
+    local.run(IDISTRUN, "--max-restarts", 1, "--events", "events", local.write("a.py", script), env=PACKAGE)
+    assert re.search(r"Useful time [\d.]+% .* Steps done again 3 of 13 ", report(local, "events").text)
 
 
 def test_an_elastic_job_is_put_together_from_its_nodes_logs_while_it_runs_and_after(cluster):
