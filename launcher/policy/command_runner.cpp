@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <boost/asio/post.hpp>
 #include <cerrno>
 #include <csignal>
 #include <utility>
@@ -36,7 +37,13 @@ CommandRunner::CommandRunner(CommandContext context)
 
 void CommandRunner::run_beside(workers::WorkerGroup& workers) {
   workers.tolerate({.owns = [this](const process::Vitals& child) { return sessions_.contains(child.session); },
-                    .reaped = std::bind_front(&CommandRunner::note, this)});
+                    .reaped =
+                        [this](const process::Exit& exit) {
+                          // Not while the group reaps: it would take workers that `done` launches for ones that have
+                          // all ended.
+                          if (sessions_.contains(exit.pid))
+                            boost::asio::post(context_.executor, [this, exit] { note(exit); });
+                        }});
 }
 
 void CommandRunner::start(const job::UserCommand& command, const Run& run, Done done) {

@@ -125,7 +125,8 @@ def test_an_elastic_job_goes_on_without_the_nodes_that_fail_their_check(cluster)
     assert "n3" not in [event["node"] for event in read_events(cluster.folder / "events.n1", "join")]
     cluster.write("sick.n2", "")
     os.kill(worker, signal.SIGKILL)
-    assert job.wait_for_nodes("n1", "n4")[0]["restarts"] == 1
+    last = job.wait_for_nodes("n1", "n4")
+    assert last[0]["restarts"] == 1 and job.worker_on(last[0]) and job.worker_on(last[1])
     job.finish("n1", "n2", "n4")
 
 
