@@ -66,3 +66,16 @@ TEST_CASE("a straggler's node gives its place to a spare without a restart, and 
   CHECK((ended[0].was_told("no spare can take it") && ended[0].setbacks.empty()));
   for (const Node& node : ended) CHECK(node.result->code == 0);
 }
+
+TEST_CASE("a lost node is one setback, even the coordinator, and one that leaves is none") {
+  auto nodes = elastic_nodes(3, 2, 3);
+  for (Node& node : nodes) node.starts_at = node.host == 0 ? 0s : 5s;
+  Simulator simulator(nodes, {.work_end = 10min, .has_registry = GENERATE(false, true)});
+  const int gone = GENERATE(0, 2);
+  const bool leaves = GENERATE(false, true);
+  CAPTURE(gone, leaves);
+  leaves ? simulator.tell(gone, 60s, Interrupt{.signal = SIGTERM}) : simulator.crash(gone, 60s);
+  std::size_t setbacks = 0;
+  for (const Node& node : simulator.run()) setbacks += node.setbacks.size();
+  CHECK(setbacks == (leaves ? 0 : 1));
+}
