@@ -80,6 +80,7 @@ constexpr auto table = std::to_array<Option>({
     {failures, "health-check-timeout", "TIME", "How long that may take (default 5m)"},
     {failures, "on-failure", "COMMAND", "A shell command to run after each failure, with the report on its stdin"},
     {failures, "on-failure-timeout", "TIME", "How long that may take (default 30s)"},
+    {failures, "state-dir", "DIR", "When the job ends, write its last commit there; the next run goes on from that"},
     {failures, "shutdown-timeout", "TIME", "How long workers get to exit before they are killed (default 30s)", pet},
     {failures, "time-limit", "TIME", "End the job this long after the launcher starts, with code 124"},
     {failures, "node-timeout", "TIME", "Give up a node after this much silence (default 60s)"},

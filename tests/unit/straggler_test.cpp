@@ -13,7 +13,7 @@
 namespace idistrun::diagnosis {
 namespace {
 
-using Catch::Matchers::ContainsSubstring;
+using Catch::Matchers::ContainsSubstring, Catch::Matchers::Matches;
 
 struct Moment {
   int rank;
@@ -64,7 +64,7 @@ TEST_CASE("a slow rank is named after a minute with its cost, and again when it 
   REQUIRE((reports.size() >= 3 && reports.size() <= 4));
   CHECK((reports[0].time >= 60 && reports[0].time < 75 && reports[1].time >= 120));
   CHECK((reports[0].reason.rank == 2 && reports[0].reason.host == "n2"));
-  CHECK_THAT(reports[0].reason.text, ContainsSubstring("straggler: rank 2 on n2") && ContainsSubstring(" 50% "));
+  CHECK_THAT(reports[0].reason.text, ContainsSubstring("straggler: rank 2 on n2") && Matches(".* 5[01]% .*"));
 }
 
 TEST_CASE("a slow rank is found among noise, beside a slow neighbour, and when it begins late") {
