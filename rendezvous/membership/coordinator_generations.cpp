@@ -130,6 +130,8 @@ JobState Coordinator::next_job_state() const {
   ++next.generation;
   next.node_count = static_cast<int>(generation_.participations().size());
   next.regroupings += is_regrouping_ ? 1 : 0;
+  // Failures on both sides of a regrouping are not in a row: the job may have come far in between.
+  if (is_regrouping_) next.failures = {};
   next.sampled_nodes.clear();
   for (const auto& [peer, participation] : generation_.participations()) {
     if (next.sampled_nodes.size() == sampled_node_limit) break;

@@ -51,6 +51,18 @@ TEST_CASE("a signal or a lost node ends a job that backs off, without waiting fo
   }
 }
 
+TEST_CASE("a regrouping ends a row of failures") {
+  auto nodes = elastic_nodes(3, 2, 3);
+  for (Node& node : nodes) node.starts_at = node.host == 0 ? 0s : 5s;
+  nodes[1].fates.assign(10, {Fate::Kind::fail, 100ms});
+  nodes[1].fates[8] = {Fate::Kind::succeed, 1h};
+  Simulator simulator(nodes, {.max_restarts = 20, .work_end = 2h, .restart_policy = {.longest_pause = 1h}});
+  simulator.crash(2, 10min);
+  const Node& node = simulator.run()[0];
+  CHECK(node.launched_at.at(8) - node.launched_at.at(7) > 16s);
+  CHECK(node.launched_at.at(10) - node.launched_at.at(9) < 10s);
+}
+
 TEST_CASE("a straggler's node gives its place to a spare without a restart, and does not get it back") {
   auto nodes = elastic_nodes(3, 2, 2);
   nodes[1].starts_at = 5s;

@@ -13,19 +13,6 @@ from harness.library import PACKAGE
 RECORD = 'cat >> reports; echo "$IDIST_FAILURE_CODE $IDIST_FAILURE_NODE $IDIST_FAILURE_RANK $IDIST_FAILURE_IS_FINAL"'
 
 
-def write_stepper(sandbox, steps, ending):
-    return sandbox.write(
-        "steps.py",
-        f"""
-        import os, idistrun
-        generation = int(os.environ["IDIST_GENERATION"])
-        for step in {steps}:
-            idistrun.heartbeat(step)
-        {ending}
-        """,
-    )
-
-
 def test_a_stop_signal_ends_the_pause_between_quick_restarts(local):
     launcher = local.start(IDISTRUN, "--max-restarts", 100, "--restart-backoff", "1h", *sh("exit 3"))
     launcher.wait_for(r"^idistrun: 4 failures in quick succession; waiting 1 s before restart 4 of 100$")
@@ -34,9 +21,16 @@ def test_a_stop_signal_ends_the_pause_between_quick_restarts(local):
     assert launcher.code in (143, 3)  # on a slow machine, the signal may find the next failure
 
 
-@pytest.mark.parametrize("steps", ["range(8)", "range(0 if generation else 8)"], ids=["redone", "kept"])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "for step in range(8):\n    idistrun.heartbeat(step)",
+        "state = idistrun.State(step=0)\nwhile state.step < 7:\n    state.step += 1\n    state.commit()",
+    ],
+    ids=["redone", "kept"],
+)
 def test_the_same_failure_at_the_same_step_ends_the_job(local, steps):
-    script = write_stepper(local, steps, "raise ValueError(f'loss is nan in process {os.getpid()}')")
+    script = local.write("a.py", f"import os, idistrun\n{steps}\nraise ValueError(f'nan in process {{os.getpid()}}')")
     launcher = local.run(IDISTRUN, "--max-restarts", 9, "--restart-backoff", 0, script, env=PACKAGE, code=1)
     assert "after 2 restarts\nidistrun: no restart follows, since the same failure came 3 times in a row at step 7" in (
         verdict_of(launcher)
@@ -45,7 +39,13 @@ def test_the_same_failure_at_the_same_step_ends_the_job(local, steps):
 
 @pytest.mark.parametrize("ending", ["os.kill(os.getpid(), 9)", "1 / 0"])
 def test_a_job_that_gets_further_is_neither_slowed_nor_ended(local, ending):
-    script = write_stepper(local, "[generation]", f"generation == 6 or {ending}")
+    text = f"""
+        import os, idistrun
+        step = int(os.environ["IDIST_GENERATION"])
+        idistrun.heartbeat(step)
+        step == 6 or {ending}
+        """
+    script = local.write("a.py", text)
     launcher = local.run(IDISTRUN, "--max-restarts", 6, "--same-failure-limit", 2, script, env=PACKAGE)
     assert "quick succession" not in launcher.err
 
