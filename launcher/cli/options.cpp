@@ -73,6 +73,13 @@ constexpr auto table = std::to_array<Option>({
     {hosts, "start-timeout", "TIME", "How long the nodes get to start and meet, with or without ssh", hvd},
 
     {failures, "max-restarts", "N", "Restart the whole job up to N times after a worker fails (default 0)", pet},
+    {failures, "restart-backoff", "TIME", "The longest pause between restarts that follow each other (default 10s)"},
+    {failures, "same-failure-limit", "N", "End the job after N like failures at one step (default 3; 0 for never)"},
+    {failures, "fatal-exit-codes", "LIST", "Never restart after these exit codes, as in 2,64-78"},
+    {failures, "health-check", "COMMAND", "A shell command that a node must pass before each start of its workers"},
+    {failures, "health-check-timeout", "TIME", "How long that may take (default 5m)"},
+    {failures, "on-failure", "COMMAND", "A shell command to run after each failure, with the report on its stdin"},
+    {failures, "on-failure-timeout", "TIME", "How long that may take (default 30s)"},
     {failures, "state-dir", "DIR", "When the job ends, write its last commit there; the next run goes on from that"},
     {failures, "shutdown-timeout", "TIME", "How long workers get to exit before they are killed (default 30s)", pet},
     {failures, "time-limit", "TIME", "End the job this long after the launcher starts, with code 124"},
@@ -83,6 +90,9 @@ constexpr auto table = std::to_array<Option>({
 
     {hangs, "hang-warn", "TIME", "Report a rank that others have waited for this long (default 120s; 0 for never)"},
     {hangs, "hang-timeout", "TIME", "Treat a hang of this length as that rank's failure, with code 124"},
+    {hangs, "straggler-warn", "TIME", "Report a rank that slows the others down this long (default 60s; 0 for never)"},
+    {hangs, "swap-stragglers", "", "In an elastic job, give the place of such a rank's node to a spare"},
+    {hangs, "health-port", "PORT", "Serve probes and /metrics over HTTP (default TORCHELASTIC_HEALTH_CHECK_PORT)"},
     {hangs, "no-inspect", "", "Put no hook into Python workers, which then get no hang reports"},
     {hangs, "post-mortem", "", "Open pdb on the rank whose exception is the root cause, and hold the others"},
     {hangs, "status", "", "Show the ranks of your running job; if there are several, add its pid or id", typed},

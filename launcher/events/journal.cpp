@@ -28,6 +28,8 @@ LoggedCause::Kind logged_kind(membership::Reason::Kind kind) {
       return LoggedCause::Kind::node_left;
     case nodes_joined:
       return LoggedCause::Kind::node_joined;
+    case straggler:
+      return LoggedCause::Kind::straggler;
     case interrupted:
     case time_limit:
     case paused:
@@ -57,6 +59,7 @@ void Journal::emit(const JobEvent& event) {
   if (upstream_) upstream_->take(event);
   console_.take(event);
   if (log_) log_->take(event);
+  if (observer_) observer_(event);
 }
 
 void Journal::warn(const membership::Reason& reason, bool is_of_job) {

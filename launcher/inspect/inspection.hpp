@@ -9,6 +9,7 @@
 #include "launcher/inspect/local_listener.hpp"
 #include "launcher/inspect/mpi_watch.hpp"
 #include "launcher/inspect/post_mortem.hpp"
+#include "launcher/inspect/straggler_watch.hpp"
 #include "launcher/inspect/stranded_watch.hpp"
 #include "launcher/inspect/watchdog.hpp"
 #include "launcher/tunnel/visitor.hpp"
@@ -33,6 +34,8 @@ class Inspection {
     ranks_.follow_commits(keeper);
   }
   void watch_mpi_init() { mpi_.watch(); }
+  // By local rank, as of the last pulse.
+  std::vector<diagnosis::Heartbeat> heartbeats() const;
   // For a remote launcher's callers. The answer is empty if this node has no workers.
   void summarize_job(bool stacks, std::function<void(const std::string& answer)> done);
 
@@ -50,6 +53,7 @@ class Inspection {
   LocalRanks ranks_;
   Survey survey_;
   HangWatch hangs_;
+  StragglerWatch stragglers_;
   DepartureWatch departures_;
   MpiWatch mpi_;
   Watchdog watchdog_;

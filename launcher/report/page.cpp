@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "launcher/report/goodput.hpp"
 #include "launcher/report/style_sheet.hpp"
 #include "launcher/report/wording.hpp"
 
@@ -69,6 +70,15 @@ Markup figures(const History& job) {
   if (!job.generations.empty()) {
     all += figure("Nodes", range(&NodeAttempt::nodes));
     all += figure("Ranks", range(&NodeAttempt::world_size));
+  }
+  const auto percent = [](double part, double whole) {
+    return fmt::format("{:.1f}%", whole > 0 ? std::clamp(100 * part / whole, 0.0, 100.0) : 0);
+  };
+  if (const auto goodput = goodput_of(job)) {
+    all += figure("Useful time", percent(goodput->useful.count(), duration.count()), duration_text(goodput->useful));
+    all += figure("Steps done again", std::to_string(goodput->redone), fmt::format("of {}", goodput->steps));
+  } else if (lost > Seconds()) {
+    all += figure("Useful time", percent((duration - lost).count(), duration.count()), "at most");
   }
   return markup(R"(<dl class="figures">{}</dl>)", all);
 }

@@ -28,7 +28,8 @@ struct SurveyRequest {
 // A node with many ranks may need several.
 struct SurveyResponse {
   int round = 0;
-  std::int64_t sent_at = 0;  // in microseconds since the epoch
+  std::int64_t heard_at = 0;  // the request, in microseconds since the epoch
+  std::int64_t sent_at = 0;
   std::vector<RankState> ranks;
 };
 
@@ -46,6 +47,14 @@ struct HangWarning {
 // The receiver is to fail its workers with this.
 struct HangTimeout {
   Finding culprit;
+};
+
+// Tells node 0 that the sender's ranks spend much of their time in calls, as they would with a straggler.
+struct MuchWaiting {};
+
+// Asks the coordinator, which does not pass it on, to give the place of this rank's node to a spare.
+struct SwapRequest {
+  Reason reason;
 };
 
 // Tells node 0 that a worker has ended, and that the others run on.
@@ -113,7 +122,7 @@ struct OwnerResponse {
 struct Note {
   using Body = std::variant<SurveyRequest, SurveyResponse, Stalled, HangWarning, HangTimeout, StoreRequest,
                             StoreLocation, OwnerRequest, OwnerResponse, Departure, LookAtIdleRanks, PostMortemRequest,
-                            PostMortemTurn, StateRequest, StateCall>;
+                            PostMortemTurn, StateRequest, StateCall, MuchWaiting, SwapRequest>;
   static constexpr int everyone = -1;
 
   int to = everyone;  // a node rank
