@@ -41,6 +41,8 @@ Canvas::Change Canvas::write(std::string_view bytes, const std::string& tag, Win
     if (!writing.has_gone_up || !has_open_line()) first_live_ = line_;
     is_drawing_ = hides_cursor_ || (writing.has_drawn && !follows_newline_);
   }
+  // No cursor can reach these again, and scroll() is about to forget them.
+  first_live_ = std::max(first_live_, first_in_window(size.rows));
   return std::move(change);
 }
 
@@ -51,11 +53,15 @@ long Canvas::finish() {
 }
 
 void Canvas::scroll(int rows) {
-  long kept = end();
-  while (kept > first_ && (kept > line_ || rows > 0)) rows -= rows_of(at(--kept));
+  const long kept = first_in_window(rows);
   lines_.erase(lines_.begin(), lines_.begin() + (kept - first_));
   first_ = kept;
-  first_live_ = std::max(first_live_, first_);
+}
+
+long Canvas::first_in_window(int rows) const {
+  long line = end();
+  while (line > first_ && (line > line_ || rows > 0)) rows -= rows_of(at(--line));
+  return line;
 }
 
 bool Canvas::is_blank(long line) const {

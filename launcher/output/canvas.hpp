@@ -35,7 +35,7 @@ class Canvas {
   Change write(std::string_view bytes, const std::string& tag, WindowSize size);
   // Makes every line final, and drops those that the next output would have overwritten. Returns the first such line.
   long finish();
-  // Forgets the lines that would have scrolled out of the window.
+  // Forgets the lines that would have scrolled out of the last write's window. They are finished.
   void scroll(int rows);
 
   long cursor_line() const { return line_; }
@@ -74,6 +74,7 @@ class Canvas {
   Line& current() { return lines_[line_ - first_]; }
   const Line& at(long line) const { return lines_[line - first_]; }
   int rows_of(const Line& line) const;
+  long first_in_window(int rows) const;
   int row_start() const;
   void move_to(int offset);
 

@@ -88,7 +88,11 @@ bool LineMerger::advance(Source source, Time now, std::string& out) {
     due = stream.held.size();
 
   const auto owner = owner_ && owner_ != source && bar_.empty() ? streams_.find(*owner_) : streams_.end();
-  if (due > 0 && owner != streams_.end() && !owner->second.closed && !overfull) {
+  const bool is_blocked = due > 0 && owner != streams_.end() && !owner->second.closed;
+  // A prompt cannot be drawn again, since only the terminal knows what has been typed behind it.
+  if (is_blocked && redraw_bars(source, owner->second.prompts, out)) {
+    due = 0;
+  } else if (is_blocked && !overfull) {
     // A second unfinished line is no reason to cut the first, unless someone has to answer it.
     if (stream.ready == 0 && !stream.closed && !stream.prompts) return false;
     if (!contested_since_) contested_since_ = now;
@@ -112,6 +116,18 @@ bool LineMerger::advance(Source source, Time now, std::string& out) {
   return false;
 }
 
+// Takes all that the source holds, if that can go above the open line.
+bool LineMerger::redraw_bars(Source source, bool is_withheld, std::string& out) {
+  Stream& stream = streams_.at(source);
+  if (!screen_ || stream.ready == 0 || !screen_->redraw(source, stream.held, stream.tag, is_withheld, out))
+    return false;
+  release(stream, stream.held.size());
+  // Half of a redraw may have looked like a line that waits.
+  const auto waits = [](const auto& each) { return each.second.ready > 0; };
+  if (contested_since_ && std::ranges::none_of(streams_, waits)) contested_since_.reset();
+  return true;
+}
+
 void LineMerger::emit(Source source, std::size_t size, std::string& out) {
   if (size == 0) return;
   Stream& stream = streams_.at(source);
@@ -123,6 +139,10 @@ void LineMerger::emit(Source source, std::size_t size, std::string& out) {
   } else {
     write_plain(source, bytes, out);
   }
+  release(stream, size);
+}
+
+void LineMerger::release(Stream& stream, std::size_t size) {
   stream.held.erase(0, size);
   stream.held.shrink_to_fit();  // or one long line would pin its memory for good
   stream.ready -= std::min(stream.ready, size);

@@ -2,7 +2,7 @@
 //
 // At most one source, the owner, has an unfinished line on show. If that is a progress bar (it holds a '\r'), others
 // go ahead at once. If it is plain text they wait for its end, though not for ever. One source alone passes unchanged.
-// On a terminal, this decides only when bytes are shown, and a Screen decides where.
+// On a terminal, this decides only when bytes are shown, and a Screen decides where. There a bar cuts no line.
 #pragma once
 
 #include <chrono>
@@ -54,7 +54,9 @@ class LineMerger {
   };
 
   bool advance(Source source, Time now, std::string& out);
+  bool redraw_bars(Source source, bool is_withheld, std::string& out);
   void emit(Source source, std::size_t size, std::string& out);
+  void release(Stream& stream, std::size_t size);
   void write_plain(Source source, std::string_view bytes, std::string& out);
   void make_room(std::string_view coming, std::string& out);
   void advance_all(Time now, std::string& out);

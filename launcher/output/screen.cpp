@@ -44,6 +44,32 @@ void Screen::write(Source source, std::string_view bytes, const std::string& tag
     sole_ = tag.empty() ? std::optional(source) : std::nullopt;
     sole_from_ = 0;
   }
+  show_withheld(out);
+}
+
+bool Screen::redraw(Source source, std::string_view bytes, const std::string& tag, bool is_withheld, std::string& out) {
+  constexpr std::size_t size_limit = std::size_t{128} << 10;
+  const bool may_draw = is_drawing(source) || bytes.find('\r') != std::string_view::npos || has_cursor_control(bytes);
+  if (!may_draw || bytes.size() > size_limit) return false;
+  Stream& stream = streams_[source];
+  const std::string text = stream.incomplete + std::string(bytes);
+  Canvas canvas = stream.canvas;
+  const Canvas::Change change = canvas.write(text, tag, beside_tag(size_, display_width(tag)));
+  if (!change.jump.empty() || !canvas.is_drawing() || change.first_line < canvas.first_live()) return false;
+  stream = {std::move(canvas), text.substr(change.used)};
+  is_shared_ = true;
+  out += change.unseen;
+  is_withheld ? void(withheld_.insert(source)) : compose(source, stream.canvas, change.first_line, out);
+  stream.canvas.scroll(size_.rows);
+  return true;
+}
+
+void Screen::show_withheld(std::string& out) {
+  if (withheld_.empty() || std::ranges::count(lines_, Line::Kind::open, &Line::kind) > 0) return;
+  for (const Source source : std::exchange(withheld_, {})) {
+    const Canvas& canvas = streams_.at(source).canvas;
+    compose(source, canvas, canvas.first_live(), out);
+  }
 }
 
 void Screen::note_echo(Source source, std::string_view bytes) {
@@ -55,7 +81,7 @@ void Screen::close(Source source, std::string& out) {
   auto entry = streams_.extract(source);
   if (!entry) return;
   Canvas& canvas = entry.mapped().canvas;
-  const bool is_sole = sole_ == source, was_at_rest = canvas.is_at_rest();
+  const bool is_sole = sole_ == source, was_at_rest = withheld_.erase(source) == 0 && canvas.is_at_rest();
   const long first_line = canvas.finish();
   if (is_sole && !is_shared_) {
     // The screen stays as the program has left it, until something follows.
@@ -66,6 +92,7 @@ void Screen::close(Source source, std::string& out) {
     compose(source, canvas, first_line, out);
   }
   if (is_sole) sole_.reset();
+  show_withheld(out);
 }
 
 bool Screen::is_drawing(Source source) const {

@@ -7,6 +7,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -25,6 +26,9 @@ class Screen {
   // Zeros stand for a terminal that does not tell.
   void resize(WindowSize size);
   void write(Source source, std::string_view bytes, const std::string& tag, std::string& out);
+  // Like write(), but takes the bytes only if they redraw bars and finish no line. Returns whether it has.
+  // Bars that are `withheld` are shown once no line is open.
+  bool redraw(Source source, std::string_view bytes, const std::string& tag, bool is_withheld, std::string& out);
   // The terminal has shown these bytes by itself, behind the source's open line.
   void note_echo(Source source, std::string_view bytes);
   void close(Source source, std::string& out);
@@ -56,6 +60,7 @@ class Screen {
   static Line line_of(Source source, const Canvas& canvas, long number);
   void follow(Source source, const Canvas& canvas, long first_line);
   void compose(Source source, const Canvas& canvas, long first_line, std::string& out);
+  void show_withheld(std::string& out);
   void draw(Lines next, std::string& out);
   void forget_scrolled();
   bool is_at_rest() const;
@@ -63,8 +68,9 @@ class Screen {
 
   WindowSize size_{24, Canvas::line_width_limit};
   std::map<Source, Stream> streams_;
-  Lines lines_{1};          // the end of the screen, as far as the cursor can go back up
-  std::size_t cursor_ = 0;  // its line
+  std::set<Source> withheld_;  // whose live lines are newer than those on the screen
+  Lines lines_{1};             // the end of the screen, as far as the cursor can go back up
+  std::size_t cursor_ = 0;     // its line
   std::optional<Source> sole_;
   long sole_from_ = 0;  // its first line since then
   std::optional<Source> first_writer_;

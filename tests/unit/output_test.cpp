@@ -104,6 +104,51 @@ TEST_CASE("a bar holds up nobody") {
   CHECK(terminal.text == "\r10%\r\x1b[Jline\n10%\r\x1b[J20%\n");
 }
 
+TEST_CASE("bars wait for the end of a prompt, however long that takes") {
+  Merged screen(true);
+  screen.add(0, "(Pdb) ");
+  screen.wait(100ms);
+  for (int step = 0; step < 100; ++step) {
+    // As tqdm draws two bars, in pieces.
+    for (const char* piece : {"\router", "\n", "\rinner ", "\x1b[A"}) screen.add(1, piece);
+    screen.wait(100ms);
+  }
+  screen.add(1, "\router 99%");
+  CHECK(screen.text == "(Pdb) ");
+  CHECK_FALSE(screen.merger.deadline());
+  screen.add(0, "c\n");
+  CHECK(screen.text == "(Pdb) c\n\r\x1b[Jouter 99%\ninner ");
+}
+
+TEST_CASE("a bar that has waited is shown when its stream ends") {
+  Merged screen(true);
+  screen.add(0, "(Pdb) ");
+  screen.wait(100ms);
+  screen.add(1, "\r100%");
+  screen.close(1);
+  CHECK(screen.text == "(Pdb) \r\x1b[J100%\n(Pdb) ");
+}
+
+TEST_CASE("a bar is drawn above an open line that is no prompt") {
+  Merged screen(true);
+  screen.add(1, "loading");
+  screen.wait(100ms);
+  screen.add(0, "\r10%");
+  screen.wait(1s);
+  screen.add(1, " done\n");
+  CHECK(screen.text == "loading\r\x1b[J10%\nloading\r\x1b[1A\x1b[Jloading done\n10%");
+}
+
+TEST_CASE("a line between a bar's redraws does not wait for a prompt for ever") {
+  Merged screen(true);
+  screen.add(0, "(Pdb) ");
+  screen.wait(100ms);
+  screen.add(1, "\r10%");
+  screen.add(1, "\rloss 0.5\n\r20%");
+  screen.wait(1s);
+  CHECK(screen.text.ends_with("loss 0.5\n20%"));
+}
+
 TEST_CASE("a last line without an end gets one only if more follows") {
   Merged screen(false);
   screen.add(1, "bye");

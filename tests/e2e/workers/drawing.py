@@ -47,4 +47,16 @@ def live():
     print(f"rank{RANK} done")
 
 
+def tall():
+    """rich erases its bars, prints and draws them again in one write."""
+    from rich.progress import Progress
+
+    with Progress("{task.description}", "{task.completed}", auto_refresh=False) as bars:
+        for name in ("train", "valid"):
+            bars.add_task(f"{name}{RANK}")
+        for height in (21, 23, 24, 60):
+            take_turn(height)
+            bars.console.print("\n".join(f"rank{RANK} {row} of {height}" for row in range(height)), highlight=False)
+
+
 globals()[sys.argv[1]]()
