@@ -222,11 +222,13 @@ bool ForkServer::stop_waiting() {
 
 // Does to the idle fork what spawn() does to a new process. Returns what went wrong, or nothing.
 std::optional<std::string> ForkServer::make_worker(const IdleFork& idle, process::Command command) const {
-  // The fork has the interpreter's arguments and the shared variables already.
+  // The fork has the interpreter's arguments and the shared variables already. COLUMNS depends on the worker's tag.
   command.arguments.erase(command.arguments.begin(),
                           command.arguments.begin() + static_cast<std::ptrdiff_t>(spec_.preload->first_argument));
-  std::erase_if(command.environment,
-                [this](const std::string& entry) { return !varying_.contains(entry.substr(0, entry.find('='))); });
+  std::erase_if(command.environment, [this](const std::string& entry) {
+    const std::string name = entry.substr(0, entry.find('='));
+    return !varying_.contains(name) && name != "COLUMNS";
+  });
   const process::Descriptor request = write_request(command, printed_[0].text, printed_[1].text);
   std::vector attached{request.get(), command.input, command.output, command.error};
   if (command.fourth >= 0) attached.push_back(command.fourth);

@@ -47,6 +47,21 @@ def test_tagged_ranks_have_the_width_that_the_tag_leaves(local, program, options
     ]
 
 
+@pytest.mark.parametrize("options", [["--nproc-per-node", 3], REMOTE], ids=["here", "remote"])
+def test_no_line_is_lost_of_more_than_a_window_printed_above_bars(local, options):
+    screen = Terminal(local, IDISTRUN, *options, DRAWING, "tall").wait().screen()
+    for rank in range(3):
+        printed = [f"rank{rank} {row} of {height}" for height in (21, 23, 24, 60) for row in range(height)]
+        assert [line for line in screen if line.startswith(f"rank{rank} ")] == printed
+
+
+def test_a_preloaded_worker_is_told_the_width_that_the_tag_leaves(local):
+    script = local.write("a.py", "import os, sys; print(os.environ['COLUMNS'], 'json' in sys.modules)")
+    for env, columns in ({}, 76), ({"COLUMNS": 80}, 76), ({"COLUMNS": 60}, 60):
+        terminal = Terminal(local, IDISTRUN, "--tag-output", "--preload", "json", script, env=env)
+        assert terminal.wait().screen() == [f"[0] {columns} True"]
+
+
 def test_a_bar_for_each_rank_ends_as_one_full_bar_each(local):
     screen = Terminal(local, IDISTRUN, "--nproc-per-node", 4, DRAWING, "positions").wait().screen()
     [bar] = alone(local, "positions")
