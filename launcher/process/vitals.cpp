@@ -1,5 +1,7 @@
 #include "launcher/process/vitals.hpp"
 
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -78,6 +80,14 @@ std::string program_name(pid_t pid) {
 std::string process_name(pid_t pid) {
   const std::string name = proc_file(pid, "comm");
   return name.substr(0, name.find('\n'));
+}
+
+std::uint64_t pipe_behind(pid_t pid, int descriptor) {
+  const std::string path = "/proc/" + std::to_string(pid) + "/fd/" + std::to_string(descriptor);
+  // A log file's server may be stuck, and must not be asked.
+  struct statx file{};
+  const bool is_known = statx(AT_FDCWD, path.c_str(), AT_STATX_DONT_SYNC, STATX_TYPE | STATX_INO, &file) == 0;
+  return is_known && S_ISFIFO(file.stx_mode) ? file.stx_ino : 0;
 }
 
 bool would_catch(pid_t pid, int signal) {

@@ -41,6 +41,9 @@ std::string process_name(pid_t pid);
 // The name of its executable file, which for a script is the interpreter's.
 std::string program_name(pid_t pid);
 
+// The inode of the pipe or FIFO behind one of its descriptors. 0 for anything else.
+std::uint64_t pipe_behind(pid_t pid, int descriptor);
+
 // Whether the main thread would run a handler for it now.
 bool would_catch(pid_t pid, int signal);
 

@@ -37,6 +37,7 @@ void WorkerGroup::launch(const job::RankAssignment& assignment, const std::optio
   grace_end_.reset();
   passed_on_.clear();
   spared_.clear();
+  spared_for_.clear();
   sent_pause_signal_ = is_suspended_ = false;
   oom_.emplace();
 

@@ -113,6 +113,7 @@ class WorkerGroup {
   void report(diagnosis::Finding finding);
   std::vector<process::Vitals> descendants() const;
   bool has_leftovers() const;
+  bool is_saving() const;
   void advance();
   void on_alarm();
   void report_stragglers();
@@ -142,8 +143,9 @@ class WorkerGroup {
   std::shared_ptr<services::PmiServer> pmi_;
   std::optional<process::OomWatch> oom_;
   diagnosis::Evidence evidence_;
-  std::set<pid_t> spared_;   // from the stop signal, while the programs above them save
-  std::set<int> passed_on_;  // the signals that do not stop the job
+  std::set<pid_t> spared_;      // from the stop signal
+  std::set<pid_t> spared_for_;  // the programs that need those while they save
+  std::set<int> passed_on_;     // the signals that do not stop the job
   bool owes_pause_signal_ = false;
   bool sent_pause_signal_ = false;  // to the workers alone, where a scheduler signals their children too
   bool is_suspended_ = false;

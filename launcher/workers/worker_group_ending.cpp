@@ -57,13 +57,16 @@ void WorkerGroup::send_stop_signal(int signal, bool delivered) {
     for (GroupMember& member : members[group]) {
       member.program = process::program_name(member.vitals.pid);
       member.name = process::process_name(member.vitals.pid);
+      for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO})
+        member.pipes.at(stream) = process::pipe_behind(member.vitals.pid, stream);
     }
     StopTargets targets = choose_stop_targets(members[group], signal);
-    if (alive_.contains(group)) alive_.at(group).stop_handlers = std::move(targets.savers);
+    if (alive_.contains(group)) alive_.at(group).stop_handlers = targets.savers;
     if (delivered) continue;
     // That way, none that has been forked just now is missed.
     if (targets.spared.empty()) targets.signalled = {-group};
     for (const pid_t target : targets.signalled) kill(target, signal);
+    if (!targets.spared.empty()) spared_for_.merge(targets.savers);
     spared_.merge(targets.spared);
   }
 }
@@ -147,9 +150,17 @@ void WorkerGroup::advance() {
   }
 }
 
+// A wrapper script's trap may exit while the program under it saves, which still needs what was spared.
+bool WorkerGroup::is_saving() const {
+  const auto saves = [this](const process::Vitals& process) { return spared_for_.contains(process.pid); };
+  return grace_end_ && Clock::now() < *grace_end_ && std::ranges::any_of(descendants(), saves);
+}
+
 void WorkerGroup::on_alarm() {
   if (phase_ == Phase::running && grace_end_) {
     Clock::now() >= *grace_end_ ? kill_all(true) : report_stragglers();
+  } else if (phase_ == Phase::lingering && is_saving()) {
+    alarm_.set(Clock::now() + linger_time);
   } else if (phase_ == Phase::lingering) {
     const bool spares = evidence_.suspects.empty() && !is_stopping_ && context_.spec.keep_descendants;
     spares ? spare_leftovers() : terminate_leftovers();

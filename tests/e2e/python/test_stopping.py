@@ -5,7 +5,7 @@ import re
 import signal
 
 import pytest
-from harness import IDISTRUN, PYTHON, TORCHRUN
+from harness import IDISTRUN, PYTHON, TORCHRUN, wait_until
 from harness.jobs import pid_of, sh, start_job, wait_all
 from harness.library import PACKAGE
 
@@ -88,6 +88,35 @@ def test_term_reaches_the_program_that_saves_and_not_its_helpers(local, wrapper)
     job.wait_for("ready", 2)
     job.signal()
     assert job.wait(75).out.count("saved") == 2 and "next" not in job.out
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "number"),
+    [
+        ("python a.py 2>&1 | tee log", signal.SIGTERM),
+        ("python a.py | cat | while read -r line; do echo $line; done > log", signal.SIGTERM),
+        ("mkfifo out; tee log < out & python a.py > out; echo next", signal.SIGTERM),
+        ("trap 'exit 75' TERM; python a.py | tee log & wait", signal.SIGTERM),
+        ("exec bash -c 'exec python a.py > >(tee log)'", signal.SIGINT),
+    ],
+)
+def test_what_reads_a_programs_output_lives_until_that_has_saved(local, wrapper, number):
+    script = f"""
+        import signal, sys, time
+        asked = []
+        signal.signal({int(number)}, lambda *_: asked.append(1))
+        print("ready")
+        while not asked: time.sleep(0.01)
+        time.sleep(0.5)  # longer than what is left behind gets
+        print("saved")
+        sys.exit(75)
+    """
+    local.write("a.py", script)
+    log = local.write("log", "")
+    job = local.start(IDISTRUN, *sh(wrapper), env={"PYTHONUNBUFFERED": 1})
+    wait_until(log.read_text, "it is ready")
+    job.signal(number)
+    assert "next" not in job.wait(75).out and log.read_text() == "ready\nsaved\n"
 
 
 @pytest.mark.torch
