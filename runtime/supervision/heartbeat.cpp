@@ -1,8 +1,11 @@
 // heartbeat() and section(): writes this process's heartbeat page, which is made at their first use.
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <idist/supervision.hpp>
 #include <mutex>
 #include <span>
@@ -28,6 +31,24 @@ void forget_page_in_children() {
                      has_offered_page = false;
                      beat_mutex.unlock();
                    });
+}
+
+void end_watch() {
+  if (heartbeats::Page* page = beat_page) std::atomic_ref(page->is_watched).store(0, std::memory_order_relaxed);
+}
+
+// exit() destroys its thread's objects first, ahead of all static objects and exit handlers.
+struct WatchedThread {
+  ~WatchedThread() {
+    if (::syscall(SYS_gettid) == ::getpid()) end_watch();
+  }
+};
+
+void begin_watch(heartbeats::Page& page) {
+  static thread_local const WatchedThread thread;
+  // For a program in which only other threads beat.
+  [[maybe_unused]] static const int registered = std::atexit(end_watch);
+  std::atomic_ref(page.is_watched).store(1, std::memory_order_relaxed);
 }
 
 void count_beat(heartbeats::Page& page) { std::atomic_ref(page.beats).fetch_add(1, std::memory_order_release); }
@@ -72,7 +93,7 @@ void heartbeat(std::int64_t step, std::initializer_list<std::pair<std::string_vi
     page.last_step = {step, std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1)};
     if (page.first_step.nanoseconds == 0) page.first_step = page.last_step;
     for (const auto& [name, value] : numbers) set_number(page, name, value);
-    page.is_watched = 1;
+    begin_watch(page);
   });
 }
 

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <idist/idist.hpp>
@@ -276,6 +277,11 @@ void beat(bool falls_silent) {
   }
 }
 
+void exit_slowly() {
+  idist::heartbeat(1);
+  std::atexit([] { ::sleep(6); });
+}
+
 const std::map<std::string, void (*)()> scenarios = {
     {"backends", [] { say(nlohmann::json(idist::available_backends()).dump()); }},
     {"join", join},
@@ -293,6 +299,7 @@ const std::map<std::string, void (*)()> scenarios = {
     {"hang", hang},
     {"fall_silent", [] { beat(true); }},
     {"overrun_section", [] { beat(false); }},
+    {"exit_slowly", exit_slowly},
     {"spawn_twice", spawn_twice},
     {"stop_together", stop_together},
     {"give_up_alone", [] { initialize(), idist::get_rank() == 0 ? std::exit(75) : idist::barrier(); }},

@@ -18,7 +18,7 @@ bool stop_requested();
 // Cheap, and safe from any thread. Does nothing under other launchers.
 void heartbeat();
 // The same, with a step and numbers for --status and --report, as in heartbeat(step, {{"loss", loss}}).
-// From the first such call on, it is a hang if this rank sends no heartbeat, even while it is busy.
+// From the first such call until main returns, it is a hang if this rank sends no heartbeat, even while it is busy.
 void heartbeat(std::int64_t step, std::initializer_list<std::pair<std::string_view, double>> numbers = {});
 
 // Names a phase in reports, for as long as it lives. With a timeout, that takes the place of the job's hang limits, and

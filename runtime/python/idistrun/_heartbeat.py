@@ -12,7 +12,7 @@ from idistrun import _page
 
 
 def heartbeat(step: SupportsInt | None = None, **numbers: SupportsFloat | None) -> None:
-    """Says that this rank is making progress. From the first call on, it is a hang if the calls stop.
+    """Says that this rank is making progress. From the first call to the script's end, it is a hang if they stop.
 
     `--status` and `--report` show the step and the numbers. Each keeps its value until it is given again, and what is
     not a number is left out. A tensor on a GPU makes the call wait for that GPU.
@@ -42,8 +42,7 @@ def _as_float(value: Any) -> float:
 
 def end_heartbeats() -> None:
     """Silence is no hang until the next heartbeat."""
-    if page := _page.own():
-        page.words[_page.IS_WATCHED] = 0
+    _page.end_watch()
 
 
 @contextmanager

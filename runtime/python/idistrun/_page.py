@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import functools
 import mmap
 import os
 import socket
@@ -99,7 +100,30 @@ def own() -> Page | None:
                 with suppress(OSError, ImportError):
                     page = Page(_share()) if _agent.is_launcher() else None
                 _own[None] = page
+                if page:
+                    _end_watch_with_script()
     return _own[None]
+
+
+def end_watch() -> None:
+    if page := _own.get(None):
+        page.words[IS_WATCHED] = 0
+
+
+@functools.cache
+def _end_watch_with_script() -> None:
+    """Python calls threading._shutdown when the script has ended, ahead of all exit handlers."""
+    join_threads = vars(threading)["_shutdown"]
+
+    # By this name the launcher knows the stack of a process that waits for its threads.
+    def _shutdown() -> None:
+        end_watch()
+        try:
+            join_threads()
+        finally:
+            end_watch()  # which one of them may have begun again
+
+    vars(threading)["_shutdown"] = _shutdown
 
 
 def _forget() -> None:

@@ -7,7 +7,7 @@ import pickle
 import traceback
 from contextlib import suppress
 
-from idistrun import _agent, _call, _channel
+from idistrun import _agent, _call, _channel, _page
 
 GREETING = b"C"  # as in launcher/tunnel/visitor.hpp
 
@@ -21,7 +21,11 @@ def main() -> None:
         pack, pid = pickle.dumps, os.getpid()
         try:
             function, args, pack = _call.unpack_call(_channel.receive(caller)[1])  # type: ignore[assignment]
-            _channel.send(caller, _channel.RESULT, pack(function(*args)))
+            try:
+                result = function(*args)
+            finally:
+                _page.end_watch()
+            _channel.send(caller, _channel.RESULT, pack(result))
         except Exception as error:
             packed = None
             with suppress(Exception):

@@ -41,6 +41,14 @@ def test_a_busy_rank_that_falls_silent_hangs_although_nobody_waits_for_it(cluste
     assert options or "rank 1 is in spin" in verdict
 
 
+@pytest.mark.parametrize(
+    "slow", ["atexit.register(time.sleep, 3)", "concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 3)"]
+)
+def test_the_watch_ends_with_the_script(local, slow):
+    script = write(local, f"idistrun.heartbeat(1)\nimport atexit, concurrent.futures\n{slow}")
+    assert not local.run(IDISTRUN, "--hang-timeout", 1.5, script, env=PACKAGE).err
+
+
 def test_a_section_has_its_own_limit_and_its_name_in_the_report(local):
     script = write(
         local,
@@ -146,3 +154,8 @@ def test_cpp_has_both(local, scenario, words):
     )
     assert "rank 1" in verdict_of(job).splitlines()[0] and words in verdict_of(job)
     assert read_events(local.folder / "log", "progress")[-1]["numbers"] == {"loss": 0.25}
+
+
+@pytest.mark.torch
+def test_in_cpp_the_watch_ends_with_main(local):
+    local.run(IDISTRUN, "--hang-timeout", 4, SCENARIO, "exit_slowly")
