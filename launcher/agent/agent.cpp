@@ -66,7 +66,8 @@ class Agent {
                  .store_client = [this](net::Socket socket) { store_.accept(std::move(socket)); }}),
         signals_(executor, std::move(pipes),
                  {.signal = [this](int signal, bool delivered) { on_signal(signal, delivered); },
-                  .guardian_died = [this] { abandon(); }}) {}
+                  .guardian_died = [this] { abandon(); },
+                  .takes_ctrl_c = [this] { return !workers_.is_stopping() && reception_.interrupt_debugger(); }}) {}
 
   void start() {
     journal_.emit(

@@ -14,6 +14,7 @@ struct TunnelPacket {
     data = 'd',
     taken = 't',
     closed = 'c',
+    interrupt = 'i',  // Ctrl-C, for the worker's process
   };
 
   int node = 0;  // srun copies each frame to every node

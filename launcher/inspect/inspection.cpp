@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <nlohmann/json.hpp>
 
 #include "launcher/inspect/status_answer.hpp"
+#include "launcher/process/vitals.hpp"
 #include "rendezvous/protocol/json.hpp"
 #include "runtime/base/progress_page.hpp"
 #include "runtime/base/unix_socket.hpp"
@@ -101,7 +103,10 @@ void Inspection::greet_rank(const Caller& caller, pid_t pid, char letter) {
             .rank = workers_.assignment().first_rank + *local_rank,
             .host = spec_.hostname,
             .is_local = true,
-            .held = wants == tunnel::Visitor::Wants::prompt ? ranks_.begin_debugging(*local_rank) : nullptr});
+            .held = wants == tunnel::Visitor::Wants::prompt ? ranks_.begin_debugging(*local_rank) : nullptr,
+            .interrupt = [this, pid] {
+              if (workers_.local_rank_of(pid)) process::signal_main_thread(pid, SIGINT);
+            }});
 }
 
 void Inspection::survey(bool stacks, Survey::Done done) {

@@ -59,7 +59,9 @@ void SignalWatch::hear_forwarded(const Forwarded& forwarded) {
 }
 
 void SignalWatch::hear(int signal, Path path, bool delivered) {
-  if (merger_.is_new(signal, path, std::chrono::steady_clock::now())) handlers_.signal(signal, delivered);
+  if (!merger_.is_new(signal, path, std::chrono::steady_clock::now())) return;
+  if (signal == SIGINT && path == from_terminal && handlers_.takes_ctrl_c()) return;
+  handlers_.signal(signal, delivered);
 }
 
 }  // namespace idistrun::process

@@ -16,6 +16,8 @@ class SignalWatch {
     // `delivered`: the sender has signalled the workers too.
     std::function<void(int signal, bool delivered)> signal;
     std::function<void()> guardian_died;
+    // Is offered the terminal's SIGINT first. If it takes that, `signal` hears of no copy of it.
+    std::function<bool()> takes_ctrl_c;
   };
 
   SignalWatch(const boost::asio::any_io_executor& executor, AgentPipes pipes, Handlers handlers);

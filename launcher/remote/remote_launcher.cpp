@@ -57,7 +57,8 @@ class RemoteLauncher {
         alarm_(executor, [this] { beat(); }),
         signals_(executor, std::move(pipes),
                  {.signal = [this](int signal, bool /*delivered*/) { on_signal(signal); },
-                  .guardian_died = [this] { abandon(); }}) {}
+                  .guardian_died = [this] { abandon(); },
+                  .takes_ctrl_c = [this] { return !interrupted_ && reception_.interrupt_debugger(); }}) {}
 
   // Our exit runs no destructors.
   void remove_files() { log_copy_.remove_marker(); }

@@ -17,8 +17,13 @@ constexpr std::chrono::seconds step_time{2};
 }  // namespace
 
 DebugConsole::DebugConsole(const job::OutputSpec& spec, output::OutputSinks& sinks, events::Journal& journal,
-                           input::InputSource& input)
-    : spec_(spec), sinks_(sinks), journal_(journal), input_(input), alarm_(sinks.executor(), [this] {
+                           input::InputSource& input, std::function<void(bool)> changed)
+    : spec_(spec),
+      sinks_(sinks),
+      journal_(journal),
+      input_(input),
+      changed_(std::move(changed)),
+      alarm_(sinks.executor(), [this] {
         stepping_.reset();
         advance();
       }) {}
@@ -28,10 +33,22 @@ void DebugConsole::admit(Visitor visitor) {
   listen(guest);
   if (spec_.stdin_rank.value_or(job::OutputSpec::all_ranks) == job::OutputSpec::all_ranks) {
     idist::unix_socket::send(guest->socket.native_handle(), "K");
-    return;
+    on_own_streams_.push_back(guest);
+    return tell_change();
   }
   guest->rank == stepping_ ? waiting_.push_front(guest) : waiting_.push_back(guest);
   advance();
+}
+
+bool DebugConsole::interrupt() const {
+  if (current_) current_->interrupt();
+  for (const Guest& guest : on_own_streams_) guest->interrupt();
+  return is_open_;
+}
+
+void DebugConsole::tell_change() {
+  const bool is_open = current_ || !on_own_streams_.empty();
+  if (std::exchange(is_open_, is_open) != is_open) changed_(is_open);
 }
 
 void DebugConsole::close() {
@@ -39,6 +56,8 @@ void DebugConsole::close() {
   input_.read_line(nullptr);
   waiting_.clear();
   current_.reset();
+  on_own_streams_.clear();
+  tell_change();
 }
 
 void DebugConsole::listen(const Guest& guest) {
@@ -68,8 +87,11 @@ void DebugConsole::hear(const Guest& guest, std::string_view bytes) {
 
 void DebugConsole::leave(const Guest& guest) {
   std::erase(waiting_, guest);
-  if (guest != current_) return;
-  current_.reset();
+  std::erase(on_own_streams_, guest);
+  const bool had_turn = guest == current_;
+  if (had_turn) current_.reset();
+  tell_change();
+  if (!had_turn) return;
   input_.read_line(nullptr);
   if (source_) sinks_.out().close(*std::exchange(source_, std::nullopt));
   if (stepping_) alarm_.set(net::Alarm::Time::clock::now() + step_time);
@@ -82,6 +104,7 @@ void DebugConsole::advance() {
   if (waiting_.empty() || (stepping_ && waiting_.front()->rank != stepping_)) return;
   current_ = std::move(waiting_.front());
   waiting_.pop_front();
+  tell_change();
   alarm_.set(std::nullopt);
   if (!std::exchange(stepping_, std::nullopt))
     journal_.inform(fmt::format("rank {} on {} is in the debugger", current_->rank, current_->host));

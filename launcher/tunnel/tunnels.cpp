@@ -17,7 +17,7 @@ constexpr std::size_t packet_limit = std::size_t{256} << 10;
 }  // namespace
 
 void Tunnels::open(int node, Visitor visitor) {
-  End end{0, node, next_tunnel_++, std::move(visitor.socket), std::move(visitor.held)};
+  End end{0, node, next_tunnel_++, std::move(visitor.socket), std::move(visitor.held), std::move(visitor.interrupt)};
   tell(end, PacketKind::open, fmt::format("{}{} {}", static_cast<char>(visitor.wants), visitor.rank, visitor.host));
   add(std::move(end));
 }
@@ -32,6 +32,9 @@ std::optional<Visitor> Tunnels::hear(int process, const control::TunnelPacket& p
     process::Pipe pair = process::open_socket_pair(SOCK_STREAM);
     visitor.socket.assign({}, pair.read_end.release());
     end.socket.assign({}, pair.write_end.release());
+    visitor.interrupt = [this, process, node = packet.node, tunnel = packet.tunnel] {
+      if (ends_.contains({process, node, tunnel})) send_(process, {node, tunnel, PacketKind::interrupt});
+    };
     add(std::move(end));
     return visitor;
   }
@@ -40,6 +43,8 @@ std::optional<Visitor> Tunnels::hear(int process, const control::TunnelPacket& p
   const std::shared_ptr<End> end = found->second;
   if (packet.kind == PacketKind::taken) {
     read(end);
+  } else if (packet.kind == PacketKind::interrupt) {
+    if (end->interrupt) end->interrupt();
   } else if (packet.kind == PacketKind::data) {
     end->incoming = packet.bytes;
     // If this fails, the next read tells of the end.

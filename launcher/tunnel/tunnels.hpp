@@ -31,6 +31,7 @@ class Tunnels {
     int tunnel = 0;
     Socket socket;
     std::shared_ptr<void> held;
+    std::function<void()> interrupt;  // at the worker's end
     std::string incoming;
   };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <boost/asio/local/stream_protocol.hpp>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -17,8 +18,9 @@ struct Visitor {
   Wants wants = Wants::prompt;
   int rank = 0;
   std::string host;
-  bool is_local = false;       // so it can be handed a descriptor
-  std::shared_ptr<void> held;  // for as long as the connection lasts
+  bool is_local = false;            // so it can be handed a descriptor
+  std::shared_ptr<void> held;       // for as long as the connection lasts
+  std::function<void()> interrupt;  // sends SIGINT to the process that has connected
 };
 
 }  // namespace idistrun::tunnel

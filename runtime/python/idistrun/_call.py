@@ -7,14 +7,21 @@ have no such name, as in a notebook, travel whole through cloudpickle.
 from __future__ import annotations
 
 import io
+import os
 import pickle
 import sys
 import types
 from collections.abc import Callable
-from multiprocessing import spawn
+from importlib.machinery import ModuleSpec
+from multiprocessing import current_process, spawn
 from typing import Any
 
-is_importing_script = False
+_is_unpacking = False
+
+
+def is_importing_script() -> bool:
+    """In a rank, or in a child that multiprocessing spawns."""
+    return _is_unpacking or getattr(current_process(), "_inheriting", False)
 
 
 def _script() -> dict[str, str]:
@@ -27,13 +34,17 @@ def _script() -> dict[str, str]:
     return {}
 
 
+def _is_defined_in_main(value: Any) -> bool:
+    return isinstance(value, (type, types.FunctionType)) and value.__module__ == "__main__"
+
+
 class _ByName(pickle.Pickler):
     """Notes whether anything is the main module's."""
 
     needs_main = False
 
     def reducer_override(self, value: object) -> Any:
-        self.needs_main |= isinstance(value, (type, types.FunctionType)) and value.__module__ == "__main__"
+        self.needs_main |= _is_defined_in_main(value)
         return NotImplemented
 
 
@@ -41,6 +52,35 @@ def _whole(value: object) -> bytes:
     import cloudpickle
 
     return bytes(cloudpickle.dumps(value))
+
+
+def _whole_with_names(value: object) -> bytes:
+    """Two pickles that share their objects: the value, and the main module's definitions in it, by their names."""
+    import cloudpickle
+
+    main, definitions = vars(sys.modules["__main__"]), {}
+
+    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc, unused-ignore]
+        def reducer_override(self, each: Any) -> Any:
+            if _is_defined_in_main(each) and main.get(name := each.__name__) is each:
+                definitions[name] = each
+            return super().reducer_override(each)
+
+    pickler = Pickler(content := io.BytesIO())
+    pickler.dump(value)
+    pickler.dump(dict(definitions))
+    return content.getvalue()
+
+
+def _stand_for_script(path: str, name: str | None, definitions: dict[str, object]) -> None:
+    """So that plain pickle finds the definitions: here, as torch.save(model) needs, and in a spawned child, such as a
+    DataLoader's worker, which imports the script for that."""
+    main = sys.modules["__main__"]
+    vars(main).update(definitions)
+    # Another host need not have it.
+    if os.path.isfile(path):
+        main.__file__ = path
+        main.__spec__ = ModuleSpec(name, None, origin=path) if name else None
 
 
 def pack_call(function: Callable[..., object], args: tuple[object, ...]) -> bytes:
@@ -51,23 +91,24 @@ def pack_call(function: Callable[..., object], args: tuple[object, ...]) -> byte
         has_names = not by_name.needs_main or bool(_script())
     except (pickle.PicklingError, AttributeError, TypeError):
         has_names = False
-    if has_names and by_name.needs_main:
-        setting.update(_script())
-    return pickle.dumps((setting, has_names, content.getvalue() if has_names else _whole((function, args))))
+    script = _script()
+    if has_names:
+        return pickle.dumps((setting | script if by_name.needs_main else setting, None, content.getvalue()))
+    origin = getattr(sys.modules["__main__"], "__file__", "") if script else "", script.get("init_main_from_name")
+    return pickle.dumps((setting, origin, _whole_with_names((function, args))))
 
 
 def unpack_call(message: bytearray) -> tuple[Callable[..., object], tuple[object, ...], Callable[[object], bytes]]:
     """Also returns what packs the result."""
-    global is_importing_script
-    setting, has_names, content = pickle.loads(message)
-    is_importing_script = True
+    global _is_unpacking
+    setting, origin, content = pickle.loads(message)
+    _is_unpacking = True
     spawn.prepare(setting)
-    is_importing_script = False
-    function, args = pickle.loads(content)
-    if has_names:
+    _is_unpacking = False
+    pickles = pickle.Unpickler(io.BytesIO(content))
+    function, args = pickles.load()
+    if origin is None:
         return function, args, pickle.dumps
-    # So that plain pickle finds them by their names, as torch.save(model) needs.
-    for name, value in getattr(function, "__globals__", {}).items():
-        if isinstance(value, (type, types.FunctionType)) and value.__module__ == "__main__":
-            setattr(sys.modules["__main__"], name, value)
+    path, name = origin
+    _stand_for_script(path, name, pickles.load())
     return function, args, _whole

@@ -5,12 +5,13 @@ from __future__ import annotations
 import codecs
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
 from selectors import EVENT_READ, DefaultSelector
@@ -105,9 +106,18 @@ def _forward(pipe: IO[bytes], stream: IO[str]) -> Callable[[], bool]:
     return forward
 
 
+def _leave_ctrl_c_to_debugger(undo: ExitStack) -> None:
+    """The terminal sends it to the launcher too, which passes it to the rank that is at a prompt."""
+    earlier = signal.getsignal(signal.SIGINT)
+    if os.isatty(0) and earlier is not None and threading.current_thread() is threading.main_thread():
+        undo.callback(signal.signal, signal.SIGINT, earlier)
+        signal.signal(signal.SIGINT, lambda *_: None)
+
+
 def _attend(launcher: subprocess.Popen[bytes], link: socket.socket, ranks: _Ranks) -> str | None:
     """Returns the launcher's verdict, if it has come to one."""
     verdicts: list[str] = []
+    prompt = ExitStack()
 
     def hear() -> bool:
         message, descriptors, _, _ = socket.recv_fds(link, MESSAGE_LIMIT, 1)
@@ -115,9 +125,13 @@ def _attend(launcher: subprocess.Popen[bytes], link: socket.socket, ranks: _Rank
             ranks.admit(descriptor)
         if message.startswith(b"V"):
             verdicts.append(message[1:].decode(errors="replace"))
+        elif message == b"D":
+            _leave_ctrl_c_to_debugger(prompt)
+        elif message == b"E":
+            prompt.close()
         return bool(message)
 
-    with DefaultSelector() as selector:
+    with prompt, DefaultSelector() as selector:
         selector.register(link, EVENT_READ, hear)
         for pipe, stream in ((launcher.stdout, sys.stdout), (launcher.stderr, sys.stderr)):
             if pipe:
@@ -174,7 +188,7 @@ def launch(
     `options` are the launcher's, as in `hosts="n1:4,n2:4"`, `max_restarts=3`, `tag_output=True` or `env={"A": 1}`.
     A list repeats its option. Raises JobError if the job fails, and ValueError for a wrong option.
     """
-    if _call.is_importing_script:
+    if _call.is_importing_script():
         raise RuntimeError(
             "each rank imports the script, which then calls idistrun.launch() again; "
             'put that call under `if __name__ == "__main__":`'

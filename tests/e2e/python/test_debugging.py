@@ -2,7 +2,9 @@
 
 import json
 import re
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from harness import IDISTRUN, PYTHON, wait_until
@@ -21,6 +23,25 @@ STOPPING = """
         second = 2
     print("done", rank)
 """
+WAITING = """
+    import os, sys, time
+    def wait_for(name):
+        while not os.path.exists(name): time.sleep(0.01)
+    if os.environ["RANK"] == "1":
+        with open("pid1", "w") as file:
+            file.write(str(os.getpid()))
+        breakpoint()
+        open("answered", "w").close()
+    elif "bar" in sys.argv:
+        wait_for("draw")
+        for step in range(30):
+            print(f"\\rbar {step}", end="", flush=True)
+            time.sleep(0.05)
+        open("drawn", "w").close()
+    wait_for("answered")
+    print("\\ndone")
+"""
+HERE_AND_REMOTE = [["--nproc-per-node", 2], ["-H", "localhost:1,127.0.0.1:1"]]
 
 
 def answer(terminal, command, prompts):
@@ -50,7 +71,60 @@ def test_a_prompt_on_another_node_reads_the_terminal(cluster, launch):
     assert terminal.screen()[-3:] == ["'n2n2'", "(Pdb) continue", "done 1"] or "done 0" in terminal.screen()[-3:]
 
 
-@pytest.mark.parametrize("options", [["--nproc-per-node", 2], ["-H", "localhost:1,127.0.0.1:1"]])
+def interrupt_prompt_and_command(sandbox, terminal):
+    """Leaves rank 1 at its third prompt."""
+    terminal.wait_for(PROMPT)
+    # Python's readline misses a signal that comes between its prompt and its wait.
+    status = Path("/proc", (sandbox.folder / "pid1").read_text(), "status")
+    wait_until(lambda: "(sleeping)" in status.read_text(), "it waits for a key")
+    terminal.type("\x03")
+    answer(terminal, "!import time; print(6000 + 1, flush=True); [time.sleep(0.01) for _ in iter(int, 1)]", 2)
+    terminal.wait_for("6001")
+    terminal.type("\x03")
+    terminal.wait_for("KeyboardInterrupt", 2)
+
+
+@pytest.mark.parametrize("options", HERE_AND_REMOTE)
+def test_ctrl_c_at_a_prompt_interrupts_only_that_rank(local, options):
+    terminal = Terminal(local, IDISTRUN, *options, local.write("a.py", WAITING))
+    interrupt_prompt_and_command(local, terminal)
+    answer(terminal, "continue", 3)
+    assert terminal.wait().raw.count("done") == 2
+
+
+def test_ctrl_c_at_a_prompt_spares_the_caller_of_launch(local):
+    local.write("a.py", WAITING)
+    code = "import idistrun, runpy; idistrun.launch(lambda: runpy.run_path('a.py') and None, nproc_per_node=2)"
+    terminal = Terminal(local, PYTHON, "-c", code, env=PACKAGE)
+    interrupt_prompt_and_command(local, terminal)
+    answer(terminal, "continue", 3)
+    assert terminal.wait().raw.count("done") == 2
+
+
+@pytest.mark.parametrize("options", HERE_AND_REMOTE)
+def test_sigint_that_is_not_the_terminals_ends_the_job_and_ctrl_c_then_kills_it(local, options):
+    terminal = Terminal(local, IDISTRUN, *options, "--shutdown-timeout", "1h", local.write("a.py", WAITING))
+    terminal.wait_for(PROMPT)
+    terminal.process.signal(signal.SIGINT)
+    terminal.wait_for("a second Ctrl-C ends the wait")
+    terminal.type("\x03")
+    terminal.wait(137)
+
+
+@pytest.mark.parametrize("options", HERE_AND_REMOTE)
+def test_another_ranks_bar_does_not_cut_a_prompt(local, options):
+    terminal = Terminal(local, IDISTRUN, *options, local.write("a.py", WAITING), "bar")
+    terminal.wait_for(PROMPT)
+    terminal.type("p 7000")
+    local.write("draw", "")
+    wait_until((local.folder / "drawn").exists, "the bar has been redrawn for longer than a line waits")
+    terminal.type(" + 1\n")
+    answer(terminal, "continue", 2)
+    screen = terminal.wait().screen()
+    assert screen[screen.index("7001") - 1] == "(Pdb) p 7000 + 1" and screen.count("bar 29") == 1
+
+
+@pytest.mark.parametrize("options", HERE_AND_REMOTE)
 def test_piped_commands_go_to_one_rank_after_the_other_and_the_rest_stays(local, options):
     local.write("a.py", STOPPING)
     local.write("commands", "p 7000 + rank\nc\np 7000 + rank\nc\nthe rest\n")
@@ -117,6 +191,15 @@ def test_post_mortem_opens_on_the_rank_that_raised_and_holds_those_of_other_node
         wait_until(lambda rank=rank: is_stopped((cluster.folder / f"pid{rank}").read_text()), "it is held")
     answer(terminal, "quit", 2)
     assert "root cause: rank 1 on n1" in terminal.wait(1).raw
+
+
+@pytest.mark.parametrize("options", HERE_AND_REMOTE)
+def test_ctrl_c_does_not_end_a_post_mortem(local, options):
+    terminal = Terminal(local, IDISTRUN, *options, "--post-mortem", local.write("a.py", FAILING), "1")
+    interrupt_prompt_and_command(local, terminal)
+    answer(terminal, "p batch", 3)
+    answer(terminal, "quit", 4)
+    assert "7001" in terminal.wait(1).raw and "root cause: rank 1" in terminal.raw
 
 
 def test_of_ranks_that_all_raise_the_one_that_is_blamed_gets_the_only_prompt(local):

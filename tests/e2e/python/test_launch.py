@@ -66,6 +66,21 @@ def test_a_failure_raises_one_exception_with_the_root_cause(local, options):
     assert job.out == "1 1 KeyError('no such batch') True\n1 134 None False\n"
 
 
+@pytest.mark.parametrize("program", [["main.py"], ["-m", "main"]])
+def test_a_spawned_child_of_a_lambda_finds_the_scripts_definitions(local, program):
+    definitions = """
+        import concurrent.futures, multiprocessing
+        class Data:
+            def load(self): return 7
+        def double(value): return 2 * value
+        def work(data):
+            with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                return pool.submit(double, pool.submit(data.load).result()).result()
+    """
+    script(local, definitions, "print(idistrun.launch(lambda data: work(data), [Data()], 2))")
+    assert local.run(PYTHON, *program, env=PACKAGE).out == "[14, 14]\n"
+
+
 def test_only_the_last_generations_results_count(local):
     definitions = """
         def work():
