@@ -10,6 +10,7 @@ namespace {
 constexpr std::string_view style_reset = "\x1b[0m";
 constexpr std::size_t style_limit = 256, glyph_limit = 64;
 constexpr int tab_width = 8;
+constexpr long most_new_bars = 4;  // of one redraw. If it grows by more, it has printed lines above its bars
 
 int first_number(std::string_view parameters) {
   int number = 0;
@@ -23,6 +24,7 @@ Canvas::Change Canvas::write(std::string_view bytes, const std::string& tag, Win
   columns_ = std::clamp(size.columns, 2, line_width_limit);
   Writing writing{tag, {.first_line = first_live_}};
   Change& change = writing.change;
+  const long earlier_end = end();
   while (change.used < bytes.size()) {
     const Token token = first_token(bytes.substr(change.used));
     if (token.kind == Token::Kind::incomplete) break;
@@ -39,6 +41,8 @@ Canvas::Change Canvas::write(std::string_view bytes, const std::string& tag, Win
   is_drawing_ |= writing.has_drawn;
   if (writing.has_grown) {
     if (!writing.has_gone_up || !has_open_line()) first_live_ = line_;
+    if (const long growth = end() - earlier_end; growth > most_new_bars)
+      first_live_ = std::min(first_live_ + growth, line_);
     is_drawing_ = hides_cursor_ || (writing.has_drawn && !follows_newline_);
   }
   // No cursor can reach these again, and scroll() is about to forget them.
@@ -92,7 +96,9 @@ Canvas::Rendered Canvas::render(long line) const {
   return rendered;
 }
 
-int Canvas::rows_of(const Line& line) const { return 1 + (std::max<int>(line.cells.size(), 1) - 1) / columns_; }
+int Canvas::rows_of(const Line& line) const {
+  return 1 + (std::max(static_cast<int>(line.cells.size()), 1) - 1) / columns_;
+}
 
 int Canvas::row_start() const { return (offset_ - (wraps_next_ ? 1 : 0)) / columns_ * columns_; }
 
