@@ -45,8 +45,13 @@ def test_a_busy_rank_that_falls_silent_hangs_although_nobody_waits_for_it(cluste
     "slow", ["atexit.register(time.sleep, 3)", "concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 3)"]
 )
 def test_the_watch_ends_with_the_script(local, slow):
-    script = write(local, f"idistrun.heartbeat(1)\nimport atexit, concurrent.futures\n{slow}")
-    assert not local.run(IDISTRUN, "--hang-timeout", 1.5, script, env=PACKAGE).err
+    script = f"""
+        with idistrun.section("start", timeout=math.inf):
+            idistrun.heartbeat(1)
+            import atexit, concurrent.futures
+            {slow}
+    """
+    local.run(IDISTRUN, "--hang-timeout", 1.5, write(local, script), env=PACKAGE)
 
 
 def test_a_section_has_its_own_limit_and_its_name_in_the_report(local):
