@@ -94,6 +94,10 @@ std::vector<std::string> worker_command(const JobSpec& spec, int local_rank) {
   return words;
 }
 
+bool keeps_state(const JobSpec& spec, const RankAssignment& assignment) {
+  return assignment.max_restarts != 0 || spec.rendezvous.is_elastic || !spec.state_folder.empty();
+}
+
 cli::Environment worker_variables(const JobSpec& spec, const RankAssignment& assignment, int local_rank,
                                   const std::string& error_file) {
   namespace names = idist::variables;
@@ -109,6 +113,7 @@ cli::Environment worker_variables(const JobSpec& spec, const RankAssignment& ass
       {names::run_id, spec.rendezvous.run_id},
       {names::restart_count, to_string(assignment.restarts)},
       {names::generation, to_string(assignment.generation)},
+      {names::keeps_state, keeps_state(spec, assignment) ? "1" : "0"},
       {names::use_agent_store, assignment.launcher_serves_store ? "True" : "False"},
       {names::error_file, error_file},
       {"ROLE_NAME", spec.role},

@@ -42,6 +42,9 @@ inline bool has_pmi_port(const JobSpec& spec, const RankAssignment& assignment) 
 
 std::vector<std::string> worker_command(const JobSpec& spec, int local_rank);
 
+// Whether anything could ever read a commit.
+bool keeps_state(const JobSpec& spec, const RankAssignment& assignment);
+
 // What is set on top of spec.environment.
 cli::Environment worker_variables(const JobSpec& spec, const RankAssignment& assignment, int local_rank,
                                   const std::string& error_file);

@@ -27,6 +27,16 @@ Choice choice_of(const CommitFacts& commit, const Candidate& candidate) {
   return choice;
 }
 
+// Another job may have written to the folder meanwhile, so what is in memory goes first.
+std::optional<std::int64_t> origin_of(const std::map<CommitId, Candidate>& candidates) {
+  std::optional<std::int64_t> newest;
+  for (const Candidate& candidate : candidates | std::views::values | std::views::reverse) {
+    if (candidate.counted && candidate.is_in_memory) return candidate.counted->origin;
+    if (candidate.counted && !newest) newest = candidate.counted->origin;
+  }
+  return newest;
+}
+
 }  // namespace
 
 std::vector<Choice> choose_commits(const std::vector<Inventory>& inventories) {
@@ -41,16 +51,20 @@ std::vector<Choice> choose_commits(const std::vector<Inventory>& inventories) {
   }
   std::vector<Choice> choices;
   for (const auto& [_, candidates] : states) {
+    const auto origin = origin_of(candidates);
     std::optional<Choice> newest;
+    std::int64_t other_step = -1;
     for (const Candidate& candidate : candidates | std::views::values | std::views::reverse) {
       if (!candidate.counted) continue;
+      const bool is_other = candidate.counted->origin != origin;
+      if (is_other) other_step = std::max(other_step, candidate.counted->step);
+      if (is_other || (newest && !newest->is_lost)) continue;
       Choice choice = choice_of(*candidate.counted, candidate);
       if (newest && choice.is_lost) continue;
       if (newest) choice.lost_step = newest->commit.step;
       newest = std::move(choice);
-      if (!newest->is_lost) break;
     }
-    if (newest) choices.push_back(std::move(*newest));
+    if (newest) choices.emplace_back(std::move(*newest)).other_step = other_step;
   }
   return choices;
 }

@@ -34,22 +34,8 @@ fs::path path_of(const std::string& folder, const CommitFacts& facts) {
 // Two names, since nodes that share the folder may know different things of a commit.
 const char* about_file(const Commit& commit) { return commit.is_undecided ? "undecided.json" : "about.json"; }
 
-std::optional<Commit> read_commit(const fs::path& path) {
-  Commit commit{.is_undecided = !fs::exists(path / "about.json")};
-  if (commit.is_undecided && !fs::exists(path / about_file(commit))) return std::nullopt;
-  const std::string text = process::peek_file(path / about_file(commit), about_limit);
-  // Another node has pruned it meanwhile.
-  if (text.empty() && !fs::exists(path / about_file(commit))) return std::nullopt;
-  try {
-    const auto about = nlohmann::json::parse(text);
-    if (about.at("version") != folder_version)
-      throw std::runtime_error("it has a later version of the format, and needs the idistrun that wrote it");
-    wire::read(about, commit.facts);
-    if (commit.facts.world_size < 1) throw std::runtime_error("it names no ranks");
-  } catch (const std::exception& error) {
-    throw std::runtime_error(fmt::format("cannot use {}: {}; remove that commit's folder to do without it",
-                                         (path / about_file(commit)).string(), error.what()));
-  }
+std::map<std::int64_t, Part> list_parts(const fs::path& path) {
+  std::map<std::int64_t, Part> parts;
   for (const fs::directory_entry& file : fs::directory_iterator(path)) {
     const std::string stem = file.path().stem(), extension = file.path().extension();
     std::int64_t part = shared_part;
@@ -60,8 +46,27 @@ std::optional<Commit> read_commit(const fs::path& path) {
     };
     const bool is_part = stem == "shared" || (stem.starts_with("rank-") && is_number(stem.substr(5), part, 10));
     if (is_part && extension.size() == 9 && is_number(extension.substr(1), checksum, 16))
-      commit.parts[part] = {std::make_shared<Buffer>(file.path(), checksum),
-                            static_cast<std::int64_t>(file.file_size())};
+      parts[part] = {std::make_shared<Buffer>(file.path(), checksum), static_cast<std::int64_t>(file.file_size())};
+  }
+  return parts;
+}
+
+// Other nodes may be at work here. They write the facts before any part, and rename a folder before they empty it.
+std::optional<Commit> read_commit(const fs::path& path) {
+  Commit commit{.parts = list_parts(path)};
+  commit.is_undecided = !fs::exists(path / "about.json") && fs::exists(path / "undecided.json");
+  const std::string text = process::peek_file(path / about_file(commit), about_limit);
+  if (text.empty() && (commit.parts.empty() || !fs::exists(path))) return std::nullopt;
+  try {
+    if (text.empty()) throw std::runtime_error("it is missing, empty or unreadable");
+    const auto about = nlohmann::json::parse(text);
+    if (about.at("version") != folder_version)
+      throw std::runtime_error("it has a later version of the format, and needs the idistrun that wrote it");
+    wire::read(about, commit.facts);
+    if (commit.facts.world_size < 1) throw std::runtime_error("it names no ranks");
+  } catch (const std::exception& error) {
+    throw std::runtime_error(fmt::format("cannot use {}: {}; remove that commit's folder to do without it",
+                                         (path / about_file(commit)).string(), error.what()));
   }
   return commit;
 }
@@ -105,18 +110,26 @@ std::string copy_part(int file, std::int64_t number, const Part& part) {
                      checksum.checksum());
 }
 
+void remove_commit(const fs::path& path) {
+  const fs::path removed = path.parent_path() / ("removed-" + path.filename().string());
+  std::error_code another_node_is_at_it;
+  fs::rename(path, removed, another_node_is_at_it);
+  fs::remove_all(removed, another_node_is_at_it);
+}
+
 void prune(const std::string& folder, const CommitFacts& written) {
   std::vector<Commit> commits = read_folder(folder);
-  std::erase_if(commits, [&](const Commit& each) { return each.facts.name != written.name; });
+  std::erase_if(commits, [&](const Commit& each) {
+    return each.facts.name != written.name || each.facts.origin != written.origin;
+  });
   std::ranges::sort(commits, std::greater(), [](const Commit& each) { return each.facts.id; });
   bool has_whole = false;
   const auto is_whole = [](const Commit& each) {
     return !each.is_undecided && std::ssize(each.parts) == each.facts.world_size + (each.facts.has_shared_part ? 1 : 0);
   };
   for (std::size_t index = 0; index < commits.size(); ++index) {
-    std::error_code another_node_is_at_it;
     if (has_whole || (index >= partial_commits_kept && !is_whole(commits[index])))
-      fs::remove_all(path_of(folder, commits[index].facts), another_node_is_at_it);
+      remove_commit(path_of(folder, commits[index].facts));
     has_whole |= is_whole(commits[index]);
   }
 }
@@ -149,7 +162,7 @@ void write_to_folder(const std::string& folder, const Commit& commit) {
     return about_file(commit);
   });
   for (const auto& [number, part] : commit.parts) {
-    if (const auto there = read_commit(path); there && there->parts.contains(number)) continue;
+    if (list_parts(path).contains(number)) continue;
     write_whole(path, [&, &number = number, &part = part](int file) { return copy_part(file, number, part); });
   }
   for (const fs::path& each : {path, fs::path(folder)})

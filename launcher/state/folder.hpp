@@ -12,7 +12,7 @@ namespace idistrun::state {
 
 // Opens none of the parts. Both throw std::runtime_error.
 std::vector<Commit> read_folder(const std::string& folder);
-// Each file is whole and on disk before it gets its name. Older commits go once this one is there in full.
+// Each file is whole and on disk before it gets its name. Its forerunners go once this one is there in full.
 void write_to_folder(const std::string& folder, const Commit& commit);
 
 }  // namespace idistrun::state

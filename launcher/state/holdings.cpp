@@ -24,10 +24,10 @@ void Holdings::adopt(const Plan& plan) {
   epoch_ = plan.epoch;
   std::map<std::string, Kept> earlier = std::exchange(states_, {});
   for (const Choice& choice : plan.choices) {
-    // Also without any part, so that a later generation knows of it.
+    // Also if it is lost: nodes that have left may yet write the other parts to the folder.
     Commit chosen{choice.commit};
     const auto take = [&](const Commit& commit) {
-      if (commit.facts.name == chosen.facts.name && commit.facts.id == chosen.facts.id && !choice.is_lost)
+      if (commit.facts.name == chosen.facts.name && commit.facts.id == chosen.facts.id)
         chosen.parts.insert(commit.parts.begin(), commit.parts.end());
     };
     const Kept& kept = earlier[choice.commit.name];
@@ -50,8 +50,9 @@ bool Holdings::has_counted() const {
 
 std::vector<const Commit*> Holdings::worth_writing() const {
   std::vector<const Commit*> commits;
+  const auto is_in_memory = [](const auto& each) { return each.second.buffer->path().empty(); };
   for (const auto& [_, kept] : states_) {
-    if (kept.counted && !kept.counted->parts.empty()) commits.push_back(&*kept.counted);
+    if (kept.counted && std::ranges::any_of(kept.counted->parts, is_in_memory)) commits.push_back(&*kept.counted);
     if (kept.next.is_undecided) commits.push_back(&kept.next);
   }
   return commits;

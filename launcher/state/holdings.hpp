@@ -13,7 +13,7 @@ namespace idistrun::state {
 
 class Holdings {
  public:
-  void add_stored(std::vector<Commit> commits) { stored_ = std::move(commits); }
+  void set_stored(std::vector<Commit> commits) { stored_ = std::move(commits); }
   const std::vector<Commit>& stored() const { return stored_; }
   std::vector<Holding> inventory() const;
   // Lets go of all but the chosen commits.

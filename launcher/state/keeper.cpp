@@ -36,16 +36,19 @@ Keeper::Keeper(boost::asio::any_io_executor executor, const job::JobSpec& spec, 
 
 void Keeper::begin(const job::RankAssignment& assignment, const std::string& own_address) {
   if (generation_) generation_->close();
-  opened_.clear();
+  unnamed_.clear();
   waiting_since_.clear();
   try {
-    if (generations_++ == 0 && !spec_.state_folder.empty()) holdings_.add_stored(read_folder(spec_.state_folder));
+    // Each time, since a node that has left may have written the only copy of a part.
+    if (!spec_.state_folder.empty()) holdings_.set_stored(read_folder(spec_.state_folder));
+    folder_error_.reset();
   } catch (const std::exception& error) {
-    folder_error_ = error.what();
+    if (!holdings_.has_counted()) folder_error_ = error.what();
   }
+  knows_history_ |= assignment.generation == 0 || holdings_.has_counted();
   generation_ = std::make_shared<Replication>(
       executor_, holdings_,
-      Replication::Settings{assignment, own_address, spec_.rendezvous.local_address, generations_ == 1, send_,
+      Replication::Settings{assignment, own_address, spec_.rendezvous.local_address, !knows_history_, send_,
                             std::bind_front(&Keeper::announce, this)});
   // So that parts travel while the workers start.
   if (holdings_.has_counted()) generation_->join();
@@ -69,13 +72,19 @@ std::optional<Keeper::Time> Keeper::waiting_since(int local_rank) const {
 }
 
 void Keeper::announce(const Plan& plan) {
+  knows_history_ |= !plan.has_only_newcomers;
   if (generation_->assignment().node_rank != 0) return;
   for (const Choice& choice : plan.choices) {
+    if (choice.other_step >= 0 && !std::exchange(has_named_other_, true)) {
+      journal_.warn(fmt::format(
+          "{} also holds step {} of a run that began separately, which stays there; this job goes on from step {}",
+          spec_.state_folder, choice.other_step, choice.commit.step));
+    }
     if (choice.lost_step < 0) continue;
     journal_.warn(fmt::format("the commit of step {} is no longer whole, so the job goes back to that of step {}",
                               choice.lost_step, choice.commit.step));
   }
-  if (plan.choices.empty() && plan.has_only_newcomers && generation_->assignment().generation > 0)
+  if (plan.choices.empty() && plan.has_only_newcomers)
     journal_.warn("none of these nodes has run this job before, so any state that it had committed is lost");
 }
 
@@ -133,23 +142,22 @@ Task<json> Keeper::open(Client& client, const json& request) {
              {"ranks", place.world_size},
              {"local_rank", client.local_rank},
              {"local_ranks", spec_.workers}};
-  // Nobody could ever read it.
-  if (place.max_restarts == 0 && !spec_.rendezvous.is_elastic && spec_.state_folder.empty()) {
+  if (!job::keeps_state(spec_, place)) {
     reply["status"] = "off";
     co_return reply;
   }
   if (folder_error_) throw std::runtime_error(*folder_error_);
   const std::string program = program_of(request.at("program"));
-  require_own_program(program);
-  const std::string name = program + "#" +
-                           (request.contains("key") ? request.at("key").get<std::string>()
-                                                    : std::to_string(++opened_[{client.local_rank, program}]));
+  if (!request.contains("key")) claim_unnamed(client.local_rank, program);
+  const std::string name = program + "#" + request.value("key", "");
+  if (!has_opened_) check_folder(name);
   client.name = name;
   has_opened_ = true;
   // A program that only asks need not wait for the other nodes to say that they have nothing.
   if (place.generation == 0 && spec_.state_folder.empty() && !holdings_.counted(name)) co_return reply;
   const Plan& plan = *co_await client.generation->plan();
   const Commit* commit = holdings_.counted(name);
+  if (plan.has_only_newcomers && !holdings_.has_counted()) reply["status"] = "unknown";
   if (!commit) co_return reply;
   const auto choice = std::ranges::find_if(
       plan.choices, [&](const Choice& each) { return each.commit.name == name && each.commit.id == commit->facts.id; });
@@ -160,13 +168,28 @@ Task<json> Keeper::open(Client& client, const json& request) {
   co_return reply;
 }
 
-void Keeper::require_own_program(const std::string& program) const {
+// Their order cannot tell states apart, since a script may skip the runs that are done when it starts again.
+void Keeper::claim_unnamed(int local_rank, const std::string& program) {
+  if (!unnamed_.emplace(local_rank, program).second) ambiguous_.insert(program);
+  if (!ambiguous_.contains(program)) return;
+  throw std::runtime_error(
+      program + " makes several states in this job, so each needs a name, as in State(\"fold 2\", model=model)");
+}
+
+// Only for the job's first state: later ones, and a wrapper script's later programs, may well be new.
+void Keeper::check_folder(const std::string& name) {
   const std::vector<Commit>& stored = holdings_.stored();
-  const auto is_its_own = [&](const Commit& each) { return program_of(each.facts.name) == program; };
-  // A wrapper script may run one program after another.
-  if (stored.empty() || std::ranges::any_of(stored, is_its_own) || has_opened_) return;
-  throw std::runtime_error(fmt::format("{} holds the state of {}, not of {}; choose another --state-dir",
-                                       spec_.state_folder, program_of(stored.front().facts.name), program));
+  if (stored.empty() || holdings_.counted(name) ||
+      std::ranges::any_of(stored, [&](const Commit& each) { return each.facts.name == name; }))
+    return;
+  const auto related =
+      std::ranges::find(stored, program_of(name), [](const Commit& each) { return program_of(each.facts.name); });
+  if (related == stored.end()) {
+    throw std::runtime_error(fmt::format("{} holds the state of {}, not of {}; choose another --state-dir",
+                                         spec_.state_folder, program_of(stored.front().facts.name), program_of(name)));
+  }
+  journal_.warn(fmt::format("{} holds the state {}, but not {}, which starts from the beginning", spec_.state_folder,
+                            related->facts.name, name));
 }
 
 Task<json> Keeper::commit(Client& client, const json& request) {

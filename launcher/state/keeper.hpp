@@ -3,11 +3,12 @@
 // A worker has one connection for each state. It sends a line of JSON, and gets one back, with a descriptor where that
 // is due. runtime/python/idistrun/state/keeper.py and runtime/training/checkpoint/keeper.cpp are the other end.
 //
-//   open     program, and `key` or else the next number  ->  status, step, world_size, from_disk, and this rank's place
+//   open     program, and `key` if the state has a name  ->  status, step, world_size, from_disk, and this rank's place
 //   read     part                                        ->  size, and the part
 //   reserve  shared, size                                ->  buffer, capacity, and the buffer
 //   commit   step, own_size, shared_size, fingerprint    ->  differs, and the buffers of the next commit
 //
+// The status is off, none, found, lost, or unknown if all nodes are new to the job.
 // Any answer may be an `error` instead, with `rank_lost` if that is another rank's fault.
 #pragma once
 
@@ -54,7 +55,8 @@ class Keeper {
   Task<nlohmann::json> answer(Client& client, const nlohmann::json& request);
   Task<nlohmann::json> open(Client& client, const nlohmann::json& request);
   Task<nlohmann::json> commit(Client& client, const nlohmann::json& request);
-  void require_own_program(const std::string& program) const;
+  void claim_unnamed(int local_rank, const std::string& program);
+  void check_folder(const std::string& name);
   void announce(const Plan& plan);
   void remind_of_writing();
 
@@ -64,9 +66,11 @@ class Keeper {
   std::function<void(membership::Note)> send_;
   Holdings holdings_;
   std::optional<std::string> folder_error_;
-  int generations_ = 0;  // that this node has been in
+  bool knows_history_ = false;  // whether the job has made commits
+  bool has_named_other_ = false;
   std::shared_ptr<Replication> generation_;
-  std::map<std::pair<int, std::string>, int> opened_;  // how many states, by local rank and program
+  std::set<std::pair<int, std::string>> unnamed_;  // local ranks and programs that have opened a state with no name
+  std::set<std::string> ambiguous_;                // programs that have opened two
   bool has_opened_ = false;
   std::set<std::string> names_;  // of the states that have been used
   std::map<int, Time> waiting_since_;

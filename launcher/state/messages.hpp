@@ -29,6 +29,7 @@ struct CommitFacts {
   std::int64_t step = 0;
   std::int64_t world_size = 0;
   bool has_shared_part = false;
+  std::int64_t origin = 0;  // the epoch in which its training began from nothing
 };
 
 struct Holding {
@@ -61,7 +62,8 @@ struct Choice {
   CommitFacts commit;
   bool is_lost = false;
   bool is_from_disk = false;
-  std::int64_t lost_step = -1;  // of a later commit that had counted, and is no longer whole
+  std::int64_t lost_step = -1;   // of a later commit that had counted, and is no longer whole
+  std::int64_t other_step = -1;  // of a commit with another origin
   std::vector<std::int64_t> shared_holders;
   std::vector<std::int64_t> holders;  // by rank
 };
@@ -123,12 +125,12 @@ using Message = std::variant<Greeting, Inventory, Plan, Vote, Verdict, Gone, Put
 
 // The names of these two are also those in a folder's about.json.
 IDIST_STATE_FIELDS(CommitId, epoch, number)
-IDIST_STATE_FIELDS(CommitFacts, name, id, step, world_size, has_shared_part)
+IDIST_STATE_FIELDS(CommitFacts, name, id, step, world_size, has_shared_part, origin)
 IDIST_STATE_FIELDS(Holding, commit, is_counted, is_on_disk, parts)
 IDIST_STATE_FIELDS(Address, host, port)
 IDIST_STATE_FIELDS(Greeting, token)
 IDIST_STATE_FIELDS(Inventory, node, address, holdings, is_newcomer)
-IDIST_STATE_FIELDS(Choice, commit, is_lost, is_from_disk, lost_step, shared_holders, holders)
+IDIST_STATE_FIELDS(Choice, commit, is_lost, is_from_disk, lost_step, other_step, shared_holders, holders)
 IDIST_STATE_FIELDS(Plan, epoch, nodes, choices, has_only_newcomers)
 IDIST_STATE_FIELDS(Vote, name, number, fingerprint, differs, error)
 IDIST_STATE_FIELDS(Verdict, votes)

@@ -152,7 +152,13 @@ Task<Vote> Replication::commit(std::string name, Made made) {
   Round& round = rounds_[name];
   if (!round.ranks.insert(made.rank).second) throw std::runtime_error("this rank is making that commit already");
   const std::int64_t number = next.facts.id.number;
-  next.facts = {name, next.facts.id, made.step, assignment().world_size, made.shared_size > 0};
+  const Commit* last = holdings_.counted(name);
+  next.facts = {name,
+                next.facts.id,
+                made.step,
+                assignment().world_size,
+                made.shared_size > 0,
+                last ? last->facts.origin : next.facts.id.epoch};
   if (made.error.empty()) {
     holdings_.next_part(name, made.rank, made.own_size).size = made.own_size;
     if (made.shared_size > 0) holdings_.next_part(name, shared_part, made.shared_size).size = made.shared_size;

@@ -15,6 +15,7 @@ inline constexpr const char* master_port = "MASTER_PORT";
 inline constexpr const char* run_id = "TORCHELASTIC_RUN_ID";
 inline constexpr const char* restart_count = "TORCHELASTIC_RESTART_COUNT";
 inline constexpr const char* generation = "IDIST_GENERATION";
+inline constexpr const char* keeps_state = "IDIST_KEEPS_STATE";
 inline constexpr const char* gloo_interface = "GLOO_SOCKET_IFNAME";
 
 // Under SLURM, the job that these variables were set in. sbatch passes them on to a job that a worker submits.

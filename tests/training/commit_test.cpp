@@ -32,7 +32,7 @@ struct Committed {
       return idist::all_reduce(loss.detach());
     });
     optimizer.param_groups()[0].options().set_lr(optimizer.param_groups()[0].options().get_lr() / 2);
-    model->parameters()[0].detach().add_(drift * idist::get_rank());
+    model->parameters()[0].detach()[1][1].add_(drift * idist::get_rank());
     sparse = sparse.add(input.cpu().to_sparse());
     rank = idist::get_rank();
   }

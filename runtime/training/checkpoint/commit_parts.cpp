@@ -1,12 +1,14 @@
 #include "runtime/training/checkpoint/commit_parts.hpp"
 
-#include <ATen/ops/cat.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/stack.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 #include <zlib.h>
 
+#include <array>
 #include <cstring>
 #include <idist/detail/transport.hpp>
+#include <numeric>
 
 #include "runtime/base/bytes.hpp"
 
@@ -23,6 +25,21 @@ std::size_t aligned(std::size_t size) { return (size + 63) / 64 * 64; }
 
 at::Tensor raw_bytes(const at::Tensor& dense) {
   return dense.detach().as_strided({dense.numel()}, {1}).view(at::kByte);
+}
+
+// As fast as memory can be read, which a CRC is not.
+std::uint64_t sum_of_words(const void* data, std::size_t size) {
+  const auto* bytes = static_cast<const char*>(data);
+  std::array<std::uint64_t, 8> sums{}, words{};
+  const std::size_t rest = size % sizeof words;
+  std::memcpy(sums.data(), bytes + size - rest, rest);
+  for (const char* end = bytes + size - rest; bytes != end; bytes += sizeof words) {
+    std::memcpy(words.data(), bytes, sizeof words);
+#pragma GCC unroll 8
+    for (std::size_t lane = 0; lane < sums.size(); ++lane) sums[lane] += words[lane];
+  }
+  return std::accumulate(sums.begin(), sums.end(), std::uint64_t{0},
+                         [](auto all, auto each) { return all * 31 + each; });
 }
 
 void put(std::string& index, std::int64_t number) { index += bytes_of(number); }
@@ -165,27 +182,22 @@ void Draft::write_share(std::span<char> memory, int local_rank, int local_ranks)
   shared_.write(memory, share * local_rank, share * (local_rank + 1));
 }
 
-std::uint32_t Draft::fingerprint(std::uint64_t turn) const {
-  constexpr std::size_t sample = 256;
+std::uint32_t Draft::fingerprint() const {
   uLong sum = 0;
   const auto take = [&](const void* data, std::size_t size) {
     sum = crc32_z(sum, static_cast<const Bytef*>(data), size);
   };
   std::vector<at::Tensor> on_device;
   for (const auto& [offset, tensor] : shared_.tensors) {
-    const std::size_t size = std::min(sample, tensor.nbytes());
-    const std::size_t start = turn * 7919 * sample % (tensor.nbytes() - size + 1);
-    take(&offset, sizeof offset);
-    if (tensor.is_cpu()) {
-      take(static_cast<const char*>(tensor.const_data_ptr()) + start, size);
-    } else {
-      on_device.push_back(
-          raw_bytes(tensor).narrow(0, static_cast<std::int64_t>(start), static_cast<std::int64_t>(size)));
-      on_device.back() = on_device.back().to(on_device.front().device());
-    }
+    const std::uint64_t total = offset + (tensor.is_cpu() ? sum_of_words(tensor.const_data_ptr(), tensor.nbytes()) : 0);
+    take(&total, sizeof total);
+    if (tensor.is_cpu()) continue;
+    const bool has_words = tensor.nbytes() % 8 == 0 && tensor.storage_offset() * tensor.element_size() % 8 == 0;
+    on_device.push_back(raw_bytes(tensor).view(has_words ? at::kLong : at::kByte).sum());
+    on_device.back() = on_device.back().to(on_device.front().device());
   }
   if (!on_device.empty()) {
-    const at::Tensor fetched = at::cat(on_device).cpu();
+    const at::Tensor fetched = at::stack(on_device).cpu();
     take(fetched.const_data_ptr(), fetched.nbytes());
   }
   return sum;

@@ -19,8 +19,8 @@ class Draft {
   std::size_t shared_size() const { return shared_.size; }
   void write_own(std::span<char> memory) const;
   void write_share(std::span<char> memory, int local_rank, int local_ranks) const;
-  // A checksum of the shared part's layout and of a few bytes of each tensor, which are others at each turn.
-  std::uint32_t fingerprint(std::uint64_t turn) const;
+  // A checksum of all of the shared part, since ranks may differ in a few rows of an embedding.
+  std::uint32_t fingerprint() const;
 
  private:
   struct Layout {

@@ -1,6 +1,10 @@
 #include "runtime/training/checkpoint/commits.hpp"
 
+#include <cstdlib>
+
+#include "runtime/base/variables.hpp"
 #include "runtime/supervision/agent_link.hpp"
+#include "runtime/supervision/warning.hpp"
 #include "runtime/training/checkpoint/commit_parts.hpp"
 
 namespace idist::detail {
@@ -14,33 +18,42 @@ Keeper* Commits::keeper() {
 
 void Commits::commit(const TrackedObjects& objects, std::int64_t step) {
   note_step(step);
-  if (!keeper()) return;
-  ++count_;
-  std::unordered_set<const void*> replicas = shares_ ? replicated_parameters() : std::unordered_set<const void*>();
-  const SavedState saved = capture_own(objects, replicas);
-  if (hand_over(step, saved, replicas)) return;
-  shares_ = false;
-  hand_over(step, saved, {});
+  if (!keeper()) {
+    const char* is_kept = std::getenv(variables::keeps_state);
+    if (is_kept && is_kept == std::string_view("1") && !std::exchange(has_warned_, true))
+      warn("cannot reach idistrun, so commits are not kept; run it in the same container");
+    return;
+  }
+  while (!hand_over(objects, step) && shares_) shares_ = false;
 }
 
-bool Commits::hand_over(std::int64_t step, const SavedState& saved, const std::unordered_set<const void*>& replicas) {
+bool Commits::hand_over(const TrackedObjects& objects, std::int64_t step) {
   Keeper& agent = *keeper();
-  const Draft draft(saved, replicas);
+  std::optional<Draft> draft;
+  std::uint32_t fingerprint = 0;
   try {
-    draft.write_own(agent.reserve(false, draft.own_size()));
-    if (draft.shared_size() > 0)
-      draft.write_share(agent.reserve(true, draft.shared_size()), agent.facts().local_rank, agent.facts().local_ranks);
-  } catch (const CheckpointError& error) {
+    std::unordered_set<const void*> replicas;
+    if (shares_ && agent.facts().ranks > 1) replicas = replicated_parameters();
+    const SavedState saved = capture_own(objects, replicas);
+    draft.emplace(saved, replicas);
+    draft->write_own(agent.reserve(false, draft->own_size()));
+    if (draft->shared_size() > 0)
+      draft->write_share(agent.reserve(true, draft->shared_size()), agent.facts().local_rank,
+                         agent.facts().local_ranks);
+    fingerprint = draft->fingerprint();
+  } catch (const std::exception& error) {
     agent.refuse(step, error.what());
     throw;
   }
-  return agent.commit(step, draft.own_size(), draft.shared_size(), draft.fingerprint(count_));
+  return agent.commit(step, draft->own_size(), draft->shared_size(), fingerprint);
 }
 
 std::optional<Keeper::Facts> Commits::last() {
   if (!keeper()) return std::nullopt;
   keeper()->ask_for_facts();
-  return keeper()->facts().status == "none" ? std::nullopt : std::optional(keeper()->facts());
+  const Keeper::Facts& facts = keeper()->facts();
+  // The launcher has warned of an unknown past. It is no error, since this program may make no commits at all.
+  return facts.status == "found" || facts.status == "lost" ? std::optional(facts) : std::nullopt;
 }
 
 void Commits::restore(const TrackedObjects& objects, bool restores_generators) {

@@ -20,12 +20,12 @@ class Commits {
 
  private:
   Keeper* keeper();
-  bool hand_over(std::int64_t step, const SavedState& saved, const std::unordered_set<const void*>& replicas);
+  bool hand_over(const TrackedObjects& objects, std::int64_t step);
 
   std::string key_;
   std::optional<std::unique_ptr<Keeper>> keeper_;
   bool shares_ = true;
-  std::uint64_t count_ = 0;
+  bool has_warned_ = false;
 };
 
 }  // namespace idist::detail

@@ -26,7 +26,7 @@ class Keeper {
   static constexpr int shared_part = -1;
 
   struct Facts {
-    std::string status;  // "none", "found" or "lost"
+    std::string status;  // as the agent's side gives it
     bool from_disk = false;
     std::int64_t step = 0;
     int world_size = 0;  // of that commit

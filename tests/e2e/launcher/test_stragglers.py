@@ -24,7 +24,9 @@ dist.destroy_process_group()
 
 def test_a_straggler_is_named_on_every_node_and_gives_way_once_a_spare_comes(cluster):
     n1, n2, n3 = cluster.add_nodes("n1", "n2", "n3")
-    job = ElasticJob(cluster, "2:2", "--straggler-warn", 2, "--swap-stragglers", program=[cluster.write("a.py", SCRIPT)])
+    job = ElasticJob(
+        cluster, "2:2", "--straggler-warn", 2, "--swap-stragglers", program=[cluster.write("a.py", SCRIPT)]
+    )
     job.start(n1, n2)
     for name in ["n1", "n2"]:
         job[name].wait_for(r"^idistrun: straggler: rank 1 on n2 has kept the others waiting for .* \d+% of that time$")

@@ -112,6 +112,102 @@ def test_a_program_is_told_when_no_commit_is_left(cluster):
     cluster.wait_until_empty()
 
 
+def test_a_program_is_told_when_only_spares_are_left(cluster):
+    first, *spares = cluster.add_nodes("n1", "n2", "n3")
+    job = ElasticJob(cluster, "1:1", endpoint="n1,n2,n3", program=[COUNTING, f"5:*:{HOLD}"])
+    job.start(first)
+    job["n1"].wait_for("^holds")
+    job.start(*spares)
+    others = [job["n2"], job["n3"]]
+    for launcher in others:
+        launcher.wait_for("waits until it is needed")
+    job["n1"].signal()
+    assert "StateLost: all nodes that had run this job are gone" in verdict_of(*wait_all(others, 1))
+    assert not starts(*others)
+    job["n1"].wait(None)
+
+
+def test_states_are_told_apart_by_name_and_never_by_order(local):
+    folds = """
+        import os, sys, idistrun
+        for fold in "ab"[int(os.environ["IDIST_GENERATION"]) > 0 :]:
+            state = idistrun.State(*[fold][: len(sys.argv) - 1], seen="")
+            state.seen += fold
+            state.commit()
+        print("has seen", state.seen)
+        sys.exit(len(state.seen) < 2)
+    """
+    command = [IDISTRUN, "--max-restarts", 1, local.write("folds.py", folds)]
+    assert local.run(*command, "named").out == "has seen b\nhas seen bb\n"
+    unnamed = local.run(*command, code=1)
+    assert "makes several states in this job, so each needs a name" in verdict_of(unnamed) and not unnamed.out
+
+
+def test_a_program_that_catches_the_loss_keeps_its_new_commits(local):
+    script = """
+        import os, sys, idistrun
+        try:
+            state = idistrun.State(step=0)
+        except idistrun.StateLost:
+            state = idistrun.State(step=100)
+        state.step += 1
+        state.commit()
+        print(state.step)
+        sys.exit(os.environ["IDIST_GENERATION"] == "0")
+    """
+    command = [IDISTRUN, "--max-restarts", 1, "--state-dir", "kept", local.write("a.py", script)]
+    assert local.run(*command).out == "1\n2\n"
+    next(local.folder.glob("kept/*/rank-0.*")).unlink()
+    assert local.run(*command).out == "101\n102\n"
+
+
+def test_a_commit_inside_a_commit_is_refused(local):
+    nested = "3:0:state.maker = type('', (), dict(__reduce__=lambda _: state.commit()))()"
+    assert "called during a commit" in local.run(IDISTRUN, "--state-dir", "kept", COUNTING, nested, code=1).err
+
+
+def test_a_worker_that_cannot_reach_the_launcher_says_so(cluster):
+    [node] = cluster.add_nodes("n1")
+    job = node.run(IDISTRUN, "--state-dir", "kept", "unshare", "--pid", "--fork", PYTHON, COUNTING, code=1)
+    assert "cannot reach idistrun to keep the state" in job.err
+
+
+def test_a_run_that_began_separately_removes_nothing_of_another(local):
+    command = [IDISTRUN, "--state-dir", "kept", COUNTING]
+    job = local.start(*command, f"3:*:{HOLD}")
+    job.wait_for("^holds")
+    local.run(*command, env={"STEPS": 20})
+    local.write("go", "")
+    job.wait()
+    assert len(list(local.folder.glob("kept/commit-*"))) == 2
+    assert "also holds step 10 of a run that began separately" in local.run(*command).err
+
+
+def test_a_restart_takes_no_state_that_another_job_has_written_meanwhile(local):
+    command = [IDISTRUN, "--max-restarts", 1, "--state-dir", "kept", COUNTING]
+    job = local.start(*command, f"3:0:{HOLD}\n{FAIL}")
+    job.wait_for("^holds")
+    local.run(*command, env={"STEPS": 20})
+    local.write("go", "")
+    assert starts(job.wait()) == [(0, 0), (2, 0)]
+
+
+def test_neighbours_that_are_preempted_together_leave_their_parts_in_the_folder(cluster):
+    names = [node.name for node in cluster.add_nodes("n1", "n2", "n3", "n4", "n5")]
+    job = ElasticJob(cluster, "5:5", "--state-dir", "kept", endpoint="n1,n2,n3", program=[COUNTING, f"5:*:{HOLD}"])
+    job.start(*cluster.nodes)
+    ranked = hosts_of(job.wait_for_nodes(*names))
+    for name in ranked:
+        job[name].wait_for("^holds")
+    for name in ranked[3:]:
+        job[name].signal()
+    wait_all([job[name] for name in ranked[3:]], None)
+    job.start(*cluster.add_nodes("n6", "n7"))
+    for name in ("n6", "n7"):
+        job[name].wait_for("^start rank=. step=4 ")
+    job.finish(*ranked[:3], "n6", "n7")
+
+
 def test_memory_is_two_commits_that_only_its_user_can_open(local):
     env = {"STEPS": 300, "MORE": "dict(ballast=bytes(1 << 20))"}
     job = local.start(
@@ -132,7 +228,7 @@ def test_a_stranger_at_a_nodes_port_gets_nothing(cluster):
     ask = """if True:
         import json, re, socket, subprocess
         [port] = re.findall(r"10.77.0.2:(\\d+)", subprocess.check_output(["ss", "-ltnH"], text=True))
-        commit = dict(name="counting.py#1", id=dict(epoch=0, number=0), step=4, world_size=2, has_shared_part=False)
+        commit = dict(name="counting.py#", id=dict(epoch=0, number=0), step=4, world_size=2, has_shared_part=False)
         frames = [dict(type="Greeting", token="0" * 32), dict(type="Get", commit=commit, part=1)]
         texts = [json.dumps(frame).encode() for frame in frames]
         connection = socket.create_connection(("10.77.0.2", int(port)))
@@ -219,6 +315,9 @@ def test_a_folder_of_another_program_or_with_damage_is_refused_and_left_as_it_is
     part.unlink()
     assert "StateLost" in local.run(*launcher, COUNTING, code=1).err
     part.write_bytes(whole)
+    about = (part.parent / "about.json").rename(local.folder / "aside")
+    assert "about.json: it is missing" in local.run(*launcher, COUNTING, code=1).err
+    about.rename(part.parent / "about.json")
     assert starts(local.run(*launcher, COUNTING)) == [(2, 0)]
     assert "cannot write there" in local.run(IDISTRUN, "--state-dir", other / "below", "true", code=2).err
 
@@ -240,8 +339,8 @@ def test_under_torchrun_the_calls_do_no_harm(local):
 def test_training_ends_bit_for_bit_as_the_unbroken_run(local, kind, ranks):
     launcher = [IDISTRUN, "--nproc-per-node", ranks, "--preload", "auto"]
     whole = local.run(*launcher, TRAINING, kind, 8)
-    broken = local.run(*launcher, "--max-restarts", 2, "--state-dir", "kept", TRAINING, kind, 8, 4, 7)
-    assert sorted({step for step, _ in starts(broken)}) == [0, 3, 6]
+    broken = local.run(*launcher, "--max-restarts", 3, "--state-dir", "kept", TRAINING, kind, 8, 2, 4, 7)
+    assert sorted({step for step, _ in starts(broken)}) == [0, 1, 3, 6]
     assert results(broken) == results(whole) and len(results(whole)) == ranks
 
     # Only what is the same on all ranks is kept once.
@@ -251,3 +350,12 @@ def test_training_ends_bit_for_bit_as_the_unbroken_run(local, kind, ranks):
         other = local.run(IDISTRUN, "--nproc-per-node", 5 - ranks, "--state-dir", "kept", TRAINING, kind, 10)
         assert set(re.findall(r"(?m)^start .* step=8 (\w+)", other.out)) == {results(whole)[0].split()[2]}
         assert len({line.split()[2] for line in results(other)}) == 1
+
+
+@pytest.mark.torch
+def test_objects_keep_their_identity_however_they_are_held(local):
+    whole = local.run(PYTHON, WORKERS / "tangled.py")
+    broken = local.run(IDISTRUN, "--max-restarts", 9, "--preload", "auto", WORKERS / "tangled.py", 2, 5, 7, 11)
+    assert [step for step, _ in starts(broken)] == [0, 1, 4, 5, 10]
+    assert results(broken) == results(whole) != []
+    assert ".bias was float32[4] at State() and is float32[5] now" in broken.out

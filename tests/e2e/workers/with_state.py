@@ -49,7 +49,7 @@ while state.step < steps:
         optimizer.zero_grad()
         schedule.step()
     if kind == "drifting":
-        net[4].weight.data.add_(rank / 100)
+        net[4].weight.data[150, 7] += rank / 100
     for each in odd.values():
         each += torch.rand(each.shape)
     state.sparse = odd["half"].float().to_sparse()

@@ -16,7 +16,7 @@ SHARED_PART = -1
 
 
 class Keeper:
-    def __init__(self, program: str) -> None:
+    def __init__(self, program: str, key: str | None) -> None:
         """Raises OSError if there is no agent."""
         self.connection = _agent.call()
         self.connection.settimeout(None)
@@ -24,7 +24,7 @@ class Keeper:
         self.buffers: dict[int, mmap.mmap] = {}  # by the agent's numbers
         self.next = {"own": 0, "shared": 0}
         self.is_interrupted = False
-        self.facts = self._ask(do="open", program=program)[0]
+        self.facts = self._ask(do="open", program=program, **({} if key is None else {"key": key}))[0]
 
     def read(self, part: int) -> mmap.mmap:
         answer, descriptors = self._ask(do="read", part=part)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from idistrun.state.errors import StateError
+from idistrun.state.given import given_at
 from idistrun.state.keeper import SHARED_PART
 
 if TYPE_CHECKING:
@@ -32,11 +33,13 @@ def tensor_at(number: int) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, packer: Packer | None) -> None:
+    def __init__(self, file: io.BytesIO, packer: Packer | None, reduce: Callable[[Any], Any]) -> None:
         super().__init__(file, 5)
-        self.packer = packer
+        self.packer, self.reduce = packer, reduce
 
     def reducer_override(self, value: Any) -> Any:
+        if reduced := self.reduce(value):
+            return reduced
         number = self.packer.add(value) if self.packer else None
         return NotImplemented if number is None else (tensor_at, (number,))
 
@@ -44,14 +47,14 @@ class _Pickler(pickle.Pickler):
 class Draft:
     """A commit that is ready to be copied. `replicas` are the addresses of the tensors that all ranks should have."""
 
-    def __init__(self, outline: bytes, values: object, replicas: set[int]) -> None:
+    def __init__(self, outline: bytes, values: object, reduce: Callable[[Any], Any], replicas: set[int]) -> None:
         self.packer = None
         if "torch" in sys.modules:
             from idistrun.state.tensors import Packer
 
             self.packer = Packer(replicas)
         file = io.BytesIO()
-        _Pickler(file, self.packer).dump(values)
+        _Pickler(file, self.packer, reduce).dump(values)
         index = pickle.dumps((outline, self.packer.records if self.packer else []), 5)
         self.head = HEADER.pack(MAGIC, VERSION, len(index), file.tell()) + index + file.getvalue()
         self.own_size = aligned(len(self.head)) + (self.packer.own.size if self.packer else 0)
@@ -67,8 +70,8 @@ class Draft:
             share = aligned(-(-self.shared_size // local_ranks))
             self.packer.shared.write(memory, 0, local_rank * share, (local_rank + 1) * share)
 
-    def fingerprint(self, turn: int) -> int:
-        return self.packer.shared.sample(turn) if self.packer else 0
+    def fingerprint(self) -> int:
+        return self.packer.shared.checksum() if self.packer else 0
 
 
 class OwnPart:
@@ -103,15 +106,16 @@ class Stored:
         self.shared_memory = self.shared_memory or self.read(SHARED_PART)
         return self.shared_memory
 
-    def values(self) -> Any:
+    def values(self, take: Callable[[str], Any]) -> Any:
         load: Any = None
         if self.own.records:
             from idistrun.state.tensors import Unpacker
 
             load = Unpacker(self).load
+        ours = {(__name__, "tensor_at"): load, (given_at.__module__, "given_at"): take}
 
         class Unpickler(pickle.Unpickler):
             def find_class(self, module: str, name: str) -> Any:
-                return load if (module, name) == (__name__, "tensor_at") else super().find_class(module, name)
+                return ours.get((module, name)) or super().find_class(module, name)
 
         return Unpickler(io.BytesIO(self.own.memory[self.own.values])).load()

@@ -35,9 +35,13 @@ class Replicas:
         return {each.data_ptr() for each in tensors if type(each) in plain and each.layout == self.parameters[0].layout}
 
     def bucket_orders(self) -> dict[str, Order]:
-        """DDP sorts its buckets anew after its first step. From three ranks on, a sum's last bits depend on that."""
+        """Collective. DDP sorts its buckets after its first step. From three ranks on, a sum's bits depend on that."""
         for key, wrapper in self.wrappers:
-            if key not in self.orders and wrapper._has_rebuilt_buckets and _can_replay(wrapper):
+            if key in self.orders or not _can_replay(wrapper):
+                continue
+            # Its next forward pass would, and by then the order of the first step may be gone with the process.
+            wrapper._has_rebuilt_buckets = wrapper._has_rebuilt_buckets or wrapper.reducer._rebuild_buckets()
+            if wrapper._has_rebuilt_buckets:
                 numbers = {id(each): number for number, each in enumerate(_parameters(wrapper))}
                 buckets = wrapper.reducer._get_zeros_like_grad_buckets()
                 self.orders[key] = [numbers[id(each)] for bucket in buckets for each in bucket.parameters()]

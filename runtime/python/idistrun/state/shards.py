@@ -84,7 +84,7 @@ class Meshes:
         if len(alike) != 1:
             raise StateError(
                 f"the commit has DTensors on a mesh of shape {saved.shape} with the names {saved.names}, and this "
-                f"process has {len(alike)} such meshes; shard the model before State(), and name the meshes' dimensions"
+                f"process has {len(alike)} such meshes; shard the model before State(), on one mesh with those names"
             )
         return alike[0]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
 import sys
 import zlib
@@ -13,7 +14,7 @@ import torch
 from idistrun.state import shards
 from idistrun.state.parts import OwnPart, Stored, aligned
 
-SAMPLE = 256  # bytes of each tensor
+_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
 class Record(NamedTuple):
@@ -72,19 +73,14 @@ class Layout:
             elif low < high:
                 _view(memory, start + low, high - low).copy_(_bytes_of(tensor)[low - offset : high - offset])
 
-    def sample(self, turn: int) -> int:
-        """A checksum of the layout and of a few bytes of each tensor, which are others at each turn."""
-        pieces, on_devices = [repr([offset for offset, _ in self.tensors]).encode()], []
+    def checksum(self) -> int:
+        """Of all bytes, since ranks may differ in a few rows of an embedding. Sums are as fast as reading."""
+        sums: dict[torch.device, list[torch.Tensor]] = {}
         for _, tensor in self.tensors:
-            start = turn * 7919 * SAMPLE % max(tensor.nbytes - SAMPLE, 1)
-            if tensor.is_cpu:
-                pieces.append(ctypes.string_at(tensor.data_ptr() + start, min(SAMPLE, tensor.nbytes)))
-            else:
-                on_devices.append(_bytes_of(tensor)[start : start + SAMPLE])
-        for device in dict.fromkeys(each.device for each in on_devices):
-            fetched = torch.cat([each for each in on_devices if each.device == device]).cpu()
-            pieces.append(ctypes.string_at(fetched.data_ptr(), fetched.nbytes))
-        return zlib.crc32(b"".join(pieces))
+            word = _WORDS[math.gcd(8, tensor.nbytes, tensor.storage_offset() * tensor.element_size())]
+            sums.setdefault(tensor.device, []).append(_bytes_of(tensor).view(word).sum(dtype=word))
+        offsets = [offset for offset, _ in self.tensors]
+        return zlib.crc32(repr([offsets, [torch.stack(each).tolist() for each in sums.values()]]).encode())
 
 
 class Packer:
