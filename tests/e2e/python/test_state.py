@@ -15,6 +15,7 @@ from harness.library import PACKAGE
 
 COUNTING, TRAINING = WORKERS / "counting.py", WORKERS / "with_state.py"
 KILL, FAIL = "os.kill(os.getpid(), 9)", "sys.exit(3)"
+UNTIL_FIVE = "1:*:if os.environ['WORLD_SIZE'] != '5': __import__('signal').pause()"
 HOLD = "print('holds'); import time\nwhile not Path('go').exists(): time.sleep(0.02)"
 
 
@@ -95,8 +96,7 @@ def test_a_node_that_joins_gets_the_state_from_its_peers(cluster):
 
 def test_a_program_is_told_when_no_commit_is_left(cluster):
     names = [node.name for node in cluster.add_nodes("n1", "n2", "n3", "n4", "n5")]
-    until_all = "1:*:if os.environ['WORLD_SIZE'] != '5': __import__('signal').pause()"
-    job = ElasticJob(cluster, "3:5", program=[COUNTING, until_all, f"5:*:{HOLD}"])
+    job = ElasticJob(cluster, "3:5", program=[COUNTING, UNTIL_FIVE, f"5:*:{HOLD}"])
     job.start(*cluster.nodes)
     ranked = hosts_of(job.wait_for_nodes(*names))
     for name in ranked:
@@ -113,18 +113,24 @@ def test_a_program_is_told_when_no_commit_is_left(cluster):
 
 
 def test_a_program_is_told_when_only_spares_are_left(cluster):
-    first, *spares = cluster.add_nodes("n1", "n2", "n3")
-    job = ElasticJob(cluster, "1:1", endpoint="n1,n2,n3", program=[COUNTING, f"5:*:{HOLD}"])
-    job.start(first)
+    nodes = cluster.add_nodes("n1", "n2", "n3", "n4")
+    job = ElasticJob(cluster, "2:2", program=[COUNTING, f"5:*:{HOLD}", "1:*:import signal; signal.signal(15, signal.SIG_IGN)"])
+    job.start(*nodes[:2])
     job["n1"].wait_for("^holds")
-    job.start(*spares)
-    others = [job["n2"], job["n3"]]
-    for launcher in others:
+    job["n2"].wait_for("^holds")
+    job.start(*nodes[2:])
+    spares = [job["n3"], job["n4"]]
+    for launcher in spares:
         launcher.wait_for("waits until it is needed")
-    job["n1"].signal()
-    assert "StateLost: all nodes that had run this job are gone" in verdict_of(*wait_all(others, 1))
-    assert not starts(*others)
-    job["n1"].wait(None)
+    # The workers do not end by themselves, so no generation can start between the two.
+    for name in ("n2", "n1"):
+        job[name].signal()
+        wait_until(lambda: '"signal"' in (cluster.folder / f"events.{name}").read_text(), "it leaves")  # noqa: B023
+    for name in ("n1", "n2"):
+        os.kill(int(re.search(r"pid=(\d+)", job[name].out)[1]), signal.SIGKILL)
+    assert "StateLost: all nodes that had run this job are gone" in verdict_of(*wait_all(spares, 1))
+    assert not starts(*spares)
+    cluster.wait_until_empty()
 
 
 def test_states_are_told_apart_by_name_and_never_by_order(local):
@@ -194,7 +200,7 @@ def test_a_restart_takes_no_state_that_another_job_has_written_meanwhile(local):
 
 def test_neighbours_that_are_preempted_together_leave_their_parts_in_the_folder(cluster):
     names = [node.name for node in cluster.add_nodes("n1", "n2", "n3", "n4", "n5")]
-    job = ElasticJob(cluster, "5:5", "--state-dir", "kept", endpoint="n1,n2,n3", program=[COUNTING, f"5:*:{HOLD}"])
+    job = ElasticJob(cluster, "3:5", "--state-dir", "kept", program=[COUNTING, UNTIL_FIVE, f"5:*:{HOLD}"])
     job.start(*cluster.nodes)
     ranked = hosts_of(job.wait_for_nodes(*names))
     for name in ranked:
@@ -202,10 +208,12 @@ def test_neighbours_that_are_preempted_together_leave_their_parts_in_the_folder(
     for name in ranked[3:]:
         job[name].signal()
     wait_all([job[name] for name in ranked[3:]], None)
-    job.start(*cluster.add_nodes("n6", "n7"))
-    for name in ("n6", "n7"):
-        job[name].wait_for("^start rank=. step=4 ")
-    job.finish(*ranked[:3], "n6", "n7")
+    # The others have found the commit lost or whole, as the race with the writing went.
+    for name in ranked[:3]:
+        job[name].signal(signal.SIGINT)
+    cluster.wait_until_empty()
+    last = cluster.nodes[0].run(IDISTRUN, "--nproc-per-node", 5, "--state-dir", "kept", COUNTING)
+    assert starts(last) == [(4, rank) for rank in range(5)]
 
 
 def test_memory_is_two_commits_that_only_its_user_can_open(local):
