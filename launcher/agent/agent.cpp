@@ -111,7 +111,10 @@ class Agent {
 
   void join_if_healthy() {
     health_.before_joining([this](const auto& error) {
-      error ? finish({.code = error->exit_code, .text = error->text, .node_only = true}) : driver_.start();
+      if (!error) return driver_.start();
+      membership::Finish result{.code = error->exit_code, .text = error->text, .node_only = true};
+      result.reason.host = spec_.hostname;
+      finish(result);
     });
   }
 

@@ -12,10 +12,12 @@
 namespace idistrun::diagnosis {
 namespace {
 
-constexpr int least_collectives = 6;
+constexpr std::size_t least_steps = 6;
 constexpr int least_samples = 3;
 constexpr int surveys_per_window = 6;
-constexpr int collectives_per_outlier = 20;
+constexpr std::size_t steps_per_outlier = 20;
+// Delays that come again within a sample and take this much of it are no phase, whatever their cause.
+constexpr double share_beyond_phases = 0.5;
 // A smaller lead is within the noise of scheduling, and of the nodes' clocks.
 constexpr double least_lateness = 0.002;
 
@@ -44,42 +46,70 @@ double total_length(const std::vector<Interval>& intervals) {
 }
 
 struct Arrivals {
-  int collectives = 0;
+  std::vector<double> gaps;  // in which most ranks have worked, before each collective
   std::vector<Interval> late;
   std::vector<Interval> waiting;
 };
 
 using Attendance = std::vector<std::pair<int, const GroupProgress*>>;
 
-// Against the median, so that the ranks of a slow node do not cover for each other.
-void add_arrivals(const Attendance& members, double after, std::vector<Arrivals>& ranks, Interval& span) {
+// The numbers of the collectives that all members remember.
+std::pair<std::int64_t, std::int64_t> remembered(const Attendance& members) {
   std::int64_t first = 1, last = std::numeric_limits<std::int64_t>::max();
   for (const auto& [_, progress] : members) {
-    if (progress->entered <= 0) return;
     first = std::max(first, progress->entered - std::ssize(progress->arrivals) + 1);
     last = std::min(last, progress->entered);
   }
+  return {first, last};
+}
+
+double arrival_at(const GroupProgress& progress, std::int64_t number) {
+  return static_cast<double>(progress.arrivals.rbegin()[progress.entered - number]) / 1e6;
+}
+
+// Before this, the group has had collectives that are forgotten.
+double known_since(const Attendance& members) {
+  const auto [first, last] = remembered(members);
+  double complete = 0;
+  if (first == 1 || first > last) return complete;
+  for (const auto& [_, progress] : members) complete = std::max(complete, arrival_at(*progress, first));
+  return complete;
+}
+
+// Against the median, so that the ranks of a slow node do not cover for each other.
+void add_arrivals(const Attendance& members, double after, std::vector<Arrivals>& ranks, Interval& span) {
+  const auto [first, last] = remembered(members);
+  std::optional<double> next_median;
   std::vector<double> times, sorted;
   for (std::int64_t number = last; number >= first; --number) {
     times.clear();
-    for (const auto& [_, progress] : members)
-      times.push_back(static_cast<double>(progress->arrivals.rbegin()[progress->entered - number]) / 1e6);
+    for (const auto& [_, progress] : members) times.push_back(arrival_at(*progress, number));
     std::ranges::sort(sorted = times);
     const double median = sorted[(sorted.size() - 1) / 2], complete = sorted.back();
     span.from = std::min(span.from, complete <= after ? after : sorted.front());
+    if (const auto next = std::exchange(next_median, median)) {
+      for (const auto& [rank, _] : members) ranks[rank].gaps.push_back(*next - complete);
+    }
     if (complete <= after) return;
     span.to = std::max(span.to, complete);
     for (std::size_t at = 0; at < members.size(); ++at) {
       Arrivals& rank = ranks[members[at].first];
-      ++rank.collectives;
       if (times[at] - median >= least_lateness) rank.late.push_back({median, times[at]});
       rank.waiting.push_back({times[at], complete});
     }
   }
 }
 
+// A step may have many collectives in quick succession, and then a longer gap. One gap may be an evaluation's.
+std::size_t count_steps(const Arrivals& arrivals) {
+  std::vector<double> gaps = arrivals.gaps;
+  if (gaps.size() < 2) return gaps.size();
+  std::ranges::sort(gaps, std::greater());
+  return std::ranges::count_if(gaps, [&](double gap) { return gap >= std::min(gaps[1], gaps[1] / 4); });
+}
+
 // A rank that only passes on a delay, or that is late as often as early, waits as long as it is waited for.
-DelaySample::Rank balance_of(const Arrivals& arrivals) {
+DelaySample::Rank balance_of(const Arrivals& arrivals, double span) {
   std::vector<Interval> late = merged(arrivals.late);
   if (late.empty()) return {};
   const double all = total_length(late), waited = total_length(merged(arrivals.waiting));
@@ -87,13 +117,21 @@ DelaySample::Rank balance_of(const Arrivals& arrivals) {
   const double first_late =
       std::ranges::find_if(late, [&](const Interval& each) { return each.length() >= mean / 2; })->from;
   std::ranges::sort(late, {}, &Interval::length);
-  late.resize(late.size() - std::min<std::size_t>(late.size(), 1 + arrivals.collectives / collectives_per_outlier));
+  const std::size_t outliers =
+      all - waited >= share_beyond_phases * span ? 1 : 1 + count_steps(arrivals) / steps_per_outlier;
+  late.resize(late.size() - std::min(late.size(), outliers));
   return {all - waited, total_length(late) - waited, first_late};
 }
 
 bool is_slow(const DelaySample& sample, int rank) {
   const double least = least_straggler_share * (sample.end - sample.begin);
   return sample.ranks[rank].lost >= least && sample.ranks[rank].steadily_lost >= least / 2;
+}
+
+// To enter a collective early is not to wait in it, and a pipeline's stage may be late since it waits for the next.
+bool is_borne_out(const Snapshot& job, int rank, double share) {
+  const auto waits = [&](const RankState& other) { return other.rank != rank && other.waiting_share >= share / 3; };
+  return std::ranges::any_of(job, waits) && job[rank].message_share < share / 2;
 }
 
 }  // namespace
@@ -106,14 +144,17 @@ std::optional<DelaySample> sample_delays(const Snapshot& job, double after) {
   }
   std::vector<Arrivals> ranks(job.size());
   Interval span{std::numeric_limits<double>::max(), 0};
-  for (const auto& [_, members] : groups) {
-    if (members.size() < 2 || std::ssize(members) != members.front().second->size) continue;
-    add_arrivals(members, after, ranks, span);
-  }
-  const auto has_enough = [](const Arrivals& rank) { return rank.collectives >= least_collectives; };
+  std::erase_if(groups, [](const auto& each) {
+    return each.second.size() < 2 || std::ssize(each.second) != each.second.front().second->size;
+  });
+  double begin = after;
+  for (const auto& [_, members] : groups) begin = std::max(begin, known_since(members));
+  for (const auto& [_, members] : groups) add_arrivals(members, begin, ranks, span);
+  // If some are forgotten already, waiting would bring no more.
+  const auto has_enough = [&](const Arrivals& rank) { return count_steps(rank) >= (begin > after ? 2 : least_steps); };
   if (std::ranges::none_of(ranks, has_enough) || span.length() <= 0) return std::nullopt;
   DelaySample sample{span.from, span.to};
-  for (const Arrivals& rank : ranks) sample.ranks.push_back(balance_of(rank));
+  for (const Arrivals& rank : ranks) sample.ranks.push_back(balance_of(rank, span.length()));
   return sample;
 }
 
@@ -144,7 +185,8 @@ std::optional<StragglerTrail::Straggler> StragglerTrail::take(const Snapshot& jo
   follow(*sample);
   if (!suspect_ || suspect_->has_missed || suspect_->samples < least_samples) return std::nullopt;
   const double lasted = sample->end - suspect_->since, share = std::min(suspect_->lost / suspect_->sampled, 1.0);
-  if (lasted < window_ || share < least_straggler_share) return std::nullopt;
+  if (lasted < window_ || share < least_straggler_share || !is_borne_out(job, suspect_->rank, share))
+    return std::nullopt;
 
   const bool is_news = lasted >= 2 * suspect_->reported;
   if (is_news) suspect_->reported = lasted;

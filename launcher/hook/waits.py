@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     Record = dict[str, Any]
 
-ARRIVALS_KEPT = 64
+ARRIVALS_KEPT = 192
 PEER_LIMIT = 4096
 DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64", "Int": "int32"}
 DTYPES.update(Short="int16", Char="int8", Byte="uint8")

@@ -136,6 +136,7 @@ void LocalRanks::take_pulse() {
       if (!look_) probe->pulse();
       if (const auto since = probe->waiting_since()) longest = std::max(longest, seconds_since(*since));
     }
+    ranks_[local_rank].note_pulse();
     Heartbeats& heartbeats = ranks_[local_rank].heartbeats();
     if (!heartbeats.has_pages()) continue;
     wake();

@@ -75,6 +75,17 @@ double WatchedRank::blocked_in_call(double freshness) const {
   return probe->answer().said.wait.queued ? 0 : std::chrono::duration<double>(probe->heard() - *since).count();
 }
 
+void WatchedRank::note_pulse() {
+  const auto probe = main_probe();
+  if (!probe || !probe->has_pulse()) return;
+  const bool is_in_call = probe->waiting_since().has_value();
+  const diagnosis::Wait wait = is_in_call ? probe->answer().said.wait : diagnosis::Wait();
+  in_call_[pulses_ % pulses_kept] = is_in_call;
+  // Before torch 2.16, the wait for an irecv has no name of its own.
+  in_message_[pulses_ % pulses_kept] = wait.operation == "send" || wait.operation == "recv" || wait.anyone;
+  ++pulses_;
+}
+
 double WatchedRank::resting() const {
   return std::ranges::any_of(probes_, &Probe::has_pulse) ? seconds_since(busy_) : 0;
 }
@@ -117,6 +128,9 @@ diagnosis::RankState WatchedRank::state(bool is_alive, const Usage& usage,
                              .memory_bytes = usage.memory_bytes,
                              .resting = resting(),
                              .heartbeat = heartbeats_.state()};
+  const auto pulses = static_cast<double>(std::clamp<std::size_t>(pulses_, 1, pulses_kept));
+  state.waiting_share = static_cast<double>(in_call_.count()) / pulses;
+  state.message_share = static_cast<double>(in_message_.count()) / pulses;
   if (debugged_) state.since_debugger = is_debugged() ? 0 : seconds_since(*debugged_);
   if (!is_alive) {
     // A child of the worker's may live on.

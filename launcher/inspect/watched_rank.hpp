@@ -1,6 +1,8 @@
 // What the agent knows of one rank: the probes into its processes, and what they have shown over time.
 #pragma once
 
+#include <bitset>
+
 #include "launcher/inspect/heartbeats.hpp"
 #include "launcher/inspect/probe.hpp"
 #include "launcher/workers/worker_start.hpp"
@@ -37,6 +39,7 @@ class WatchedRank {
   // How long it is known to have been blocked in one call. An answer that is older than `freshness` proves nothing.
   double blocked_in_call(double freshness) const;
 
+  void note_pulse();
   Time progressed() const { return progressed_; }
   double resting() const;
   // It rests while its work stays under this share of the time.
@@ -68,6 +71,10 @@ class WatchedRank {
   Time progressed_ = Time::clock::now();
   Time blocked_on_output_;
   bool is_blocked_on_output_ = false;
+
+  static constexpr std::size_t pulses_kept = 60;
+  std::bitset<pulses_kept> in_call_, in_message_;
+  std::size_t pulses_ = 0;
 
   Time busy_ = Time::clock::now();
   std::optional<std::pair<Time, double>> work_, traffic_;

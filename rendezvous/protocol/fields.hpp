@@ -40,7 +40,8 @@ IDIST_FIELDS(Heartbeat::Number, name, value)
 IDIST_FIELDS(Heartbeat::Section, name, seconds, timeout)
 IDIST_FIELDS(Heartbeat, step, rate, numbers, silence, sections)
 IDIST_FIELDS(RankState, rank, node, host, pid, condition, inspected, answered, has_current_stack, said, idle, waited,
-             unblocked, cpu_percent, memory_bytes, resting, has_finished, parting_words, heartbeat, since_debugger)
+             unblocked, waiting_share, message_share, cpu_percent, memory_bytes, resting, has_finished, parting_words,
+             heartbeat, since_debugger)
 
 IDIST_FIELDS(SurveyScope, usage, all_stacks, stacks)
 IDIST_FIELDS(SurveyRequest, round, scope)

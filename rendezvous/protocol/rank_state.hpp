@@ -104,6 +104,10 @@ struct RankState {
   double waited = 0;     // in said.wait
   double unblocked = 0;  // since it was last blocked on output
 
+  // The shares of the last pulses that have found it in any call, and in a send or a receive.
+  double waiting_share = 0;
+  double message_share = 0;
+
   // With its descendants.
   double cpu_percent = 0;
   std::int64_t memory_bytes = 0;

@@ -14,7 +14,7 @@ constexpr Duration sound_generation_if_killed{250};
 constexpr Duration first_pause{250};
 constexpr int most_doublings = 30;
 // A short outage also fails each generation alike, at the step of its checkpoint. It must not pass for a bug.
-constexpr Duration pause_before_last_try{5000};
+constexpr Duration pause_before_last_try{60000};
 
 bool has_advanced(const FailureStreak& earlier, const Failure& failure) {
   return failure.step &&

@@ -28,7 +28,7 @@ inline int stack_signal() { return SIGRTMAX - 3; }
 
 inline constexpr std::size_t group_limit = 64;
 inline constexpr std::size_t wait_limit = 32;
-inline constexpr std::size_t arrivals_kept = 64;
+inline constexpr std::size_t arrivals_kept = 192;
 inline constexpr std::size_t frame_limit = 64;
 
 struct Wait {

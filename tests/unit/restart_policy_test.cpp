@@ -62,7 +62,7 @@ TEST_CASE("the same failure at the same step ends the job, after a pause that ou
   Failure again = error_at(7);
   SECTION("after the steps before it") {}
   SECTION("from just before it") { again = error_without_step(); }
-  CHECK(job.fail(again).pause == 5s);
+  CHECK(job.fail(again).pause == 10s);
   CHECK_THAT(job.fail(again).refusal, ContainsSubstring("the same failure came 3 times in a row at step 7"));
 }
 

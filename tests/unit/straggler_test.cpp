@@ -26,17 +26,33 @@ struct Report {
   membership::Reason reason;
 };
 
+struct Shape {
+  int buckets = 1;  // collectives of a step, a millisecond apart
+  bool logs_in_another_group = false;
+  double waiting_share = 0.5;
+  double message_share = 0;
+};
+
+void arrive(GroupProgress& group, double time) {
+  constexpr std::size_t arrivals_kept = 192;
+  constexpr double epoch = 1.7e9;
+  ++group.entered;
+  group.arrivals.push_back(static_cast<std::int64_t>((epoch + time) * 1e6));
+  if (group.arrivals.size() > arrivals_kept) group.arrivals.erase(group.arrivals.begin());
+}
+
 // Ten minutes of four ranks that each work for so many seconds, and then meet. The surveys come as the trail asks.
-std::vector<Report> reports_on(const std::function<double(const Moment&)>& work) {
+std::vector<Report> reports_on(const std::function<double(const Moment&)>& work, const Shape& shape = {}) {
   constexpr int ranks = 4;
-  constexpr std::size_t arrivals_kept = 64;
-  constexpr double window = 60, epoch = 1.7e9;
+  constexpr double window = 60;
   Snapshot job;
   for (int rank = 0; rank < ranks; ++rank) {
     job.push_back({.rank = rank,
                    .host = "n" + std::to_string(rank),
                    .answered = true,
-                   .said = {.groups = {{.name = "0", .size = ranks}}}});
+                   .said = {.groups = {{.name = "0", .size = ranks}, {.name = "1", .size = ranks}}},
+                   .waiting_share = shape.waiting_share,
+                   .message_share = shape.message_share});
   }
   StragglerTrail trail(window);
   std::vector<Report> reports;
@@ -45,11 +61,11 @@ std::vector<Report> reports_on(const std::function<double(const Moment&)>& work)
     const double began = now;
     for (RankState& state : job) {
       const double arrival = began + work({state.rank, step, began});
-      GroupProgress& group = state.said.groups[0];
-      ++group.entered;
-      group.arrivals.push_back(static_cast<std::int64_t>((epoch + arrival) * 1e6));
-      if (group.arrivals.size() > arrivals_kept) group.arrivals.erase(group.arrivals.begin());
-      now = std::max(now, arrival);
+      for (int bucket = 0; bucket < shape.buckets; ++bucket) arrive(state.said.groups[0], arrival + bucket / 1e3);
+      now = std::max(now, arrival + (shape.buckets - 1) / 1e3);
+    }
+    for (RankState& state : job) {
+      if (shape.logs_in_another_group && step % 100 == 0) arrive(state.said.groups[1], now);
     }
     if (now < survey) continue;
     if (const auto found = trail.take(job); found && found->is_news) reports.push_back({now, found->reason});
@@ -74,6 +90,21 @@ TEST_CASE("a slow rank is found among noise, beside a slow neighbour, and when i
       reports_on([&](const Moment& at) { return noise(dice) * (at.rank >= 2 && at.time > 200 ? 1.6 : 1); });
   REQUIRE_FALSE(reports.empty());
   CHECK((reports[0].reason.rank >= 2 && reports[0].time > 255 && reports[0].time < 300));
+}
+
+TEST_CASE("a slow rank is found when a step has many collectives, and beside a group that is rarely used") {
+  const int buckets = GENERATE(4, 20, 60);
+  const auto loads_slowly = [](const Moment& at) { return at.rank == 2 ? 0.7 : 0.5; };
+  CHECK(reports_on(loads_slowly, {.buckets = buckets}).at(0).time < 75);
+  const auto is_quick = [](const Moment& at) { return at.rank == 2 ? 0.01 : 0.007; };
+  CHECK(reports_on(is_quick, {.logs_in_another_group = true}).at(0).time < 75);
+}
+
+TEST_CASE("a late rank is no straggler if nobody waits for it, or if it waits for messages itself") {
+  const auto is_late = [](const Moment& at) { return at.rank == 0 ? 0.3 : 0.2; };
+  CHECK_FALSE(reports_on(is_late).empty());
+  CHECK(reports_on(is_late, {.waiting_share = 0.05}).empty());
+  CHECK(reports_on(is_late, {.message_share = 0.3}).empty());
 }
 
 TEST_CASE("noise, uneven phases and small delays are no stragglers") {

@@ -114,7 +114,9 @@ def test_a_program_is_told_when_no_commit_is_left(cluster):
 
 def test_a_program_is_told_when_only_spares_are_left(cluster):
     nodes = cluster.add_nodes("n1", "n2", "n3", "n4")
-    job = ElasticJob(cluster, "2:2", program=[COUNTING, f"5:*:{HOLD}", "1:*:import signal; signal.signal(15, signal.SIG_IGN)"])
+    job = ElasticJob(
+        cluster, "2:2", program=[COUNTING, f"5:*:{HOLD}", "1:*:import signal; signal.signal(15, signal.SIG_IGN)"]
+    )
     job.start(*nodes[:2])
     job["n1"].wait_for("^holds")
     job["n2"].wait_for("^holds")
