@@ -7,6 +7,7 @@ have no such name, as in a notebook, travel whole through cloudpickle.
 from __future__ import annotations
 
 import io
+import linecache
 import pickle
 import sys
 import types
@@ -53,6 +54,9 @@ def pack_call(function: Callable[..., object], args: tuple[object, ...]) -> byte
         has_names = False
     if has_names and by_name.needs_main:
         setting.update(_script())
+    if not has_names:
+        # For tracebacks. A notebook's cells are in no file, and so have no time of change.
+        setting["sources"] = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
     return pickle.dumps((setting, has_names, content.getvalue() if has_names else _whole((function, args))))
 
 
@@ -60,6 +64,7 @@ def unpack_call(message: bytearray) -> tuple[Callable[..., object], tuple[object
     """Also returns what packs the result."""
     global is_importing_script
     setting, has_names, content = pickle.loads(message)
+    linecache.cache.update(setting.pop("sources", {}))
     is_importing_script = True
     spawn.prepare(setting)
     is_importing_script = False
