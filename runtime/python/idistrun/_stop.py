@@ -9,7 +9,8 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -95,6 +96,7 @@ class _Agreement:
         self.agreed = 0
         self.store_vote: _StoreVote | None = None
         self.pid = 0
+        self.is_exiting = False
 
     def listen(self) -> None:
         self.signals.listen()
@@ -142,7 +144,27 @@ class _Agreement:
 
 
 _agreement = _Agreement()
-listen = _agreement.listen
+
+
+@contextmanager
+def listening() -> Iterator[None]:
+    """For a loop that asks stop_requested(). Afterwards the signals do what they did before, since nobody asks."""
+    was_listening = bool(_agreement.signals.earlier)
+    _agreement.listen()
+    try:
+        yield
+    finally:
+        # A second signal must not take the place of the exit code.
+        if not was_listening and not _agreement.is_exiting:
+            _agreement.signals.forget()
+            if page := _page.own():
+                page.words[_page.HOLDS_TERM] = 0
+
+
+def largest_of_ranks(number: int) -> int:
+    """Collective, if there is a process group."""
+    distributed = _group()
+    return _largest_in_group(distributed, number) if distributed else number
 
 
 def stop_requested() -> bool:
@@ -155,4 +177,5 @@ def stop_requested() -> bool:
 
 
 def exit_on_request() -> NoReturn:
+    _agreement.is_exiting = True
     sys.exit(EXIT_CODE)

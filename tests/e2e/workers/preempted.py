@@ -1,5 +1,7 @@
 """Trains a small model with dropout on shuffled data, in the framework that its first argument names, and prints the
-weights. With a step as the second, the last rank sends itself SIGTERM there. With "plain", it has no callback."""
+weights. With a batch as the second, the last rank sends itself SIGTERM there. With "plain", it has no callback.
+
+KILLS has a batch for each generation, at which the last rank kills itself. SETUP has words that vary the training."""
 
 import hashlib
 import os
@@ -13,11 +15,14 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 FRAMEWORK, EVENT = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else ""
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-BACKEND, LOADERS = os.environ.get("BACKEND"), int(os.environ.get("LOADERS", 0))
-EPOCHS, BATCH = 3, 8 // SIZE  # so an epoch has 8 batches
+BACKEND, SETUP = os.environ.get("BACKEND"), os.environ.get("SETUP", "").split()
+KILL = os.environ.get("KILLS", "").split()[int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) :][:1]
+EPOCHS, BATCH = 3, 4 if SIZE > 1 else 8
+WORKERS = int("workers" in SETUP or "persistent" in SETUP)
+OPTIONS = {} if "paced" in SETUP else {"commit_every": 1}
 
 torch.manual_seed(0)
-inputs = torch.randn(64, 8)
+inputs = torch.randn(8 * BATCH * SIZE, 8)  # so an epoch has 8 batches
 DATA = [{"x": x, "labels": x.sum()} for x in inputs]
 steps = []
 
@@ -32,7 +37,22 @@ class Net(torch.nn.Module):
             steps.append(1)
             if str(len(steps)) == EVENT and RANK == SIZE - 1:
                 os.kill(os.getpid(), signal.SIGTERM)
+            if [str(len(steps))] == KILL and RANK == SIZE - 1:
+                os.kill(os.getpid(), signal.SIGKILL)
         return {"loss": (self.layers(x).squeeze(1) - labels).square().mean()}
+
+
+def loader(data, **options):
+    generator = torch.Generator().manual_seed(RANK) if "generator" in SETUP else None
+    persistent = "persistent" in SETUP
+    return DataLoader(data, BATCH, num_workers=WORKERS, persistent_workers=persistent, generator=generator, **options)
+
+
+def shard(net):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(net, mesh=init_device_mesh("cpu", (SIZE,)))
 
 
 def with_transformers(net):
@@ -41,13 +61,18 @@ def with_transformers(net):
     options = {
         "per_device_train_batch_size": BATCH,
         "gradient_accumulation_steps": 2,
-        "dataloader_num_workers": LOADERS,
+        "dataloader_num_workers": WORKERS,
+        "dataloader_persistent_workers": "persistent" in SETUP,
+        "save_only_model": "only-model" in SETUP,
+        "ddp_find_unused_parameters": False,
     }
     options |= {"num_train_epochs": EPOCHS, "eval_strategy": "epoch", "save_strategy": "no", "logging_steps": 2}
     arguments = TrainingArguments("out", use_cpu=True, learning_rate=0.01, report_to=[], **options)
-    callbacks = [] if EVENT == "plain" else [idistrun.TrainerCallback()]
+    callbacks = [] if EVENT == "plain" else [idistrun.TrainerCallback(**OPTIONS)]
     trainer = Trainer(net, arguments, train_dataset=DATA, eval_dataset=DATA[:16], callbacks=callbacks)
     trainer.train(resume_from_checkpoint=idistrun.TrainerCallback.last_checkpoint("out"))
+    if "twice" in SETUP:
+        trainer.train()
 
 
 def with_lightning(net):
@@ -58,38 +83,61 @@ def with_lightning(net):
             super().__init__()
             self.net = net
 
+        def configure_model(self):
+            if "fsdp" in SETUP:
+                shard(self.net)
+
+        def on_train_epoch_start(self):
+            self.scale = 1 + self.current_epoch
+
         def training_step(self, batch):
-            return self.net(**batch)
+            return self.net(**batch)["loss"] * self.scale
+
+        def on_train_batch_end(self, *_):
+            with torch.no_grad():
+                self.net.layers[0].bias.mul_(0.99)
 
         def validation_step(self, batch):
             self.log("valid", self.net(**batch)["loss"], sync_dist=True)
 
         def configure_optimizers(self):
             optimizer = torch.optim.Adam(self.parameters(), 0.01)
-            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=0)
+            schedules = [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), plateau]
+            return [optimizer], [{"scheduler": each, "monitor": "valid"} for each in schedules]
 
-    callback = idistrun.LightningCallback()
+    callback = idistrun.LightningCallback(**OPTIONS)
+    strategies = lightning.pytorch.strategies
+    strategy = strategies.DDPStrategy(process_group_backend=BACKEND) if SIZE > 1 else "auto"
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=SIZE,
-        strategy=lightning.pytorch.strategies.DDPStrategy(process_group_backend=BACKEND) if SIZE > 1 else "auto",
+        strategy=strategies.ModelParallelStrategy(SIZE, 1) if "fsdp" in SETUP else strategy,
         max_epochs=EPOCHS,
-        accumulate_grad_batches=2,
-        val_check_interval=0.5,
+        accumulate_grad_batches=8 if "one-step" in SETUP else 2,
+        val_check_interval=4,
+        num_sanity_val_steps=0,
         log_every_n_steps=1,
         logger=False,
         callbacks=[] if EVENT == "plain" else [callback],
     )
-    loaders = DataLoader(DATA, BATCH, shuffle=True, num_workers=LOADERS), DataLoader(DATA[:16], BATCH)
-    trainer.fit(Module(), *loaders, ckpt_path=callback.checkpoint)
+    module, loaders = Module(), (loader(DATA, shuffle=True), loader(DATA[:16]))
+    trainer.fit(module, *loaders, ckpt_path=callback.checkpoint)
+    if "twice" in SETUP:
+        trainer.fit_loop.max_epochs += EPOCHS
+        trainer.fit(module, *loaders)
 
 
 def with_ignite(net):
     from ignite.engine import Engine, Events
 
     dist.init_process_group(BACKEND or "gloo")
-    model = torch.nn.parallel.DistributedDataParallel(net)
+    model = shard(net) if "fsdp" in SETUP else torch.nn.parallel.DistributedDataParallel(net)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    if "zero" in SETUP:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.01)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
     sampler = DistributedSampler(DATA) if SIZE > 1 else None
 
@@ -103,10 +151,13 @@ def with_ignite(net):
     engine = Engine(step)
     if EVENT != "plain":
         to_save = {"model": model, "optimizer": optimizer, "schedule": schedule}
-        idistrun.IgniteHandler(to_save).attach(engine, resume=True)
+        idistrun.IgniteHandler(to_save, **OPTIONS).attach(engine, resume=True)
     engine.add_event_handler(Events.EPOCH_STARTED, lambda: schedule.step())
     engine.add_event_handler(Events.EPOCH_STARTED, lambda: sampler and sampler.set_epoch(engine.state.epoch))
-    engine.run(DataLoader(DATA, BATCH, shuffle=not sampler, sampler=sampler, num_workers=LOADERS), max_epochs=EPOCHS)
+    data, validation = loader(DATA, shuffle=not sampler, sampler=sampler), loader(DATA[:16])
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: list(validation))
+    for _ in range(2 if "twice" in SETUP else 1):
+        engine.run(data, max_epochs=EPOCHS)
 
 
 def with_accelerate(net):
@@ -132,7 +183,9 @@ net = Net()
 torch.manual_seed(RANK)
 with torch.profiler.profile() if BACKEND else open(os.devnull) as profile:
     globals()["with_" + FRAMEWORK](net)
-weights = hashlib.sha256(repr([each.tolist() for each in net.parameters()]).encode()).hexdigest()
+assert signal.getsignal(signal.SIGTERM) == signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+parameters = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in net.parameters()]
+weights = hashlib.sha256(repr([each.tolist() for each in parameters]).encode()).hexdigest()
 titles = {event.name.partition(":")[0] for event in profile.events() if ":all_reduce" in event.name} if BACKEND else []
 print(f"\nresult {weights} {len(steps)} {','.join(titles)}\n", end="")
 if dist.is_initialized():

@@ -8,48 +8,64 @@ from typing import Any
 
 import torch.distributed as dist
 
-from idistrun._generators import read_generators, restore_generators
 from idistrun._heartbeat import heartbeat
+from idistrun.callbacks._draws import Draws, Loaders, read_draws, restore_draws
 
 VERSION = 1
+
+
+def rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
 class Position:
     """A DataLoader draws its order when its iterator is made, or else at the first batch."""
 
-    def __init__(self) -> None:
-        self.before_iterator: dict[str, Any] | None = None
-        self.before_batches: dict[str, Any] | None = None
-        self.now: dict[str, Any] | None = None
+    def __init__(self, loaders: Callable[[], Loaders]) -> None:
+        self.loaders = loaders
+        self.before_iterator: Draws | None = None
+        self.before_batches: Draws | None = None
+        self.now: Draws | None = None  # of the run that was saved
         self.batches = 0
 
-    def begin_pass(self) -> None:
-        self.before_iterator, self.before_batches, self.batches = read_generators(), None, 0
+    def read(self) -> Draws:
+        return read_draws(self.loaders())
+
+    def restore(self, draws: Draws | None, workers: bool = True) -> None:
+        restore_draws(self.loaders(), draws, workers)
+
+    def begin_pass(self, draws: Draws | None = None) -> None:
+        self.before_iterator, self.before_batches, self.batches = draws or self.read(), None, 0
 
     def note_iterator(self) -> None:
-        self.before_batches = read_generators()
+        self.before_batches = self.read()
 
-    def gather(self) -> dict[str, Any]:
-        """Collective. For a checkpoint."""
-        ranks: list[Any] = [{**vars(self), "now": read_generators()}]
-        if dist.is_available() and dist.is_initialized():
-            own, ranks = ranks[0], [None] * dist.get_world_size()
+    def save(self, gather: bool) -> dict[str, Any]:
+        """With `gather` it is collective, and any rank can load the result. Without, only this one can."""
+        own = {name: value for name, value in vars(self).items() if name != "loaders"} | {"now": self.read()}
+        ranks = [own] * rank_and_size()[1]
+        if gather and len(ranks) > 1:
             dist.all_gather_object(ranks, own)
         return {"version": VERSION, "ranks": ranks}
 
-    def load(self, saved: dict[str, Any], rank: int, world_size: int) -> None:
+    def load(self, saved: dict[str, Any]) -> None:
         if saved["version"] != VERSION:
             raise ValueError(f"a newer idistrun has saved this checkpoint, in version {saved['version']}; upgrade")
-        ranks = saved["ranks"]
+        ranks, (rank, size) = saved["ranks"], rank_and_size()
+        self.before_iterator = self.before_batches = self.now = None
         # With other ranks the batches are others too, and copies of one rank's generators would draw the same.
-        vars(self).update(ranks[rank] if len(ranks) == world_size else {"batches": ranks[0]["batches"]})
+        vars(self).update(ranks[rank] if len(ranks) == size else {"batches": ranks[0]["batches"]})
 
     def replay(self, make_iterator: Callable[[], Iterator[object]]) -> None:
-        """Loads the batches that the saved run has had, as Hugging Face's Trainer does."""
-        restore_generators(self.before_iterator)
+        """Loads the batches that the saved run has had."""
+        self.restore(self.before_iterator)
+        self.before_iterator = self.read()
         iterator = make_iterator()
-        restore_generators(self.before_batches)
+        self.restore(self.before_batches)
+        # Else it was saved between two passes, before the iterator had drawn.
+        is_begun = self.batches or self.before_batches
         for _ in range(self.batches):
             next(iterator, None)
             heartbeat()
-        restore_generators(self.now)
+        if is_begun:
+            self.restore(self.now)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from idistrun import _stop
-from idistrun._generators import restore_generators
 from idistrun._heartbeat import end_heartbeats, heartbeat, section
+from idistrun.callbacks._commits import Commits, check_interval, obstacle_in
+from idistrun.callbacks._hooks import replaced, wrapped
 from idistrun.callbacks._position import Position
 
 # The two packages do not take each other's callbacks.
@@ -18,20 +22,56 @@ _is_standalone = "pytorch_lightning" in sys.modules and "lightning.pytorch" not 
 _lightning: Any = importlib.import_module("pytorch_lightning" if _is_standalone else "lightning.pytorch")
 
 
-class LightningCallback(_lightning.Callback):  # type: ignore[misc]
-    """Sends heartbeats. On a stop request, it saves a checkpoint to `path`, and exits with 75.
+def _loaders(trainer: Any) -> dict[str, Any]:
+    loops = {"train": trainer.fit_loop, "validation": trainer.fit_loop.epoch_loop.val_loop}
+    combined = {name: loop._combined_loader for name, loop in loops.items() if loop._combined_loader is not None}
+    return {f"{name} {index}": each for name, one in combined.items() for index, each in enumerate(one.flattened)}
 
-    To go on from there, call `trainer.fit(model, ckpt_path=callback.checkpoint)`.
+
+def _obstacle(trainer: Any) -> str | None:
+    strategies, callbacks, module = _lightning.strategies, _lightning.callbacks, trainer.lightning_module
+    known = strategies.SingleDeviceStrategy, strategies.DDPStrategy, getattr(strategies, "ModelParallelStrategy", ())
+    if not isinstance(trainer.strategy, known) or isinstance(trainer.strategy, strategies.DeepSpeedStrategy):
+        return type(trainer.strategy).__name__
+    for each in trainer.callbacks:
+        # They train, and then load a checkpoint of their own.
+        if isinstance(each, (callbacks.BatchSizeFinder, callbacks.LearningRateFinder)):
+            return type(each).__name__
+    if _lightning.utilities.signature_utils.is_param_in_hook_signature(module.training_step, "dataloader_iter", True):
+        return "a training_step that takes dataloader_iter"
+    return obstacle_in([module, *trainer.optimizers])
+
+
+def _rank_by_rank(strategy: Any) -> ExitStack:
+    """Has the strategy take and load this rank's own state_dicts, where it would gather them or read files."""
+    stack, base = ExitStack(), _lightning.strategies.Strategy
+    for name in (
+        "lightning_module_state_dict",
+        "optimizer_state",
+        "load_model_state_dict",
+        "load_optimizer_state_dict",
+    ):
+        stack.enter_context(replaced(strategy, name, partial(getattr(base, name), strategy)))
+    return stack
+
+
+class LightningCallback(_lightning.Callback):  # type: ignore[misc]
+    """Sends heartbeats, and commits the training state if the job can restart. On a stop request, it saves a checkpoint
+    to `path`, and exits with 75.
+
+    To go on from there, call `trainer.fit(model, ckpt_path=callback.checkpoint)`. `commit_every` is in optimizer steps:
+    0 is never, and None as often as costs 2% of the time.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str] = "preempted.ckpt", checkpoint_timeout: float | timedelta | None = None
+        self,
+        path: str | os.PathLike[str] = "preempted.ckpt",
+        checkpoint_timeout: float | timedelta | None = None,
+        commit_every: int | None = None,
     ) -> None:
         self.path, self.checkpoint_timeout = os.path.abspath(path), checkpoint_timeout
-        self._position = Position()
-        self._saved: dict[str, Any] = {}  # while it saves, and from a checkpoint's loading until training starts
-        self._step = 0
-        self._has_stepped = self._has_iterator = False
+        self.commit_every = check_interval(commit_every)
+        self._fit: _Fit | None = None
 
     @property
     def checkpoint(self) -> str | None:
@@ -39,88 +79,167 @@ class LightningCallback(_lightning.Callback):  # type: ignore[misc]
         return self.path if os.path.exists(self.path) else None
 
     def state_dict(self) -> dict[str, Any]:
-        return self._saved
+        return self._fit.saved if self._fit else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved = state_dict
+        if self._fit:
+            self._fit.saved = state_dict
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
-        self._position.begin_pass()
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._fit = _Fit(self, trainer)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        # Lightning's own answer to SIGTERM is to exit without saving.
-        trainer._signal_connector.teardown()
-        _stop.listen()
-        self._step, self._has_iterator = trainer.global_step, True
-        if saved := self._saved:
-            self._saved = {}
-            self._position.load(saved, trainer.global_rank, trainer.world_size)
-            self._resume(trainer)
-
-    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        # The first epoch's iterator has been made before training starts.
-        if self._has_iterator:
-            self._position.note_iterator()
-        else:
-            self._position.begin_pass()
+        if self._fit:
+            self._fit.start()
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        self._position.batches = index + 1
-        self._has_stepped, self._step = trainer.global_step != self._step, trainer.global_step
+        if not self._fit:
+            return
+        self._fit.position.batches += 1
+        step, numbers = trainer.global_step, {}
         # Like Lightning's own logging, since a number from a GPU is worth waiting for only now and then.
-        is_due = self._has_stepped and self._step % max(trainer.log_every_n_steps, 1) == 0
-        heartbeat(self._step, **self._numbers(trainer, outputs) if is_due else {})
-        loop = trainer.fit_loop
-        # A run that resumed from here would leave out the validation and the end of the epoch.
-        if not trainer.is_last_batch and not loop.epoch_loop._should_check_val_fx(loop._data_fetcher):
-            self._consider_stop(trainer)
+        if step != self._fit.step and step % max(trainer.log_every_n_steps, 1) == 0:
+            numbers = {"loss": outputs.get("loss") if isinstance(outputs, dict) else None, **trainer.callback_metrics}
+        heartbeat(step, **{name: value for name, value in numbers.items() if name != "step"})
 
     def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if trainer.state.fn == "fit":
             heartbeat()
 
-    def on_validation_end(self, trainer: Any, module: Any) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.is_last_batch:
-            self._consider_stop(trainer)
-
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        # A stop waits for the next epoch's first step, since other callbacks and the module have yet to end this one.
-        self._has_iterator = False
-
     def on_train_end(self, trainer: Any, module: Any) -> None:
-        end_heartbeats()
+        if self._fit:
+            self._fit.commits.finish(trainer.global_step, [module])
+        self._end()
+
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._end()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._end()
+
+    def _end(self) -> None:
+        if self._fit:
+            self._fit.hooks.close()
+        self._fit = None
         end_heartbeats()
 
-    @staticmethod
-    def _numbers(trainer: Any, outputs: Any) -> dict[str, Any]:
-        numbers = {"loss": outputs.get("loss") if isinstance(outputs, dict) else None, **trainer.callback_metrics}
-        return {name: value for name, value in numbers.items() if name != "step"}
 
-    def _consider_stop(self, trainer: Any) -> None:
+class _Fit:
+    """One call of fit(). It stops and commits just before a batch is fetched. Lightning has no hook there, but at any
+    that it has, something of the last batch or epoch is still to come, which a resumed run would leave out."""
+
+    def __init__(self, callback: LightningCallback, trainer: Any) -> None:
+        self.callback, self.trainer, self.connector = callback, trainer, trainer._checkpoint_connector
+        self.position = Position(partial(_loaders, trainer))
+        self.commits = Commits(self._capture, callback.commit_every)
+        self.saved: dict[str, Any] = {}  # while it saves, and from a checkpoint's loading until the first batch
+        self.loaded: dict[str, Any] = {}  # that checkpoint
+        self.is_from_memory = False
+        self.step = 0  # before the current batch
+        self.hooks = ExitStack()
+        # By then the model is wrapped or sharded, and a checkpoint has been read.
+        if trainer.strategy.restore_checkpoint_after_setup:
+            self._wrap(self.connector, "_restore_modules_and_callbacks", self._choose_checkpoint)
+        else:
+            self._wrap(trainer.strategy, "setup", self._choose_checkpoint)
+        self._wrap(trainer.fit_loop, "_load_combined_loader_states", self._set_up_data)
+
+    def start(self) -> None:
+        # Lightning's own answer to SIGTERM is to exit without saving.
+        self.trainer._signal_connector.teardown()
+        self.hooks.enter_context(_stop.listening())
+        self.step = self.trainer.global_step
+        self._wrap(self.trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch)
+        self._wrap(self.trainer.fit_loop.epoch_loop, "advance", self._advance)
+
+    def _wrap(self, owner: object, name: str, wrapper: Callable[..., None]) -> None:
+        self.hooks.enter_context(wrapped(owner, name, wrapper))
+
+    def _choose_checkpoint(self, method: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        method(*arguments, **options)
+        on_disk = self.connector._loaded_checkpoint
+        step = on_disk.get("global_step", self.trainer.global_step)
+        if commit := self.commits.begin(partial(_obstacle, self.trainer), step, bool(on_disk)):
+            self.is_from_memory, self.connector._loaded_checkpoint = True, commit
+            self._load_modules()
+        self.loaded = self.connector._loaded_checkpoint if self.saved else {}
+
+    def _load_modules(self) -> None:
+        with _rank_by_rank(self.trainer.strategy) if self.is_from_memory else ExitStack():
+            self.connector.restore_model()
+        self.connector.restore_datamodule()
+        self.connector.restore_callbacks()
+
+    def _set_up_data(self, load_states: Callable[[], None]) -> None:
+        """Lightning makes new loaders' first iterator right after this."""
+        load_states()
+        self.position.begin_pass()
+
+    def _start_epoch(self, start: Callable[[Any], None], fetcher: Any) -> None:
+        loader = self.trainer.fit_loop._combined_loader
+        iterator, draws = loader._iterator, self.position.read()
+        start(fetcher)
+        if loader._iterator is not iterator:
+            self.position.begin_pass(draws)
+
+    def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        if self.saved:
+            self._resume(fetcher)
+        if not self.position.batches:
+            self.position.note_iterator()
         # No checkpoint holds gradients that are still being accumulated.
-        is_done = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        if not self._has_stepped or not _stop.stop_requested() or is_done:
-            return
-        with section("checkpoint", self.checkpoint_timeout):
-            self._saved = self._position.gather()
-            trainer.save_checkpoint(self.path, weights_only=False)
+        if self.trainer.global_step != self.step:
+            self.step = self.trainer.global_step
+            if _stop.stop_requested():
+                self._stop()
+            self.commits.after_step(self.step)
+        advance(fetcher)
+
+    def _saving(self, gather: bool) -> Any:
+        # A schedule may watch one of the metrics at the epoch's end.
+        saved = self.position.save(gather) | {"metrics": dict(self.trainer.callback_metrics)}
+        return replaced(self, "saved", saved)
+
+    def _stop(self) -> None:
+        with section("checkpoint", self.callback.checkpoint_timeout), self._saving(gather=True):
+            self.trainer.save_checkpoint(self.callback.path, weights_only=False)
         _stop.exit_on_request()
 
-    def _resume(self, trainer: Any) -> None:
-        loop = trainer.fit_loop
-        loaders = loop._combined_loader.flattened
-        if all(hasattr(loader, "load_state_dict") for loader in loaders):
-            restore_generators(self._position.now)
+    def _capture(self) -> Any:
+        with self._saving(gather=False), _rank_by_rank(self.trainer.strategy):
+            return self.connector.dump_checkpoint(weights_only=False)
+
+    def _resume(self, fetcher: Any) -> None:
+        trainer, loop = self.trainer, self.trainer.fit_loop
+        self._begin_epoch_again()
+        saved, self.saved = self.saved, {}
+        trainer._logger_connector._callback_metrics.update(saved["metrics"])
+        # Lightning would make up for a checkpoint from one of its hooks, and leave out the epoch's plateau schedules.
+        loop._restarting = loop.epoch_loop.restarting = False
+        self.position.load(saved)
+        if any(name.startswith("validation") for name in (self.position.now or {}).get("running", ())):
+            trainer.validating = True
+            loop.epoch_loop.val_loop.setup_data()
+            trainer.training = True
+        if all(hasattr(loader, "load_state_dict") for loader in loop._combined_loader.flattened):
+            self.position.restore(self.position.now, workers=False)
             return
-        for loader in loaders:
-            for sampler in (
-                getattr(loader, "sampler", None),
-                getattr(getattr(loader, "batch_sampler", None), "sampler", None),
-            ):
-                if hasattr(sampler, "set_epoch"):
-                    sampler.set_epoch(trainer.current_epoch)  # type: ignore[union-attr]
-        self._position.replay(lambda: iter(loop._data_fetcher))
-        # Lightning is going to add those itself.
-        loop._data_fetcher.fetched -= self._position.batches
+        self.position.replay(partial(iter, fetcher))
+        # They differ after a resume from a checkpoint of Lightning's own, which starts the epoch's data over.
+        fetcher.fetched += loop.epoch_loop.batch_progress.current.ready - self.position.batches
+
+    def _begin_epoch_again(self) -> None:
+        """For what those hooks set up and no checkpoint holds. What one does hold is loaded again afterwards."""
+        trainer, call = self.trainer, _lightning.trainer.call
+        if getattr(trainer.fit_loop, "restarted_mid_epoch", False):
+            call._call_callback_hooks(trainer, "on_train_epoch_start")
+            call._call_lightning_module_hook(trainer, "on_train_epoch_start")
+        with replaced(self.connector, "_loaded_checkpoint", self.loaded):
+            self._load_modules()
+            self.connector.restore_optimizers_and_schedulers()
+            if self.is_from_memory and not trainer.strategy.lightning_restore_optimizer:
+                with _rank_by_rank(trainer.strategy):
+                    self.connector.restore_optimizers()
+        self.loaded = {}
