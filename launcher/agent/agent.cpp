@@ -15,7 +15,10 @@
 #include "launcher/agent/rendezvous_settings.hpp"
 #include "launcher/diagnosis/last_words.hpp"
 #include "launcher/inspect/inspection.hpp"
+#include "launcher/monitor/health_port.hpp"
 #include "launcher/output/message.hpp"
+#include "launcher/policy/failure_command.hpp"
+#include "launcher/policy/health_check.hpp"
 #include "launcher/process/signal_watch.hpp"
 #include "launcher/process/spawn.hpp"
 #include "launcher/state/keeper.hpp"
@@ -69,7 +72,8 @@ class Agent {
                  .store_client = [this](net::Socket socket) { store_.accept(std::move(socket)); }}),
         signals_(executor, std::move(pipes),
                  {.signal = [this](int signal, bool delivered) { on_signal(signal, delivered); },
-                  .guardian_died = [this] { abandon(); }}) {}
+                  .guardian_died = [this] { abandon(); },
+                  .takes_ctrl_c = [this] { return !workers_.is_stopping() && reception_.interrupt_debugger(); }}) {}
 
   void start() {
     inspection_.serve_state(keeper_);
@@ -86,7 +90,10 @@ class Agent {
       set_window(spec_.control->window);
     }
     for (const std::string& notice : spec_.notices) journal_.announce(notice);
-    fork_server_.start(open_files_, [this] { driver_.start(); });
+    health_port_.open();
+    health_.start(workers_);
+    on_failure_.start(workers_);
+    fork_server_.start(open_files_, std::bind_front(&Agent::join_if_healthy, this));
   }
 
   // For when supervision itself cannot go on.
@@ -102,6 +109,12 @@ class Agent {
     return [this](const std::string& text) { journal_.warn(text); };
   }
 
+  void join_if_healthy() {
+    health_.before_joining([this](const auto& error) {
+      error ? finish({.code = error->exit_code, .text = error->text, .node_only = true}) : driver_.start();
+    });
+  }
+
   void handle(membership::Event event) { driver_.handle(std::move(event)); }
 
   void dispatch(const membership::AgentAction& action) {
@@ -110,6 +123,7 @@ class Agent {
   void perform(const membership::Joined& action) { journal_.emit(events::NodeJoined{action.host, action.workers}); }
   void perform(const membership::StopWorkers& action) {
     const bool had_no_store = store_.stop_waiting();
+    if (const auto evidence = health_.cut_short(action.signal, true)) return handle(membership::WorkersGone{*evidence});
     if (preflight_)
       preflight_->finish({{idist::exit_codes::of_signal(action.signal), "it was stopped during --check"}});
     const bool started_only_now = fork_server_.stop_waiting() || had_no_store;
@@ -129,17 +143,25 @@ class Agent {
     inspection_.hear(action);
   }
   void perform(const membership::Warn& action) { journal_.warn(action.reason); }
-  void perform(const membership::Exit& action) { finish(action.result); }
+  void perform(const membership::Setback& action) { on_failure_.report(action); }
+  void perform(const membership::Exit& action) { finish(action.result, action.was_told); }
   void perform(const membership::Launch& action) {
     if (!std::exchange(launched_, true)) {
       for (const std::string& notice : overruled_options(spec_, action.start)) journal_.announce(notice);
     }
     journal_.generation_started(action.start);
+    on_failure_.generation_started(action.start);
     if (action.start.repeats_pause_signal) workers_.repeat_pause_signal();
     inspection_.end();
     keeper_.begin(assignment(spec_, action), action.route.own_address);
     store_.begin(action, assignment(spec_, action),
-                 std::bind_front(&Agent::check_and_launch, this, action.route.own_address));
+                 std::bind_front(&Agent::check_health, this, action.route.own_address));
+  }
+
+  void check_health(const std::string& own_address, const job::RankAssignment& assignment) {
+    health_.before_workers(assignment, [=, this](const auto& error) {
+      error ? launch_workers(assignment, error) : check_and_launch(own_address, assignment);
+    });
   }
 
   void check_and_launch(const std::string& own_address, const job::RankAssignment& assignment) {
@@ -161,6 +183,10 @@ class Agent {
   // Workers that wait for the store, for --check or for --preload's imports are launched, and so can be cut short.
   void stop_preparing() {
     store_.stop_waiting();
+    if (const auto evidence = health_.cut_short(membership::pause_signal, false)) {
+      handle(membership::WorkerFailed{false});
+      handle(membership::WorkersGone{*evidence});
+    }
     if (preflight_) preflight_->finish(std::nullopt);
     fork_server_.stop_waiting();
   }
@@ -196,10 +222,14 @@ class Agent {
     const bool stops = spec_.stop_signals.contains(signal);
     if (stops) sinks_.hear_stop_signal(signal);
     if (stops && stay_behind_ && stay_behind_->has_begun()) stay_behind_->end();
+    if (stops) on_failure_.stop_waiting();
     if (result_) return;
     journal_.emit(events::SignalReceived{idist::signal_name(signal)});
     // Only a driver that has started can end the job. It does so before it says hello.
-    if (stops || signal == membership::pause_signal) fork_server_.join_now();
+    if (stops || signal == membership::pause_signal) {
+      health_.skip_joining_check();
+      fork_server_.join_now();
+    }
     if (stops) {
       handle(membership::Interrupt{.signal = signal, .delivered = delivered});
     } else {
@@ -209,7 +239,7 @@ class Agent {
     }
   }
 
-  void finish(membership::Finish result) {
+  void finish(membership::Finish result, bool was_told = false) {
     if (result_) return;
     // With no peers to hear of it in time, a missing program is still the thing to fix.
     if (const auto& start_error = spec_.program.start_error;
@@ -218,15 +248,17 @@ class Agent {
           .code = start_error->exit_code, .text = output::one_line(start_error->text), .node_only = result.node_only};
     }
     result_ = result;
-    keeper_.close(std::bind_front(&Agent::conclude, this));
+    health_.cancel();
+    keeper_.close(std::bind_front(&Agent::conclude, this, was_told));
   }
 
-  void conclude(const std::string& state_error) {
+  void conclude(bool was_told, const std::string& state_error) {
     // Nor may a script take the job for one that can be resumed.
     if (!state_error.empty() && (result_->code == 0 || result_->code == membership::pause_code)) {
       result_ = {.code = launcher_failure,
                  .text = "root cause: " + output::one_line(state_error),
                  .node_only = result_->node_only};
+      was_told = false;
     } else if (!state_error.empty()) {
       journal_.log(events::LogLevel::error, state_error);
     }
@@ -239,7 +271,10 @@ class Agent {
       stay_behind_.emplace(spec_, sinks_, journal_, workers_.release_leftovers());
     const events::Finished verdict = journal_.finished(result);
     reception_.close(verdict.rank, verdict.text);
-    driver_.close([this] { journal_.close(result_->code, std::bind_front(&Agent::leave_when_released, this)); });
+    driver_.close([this, was_told] {
+      on_failure_.close(*result_, was_told,
+                        [this] { journal_.close(result_->code, std::bind_front(&Agent::leave_when_released, this)); });
+    });
   }
 
   // A minute after its last task has ended, srun drops the output that the remote launcher has not read, and returns 0.
@@ -252,6 +287,7 @@ class Agent {
   void leave(int code) {
     if (!stay_behind_ || result_->code != 0) std::exit(code);
     inspection_.close();
+    health_port_.close();
     // Such as a lock, or a pipe whose end the caller waits for.
     for (const int descriptor : inherited_) close(descriptor);
     stay_behind_->begin(code);
@@ -270,6 +306,7 @@ class Agent {
     if (stay_behind_ && stay_behind_->has_begun()) return;
     workers_.abort();
     workers_.remove_scratch();
+    keeper_.close_at_once();
     std::exit(launcher_failure);
   }
 
@@ -279,6 +316,8 @@ class Agent {
   std::vector<int> inherited_ = process::inherited_descriptors();
   output::OutputSinks sinks_;
   events::Journal journal_;
+  policy::HealthCheck health_{{executor_, spec_, sinks_, open_files_}, journal_};
+  policy::FailureCommand on_failure_{{executor_, spec_, sinks_, open_files_}, journal_};
   preload::ForkServer fork_server_;
   input::WorkerInput input_;
   tunnel::Tunnels tunnels_;
@@ -286,6 +325,7 @@ class Agent {
   state::Keeper keeper_;
   workers::WorkerGroup workers_;
   inspect::Inspection inspection_;
+  monitor::HealthPort health_port_{executor_, spec_, journal_, [this] { return inspection_.heartbeats(); }};
   JobStore store_;
   net::RendezvousDriver driver_;
   process::SignalWatch signals_;

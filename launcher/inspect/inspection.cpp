@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <nlohmann/json.hpp>
 
 #include "launcher/inspect/status_answer.hpp"
+#include "launcher/process/vitals.hpp"
 #include "rendezvous/protocol/json.hpp"
 #include "runtime/base/progress_page.hpp"
 #include "runtime/base/unix_socket.hpp"
@@ -29,11 +31,13 @@ Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::
           executor, spec, journal, workers,
           [this](double seconds, bool has_overrun) {
             hangs_.ranks_waited(seconds, has_overrun);
+            stragglers_.after_pulse();
             stranded_.after_pulse();
           },
           [this] { departures_.tell(false); }),
       survey_(executor, ranks_, send),
       hangs_(spec.hangs, journal, workers, survey_, send),
+      stragglers_(executor, spec.hangs, journal, workers, ranks_, survey_, send),
       departures_(executor, workers, ranks_, survey_, send),
       mpi_(executor, journal, workers, survey_),
       watchdog_(executor, spec.watchdog, workers),
@@ -56,6 +60,7 @@ void Inspection::begin(const job::RankAssignment& assignment) {
   ranks_.begin();
   survey_.begin(assignment);
   hangs_.begin();
+  stragglers_.begin();
   departures_.begin();
   watchdog_.begin();
   post_mortem_.begin();
@@ -65,6 +70,7 @@ void Inspection::hear(const membership::Note& note) {
   if (!is_in_generation_) return;
   survey_.hear(note);
   hangs_.hear(note);
+  stragglers_.hear(note);
   departures_.hear(note);
   post_mortem_.hear(note);
 }
@@ -104,7 +110,10 @@ void Inspection::greet_rank(const Caller& caller, pid_t pid, char letter) {
             .rank = workers_.assignment().first_rank + *local_rank,
             .host = spec_.hostname,
             .is_local = true,
-            .held = wants == tunnel::Visitor::Wants::prompt ? ranks_.begin_debugging(*local_rank) : nullptr});
+            .held = wants == tunnel::Visitor::Wants::prompt ? ranks_.begin_debugging(*local_rank) : nullptr,
+            .interrupt = [this, pid] {
+              if (workers_.local_rank_of(pid)) process::signal_main_thread(pid, SIGINT);
+            }});
 }
 
 void Inspection::survey(bool stacks, Survey::Done done) {
@@ -116,6 +125,12 @@ void Inspection::summarize_job(bool stacks, std::function<void(const std::string
   survey(stacks, [this, stacks, done = std::move(done)](const diagnosis::Snapshot& job) {
     done(job.empty() ? "" : membership::wire::json_text({{"job", about()}, {"summary", summarize(job, stacks)}}));
   });
+}
+
+std::vector<diagnosis::Heartbeat> Inspection::heartbeats() const {
+  std::vector<diagnosis::Heartbeat> all;
+  for (const WatchedRank& rank : ranks_.watched()) all.push_back(rank.heartbeats().state());
+  return all;
 }
 
 nlohmann::json Inspection::about() const {

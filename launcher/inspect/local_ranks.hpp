@@ -36,6 +36,7 @@ class LocalRanks {
   void add_python(pid_t pid, LocalSocket socket);
   void add_heartbeats(pid_t pid, int memory);
 
+  const std::vector<WatchedRank>& watched() const { return ranks_; }
   // No probe sees that wait, but the keeper does.
   void follow_commits(const state::Keeper& keeper) { keeper_ = &keeper; }
 

@@ -9,6 +9,7 @@
 
 #include "launcher/cli/settings.hpp"
 #include "launcher/job/binding.hpp"
+#include "launcher/job/policy_spec.hpp"
 
 namespace idistrun::job {
 
@@ -132,6 +133,8 @@ struct HangSpec {
   std::optional<cli::Duration> timeout;
   bool hooks_python = true;
   bool post_mortem = false;
+  cli::Duration straggler_warn{};  // 0 for never
+  bool swaps_stragglers = false;
 };
 
 struct WatchdogSpec {
@@ -165,6 +168,8 @@ struct JobSpec {
   std::optional<CheckSpec> check;
 
   int max_restarts = 0;
+  PolicySpec policy;
+  std::optional<HealthPortSpec> health_port;
   cli::Duration grace{};
   std::optional<cli::Duration> time_limit;
   std::set<int> stop_signals;

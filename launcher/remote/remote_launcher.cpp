@@ -57,7 +57,8 @@ class RemoteLauncher {
         alarm_(executor, [this] { beat(); }),
         signals_(executor, std::move(pipes),
                  {.signal = [this](int signal, bool /*delivered*/) { on_signal(signal); },
-                  .guardian_died = [this] { abandon(); }}) {}
+                  .guardian_died = [this] { abandon(); },
+                  .takes_ctrl_c = [this] { return !interrupted_ && reception_.interrupt_debugger(); }}) {}
 
   // Our exit runs no destructors.
   void remove_files() { log_copy_.remove_marker(); }
@@ -138,6 +139,11 @@ class RemoteLauncher {
       if (auto visitor = packet ? tunnels_.hear(process, *packet) : std::nullopt) reception_.admit(std::move(*visitor));
       return;
     }
+    if (report.kind == NodeReport::Kind::writing_state) {
+      failed_since_ = Clock::now();
+      if (!is_hurried_) give_up_at_ = std::max(give_up_at_, Clock::now() + node_timeout());
+      return;
+    }
     if (report.kind == NodeReport::Kind::event) return log_copy_.append(report.text);
     status_.hear(process, report);
     if (fleet_) fleet_->hear(process, report, Clock::now());
@@ -161,6 +167,7 @@ class RemoteLauncher {
     if (stops) {
       sinks_.hear_stop_signal(signal);
       const bool kills = std::exchange(interrupted_, true) && signal == SIGINT;
+      is_hurried_ |= kills;
       const auto timeout = kills ? cli::Duration(2 * hang_up_timeout) : spec_.first.grace + node_timeout();
       give_up_at_ = std::min(give_up_at_, Clock::now() + timeout);
     }
@@ -212,8 +219,12 @@ class RemoteLauncher {
     const bool is_behind = sinks_.is_holding_back();
     if (!outcome_.has_failed() || is_behind) failed_since_ = now;
     if (!outcome_.has_verdict() || is_behind) over_since_ = now;
-    if (fleet_ && spec_.first.rendezvous.is_elastic && now > over_since_ + hang_up_timeout) fleet_->drop_idle();
-    if (now > give_up_at_ || now > failed_since_ + node_timeout()) {
+    // One node runs that command after its verdict.
+    const auto& on_failure = spec_.first.policy.on_failure;
+    const cli::Duration reporting = on_failure && outcome_.has_failed() ? on_failure->timeout : cli::Duration();
+    if (fleet_ && spec_.first.rendezvous.is_elastic && now > over_since_ + hang_up_timeout + reporting)
+      fleet_->drop_idle();
+    if (now > give_up_at_ || now > failed_since_ + node_timeout() + reporting) {
       outcome_.give_up();
       return hang_up();
     }
@@ -274,6 +285,7 @@ class RemoteLauncher {
   Clock::time_point over_since_ = Clock::now();
   Clock::time_point give_up_at_ = Clock::time_point::max();
   Clock::time_point pause_by_ = Clock::time_point::max();
+  bool is_hurried_ = false;
   std::optional<Clock::time_point> ending_;  // when remote processes that are still there get killed
   std::optional<JobOutcome::Result> finished_;
 };

@@ -37,6 +37,7 @@ void WorkerGroup::launch(const job::RankAssignment& assignment, const std::optio
   grace_end_.reset();
   passed_on_.clear();
   spared_.clear();
+  spared_for_.clear();
   sent_pause_signal_ = is_suspended_ = false;
   oom_.emplace();
 
@@ -115,6 +116,7 @@ void WorkerGroup::reap() {
       conclude(exit->pid, *exit);
     }
     context_.fork_server.note(*exit);
+    for (const Bystanders& each : bystanders_) each.reaped(*exit);
   }
   advance();
 }

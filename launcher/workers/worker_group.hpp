@@ -42,8 +42,15 @@ class WorkerGroup {
     std::function<void(const diagnosis::Finding&)> ended;  // for a worker that was not told to
   };
 
+  // Children of the agent that belong to no generation.
+  struct Bystanders {
+    process::Spare owns;
+    std::function<void(const process::Exit&)> reaped;  // for each child, whoever's it is
+  };
+
   WorkerGroup(WorkerContext context, Handlers handlers);
   void observe(Observers observers) { observers_ = std::move(observers); }
+  void tolerate(Bystanders bystanders) { bystanders_.push_back(std::move(bystanders)); }
 
   // With a `start_error`, it fails at once for that reason.
   void launch(const job::RankAssignment& assignment, const std::optional<job::StartError>& start_error = std::nullopt);
@@ -114,6 +121,7 @@ class WorkerGroup {
   void report(diagnosis::Finding finding);
   std::vector<process::Vitals> descendants() const;
   bool has_leftovers() const;
+  bool is_saving() const;
   void advance();
   void on_alarm();
   void report_stragglers();
@@ -127,6 +135,7 @@ class WorkerGroup {
   WorkerContext context_;
   Handlers handlers_;
   Observers observers_;
+  std::vector<Bystanders> bystanders_;
   LogFolder logs_;
   process::Spawner spawner_;
   net::Alarm alarm_;
@@ -143,8 +152,9 @@ class WorkerGroup {
   std::shared_ptr<services::PmiServer> pmi_;
   std::optional<process::OomWatch> oom_;
   diagnosis::Evidence evidence_;
-  std::set<pid_t> spared_;   // from the stop signal, while the programs above them save
-  std::set<int> passed_on_;  // the signals that do not stop the job
+  std::set<pid_t> spared_;      // from the stop signal
+  std::set<pid_t> spared_for_;  // the programs that need those while they save
+  std::set<int> passed_on_;     // the signals that do not stop the job
   bool owes_pause_signal_ = false;
   bool sent_pause_signal_ = false;  // to the workers alone, where a scheduler signals their children too
   bool is_suspended_ = false;

@@ -41,6 +41,8 @@ Coordinator::Coordinator(Context& context, Consensus& consensus, const std::opti
   gathering_.wait_at_least(successor_wait);
   // A registry's entry may be all that is left of its job. That shows when a node of it turns up.
   if (!victory->is_newcomer) begin();
+  if (!victory->is_newcomer && job_state_.reason.kind == Reason::Kind::coordinator_replaced)
+    context.assign(Setback{job_state_.reason, "root cause: " + describe(job_state_.reason), rendezvous_failure_code});
   for (int node_rank = 0; node_rank < job_state_.node_count; ++node_rank)
     stale_workers_.add(node_rank, victory->vacated);
 }
@@ -140,6 +142,7 @@ void Coordinator::hear(PeerId peer, const Message& message) {
 void Coordinator::on(PeerId peer, const Failed& message) {
   if (message.generation != job_state_.generation || phase_ == Phase::recording || !generation_.is_busy(peer)) return;
   generation_.note_failure(peer);
+  teardown_.began = std::min(teardown_.began, context_.now);
   if (phase_ != Phase::running) return;
   if (message.certain) {
     teardown_.has_certain_failure = true;
@@ -163,7 +166,10 @@ void Coordinator::on(PeerId peer, const Done& message) {
 void Coordinator::on(PeerId peer, const Interrupt& message) {
   if ((message.leaves && let_leave(peer)) || !has_begun_) return;
   if (phase_ == Phase::gathering || phase_ == Phase::recording) {
-    return finish(interrupted(message, roster_.host(peer), Finish::Stage::regrouping));
+    Finish result =
+        interrupted(message, roster_.host(peer), restart_at_ ? Finish::Stage::restarting : Finish::Stage::regrouping);
+    if (restart_at_) result.text = describe(job_state_.reason);
+    return finish(result);
   }
   const bool first = !teardown_.ending.interruption;
   if (first) {
@@ -213,6 +219,7 @@ void Coordinator::on(PeerId peer, const Notify& message) {
 
 void Coordinator::on(PeerId peer, const Note& message) {
   if (message.generation != job_state_.generation || !generation_.has(peer)) return;
+  if (const auto* request = std::get_if<SwapRequest>(&message.body)) return swap_straggler(request->reason);
   const auto& nodes = generation_.by_node_rank();
   const auto [first, last] =
       message.to == Note::everyone ? std::pair(nodes.begin(), nodes.end()) : nodes.equal_range(message.to);
@@ -236,6 +243,7 @@ void Coordinator::lose(const ServerSessions::Loss& loss) {
   leavers_.erase(peer);
   note_change();
   if (phase_ == Phase::finished) return;
+  if (restart_at_ && !context_.is_elastic()) return call_off_restart(lost(Reason::Kind::node_lost, host, how));
   if (phase_ == Phase::recording && generation_.has(peer)) {
     phase_ = Phase::gathering;
     generation_ = {};

@@ -67,6 +67,7 @@ def test_the_loss_of_each_node_in_turn_costs_no_commit(cluster):
     # No commit comes between the two losses, so the second is survived only by copies that the agents made anew.
     os.kill(agent_of(job["n1"]), signal.SIGKILL)
     job["n2"].wait_for("^holds", 4)
+    wait_until(lambda: sum(job[name].out.count("holds") for name in spares) == 2, "a spare trains")
     wait_until(lambda: any(has_all_parts(job[name]) for name in spares), "a spare has all parts")
     os.kill(agent_of(job["n2"]), signal.SIGKILL)
     for name in ("n1", "n2"):
@@ -131,9 +132,11 @@ def test_a_stranger_at_a_nodes_port_gets_nothing(cluster):
     ask = """if True:
         import json, re, socket, subprocess
         [port] = re.findall(r"10.77.0.2:(\\d+)", subprocess.check_output(["ss", "-ltnH"], text=True))
-        frames = [{"type": "Greeting", "token": "0" * 32}, {"type": "Get"}]
+        commit = dict(name="counting.py#1", id=dict(epoch=0, number=0), step=4, world_size=2, has_shared_part=False)
+        frames = [dict(type="Greeting", token="0" * 32), dict(type="Get", commit=commit, part=1)]
+        texts = [json.dumps(frame).encode() for frame in frames]
         connection = socket.create_connection(("10.77.0.2", int(port)))
-        connection.sendall(b"".join(len(each).to_bytes(4, "big") + each for each in map(str.encode, map(json.dumps, frames))))
+        connection.sendall(b"".join(len(text).to_bytes(4, "big") + text for text in texts))
         try:
             print("got", connection.recv(1))
         except ConnectionResetError:
@@ -178,6 +181,27 @@ def test_a_failed_and_a_preempted_run_go_on_from_the_folders_of_their_nodes(clus
     assert starts(*last) == [(5, 0), (5, 1)] and "from=disk" in last[0].out
     assert results(*last) == alone(cluster, 0, 1)
     assert len(list(cluster.folder.glob("n2/commit-*"))) == 1
+
+
+def test_a_killed_launcher_still_writes_the_state(local):
+    command = [IDISTRUN, "--state-dir", "kept", COUNTING]
+    job = local.start(*command, f"5:*:{HOLD}")
+    job.wait_for("^holds")
+    job.signal(signal.SIGKILL)
+    local.wait_until_empty()
+    assert starts(local.run(*command)) == [(4, 0)]
+
+
+@pytest.mark.parametrize(("heard", "step"), [(["n1"], 4), ([], 0)])
+def test_a_written_commit_counts_if_any_node_has_heard_that_it_does(cluster, heard, step):
+    launchers = []
+    for rank, node in enumerate(cluster.add_nodes("n1", "n2")):
+        [commit] = shutil.copytree(SAMPLES / "state-1" / "counting", cluster.folder / node.name).iterdir()
+        next(commit.glob(f"rank-{1 - rank}.*")).unlink()
+        if node.name not in heard:
+            (commit / "about.json").rename(commit / "undecided.json")
+        launchers.append(node.start(IDISTRUN, "--nnodes", 2, "--master-addr", "n1", "--state-dir", node.name, COUNTING))
+    assert starts(*wait_all(launchers)) == [(step, 0), (step, 1)]
 
 
 def test_a_folder_of_another_program_or_with_damage_is_refused_and_left_as_it_is(local):
