@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import sys
@@ -21,8 +22,9 @@ from idistrun.state.state import State
 SHARE_OF_TIME = 0.02
 NEVER = 1 << 40  # steps
 
-# A checksum of the weights of each run that this process has finished. States are told apart only by their order, so a
-# script that skips the runs that are done would be given another run's commit.
+_run_numbers = itertools.count(1)
+# A checksum of the weights of each run that this process has finished. Runs are named only by their order, so a script
+# that skips the runs that are done would be given another run's commit.
 _finished: list[str] = []
 
 
@@ -146,12 +148,12 @@ class Commits:
         _finished.append(repr([each.sum().item() for each in shards]))
 
     def _open(self, has_checkpoint: bool) -> State:
-        generators = read_generators()
+        name, generators = f"run {next(_run_numbers)}", read_generators()
         while True:
             try:
-                return State(step=0, run=self.run)
+                return State(name, step=0, run=self.run)
             except StateLost:
-                # The next State takes its place, in this generation and in later ones.
+                # Made again, the State starts afresh, and its commits replace the lost one.
                 if not has_checkpoint:
                     raise
                 self.was_lost = True
