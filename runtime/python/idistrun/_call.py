@@ -7,6 +7,7 @@ have no such name, as in a notebook, travel whole through cloudpickle.
 from __future__ import annotations
 
 import io
+import linecache
 import os
 import pickle
 import sys
@@ -94,6 +95,8 @@ def pack_call(function: Callable[..., object], args: tuple[object, ...]) -> byte
     script = _script()
     if has_names:
         return pickle.dumps((setting | script if by_name.needs_main else setting, None, content.getvalue()))
+    # For tracebacks. A notebook's cells are in no file, and so have no time of change.
+    setting["sources"] = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
     origin = getattr(sys.modules["__main__"], "__file__", "") if script else "", script.get("init_main_from_name")
     return pickle.dumps((setting, origin, _whole_with_names((function, args))))
 
@@ -102,6 +105,7 @@ def unpack_call(message: bytearray) -> tuple[Callable[..., object], tuple[object
     """Also returns what packs the result."""
     global _is_unpacking
     setting, origin, content = pickle.loads(message)
+    linecache.cache.update(setting.pop("sources", {}))
     _is_unpacking = True
     spawn.prepare(setting)
     _is_unpacking = False
