@@ -5,12 +5,12 @@
 #include <torch/csrc/jit/serialization/pickle.h>
 #include <zlib.h>
 
-#include <array>
+#include <algorithm>
 #include <cstring>
 #include <idist/detail/transport.hpp>
-#include <numeric>
 
 #include "runtime/base/bytes.hpp"
+#include "runtime/training/checkpoint/word_sums.hpp"
 
 namespace idist::detail {
 namespace {
@@ -27,19 +27,20 @@ at::Tensor raw_bytes(const at::Tensor& dense) {
   return dense.detach().as_strided({dense.numel()}, {1}).view(at::kByte);
 }
 
-// As fast as memory can be read, which a CRC is not.
-std::uint64_t sum_of_words(const void* data, std::size_t size) {
-  const auto* bytes = static_cast<const char*>(data);
-  std::array<std::uint64_t, 8> sums{}, words{};
-  const std::size_t rest = size % sizeof words;
-  std::memcpy(sums.data(), bytes + size - rest, rest);
-  for (const char* end = bytes + size - rest; bytes != end; bytes += sizeof words) {
-    std::memcpy(words.data(), bytes, sizeof words);
-#pragma GCC unroll 8
-    for (std::size_t lane = 0; lane < sums.size(); ++lane) sums[lane] += words[lane];
-  }
-  return std::accumulate(sums.begin(), sums.end(), std::uint64_t{0},
-                         [](auto all, auto each) { return all * 31 + each; });
+// The bytes from `first` to `end` of a tensor on a device.
+void fetch(const at::Tensor& tensor, std::size_t first, std::size_t end, char* to) {
+  const auto count = static_cast<std::int64_t>(end - first);
+  if (count == 0) return;
+  at::from_blob(to, {count}, at::kByte).copy_(raw_bytes(tensor).narrow(0, static_cast<std::int64_t>(first), count));
+}
+
+at::Tensor sum_on_device(const at::Tensor& tensor) {
+  const bool has_words = tensor.nbytes() % 8 == 0 && tensor.storage_offset() * tensor.element_size() % 8 == 0;
+  return raw_bytes(tensor).view(has_words ? at::kLong : at::kByte).sum();
+}
+
+std::span<const char> host_bytes(const at::Tensor& tensor) {
+  return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
 void put(std::string& index, std::int64_t number) { index += bytes_of(number); }
@@ -158,43 +159,41 @@ void Draft::add(const std::string& name, at::Tensor tensor, bool is_shared) {
 
 std::size_t Draft::own_size() const { return aligned(index_.size()) + own_.size; }
 
-void Draft::Layout::write(std::span<char> memory, std::size_t first, std::size_t end) const {
-  for (const auto& [offset, tensor] : tensors) {
-    const std::size_t low = std::max(offset, first), high = std::min(offset + tensor.nbytes(), end);
-    if (low >= high) continue;
+void Draft::write_own(std::span<char> memory) const {
+  index_.copy(memory.data(), index_.size());
+  for (const auto& [offset, tensor] : own_.tensors) {
+    char* to = memory.data() + aligned(index_.size()) + offset;
     if (tensor.is_cpu()) {
-      std::memcpy(memory.data() + low, static_cast<const char*>(tensor.const_data_ptr()) + (low - offset), high - low);
+      std::ranges::copy(host_bytes(tensor), to);
     } else {
-      const auto count = static_cast<std::int64_t>(high - low);
-      at::from_blob(memory.data() + low, {count}, at::kByte)
-          .copy_(raw_bytes(tensor).narrow(0, static_cast<std::int64_t>(low - offset), count));
+      fetch(tensor, 0, tensor.nbytes(), to);
     }
   }
 }
 
-void Draft::write_own(std::span<char> memory) const {
-  index_.copy(memory.data(), index_.size());
-  own_.write(memory.subspan(aligned(index_.size())), 0, own_.size);
-}
-
-void Draft::write_share(std::span<char> memory, int local_rank, int local_ranks) const {
+std::uint32_t Draft::write_share(std::span<char> memory, int local_rank, int local_ranks) const {
   const std::size_t share = aligned(shared_.size / local_ranks + 1);
-  shared_.write(memory, share * local_rank, share * (local_rank + 1));
-}
-
-std::uint32_t Draft::fingerprint() const {
   uLong sum = 0;
   const auto take = [&](const void* data, std::size_t size) {
     sum = crc32_z(sum, static_cast<const Bytef*>(data), size);
   };
   std::vector<at::Tensor> on_device;
   for (const auto& [offset, tensor] : shared_.tensors) {
-    const std::uint64_t total = offset + (tensor.is_cpu() ? sum_of_words(tensor.const_data_ptr(), tensor.nbytes()) : 0);
+    const std::size_t first = std::clamp(share * local_rank, offset, offset + tensor.nbytes()) - offset;
+    const std::size_t end = std::clamp(share * (local_rank + 1), offset, offset + tensor.nbytes()) - offset;
+    char* to = memory.data() + offset + first;
+    WordSums sums;
+    if (tensor.is_cpu()) {
+      sums.add(host_bytes(tensor).first(first));
+      sums.add_and_copy(host_bytes(tensor).subspan(first, end - first), to);
+      sums.add(host_bytes(tensor).subspan(end));
+    } else {
+      fetch(tensor, first, end, to);
+      on_device.push_back(sum_on_device(tensor));
+      on_device.back() = on_device.back().to(on_device.front().device());
+    }
+    const std::uint64_t total = offset + sums.total();
     take(&total, sizeof total);
-    if (tensor.is_cpu()) continue;
-    const bool has_words = tensor.nbytes() % 8 == 0 && tensor.storage_offset() * tensor.element_size() % 8 == 0;
-    on_device.push_back(raw_bytes(tensor).view(has_words ? at::kLong : at::kByte).sum());
-    on_device.back() = on_device.back().to(on_device.front().device());
   }
   if (!on_device.empty()) {
     const at::Tensor fetched = at::stack(on_device).cpu();

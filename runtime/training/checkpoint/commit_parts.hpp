@@ -18,16 +18,13 @@ class Draft {
   std::size_t own_size() const;
   std::size_t shared_size() const { return shared_.size; }
   void write_own(std::span<char> memory) const;
-  void write_share(std::span<char> memory, int local_rank, int local_ranks) const;
-  // A checksum of all of the shared part, since ranks may differ in a few rows of an embedding.
-  std::uint32_t fingerprint() const;
+  // Returns a checksum of all of the shared part, since ranks may differ in a few rows of an embedding.
+  std::uint32_t write_share(std::span<char> memory, int local_rank, int local_ranks) const;
 
  private:
   struct Layout {
     std::vector<std::pair<std::size_t, at::Tensor>> tensors;  // at their offsets
     std::size_t size = 0;
-
-    void write(std::span<char> memory, std::size_t first, std::size_t end) const;
   };
 
   void add(const std::string& name, at::Tensor tensor, bool is_shared);

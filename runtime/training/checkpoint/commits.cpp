@@ -37,10 +37,10 @@ bool Commits::hand_over(const TrackedObjects& objects, std::int64_t step) {
     const SavedState saved = capture_own(objects, replicas);
     draft.emplace(saved, replicas);
     draft->write_own(agent.reserve(false, draft->own_size()));
-    if (draft->shared_size() > 0)
-      draft->write_share(agent.reserve(true, draft->shared_size()), agent.facts().local_rank,
-                         agent.facts().local_ranks);
-    fingerprint = draft->fingerprint();
+    if (draft->shared_size() > 0) {
+      fingerprint = draft->write_share(agent.reserve(true, draft->shared_size()), agent.facts().local_rank,
+                                       agent.facts().local_ranks);
+    }
   } catch (const std::exception& error) {
     agent.refuse(step, error.what());
     throw;
