@@ -76,6 +76,21 @@ TEST_CASE("each rank goes on from a commit as if nothing had come after it", "[c
   check_resumes<optim::LBFGS>("lbfgs", optim::LBFGSOptions(0.1).max_iter(2));
 }
 
+TEST_CASE("a rank keeps its own weights, wherever they differ from the others'", "[commit]") {
+  auto model = idist::auto_model(torch::nn::Linear(torch::nn::LinearOptions(13, 7).bias(false)));
+  const torch::Tensor weights = model->weight.detach().view(-1), alike = weights.clone();
+  for (int place = 0; place < weights.numel(); place += 5) {
+    INFO(place);
+    weights.copy_(alike)[place].add_(idist::get_rank());
+    const torch::Tensor own = weights.clone();
+    idist::Checkpoint checkpoint({.directory = "place" + std::to_string(place)});
+    checkpoint.track("model", model).commit(1);
+    weights.zero_();
+    CHECK(checkpoint.resume() == 1);
+    CHECK(weights.equal(own));
+  }
+}
+
 TEST_CASE("resume takes the later of the commit and the file", "[commit]") {
   int value = 1;
   idist::Checkpoint checkpoint({.directory = "later"});
