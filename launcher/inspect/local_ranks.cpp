@@ -313,6 +313,7 @@ std::vector<Usage> LocalRanks::measure_usage(bool with_work) const {
     sum.cpu_seconds += each.cpu_seconds;
     sum.memory_bytes += each.resident_bytes;
     sum.has_stopped_process |= each.is_stopped();
+    sum.has_runnable_process |= each.state == 'R';
     if (each.pid == each.session) sum.state = each.state;
     sum.processes.push_back(each.pid);
     if (!with_work) continue;

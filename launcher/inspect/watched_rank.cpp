@@ -14,6 +14,7 @@ constexpr std::size_t probes_per_rank = 8;
 // The kernel counts processor time in ticks, and a thread that only polls has bursts too.
 constexpr double tolerated_work_seconds = 0.15;
 constexpr double answering_seconds = 0.5;
+constexpr int runnable_when_busy = 3;
 // A wrapper script that goes on for longer has put its Python's end behind it.
 constexpr std::chrono::seconds wrapper_exit_time{2};
 
@@ -91,7 +92,9 @@ double WatchedRank::resting() const {
 }
 
 void WatchedRank::note_work(const Usage& usage, double share) {
-  if (usage.has_stopped_process) return end_rest();
+  // On a crowded machine a busy rank may get next to no time. One that only polls is rarely found runnable so often.
+  runnable_in_a_row_ = usage.has_runnable_process ? std::min(runnable_in_a_row_ + 1, runnable_when_busy) : 0;
+  if (usage.has_stopped_process || runnable_in_a_row_ == runnable_when_busy) return end_rest();
   if (work_) {
     // A child that ends takes its counters along, which is a sign of life too.
     const double spent = std::abs(usage.work_seconds - work_->second);

@@ -15,6 +15,7 @@ struct Usage {
   double work_seconds = 0;  // with their reading, writing and waking turned into such time
   std::int64_t memory_bytes = 0;
   bool has_stopped_process = false;
+  bool has_runnable_process = false;
   std::vector<pid_t> processes;
   char state = 0;  // of the worker itself, as ps shows it
 };
@@ -79,6 +80,7 @@ class WatchedRank {
   Time busy_ = Time::clock::now();
   std::optional<std::pair<Time, double>> work_, traffic_;
   double excess_work_ = 0;
+  int runnable_in_a_row_ = 0;
   std::optional<double> credit_;
 
   std::vector<diagnosis::StackFrame> named_stack_;

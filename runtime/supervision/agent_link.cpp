@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -87,6 +88,8 @@ Descriptor call_agent() {
 void* share_with_agent(char greeting, std::size_t size, bool awaits_answer) {
   constexpr int answer_milliseconds = 2000;
   if (!std::getenv(variables::generation)) return nullptr;
+  // To go past `ulimit -f` would kill the process.
+  if (rlimit limit{}; ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) return nullptr;
   const Descriptor memory(::memfd_create("idist-progress", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (::ftruncate(memory.get(), static_cast<off_t>(size)) != 0 ||
       ::fcntl(memory.get(), F_ADD_SEALS, F_SEAL_SHRINK) != 0)

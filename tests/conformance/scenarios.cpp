@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
@@ -14,6 +15,7 @@
 #include <map>
 #include <span>
 #include <sstream>
+#include <thread>
 
 #include "tests/conformance/process_group.hpp"
 #include "tests/conformance/suite.hpp"
@@ -279,7 +281,12 @@ void beat(bool falls_silent) {
 
 void exit_slowly() {
   idist::heartbeat(1);
-  std::atexit([] { ::sleep(6); });
+  // Busy, since a job that is all idle hangs by another rule.
+  std::atexit([] {
+    for (const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(4);
+         std::chrono::steady_clock::now() < end;)
+      std::this_thread::yield();
+  });
 }
 
 const std::map<std::string, void (*)()> scenarios = {

@@ -190,6 +190,33 @@ def test_ranks_that_are_all_busy_do_not_hang_and_ranks_that_are_all_blocked_do(l
     assert "for_a_while" not in job.wait(143).err
 
 
+def test_a_busy_rank_that_gets_little_of_a_crowded_core_is_not_idle(local):
+    script = local.write(
+        "train.py",
+        """
+        import os, time, torch.distributed as dist
+        dist.init_process_group("gloo")
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        os.nice(17)
+        if os.path.exists("/proc/self/autogroup"):
+            os.write(os.open("/proc/self/autogroup", os.O_WRONLY), b"17")
+        print("ready", flush=True)
+        end = time.monotonic() + 6
+        while time.monotonic() < end:
+            pass
+        print("done", flush=True)
+        os._exit(0)
+        """,
+    )
+    job = local.start(IDISTRUN, "--hang-warn", 3, script)
+    job.wait_for("ready")
+    crowd = local.start("taskset", "-c", min(os.sched_getaffinity(0)), "sh", "-c", "while :; do :; done")
+    job.wait_for("done")
+    crowd.signal()
+    crowd.wait(None)
+    assert "blocked and idle" not in job.wait().err
+
+
 def test_a_second_process_group_works_when_one_rank_comes_late(local):
     script = local.write(
         "folds.py",

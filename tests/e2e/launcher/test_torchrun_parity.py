@@ -14,6 +14,7 @@ pytestmark = pytest.mark.torch
 # Each of these is in docs/reference/torchrun.md.
 ADDED_VARIABLES = {
     "IDIST_GENERATION",
+    "IDIST_KEEPS_STATE",
     "GLOO_SOCKET_IFNAME",
     "TP_SOCKET_IFNAME",
     "PMI_PORT",

@@ -84,7 +84,7 @@ def test_resuming_with_another_batch_size_keeps_the_schedule_and_spares_other_ru
     # 6,400 samples are 12 steps of the 32 that the new batch size gives.
     assert dict(rates)[101] == pytest.approx(0.1 * (1 - 13 / 32))
 
-    assert "from large\n" in local.run(*larger, "./small//checkpoint_100.pt").err
+    assert "from large/checkpoint_" in local.run(*larger, "./small//checkpoint_100.pt").err
     assert "large holds a run that did not start from small" in local.run(*larger, "small", code=1).err
 
 

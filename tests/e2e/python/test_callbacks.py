@@ -112,6 +112,32 @@ def test_a_run_whose_worker_is_killed_goes_on_from_memory(local, framework, rank
     assert not [*local.folder.glob("preempted.*"), *local.folder.glob("out/checkpoint-*")]
 
 
+@pytest.mark.parametrize(
+    ("framework", "setup", "kills"),
+    [
+        case("ignite", "unfreeze", "19"),
+        case("lightning", "unfreeze", "19"),
+        case("lightning", "best", "19"),
+        case("lightning", "reload", "11"),
+        case("transformers", "early", "19"),
+        case("transformers", "stream", "8"),
+    ],
+)
+def test_a_commit_holds_what_the_frameworks_own_resume_would_lose(local, framework, setup, kills):
+    options = {"ranks": 1, "env": {"SETUP": setup}}
+    weights, _ = unbroken(local, framework, **options)
+    resumed, _, [said] = restarted(local, framework, kills, **options)
+    assert resumed == weights and said.endswith("from memory")
+
+
+@extra
+def test_a_trainer_that_has_stopped_early_trains_no_further_from_its_checkpoint(local):
+    options = {"ranks": 1, "env": {"SETUP": "early"}}
+    [(weights, batches, _)] = train(local, "transformers", **options)
+    assert int(batches) < 6 * 8
+    assert train(local, "transformers", **options) == {(weights, "0", "")}
+
+
 @extra
 @pytest.mark.parametrize("framework", ["ignite", "lightning", "transformers"])
 def test_a_second_run_in_one_process_gets_its_own_commit(local, framework):

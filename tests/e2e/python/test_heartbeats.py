@@ -163,4 +163,4 @@ def test_cpp_has_both(local, scenario, words):
 
 @pytest.mark.torch
 def test_in_cpp_the_watch_ends_with_main(local):
-    local.run(IDISTRUN, "--hang-timeout", 4, SCENARIO, "exit_slowly")
+    local.run(IDISTRUN, "--hang-timeout", 2, SCENARIO, "exit_slowly")

@@ -48,6 +48,19 @@ def loader(data, **options):
     return DataLoader(data, BATCH, num_workers=WORKERS, persistent_workers=persistent, generator=generator, **options)
 
 
+def unfreeze_late(net, epoch):
+    """For the start of an epoch. Only on one rank, since DDP does not follow this."""
+    if "unfreeze" in SETUP and epoch == 1:
+        net.layers[0].requires_grad_(True)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    """It ends within a step of two batches."""
+
+    def __iter__(self):
+        return iter(DATA[: 7 * BATCH * SIZE])
+
+
 def shard(net):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -56,7 +69,7 @@ def shard(net):
 
 
 def with_transformers(net):
-    from transformers import Trainer, TrainingArguments
+    from transformers import EarlyStoppingCallback, Trainer, TrainingArguments
 
     options = {
         "per_device_train_batch_size": BATCH,
@@ -67,9 +80,16 @@ def with_transformers(net):
         "ddp_find_unused_parameters": False,
     }
     options |= {"num_train_epochs": EPOCHS, "eval_strategy": "epoch", "save_strategy": "no", "logging_steps": 2}
+    if "stream" in SETUP:
+        options["max_steps"] = 9
+    if "early" in SETUP:
+        options |= {"eval_on_start": True, "save_strategy": "epoch", "num_train_epochs": 6}
+        options |= {"metric_for_best_model": "loss", "greater_is_better": True}
     arguments = TrainingArguments("out", use_cpu=True, learning_rate=0.01, report_to=[], **options)
     callbacks = [] if EVENT == "plain" else [idistrun.TrainerCallback(**OPTIONS)]
-    trainer = Trainer(net, arguments, train_dataset=DATA, eval_dataset=DATA[:16], callbacks=callbacks)
+    callbacks += [EarlyStoppingCallback(3)] if "early" in SETUP else []
+    data = Stream() if "stream" in SETUP else DATA
+    trainer = Trainer(net, arguments, train_dataset=data, eval_dataset=DATA[:16], callbacks=callbacks)
     trainer.train(resume_from_checkpoint=idistrun.TrainerCallback.last_checkpoint("out"))
     if "twice" in SETUP:
         trainer.train()
@@ -89,6 +109,13 @@ def with_lightning(net):
 
         def on_train_epoch_start(self):
             self.scale = 1 + self.current_epoch
+            unfreeze_late(self.net, self.current_epoch)
+
+        def train_dataloader(self):
+            return loader(DATA[: len(DATA) - 2 * BATCH * self.current_epoch * ("reload" in SETUP)], shuffle=True)
+
+        def val_dataloader(self):
+            return loader(DATA[:16])
 
         def training_step(self, batch):
             return self.net(**batch)["loss"] * self.scale
@@ -107,6 +134,7 @@ def with_lightning(net):
             return [optimizer], [{"scheduler": each, "monitor": "valid"} for each in schedules]
 
     callback = idistrun.LightningCallback(**OPTIONS)
+    worst = lightning.pytorch.callbacks.ModelCheckpoint(monitor="valid", mode="max")
     strategies = lightning.pytorch.strategies
     strategy = strategies.DDPStrategy(process_group_backend=BACKEND) if SIZE > 1 else "auto"
     trainer = lightning.Trainer(
@@ -118,14 +146,17 @@ def with_lightning(net):
         val_check_interval=4,
         num_sanity_val_steps=0,
         log_every_n_steps=1,
-        logger=False,
-        callbacks=[] if EVENT == "plain" else [callback],
+        logger="best" in SETUP,
+        reload_dataloaders_every_n_epochs=2 if "reload" in SETUP else 0,
+        callbacks=[worst] * ("best" in SETUP) + [callback] * (EVENT != "plain"),
     )
-    module, loaders = Module(), (loader(DATA, shuffle=True), loader(DATA[:16]))
-    trainer.fit(module, *loaders, ckpt_path=callback.checkpoint)
+    module = Module()
+    trainer.fit(module, ckpt_path=callback.checkpoint)
+    if "best" in SETUP:
+        module.load_state_dict(torch.load(worst.best_model_path)["state_dict"])
     if "twice" in SETUP:
         trainer.fit_loop.max_epochs += EPOCHS
-        trainer.fit(module, *loaders)
+        trainer.fit(module)
 
 
 def with_ignite(net):
@@ -154,6 +185,7 @@ def with_ignite(net):
         idistrun.IgniteHandler(to_save, **OPTIONS).attach(engine, resume=True)
     engine.add_event_handler(Events.EPOCH_STARTED, lambda: schedule.step())
     engine.add_event_handler(Events.EPOCH_STARTED, lambda: sampler and sampler.set_epoch(engine.state.epoch))
+    engine.add_event_handler(Events.EPOCH_STARTED, lambda: unfreeze_late(net, engine.state.epoch - 1))
     data, validation = loader(DATA, shuffle=not sampler, sampler=sampler), loader(DATA[:16])
     engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: list(validation))
     for _ in range(2 if "twice" in SETUP else 1):
@@ -180,6 +212,7 @@ if BACKEND:
     if FRAMEWORK in ("transformers", "accelerate"):
         dist.init_process_group(BACKEND)
 net = Net()
+net.layers[0].requires_grad_("unfreeze" not in SETUP)
 torch.manual_seed(RANK)
 with torch.profiler.profile() if BACKEND else open(os.devnull) as profile:
     globals()["with_" + FRAMEWORK](net)

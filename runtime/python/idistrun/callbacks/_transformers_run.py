@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.trainer_callback import ExportableState
+from transformers.trainer_callback import EarlyStoppingCallback, ExportableState
 
 from idistrun.callbacks._commits import Commits, obstacle_in
 from idistrun.callbacks._hooks import replaced, wrapped
 from idistrun.callbacks._position import Position, rank_and_size
+from idistrun.callbacks._trainable import read_trainable, restore_trainable
 
 _SUMS = ("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "current_flos")  # for the next log
 _OF_THIS_RUN = ("is_local_process_zero", "is_world_process_zero", "max_steps", "num_train_epochs")
@@ -32,7 +34,7 @@ class Run:
         self.position = Position(self._loaders)  # whose batches are optimizer steps here
         self.commits = Commits(self._capture, commit_every)
         self.epoch: int | None = None
-        self.is_resuming = self.has_stepped = False
+        self.is_resuming = self.has_stepped = self.is_over = False
         if hasattr(trainer, "_run_epoch"):
             hooks.enter_context(wrapped(trainer, "_run_epoch", self._run_epoch))
             hooks.enter_context(wrapped(trainer, "_save_rng_state", self._save_position))
@@ -42,7 +44,13 @@ class Run:
         if self.commit:
             self._load(self.commit)
         elif checkpoint and _position_file(checkpoint).exists():
-            self._load_position(torch.load(_position_file(checkpoint), weights_only=True))
+            saved = torch.load(_position_file(checkpoint), weights_only=True)
+            self._load_position(saved)
+            self._load_extras(saved["extras"])
+            self.is_over = self._has_reached_its_end()
+        if self.commit or self.is_resuming:
+            # It is done, and early stopping would count it as an evaluation that is no better.
+            hooks.enter_context(replaced(trainer.args, "eval_on_start", False))
 
     def begin_step(self) -> None:
         if self.commit:
@@ -52,6 +60,8 @@ class Run:
             self.commit = None
         elif self.has_stepped and self.epoch is not None:
             self.commits.after_step(self.trainer.state.global_step)
+        # An iterable dataset may end within a step, whose gradients then go into the next epoch.
+        self.has_stepped = False
 
     def end_step(self) -> None:
         self.position.batches += 1
@@ -85,15 +95,34 @@ class Run:
         objects["scaler"] = getattr(self.trainer.accelerator, "scaler", None)
         return {name: each for name, each in objects.items() if each is not None}
 
-    def _callbacks(self) -> list[Any]:
-        return [each for each in self.trainer.callback_handler.callbacks if isinstance(each, ExportableState)]
+    def _callbacks(self) -> dict[str, Any]:
+        found = [each for each in self.trainer.callback_handler.callbacks if isinstance(each, ExportableState)]
+        return {f"{type(each).__name__} {number}": each for number, each in enumerate(found)}
+
+    def _has_reached_its_end(self) -> bool:
+        """From a run's last checkpoint, the Trainer would take at least one more step."""
+        stoppers = [each for each in self._callbacks().values() if isinstance(each, EarlyStoppingCallback)]
+        is_early = any(
+            each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1) for each in stoppers
+        )
+        return is_early or self.trainer.state.global_step >= self.trainer.state.max_steps
+
+    def _extras(self) -> dict[str, Any]:
+        """What the Trainer does not take from a checkpoint by default."""
+        attributes = {name: each.state().get("attributes", {}) for name, each in self._callbacks().items()}
+        return {"callbacks": json.dumps(attributes), "trainable": read_trainable([self.trainer.model])}
+
+    def _load_extras(self, extras: dict[str, Any]) -> None:
+        for name, callback in self._callbacks().items():
+            vars(callback).update(json.loads(extras["callbacks"]).get(name, {}))
+        restore_trainable([self.trainer.model], extras["trainable"])
 
     def _capture(self) -> dict[str, Any]:
         return {
             "objects": {name: each.state_dict() for name, each in self._objects().items()},
             "state": {name: value for name, value in vars(self.trainer.state).items() if name not in _OF_THIS_RUN},
             "sums": {name: getattr(self.trainer, name) for name in _SUMS},
-            "callbacks": [each.state().get("attributes", {}) for each in self._callbacks()],
+            "extras": self._extras(),
             "position": self.position.save(gather=False),
             "epoch": self.epoch,
         }
@@ -103,20 +132,22 @@ class Run:
             each.load_state_dict(commit["objects"][name])
         vars(self.trainer.state).update(copy.deepcopy(commit["state"]))
         vars(self.trainer).update(copy.deepcopy(commit["sums"]))
-        for callback, attributes in zip(self._callbacks(), commit["callbacks"]):
-            vars(callback).update(copy.deepcopy(attributes))
+        self._load_extras(commit["extras"])
         if position:
             self._load_position(commit["position"])
 
     def _save_position(self, save_generators: Callable[[str], None], checkpoint: str) -> None:
         save_generators(checkpoint)
-        torch.save(self.position.save(gather=False), _position_file(checkpoint))
+        torch.save(self.position.save(gather=False) | {"extras": self._extras()}, _position_file(checkpoint))
 
     def _load_position(self, saved: dict[str, Any]) -> None:
         self.position.load(saved)
         self.is_resuming = self.position.now is not None
 
     def _run_epoch(self, run: Callable[..., None], **loop: Any) -> None:
+        if self.is_over:
+            self.trainer.control.should_training_stop = True
+            return
         accumulated = self.trainer.args.gradient_accumulation_steps
         with ExitStack() as stack:
             if self.commit:

@@ -18,6 +18,7 @@ from idistrun._heartbeat import end_heartbeats, heartbeat, section
 from idistrun.callbacks._commits import Commits, check_interval, obstacle_in
 from idistrun.callbacks._hooks import wrapped
 from idistrun.callbacks._position import Position
+from idistrun.callbacks._trainable import read_trainable, restore_trainable
 from idistrun.state.instances import instances_of
 
 NUMBERS_EVERY = 50  # iterations, since a number from a GPU is worth waiting for only now and then
@@ -95,11 +96,17 @@ class IgniteHandler:
             evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._after_evaluation_step)
 
     def state_dict(self, gather: bool = True) -> dict[str, Any]:
-        return self._position.save(gather) | {"epoch": self._epoch, "epoch_start": self._epoch_start}
+        own = {
+            "epoch": self._epoch,
+            "epoch_start": self._epoch_start,
+            "trainable": read_trainable(_leaves(self.to_save)),
+        }
+        return self._position.save(gather) | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._position.load(state_dict)
         self._epoch, self._epoch_start = state_dict["epoch"], state_dict["epoch_start"]
+        restore_trainable(_leaves(self.to_save), state_dict["trainable"])
 
     def _run(self, run: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         with self._training:

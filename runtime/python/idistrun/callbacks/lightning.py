@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -16,14 +17,19 @@ from idistrun._heartbeat import end_heartbeats, heartbeat, section
 from idistrun.callbacks._commits import Commits, check_interval, obstacle_in
 from idistrun.callbacks._hooks import replaced, wrapped
 from idistrun.callbacks._position import Position
+from idistrun.callbacks._trainable import read_trainable, restore_trainable
 
 # The two packages do not take each other's callbacks.
 _is_standalone = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
 _lightning: Any = importlib.import_module("pytorch_lightning" if _is_standalone else "lightning.pytorch")
 
 
+def _loops(trainer: Any) -> dict[str, Any]:
+    return {"train": trainer.fit_loop, "validation": trainer.fit_loop.epoch_loop.val_loop}
+
+
 def _loaders(trainer: Any) -> dict[str, Any]:
-    loops = {"train": trainer.fit_loop, "validation": trainer.fit_loop.epoch_loop.val_loop}
+    loops = _loops(trainer)
     combined = {name: loop._combined_loader for name, loop in loops.items() if loop._combined_loader is not None}
     return {f"{name} {index}": each for name, one in combined.items() for index, each in enumerate(one.flattened)}
 
@@ -34,8 +40,8 @@ def _obstacle(trainer: Any) -> str | None:
     if not isinstance(trainer.strategy, known) or isinstance(trainer.strategy, strategies.DeepSpeedStrategy):
         return type(trainer.strategy).__name__
     for each in trainer.callbacks:
-        # They train, and then load a checkpoint of their own.
-        if isinstance(each, (callbacks.BatchSizeFinder, callbacks.LearningRateFinder)):
+        # The finders train, and then load a checkpoint of their own. Pruning leaves its masks out of a checkpoint.
+        if isinstance(each, (callbacks.BatchSizeFinder, callbacks.LearningRateFinder, callbacks.ModelPruning)):
             return type(each).__name__
     if _lightning.utilities.signature_utils.is_param_in_hook_signature(module.training_step, "dataloader_iter", True):
         return "a training_step that takes dataloader_iter"
@@ -139,6 +145,10 @@ class _Fit:
         self.is_from_memory = False
         self.step = 0  # before the current batch
         self.hooks = ExitStack()
+        # These take their folder from the logger, which makes a new one in each process.
+        self.unplaced = [each for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", "") is None]
+        for name, loop in _loops(trainer).items():
+            self._wrap(loop, "setup_data", partial(self._make_loaders, name))
         # By then the model is wrapped or sharded, and a checkpoint has been read.
         if trainer.strategy.restore_checkpoint_after_setup:
             self._wrap(self.connector, "_restore_modules_and_callbacks", self._choose_checkpoint)
@@ -170,7 +180,17 @@ class _Fit:
         with _rank_by_rank(self.trainer.strategy) if self.is_from_memory else ExitStack():
             self.connector.restore_model()
         self.connector.restore_datamodule()
+        for each in self.unplaced:
+            saved = self.connector._loaded_checkpoint.get("callbacks", {}).get(each.state_key, {})
+            each.dirpath = saved.get("dirpath", each.dirpath)
         self.connector.restore_callbacks()
+
+    def _make_loaders(self, name: str, make: Callable[[], None]) -> None:
+        """A resumed run makes them as of the epoch in which they were last made, and so reloads them as it would."""
+        epoch = self.saved["loader_epochs"][name] if self.saved else -math.inf
+        progress = self.trainer.fit_loop.epoch_progress.current
+        with replaced(progress, "completed", epoch) if epoch >= 0 else ExitStack():
+            make()
 
     def _set_up_data(self, load_states: Callable[[], None]) -> None:
         """Lightning makes new loaders' first iterator right after this."""
@@ -198,8 +218,15 @@ class _Fit:
         advance(fetcher)
 
     def _saving(self, gather: bool) -> Any:
-        # A schedule may watch one of the metrics at the epoch's end.
-        saved = self.position.save(gather) | {"metrics": dict(self.trainer.callback_metrics)}
+        train, validation = _loops(self.trainer).values()
+        saved = self.position.save(gather) | {
+            "metrics": dict(self.trainer.callback_metrics),  # which a schedule may watch at the epoch's end
+            "trainable": read_trainable([self.trainer.lightning_module]),
+            "loader_epochs": {
+                "train": train._last_train_dl_reload_epoch,
+                "validation": validation._last_val_dl_reload_epoch,
+            },
+        }
         return replaced(self, "saved", saved)
 
     def _stop(self) -> None:
@@ -214,15 +241,16 @@ class _Fit:
     def _resume(self, fetcher: Any) -> None:
         trainer, loop = self.trainer, self.trainer.fit_loop
         self._begin_epoch_again()
+        if self.saved["loader_epochs"]["validation"] >= 0:
+            trainer.validating = True
+            loop.epoch_loop.val_loop.setup_data()
+            trainer.training = True
         saved, self.saved = self.saved, {}
+        restore_trainable([trainer.lightning_module], saved["trainable"])
         trainer._logger_connector._callback_metrics.update(saved["metrics"])
         # Lightning would make up for a checkpoint from one of its hooks, and leave out the epoch's plateau schedules.
         loop._restarting = loop.epoch_loop.restarting = False
         self.position.load(saved)
-        if any(name.startswith("validation") for name in (self.position.now or {}).get("running", ())):
-            trainer.validating = True
-            loop.epoch_loop.val_loop.setup_data()
-            trainer.training = True
         if all(hasattr(loader, "load_state_dict") for loader in loop._combined_loader.flattened):
             self.position.restore(self.position.now, workers=False)
             return
