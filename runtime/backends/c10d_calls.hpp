@@ -58,6 +58,8 @@ class FutureWork : public c10d::Work {
 
   void complete(const std::exception_ptr& error, int source = -1) {
     source_ = source;
+    // Whoever the future wakes may stop the profiler, which frees the record that this writes to.
+    if (recordFunctionEndCallback_) std::exchange(recordFunctionEndCallback_, nullptr)();
     if (error) {
       future_->setError(error);
     } else {

@@ -63,6 +63,13 @@ with torch.profiler.profile() as profile:
     dist.all_reduce(counts, dist.ReduceOp.AVG)
 assert counts.tolist() == [1, -1, 127] and "shm:all_reduce" in [event.name for event in profile.events()]
 
+# The profiler may stop as soon as the future is complete.
+for _ in range(200):
+    with torch.profiler.profile() as profile:
+        dist.all_reduce(torch.ones(4), async_op=True).get_future().wait()
+    [call] = [event for event in profile.events() if event.name == "shm:all_reduce"]
+    assert call.time_range.end > call.time_range.start
+
 shared = idistrun.torch.move_to_shared_memory(torch.full((50_000,), float(rank)))
 assert idistrun.torch.is_in_shared_memory(shared[5:]) and not idistrun.torch.is_in_shared_memory(shared.clone())
 
