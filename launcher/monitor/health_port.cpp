@@ -2,13 +2,14 @@
 
 #include <fmt/format.h>
 
-#include <boost/asio/ip/v6_only.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/empty_body.hpp>
 #include <boost/beast/http/read.hpp>
 #include <boost/beast/http/string_body.hpp>
 #include <boost/beast/http/write.hpp>
 #include <utility>
+
+#include "rendezvous/net/listener.hpp"
 
 namespace idistrun::monitor {
 namespace {
@@ -23,26 +24,16 @@ constexpr std::size_t request_limit = 8192;
 constexpr std::chrono::seconds request_timeout{10};
 constexpr std::chrono::milliseconds accept_pause{100};
 
-error_code listen_on(tcp::acceptor& acceptor, const tcp::endpoint& endpoint) {
-  error_code error;
-  acceptor.close(error);
-  acceptor.open(endpoint.protocol(), error);
-  if (!error) acceptor.set_option(tcp::acceptor::reuse_address(true), error);
-  if (!error && endpoint.address().is_v6()) acceptor.set_option(asio::ip::v6_only(false), error);
-  if (!error) acceptor.bind(endpoint, error);
-  if (!error) acceptor.listen(tcp::acceptor::max_listen_connections, error);
-  return error;
-}
-
 error_code listen_on(tcp::acceptor& acceptor, const job::HealthPortSpec& where) {
   const auto port = static_cast<asio::ip::port_type>(where.port);
   if (where.address.empty()) {
-    const error_code error = listen_on(acceptor, tcp::endpoint(tcp::v6(), port));
-    return error && error != asio::error::address_in_use ? listen_on(acceptor, tcp::endpoint(tcp::v4(), port)) : error;
+    const error_code error = net::listen_at(acceptor, tcp::endpoint(tcp::v6(), port));
+    return error && error != asio::error::address_in_use ? net::listen_at(acceptor, tcp::endpoint(tcp::v4(), port))
+                                                         : error;
   }
   error_code error;
   const auto address = asio::ip::make_address(where.address, error);
-  return error ? error : listen_on(acceptor, tcp::endpoint(address, port));
+  return error ? error : net::listen_at(acceptor, tcp::endpoint(address, port));
 }
 
 }  // namespace

@@ -13,18 +13,6 @@ namespace asio = boost::asio;
 using asio::ip::tcp;
 using boost::system::error_code;
 
-error_code listen_at(tcp::acceptor& acceptor, const tcp::endpoint& endpoint) {
-  error_code error;
-  acceptor.close(error);
-  acceptor.open(endpoint.protocol(), error);
-  if (!error) acceptor.set_option(tcp::acceptor::reuse_address(true), error);
-  if (!error && endpoint.address().is_v6()) acceptor.set_option(asio::ip::v6_only(false), error);
-  if (!error) acceptor.bind(endpoint, error);
-  // The kernel lowers this to net.core.somaxconn.
-  if (!error) acceptor.listen(65535, error);
-  return error;
-}
-
 // Only a port that is in use there matters: a machine without IPv6 has nothing to guard.
 error_code reserve_twin(Listener& listener, int stated_port) {
   error_code error;
@@ -47,6 +35,18 @@ std::string explain(const error_code& error, int port) {
 }
 
 }  // namespace
+
+error_code listen_at(tcp::acceptor& acceptor, const tcp::endpoint& endpoint) {
+  error_code error;
+  acceptor.close(error);
+  acceptor.open(endpoint.protocol(), error);
+  if (!error) acceptor.set_option(tcp::acceptor::reuse_address(true), error);
+  if (!error && endpoint.address().is_v6()) acceptor.set_option(asio::ip::v6_only(false), error);
+  if (!error) acceptor.bind(endpoint, error);
+  // The kernel lowers this to net.core.somaxconn.
+  if (!error) acceptor.listen(65535, error);
+  return error;
+}
 
 std::optional<Listener> try_listen(const asio::any_io_executor& executor, const std::string& address, int port) {
   Listener listener{tcp::acceptor(executor), asio::local::stream_protocol::socket(executor), tcp::socket(executor)};

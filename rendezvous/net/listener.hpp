@@ -25,6 +25,10 @@ struct Listener {
   boost::asio::ip::tcp::socket twin;
 };
 
+// Closes `acceptor` first. An IPv6 endpoint serves IPv4 too.
+boost::system::error_code listen_at(boost::asio::ip::tcp::acceptor& acceptor,
+                                    const boost::asio::ip::tcp::endpoint& endpoint);
+
 // Listens on `address`, or on every address of both families if it is empty. Port 0 picks a free one.
 // Returns nothing if another launcher has the port, and throws RendezvousError for any other failure.
 std::optional<Listener> try_listen(const boost::asio::any_io_executor& executor, const std::string& address, int port);

@@ -49,7 +49,7 @@ std::vector<Node> elastic_nodes(int count, int min_nodes, int max_nodes) {
 
 Node successor(const Node& node, Duration starts_at) { return {node.host, node.hello, starts_at}; }
 
-Simulator::Simulator(std::vector<Node> nodes, Settings settings)
+Simulator::Simulator(std::vector<Node> nodes, const Settings& settings)
     : nodes_(std::move(nodes)),
       settings_(settings),
       agenda_(settings.seed),

@@ -63,7 +63,7 @@ class Simulator {
     RestartPolicy restart_policy;
   };
 
-  Simulator(std::vector<Node> nodes, Settings settings);
+  Simulator(std::vector<Node> nodes, const Settings& settings);
 
   void crash(int node, Duration at);
   // It says nothing, and refuses nothing.
