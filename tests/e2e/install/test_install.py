@@ -50,7 +50,7 @@ def unpacked(tmp_path_factory):
 def test_the_wheel_runs_the_main_job_and_its_own_python(cluster, prefix):
     wheel = package(f"idistrun-{{}}-py3-none-manylinux_2_28_{platform.machine()}.whl")
     venv = cluster.folder / "venv"
-    call(*make_venv(venv), "--no-index", wheel)
+    call(*make_venv(venv), "--no-index", "--no-deps", wheel)
     nodes = nodes_without(cluster)
     assert_own_python(nodes[0], venv)
     assert_main_job(nodes, venv / "bin/idistrun", prefix / "bin/train")
