@@ -46,7 +46,7 @@ Inspection::Inspection(const boost::asio::any_io_executor& executor, const job::
       pass_on_(std::move(pass_on)),
       listener_(executor, spare_callers + 2 * static_cast<std::size_t>(spec.workers),
                 std::bind_front(&Inspection::greet, this)) {
-  workers.observe({.testimony = std::bind_front(&LocalRanks::testimony, &ranks_),
+  workers.observe({.testimony = std::bind_front(&PostMortem::testimony, &post_mortem_),
                    .ended = std::bind_front(&DepartureWatch::worker_ended, &departures_)});
   try {
     listener_.open();

@@ -24,6 +24,7 @@ class PostMortem {
   void begin() {
     askers_.clear();
     granted_.reset();
+    prompted_.reset();
     stage_ = Stage::undecided;
   }
 
@@ -48,6 +49,14 @@ class PostMortem {
     }
   }
 
+  // Of ranks that raise together, the first to ask gets the prompt, so it must also count as the first to have raised.
+  diagnosis::Testimony testimony(int local_rank) {
+    constexpr std::int64_t head_start_microseconds = 1'000'000;
+    diagnosis::Testimony told = ranks_.testimony(local_rank);
+    if (told.exception && prompted_ == told.state.rank) told.exception->microseconds -= head_start_microseconds;
+    return told;
+  }
+
  private:
   enum class Stage { undecided, open, over };
 
@@ -66,6 +75,7 @@ class PostMortem {
   void open(int rank) {
     if (stage_ != Stage::undecided || workers_.is_stopping()) return;
     stage_ = Stage::open;
+    prompted_ = rank;
     workers_.signal_others(rank, SIGSTOP);
     if (!askers_.contains(rank)) return;
     const Caller& socket = askers_.at(rank).socket;
@@ -86,6 +96,7 @@ class PostMortem {
   net::Alarm alarm_;
   std::map<int, Asker> askers_;  // by rank
   std::optional<int> granted_;   // on node 0
+  std::optional<int> prompted_;
   Stage stage_ = Stage::undecided;
 };
 
