@@ -113,8 +113,9 @@ class Run:
         return {"callbacks": json.dumps(attributes), "trainable": read_trainable([self.trainer.model])}
 
     def _load_extras(self, extras: dict[str, Any]) -> None:
+        attributes = json.loads(extras["callbacks"])
         for name, callback in self._callbacks().items():
-            vars(callback).update(json.loads(extras["callbacks"]).get(name, {}))
+            vars(callback).update(attributes.get(name, {}))
         restore_trainable([self.trainer.model], extras["trainable"])
 
     def _capture(self) -> dict[str, Any]:
