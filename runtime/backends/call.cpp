@@ -32,6 +32,7 @@ std::string describe_data(Encoding encoding, at::ScalarType dtype, c10::IntArray
 }
 
 std::string describe(const Call& call) {
+  if (call.verb == Verb::Meet) return name_of(call.purpose);
   std::string arguments;
   const auto add = [&](std::string_view text) { arguments.append(arguments.empty() ? "" : ", ").append(text); };
   if (call.verb == Verb::NewGroup) add(std::to_string(call.shape[0]) + " ranks, hash " + std::to_string(call.shape[1]));
@@ -41,7 +42,8 @@ std::string describe(const Call& call) {
   }
   if (call.op != Call::none) add(Reduction(static_cast<Op>(call.op)).name());
   if (call.root != Call::none) add(std::string(preposition(call.verb)) + " rank " + std::to_string(call.root));
-  return std::string(verbs.at(static_cast<std::size_t>(call.verb))) + "(" + arguments + ")";
+  const std::string text = std::string(verbs.at(static_cast<std::size_t>(call.verb))) + "(" + arguments + ")";
+  return call.purpose == Purpose::None ? text : text + " in " + name_of(call.purpose);
 }
 
 std::string describe_calls(std::span<const Call> calls, std::span<const int> ranks) {

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "runtime/backends/describe_ranks.hpp"
+#include "runtime/backends/purpose.hpp"
 
 namespace idist::detail {
 
@@ -43,7 +44,10 @@ enum class Verb : std::uint8_t {
   Finalize,
   Send,
   Recv,
+  Meet,  // The start of a call that has a purpose.
 };
+
+inline thread_local Purpose current_purpose = Purpose::None;
 
 // What all ranks must agree on in one call. Ranks exchange it as plain bytes.
 struct Call {
@@ -56,6 +60,7 @@ struct Call {
   std::int8_t op = none;
   bool on_device = false;  // Whether the data travels in a device's memory, and not in the host's.
   std::uint8_t axes = 0;
+  Purpose purpose = current_purpose;
   // A rank of the job: the root, or the peer of a message.
   std::int32_t root = none;
   // The last entry is the product of all axes from there on. For new_group: the size and a hash of the members.
@@ -78,8 +83,8 @@ struct Call {
     const auto byte = [](auto field, int index) {
       return std::uint64_t{static_cast<std::uint8_t>(field)} << 8 * index;
     };
-    const auto kind =
-        byte(verb, 0) | byte(encoding, 1) | byte(dtype, 2) | byte(op, 3) | byte(on_device, 4) | byte(axes, 5);
+    const auto kind = byte(verb, 0) | byte(encoding, 1) | byte(dtype, 2) | byte(op, 3) | byte(on_device, 4) |
+                      byte(axes, 5) | byte(purpose, 6);
     // Two chains, which the processor runs side by side.
     return mix(mix(mix(kind, 0), shape[0]), shape[1]) + 3 * mix(mix(mix(root, 0), shape[2]), shape[3]);
   }
@@ -91,7 +96,7 @@ struct Call {
 std::string dtype_name(at::ScalarType dtype);
 // "float32[2,3]", "int64 number", "text"
 std::string describe_data(Encoding encoding, at::ScalarType dtype, c10::IntArrayRef sizes, bool on_device = false);
-// "reduce(float32[4096], sum, to rank 0)"
+// "reduce(float32[4096], sum, to rank 0)", "broadcast(text, from rank 0) in Checkpoint::save"
 std::string describe(const Call& call);
 // One line for each distinct call, with the ranks that made it.
 std::string describe_calls(std::span<const Call> calls, std::span<const int> ranks);

@@ -103,7 +103,9 @@ std::string Backends::model_name() const {
 Channels Backends::join(Placement& placement, const std::string& init_method, const Variables& variables) {
   if (kind_ == Kind::Mpi) {
     if (parse_init_method(init_method)) throw Error("MPI finds the ranks by itself; leave init_method out");
-    return {.host = join_mpi(placement, timeout_)};
+    Channels channels{.host = join_mpi(placement, timeout_)};
+    placement_ = placement;
+    return channels;
   }
   const BootstrapMethod method = choose_bootstrap_method(init_method, placement, variables);
   if (!placement.is_stated && variables(variables::master_addr)) {
@@ -113,7 +115,7 @@ Channels Backends::join(Placement& placement, const std::string& init_method, co
   Channels channels;
   const auto connect = [&](const Bootstrap& made) { channels = connect_gloo(made, 0, placement.rank, placement.size); };
   // shm starts out as gloo, which it may have to remain.
-  bootstrap_ = std::make_unique<Bootstrap>(method, placement, name_ == "shm" ? "gloo" : name_, timeout_, connect);
+  bootstrap_ = std::make_shared<Bootstrap>(method, placement, name_ == "shm" ? "gloo" : name_, timeout_, connect);
   return channels;
 }
 
@@ -121,7 +123,7 @@ Channels Backends::adopt(Channels channels, const Placement& placement) {
   name_ = (channels.device ? channels.device : channels.host).capabilities().name;
   kind_ = channels.device ? Kind::Nccl : Kind::Gloo;
   if (channels.store) {
-    bootstrap_ = std::make_unique<Bootstrap>(*channels.store, placement);
+    bootstrap_ = std::make_shared<Bootstrap>(*channels.store, placement);
     channels.store = to_shared(bootstrap_->store_for(0));
   }
   if (!channels.host) {
@@ -162,6 +164,38 @@ void Backends::agree_on_shm(Communicator& world, std::span<const SharedMemoryUse
   if (!has_foreign_ranks() && !is_refused && connect_shm(world)) return;
   kind_ = Kind::Gloo;
   if (name_ == "shm") name_ = "gloo";
+}
+
+Backends Backends::for_group(const GroupOptions& options, int local_rank) const {
+  Backends own = *this;
+  own.timeout_ = options.timeout.value_or(timeout_);
+  if (!options.backend || options.backend == "auto" || options.backend == name_) return own;
+  const std::string& name = *options.backend;
+  try {
+    if (name != "gloo" && name != "shm" && name != "nccl") throw Error("a group has gloo, shm, nccl or the job's own");
+    if (name == "shm" && has_foreign_ranks()) throw Error("some ranks do not use idist; choose gloo");
+    own.kind_ = kind_of(name);
+  } catch (const Error& error) {
+    throw Error("new_group cannot use backend '" + name + "': " + error.what());
+  }
+  own.shared_memory_ = SharedMemoryUse::Required;
+  if (own.kind_ == Kind::Nccl && kind_ != Kind::Nccl) own.device_ = select_gpu(local_rank);
+  return own;
+}
+
+Backends Backends::for_background() const {
+  Backends own = *this;
+  if (kind_ != Kind::Mpi) own.kind_ = Kind::Gloo;
+  return own;
+}
+
+void Backends::share_store_with(Backends& group) {
+  if (bootstrap_ || group.kind_ == Kind::Mpi) return;
+  const BootstrapMethod method = choose_bootstrap_method("env://", placement_, environment_variable);
+  const auto meet = [&](const Bootstrap& made) {
+    connect_gloo(made, 0, placement_.rank, placement_.size).host.barrier().wait();
+  };
+  group.bootstrap_ = bootstrap_ = std::make_shared<Bootstrap>(method, placement_, "gloo", timeout_, meet);
 }
 
 void Backends::connect(Communicator& group) const {

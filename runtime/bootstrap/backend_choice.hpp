@@ -37,6 +37,12 @@ class Backends {
   Channels adopt(Channels channels, const Placement& placement);
   // Adds those that have to wait until the ranks have told each other about themselves, and selects the device.
   void complete(Communicator& world, std::span<const SharedMemoryUse> uses, int local_rank);
+  // Those of a new group. Throws Error if this job cannot have the backend that `options` name.
+  Backends for_group(const GroupOptions& options, int local_rank) const;
+  // One that does not spin while it waits.
+  Backends for_background() const;
+  // Collective among all ranks. An MPI job opens its store only once a group needs it.
+  void share_store_with(Backends& group);
   // Collective among the members of a new group.
   void connect(Communicator& group) const;
 
@@ -61,7 +67,8 @@ class Backends {
   SharedMemoryUse shared_memory_ = SharedMemoryUse::Refused;
   std::chrono::milliseconds timeout_ = default_timeout;
   c10::Device device_ = c10::kCPU;
-  std::unique_ptr<Bootstrap> bootstrap_;  // Null on MPI.
+  Placement placement_;
+  std::shared_ptr<Bootstrap> bootstrap_;
 };
 
 // For a backend of a process group that the caller made.

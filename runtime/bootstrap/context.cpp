@@ -22,7 +22,7 @@ namespace {
 
 struct ProcessContext {
   std::unique_ptr<Job> job;
-  pid_t owner = 0;
+  pid_t owner = 0;  // 0 until the first job
   std::optional<int> local_rank;
   Job alone;
 };
@@ -88,6 +88,14 @@ void abandon_job() {
   if (const auto leaving = end_job()) leaving->abandon();
 }
 
+Group side_group(const Group& group) { return Access::group(job().side_group(*Access::communicator(group))); }
+
+int size_of_unjoined_job() try {
+  return context().owner != 0 || is_before_its_spawn() ? 1 : read_placement(environment_variable, {}, {}).size;
+} catch (const Error&) {
+  return 1;
+}
+
 const std::shared_ptr<Communicator>& Access::communicator(const Group& group) {
   return group.communicator_ ? group.communicator_ : job().world();
 }
@@ -116,7 +124,11 @@ const std::vector<int>& Group::ranks() const { return Access::communicator(*this
 int Group::size() const { return Access::communicator(*this)->size(); }
 int Group::rank() const { return Access::communicator(*this)->rank(); }
 
-Group new_group(std::vector<int> ranks) { return Access::group(job().new_group(std::move(ranks))); }
+Group new_group(std::vector<int> ranks) { return new_group(std::move(ranks), {}); }
+
+Group new_group(std::vector<int> ranks, const GroupOptions& options) {
+  return Access::group(job().new_group(std::move(ranks), options));
+}
 
 int get_rank(const Group& group) { return group.rank(); }
 int get_world_size(const Group& group) { return group.size(); }
@@ -139,6 +151,12 @@ std::string hostname() {
 c10::Device device() { return job().backends().device(); }
 
 std::string backend() { return job().backends().name(); }
+
+std::string backend(const Group& group) {
+  const Communicator& members = *Access::communicator(group);
+  if (members.is_local()) return "serial";
+  return members.channel(static_cast<bool>(members.channels().device)).capabilities().name;
+}
 
 std::string model_name() { return job().backends().model_name(); }
 

@@ -68,7 +68,7 @@ void Job::make_world(Placement placement, Channels channels, std::optional<int> 
   if (all.channels().device && all.host().capabilities().reports_closed_peers) peer_watch_.watch(all);
 }
 
-std::shared_ptr<Communicator> Job::new_group(std::vector<int> ranks) {
+std::shared_ptr<Communicator> Job::new_group(std::vector<int> ranks, const GroupOptions& options) {
   Communicator& all = *world();
   std::ranges::sort(ranks);
   if (ranks.empty()) throw Error("new_group needs at least one rank");
@@ -76,16 +76,28 @@ std::shared_ptr<Communicator> Job::new_group(std::vector<int> ranks) {
   if (twice != ranks.end()) throw Error("new_group was given rank " + std::to_string(*twice) + " twice");
   std::uint64_t hash = 0;
   for (const int rank : ranks) hash = mix(hash, all.position_of(rank, "a rank given to new_group"));
+  if (options.timeout && options.timeout->count() <= 0) throw Error("new_group's timeout must be above zero");
+  Backends backends = backends_.for_group(options, get_local_rank());
   if (all.is_local()) return world();
+  for (const char letter : options.backend.value_or("")) hash = mix(hash, letter);
   if (!backends_.can_make_groups()) throw Error("new_group needs a process group with a store");
   all.agree({.verb = Verb::NewGroup, .shape = {std::ssize(ranks), static_cast<std::uint32_t>(hash)}});
+  backends_.share_store_with(backends);
 
   auto group = std::make_shared<Communicator>(static_cast<int>(groups_.size()), ranks, all.rank());
   group->has_foreign_ranks = all.has_foreign_ranks;
   group->checks_each_call = all.checks_each_call;
-  if (group->is_member()) backends_.connect(*group);
+  if (group->is_member()) backends.connect(*group);
   stall_watch_.watch(group);
   return groups_.emplace_back(std::move(group));
+}
+
+std::shared_ptr<Communicator> Job::side_group(const Communicator& group) const {
+  auto side = std::make_shared<Communicator>(-1 - group.number(), group.ranks(), group.job_rank());
+  if (group.size() == 1) return side;
+  if (!backends_.can_make_groups()) throw Error("work in the background needs a process group with a store");
+  backends_.for_background().connect(*side);
+  return side;
 }
 
 void Job::leave(bool is_exiting) {
@@ -93,6 +105,9 @@ void Job::leave(bool is_exiting) {
   try {
     // The whole job first: a rank that is still in one of its barriers would never come to a smaller group.
     for (const auto& group : groups_) group->conclude();
+    for (const auto& group : groups_) {
+      for (const auto& [_, attachment] : group->attachments) attachment->conclude(Access::group(group), !is_exiting);
+    }
     stall_watch_.stop();
     peer_watch_.stop();
     if (!is_exiting) {

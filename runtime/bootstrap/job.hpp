@@ -24,7 +24,9 @@ class Job {
   const Layout& layout() const { return layout_; }
   const std::shared_ptr<Communicator>& world() const { return groups_.front(); }
 
-  std::shared_ptr<Communicator> new_group(std::vector<int> ranks);
+  std::shared_ptr<Communicator> new_group(std::vector<int> ranks, const GroupOptions& options);
+  // The caller owns it, and has finished with it by the time that `group` has concluded.
+  std::shared_ptr<Communicator> side_group(const Communicator& group) const;
 
   // Collective. Throws if the ranks disagreed. An exiting process leaves its devices alone: their runtime may be gone.
   void leave(bool is_exiting);

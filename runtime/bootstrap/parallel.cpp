@@ -77,6 +77,12 @@ std::vector<std::string> launcher_options(int nproc_per_node, SpawnOptions optio
     throw Error(c10::str("node_rank is ", *options.node_rank, ", but must be from 0 to ", options.nnodes - 1));
   }
   std::vector<std::string> words = {"--nproc-per-node=" + std::to_string(nproc_per_node)};
+  if (!options.hosts.empty()) {
+    if (options.nnodes != 1 || options.node_rank || options.init_method != "env://") {
+      throw Error("spawn starts all of its hosts from here; leave nnodes, node_rank and init_method out");
+    }
+    words.push_back("--hosts=" + c10::Join(",", options.hosts));
+  }
   if (const auto method = parse_init_method(options.init_method)) {
     if (options.master_addr || options.master_port)
       throw Error("give init_method, or master_addr and master_port, not both");
@@ -88,7 +94,7 @@ std::vector<std::string> launcher_options(int nproc_per_node, SpawnOptions optio
     options.master_addr = address->endpoint.host;
     options.master_port = address->endpoint.port;
   }
-  words.push_back("--nnodes=" + std::to_string(options.nnodes));
+  if (options.hosts.empty()) words.push_back("--nnodes=" + std::to_string(options.nnodes));
   if (options.node_rank) words.push_back("--node-rank=" + std::to_string(*options.node_rank));
   if (options.master_addr) words.push_back("--master-addr=" + *options.master_addr);
   if (options.master_port) words.push_back("--master-port=" + std::to_string(*options.master_port));
@@ -129,10 +135,11 @@ void Parallel::run_erased(const std::function<void(int)>& fn) const {
   if (given.nproc_per_node) {
     return spawn(given.backend, fn, *given.nproc_per_node,
                  {given.nnodes.value_or(1), given.node_rank, given.master_addr, given.master_port, given.init_method,
-                  given.timeout});
+                  given.timeout, given.hosts});
   }
-  if (given.nnodes || given.node_rank || given.master_addr || given.master_port) {
-    throw Error("nnodes, node_rank, master_addr and master_port are for spawning workers; give nproc_per_node too");
+  if (!given.hosts.empty() || given.nnodes || given.node_rank || given.master_addr || given.master_port) {
+    throw Error(
+        "hosts, nnodes, node_rank, master_addr and master_port are for spawning workers; give nproc_per_node too");
   }
   if (!is_initialized()) {
     return run_in_new_context(given.backend, {.init_method = given.init_method, .timeout = given.timeout}, fn);

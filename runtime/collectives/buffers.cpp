@@ -87,7 +87,8 @@ at::Tensor as_bytes(const at::Tensor& flat) { return flat.view(at::kByte); }
 
 at::Tensor write_back(const at::Tensor& target, const at::Tensor& flat) {
   const bool is_there = is_plain_on(target, flat.device()) && target.const_data_ptr() == flat.const_data_ptr();
-  if (!is_there) target.detach().copy_(flat.view(target.sizes()));
+  if (is_there) return overwritten(target);
+  target.detach().copy_(flat.view(target.sizes()));
   return target;
 }
 

@@ -30,6 +30,11 @@ at::Tensor allocate(std::int64_t elements, at::ScalarType dtype, c10::Device dev
 at::Tensor room_for(ValueType type);
 // Backends move every dtype as bytes.
 at::Tensor as_bytes(const at::Tensor& flat);
+// Tells autograd, as an in-place operation does, so that no backward pass takes the new values for those it has saved.
+inline const at::Tensor& overwritten(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+  return tensor;
+}
 // Copies `flat` into `target` unless it is there already, and returns `target`.
 at::Tensor write_back(const at::Tensor& target, const at::Tensor& flat);
 

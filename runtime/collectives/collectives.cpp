@@ -39,7 +39,7 @@ at::Tensor all_reduce(const at::Tensor& tensor, Reduction op, const Group& group
   Call call{.verb = Verb::AllReduce};
   call.with(own.op).of(own.dtype, {tensor.numel()});
   members.run(call, [&](HostCollectives& host) { host.all_reduce(call, own); });
-  return tensor;
+  return overwritten(tensor);
 }
 
 at::Tensor reduce(const at::Tensor& tensor, int dst, Reduction op, const Group& group) {
@@ -51,7 +51,7 @@ at::Tensor reduce(const at::Tensor& tensor, int dst, Reduction op, const Group& 
   Call call{.verb = Verb::Reduce, .root = dst};
   call.with(own.op).of(own.dtype, {tensor.numel()});
   members.run(call, [&](HostCollectives& host) { host.reduce(call, own, root); });
-  return tensor;
+  return members.rank() == root ? overwritten(tensor) : tensor;
 }
 
 at::Tensor reduce_scatter_into(const at::Tensor& output, const at::Tensor& tensor, Reduction op, const Group& group) {
@@ -65,7 +65,7 @@ at::Tensor reduce_scatter_into(const at::Tensor& output, const at::Tensor& tenso
   Call call{.verb = Verb::ReduceScatter};
   call.with(own.op).of(own.dtype, {tensor.numel()});
   members.run(call, [&](HostCollectives& host) { host.reduce_scatter(call, own); });
-  return output;
+  return overwritten(output);
 }
 
 at::Tensor all_gather(const at::Tensor& tensor, const Group& group) { return all_gather_async(tensor, group).wait(); }

@@ -20,12 +20,13 @@ Communicator::Communicator(int number, std::vector<int> ranks, int job_rank, Cha
     : number_(number), ranks_(std::move(ranks)), channels_(std::move(channels)), sent_to_(ranks_.size()) {
   if (const auto found = std::ranges::find(ranks_, job_rank); found != ranks_.end()) {
     rank_ = static_cast<int>(found - ranks_.begin());
-    publish_group(this, number_, ranks_);
+    if (number_ >= 0) publish_group(this, number_, ranks_);
   }
 }
 
 std::string Communicator::name() const {
-  return (number_ == 0 ? "the world group" : "group " + std::to_string(number_)) + " (" + describe_ranks(ranks_) + ")";
+  const int shown = number_ < 0 ? -1 - number_ : number_;
+  return (shown == 0 ? "the world group" : "group " + std::to_string(shown)) + " (" + describe_ranks(ranks_) + ")";
 }
 
 int Communicator::position_of(int job_rank, const char* argument) const {
@@ -263,6 +264,7 @@ Channels Communicator::close() {
   is_closed_ = true;
   under_way_.clear();
   process_group.reset();
+  attachments.clear();
   return std::exchange(channels_, {});
 }
 

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "runtime/collectives/channel.hpp"
+#include "runtime/collectives/extension.hpp"
 #include "runtime/supervision/call_history.hpp"
 #include "runtime/supervision/progress.hpp"
 
@@ -21,6 +22,7 @@ namespace tags {
 inline constexpr int comparison = 1 << 15;
 inline constexpr int device_answer = comparison + 1;
 inline constexpr int never_sent = comparison + 2;
+static_assert(library_tag == never_sent + 1);
 inline constexpr int first_payload = 1 << 16;
 inline constexpr int payloads = 1 << 16;
 }  // namespace tags
@@ -64,7 +66,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
   static constexpr std::size_t max_messages_under_way = 4096;
 
-  // `number` is 0 for the whole job. With no channels, calls stay within this process.
+  // `number` is 0 for the whole job, and -1 - N for the side group of N. With no channels, calls stay within this
+  // process.
   Communicator(int number, std::vector<int> ranks, int job_rank, Channels channels = {});
 
   int number() const { return number_; }
@@ -97,6 +100,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool checks_each_call = false;
   // The forwarding c10d::ProcessGroup, once it has been asked for.
   std::shared_ptr<c10d::ProcessGroup> process_group;
+  // In the order of their making.
+  std::list<std::pair<std::type_index, std::shared_ptr<Attachment>>> attachments;
 
   // Records a collective. Throws the group's failure, if it has had one.
   CallRecord enter(const Call& call);

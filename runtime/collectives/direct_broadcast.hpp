@@ -32,7 +32,7 @@ class DirectBroadcast {
         if (!lack_only_shapes(disagreement.calls)) throw;
       }
     }
-    Call call{.verb = Verb::Broadcast, .encoding = call_.encoding, .root = call_.root};
+    Call call{.verb = Verb::Broadcast, .encoding = call_.encoding, .purpose = call_.purpose, .root = call_.root};
     Header header = buffer.defined() ? Header::of(call.encoding, buffer, false) : Header();
     host.broadcast(call.encoding == Encoding::Tensor ? call : call.of(at::kByte, {}), &header, sizeof header, root_);
     at::Tensor target =
@@ -62,7 +62,8 @@ inline at::Tensor buffer_for(const at::Tensor& tensor, bool is_root) {
 
 inline at::Tensor delivered(const at::Tensor& tensor, const at::Tensor& buffer, bool is_root) {
   if (!tensor.defined()) return buffer;
-  return is_root || tensor.is_same(buffer) ? tensor : write_back(tensor, buffer);
+  if (is_root) return tensor;
+  return tensor.is_same(buffer) ? overwritten(tensor) : write_back(tensor, buffer);
 }
 
 inline at::Tensor broadcast_directly(Communicator& group, ValueType type, const at::Tensor& tensor, int root) {
@@ -72,7 +73,7 @@ inline at::Tensor broadcast_directly(Communicator& group, ValueType type, const 
     group.run(broadcast.call(), [&](HostCollectives& host) { allocated = broadcast(host, buffer); });
     return buffer.defined() ? buffer : allocated;
   };
-  if (is_plain_on_cpu(tensor)) return send(tensor);
+  if (is_plain_on_cpu(tensor)) return send(group.rank() == root ? tensor : overwritten(tensor));
   return delivered(tensor, send(buffer_for(tensor, group.rank() == root)), group.rank() == root);
 }
 

@@ -47,7 +47,7 @@ class DirectReceive {
                               group.job_rank(), " expected ", describe(tensor_, encoding_)));
     }
     if (!tensor_.defined()) return buffer_;
-    return buffer_.defined() ? write_back(tensor_, buffer_) : tensor_;
+    return buffer_.defined() ? write_back(tensor_, buffer_) : overwritten(tensor_);
   }
 
   int sender(const Communicator& group) const { return group.ranks()[sent_.peer]; }

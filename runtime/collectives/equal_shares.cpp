@@ -57,7 +57,7 @@ class EqualShares {
       const Shares incoming = shares_of(output_, counts_.output, bytes);
       group_.run(call_, [&](HostCollectives& host) { host.exchange(call_, outgoing, incoming); });
     }
-    return output_;
+    return counts_.output > 0 ? overwritten(output_) : output_;
   }
 
   Work start() {

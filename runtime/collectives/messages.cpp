@@ -23,7 +23,9 @@ Transfer run(std::function<int()> steps, bool blocks) {
 }
 
 int peer_of(const Communicator& group, int job_rank, int tag, const char* argument) {
-  if (tag < 0 || tag > max_tag) throw Error(c10::str("tag is ", tag, ", but must be from 0 to ", max_tag));
+  const bool is_librarys = tag == library_tag && current_purpose != Purpose::None;
+  if (!is_librarys && (tag < 0 || tag > max_tag))
+    throw Error(c10::str("tag is ", tag, ", but must be from 0 to ", max_tag));
   if (group.size() == 1) throw Error("a message needs two ranks, and this one is alone in its group");
   if (job_rank == any_rank && std::string_view(argument) == "src") return any_rank;
   const int peer = group.position_of(job_rank, argument);

@@ -76,11 +76,17 @@ bool exits_on_request(int status) {
 
 bool has_unanswered_term() { return has_swallowed_term && stop_signal_agreed == 0; }
 
+std::function<void()>& before_stop_request() {
+  static std::function<void()> hook;
+  return hook;
+}
+
 }  // namespace detail
 
 bool stop_requested() {
   static std::once_flag listening;
   std::call_once(listening, detail::listen_for_stop);
+  if (detail::before_stop_request()) detail::before_stop_request()();
   // Also a rank that knows the answer takes part, since it may have learned it before it joined these others.
   const int known = detail::stop_signal_agreed;
   detail::stop_signal_agreed = all_reduce(known != 0 ? known : detail::stop_signal_received.load(), Op::Max);

@@ -46,7 +46,8 @@ void initialize() {
 idist::Parallel parallel() {
   return idist::Parallel({text("backend").value_or("auto"), number("nproc_per_node"), number("nnodes"),
                           number("node_rank"), text("master_addr"), number("master_port"),
-                          text("init_method").value_or("env://"), timeout()});
+                          text("init_method").value_or("env://"), timeout(),
+                          text("hosts") ? std::vector{*text("hosts")} : std::vector<std::string>()});
 }
 
 void report() {

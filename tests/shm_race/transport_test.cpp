@@ -180,4 +180,11 @@ TEST_CASE("a caller without the secret is told nothing, and idle callers keep no
   CHECK(are_right == std::vector{1, 1});
 }
 
+TEST_CASE("the search for a straggler follows whom each member waits for, to one that waits for nobody") {
+  const Meshes meshes({0, 1, 2, 3});
+  meshes.members[1]->awaited = 3;
+  meshes.members[3]->awaited = 2;
+  CHECK(meshes.members[0]->find_straggler(1) == 2);
+}
+
 }  // namespace

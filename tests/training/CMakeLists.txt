@@ -1,5 +1,6 @@
 # tests/e2e/library/test_training_library.py runs this on several ranks.
-idist_test_program(training_test main.cpp buckets_test.cpp commit_test.cpp data_test.cpp gradients_test.cpp state_test.cpp)
+file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
+idist_test_program(training_test main.cpp scenarios.cpp ${tests})
 target_link_libraries(training_test PRIVATE idist::training Catch2::Catch2)
 
 foreach(stage single distributed)

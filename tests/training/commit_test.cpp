@@ -49,6 +49,7 @@ void check_resumes(const std::string& directory, const Options& options, double 
   INFO(directory);
   idist::manual_seed(idist::get_rank());
   Committed<Optimizer, Options> unbroken(directory, options), resumed(directory, options);
+  if (drift != 0) idist::allow_to_differ({unbroken.model->parameters()[0], resumed.model->parameters()[0]});
   CHECK_FALSE(unbroken.checkpoint.resume());
   for (int step = 1; step <= 5; ++step) {
     unbroken.step(drift);
@@ -89,6 +90,7 @@ TEST_CASE("a rank keeps its own weights, wherever they differ from the others'",
     CHECK(checkpoint.resume() == 1);
     CHECK(weights.equal(own));
   }
+  weights.copy_(alike);
 }
 
 TEST_CASE("resume takes the later of the commit and the file", "[commit]") {

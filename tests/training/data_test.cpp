@@ -129,13 +129,13 @@ TEST_CASE("each epoch has a new order, and a second run repeats them", "[data]")
   CHECK(targets(loader) == epochs[2]);
 }
 
-TEST_CASE("batch size and workers are divided as in ignite", "[data]") {
+TEST_CASE("batch size and workers are divided among the ranks", "[data]") {
   const auto shares = [](std::size_t batch_size, std::size_t workers) {
     const auto loader = idist::auto_dataloader(Numbers(100), {.batch_size = batch_size, .num_workers = workers});
     return std::pair{loader.batch_size(), loader.num_workers()};
   };
   CHECK(shares(32, 0) == std::pair<std::size_t, std::size_t>{8, 0});
-  CHECK(shares(11, 5) == std::pair<std::size_t, std::size_t>{2, 2});
+  CHECK(shares(11, 5) == std::pair<std::size_t, std::size_t>{get_rank() < 3 ? 3 : 2, 2});
   CHECK(shares(3, 3) == std::pair<std::size_t, std::size_t>{3, 3});
 }
 
@@ -210,6 +210,147 @@ TEST_CASE("a position taken on four ranks goes on with the rest on three", "[dat
   };
   check(Numbers(48), true);
   check(Rewinding(48), false);
+}
+
+TEST_CASE("after a break, a loader whose position is saved goes on as a resumed one does", "[data]") {
+  const auto check = [&](const auto& dataset, const idist::LoaderOptions& options) {
+    auto live = idist::auto_dataloader(dataset, options), resumed = idist::auto_dataloader(dataset, options);
+    List seen = targets(live, 2);
+    resumed.load_state(live.state());
+    const List rest = targets(live);
+    CHECK(targets(resumed) == rest);
+    CHECK(targets(resumed) == targets(live));
+    seen.insert(seen.end(), rest.begin(), rest.end());
+    CHECK(sorted_union(seen) == upto(44));
+  };
+  for (const std::size_t batch_size : {4, 11}) {
+    check(Numbers(44), {.batch_size = batch_size, .shuffle = true, .num_workers = 2});
+    check(Rewinding(44), {.batch_size = batch_size});
+  }
+}
+
+TEST_CASE("a position within an epoch loads only into the same order", "[data]") {
+  auto saved = idist::auto_dataloader(Numbers(40), {.batch_size = 8, .shuffle = true, .seed = 1});
+  targets(saved, 1);
+  auto reseeded = idist::auto_dataloader(Numbers(40), {.batch_size = 8, .shuffle = true, .seed = 2});
+  auto longer = idist::auto_dataloader(Numbers(41), {.batch_size = 8, .shuffle = true, .seed = 1});
+  auto sampled = idist::auto_dataloader(Numbers(40), samplers::SequentialSampler(40), {.batch_size = 8, .seed = 1});
+  CHECK_THROWS_WITH(reseeded.load_state(saved.state()), ContainsSubstring("the seed was 1, and is 2 now"));
+  CHECK_THROWS_WITH(longer.load_state(saved.state()), ContainsSubstring("the size was 40, and is 41 now"));
+  CHECK_THROWS_WITH(sampled.load_state(saved.state()), ContainsSubstring("another order"));
+  CHECK(reseeded.state()["samples"] == 0);
+
+  targets(saved);
+  longer.load_state(saved.state());
+  CHECK(longer.epoch() == 1);
+  longer.load_state({{"epoch", 3}, {"samples", 32}});  // as version 1 has it
+  CHECK(targets(longer).size() == 3);
+}
+
+TEST_CASE("a load that is undone leaves a pass under way", "[data]") {
+  auto loader = idist::auto_dataloader(Rewinding(16), {.batch_size = 4});
+  List seen;
+  for (auto& batch : loader) {
+    const nlohmann::json before = loader.state();
+    loader.load_state({{"epoch", 7}, {"samples", 0}});
+    loader.load_state(before);
+    seen.push_back(batch.target.item<std::int64_t>());
+  }
+  CHECK(sorted_union(seen) == upto(16));
+}
+
+// Gives batches of 5, 2 and 9, whatever it is asked for.
+struct Buckets : samplers::Sampler<> {
+  static std::vector<std::vector<std::size_t>> all() {
+    return {{4, 3, 2, 1, 0}, {5, 6}, {7, 8, 9, 10, 11, 12, 13, 14, 15}};
+  }
+  void reset(std::optional<std::size_t> /*size*/) override { given = 0; }
+  std::optional<std::vector<std::size_t>> next(std::size_t /*size*/) override {
+    return given < 3 ? std::optional(all()[given++]) : std::nullopt;
+  }
+  void save(torch::serialize::OutputArchive& /*archive*/) const override {}
+  void load(torch::serialize::InputArchive& /*archive*/) override {}
+  std::size_t given = 0;
+};
+
+TEST_CASE("the batches that a sampler makes are the job's", "[data]") {
+  const auto check = [](auto&& loader) {
+    std::vector<List> batches;
+    for (auto& batch : loader) {
+      List mine;
+      for (const torch::Tensor& target : batch.target.unbind()) mine.push_back(target.item<std::int64_t>());
+      batches.push_back(sorted_union(mine));
+    }
+    CHECK(batches == std::vector<List>{{0, 1, 2, 3, 4}, {5, 5, 6, 6}, {7, 8, 9, 10, 11, 12, 13, 14, 15}});
+  };
+  check(idist::auto_dataloader(Numbers(16), Buckets(), {.batch_size = 8}));
+  check(idist::auto_dataloader(Numbers(16), [](std::int64_t /*epoch*/) { return Buckets::all(); }));
+  check(*torch::data::make_data_loader(Numbers(16).map(torch::data::transforms::Stack<>()),
+                                       idist::DistributedProxySampler(Buckets()), 2));
+
+  auto exact = idist::auto_dataloader(Numbers(16), Buckets(), {.batch_size = 8, .exact = true});
+  List seen = targets(exact, 1);
+  exact.load_state(exact.state());
+  std::ranges::copy(targets(exact), std::back_inserter(seen));
+  CHECK(sorted_union(seen) == upto(16));
+}
+
+TEST_CASE("a collate function makes each rank's batch", "[data]") {
+  const auto count = [](const std::vector<Example<>>& examples) {
+    return std::pair(examples.size(), examples.front().target);
+  };
+  auto map = idist::auto_dataloader(Numbers(8), {.batch_size = 8}, count);
+  auto stream = idist::auto_dataloader(Rewinding(8), {.batch_size = 8}, count);
+  const auto of_map = *map.begin(), of_stream = *stream.begin();
+  CHECK(of_map.first == 2);
+  CHECK(of_map.second.item<int>() == get_rank());
+  CHECK(of_stream.second.item<int>() == 2 * get_rank());
+  CHECK(of_stream.second.device() == idist::device());
+}
+
+TEST_CASE("gather gives each sample's row once, in the dataset's order", "[data]") {
+  const auto check = [](auto&& loader, std::int64_t samples) {
+    std::vector<torch::Tensor> rows;
+    for (auto& batch : loader) rows.push_back(torch::stack({batch.target, -batch.target}, 1));
+    const torch::Tensor all = loader.gather(rows).cpu();
+    CHECK(all.equal(torch::stack({torch::arange(samples), -torch::arange(samples)}, 1)));
+    CHECK_THROWS_WITH(loader.gather(torch::zeros({99})), ContainsSubstring("99 rows for the"));
+  };
+  for (const bool exact : {false, true}) {
+    for (const int samples : {2, 23}) {
+      check(idist::auto_dataloader(Numbers(samples), {.batch_size = 8, .shuffle = true, .exact = exact}), samples);
+      check(idist::auto_dataloader(Rewinding(samples), {.batch_size = 6, .exact = exact}), samples);
+    }
+  }
+}
+
+TEST_CASE("a mean takes real weights and masks", "[data]") {
+  idist::Mean mean;
+  if (get_rank() < 2) mean.update(get_rank() == 0 ? 1.0 : 3.0, get_rank() == 0 ? 0.5 : 1.5);
+  CHECK(mean.compute() == 2.5);
+  mean.update(torch::tensor({7.0, std::nan("")}).to(idist::device()), torch::tensor({0.25, 0.0}));
+  CHECK(mean.compute() == 4);
+  CHECK(mean.count() == 3);
+  CHECK_THROWS_WITH(mean.update(1.0, -1), ContainsSubstring("0 or more"));
+}
+
+TEST_CASE("accuracy leaves out padding, and finds the classes on either axis or asks", "[data]") {
+  const torch::Tensor target = torch::tensor({{0, 2, -100}, {1, 1, -100}}).to(idist::device());
+  const torch::Tensor predicted = torch::tensor({{0, 2, 1}, {1, 0, 0}}).to(idist::device());
+  const auto accuracy_of = [&](const torch::Tensor& scores, idist::Accuracy accuracy) {
+    accuracy.update(scores, target);
+    return accuracy.compute();
+  };
+  const torch::Tensor wide = torch::one_hot(predicted, 5), square = torch::one_hot(predicted, 3);
+  CHECK(accuracy_of(predicted, idist::Accuracy()) == 0.75);
+  CHECK(accuracy_of(wide, idist::Accuracy()) == 0.75);
+  CHECK(accuracy_of(wide.transpose(1, 2), idist::Accuracy()) == 0.75);
+  CHECK(accuracy_of(square, idist::Accuracy({.class_axis = -1})) == 0.75);
+  CHECK(accuracy_of(square.transpose(1, 2), idist::Accuracy({.class_axis = 1})) == 0.75);
+  CHECK_THROWS_WITH(accuracy_of(square, idist::Accuracy()), ContainsSubstring("{.class_axis = -1}"));
+  idist::Accuracy taught;
+  taught.update(wide, target);
+  CHECK(accuracy_of(square, taught) == 0.75);
 }
 
 TEST_CASE("LibTorch's own datasets and loader work with these classes", "[data]") {

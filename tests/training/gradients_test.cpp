@@ -104,18 +104,6 @@ TEST_CASE("a rank whose loss reaches no parameter still makes the calls of the o
   CHECK(distance(gradients(*model), gradients(*alone)) < rounding);
 }
 
-TEST_CASE("an unexpected unused parameter is named", "[ddp]") {
-  auto model = idist::auto_model(Net(0));
-  loss_of(model(share(0), false)).backward();
-  CHECK_THROWS_WITH(model(share(1)), ContainsSubstring("no gradient to 'branch.weight', 'branch.bias', so"));
-}
-
-TEST_CASE("a parameter that only the loss uses is named, where its gradient would go unaveraged", "[ddp]") {
-  auto model = idist::auto_model(Net(0), {.ddp = {.find_unused_parameters = true}});
-  const Tensor loss = loss_of(model(share(0), false)) + model->branch->bias.sum();
-  CHECK_THROWS_WITH(loss.backward(), ContainsSubstring("'branch.bias' got a gradient after its bucket was filled"));
-}
-
 TEST_CASE("a gradient from a backward pass within the backward pass is averaged too", "[ddp]") {
   // As under activation checkpointing, the head is in no graph until the outer pass has begun.
   struct Recomputing : Net {
@@ -229,7 +217,7 @@ TEST_CASE("under join, ranks with 0, 5, 3 and 0 batches finish with equal parame
     });
 
     auto model = idist::auto_model(normed(), {.ddp = {.find_unused_parameters = variant, .bucket_bytes = 32}});
-    auto optimizer = sgd(*model);
+    auto optimizer = idist::auto_optim(sgd(*model));
     const auto loop = [&](int steps) {
       take_steps(optimizer, steps, [&](int step) { return loss_of(model(share(step))); });
     };
@@ -239,8 +227,8 @@ TEST_CASE("under join, ranks with 0, 5, 3 and 0 batches finish with equal parame
     CHECK(model->buffers().back().item<int>() == 5);
     CHECK(distance(model->parameters(), alone->parameters()) < rounding);
 
-    loop(1);
-    CHECK(same_on_all_ranks(gradients(*model)));
+    loop(3);
+    CHECK(same_on_all_ranks(model->parameters()));
   }
 }
 
@@ -303,10 +291,10 @@ TEST_CASE("sync_bn converts the layers of a Sequential, and names one that it ca
 }
 
 TEST_CASE("on horovod the optimizer's state is broadcast, and gradients can be clipped before the step", "[horovod]") {
-  auto model = idist::auto_model(Net(0));
-  torch::optim::Adam adam(model->parameters(), 0.01 * (get_rank() + 1));
-  take_steps(adam, get_rank() == 0 ? 2 : 0, [&](int step) { return loss_of(model(share(step))); });
-  model = idist::auto_model(model.ptr());
+  const auto net = std::make_shared<Net>(0);
+  torch::optim::Adam adam(net->parameters(), 0.01 * (get_rank() + 1));
+  take_steps(adam, get_rank() == 0 ? 2 : 0, [&](int step) { return loss_of(net->forward(share(step))); });
+  auto model = idist::auto_model(net);
   auto optimizer = idist::auto_optim(std::move(adam), {.op = idist::Op::Sum});
 
   optimizer.zero_grad();

@@ -3,7 +3,10 @@
 #include <idist/parallel.hpp>
 #include <stdexcept>
 
+#include "tests/training/scenarios.hpp"
+
 int main(int argc, char** argv) {
+  if (argc > 2 && argv[1] == std::string_view("scenario")) return run_scenario({argv + 2, argv + argc});
   Catch::Session session;
   session.configData().runOrder = Catch::TestRunOrder::Declared;
   // After a failure on one rank the others would wait for it.

@@ -58,4 +58,32 @@ inline std::vector<Tensor> gradients(const nn::Module& module) {
   return all;
 }
 
+// Row i of the steps' batches, with the target i.
+struct Rows : torch::data::datasets::Dataset<Rows> {
+  explicit Rows(std::size_t size) : count(size) {}
+  torch::data::Example<> get(std::size_t index) override {
+    const auto row = static_cast<std::int64_t>(index);
+    return {batch(static_cast<int>(row / 32)).cpu()[row % 32], torch::tensor(row)};
+  }
+  std::optional<std::size_t> size() const override { return count; }
+  std::size_t count;
+};
+
+// Whether a model on the four ranks has the gradients that one process gets from the mean of their losses.
+template <class Model, class Loss>
+void check_gradients(Model& model, nn::Module& alone, int steps, const Loss& loss) {
+  for (int step = 0; step < steps; ++step) {
+    CAPTURE(step);
+    model->zero_grad();
+    alone.zero_grad();
+    using Module = std::remove_reference_t<decltype(*model)>;
+    for (int rank = 0; rank < 4; ++rank) (loss(dynamic_cast<Module&>(alone), step, rank) / 4).backward();
+    loss(*model, step, get_rank()).backward();
+    CHECK(distance(gradients(*model), gradients(alone)) < rounding);
+    for (const auto& each : alone.named_parameters()) {
+      CHECK(model->named_parameters()[each.key()].grad().defined() == each->grad().defined());
+    }
+  }
+}
+
 }  // namespace net

@@ -91,8 +91,8 @@ TEST_CASE("a resumed run goes on as the unbroken one does, with each rank's rand
     unbroken.step();
   }
 
-  // The sample pins the format: it was written by the line above.
-  for (const fs::path& directory : {fs::path("resume/nested"), fs::path("version1")}) {
+  // The samples pin the formats: they were written by the line above.
+  for (const char* directory : {"resume/nested", "version1", "version2"}) {
     Run resumed({.directory = directory});
     CHECK(resumed.checkpoint.resume() == 3);
     for (int step = 3; step < 6; ++step) resumed.step();
@@ -205,7 +205,7 @@ TEST_CASE("a checkpoint that does not fit names what differs, and changes nothin
   CHECK(unbiased->weight.equal(before));
   CHECK_THROWS_WITH(load("teacher", saved, path), ContainsSubstring("has no 'teacher'"));
   CHECK_THROWS_WITH(load("model", saved, "absent.pt"), ContainsSubstring("absent.pt: No such file"));
-  CHECK_THROWS_WITH(load("model", saved, "version2.pt"), ContainsSubstring("format version 2"));
+  CHECK_THROWS_WITH(load("model", saved, "version3.pt"), ContainsSubstring("format version 3"));
 }
 
 TEST_CASE("a load that fails halfway leaves every tracked object as it was", "[state]") {
@@ -269,6 +269,23 @@ TEST_CASE("the rate follows its milestones, and a restored schedule sets it", "[
   idist::PiecewiseLinear(optimizer, {{0, 0}, {6, 1}}).load_state(state);
   CHECK(rate() == 0.5);
   CHECK_THROWS_AS(idist::PiecewiseLinear(optimizer, {{2, 0}, {1, 1}}), idist::Error);
+}
+
+TEST_CASE("schedules keep the ratios of the groups' rates", "[state]") {
+  torch::optim::SGD optimizer({torch::zeros({1})}, 1);
+  optimizer.add_param_group({{torch::zeros({1})}, std::make_unique<torch::optim::SGDOptions>(0.25)});
+  const auto rate = [&](int group) { return optimizer.param_groups()[group].options().get_lr(); };
+  idist::PiecewiseLinear linear(optimizer, {{0, 0}, {2, 4}});
+  idist::WarmupCosine cosine(optimizer, {.warmup_steps = 2, .total_steps = 6, .final_ratio = 0.2});
+  linear.step();
+  CHECK(std::pair(rate(0), rate(1)) == std::pair(2.0, 0.5));
+  // As LinearLR and then CosineAnnealingLR give them in Python.
+  for (const double expected : {0.5, 1.0, 0.8828427, 0.6, 0.3171573, 0.2, 0.2}) {
+    cosine.step();
+    CHECK(std::abs(rate(0) - expected) < 1e-7);
+    CHECK(rate(1) == rate(0) / 4);
+  }
+  CHECK_THROWS_WITH(idist::WarmupCosine(optimizer, {}), ContainsSubstring("total_steps"));
 }
 
 TEST_CASE("one rank logs, unless all are asked to", "[state]") {

@@ -1,5 +1,6 @@
 // Collectives on tensors of any dtype, shape, stride and device. All members of a group make the same calls in the
-// same order. Autograd does not follow them. <idist/values.hpp> has the forms for numbers, text and JSON types.
+// same order. Autograd does not follow them, but notices what they overwrite. <idist/values.hpp> has the forms for
+// numbers, text and JSON types.
 #pragma once
 
 #include <ATen/core/Tensor.h>

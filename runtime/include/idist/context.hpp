@@ -74,6 +74,8 @@ c10::Device device();
 
 /// The backend in use: what "auto" chose, and "serial" when there is none.
 std::string backend();
+/// The backend that carries the tensors of `group`; "serial" if this rank is alone or no member.
+std::string backend(const Group& group);
 /// "serial", "native-dist" or "horovod-dist".
 std::string model_name();
 /// The backends that this build can run on this machine.

@@ -1,7 +1,10 @@
 // Subsets of the job's ranks. Every rank that the API takes or returns is a rank of the whole job, unless it says so.
 #pragma once
 
+#include <chrono>
 #include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #pragma GCC visibility push(default)
@@ -33,8 +36,16 @@ class Group {
   std::shared_ptr<detail::Communicator> communicator_;
 };
 
+/// For new_group(). What is left out is the job's.
+struct GroupOptions {
+  /// "gloo", "shm", "nccl" or the job's own.
+  std::optional<std::string> backend;
+  std::optional<std::chrono::milliseconds> timeout;
+};
+
 /// Makes a group of distinct ranks, given in any order. All ranks of the job call it alike, members or not.
 Group new_group(std::vector<int> ranks);
+Group new_group(std::vector<int> ranks, const GroupOptions& options);
 
 }  // namespace idist
 #pragma GCC visibility pop

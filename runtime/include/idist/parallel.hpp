@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #pragma GCC visibility push(default)
 namespace idist {
@@ -23,6 +24,9 @@ struct SpawnOptions {
   /// As in InitOptions.
   std::string init_method = "env://";
   std::chrono::milliseconds timeout = default_timeout;
+  /// Starts `nproc_per_node` workers on each of these over ssh, in place of a call of spawn on each node. They are
+  /// written as for idistrun's -H, and need this executable at the same path.
+  std::vector<std::string> hosts;
 };
 
 /// Calls `fn(local_rank)` in `nproc_per_node` new processes that have joined one job, and waits for them.
@@ -45,6 +49,8 @@ struct ParallelOptions {
   /// As in InitOptions.
   std::string init_method = "env://";
   std::chrono::milliseconds timeout = default_timeout;
+  /// As in SpawnOptions. It needs `nproc_per_node`.
+  std::vector<std::string> hosts;
 };
 
 /// Lets one program run alone, under any launcher, or with workers of its own.

@@ -7,6 +7,7 @@
 #include <idist/training/auto_model.hpp>
 #include <idist/training/checkpoint.hpp>
 #include <idist/training/data_parallel.hpp>
+#include <idist/training/differentiable.hpp>
 #include <idist/training/distributed_data_parallel.hpp>
 #include <idist/training/loader.hpp>
 #include <idist/training/logger.hpp>
@@ -18,3 +19,4 @@
 #include <idist/training/schedule.hpp>
 #include <idist/training/sync_batch_norm.hpp>
 #include <idist/training/tensorboard.hpp>
+#include <idist/training/weights.hpp>

@@ -1,42 +1,33 @@
-// What a checkpoint holds, in the format of Python's torch.save.
+// A SavedState in the format of Python's torch.save.
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <functional>
 
-#include <cstdint>
-#include <idist/training/checkpoint.hpp>
-#include <map>
-#include <optional>
-#include <string>
-#include <variant>
-#include <vector>
-
-#include "runtime/training/checkpoint/checkpoint_files.hpp"
-#include "runtime/training/parallel/replica.hpp"
+#include "runtime/training/checkpoint/saved_state.hpp"
+#include "runtime/training/weights/mapped_file.hpp"
+#include "runtime/training/weights/whole_file.hpp"
 
 namespace idist::detail {
 
 // The one top-level key that is not a tracked object's.
 inline constexpr const char* header_key = "idist";
 
-struct SavedState {
-  // A module's tensors, or in a commit an optimizer's fields; or a tensor, which may hold the bytes of an optimizer or
-  // of a JSON value in CBOR.
-  using Entry = std::variant<NamedTensors, at::Tensor>;
+// The dense tensors of `saved` are placeholders, so that their values need be in memory only one at a time.
+class ArchiveWriter {
+ public:
+  explicit ArchiveWriter(const SavedState& saved);
 
-  std::int64_t step = 0;
-  std::optional<double> score;
-  // By rank.
-  std::vector<std::vector<at::Tensor>> random_states;
-  std::map<std::string, Entry> entries;
+  // The tensors, in the order in which write() asks for them.
+  const std::vector<at::Tensor>& records() const { return records_; }
+  // `values_of` returns a tensor on the CPU whose storage starts with the record's bytes.
+  void write(const ByteSink& sink, const std::function<at::Tensor(const at::Tensor& record)>& values_of) const;
+
+ private:
+  std::string pickle_;
+  std::vector<at::Tensor> records_;
 };
 
-void write_archive(const SavedState& saved, const ByteSink& sink);
-// Throws CheckpointError for a version that this library does not know.
-SavedState read_archive(const at::Tensor& bytes);
-
-// LibTorch's own serialisation of an optimizer, as bytes.
-at::Tensor save_optimizer(const torch::optim::Optimizer& optimizer);
-void load_optimizer(torch::optim::Optimizer& optimizer, const at::Tensor& bytes);
+// The tensors point into the file. Throws CheckpointError for a version that this library does not know.
+SavedState read_archive(const MappedFile& file);
 
 }  // namespace idist::detail

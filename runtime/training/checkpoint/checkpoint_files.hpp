@@ -10,6 +10,9 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/training/weights/mapped_file.hpp"
+#include "runtime/training/weights/whole_file.hpp"
+
 namespace idist::detail {
 
 struct CheckpointFile {
@@ -28,13 +31,10 @@ std::vector<CheckpointFile> list_checkpoints(const std::filesystem::path& direct
 std::vector<std::filesystem::path> list_partial_files(const std::filesystem::path& directory,
                                                       const std::string& prefix);
 
-using ByteSink = std::function<void(std::string_view)>;
-
-// `fill` writes a ZIP archive without a comment, and its checksum becomes the comment. Either the whole file reaches
-// the disk under `path`, or CheckpointError is thrown and `path` is as it was. The sink itself never throws.
+// write_whole() of a ZIP archive without a comment, whose checksum becomes the comment.
 void write_sealed(const std::filesystem::path& path, const std::function<void(const ByteSink&)>& fill);
 
-// Returns nothing if the checksum is missing or wrong, and throws CheckpointError if the file cannot be read.
-std::optional<std::string> read_sealed(const std::filesystem::path& path);
+// Returns nothing if the file is damaged. Throws CheckpointError if it cannot be read, or is a whole file of weights.
+std::optional<MappedFile> open_sealed(const std::filesystem::path& path);
 
 }  // namespace idist::detail

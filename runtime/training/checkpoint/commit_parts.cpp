@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstring>
 #include <idist/detail/transport.hpp>
+#include <idist/training/checkpoint_error.hpp>
 
 #include "runtime/base/bytes.hpp"
 #include "runtime/training/checkpoint/word_sums.hpp"
@@ -137,7 +138,7 @@ Draft::Draft(const SavedState& saved, const std::unordered_set<const void*>& rep
 
 void Draft::add(const std::string& name, at::Tensor tensor, bool is_shared) {
   Form form = is_shared && tensor.numel() > 0 ? Form::shared : Form::own;
-  if (tensor.layout() != at::kStrided || tensor.is_quantized()) {
+  if (!is_dense(tensor)) {
     const std::vector<char> bytes = torch::jit::pickle_save(tensor.detach().cpu());
     tensor = copy_of(bytes.data(), bytes.size(), at::kByte);
     form = Form::pickled;

@@ -6,7 +6,7 @@
 #include <span>
 #include <unordered_set>
 
-#include "runtime/training/checkpoint/archive.hpp"
+#include "runtime/training/checkpoint/saved_state.hpp"
 
 namespace idist::detail {
 

@@ -5,9 +5,59 @@
 #include "runtime/base/variables.hpp"
 #include "runtime/supervision/agent_link.hpp"
 #include "runtime/supervision/warning.hpp"
+#include "runtime/training/checkpoint/capture.hpp"
 #include "runtime/training/checkpoint/commit_parts.hpp"
+#include "runtime/training/replicas/replica.hpp"
 
 namespace idist::detail {
+namespace {
+
+// One rank's part of the last commit.
+struct CommittedPart {
+  CommittedPart(Keeper& keeper, int rank, Mapping& shared) : own(keeper.read(rank)) {
+    saved = read_parts(own.bytes(), [&] {
+      if (!shared.data) shared = keeper.read(Keeper::shared_part);
+      return shared.bytes();
+    });
+  }
+
+  Mapping own;
+  SavedState saved;
+};
+
+class CommittedTensors final : public TensorSource {
+ public:
+  explicit CommittedTensors(Keeper& keeper)
+      : keeper_(keeper), part_(keeper, keeper.facts().rank % keeper.facts().world_size, shared_) {}
+
+  const SavedState& saved() const { return part_.saved; }
+  bool has_all_shards() const override { return true; }
+
+  void fetch(const std::vector<Copy>& copies) override {
+    std::map<std::pair<std::string, std::string>, const Copy*> incomplete;
+    for (const Copy& copy : copies) {
+      if (copy_rows(copy.target, copy.target_first, copy.stored, copy.stored_first.value_or(0))) continue;
+      incomplete[{copy.object, split_shard_key(copy.key).value().first}] = &copy;
+    }
+    for (int rank = 0; !incomplete.empty() && rank < keeper_.facts().world_size; ++rank) {
+      const CommittedPart other(keeper_, rank, shared_);
+      for (const auto& [object, entry] : other.saved.entries) {
+        for (const auto& [key, stored] : tensors_of(entry)) {
+          const auto found = incomplete.find({object, key.substr(0, key.find('@'))});
+          if (found == incomplete.end()) continue;
+          copy_rows(found->second->target, found->second->target_first, stored, split_shard_key(key).value().second);
+        }
+      }
+    }
+  }
+
+ private:
+  Keeper& keeper_;
+  Mapping shared_;
+  CommittedPart part_;
+};
+
+}  // namespace
 
 Commits::Commits(const CheckpointOptions& options) : key_((options.directory / options.prefix).lexically_normal()) {}
 
@@ -33,8 +83,8 @@ bool Commits::hand_over(const TrackedObjects& objects, std::int64_t step) {
   std::uint32_t fingerprint = 0;
   try {
     std::unordered_set<const void*> replicas;
-    if (shares_ && agent.facts().ranks > 1) replicas = replicated_parameters();
-    const SavedState saved = capture_own(objects, replicas);
+    if (shares_ && agent.facts().ranks > 1) replicas = replicated_parameters(Group());
+    const SavedState saved = capture(objects, replicas);
     draft.emplace(saved, replicas);
     draft->write_own(agent.reserve(false, draft->own_size()));
     if (draft->shared_size() > 0) {
@@ -58,15 +108,12 @@ std::optional<Keeper::Facts> Commits::last() {
 
 void Commits::restore(const TrackedObjects& objects, bool restores_generators) {
   const Keeper::Facts& facts = keeper()->facts();
-  const Mapping own = keeper()->read(facts.rank % facts.world_size);
-  Mapping shared;
-  const SavedState saved = read_parts(own.bytes(), [&] {
-    if (!shared.data) shared = keeper()->read(Keeper::shared_part);
-    return shared.bytes();
-  });
+  CommittedTensors source(*keeper());
+  const SavedState& saved = source.saved();
   // Copies of one rank's generators would draw the same numbers.
   const bool has_generators = restores_generators && facts.rank < facts.world_size;
-  detail::restore(objects, saved, has_generators ? saved.random_states[0] : std::vector<at::Tensor>());
+  detail::restore(objects, saved.entries, has_generators ? saved.random_states[0] : std::vector<at::Tensor>(), source,
+                  Group());
 }
 
 }  // namespace idist::detail

@@ -1,8 +1,9 @@
 // A Checkpoint's commits, which the launcher keeps in memory.
 #pragma once
 
+#include <idist/training/checkpoint.hpp>
+
 #include "runtime/training/checkpoint/keeper.hpp"
-#include "runtime/training/checkpoint/tracked.hpp"
 
 namespace idist::detail {
 
@@ -10,6 +11,7 @@ class Commits {
  public:
   explicit Commits(const CheckpointOptions& options);
 
+  bool are_kept() { return keeper() != nullptr; }
   void commit(const TrackedObjects& objects, std::int64_t step);
   // Nothing if the job has made no commit. Its status may be "lost".
   std::optional<Keeper::Facts> last();

@@ -61,19 +61,23 @@ BatchSeed::BatchSeed(std::initializer_list<std::uint64_t> keys) {
 
 BatchSeed::~BatchSeed() { current_batch_generator = std::move(outer_); }
 
-std::vector<at::Tensor> random_states() {
-  return c10::fmap(default_generators(), [](at::Generator generator) {
-    const std::scoped_lock lock(generator.mutex());
-    return generator.get_state();
-  });
+at::Tensor state_of_generator(at::Generator generator) {
+  const std::scoped_lock lock(generator.mutex());
+  return generator.get_state();
 }
 
+void set_state_of_generator(at::Generator generator, const at::Tensor& state) {
+  const std::scoped_lock lock(generator.mutex());
+  // set_state reads from the start of the storage, and needs it aligned.
+  generator.set_state(state.clone());
+}
+
+std::vector<at::Tensor> random_states() { return c10::fmap(default_generators(), state_of_generator); }
+
 void set_random_states(const std::vector<at::Tensor>& states) {
-  std::vector<at::Generator> generators = default_generators();
+  const std::vector<at::Generator> generators = default_generators();
   for (std::size_t index = 0; index < std::min(states.size(), generators.size()); ++index) {
-    const std::scoped_lock lock(generators[index].mutex());
-    // set_state reads from the start of the storage, and needs it aligned.
-    generators[index].set_state(states[index].clone());
+    set_state_of_generator(generators[index], states[index]);
   }
 }
 

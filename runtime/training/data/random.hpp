@@ -28,6 +28,9 @@ class BatchSeed {
   at::Generator outer_;
 };
 
+at::Tensor state_of_generator(at::Generator generator);
+void set_state_of_generator(at::Generator generator, const at::Tensor& state);
+
 // The states of this rank's default generators: the CPU's, then that of device() if it is a GPU.
 std::vector<at::Tensor> random_states();
 void set_random_states(const std::vector<at::Tensor>& states);

@@ -8,9 +8,13 @@
 #include <idist/context.hpp>
 #include <idist/error.hpp>
 #include <idist/training/sampler.hpp>
+#include <limits>
 
 #include "runtime/supervision/warning.hpp"
+#include "runtime/training/data/epoch.hpp"
 #include "runtime/training/data/random.hpp"
+#include "runtime/training/data/running_pass.hpp"
+#include "runtime/training/replicas/membership.hpp"
 
 namespace idist {
 namespace {
@@ -23,6 +27,7 @@ void seed_cpu(std::uint64_t seed) { detail::set_random_states({at::detail::creat
 
 DistributedSampler::DistributedSampler(std::size_t dataset_size, const SamplerOptions& options)
     : dataset_size_(dataset_size), options_(options) {
+  if (!options.world_size) detail::check_joined("DistributedSampler");
   const int rank = options_.rank.emplace(options.rank.value_or(get_rank()));
   const int world_size = options_.world_size.emplace(options.world_size.value_or(get_world_size()));
   if (rank < 0 || rank >= world_size) {
@@ -34,6 +39,8 @@ DistributedSampler::DistributedSampler(std::size_t dataset_size, const SamplerOp
 void DistributedSampler::set_epoch(std::int64_t epoch) {
   epoch_ = epoch;
   pass_.reset();
+  running_.reset();
+  batch_ends_.clear();
   taken_ = 0;
 }
 
@@ -65,9 +72,37 @@ void DistributedSampler::reset(std::optional<std::size_t> new_size) {
   if (pass_) set_epoch(epoch_ + 1);
 }
 
+detail::EpochOrder DistributedSampler::epoch_order(std::size_t batch_size) const {
+  detail::EpochOrder order = batched_order(batch_size);
+  order.rank = *options_.rank;
+  order.world_size = *options_.world_size;
+  order.exact = options_.exact;
+  return order;
+}
+
+void DistributedSampler::begin_pass(std::size_t batch_size) {
+  // A caller may ask for everything at once.
+  const std::size_t of_job =
+      std::min<std::size_t>(batch_size, std::numeric_limits<std::int32_t>::max()) * *options_.world_size;
+  detail::EpochOrder order = epoch_order(of_job);
+  if (*options_.world_size == get_world_size()) {
+    running_ = std::make_shared<detail::RunningPass>(Group().ranks());
+    running_->claim_order(c10::str("the sampler of ", order.indices.size(), " samples in epoch ", epoch_),
+                          order.indices);
+  }
+  const bool has_own_batches = !order.ends.empty();
+  const detail::IndexPlan plan(std::move(order), 0, of_job, /*drop_last=*/false);
+  pass_.emplace();
+  for (std::size_t number = 0; number < plan.batches(); ++number) {
+    std::ranges::copy(plan.batch(number).indices, std::back_inserter(*pass_));
+    if (has_own_batches) batch_ends_.push_back(pass_->size());
+  }
+}
+
 std::optional<std::vector<std::size_t>> DistributedSampler::next(std::size_t batch_size) {
-  if (!pass_) pass_ = indices();
+  if (!pass_) begin_pass(batch_size);
   if (taken_ >= pass_->size()) return std::nullopt;
+  if (!batch_ends_.empty()) batch_size = *std::ranges::upper_bound(batch_ends_, taken_) - taken_;
   const std::size_t first = std::exchange(taken_, taken_ + std::min(batch_size, pass_->size() - taken_));
   return std::vector<std::size_t>(pass_->data() + first, pass_->data() + taken_);
 }
@@ -96,29 +131,39 @@ DistributedProxySampler::DistributedProxySampler(std::shared_ptr<samplers::Sampl
 }
 
 std::vector<std::size_t> DistributedProxySampler::order() const {
+  constexpr std::size_t any_size = 4096;
+  std::vector<std::size_t> all = batched_order(any_size).indices;
+  detail::cycle_to(all, evened(all.size()));
+  return all;
+}
+
+detail::EpochOrder DistributedProxySampler::batched_order(std::size_t batch_size) const {
   const auto restore = c10::make_scope_exit([states = detail::random_states()] { detail::set_random_states(states); });
   seed_cpu(epoch_seed());
   // Python's RandomSampler shuffles with a seed that it draws, where LibTorch's uses the generator as it is.
   const bool draws_seed = dynamic_cast<samplers::RandomSampler*>(sampler_.get()) != nullptr;
   const at::Generator seeds = at::detail::createCPUGenerator(epoch_seed());
 
-  std::vector<std::size_t> all;
+  std::vector<std::size_t> all, ends;
   const auto append_pass = [&] {
-    constexpr std::size_t chunk = 4096;
     if (draws_seed) seed_cpu(at::empty({}, at::kLong).random_(seeds).item<std::int64_t>());
     sampler_->reset(std::nullopt);
     const std::size_t before = all.size();
-    for (std::optional<std::vector<std::size_t>> batch; (batch = sampler_->next(chunk)) && !batch->empty();) {
+    for (std::optional<std::vector<std::size_t>> batch; (batch = sampler_->next(batch_size)) && !batch->empty();) {
       all.insert(all.end(), batch->begin(), batch->end());
+      ends.push_back(all.size());
     }
     return all.size() > before;
   };
   append_pass();
+  for (std::size_t number = 0; number < ends.size(); ++number) {
+    if (ends[number] != std::min((number + 1) * batch_size, all.size())) return {.indices = all, .ends = ends};
+  }
   const std::size_t size = evened(all.size());
   while (all.size() < size && append_pass()) {
   }
   detail::cycle_to(all, size);
-  return all;
+  return {all};
 }
 
 detail::OrderSource detail::order_from(std::shared_ptr<samplers::Sampler<>> sampler, const LoaderOptions& options) {
@@ -136,10 +181,25 @@ detail::OrderSource detail::order_from(std::shared_ptr<samplers::Sampler<>> samp
   }
   if (options.exact && own.drop_last) throw Error("a loader cannot be exact with a sampler that has drop_last");
   own.exact = own.exact || options.exact;
-  return [shared, first_epoch = shared->epoch()](std::int64_t epoch) {
+  return [shared, first_epoch = shared->epoch()](std::int64_t epoch, std::size_t batch_size) {
     shared->set_epoch(first_epoch + epoch);
-    return EpochOrder{shared->order(), static_cast<std::size_t>(*shared->options_.rank),
-                      static_cast<std::size_t>(*shared->options_.world_size), shared->options_.exact};
+    return shared->epoch_order(batch_size);
+  };
+}
+
+detail::OrderSource detail::order_from(BatchSampler sampler, const LoaderOptions& options) {
+  const EpochOrder empty{.rank = options.presharded ? 0 : static_cast<std::size_t>(options.group.rank()),
+                         .world_size = options.presharded ? 1 : static_cast<std::size_t>(options.group.size()),
+                         .exact = options.exact};
+  return [sampler = std::move(sampler), empty, seed = options.seed](std::int64_t epoch, std::size_t /*batch_size*/) {
+    const auto restore = c10::make_scope_exit([states = random_states()] { set_random_states(states); });
+    seed_cpu(seed + epoch);
+    EpochOrder order = empty;
+    for (const std::vector<std::size_t>& batch : sampler(epoch)) {
+      order.indices.insert(order.indices.end(), batch.begin(), batch.end());
+      order.ends.push_back(order.indices.size());
+    }
+    return order;
   };
 }
 

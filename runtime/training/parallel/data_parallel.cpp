@@ -8,7 +8,7 @@
 #include <idist/training/data_parallel.hpp>
 #include <utility>
 
-#include "runtime/training/parallel/replica.hpp"
+#include "runtime/training/replicas/state.hpp"
 
 namespace idist::detail {
 namespace {

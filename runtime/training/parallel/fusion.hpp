@@ -22,8 +22,22 @@ Buckets assign_buckets(const std::vector<at::Tensor>& tensors, const std::vector
 // Overwrites `tensors` with those of rank `src`, unseen by autograd.
 void broadcast_fused(const std::vector<at::Tensor>& tensors, int src, const Group& group);
 
-// Reduces dense or sparse gradients in place.
-void reduce_fused(const std::vector<at::Tensor>& gradients, Op op, Compression compression, const Group& group);
+// The highest of the ranks' numbers at each place.
+std::vector<std::uint8_t> highest_of(const std::vector<std::uint8_t>& mine, const Group& group);
+
+struct Combination {
+  double weight;  // of this rank's gradients
+  double divisor;
+  Op op;
+  Compression compression;
+};
+
+// Reduces gradients that may be dense, sparse or undefined, and otherwise on each rank. One that only some ranks have
+// counts as zero on the others. A result is undefined if no rank has `used` that gradient, and is written over this
+// rank's own where that has the right form.
+std::vector<at::Tensor> reduce_irregular(const std::vector<at::Tensor>& parameters,
+                                         const std::vector<at::Tensor>& gradients, const std::vector<bool>& used,
+                                         const Combination& how, const Group& group);
 
 // The reduction of one flat or sparse gradient, divided by `divisor` in such a way that 16 bits cannot overflow. It
 // starts on construction.
@@ -38,8 +52,5 @@ class GradientExchange {
   at::Tensor sent_;
   Work work_;
 };
-
-// What a rank without a gradient for a sparse parameter contributes.
-at::Tensor empty_sparse_gradient(const at::Tensor& parameter);
 
 }  // namespace idist::detail

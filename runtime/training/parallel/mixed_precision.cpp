@@ -81,8 +81,7 @@ void GradScaler::unscale(torch::optim::Optimizer& optimizer) {
   if (!options_.enabled) return;
   if (unscaled_.contains(&optimizer))
     throw Error("these gradients are unscaled already; call GradScaler::update() first");
-  auto* combiner = dynamic_cast<detail::GradientCombiner*>(&optimizer);
-  if (combiner != nullptr) combiner->combine(optimizer);
+  if (auto* core = dynamic_cast<detail::OptimizerCore*>(&optimizer)) core->combine();
   unscaled_[&optimizer] = {.found_overflow = unscale_gradients(optimizer, scale_)};
 }
 
@@ -93,7 +92,7 @@ bool GradScaler::step(torch::optim::Optimizer& optimizer) {
     if (std::exchange(progress.stepped, true))
       throw Error("this optimizer has stepped already; call GradScaler::update() first");
     if (progress.overflowed()) {
-      if (auto* combiner = dynamic_cast<detail::GradientCombiner*>(&optimizer)) combiner->end_step();
+      if (auto* core = dynamic_cast<detail::OptimizerCore*>(&optimizer)) core->end_step();
       return false;
     }
   }
@@ -119,6 +118,11 @@ nlohmann::json GradScaler::state() const { return {{"scale", scale_}, {"good_ste
 void GradScaler::load_state(const nlohmann::json& state) {
   std::tie(scale_, good_steps_) =
       std::pair(state.at("scale").get<double>(), state.at("good_steps").get<std::int64_t>());
+}
+
+detail::TrackedObjects GradScaler::missed_state(const Group& /*joining*/) {
+  return {
+      {"scaler", {detail::JsonState{[this] { return state(); }, [this](const auto& saved) { load_state(saved); }}}}};
 }
 
 }  // namespace idist

@@ -1,293 +1,249 @@
 #include "runtime/training/parallel/reducer.hpp"
 
 #include <ATen/core/functional.h>
-#include <torch/csrc/autograd/custom_function.h>
-#include <torch/csrc/autograd/engine.h>
-#include <torch/nn/modules/embedding.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <idist/collectives.hpp>
-#include <idist/context.hpp>
-#include <idist/error.hpp>
-#include <idist/shared_memory.hpp>
-#include <limits>
+#include <idist/training/sync_batch_norm.hpp>
+#include <idist/values.hpp>
 #include <numeric>
-#include <span>
-#include <unordered_map>
-#include <unordered_set>
-#include <utility>
 
-#include "runtime/collectives/backend_queries.hpp"
-#include "runtime/supervision/warning.hpp"
-#include "runtime/training/parallel/replica.hpp"
+#include "runtime/training/data/running_pass.hpp"
+#include "runtime/training/parallel/join.hpp"
+#include "runtime/training/parallel/shards.hpp"
+#include "runtime/training/replicas/membership.hpp"
 
 namespace idist::detail {
-namespace {
 
-namespace autograd = torch::autograd;
-using autograd::variable_list;
-
-// LibTorch's LambdaPostHook would bring in the headers of its compiler.
-struct CallbackHook final : autograd::FunctionPostHook {
-  explicit CallbackHook(std::function<void()> function) : callback(std::move(function)) {}
-  variable_list operator()(const variable_list& outputs, const variable_list& /*inputs*/) override {
-    callback();
-    return outputs;
-  }
-  std::function<void()> callback;
-};
-
-// Routes all outputs through one node, so that a backward pass also reaches what is behind an output that the loss
-// ignores. The other ranks may use that output, and wait for this rank's buckets and SyncBatchNorm layers.
-struct Sink : autograd::Function<Sink> {
-  static variable_list forward(autograd::AutogradContext* context, at::TensorList outputs) {
-    context->set_materialize_grads(false);
-    variable_list copies;
-    for (const at::Tensor& output : outputs) copies.push_back(output.clone());
-    return copies;
-  }
-  static variable_list backward(autograd::AutogradContext* /*context*/, variable_list gradients) { return gradients; }
-};
-
-// Whether `gradient` is laid out as `view` is, in memory that LibTorch gave it and that holds nothing else.
-bool is_whole_storage(const at::Tensor& gradient, const at::Tensor& view) {
-  const c10::Storage& storage = gradient.storage();
-  return storage.resizable() && storage.nbytes() == view.nbytes() && gradient.storage_offset() == 0 &&
-         gradient.strides() == view.strides() && !gradient.is_conj() && !gradient.is_neg() && !gradient.requires_grad();
-}
-
-void route_through_sink(std::vector<at::Tensor*> outputs) {
-  std::erase_if(outputs, [](const at::Tensor* output) { return !output->requires_grad(); });
-  if (outputs.empty()) return;
-  const variable_list roots = c10::fmap(outputs, [](const at::Tensor* output) { return *output; });
-  const variable_list routed = Sink::apply(at::TensorList(roots));
-  for (std::size_t index = 0; index < outputs.size(); ++index) *outputs[index] = routed[index];
-}
-
-}  // namespace
-
-Reducer::Reducer(const torch::nn::Module& module, DdpOptions options, Handlers handlers)
-    : divisor(options.group.size()),
+Reducer::Reducer(Replica& replica, DdpOptions options)
+    : replica_(replica),
       options_(std::move(options)),
-      handlers_(std::move(handlers)),
-      shares_memory_(benefits_from_shared_memory(options_.group)) {
-  std::unordered_set<const void*> sparse;
-  const auto note_sparse = [&](const auto* layer) {
-    if (layer != nullptr && layer->options.sparse()) sparse.insert(layer->weight.unsafeGetTensorImpl());
-  };
-  module.apply([&](const torch::nn::Module& layer) {
-    note_sparse(layer.as<torch::nn::Embedding>());
-    note_sparse(layer.as<torch::nn::EmbeddingBag>());
-  });
-  for (const auto& [name, tensor] : distinct(module.named_parameters().pairs())) {
-    if (!tensor.requires_grad()) continue;
-    const auto accumulator = autograd::impl::grad_accumulator(tensor);
-    const auto key = accumulator->add_post_hook(
-        std::make_unique<CallbackHook>([this, index = parameters_.size()] { on_gradient(parameters_[index]); }));
-    parameters_.push_back({name, tensor, sparse.contains(tensor.unsafeGetTensorImpl()), accumulator, key});
+      pass_(attached<BackwardPass>(options_.group)),
+      buffers_(distinct_tensors(replica.module().named_buffers().pairs())) {
+  // Ranks whose gradients arrive at different times would otherwise order the buckets differently among its calls.
+  const auto is_synced = [](const auto& layer) { return layer->template as<SyncBatchNorm>() != nullptr; };
+  sends_early_ = !options_.find_unused_parameters || std::ranges::none_of(replica.module().modules(false), is_synced);
+  for (const auto& [_, tensor] : replica.parameters()) {
+    Parameter& parameter = parameters_.emplace_back();
+    parameter.tensor = tensor;
+    parameter.hook.emplace(tensor, [this, &parameter] { on_gradient(parameter); });
   }
 }
 
 Reducer::~Reducer() {
-  for (const Parameter& parameter : parameters_) parameter.accumulator->del_post_hook(parameter.hook_key);
+  const std::lock_guard lock(pass_->mutex);
+  pass_->leave(*this);
 }
 
-// For each parameter, 1 + the sequence number of the oldest node of the graph that uses it; or 0 if none does.
-std::vector<std::uint64_t> Reducer::first_uses(const std::vector<at::Tensor*>& outputs) const {
-  std::unordered_map<const autograd::Node*, std::uint64_t> oldest_user;
-  std::vector<const autograd::Node*> pending;
-  const auto reach = [&](const autograd::Node* node, std::uint64_t user) {
-    if (node == nullptr) return;
-    const auto [entry, is_new] = oldest_user.try_emplace(node, user);
-    entry->second = std::min(entry->second, user);
-    if (is_new) pending.push_back(node);
-  };
-  for (const at::Tensor* output : outputs) {
-    reach(autograd::impl::gradient_edge(*output).function.get(), std::numeric_limits<std::uint64_t>::max());
-  }
-  while (!pending.empty()) {
-    const autograd::Node* node = pending.back();
-    pending.pop_back();
-    for (const auto& edge : node->next_edges()) reach(edge.function.get(), node->sequence_nr() + 1);
-  }
-  return c10::fmap(parameters_, [&](const Parameter& parameter) { return oldest_user[parameter.accumulator.get()]; });
+int Reducer::source() const {
+  const Join* join = Join::of(options_.group);
+  return join ? join->source() : options_.group.ranks().front();
 }
 
-// The engine runs nodes from the newest to the oldest, so a gradient is complete when its oldest user has run.
-std::vector<std::size_t> Reducer::completion_order(const std::vector<at::Tensor*>& outputs) const {
-  const std::vector<std::uint64_t> uses = first_uses(outputs);
-  std::vector<std::size_t> order(uses.size());
-  std::iota(order.rbegin(), order.rend(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](std::size_t index) { return uses[index]; });
-  return order;
+double Reducer::divisor() const {
+  const Join* join = Join::of(options_.group);
+  return join ? join->divisor() : options_.group.size();
 }
 
-void Reducer::make_buckets(const std::vector<std::size_t>& order) {
-  const auto tensors = c10::fmap(parameters_, [](const Parameter& parameter) { return parameter.tensor; });
-  const auto sparse = c10::fmap(parameters_, [](const Parameter& parameter) { return parameter.is_sparse; });
-  const std::size_t first_bytes = std::min<std::size_t>(1 << 20, options_.bucket_bytes);
-  for (const auto& members : assign_buckets(tensors, order, sparse, first_bytes, options_.bucket_bytes)) {
-    for (const std::size_t index : members) parameters_[index].bucket = buckets_.size();
-    Bucket& bucket = buckets_.emplace_back(Bucket{members});
-    if (sparse[members.front()]) continue;
-    allocate(bucket);
-    bucket.loan = std::make_shared<at::Tensor>(bucket.flat);
+void Reducer::after_forward() {
+  forwards_ = std::max(forwards_, is_averaging ? Forwards::Averaged : Forwards::Local);
+  // No hook would ever run.
+  if (std::ranges::none_of(parameters_, [](const Parameter& each) { return each.tensor.requires_grad(); })) {
+    replica_.check_no_new_parameters();
   }
 }
 
-void Reducer::allocate(Bucket& bucket) {
-  // Each part is aligned as a tensor of its own is, since kernels may add up in another order where it is not.
-  const at::Tensor& first = parameters_[bucket.members.front()].tensor;
-  const std::int64_t unit = std::max<std::int64_t>(1, (first.is_cpu() ? 64 : 512) / first.element_size());
-  const auto room_of = [&](const at::Tensor& tensor) { return (tensor.numel() + unit - 1) / unit * unit; };
-  std::int64_t elements = 0;
-  for (const std::size_t index : bucket.members) elements += room_of(parameters_[index].tensor);
-  bucket.flat = at::zeros({elements}, first.options());
-  std::int64_t offset = 0;
-  for (const std::size_t index : bucket.members) {
-    const at::Tensor& tensor = parameters_[index].tensor;
-    const at::Tensor part = bucket.flat.narrow(0, std::exchange(offset, offset + room_of(tensor)), tensor.numel());
-    // Autograd wants a gradient to have its parameter's strides. zero_grad() detaches it in place, which a view
-    // forbids; variable_data() shares the memory without being one.
-    parameters_[index].view = (tensor.is_non_overlapping_and_dense() ? part.as_strided(tensor.sizes(), tensor.strides())
-                                                                     : part.view(tensor.sizes()))
-                                  .variable_data();
+void Reducer::on_output_gradient() {
+  const std::lock_guard lock(pass_->mutex);
+  const c10::NoGradGuard no_grad;
+  enter_pass();
+}
+
+void Reducer::enter_pass() {
+  if (!pass_->enter(*this)) return;
+  if (local_gradient_ && local_gradient_->first->tensor._version() != local_gradient_->second) {
+    replica_.trains_locally = true;
   }
-  if (!first.is_cpu() || !shares_memory_) return;
-  try {
-    move_to_shared_memory(bucket.flat);
-  } catch (const Error& error) {
-    shares_memory_ = false;
-    warn(std::string("gradients stay in ordinary memory, which is slower: ") + error.what());
+  is_averaged_ = forwards_ == Forwards::None ? is_averaging : forwards_ == Forwards::Averaged;
+  replica_.has_local_gradients = !is_averaged_;
+  if (!is_averaged_) return;
+  local_gradient_.reset();
+  weight_ = RunningPass::weight(options_.group);
+  begin_pass(has_plan_ && !is_plan_stale());
+  for (Parameter& parameter : parameters_) {
+    if (parameter.bucket && !parameter.tensor.requires_grad())
+      parameter.bucket->pack(parameter.member, parameter.is_used);
   }
 }
 
-void Reducer::expect_backward(const std::vector<at::Tensor*>& outputs) {
-  const std::lock_guard lock(mutex_);
-  expects_backward_ = true;
-  ready_ = 0;
-  exchanges_.clear();
-  unused_.clear();
-  for (Bucket& bucket : buckets_) bucket.ready = 0;
-  for (Parameter& parameter : parameters_) parameter.is_ready = false;
-  if (!options_.find_unused_parameters) return;
-  const std::vector<std::uint64_t> uses = first_uses(outputs);
-  for (std::size_t index = 0; index < uses.size(); ++index) {
-    if (uses[index] == 0) unused_.push_back(&parameters_[index]);
-  }
-  route_through_sink(outputs);
+bool Reducer::is_plan_stale() const {
+  return std::ranges::any_of(parameters_, [](const Parameter& parameter) {
+    if (!parameter.bucket) return !parameter.is_trained && parameter.tensor.requires_grad();
+    return parameter.is_irregular || !parameter.bucket->fits(parameter.member) || !parameter.hook->is_alone();
+  });
 }
 
-void Reducer::check_last_pass() const {
-  if (ready_ == 0 || ready_ == parameters_.size()) return;
-  constexpr std::size_t most_names = 10;
-  std::string names;
-  std::size_t missing = 0;
-  for (const Parameter& parameter : parameters_) {
-    if (!parameter.is_ready && ++missing <= most_names) names += (missing == 1 ? "'" : ", '") + parameter.name + "'";
+void Reducer::begin_pass(bool keeps_plan) {
+  has_plan_ = keeps_plan;
+  is_open_ = false;
+  reached_ = sent_ = 0;
+  if (!has_plan_) buckets_.clear();
+  for (Bucket& bucket : buckets_) bucket.begin();
+  for (Parameter& parameter : parameters_) {
+    parameter.gradients = 0;
+    if (!has_plan_) parameter.bucket = nullptr;
   }
-  if (missing > most_names) names += c10::str(" and ", missing - most_names, " more");
-  throw Error(c10::str("the last backward pass on rank ", get_rank(), " gave no gradient to ", names,
-                       ", so nothing was averaged; set find_unused_parameters, or freeze them before wrapping"));
-}
-
-GradientExchange Reducer::send(const at::Tensor& gradient) const {
-  return {gradient, divisor, Op::Sum, options_.compression, options_.group};
 }
 
 void Reducer::on_gradient(Parameter& parameter) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(pass_->mutex);
   const c10::NoGradGuard no_grad;
-  parameter.was_used |= parameter.tensor.grad().defined();
-  if (!expects_backward_) return;
-  for (Parameter* unused : std::exchange(unused_, {})) mark_ready(*unused);
-  mark_ready(parameter);
+  enter_pass();
+  parameter.is_used = true;
+  if (!is_averaged_) {
+    local_gradient_.emplace(&parameter, parameter.tensor._version());
+    return;
+  }
+  if (parameter.gradients++ > 0) return;
+  parameter.place = reached_++;
+  if (!parameter.bucket || parameter.bucket->is_packed(parameter.member)) return;
+  parameter.bucket->pack(parameter.member, /*is_used=*/true);
+  if (parameter.bucket->is_full()) pass_->send_ready();
 }
 
-// Copies the gradient into its bucket, and sends every bucket whose turn has come.
-void Reducer::mark_ready(Parameter& parameter) {
-  if (std::exchange(parameter.is_ready, true)) {
-    throw Error("'" + parameter.name + "' got a gradient after its bucket was filled; each parameter must be used " +
-                "inside the model's forward(), and by one backward pass for each forward pass");
-  }
-  // At the last gradient, since the first may come from a pass within this one, as under activation checkpointing.
-  if (++ready_ == parameters_.size()) autograd::Engine::get_default_engine().queue_callback([this] { finish_pass(); });
-  if (Bucket& bucket = buckets_[parameter.bucket]; bucket.ready++ == 0 && bucket.loan.use_count() > 1) {
-    // The program keeps its gradients from step to step. They keep that memory, and get copies from now on.
-    bucket.loan.reset();
-    allocate(bucket);
-  }
-  if (at::Tensor& gradient = parameter.tensor.mutable_grad(); !parameter.is_sparse && !gradient.defined()) {
-    parameter.view.zero_();
-  } else if (!parameter.is_sparse && !gradient.is_alias_of(parameter.view)) {
-    parameter.view.copy_(gradient);
-    if (options_.gradient_as_bucket_view) gradient = parameter.view;
-  }
-  for (const Bucket& bucket : std::span(buckets_).subspan(exchanges_.size())) {
-    if (bucket.ready < bucket.members.size()) return;
-    if (exchanges_.empty()) handlers_.sending();
-    const at::Tensor& first = parameters_[bucket.members.front()].tensor;
-    const at::Tensor& gradient = bucket.flat.defined() ? bucket.flat : first.grad();
-    exchanges_.push_back(send(gradient.defined() ? gradient : empty_sparse_gradient(first)));
-  }
+// Comes before the first call of a pass.
+void Reducer::open() {
+  if (std::exchange(is_open_, true)) return;
+  if (Join* join = Join::of(options_.group)) join->announce(JoinCall::Backward, this, has_plan_ ? 1 : 0);
+  const PurposeScope meeting(Purpose::Backward, options_.group);
 }
 
-// Gives the gradient its average. Moving its storage into the bucket does what a copy would, for all who refer to it.
-void Reducer::deliver(Parameter& parameter) {
-  at::Tensor& gradient = parameter.tensor.mutable_grad();
-  const at::Tensor& view = parameter.view;
-  const auto& loan = buckets_[parameter.bucket].loan;
-  // The program may know the address of one that this pass has only added to.
-  const bool is_new = parameter.was_used && gradient.defined() && gradient._version() == 0;
-  if (options_.gradient_as_bucket_view) {
-    gradient = view;
-  } else if (!gradient.defined()) {
-    gradient = view.clone();
-  } else if (loan && is_new && is_whole_storage(gradient, view)) {
-    using Loan = std::shared_ptr<at::Tensor>;
-    const auto give_back = [](void* held) { delete static_cast<Loan*>(held); };
-    gradient.storage().set_data_ptr_noswap({view.data_ptr(), new Loan(loan), give_back, view.device()});
-  } else {
-    gradient.copy_(view);
+void Reducer::make_plan() {
+  enum Verdict : std::uint8_t { Frozen, Regular, Loose };
+  std::vector<std::uint8_t> verdicts;
+  for (const Parameter& parameter : parameters_) {
+    const at::Tensor& gradient = parameter.tensor.grad();
+    const bool is_regular = parameter.gradients == 1 && gradient.defined() && !gradient.is_sparse() &&
+                            !parameter.is_irregular && parameter.hook->is_alone();
+    const bool is_trained = parameter.is_trained || parameter.tensor.requires_grad();
+    verdicts.push_back(is_idle_ || !is_trained ? Frozen : is_regular ? Regular : Loose);
   }
-}
+  verdicts = highest_of(verdicts, options_.group);
+  std::vector<std::size_t> order;
+  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+    parameters_[index].is_trained = verdicts[index] != Frozen;
+    if (verdicts[index] == Regular) order.push_back(index);
+  }
+  std::ranges::sort(order, {}, [&](std::size_t index) { return parameters_[index].place; });
+  order = broadcast(order, source(), options_.group);
 
-void Reducer::finish_pass() {
-  const std::lock_guard lock(mutex_);
-  const c10::NoGradGuard no_grad;
-  expects_backward_ = false;
-  Work usage;
-  if (options_.find_unused_parameters) {
-    const at::Tensor used = at::empty({std::ssize(parameters_)}, at::kByte);
-    std::ranges::transform(parameters_, used.mutable_data_ptr<std::uint8_t>(), &Parameter::was_used);
-    usage = all_reduce_async(used, Op::Max, options_.group);
-  }
-  for (std::size_t number = 0; number < buckets_.size(); ++number) {
-    const at::Tensor average = exchanges_[number].finish();
-    for (const std::size_t index : buckets_[number].members) {
-      Parameter& parameter = parameters_[index];
-      // One that no rank has used keeps its gradient, or its lack of one.
-      const bool is_used_here = parameter.was_used || !options_.find_unused_parameters;
-      if (!is_used_here && usage.wait().const_data_ptr<std::uint8_t>()[index] == 0) continue;
-      if (parameter.is_sparse) parameter.tensor.mutable_grad() = average;
-      if (!parameter.is_sparse) deliver(parameter);
-      parameter.was_used = false;
+  const auto tensors = c10::fmap(parameters_, [](const Parameter& parameter) { return parameter.tensor; });
+  const bool takes_gradients = options_.gradient_as_bucket_view || std::ranges::any_of(tensors, Shards::is_wanted_for);
+  const std::size_t first_bytes = std::min<std::size_t>(1 << 20, options_.bucket_bytes);
+  for (const auto& members :
+       assign_buckets(tensors, order, std::vector<bool>(tensors.size()), first_bytes, options_.bucket_bytes)) {
+    Bucket& bucket = buckets_.emplace_back(c10::fmap(members, [&](std::size_t index) { return tensors[index]; }),
+                                           options_, takes_gradients);
+    bucket.begin();
+    for (std::size_t member = 0; member < members.size(); ++member) {
+      Parameter& parameter = parameters_[members[member]];
+      parameter.bucket = &bucket;
+      parameter.member = member;
+      // Before the next bucket takes memory.
+      if (!is_idle_) bucket.pack(member, parameter.is_used);
     }
   }
-  exchanges_.clear();
-  handlers_.finished();
+  has_plan_ = true;
 }
 
-void Reducer::contribute_zeros() const {
-  const std::vector<GradientExchange> exchanges = c10::fmap(buckets_, [&](const Bucket& bucket) {
-    const at::Tensor& first = parameters_[bucket.members.front()].tensor;
-    return send(bucket.flat.defined() ? at::zeros_like(bucket.flat) : empty_sparse_gradient(first));
-  });
-  if (options_.find_unused_parameters) {
-    all_reduce_async(at::zeros({std::ssize(parameters_)}, at::kByte), Op::Max, options_.group).wait();
+void Reducer::send(Bucket& bucket) {
+  const PurposeScope scope(Purpose::Backward);
+  open();
+  is_idle_ ? bucket.send_zeros(divisor()) : bucket.send(weight_, divisor());
+  ++sent_;
+}
+
+// Ranks without batches make one model's calls after the other's.
+bool Reducer::may_overlap_others() const { return Join::of(options_.group) == nullptr; }
+
+bool Reducer::send_ready() {
+  if (!is_averaged_) return true;
+  if (!has_plan_ || !sends_early_) return false;
+  while (sent_ < buckets_.size() && buckets_[sent_].is_full()) send(buckets_[sent_]);
+  return is_open_ && sent_ == buckets_.size() && may_overlap_others();
+}
+
+void Reducer::send_rest() {
+  if (!is_averaged_) return;
+  const c10::NoGradGuard no_grad;
+  const PurposeScope scope(Purpose::Backward);
+  open();
+  if (!has_plan_) make_plan();
+  for (const Parameter& parameter : parameters_) {
+    if (is_idle_ || !parameter.bucket || parameter.bucket->is_packed(parameter.member)) continue;
+    parameter.bucket->pack(parameter.member, parameter.is_used);
   }
-  for (const GradientExchange& exchange : exchanges) exchange.finish();
-  handlers_.finished();
+  while (sent_ < buckets_.size()) send(buckets_[sent_]);
+}
+
+void Reducer::finish() {
+  forwards_ = Forwards::None;
+  if (!is_averaged_) return;
+  const c10::NoGradGuard no_grad;
+  const PurposeScope scope(Purpose::Backward);
+  send_rest();
+  // While the buckets travel.
+  replica_.check_no_new_parameters();
+  for (Bucket& bucket : buckets_) bucket.wait();
+
+  // A bucket's member that got further gradients is averaged again. Its gradient is then all of this rank's, or else
+  // what came after the bucket took the first.
+  std::vector<at::Tensor> gradients;
+  std::vector<bool> used;
+  const Join* join = Join::of(options_.group);
+  bool has_loose = join != nullptr;
+  for (const Parameter& parameter : parameters_) {
+    const bool is_loose = parameter.bucket ? parameter.gradients > 1 : parameter.is_trained;
+    has_loose |= is_loose;
+    gradients.push_back(is_idle_ ? at::Tensor() : parameter.tensor.grad());
+    used.push_back(is_loose && parameter.is_used && !is_idle_);
+  }
+  std::vector<at::Tensor> averages(parameters_.size());
+  if (has_loose) {
+    const auto tensors = c10::fmap(parameters_, [](const Parameter& parameter) { return parameter.tensor; });
+    averages =
+        reduce_irregular(tensors, gradients, used, {weight_, divisor(), Op::Sum, options_.compression}, options_.group);
+  }
+  gradients.clear();
+
+  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+    Parameter& parameter = parameters_[index];
+    const at::Tensor& average = averages[index];
+    parameter.is_irregular |= parameter.bucket && average.defined();
+    if (is_idle_) continue;
+    parameter.is_used = false;
+    if (parameter.bucket && (!average.defined() || parameter.bucket->takes_gradients())) {
+      parameter.bucket->deliver(parameter.member);
+      if (average.defined()) parameter.tensor.grad().add_(average);
+    } else if (average.defined()) {
+      parameter.tensor.mutable_grad() = average;
+    }
+  }
+  // Python does this before the next forward pass, which hangs an evaluation in which some rank has no batch.
+  if (options_.broadcast_buffers) broadcast_fused(buffers_, source(), options_.group);
+  if (!join || !join->has_idle_ranks()) replica_.after_pass();
+}
+
+void Reducer::stand_in(JoinCall /*call*/, std::int64_t keeps_plan) {
+  const std::lock_guard lock(pass_->mutex);
+  const auto resume = c10::make_scope_exit([&] { is_idle_ = false; });
+  is_idle_ = is_averaged_ = true;
+  begin_pass(keeps_plan != 0);
+  finish();
+}
+
+bool Reducer::stands_in_for(JoinCall call, const Group& joining) const {
+  return call == JoinCall::Backward && have_same_ranks(options_.group, joining);
 }
 
 }  // namespace idist::detail

@@ -1,91 +1,88 @@
-// Averages a module's gradients in buckets while the backward pass still runs, as c10d::Reducer does in PyTorch. That
-// class regroups its buckets after the first step, which changes how a resumed run rounds, and cannot be steered
-// through its public members. This one needs only autograd's hooks, and sends through the library's own collectives.
+// Averages a replica's gradients in every backward pass that reaches it. The first pass shows which parameters get one
+// dense gradient each, and in what order. From then on, those are sent in buckets while the pass still runs. The others
+// are "loose", and are sent at its end, once the ranks have told each other what they have for them.
 #pragma once
 
-#include <torch/csrc/autograd/variable.h>
-
-#include <functional>
+#include <deque>
 #include <idist/training/distributed_data_parallel.hpp>
-#include <mutex>
-#include <string>
+#include <optional>
 #include <vector>
 
-#include "runtime/training/parallel/fusion.hpp"
+#include "runtime/training/parallel/backward_pass.hpp"
+#include "runtime/training/parallel/buckets.hpp"
+#include "runtime/training/replicas/gradient_hook.hpp"
+#include "runtime/training/replicas/replica.hpp"
 
 namespace idist::detail {
 
-class Reducer {
+class Reducer final : Joinable {
  public:
-  struct Handlers {
-    // Before a pass sends its first bucket.
-    std::function<void()> sending;
-    // Once the averages are in the parameters' gradients.
-    std::function<void()> finished;
-  };
+  Reducer(Replica& replica, DdpOptions options);
+  ~Reducer() override;
 
-  Reducer(const torch::nn::Module& module, DdpOptions options, Handlers handlers);
-  ~Reducer();
+  // False inside no_sync().
+  bool is_averaging = true;
+  // The wrapper's forward passes decide about the next backward pass, if there are any.
+  void after_forward();
+  // For a pass that may give no parameter a gradient on this rank.
+  void on_output_gradient();
 
-  // Whether the module has nothing to train.
-  bool is_empty() const { return parameters_.empty(); }
-  bool has_buckets() const { return !buckets_.empty(); }
-  // The order in which a backward pass from `outputs` completes the gradients. Unused ones come last.
-  std::vector<std::size_t> completion_order(const std::vector<at::Tensor*>& outputs) const;
-  // Called once, before the first pass, with the same order on every rank.
-  void make_buckets(const std::vector<std::size_t>& order);
-
-  // Has the next backward pass averaged. The gradients of any other add up on this rank. May replace `outputs`.
-  void expect_backward(const std::vector<at::Tensor*>& outputs);
-  // Throws Error if the last pass left out a parameter, and so could not finish.
-  void check_last_pass() const;
-  // Makes the calls of one pass, for a rank that has no batch.
-  void contribute_zeros() const;
-
-  // What the sums are divided by.
-  double divisor;
+  // For BackwardPass. The first returns whether the next model may send.
+  bool send_ready();
+  bool may_overlap_others() const;
+  void send_rest();
+  void finish();
 
  private:
   struct Parameter {
-    std::string name;
     at::Tensor tensor;
-    bool is_sparse;
-    // The tensor refers to this node only weakly, and the hook lives in it.
-    decltype(torch::autograd::impl::grad_accumulator(tensor)) accumulator;
-    std::uintptr_t hook_key;
-    std::size_t bucket;
-    at::Tensor view;  // of its part of the bucket
-    bool is_ready;
-    bool was_used;  // since the last average
+    std::optional<GradientHook> hook;
+    // The plan.
+    bool is_trained = false;
+    bool is_irregular = false;  // It has once had a gradient after its bucket's.
+    Bucket* bucket = nullptr;
+    std::size_t member = 0;
+    // The pass under way.
+    int gradients = 0;
+    std::size_t place = 0;  // in the order of their first gradients
+    bool is_used = false;   // since the last average
   };
-  struct Bucket {
-    std::vector<std::size_t> members;
-    at::Tensor flat;  // undefined for a sparse parameter, which is alone
-    std::size_t ready = 0;
-    // Gradients whose storage lies in `flat` hold a copy of this. Null once one has outlived its step.
-    std::shared_ptr<at::Tensor> loan{};
-  };
+  enum class Forwards { None, Local, Averaged };
 
-  std::vector<std::uint64_t> first_uses(const std::vector<at::Tensor*>& outputs) const;
-  GradientExchange send(const at::Tensor& gradient) const;
-  void allocate(Bucket& bucket);
-  void deliver(Parameter& parameter);
   void on_gradient(Parameter& parameter);
-  void mark_ready(Parameter& parameter);
-  void finish_pass();
+  void enter_pass();
+  void begin_pass(bool keeps_plan);
+  bool is_plan_stale() const;
+  void open();
+  void make_plan();
+  void send(Bucket& bucket);
+  int source() const;
+  double divisor() const;
 
+  void stand_in(JoinCall call, std::int64_t keeps_plan) override;
+  bool stands_in_for(JoinCall call, const Group& joining) const override;
+
+  Replica& replica_;
   DdpOptions options_;
-  Handlers handlers_;
-  std::vector<Parameter> parameters_;
-  std::vector<Bucket> buckets_;
-  bool shares_memory_;
+  std::shared_ptr<BackwardPass> pass_;
+  std::deque<Parameter> parameters_;
+  std::vector<at::Tensor> buffers_;
+  bool sends_early_;
 
-  // The pass under way. Autograd calls the hooks on one thread for each device.
-  std::mutex mutex_;
-  bool expects_backward_ = false;
-  std::vector<Parameter*> unused_;
-  std::size_t ready_ = 0;
-  std::vector<GradientExchange> exchanges_;  // of the first buckets, since all ranks must send them in one order
+  bool has_plan_ = false;
+  std::deque<Bucket> buckets_;
+
+  Forwards forwards_ = Forwards::None;
+  // A parameter with a gradient that is not averaged yet, and its version then.
+  std::optional<std::pair<const Parameter*, std::int64_t>> local_gradient_;
+
+  // The pass under way.
+  bool is_averaged_ = false;
+  bool is_idle_ = false;  // This rank has no batch, and stands in.
+  bool is_open_ = false;
+  double weight_ = 1;
+  std::size_t reached_ = 0;
+  std::size_t sent_ = 0;
 };
 
 }  // namespace idist::detail

@@ -8,6 +8,9 @@
 #include <typeinfo>
 #include <utility>
 
+#include "runtime/collectives/extension.hpp"
+#include "runtime/training/data/running_pass.hpp"
+
 namespace idist {
 namespace {
 
@@ -77,7 +80,11 @@ struct Normalize : torch::autograd::Function<Normalize> {
     // These two stay local, because the model's wrapper averages the gradients of parameters.
     const at::Tensor of_bias = gradient.sum(at::IntArrayRef{0, 2});
     const at::Tensor of_weight = (gradient * normal).sum(at::IntArrayRef{0, 2});
-    const at::Tensor means = all_reduce(at::stack({of_bias, of_weight}), capsule->group).div_(saved[4]).unsqueeze(2);
+    const detail::PurposeScope scope(detail::Purpose::Backward);
+    // A rank's gradients are weighed only when they are averaged, so what it gives to others is weighed here.
+    const double share = detail::RunningPass::weight(capsule->group);
+    const at::Tensor sums = all_reduce(at::stack({of_bias, of_weight}).mul_(share), capsule->group);
+    const at::Tensor means = sums.div_(saved[4] * share).unsqueeze(2);
     const at::Tensor of_input =
         (gradient - means[0]).sub_(normal.mul_(means[1])).mul_((weight * inverse_deviation).unsqueeze(1));
     return {of_input.reshape(input.sizes()).to(input.scalar_type()), of_weight, of_bias, {}, {}, {}};

@@ -26,6 +26,14 @@ def test_each_node_spawns_its_own_workers(cluster, meeting):
     assert column(found, "host", "node_rank", "local_rank") == [("n1", 0, 0), ("n1", 0, 1), ("n2", 1, 0), ("n2", 1, 1)]
 
 
+def test_one_call_spawns_on_several_hosts(login):
+    found = reports(login.run(SCENARIO, "report", "nproc_per_node=2", "hosts=n[1-2]"))
+    assert_one_job(found, 4)
+    assert column(found, "host") == ["n1", "n1", "n2", "n2"]
+    failed = login.run(SCENARIO, "fail", "by=exception", "nproc_per_node=1", "hosts=n1,n2", code=1)
+    assert "SpawnError: the spawned job ended with code 1: std::domain_error: loss is nan" in failed.err
+
+
 @pytest.mark.parametrize(
     ("by", "code", "told"), [("exception", 1, ": std::domain_error: loss is nan at step 310"), ("death", 137, "")]
 )

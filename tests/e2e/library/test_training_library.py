@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 import signal
+import sys
 import time
 import zipfile
 import zlib
@@ -13,6 +14,7 @@ import pytest
 from harness import IDISTRUN, TEST_BIN
 from harness.devices import FOR_ANY_GPU, GPUS, backends, launcher
 from harness.jobs import SAMPLES
+from harness.library import column, reports
 from training import FOLDER
 
 pytestmark = pytest.mark.torch
@@ -29,7 +31,7 @@ def run_suite(local, tags, backend, *options, named=None):
 @pytest.mark.parametrize("backend", backends("shm"))
 def test_models_and_loaders_match_one_process_and_pytorch(local, backend):
     job = run_suite(local, "[ddp],[data]", backend)
-    assert job.err.count("batch_size 11 does not divide among 4 ranks; each takes 2, which makes 8") == 1
+    assert job.err.count("batch_size 3 is less than the 4 ranks; each takes that many, which makes 12") == 1
 
     peer = local.run(IDISTRUN, "--nproc_per_node", 4, FOLDER / "compare_with_pytorch.py")
     compared = json.loads(peer.out)
@@ -61,22 +63,45 @@ def test_data_parallel_on_gpus(local):
 @pytest.mark.asan
 @pytest.mark.parametrize("backend", backends("shm"))
 def test_checkpoints_schedules_and_loggers(local, backend):
-    sample = (FOLDER / "samples/checkpoint-v1.pt").read_bytes()
-    (local.folder / "version1").mkdir()
-    (local.folder / "version1/checkpoint_3.pt").write_bytes(sample)
-    body, changes = re.subn(rb"(version..K)\x01", b"\\1\x02", sample[:-22], flags=re.DOTALL)
+    for version in (1, 2):
+        sample = (FOLDER / f"samples/checkpoint-v{version}.pt").read_bytes()
+        (local.folder / f"version{version}").mkdir()
+        (local.folder / f"version{version}/checkpoint_3.pt").write_bytes(sample)
+    body, changes = re.subn(rb"(version..K)[\x01\x02]", b"\\1\x03", sample[:-22], flags=re.DOTALL)
     assert changes == 1
-    (local.folder / "version2.pt").write_bytes(body + b"\x14\0idist crc32=%08x" % zlib.crc32(body))
+    (local.folder / "version3.pt").write_bytes(body + b"\x14\0idist crc32=%08x" % zlib.crc32(body))
 
     job = run_suite(local, "[state]", backend, named="auto")
     assert "damage/checkpoint_2.pt is damaged, cut short or no checkpoint; using damage/checkpoint_1.pt" in job.err
     assert zipfile.ZipFile(local.folder / "resume/nested/checkpoint_3.pt").testzip() is None
+    assert job.err.count("'number' differs between rank 0 and rank 1, so each rank's own is saved") == 1
+    assert "'layer' differs" not in job.err and "'model' differs" not in job.err
 
 
 @pytest.mark.asan
 @pytest.mark.parametrize("backend", backends("shm"))
-def test_commits(local, backend):
-    run_suite(local, "[commit]", backend, "--state-dir", "kept")
+def test_weights_come_from_python_and_go_back(local, backend):
+    local.run(sys.executable, FOLDER / "write_weights.py")
+    run_suite(local, "[weights]", backend)
+    local.run(sys.executable, FOLDER / "write_weights.py", "check")
+
+
+def test_each_of_four_sharded_ranks_needs_less_memory_than_one_alone(local):
+    def measure(ranks, *how):
+        job = local.run(IDISTRUN, "-np", ranks, SUITE, "scenario", "memory", *how)
+        found = reports(job)
+        return found[0]["resumed"], max(column(found, "peak_mib"))
+
+    _, alone = measure(1, "whole", "never")
+    for resumed, how in enumerate(["save", "save_async"]):
+        step, peak = measure(4, "shard", how)
+        assert step == resumed and peak < alone
+
+
+@pytest.mark.asan
+@pytest.mark.parametrize("backend", backends("shm"))
+def test_commits_and_joins(local, backend):
+    run_suite(local, "[commit],[join]", backend, "--state-dir", "kept")
 
 
 def test_a_commit_of_version_1_opens(local):

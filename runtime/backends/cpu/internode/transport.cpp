@@ -33,7 +33,7 @@ bool InterNodeTransport::run(const OpContext& context, const Collective& collect
   context_ = &context;
   collective_ = &collective;
   kernels_ = kernels;
-  mesh_->entered.store(++call_, std::memory_order_relaxed);
+  ++call_;
   try {
     if (mesh_->failed_call.load(std::memory_order_relaxed) <= call_) mesh_->failure().raise();
     drive(Schedule(mesh_->topology(), mesh_->own(), collective));

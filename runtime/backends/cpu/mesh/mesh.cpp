@@ -125,9 +125,9 @@ int Mesh::find_straggler(int peer) {
   while (true) {
     start_call(peer, Lane::Inquiry);
     if (!changed_.wait_for(lock, inquiry_time, [&] { return answers_.contains(peer); })) return peer;
-    const Greeting& answer = answers_.at(peer);
-    const int next = answer.awaited;
-    if (answer.entered < entered || next < 0 || next >= topology_.size()) return peer;
+    // One that is a call behind may still be waiting there for the member that stopped in the middle of it.
+    const int next = answers_.at(peer).awaited;
+    if (next < 0 || next >= topology_.size()) return peer;
     if (next == own_ || answers_.contains(next)) return peer;
     peer = next;
   }
@@ -206,7 +206,6 @@ bool Mesh::greet(const Handshake& call, const Secret& secret, bool is_declined) 
   greeting.member = own_;
   greeting.lane = call.lane;
   greeting.is_declined = is_declined;
-  greeting.entered = entered;
   greeting.awaited = awaited;
   greeting.failure = failure_;
   const bool brings_memory = call.peer != nobody && call.memory;

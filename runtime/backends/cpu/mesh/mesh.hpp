@@ -1,6 +1,6 @@
 // A member's links to the others of its group, each made when it is first asked for. A thread of its own takes the
 // calls, so they are answered whatever the member is doing. It also spreads the news of a failure, and tells whoever
-// asks how far this member has come. Safe from any thread.
+// asks whom this member waits for. Safe from any thread.
 //
 // A caller must know the secret of the member that it calls, and is answered with another, so each end knows that the
 // other belongs to the group. Whoever takes the port of a dead member learns nothing that a living one accepts.
@@ -79,11 +79,10 @@ class Mesh {
   std::atomic<std::uint64_t> failed_call = Failure::none;
   // Tells the members that this one is linked to, who pass it on. Waits briefly, since the process may be about to end.
   void fail(const Failure& failure);
-  // Goes from `peer` to the member that it waits for, and so on, to one that is late for this member's call.
+  // Goes from `peer` to the member that it waits for, and so on, to one that waits for nobody or does not answer.
   int find_straggler(int peer);
 
-  // For find_straggler() on other members: the collective that this one has last begun, and whom it sleeps for.
-  std::atomic<std::uint64_t> entered = 0;
+  // For find_straggler() on other members: whom this one sleeps for.
   std::atomic<int> awaited = nobody;
 
  private:
@@ -95,7 +94,6 @@ class Mesh {
     int member;
     Lane lane;
     bool is_declined;
-    std::uint64_t entered;
     int awaited;
     Failure failure;
   };

@@ -24,7 +24,9 @@ enum class Parallelism { None, DistributedDataParallel, DataParallel, Horovod };
 
 namespace detail {
 Parallelism prepare_model(torch::nn::Module& module, const ModelOptions& options);
-}
+// For a model that is no DistributedDataParallel. While the result lives, mistakes with the model are noticed.
+std::shared_ptr<void> watch_model(const std::shared_ptr<torch::nn::Module>& module, const Group& group);
+}  // namespace detail
 
 /// The result of auto_model. Its members mean what they do in DistributedDataParallel, also where they have no work.
 template <class Module>
@@ -36,6 +38,7 @@ class AutoModel : public detail::Holder<Module> {
         device_(idist::device()),
         parallelism_(detail::prepare_model(**this, options)) {
     if (parallelism_ == Parallelism::DistributedDataParallel) ranks_.emplace(this->ptr(), options.ddp);
+    if (!ranks_) watch_ = detail::watch_model(this->ptr(), group_);
     if (parallelism_ == Parallelism::DataParallel) gpus_.emplace(this->ptr());
   }
 
@@ -79,13 +82,21 @@ class AutoModel : public detail::Holder<Module> {
   Parallelism parallelism_;
   std::optional<DistributedDataParallel<Module>> ranks_;
   std::optional<DataParallel<Module>> gpus_;
+  std::shared_ptr<void> watch_;
 };
 
-/// Moves a module, holder or shared_ptr to device(), and makes it train as one model across the job. Collective.
+/// Moves a module, also of TorchScript, or a holder or shared_ptr to device(). While the result lives, the module
+/// trains as one model across the job. Collective.
 template <class Model>
 // NOLINTNEXTLINE(performance-unnecessary-value-param): a module given by value is moved
-AutoModel<detail::ModuleOf<Model>> auto_model(Model model, const ModelOptions& options = {}) {
-  return {detail::share(std::move(model)), options};
+[[nodiscard]] auto auto_model(Model model, const ModelOptions& options = {}) {
+  static_assert(detail::Wrappable<Model>,
+                "auto_model takes a module, also of TorchScript, or its holder or shared_ptr");
+  if constexpr (detail::Wrappable<Model>) {
+    return AutoModel<detail::ModuleOf<Model>>(detail::share(std::move(model)), options);
+  } else {
+    return AutoModel<torch::nn::Module>(nullptr, options);
+  }
 }
 
 }  // namespace idist

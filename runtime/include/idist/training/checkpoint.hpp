@@ -2,28 +2,17 @@
 // removed. One rank reads and writes for all, so the nodes need not share a file system.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <idist/group.hpp>
 #include <idist/training/checkpoint_error.hpp>
-#include <map>
+#include <idist/training/detail/tracked.hpp>
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
-#include <variant>
-
-namespace torch::nn {
-class Module;
-}
-namespace torch::optim {
-class Optimizer;
-class LRScheduler;
-}  // namespace torch::optim
+#include <type_traits>
 
 #pragma GCC visibility push(default)
 namespace idist {
@@ -40,43 +29,73 @@ struct CheckpointOptions {
   Group group;
 };
 
+struct TrackOptions {
+  /// Each rank has a state of its own, so a file loads only on as many ranks as saved it.
+  bool per_rank = false;
+  /// The object stays as it is if a file has nothing for it.
+  bool optional = false;
+};
+
 namespace detail {
 class Commits;
-struct JsonState {
-  std::function<nlohmann::json()> get;
-  std::function<void(const nlohmann::json&)> set;
-};
-using Tracked =
-    std::variant<torch::nn::Module*, torch::optim::Optimizer*, torch::optim::LRScheduler*, at::Tensor*, JsonState>;
+
+template <class T>
+concept Stateful = requires(T& object) { object.load_state(object.state()); };
+template <class T>
+concept JsonValue = std::is_constructible_v<nlohmann::json, T&> &&
+                    requires(T& object, const nlohmann::json& state) { object = state.template get<T>(); };
+
+// Returns nullptr for a type that cannot be tracked.
+template <class T>
+auto tracked_from(T& object) {
+  if constexpr (requires { Tracked{&object}; }) {
+    return Tracked{&object};
+  } else if constexpr (requires { json_state_of(object); }) {
+    return Tracked{json_state_of(object)};
+  } else if constexpr (requires { state_of(object); }) {
+    return Tracked{ModuleState([&object] { return state_of(object); })};
+  } else if constexpr (Stateful<T>) {
+    Tracked tracked{JsonState{[&object] { return nlohmann::json(object.state()); },
+                              [&object](const nlohmann::json& state) { object.load_state(state); }}};
+    if constexpr (requires { object.on_tracked(tracked); }) object.on_tracked(tracked);
+    return tracked;
+  } else if constexpr (JsonValue<T>) {
+    return Tracked{JsonState{[&object] { return nlohmann::json(object); },
+                             [&object](const nlohmann::json& state) { object = state.get<T>(); }}};
+  } else if constexpr (requires { requires std::is_lvalue_reference_v<decltype(*object)>; }) {
+    return tracked_from(*object);
+  } else {
+    return nullptr;
+  }
+}
 }  // namespace detail
 
 /// Every member but track() and resumed_from() is collective. A load that throws leaves the tracked objects as they
-/// were: to that end it asks each for its state first.
-class Checkpoint {
+/// were on every rank: to that end it asks each for its state first.
+class Checkpoint : detail::Joinable {
  public:
   explicit Checkpoint(CheckpointOptions options);
 
-  /// Adds an object to what is saved and loaded; it must outlive this one. That is a module or a wrapper of one, an
-  /// optimizer, a LibTorch scheduler, a tensor, anything with state() and load_state(), or a value that converts to
-  /// and from JSON. The first rank's is saved, and all ranks get it back.
+  /// Adds an object to what is saved and loaded; it must outlive this one. That is a module, also of TorchScript, an
+  /// optimizer, a LibTorch scheduler, a tensor or a vector of them, a generator, anything with state() and
+  /// load_state(), a value that converts to and from JSON, or a pointer to or wrapper of one of these.
   template <class T>
-  Checkpoint& track(const std::string& name, T& object) {
-    if constexpr (requires { detail::Tracked(&object); }) {
-      return add(name, &object);
-    } else if constexpr (requires { object.load_state(object.state()); }) {
-      return add(name, detail::JsonState{[&object] { return nlohmann::json(object.state()); },
-                                         [&object](const nlohmann::json& state) { object.load_state(state); }});
-    } else if constexpr (requires { detail::Tracked(&*object); }) {
-      return add(name, &*object);
-    } else {
-      return add(name, detail::JsonState{[&object] { return nlohmann::json(object); },
-                                         [&object](const nlohmann::json& state) { object = state.get<T>(); }});
-    }
+  Checkpoint& track(const std::string& name, T& object, const TrackOptions& options = {}) {
+    constexpr bool is_known = !std::is_null_pointer_v<decltype(detail::tracked_from(object))>;
+    static_assert(is_known,
+                  "Checkpoint cannot track this type; it must not be const, and needs state() and load_state()");
+    if constexpr (is_known) add(name, detail::tracked_from(object), options);
+    return *this;
   }
 
   /// Writes a file and returns its path. Files of later steps, which a run that was wound back left, are renamed to
-  /// end in ".superseded".
+  /// end in ".superseded". Throws MismatchError, and writes nothing, if a model's replicas have drifted apart.
   std::filesystem::path save(std::int64_t step) const;
+  /// save() that returns once the ranks have copied the state. If the writing fails, CheckpointError is thrown by
+  /// wait(), by the next save or load in this group, or else by finalize().
+  void save_async(std::int64_t step) const;
+  /// Returns once the group's last save_async() is on disk.
+  void wait() const;
   /// Writes a file if `score` is among the `keep` highest in the directory. NaN never is.
   std::optional<std::filesystem::path> save_if_best(std::int64_t step, double score) const;
   /// Hands each rank's tracked objects to idistrun, which keeps them in memory through the loss of any worker or of any
@@ -95,10 +114,15 @@ class Checkpoint {
   std::optional<std::filesystem::path> best() const;
 
  private:
-  Checkpoint& add(const std::string& name, detail::Tracked object);
+  void add(const std::string& name, detail::Tracked object, const TrackOptions& options);
+  std::optional<std::filesystem::path> write(detail::JoinCall call, std::int64_t step, double score = 0) const;
+
+  detail::TrackedObjects missed_state(const Group& joining) override;
+  void stand_in(detail::JoinCall call, std::int64_t step) override;
+  bool stands_in_for(detail::JoinCall call, const Group& joining) const override;
 
   CheckpointOptions options_;
-  std::map<std::string, detail::Tracked> tracked_;
+  detail::TrackedObjects tracked_;
   std::shared_ptr<detail::Commits> commits_;
 };
 

@@ -15,7 +15,8 @@
 namespace idist {
 
 struct DdpOptions {
-  /// Allows a backward pass that leaves out some parameters, at the cost of a walk over the graph at each step.
+  /// For a loss that uses other outputs of the model on some ranks, or none that a parameter leads to. Unused
+  /// parameters alone need no option.
   bool find_unused_parameters = false;
   /// Ends each averaged backward pass with the first rank's buffers on every rank.
   bool broadcast_buffers = true;
@@ -37,18 +38,22 @@ namespace detail {
 class Synchronizer {
  public:
   virtual ~Synchronizer() = default;
-  virtual void before_forward() = 0;
   virtual void after_forward(const std::vector<at::Tensor*>& outputs) = 0;
   // Returns the earlier setting.
   virtual bool set_averaging(bool on) = 0;
   virtual void join(const std::function<void()>& loop, const JoinOptions& options) = 0;
 };
-// Null when there is no other rank.
-std::shared_ptr<Synchronizer> make_synchronizer(const torch::nn::Module& module, const DdpOptions& options);
+// Null in a job where the model has no other rank.
+std::shared_ptr<Synchronizer> make_synchronizer(const std::shared_ptr<torch::nn::Module>& module,
+                                                const DdpOptions& options);
 void broadcast_buffers(const torch::nn::Module& module, const Group& group);
 }  // namespace detail
 
-/// While it lives, forward passes prepare no averaging, and their gradients add up on each rank.
+/// Says that these tensors are meant to differ between the ranks, which is otherwise an error once they are trained.
+/// A Checkpoint then saves each rank's own.
+void allow_to_differ(const std::vector<at::Tensor>& tensors);
+
+/// While it lives, gradients are not averaged, and add up on each rank.
 class [[nodiscard]] NoSync {
  public:
   explicit NoSync(std::shared_ptr<detail::Synchronizer> synchronizer)
@@ -64,7 +69,8 @@ class [[nodiscard]] NoSync {
   bool earlier_;
 };
 
-/// Copies share the module. Forward passes without gradients communicate nothing, so ranks may evaluate unequal shares.
+/// Every backward pass that reaches the module is averaged, however its forward pass was called. Copies share the
+/// module. Forward passes communicate nothing, so ranks may evaluate unequal shares.
 template <class Module>
 class DistributedDataParallel : public detail::Holder<Module> {
  public:
@@ -75,11 +81,10 @@ class DistributedDataParallel : public detail::Holder<Module> {
   explicit DistributedDataParallel(Model model, const DdpOptions& options = {})
       : detail::Holder<Module>(detail::share(std::move(model))),
         group_(options.group),
-        synchronizer_(detail::make_synchronizer(**this, options)) {}
+        synchronizer_(detail::make_synchronizer(this->ptr(), options)) {}
 
   template <class... Inputs>
   auto forward(Inputs&&... inputs) const {
-    if (synchronizer_) synchronizer_->before_forward();
     auto output = (*this)->forward(std::forward<Inputs>(inputs)...);
     if (synchronizer_) synchronizer_->after_forward(detail::tensors_in(output));
     return output;
@@ -92,7 +97,8 @@ class DistributedDataParallel : public detail::Holder<Module> {
   NoSync no_sync() const { return NoSync(synchronizer_); }
 
   /// Runs a training loop whose length differs between ranks. A rank that has finished contributes zero gradients
-  /// until all have, and then takes the model of one that finished last. `loop` must make no collective call itself.
+  /// until all have. Then it takes from one that finished last the models, the results of auto_optim, the schedules and
+  /// scalers, and what a Checkpoint tracks. `loop` may save, commit and call stop_requested(), but no other collective.
   void join(const std::function<void()>& loop, const JoinOptions& options = {}) const {
     synchronizer_ ? synchronizer_->join(loop, options) : loop();
   }

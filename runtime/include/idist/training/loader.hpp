@@ -17,7 +17,7 @@
 #pragma GCC visibility push(default)
 namespace idist {
 
-/// A range of batches, for one pass at a time. It communicates nothing. Its other members are in LoaderCore.
+/// A range of batches, for one pass at a time. Only gather() communicates. Its other members are in LoaderCore.
 template <class Batch>
 class DataLoader : public detail::LoaderCore {
  public:
@@ -53,21 +53,32 @@ class DataLoader : public detail::LoaderCore {
   std::default_sentinel_t end() const { return {}; }
 };
 
-/// Takes a map-style, stream or stateful dataset. Examples of tensors arrive stacked, other batches as they are.
-/// As in LibTorch, each worker thread of a map-style dataset has a copy of it.
-template <class Dataset>
-DataLoader<detail::BatchOf<Dataset>> auto_dataloader(Dataset dataset, const LoaderOptions& options = {}) {
-  return {detail::source_of(std::move(dataset)), options};
+/// Takes a map-style, stream or stateful dataset. `collate` turns this rank's samples into a batch. By default,
+/// examples of tensors are stacked, and others arrive as they are. As in LibTorch, each worker thread of a map-style
+/// dataset has a copy of it.
+template <class Dataset, class Collate = detail::DefaultCollate>
+DataLoader<detail::BatchOf<Dataset, Collate>> auto_dataloader(Dataset dataset, const LoaderOptions& options = {},
+                                                              const Collate& collate = {}) {
+  return {detail::source_of(std::move(dataset), collate), options};
 }
 
-/// Draws the indices from `sampler`, which is wrapped in a DistributedProxySampler unless it is a DistributedSampler.
-template <class Dataset, std::derived_from<torch::data::samplers::Sampler<>> Sampler>
-  requires(!detail::StreamDataset<Dataset>)
+/// Asks `sampler` for the job's batches, and divides each among the ranks. It is wrapped in a DistributedProxySampler
+/// unless it is a DistributedSampler. It may also be a batch sampler: a function from the epoch to a vector with the
+/// indices of each batch, which gives the same on all ranks. `batch_size` and `drop_last` then do nothing.
+template <class Dataset, class Sampler, class Collate = detail::DefaultCollate>
+  requires(!detail::StreamDataset<Dataset> && (std::derived_from<Sampler, torch::data::samplers::Sampler<>> ||
+                                               std::convertible_to<Sampler, detail::BatchSampler>))
 // NOLINTNEXTLINE(performance-unnecessary-value-param): a sampler given by value is moved
-DataLoader<detail::BatchOf<Dataset>> auto_dataloader(Dataset dataset, Sampler sampler,
-                                                     const LoaderOptions& options = {}) {
-  detail::DataSource source = detail::source_of(std::move(dataset));
-  source.order = detail::order_from(std::make_shared<Sampler>(std::move(sampler)), options);
+DataLoader<detail::BatchOf<Dataset, Collate>> auto_dataloader(Dataset dataset, Sampler sampler,
+                                                              const LoaderOptions& options = {},
+                                                              const Collate& collate = {}) {
+  detail::DataSource source = detail::source_of(std::move(dataset), collate);
+  if constexpr (std::convertible_to<Sampler, detail::BatchSampler>) {
+    source.order = detail::order_from(detail::BatchSampler(std::move(sampler)), options);
+    source.has_batch_sampler = true;
+  } else {
+    source.order = detail::order_from(std::make_shared<Sampler>(std::move(sampler)), options);
+  }
   return {std::move(source), options};
 }
 

@@ -9,7 +9,7 @@
 namespace idist {
 
 struct LoaderOptions {
-  /// Of the whole job: each rank gets its share, rounded down. One below the world size is each rank's own.
+  /// Of the whole job: the ranks' shares differ by one sample at most. One below the world size is each rank's own.
   std::size_t batch_size = 1;
   /// A new order in each epoch, from `seed`. Not with a sampler or a stream.
   bool shuffle = false;
@@ -27,6 +27,9 @@ struct LoaderOptions {
   /// The dataset holds this rank's samples only, so the loader yields them all.
   bool presharded = false;
   Group group;
+  /// Where the shares differ, weighs each rank's gradients by its share, as a loss that is a mean needs. Turn it off
+  /// for a loss that is a sum.
+  bool weigh_shares = true;
 };
 
 }  // namespace idist

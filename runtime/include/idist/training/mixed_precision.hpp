@@ -5,6 +5,7 @@
 #include <torch/optim/optimizer.h>
 
 #include <cstdint>
+#include <idist/training/detail/tracked.hpp>
 #include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
@@ -45,7 +46,7 @@ struct GradScalerOptions {
 
 /// Scales the loss so that float16 gradients do not vanish, and skips the steps in which they overflow.
 /// It looks at gradients that are already averaged, so all ranks decide alike.
-class GradScaler {
+class GradScaler : detail::Joinable {
  public:
   explicit GradScaler(const GradScalerOptions& options = {});
 
@@ -71,6 +72,8 @@ class GradScaler {
     std::optional<bool> answer;
     bool stepped = false;
   };
+
+  detail::TrackedObjects missed_state(const Group& joining) override;
 
   GradScalerOptions options_;
   double scale_;

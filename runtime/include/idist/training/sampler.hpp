@@ -29,8 +29,9 @@ struct SamplerOptions {
 };
 
 namespace detail {
+class RunningPass;
 OrderSource order_from(std::shared_ptr<torch::data::samplers::Sampler<>> sampler, const LoaderOptions& options);
-}
+}  // namespace detail
 
 /// Also works with LibTorch's make_data_loader, where each reset() after a pass begins the next epoch.
 class DistributedSampler : public torch::data::samplers::Sampler<> {
@@ -50,6 +51,8 @@ class DistributedSampler : public torch::data::samplers::Sampler<> {
  protected:
   /// All ranks' indices in the current epoch, interleaved.
   virtual std::vector<std::size_t> order() const;
+  /// The same for a loader whose batches have this size in the whole job.
+  virtual detail::EpochOrder batched_order(std::size_t /*batch_size*/) const { return {order()}; }
   /// How many indices order() has, given the dataset's size.
   std::size_t evened(std::size_t dataset_size) const;
   std::uint64_t epoch_seed() const;
@@ -58,11 +61,16 @@ class DistributedSampler : public torch::data::samplers::Sampler<> {
   friend detail::OrderSource detail::order_from(std::shared_ptr<torch::data::samplers::Sampler<>>,
                                                 const LoaderOptions&);
 
+  detail::EpochOrder epoch_order(std::size_t batch_size) const;
+  void begin_pass(std::size_t batch_size);
+
   std::size_t dataset_size_;
   SamplerOptions options_;
   std::int64_t epoch_ = 0;
   std::optional<std::vector<std::size_t>> pass_;
   std::size_t taken_ = 0;
+  std::shared_ptr<detail::RunningPass> running_;
+  std::vector<std::size_t> batch_ends_;  // in pass_, if the sampler makes batches of its own
 };
 
 /// Shares out the indices of any finite sampler. That one must take its random numbers from LibTorch's default
@@ -80,6 +88,7 @@ class DistributedProxySampler : public DistributedSampler {
 
  protected:
   std::vector<std::size_t> order() const override;
+  detail::EpochOrder batched_order(std::size_t batch_size) const override;
 
  private:
   std::shared_ptr<torch::data::samplers::Sampler<>> sampler_;

@@ -44,13 +44,26 @@ torch::data::Example<at::Tensor, Target> collate(std::vector<torch::data::Exampl
   return batch;
 }
 
-template <class Batch>
-auto collate(std::optional<Batch> batch) {
-  return collate(std::move(*batch));
+struct DefaultCollate {
+  template <class Samples>
+  auto operator()(Samples samples) const {
+    return collate(std::move(samples));
+  }
+};
+
+// A stateful dataset returns an optional, which is empty at its end.
+template <class Raw>
+Raw unwrapped(Raw raw) {
+  return raw;
+}
+template <class Raw>
+Raw unwrapped(std::optional<Raw> raw) {
+  return std::move(*raw);
 }
 
-template <class Dataset>
-using BatchOf = decltype(collate(std::declval<typename Dataset::BatchType>()));
+template <class Dataset, class Collate>
+using BatchOf = std::decay_t<
+    std::invoke_result_t<const Collate&, decltype(unwrapped(std::declval<typename Dataset::BatchType>()))>>;
 
 // `asked` is the answer for a batch that does not show its size.
 template <class Batch>
@@ -65,10 +78,11 @@ std::size_t samples_in(Batch& batch, std::size_t asked) {
   }
 }
 
-template <class Raw>
-ErasedBatch erase(Raw raw, std::size_t samples) {
+template <class Raw, class Collate>
+ErasedBatch erase(Raw raw, std::size_t samples, const Collate& collate) {
   if (samples == 0) return {};
-  auto batch = std::make_shared<decltype(collate(std::move(raw)))>(collate(std::move(raw)));
+  auto made = collate(unwrapped(std::move(raw)));
+  auto batch = std::make_shared<decltype(made)>(std::move(made));
   return {batch, tensors_in(*batch), samples};
 }
 
@@ -81,30 +95,30 @@ std::shared_ptr<Dataset> copy_if_possible(const std::shared_ptr<Dataset>& datase
   }
 }
 
-template <StreamDataset Dataset>
-DataSource source_of(Dataset dataset) {
+template <StreamDataset Dataset, class Collate>
+DataSource source_of(Dataset dataset, const Collate& collate) {
   DataSource source{.size = dataset.size()};
-  source.open_stream = [original = std::make_shared<Dataset>(std::move(dataset))]() -> DataSource::Read {
+  source.open_stream = [collate, original = std::make_shared<Dataset>(std::move(dataset))]() -> DataSource::Read {
     const auto stream = Dataset::is_stateful ? original : copy_if_possible(original);
     if constexpr (Dataset::is_stateful) stream->reset();
-    return [stream](std::size_t samples) {
+    return [stream, collate](std::size_t samples) {
       auto raw = stream->get_batch(samples);
       const std::size_t got = samples_in(raw, samples);
-      return erase(std::move(raw), got);
+      return erase(std::move(raw), got, collate);
     };
   };
   return source;
 }
 
-template <class Dataset>
-DataSource source_of(Dataset dataset) {
+template <class Dataset, class Collate>
+DataSource source_of(Dataset dataset, const Collate& collate) {
   DataSource source{.size = dataset.size()};
-  source.open_map = [original = std::make_shared<Dataset>(std::move(dataset)),
+  source.open_map = [collate, original = std::make_shared<Dataset>(std::move(dataset)),
                      turn = std::make_shared<std::mutex>()](bool own_copy) -> DataSource::Fetch {
     auto mine = own_copy ? copy_if_possible(original) : original;
-    return [mine, turn, shared = mine == original](const std::vector<std::size_t>& indices) {
+    return [mine, turn, collate, shared = mine == original](const std::vector<std::size_t>& indices) {
       const auto lock = shared ? std::unique_lock(*turn) : std::unique_lock<std::mutex>();
-      return erase(mine->get_batch(indices), indices.size());
+      return erase(mine->get_batch(indices), indices.size(), collate);
     };
   };
   return source;

@@ -1,25 +1,17 @@
-#include "runtime/training/parallel/replica.hpp"
+#include "runtime/training/replicas/state.hpp"
 
 #include <ATen/core/functional.h>
 
 #include <algorithm>
 #include <idist/context.hpp>
-#include <idist/training/auto_model.hpp>
-#include <idist/training/sync_batch_norm.hpp>
+#include <idist/training/distributed_data_parallel.hpp>
 #include <idist/values.hpp>
-#include <map>
-#include <mutex>
 #include <unordered_set>
 
-#include "runtime/supervision/warning.hpp"
 #include "runtime/training/parallel/fusion.hpp"
 
 namespace idist::detail {
 namespace {
-
-// A weak pointer keeps an address from being used again.
-std::mutex replicated_mutex;
-std::map<const void*, c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> replicated;
 
 std::vector<std::string> describe(const torch::nn::Module& module) {
   std::vector<std::string> lines;
@@ -39,13 +31,6 @@ std::string first_difference(const std::vector<std::string>& mine, const std::ve
   if (here == mine.end() && there == theirs.end()) return {};
   return c10::str("rank ", get_rank(), " has ", here == mine.end() ? "nothing" : *here, " where rank ", owner, " has ",
                   there == theirs.end() ? "nothing" : *there);
-}
-
-bool can_be_cloned(const torch::nn::Module& module) try {
-  module.clone();
-  return true;
-} catch (const c10::Error&) {
-  return false;
 }
 
 }  // namespace
@@ -71,6 +56,14 @@ std::vector<at::Tensor> distinct_tensors(const NamedTensors& tensors) {
 
 std::string shape_of(const at::Tensor& tensor) { return c10::str(tensor.scalar_type(), tensor.sizes()); }
 
+std::string some_of(const std::vector<std::string>& names, std::size_t most) {
+  std::string text;
+  for (std::size_t index = 0; index < std::min(most, names.size()); ++index) {
+    text += (index == 0 ? "'" : ", '") + names[index] + "'";
+  }
+  return names.size() > most ? c10::str(text, " and ", names.size() - most, " more") : text;
+}
+
 void verify_replicas(const torch::nn::Module& module, const Group& group) {
   const int first = group.ranks().front();
   const std::vector<std::string> mine = describe(module);
@@ -84,42 +77,11 @@ void verify_replicas(const torch::nn::Module& module, const Group& group) {
 
 void broadcast_state(const torch::nn::Module& module, int src, const Group& group) {
   broadcast_fused(distinct_tensors(state_of(module)), src, group);
-  const std::scoped_lock lock(replicated_mutex);
-  std::erase_if(replicated, [](const auto& each) { return each.second.expired(); });
-  for (const at::Tensor& parameter : module.parameters())
-    replicated.try_emplace(parameter.unsafeGetTensorImpl(), parameter.getIntrusivePtr());
-}
-
-std::unordered_set<const void*> replicated_parameters() {
-  const std::scoped_lock lock(replicated_mutex);
-  std::unordered_set<const void*> addresses;
-  for (const auto& [address, _] : replicated) addresses.insert(address);
-  return addresses;
 }
 
 void broadcast_buffers(const torch::nn::Module& module, const Group& group) {
   if (!group.is_member() || group.size() == 1) return;
   broadcast_fused(distinct_tensors(module.named_buffers().pairs()), group.ranks().front(), group);
-}
-
-Parallelism prepare_model(torch::nn::Module& module, const ModelOptions& options) {
-  const Group& group = options.ddp.group;
-  if (options.sync_bn) convert_sync_batchnorm(module, group);
-  module.to(device());
-
-  if (group.is_member() && group.size() > 1) {
-    if (model_name() != "horovod-dist") return Parallelism::DistributedDataParallel;
-    verify_replicas(module, group);
-    broadcast_state(module, group.ranks().front(), group);
-    return Parallelism::Horovod;
-  }
-  if (get_world_size() > 1 || device().is_cpu()) return Parallelism::None;
-  const std::vector<c10::Device> gpus = visible_gpus();
-  if (gpus.size() < 2) return Parallelism::None;
-  if (can_be_cloned(module)) return Parallelism::DataParallel;
-  warn(c10::str("using 1 of ", gpus.size(), " GPUs, since ", module.name(),
-                " is no torch::nn::Cloneable; start one process per GPU to use them all"));
-  return Parallelism::None;
 }
 
 }  // namespace idist::detail
