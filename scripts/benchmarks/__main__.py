@@ -19,6 +19,7 @@ SECTIONS: dict[str, Callable[[int], Iterator[Result]]] = {
     "crowded": collectives.crowded,
     "dead-peer": collectives.dead_peer,
     "training": training.ddp_step,
+    "memory": training.memory,
     "python-backend": training.python_backend,
     "start-up": launcher.start_up,
     "start-up-limits": launcher.start_up_limits,

@@ -1,12 +1,16 @@
-"""A training step in C++ and in Python, on Gloo and on shm, and what the progress stamps add to it."""
+"""A training step in C++ and in Python, on Gloo and on shm, what the progress stamps add to it, and its memory."""
 
+import json
+import statistics
+import tempfile
 from collections.abc import Iterator
+from functools import partial
 
 from benchmarks.nodes import namespace_nodes
-from benchmarks.programs import IDIST_BENCH, PYTHON, WORKERS
+from benchmarks.programs import BUILD, IDIST_BENCH, IDISTRUN, PYTHON, WORKERS
 from benchmarks.ranks import ALONE, PAIR, VARIABLES, Place, microseconds, size_text
 from benchmarks.results import Result, Table, figure, ratio
-from benchmarks.rounds import output_of
+from benchmarks.rounds import output_of, samples_in_turn
 
 PYTHON_SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20]
 # The MLP's gradients fill two buckets. Each is stamped as it starts, and at the start and end of the wait for it.
@@ -46,6 +50,33 @@ def ddp_step(rounds: int) -> Iterator[Result]:
     cells = [f"{figure(value * 1000)} ns" for value in (stamped, bare)]
     share = f"{100 * STAMPS_A_STEP * (stamped - bare) / whole_step:.4f}%"
     yield Table("stamps", ["A call, stamped", "Unstamped", "Share of the C++ step"], [[*cells, share]])
+
+
+def memory(rounds: int) -> Iterator[Result]:
+    def measure(ranks: int, optimizer: str, save: str) -> tuple[float, float]:
+        scenario = [str(BUILD / "test-bin" / "training_test"), "scenario", "memory", optimizer, save]
+        with tempfile.TemporaryDirectory() as folder:
+            # The second run resumes.
+            command = ["env", "--chdir", folder, IDISTRUN, f"--nproc-per-node={ranks}", *scenario]
+            reports = [json.loads(line) for _ in range(2) for line in output_of(command, VARIABLES).splitlines()]
+        return max(each["peak_mib"] for each in reports), statistics.median(each["stall_ms"] for each in reports)
+
+    samples = samples_in_turn(
+        rounds,
+        {
+            "One rank, which never saves": partial(measure, 1, "whole", "never"),
+            "Four ranks, `save`": partial(measure, 4, "whole", "save"),
+            "Four ranks, `shard`, `save`": partial(measure, 4, "shard", "save"),
+            "Four ranks, `shard`, `save_async`": partial(measure, 4, "shard", "save_async"),
+        },
+    )
+    peaks = {name: max(peak for peak, _ in runs) for name, runs in samples.items()}
+    alone = next(iter(peaks.values()))
+    rows = []
+    for name, runs in samples.items():
+        stall = "" if "never" in name else f"{figure(statistics.median(stall for _, stall in runs))} ms"
+        rows.append([name, f"{peaks[name]:.0f} MiB", f"{peaks[name] / alone:.0%}", stall])
+    yield Table("memory", ["", "Peak of any rank", "Of one rank's", "Training waits for"], rows)
 
 
 def python_backend(rounds: int) -> Iterator[Result]:

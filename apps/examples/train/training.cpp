@@ -33,10 +33,14 @@ Splits read_data(const Config& config) {
   return make_synthetic();
 }
 
+std::size_t job_batch(const Config& config) {
+  const auto given = static_cast<std::size_t>(config.batch_size);
+  return config.batch_size < idist::get_world_size() ? given * idist::get_world_size() : given;
+}
+
 Loader make_loader(const Config& config, Images images, Shape shape, bool training) {
   const auto batch_size = static_cast<std::size_t>(config.batch_size);
-  const bool fills_a_batch =
-      images.labels.size() >= batch_size * (config.batch_size < idist::get_world_size() ? idist::get_world_size() : 1);
+  const bool fills_a_batch = images.labels.size() >= job_batch(config);
   return idist::auto_dataloader(ImageDataset(std::move(images), shape, training && config.model == "resnet18"),
                                 {.batch_size = batch_size,
                                  .shuffle = training,
@@ -59,6 +63,22 @@ std::vector<idist::PiecewiseLinear::Milestone> milestones(const Config& config, 
   return {{0, 0}, {peak, config.lr}, {std::max<std::int64_t>(peak, step_at(config.epochs)), 0}};
 }
 
+// --resume_from may come with other data or another seed. The epoch that was under way then starts again.
+struct LoaderPosition {
+  nlohmann::json state() const { return loader.state(); }
+  void load_state(const nlohmann::json& state) {
+    try {
+      loader.load_state(state);
+    } catch (const idist::Error&) {
+      if (!may_change) throw;
+      loader.set_epoch(state.at("epoch"));
+    }
+  }
+
+  Loader& loader;
+  bool may_change = false;
+};
+
 class Trainer {
  public:
   Trainer(const Config& config, Splits data, Shape shape)
@@ -72,7 +92,7 @@ class Trainer {
         scaler_({.enabled = config.with_amp && idist::device().is_cuda()}),
         report_(config) {
     checkpoint_.track("model", model_).track("optimizer", optimizer_);
-    checkpoint_.track("scaler", scaler_).track("loader", train_loader_);
+    checkpoint_.track("scaler", scaler_).track("loader", position_);
     checkpoint_.track("recent_loss", recent_loss_).track("loss", loss_).track("accuracy", accuracy_);
     checkpoint_.track("report", report_).track("config", description_);
     best_.track("model", model_);
@@ -99,12 +119,13 @@ class Trainer {
   void resume() {
     const bool own = continues_own_run(config_);
     if (!own && config_.resume_from.empty()) return;
+    position_.may_change = !own;
     step_ = own ? checkpoint_.resume().value_or(0) : checkpoint_.load(config_.resume_from);
     log_->info("resumed at step {} from {}", step_, own ? checkpoint_.resumed_from() : config_.resume_from.string());
 
     // From the samples, since the batch size may have changed.
     const auto samples = train_loader_.state().at("samples").get<std::size_t>();
-    epoch_step_ = static_cast<std::int64_t>(samples / (train_loader_.batch_size() * idist::get_world_size()));
+    epoch_step_ = static_cast<std::int64_t>(samples / job_batch(config_));
     if (const auto begun = train_loader_.epoch() + (samples > 0 ? 1 : 0); begun > config_.epochs) {
       throw std::runtime_error(
           fmt::format("that run has reached epoch {}, past --epochs {}; raise it, or choose another --output", begun,
@@ -123,8 +144,7 @@ class Trainer {
     const std::string title = fmt::format("epoch {}/{}", train_loader_.epoch() + 1, config_.epochs);
     model_->train();
     {
-      Progress progress(idist::get_rank() == 0, title, epoch_step_, train_loader_.size(),
-                        train_loader_.batch_size() * idist::get_world_size());
+      Progress progress(idist::get_rank() == 0, title, epoch_step_, train_loader_.size(), job_batch(config_));
       for (auto& batch : train_loader_) {
         train_step(batch);
         progress.advance();
@@ -200,6 +220,7 @@ class Trainer {
   std::shared_ptr<spdlog::logger> log_ = idist::setup_logger("train");
   Loader train_loader_;
   Loader test_loader_;
+  LoaderPosition position_{train_loader_};
   idist::AutoModel<torch::nn::SequentialImpl> model_;
   idist::AutoOptimizer<torch::optim::SGD> optimizer_;
   idist::PiecewiseLinear schedule_;

@@ -27,15 +27,15 @@ template struct PlateauProgress<&Plateau::best, &Plateau::num_bad_epochs, &Plate
 
 }  // namespace
 
-JsonState json_state_of(LRScheduler& scheduler) {
-  return {[&scheduler] { return nlohmann::json(StepCount::of(scheduler)); },
-          [&scheduler](const nlohmann::json& state) { state.get_to(StepCount::of(scheduler)); }};
+JsonState json_state_of(LRScheduler* scheduler) {
+  return {[scheduler] { return nlohmann::json(StepCount::of(*scheduler)); },
+          [scheduler](const nlohmann::json& state) { state.get_to(StepCount::of(*scheduler)); }};
 }
 
-JsonState json_state_of(Plateau& scheduler) {
+JsonState json_state_of(Plateau* scheduler) {
   using Progress = std::tuple<float, int, int, int>;
-  return {[&scheduler] { return nlohmann::json(Progress(progress_of(scheduler))); },
-          [&scheduler](const nlohmann::json& state) { progress_of(scheduler) = state.get<Progress>(); }};
+  return {[scheduler] { return nlohmann::json(Progress(progress_of(*scheduler))); },
+          [scheduler](const nlohmann::json& state) { progress_of(*scheduler) = state.get<Progress>(); }};
 }
 
 }  // namespace idist::detail

@@ -26,8 +26,10 @@ bool is_new(const at::Tensor& gradient) { return gradient._version() == 0; }
 
 }  // namespace
 
-Bucket::Bucket(std::vector<at::Tensor> parameters, const DdpOptions& options, bool takes_gradients)
-    : options_(options), takes_gradients_(takes_gradients), shares_memory_(benefits_from_shared_memory(options.group)) {
+Bucket::Bucket(std::vector<at::Tensor> parameters, const DdpOptions& options, bool saves_memory)
+    : options_(options),
+      takes_gradients_(saves_memory || options.gradient_as_bucket_view),
+      shares_memory_(!saves_memory && benefits_from_shared_memory(options.group)) {
   for (at::Tensor& parameter : parameters) members_.push_back({std::move(parameter)});
 }
 

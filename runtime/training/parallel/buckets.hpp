@@ -13,12 +13,12 @@ namespace idist::detail {
 // One pass packs every member, sends, and then delivers each.
 class Bucket {
  public:
-  // A bucket that `takes_gradients` leaves a parameter without one from pack() to deliver(), so that no gradient is in
-  // memory twice.
-  Bucket(std::vector<at::Tensor> parameters, const DdpOptions& options, bool takes_gradients);
+  // One that `saves_memory` takes the gradients, and stays out of shared memory, where each rank would map the others'.
+  Bucket(std::vector<at::Tensor> parameters, const DdpOptions& options, bool saves_memory);
 
   // False once the parameter has another dtype, device or shape.
   bool fits(std::size_t member) const;
+  // Whether a parameter has no gradient from pack() to deliver(), so that none is in memory twice.
   bool takes_gradients() const { return takes_gradients_; }
 
   void begin();

@@ -138,12 +138,12 @@ void Reducer::make_plan() {
   order = broadcast(order, source(), options_.group);
 
   const auto tensors = c10::fmap(parameters_, [](const Parameter& parameter) { return parameter.tensor; });
-  const bool takes_gradients = options_.gradient_as_bucket_view || std::ranges::any_of(tensors, Shards::is_wanted_for);
+  const bool saves_memory = std::ranges::any_of(tensors, Shards::is_wanted_for);
   const std::size_t first_bytes = std::min<std::size_t>(1 << 20, options_.bucket_bytes);
   for (const auto& members :
        assign_buckets(tensors, order, std::vector<bool>(tensors.size()), first_bytes, options_.bucket_bytes)) {
     Bucket& bucket = buckets_.emplace_back(c10::fmap(members, [&](std::size_t index) { return tensors[index]; }),
-                                           options_, takes_gradients);
+                                           options_, saves_memory);
     bucket.begin();
     for (std::size_t member = 0; member < members.size(); ++member) {
       Parameter& parameter = parameters_[members[member]];

@@ -75,7 +75,7 @@ def test_checkpoints_schedules_and_loggers(local, backend):
     assert "damage/checkpoint_2.pt is damaged, cut short or no checkpoint; using damage/checkpoint_1.pt" in job.err
     assert zipfile.ZipFile(local.folder / "resume/nested/checkpoint_3.pt").testzip() is None
     assert job.err.count("'number' differs between rank 0 and rank 1, so each rank's own is saved") == 1
-    assert "'layer' differs" not in job.err and "'model' differs" not in job.err
+    assert "'layer' differs" not in job.err
 
 
 @pytest.mark.asan

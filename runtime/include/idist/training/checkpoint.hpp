@@ -50,9 +50,9 @@ template <class T>
 auto tracked_from(T& object) {
   if constexpr (requires { Tracked{&object}; }) {
     return Tracked{&object};
-  } else if constexpr (requires { json_state_of(object); }) {
-    return Tracked{json_state_of(object)};
-  } else if constexpr (requires { state_of(object); }) {
+  } else if constexpr (requires { json_state_of(&object); }) {
+    return Tracked{json_state_of(&object)};
+  } else if constexpr (AnyModule<T>) {
     return Tracked{ModuleState([&object] { return state_of(object); })};
   } else if constexpr (Stateful<T>) {
     Tracked tracked{JsonState{[&object] { return nlohmann::json(object.state()); },

@@ -10,6 +10,7 @@
 #include <map>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -46,13 +47,17 @@ NamedTensors state_of(const Script& module) {
   return state;
 }
 
-// A module of either kind, or a holder, pointer or wrapper of one.
+// Through pointers, since LibTorch's classes may be incomplete here.
 template <class T>
-concept HasWeights = requires(const T& model) { state_of(model); } || requires(const T& model) { state_of(*model); };
+concept AnyModule = std::is_convertible_v<const T*, const torch::nn::Module*> || ScriptModule<T>;
+
+// A module, or a holder, pointer or wrapper of one.
+template <class T>
+concept HasWeights = AnyModule<T> || AnyModule<std::remove_cvref_t<decltype(*std::declval<const T&>())>>;
 
 template <HasWeights Model>
 const auto& module_in(const Model& model) {
-  if constexpr (requires { state_of(model); }) {
+  if constexpr (AnyModule<Model>) {
     return model;
   } else {
     return *model;
@@ -75,8 +80,8 @@ struct Tracked {
 };
 using TrackedObjects = std::map<std::string, Tracked>;
 
-JsonState json_state_of(torch::optim::LRScheduler& scheduler);
-JsonState json_state_of(torch::optim::ReduceLROnPlateauScheduler& scheduler);
+JsonState json_state_of(torch::optim::LRScheduler* scheduler);
+JsonState json_state_of(torch::optim::ReduceLROnPlateauScheduler* scheduler);
 
 // The calls that a rank may make inside join(), and that ranks without batches must then make too.
 enum class JoinCall : std::uint8_t { None, Backward, Step, Loss, Save, SaveAsync, SaveIfBest, Commit, StopRequest };
