@@ -89,7 +89,8 @@ JobStore::JobStore(const boost::asio::any_io_executor& executor, const job::JobS
             {.admit = [this](net::Socket socket) { server_->serve(std::move(socket)); },
              .send = handlers_.send,
              .warn = handlers_.warn}),
-      alarm_(executor, [this] { ask(); }) {}
+      alarm_(executor, [this] { ask(); }),
+      jax_port_(executor) {}
 
 void JobStore::begin(const membership::Launch& launch, job::RankAssignment assignment, Ready ready) {
   const membership::Start& start = launch.start;
@@ -102,18 +103,50 @@ void JobStore::begin(const membership::Launch& launch, job::RankAssignment assig
   // On every node, since a script's own tcp:// URL may name the endpoint where that is not node 0.
   server_.emplace(handlers_.warn);
   gate_.begin_generation(start.node_count);
-  start.place.node_rank == start.store_node ? take(own_location()) : ask();
+  requests_.clear();
+  if (start.place.node_rank != start.store_node) return ask();
+  jax_port_.renew();
+  session_ = std::to_string(std::chrono::system_clock::now().time_since_epoch() / std::chrono::nanoseconds(1));
+  take_request(start.store_node, own_request());
 }
 
 void JobStore::ask() {
   if (has_location_ || !ready_) return;
   alarm_.set(std::chrono::steady_clock::now() + std::chrono::seconds(1));  // a broken connection loses notes
-  handlers_.send({launch_.start.store_node, membership::StoreRequest{launch_.route.own_address}});
+  handlers_.send({launch_.start.store_node, own_request()});
 }
 
-JobStore::Location JobStore::own_location() const {
+membership::StoreRequest JobStore::own_request() const {
+  const std::string& address = launch_.route.own_address;
+  std::string host = spec_.rendezvous.local_address.empty() ? address : spec_.rendezvous.local_address;
+  // torch-tpu takes any colon for the start of the port.
+  if (config::is_ipv6(host)) host = spec_.hostname;
+  return {address, spec_.rendezvous.max_nodes == 1 ? "localhost" : host, spec_.tpu.has_value()};
+}
+
+void JobStore::take_request(int node_rank, const membership::StoreRequest& request) {
+  const bool is_new = requests_.insert_or_assign(node_rank, request).second;
+  const bool has_all = std::ssize(requests_) >= launch_.start.node_count;
+  if (has_all || !request.needs_hosts) answer(node_rank);
+  if (!has_all || !is_new) return;
+  for (const auto& [other, earlier] : requests_) {
+    if (earlier.needs_hosts && other != node_rank) answer(other);
+  }
+}
+
+void JobStore::answer(int node_rank) {
   const job::RendezvousSpec& nodes = spec_.rendezvous;
-  return {handlers_.port(), launch_.route.own_address, nodes.max_nodes == 1 ? "" : nodes.local_address, spec_.hostname};
+  Location location{.port = handlers_.port(),
+                    .address = launch_.route.own_address,
+                    .stated_address = nodes.max_nodes == 1 ? "" : nodes.local_address,
+                    .host = spec_.hostname,
+                    .jax_port = jax_port_.number(),
+                    .session = session_};
+  if (requests_.at(node_rank).needs_hosts) {
+    for (const auto& [_, request] : requests_) location.hosts.push_back(request.host);
+  }
+  if (node_rank != launch_.start.place.node_rank) return handlers_.send({node_rank, std::move(location)});
+  if (!has_location_ && ready_) take(location);
 }
 
 void JobStore::hear(const membership::Note& note) {
@@ -121,13 +154,15 @@ void JobStore::hear(const membership::Note& note) {
   gate_.hear(note);
   if (const auto* request = std::get_if<membership::StoreRequest>(&note.body)) {
     gate_.note_node(note.from, request->address);
-    handlers_.send({note.from, own_location()});
+    take_request(note.from, *request);
   }
   if (const auto* location = std::get_if<Location>(&note.body); location && !has_location_ && ready_) take(*location);
 }
 
 void JobStore::take(const Location& location) {
   has_location_ = true;
+  assignment_.jax_port = location.jax_port;
+  assignment_.tpu_slice = {location.hosts, location.session};
   const auto& [start, route] = launch_;
   const job::RendezvousSpec& nodes = spec_.rendezvous;
   const bool is_static = nodes.backend == job::RendezvousSpec::Backend::fixed;
@@ -186,6 +221,7 @@ bool JobStore::stop_waiting() {
 
 void JobStore::close() {
   gate_.close();
+  jax_port_.release();
   server_.reset();
 }
 

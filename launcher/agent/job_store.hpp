@@ -1,16 +1,19 @@
 // This node's part in the workers' store, which node 0 serves: scripts take MASTER_ADDR for rank 0's machine.
 //
 // In each generation the other nodes ask node 0 where its store is, and start their workers only when it has answered.
-// So no worker reaches the store of an earlier generation.
+// So no worker reaches the store of an earlier generation. The answer has what else the workers must agree on: the
+// port for JAX, and on TPUs the address of every node.
 #pragma once
 
 #include <boost/asio/any_io_executor.hpp>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "launcher/agent/jax_port.hpp"
 #include "launcher/job/spec.hpp"
 #include "launcher/job/worker.hpp"
 #include "rendezvous/net/alarm.hpp"
@@ -47,7 +50,9 @@ class JobStore {
   using Location = membership::StoreLocation;
 
   void ask();
-  Location own_location() const;
+  membership::StoreRequest own_request() const;
+  void take_request(int node_rank, const membership::StoreRequest& request);
+  void answer(int node_rank);
   void take(const Location& location);
   std::vector<std::string> names_for(const Location& location) const;
   void take_name(const std::optional<std::string>& name);
@@ -62,6 +67,9 @@ class JobStore {
   job::RankAssignment assignment_;
   Ready ready_;
   bool has_location_ = false;
+  JaxPort jax_port_;
+  std::string session_;
+  std::map<int, membership::StoreRequest> requests_;  // by node rank
   std::shared_ptr<MasterName> naming_;
 };
 

@@ -28,8 +28,8 @@ constexpr std::string_view horovodrun = "Also from horovodrun";
 constexpr std::string_view legacy = "Accepted from torchrun, with no effect";
 
 constexpr auto table = std::to_array<Option>({
-    {workers, "nproc-per-node", "N", "Workers on this node: a number, gpu, xpu, cpu or auto (default 1)", pet, "", "",
-     "gpu xpu cpu auto"},
+    {workers, "nproc-per-node", "N", "Workers on this node: a number, gpu, xpu, tpu, cpu or auto (default 1)", pet, "",
+     "", "gpu xpu tpu cpu auto"},
     {workers, "num-proc", "N", "Workers in the whole job", hvd, "np"},
     {workers, "module", "", "Run PROGRAM as a Python module", pet, "m"},
     {workers, "no-python", "", "Execute PROGRAM, even if it looks like a Python script", pet},

@@ -161,8 +161,15 @@ Finding examine(const Observation& seen) {
 
   LastWords words = last_words(seen.at_exit, seen.exit_code == 1);
   if (aborted_while_waiting(seen, words)) words.is_communication = words.timed_out = true;
+  const bool has_strayed = words.stray && words.stray->rank == seen.rank;
+  if (has_strayed) words.is_communication = false;
   finding.cause = cause_of(seen, words);
   finding.what = how_it_ended(seen);
+  if (has_strayed) {
+    finding.what = words.stray->was_early ? "ended its script long before the other ranks, and so "
+                                          : "ran on long after the other ranks had ended, and so ";
+    finding.what += how_it_ended(seen);
+  }
   add_words(finding, words, seen.at_exit.told);
   if (!words.is_uncaught && (seen.signal != 0 || seen.exit_code > idist::exit_codes::of_signal(0))) {
     const std::string& dump = seen.at_exit.told.crash;

@@ -7,6 +7,7 @@
 #include <limits>
 #include <map>
 #include <span>
+#include <tuple>
 
 #include "launcher/diagnosis/quantities.hpp"
 #include "launcher/diagnosis/stacks.hpp"
@@ -117,6 +118,13 @@ int end_of_waits(const Snapshot& job, const std::vector<CallGroup>& call_groups,
   return rank;
 }
 
+// XLA's calls are not seen. A rank in JAX's code is likelier to be in one, and a rank at JAX's exit waits for all.
+int likelihood_of_waiting(const RankState& state) {
+  const std::vector<StackFrame>& stack = state.said.stack;
+  if (stack.empty() || stack.front().file.find("/jax/") == std::string::npos) return 0;
+  return stack.front().function == "shutdown" ? 1 : 2;
+}
+
 // No rank waits for another, and yet none does anything. The rarest place is the likeliest cause.
 std::optional<Hang> find_stall(const Snapshot& job, double seconds) {
   std::map<std::string, std::vector<int>> by_place;
@@ -136,7 +144,9 @@ std::optional<Hang> find_stall(const Snapshot& job, double seconds) {
   std::vector<std::vector<int>> groups;
   groups.reserve(by_place.size());
   for (auto& [_, ranks] : by_place) groups.push_back(std::move(ranks));
-  std::ranges::sort(groups, {}, [](const std::vector<int>& ranks) { return std::pair(ranks.size(), ranks.front()); });
+  std::ranges::sort(groups, {}, [&](const std::vector<int>& ranks) {
+    return std::tuple(ranks.size(), likelihood_of_waiting(job[ranks.front()]), ranks.front());
+  });
   std::vector<std::string> lines;
   for (const std::vector<int>& ranks : std::span(groups).first(std::min(groups.size(), groups_shown))) {
     add_whereabouts(job[ranks.front()], lines);

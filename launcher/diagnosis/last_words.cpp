@@ -186,6 +186,11 @@ LastWords read_output(std::string_view tail, bool ended_like_python) {
   LastWords words{.is_uncaught = after > 0 && tail.substr(0, tail.rfind(traceback_header)).ends_with("]: ")};
   words.is_exception =
       words.is_uncaught || after == 1 || (ended_like_python && after > 0 && after <= longest_exception);
+  if (const auto abort = words.is_exception ? std::nullopt : read_jax_abort(lines)) {
+    words = {.is_communication = true, .timed_out = abort->timed_out, .stray = abort->stray};
+    show(words.lines, first(abort->lines, lines_shown));
+    return words;
+  }
   if (!words.is_exception) {
     show(words.lines, last(lines, lines_shown));
     // All of an uncaught C++ exception counts, since NCCL's have many lines.
@@ -224,7 +229,7 @@ Lines read_crash(std::string_view text) {
   Lines frames;
   bool is_current = false;
   for (const std::string& line : telling_lines(text.substr(start))) {
-    if (line.starts_with("  File ")) frames.push_back(line);
+    if (line.starts_with("  File ") && !line.starts_with("  File \"<idistrun>\"")) frames.push_back(line);
     if (!contains(line, "(most recent call first)")) continue;
     if (is_current && !frames.empty()) break;
     frames.clear();

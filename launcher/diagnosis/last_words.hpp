@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "launcher/diagnosis/jax_abort.hpp"
 #include "launcher/diagnosis/testimony.hpp"
 #include "rendezvous/protocol/messages.hpp"
 
@@ -24,6 +25,7 @@ struct LastWords {
   bool timed_out = false;         // or has not come
   bool has_own_origin = false;    // that came while it handled another exception, which may have been harmless
   std::string headline;           // an exception's first line
+  std::optional<StrayRank> stray;
 };
 
 // A traceback may be of an exception that was handled long ago. It counts if PyTorch marked it as uncaught, if nothing

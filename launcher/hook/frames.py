@@ -11,11 +11,11 @@ if TYPE_CHECKING:
     from types import CodeType, FrameType
     from typing import Any
 
-JOINING = "init_process_group"
+JOINING = ("init_process_group", "jax.distributed.initialize")
 MESSAGES = {"send": "send", "isend": "send", "recv": "recv", "irecv": "recv"}
 # Those that return at once are here since NCCL's first call waits for all ranks, to make its communicator.
 BLOCKING = {
-    *(JOINING, *MESSAGES, "new_group", "split_group", "barrier", "monitored_barrier", "batch_isend_irecv"),
+    *(JOINING[0], *MESSAGES, "new_group", "split_group", "barrier", "monitored_barrier", "batch_isend_irecv"),
     *("broadcast", "reduce", "gather", "scatter", "all_to_all", "all_to_all_single"),
     *("all_reduce", "all_reduce_coalesced", "all_gather", "all_gather_coalesced", "all_gather_into_tensor"),
     *("all_gather_single", "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single"),
@@ -27,7 +27,9 @@ WAITING_FILES = ("/torch/autograd/", "/torch/distributed/", "/torch/futures/", "
 
 
 def operation_of(code: CodeType) -> str:
-    """Empty unless this is a function of PyTorch that may wait for other ranks."""
+    """Empty unless this is a function of PyTorch or JAX that may wait for other ranks."""
+    if code.co_name == "initialize" and code.co_filename.endswith("/jax/_src/distributed.py"):
+        return JOINING[1]
     if code.co_name in BLOCKING and code.co_filename.endswith(("distributed_c10d.py", "_functional_collectives.py")):
         return code.co_name
     return "DistributedDataParallel" if code.co_name == "_verify_param_shape_across_processes" else ""
@@ -98,6 +100,8 @@ class Frame:
         given = frame.f_locals if self.operation else {}
         self.group = id(given.get("process_group", given.get("group")))
         self.given = {name: given.get(name) for name in ARGUMENTS}
+        if self.operation == JOINING[1]:
+            self.given["world_size"] = given.get("num_processes")
 
     def is_in_backward(self) -> bool:
         return self.code.co_name == "_engine_run_backward"

@@ -1,7 +1,7 @@
 """Connects a Python worker to its agent. Every worker's Python compiles this file, and the others only on need.
 
-No thread exists until the script imports torch. Until then, and whenever a thread keeps the GIL, the agent gets the
-stack by a signal that faulthandler serves. launcher/inspect/python_probe.cpp lists the lines that the agent is sent.
+No thread exists until the script imports torch or JAX. Until then, and whenever a thread keeps the GIL, the agent
+gets the stack by a signal that faulthandler serves. launcher/inspect/python_probe.cpp lists the lines that it is sent.
 """
 
 import _thread
@@ -93,7 +93,7 @@ class Connection:
         self.identity = os.fstat(descriptor)
         self.pid = os.getpid()
         self.stack_signal: int = sys.modules["_signal"].SIGRTMAX - STACK_SIGNAL_BELOW_MAX
-        self.has_told_exception = self.owes_post_mortem = False
+        self.has_told_exception = self.owes_post_mortem = self.has_inspector = False
         self.excepthook: object = None
 
     def is_ours(self) -> bool:
@@ -142,20 +142,40 @@ class Tripwire:
 
     def __init__(self, entry: str, connection: Connection) -> None:
         self.entry, self.connection = entry, connection
-        self.awaits_torch = True
+        self.awaited = ["torch", "jax"]
 
     def find_spec(self, name: str, target: object = None) -> "Any":
-        if self.awaits_torch:
-            self.look_for_torch()
+        self.look_for_packages()
         return self.connection.modules.load("debugger").find_pdb(self.connection, self.entry) if name == "pdb" else None
 
-    def look_for_torch(self) -> None:
-        folders = getattr(sys.modules.get("torch"), "__path__", None)
-        finder = sys.path_importer_cache.get(folders[0]) if isinstance(folders, list) and folders else None
-        if finder:
-            self.awaits_torch = False
-            if self.connection.is_ours():
-                self.connection.modules.load("with_torch").follow_import(self.connection, finder)
+    def look_for_packages(self) -> None:
+        for package in tuple(self.awaited):
+            folders = getattr(sys.modules.get(package), "__path__", None)
+            finder = sys.path_importer_cache.get(folders[0]) if isinstance(folders, list) and folders else None
+            if finder and package in self.awaited:
+                self.awaited.remove(package)
+                if self.connection.is_ours():
+                    self.follow_import(self.connection.modules.load("with_" + package), finder)
+
+    def follow_import(self, adapter: "Any", finder: "Any") -> None:
+        """`finder` finds the package's submodules. Nothing else tells how far its import has come."""
+
+        def begin() -> None:
+            try:
+                adapter.begin(self.connection)
+            except Exception as error:
+                # The script's import must go on.
+                self.connection.say(f"!{error!r}")
+
+        def find_spec(*arguments: object) -> object:
+            if adapter.is_ready() and vars(finder).pop("find_spec", None):
+                begin()
+            return type(finder).find_spec(finder, *arguments)
+
+        if adapter.is_ready():
+            begin()
+        else:
+            finder.find_spec = find_spec
 
     def find_module(self, name: str) -> None:
         """Older releases of pkg_resources ask every finder this way."""
@@ -187,8 +207,8 @@ def attach(address: str, agent: int, own_modules: Modules, post_mortem: bool) ->
     for entry in sys.path:
         if entry.endswith(".zip") and not os.path.exists(entry):
             sys.path_importer_cache[entry] = tripwire = Tripwire(entry, connection)
-            # If torch is preloaded, no import may follow.
-            tripwire.look_for_torch()
+            # If they are preloaded, no import may follow.
+            tripwire.look_for_packages()
             break
     if "pdb" in sys.modules:
         own_modules.load("debugger").adapt(connection, sys.modules["pdb"])

@@ -192,7 +192,7 @@ class Inspector:
         self.is_unrecorded_on_gpu = waits_on_host() and any(backend.name() == "nccl" for _, _, backend in backends)
 
         counts = [(recorder.is_for_gpu, *count) for recorder in recorders for count in recorder.counts()]
-        is_joining = call is not None and call.operation == JOINING
+        is_joining = call is not None and call.operation in JOINING
         state = hash((is_joining, *counts, *(group.calls or 0 for group in groups))) % 2**63 if groups or call else 0
         # A GPU's collective holds up the host at whatever line next needs a result.
         unfinished = [is_for_gpu for is_for_gpu, begun, ended in counts if begun != ended]

@@ -85,14 +85,11 @@ PythonHook::PythonHook(const job::JobSpec& spec, Files fork_server)
   if (use == PathUse::tests) return;
   const char* earlier = !inherited_path_ ? "unset" : inherited_path_->empty() ? "empty" : "set";
   // Without ".py", so that no import finds them.
-  const Files modules{{"child_stack", python_child_stack},
-                      {"debugger", python_debugger},
-                      {"frames", python_frames},
-                      {"inspector", python_inspector},
-                      {"recorders", python_recorders},
-                      {"uncaught", python_uncaught},
-                      {"waits", python_waits},
-                      {"with_torch", python_with_torch}};
+  const Files modules{{"child_stack", python_child_stack}, {"debugger", python_debugger},
+                      {"frames", python_frames},           {"inspector", python_inspector},
+                      {"jax_ending", python_jax_ending},   {"recorders", python_recorders},
+                      {"uncaught", python_uncaught},       {"waits", python_waits},
+                      {"with_jax", python_with_jax},       {"with_torch", python_with_torch}};
   const std::string settings =
       fmt::format("{}\n{}\n{}\n{}\n{}\n{}", spec.hangs.hooks_python ? idist::progress::agent_address(getpid()) : "",
                   earlier, use == PathUse::guards ? "guards" : "", serves ? "serves" : "",

@@ -71,7 +71,7 @@ def group_of(call: Frame, groups: list[Group]) -> Group | None:
 def wait_by_call(call: Frame, groups: list[Group]) -> Record:
     """For a call that no recorder has."""
     operation = MESSAGES.get(call.operation, call.operation)
-    if operation == JOINING:
+    if operation in JOINING:
         return {"operation": operation, "joining": True}
     group = group_of(call, groups)
     # Without a counter, one long call cannot be told from many short ones.

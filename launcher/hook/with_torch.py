@@ -23,29 +23,11 @@ def is_ready() -> bool:
     return all(name in sys.modules for name in ("json", "multiprocessing", "torch.nn.parallel", "torch.utils.data"))
 
 
-def follow_import(agent: Connection, finder: Any) -> None:
-    """`finder` finds torch's submodules. Nothing else tells how far its import has come."""
-
-    def find_spec(*arguments: object) -> object:
-        if is_ready() and vars(finder).pop("find_spec", None):
-            begin(agent)
-        return type(finder).find_spec(finder, *arguments)
-
-    if is_ready():
-        begin(agent)
-    else:
-        finder.find_spec = find_spec
-
-
 def begin(agent: Connection) -> None:
-    try:
-        start_recorder()
-        separate_initialisations(agent)
-        offer_childrens_stacks(agent)
-        start_inspector(agent)
-    except Exception as error:
-        # The script's import must go on.
-        agent.say(f"!{error!r}")
+    start_recorder()
+    separate_initialisations(agent)
+    offer_childrens_stacks(agent)
+    start_inspector(agent)
 
 
 def start_recorder() -> None:
@@ -105,6 +87,9 @@ def start_inspector(agent: Connection) -> None:
         if os.getpid() == agent.pid:
             agent.calling_torch.acquire(timeout=5)
 
+    if agent.has_inspector:
+        return
+    agent.has_inspector = True
     atexit.register(fall_silent)
     signals = sys.modules["_signal"]
     # The thread inherits the mask, so that it never takes a signal that the script waits for.

@@ -1,4 +1,4 @@
-// Says once if a worker runs PyTorch and we cannot see all that it waits for.
+// Says once if a worker runs PyTorch or JAX and we cannot see all that it waits for.
 #pragma once
 
 #include <fmt/format.h>
@@ -44,12 +44,13 @@ class BlindSpotWatch {
     for (const process::Vitals& each : process::descendants()) {
       // A process that waits for a file server may hold the lock on its mappings.
       if (!sessions.contains(each.session) || each.state == 'D') continue;
-      if (process::peek_file(fmt::format("/proc/{}/maps", each.pid), maps_limit).find("/libtorch_python.so") ==
-          std::string::npos)
-        continue;
+      const std::string maps = process::peek_file(fmt::format("/proc/{}/maps", each.pid), maps_limit);
+      const bool has_jax = maps.find("/jaxlib/") != std::string::npos;
+      if (!has_jax && maps.find("/libtorch_python.so") == std::string::npos) continue;
       return warn(each.pid,
-                  "it has not loaded idistrun's hook: start Python without -I, -E or -S, and let wrapper scripts add "
-                  "to PYTHONPATH without testing or replacing it; --no-inspect hides this");
+                  fmt::format("it has not loaded idistrun's hook{}: start Python without -I, -E or -S, and let wrapper "
+                              "scripts add to PYTHONPATH without testing or replacing it; --no-inspect hides this",
+                              has_jax ? ", which also tells JAX its rank" : ""));
     }
   }
 

@@ -6,6 +6,7 @@
 #include <csignal>
 #include <nlohmann/json.hpp>
 
+#include "launcher/inspect/jax_answer.hpp"
 #include "launcher/inspect/status_answer.hpp"
 #include "launcher/process/vitals.hpp"
 #include "rendezvous/protocol/json.hpp"
@@ -17,6 +18,7 @@ namespace {
 
 constexpr char python_greeting = 'Y';       // as in hook/hook.py
 constexpr char post_mortem_greeting = 'M';  // as in hook/debugger.py
+constexpr char jax_greeting = 'X';          // as in hook/with_jax.py
 constexpr char state_greeting = 'K';
 constexpr std::size_t spare_callers = 64;
 
@@ -89,8 +91,8 @@ void Inspection::greet(const Caller& caller, pid_t pid) {
     ranks_.add_python(pid, std::move(*caller));
   } else if (letter == idist::heartbeats::page_greeting) {
     ranks_.add_heartbeats(pid, greeting.attached.get());
-  } else if (letter == post_mortem_greeting || letter == state_greeting || wants == Wants::prompt ||
-             wants == Wants::caller) {
+  } else if (letter == post_mortem_greeting || letter == state_greeting || letter == jax_greeting ||
+             wants == Wants::prompt || wants == Wants::caller) {
     greet_rank(caller, pid, letter);
   } else if (request == StatusRequest::ranks || request == StatusRequest::stacks) {
     survey(request == StatusRequest::stacks, std::bind_front(&Inspection::answer, this, caller));
@@ -103,6 +105,10 @@ void Inspection::greet_rank(const Caller& caller, pid_t pid, char letter) {
   const auto local_rank = workers_.local_rank_of(pid);
   if (!local_rank) return;
   if (letter == state_greeting) return keeper_->admit(*local_rank, std::move(*caller));
+  if (letter == jax_greeting) {
+    return send_answer(caller,
+                       membership::wire::json_text(describe_for_jax(spec_, workers_.assignment(), *local_rank)));
+  }
   if (letter == post_mortem_greeting) return post_mortem_.request(*local_rank, std::move(*caller));
   const auto wants = static_cast<tunnel::Visitor::Wants>(letter);
   pass_on_({.socket = std::move(*caller),

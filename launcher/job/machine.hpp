@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "launcher/cli/settings.hpp"
+#include "launcher/job/tpu_models.hpp"
 #include "runtime/base/slurm.hpp"
 
 namespace idistrun::job {
@@ -32,6 +33,11 @@ struct Device {
   std::optional<int> numa_node;
 };
 
+struct Tpus {
+  const TpuModel* model = nullptr;
+  std::vector<std::string> devices;  // as TPU_VISIBLE_DEVICES names them
+};
+
 struct Machine {
   cli::Environment environment;
   std::string hostname;
@@ -53,6 +59,7 @@ struct Machine {
   std::function<std::vector<Cpu>()> cpus;
   std::function<std::vector<Device>(const cli::Environment& workers)> gpus;
   std::function<std::vector<Device>(const cli::Environment& workers)> xpus;
+  std::function<Tpus(const cli::Environment& workers)> tpus;
 };
 
 }  // namespace idistrun::job

@@ -10,6 +10,7 @@
 #include "launcher/cli/settings.hpp"
 #include "launcher/job/binding.hpp"
 #include "launcher/job/policy_spec.hpp"
+#include "launcher/job/tpu.hpp"
 
 namespace idistrun::job {
 
@@ -182,6 +183,7 @@ struct JobSpec {
   std::vector<CpuSet> cpu_sets;              // by local rank; empty if workers are not bound
   std::vector<std::string> visible_devices;  // by local rank, for --virtual-local-rank
   bool masks_hip = false;                    // HIP_VISIBLE_DEVICES then names the device too
+  std::optional<TpuSpec> tpu;
 
   std::optional<ControlAddress> control;
   std::optional<int> caller;  // a socket to idistrun.launch()

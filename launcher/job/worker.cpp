@@ -59,7 +59,8 @@ RankAssignment made_up_assignment(const JobSpec& spec, int number) {
   const int node_rank = spec.rendezvous.max_nodes == 1 ? 0 : number;
   RankAssignment assignment = even_assignment(spec, node_rank, node_rank + 1, std::to_string(number), number);
   assignment.generation = assignment.restarts = number;
-  assignment.interface = std::to_string(number);
+  assignment.interface = assignment.tpu_slice.session = std::to_string(number);
+  assignment.tpu_slice.hosts.assign(assignment.node_count, "localhost");
   if (node_rank == 0) return assignment;
   ++assignment.max_restarts;
   assignment.launcher_serves_store = !assignment.launcher_serves_store;
@@ -147,6 +148,10 @@ cli::Environment worker_variables(const JobSpec& spec, const RankAssignment& ass
     variables["CUDA_VISIBLE_DEVICES"] = spec.visible_devices.at(local_rank);
     if (spec.masks_hip) variables["HIP_VISIBLE_DEVICES"] = spec.visible_devices.at(local_rank);
     variables[names::local_rank] = "0";
+  }
+  if (spec.tpu) {
+    variables.merge(
+        tpu_worker_variables(*spec.tpu, assignment.tpu_slice, assignment.node_sizes, local_rank, spec.environment));
   }
   if (const auto job = cli::variable_setting(spec.environment, "SLURM_JOB_ID"))
     variables[names::slurm_job] = job->value;

@@ -30,6 +30,8 @@ struct RankAssignment {
   bool launcher_serves_store = true;
   int pmi_port = 0;
   std::string interface;  // the one that reaches the other nodes; empty if unknown
+  int jax_port = 0;       // kept free on rank 0's machine
+  TpuSlice tpu_slice;
 };
 
 // As it would be if every node were like this one, and the store at `address` and `port`.

@@ -17,6 +17,7 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "launcher/job/tpu.hpp"
 #include "launcher/process/descriptor.hpp"
 #include "launcher/process/elf.hpp"
 #include "launcher/process/spawn.hpp"
@@ -142,6 +143,32 @@ std::vector<job::Device> visible_xpus(const cli::Environment& environment) {
   return masked(count, environment, {"ZE_AFFINITY_MASK"});
 }
 
+// A container sees all of the host's PCI devices, but can open only its own. None is opened here, since that claims it.
+bool is_usable_through_vfio(const fs::path& device) {
+  std::error_code ignored;
+  const fs::path group = "/dev/vfio" / fs::read_symlink(device / "iommu_group", ignored).filename();
+  return fs::is_character_file(group, ignored) && access(group.c_str(), R_OK | W_OK) == 0;
+}
+
+job::Tpus visible_tpus(const cli::Environment& environment) {
+  job::Tpus tpus;
+  if (access("/dev/vfio", F_OK) != 0) return tpus;
+  for (const fs::path& device : entries("/sys/bus/pci/devices", "")) {
+    if (cli::trimmed(process::peek_file(device / "vendor")) != job::tpu_pci_vendor) continue;
+    const std::string id = process::peek_file(device / "device");
+    const auto model = std::ranges::find(job::tpu_models, cli::trimmed(id), &job::TpuModel::pci_id);
+    if (model == job::tpu_models.end() || !is_usable_through_vfio(device)) continue;
+    tpus.model = &*model;
+    tpus.devices.push_back(std::to_string(tpus.devices.size()));
+  }
+  if (const auto mask = cli::variable_setting(environment, job::tpu_variables::visible_devices)) {
+    const std::size_t present = tpus.devices.size();
+    tpus.devices = cli::split(mask->value, ',');
+    tpus.devices.resize(std::min(present, tpus.devices.size()));
+  }
+  return tpus;
+}
+
 cli::Environment read_environment() {
   cli::Environment environment;
   for (char** entry = environ; *entry; ++entry) {
@@ -218,7 +245,8 @@ job::Machine this_machine() {
           .has_address = [](const std::string& address) { return net::interface_of(address).has_value(); },
           .cpus = allowed_cpus,
           .gpus = visible_gpus,
-          .xpus = visible_xpus};
+          .xpus = visible_xpus,
+          .tpus = visible_tpus};
 }
 
 }  // namespace idistrun::machine

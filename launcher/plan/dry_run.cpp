@@ -21,6 +21,7 @@ job::RankAssignment likely_assignment(const job::JobSpec& spec) {
   const job::RendezvousSpec& nodes = spec.rendezvous;
   auto assignment = job::even_assignment(spec, nodes.node_rank.value_or(0), nodes.max_nodes, nodes.host, nodes.port);
   if (nodes.max_nodes == 1) assignment.interface = "lo";
+  assignment.tpu_slice.hosts = {"localhost"};
   return assignment;
 }
 
@@ -66,6 +67,8 @@ std::string with_workers(std::string text, const job::JobSpec& spec, const job::
     if (!spec.cpu_sets.empty()) text += fmt::format("    on CPUs {}\n", fmt::join(spec.cpu_sets[local_rank], ","));
     for (const auto& [name, value] : job::worker_variables(spec, assignment, local_rank, "")) {
       const bool open = (name == idist::variables::master_port && assignment.store_port == 0) || name == "PMI_PORT" ||
+                        name == job::tpu_variables::session ||
+                        (name == job::tpu_variables::addresses && assignment.node_count > 1) ||
                         (name == idist::variables::error_file && spec.output.keeps_files);
       text += fmt::format("    {}={}\n", name, open ? "(chosen at the start)" : cli::shell_line({value}));
     }

@@ -31,10 +31,13 @@ int count_by_word(const cli::Setting& setting, const job::Machine& machine) {
   std::size_t count = 0;
   if (word == "gpu" || word == "auto") count = machine.gpus(machine.environment).size();
   if (word == "xpu" || (word == "auto" && count == 0)) count = machine.xpus(machine.environment).size();
+  if (word == "tpu" || (word == "auto" && count == 0)) count = machine.tpus(machine.environment).devices.size();
   if (word == "cpu" || (word == "auto" && count == 0)) count = machine.cpus().size();
   if (count > 0) return static_cast<int>(std::min<std::size_t>(count, config::workers_per_node_limit));
-  if (word == "gpu" || word == "xpu") setting.reject("this machine shows no such device; give a number, or auto");
-  setting.reject(fmt::format("expected a number from 1 to {}, gpu, xpu, cpu or auto", config::workers_per_node_limit));
+  if (word == "gpu" || word == "xpu" || word == "tpu")
+    setting.reject("this machine shows no such device; give a number, or auto");
+  setting.reject(
+      fmt::format("expected a number from 1 to {}, gpu, xpu, tpu, cpu or auto", config::workers_per_node_limit));
 }
 
 int count_workers(const PlanInput& input, const job::RendezvousSpec& nodes) {
@@ -203,6 +206,7 @@ job::JobSpec plan_node(const PlanInput& given) {
   spec.state_folder = input.settings.text("state-dir");
   spec.cpu_sets = plan_binding(input, spec.workers);
   plan_torchrun(input, spec);
+  plan_tpu(input, spec);
   plan_policy(input.settings, spec);
   plan_health_port(input, spec);
   spec.dry_run = input.settings.is_on("dry-run");

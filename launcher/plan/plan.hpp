@@ -53,6 +53,7 @@ job::ProgramSpec plan_program(const PlanInput& input);
 job::OutputSpec plan_output(const PlanInput& input, int workers);
 void plan_services(const PlanInput& input, job::JobSpec& spec);
 void plan_torchrun(const PlanInput& input, job::JobSpec& spec);
+void plan_tpu(const PlanInput& input, job::JobSpec& spec);
 void plan_policy(const cli::Settings& settings, job::JobSpec& spec);
 void plan_health_port(const PlanInput& input, job::JobSpec& spec);
 void plan_srun(const job::Machine& machine, job::RemoteSpec& spec);

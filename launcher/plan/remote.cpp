@@ -15,7 +15,7 @@ namespace {
 
 // They describe one machine or one login, and would mislead on another.
 constexpr std::array local_prefixes{"SSH_", "XDG_RUNTIME_DIR", "XDG_SESSION_", "DBUS_SESSION_"};
-constexpr std::array local_names{"HOSTNAME", "HOST", "DISPLAY", "KRB5CCNAME"};
+constexpr std::array local_names{"HOSTNAME", "HOST", "DISPLAY", "KRB5CCNAME", "TPU_WORKER_ID", "CLOUD_TPU_TASK_ID"};
 constexpr std::array account_names{"HOME", "USER", "LOGNAME"};
 
 std::optional<cli::Setting> host_option(const cli::Settings& settings) {
@@ -171,6 +171,7 @@ job::JobSpec plan_first_node(const job::RemoteSpec& spec, job::Machine machine) 
   }
   machine.has_interface = [](const std::string& /*name*/) { return true; };
   machine.gpus = machine.xpus = [](const cli::Environment& /*workers*/) { return std::vector<job::Device>(1); };
+  machine.tpus = [](const cli::Environment& /*workers*/) { return job::Tpus{.devices = {"0"}}; };
   request.line.settings.remove("numa-binding");
   request.line.settings.remove("virtual-local-rank");
   return plan_job(request, machine);

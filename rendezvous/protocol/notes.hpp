@@ -88,7 +88,9 @@ struct StateCall {
 
 // Asks the node that serves the store for its StoreLocation.
 struct StoreRequest {
-  std::string address;  // from which the sender's workers will call
+  std::string address;       // from which the sender's workers will call
+  std::string host;          // at which they can be called: a name or an IPv4 address
+  bool needs_hosts = false;  // of all nodes, so the answer must wait until all have asked
 };
 
 struct StoreLocation {
@@ -96,6 +98,9 @@ struct StoreLocation {
   std::string address;
   std::string stated_address;  // --local-addr
   std::string host;
+  int jax_port = 0;
+  std::string session;
+  std::vector<std::string> hosts;  // by node rank, if they were asked for
 };
 
 // Asks whose these connections to the store are.

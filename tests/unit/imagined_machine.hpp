@@ -33,5 +33,6 @@ inline idistrun::job::Machine imagined_machine(const std::string& content_of_any
           .has_address = [](const std::string& address) { return address == "10.0.0.1"; },
           .cpus = [=] { return cpus; },
           .gpus = [](const Environment& /*workers*/) { return std::vector<Device>{{1}, {1}, {0}}; },
-          .xpus = [](const Environment& /*workers*/) { return std::vector<Device>(); }};
+          .xpus = [](const Environment& /*workers*/) { return std::vector<Device>(); },
+          .tpus = [](const Environment& /*workers*/) { return Tpus(); }};
 }
