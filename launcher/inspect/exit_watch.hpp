@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <map>
+#include <vector>
 
 #include "launcher/inspect/probe.hpp"
 #include "launcher/process/descendants.hpp"
@@ -62,11 +63,14 @@ class ExitWatch {
     const Time now = Time::clock::now();
     const std::map<pid_t, double> bytes = bytes_written();
     bool is_overdue = false;
-    std::erase_if(exiting_, [&](auto& entry) {
-      auto& [pid, exiting] = entry;
+    std::vector<pid_t> ended;
+    for (auto& [pid, exiting] : exiting_) {
       const auto probe = exiting.probe.lock();
       const auto vitals = probe ? probe->vitals() : std::nullopt;
-      if (!vitals) return true;
+      if (!vitals) {
+        ended.push_back(pid);
+        continue;
+      }
       if (is_debugging_()) exiting.grace_end = exiting.patience_end = now + grace_ + period;
       const double written = bytes.at(exiting.worker);
       if (written - std::exchange(exiting.bytes_written, written).value_or(written) >= least_bytes_saved ||
@@ -77,8 +81,8 @@ class ExitWatch {
       const diagnosis::SelfReport said = probe->answer().said;
       const bool is_rank = pid == exiting.worker || said.joined || said.collectives > 0;
       is_overdue |= is_rank && now >= std::min(exiting.patience_end, exiting.grace_end);
-      return false;
-    });
+    }
+    for (const pid_t pid : ended) exiting_.erase(pid);
     if (is_overdue) exiting_.clear();
     is_looking_ = !exiting_.empty();
     if (is_looking_) alarm_.set(now + period);
