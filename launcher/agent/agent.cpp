@@ -4,6 +4,7 @@
 
 #include <boost/asio/io_context.hpp>
 #include <cstdlib>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -301,6 +302,10 @@ class Agent {
     const auto path = cli::variable_setting(spec_.environment, idist::variables::error_file);
     const std::string record = diagnosis::error_file_of(*result_);
     if (!path || record.empty()) return;
+    // The folder may be one of the remote launcher's machine, and then that writes the file.
+    if (std::error_code ignored;
+        !std::filesystem::exists(std::filesystem::absolute(path->value).parent_path(), ignored))
+      return;
     sinks_.files().write(std::make_shared<output::Destination>(path->value, output::Destination::Mode::replace),
                          record);
   }

@@ -4,6 +4,7 @@
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/post.hpp>
+#include <filesystem>
 #include <utility>
 
 #include "launcher/events/journal.hpp"
@@ -19,8 +20,10 @@
 #include "launcher/remote/status_relay.hpp"
 #include "launcher/tunnel/reception.hpp"
 #include "launcher/tunnel/tunnels.hpp"
+#include "rendezvous/protocol/json.hpp"
 #include "rendezvous/session/liveness.hpp"
 #include "runtime/base/exit_codes.hpp"
+#include "runtime/base/variables.hpp"
 
 namespace idistrun::remote {
 namespace {
@@ -258,7 +261,16 @@ class RemoteLauncher {
     reception_.close(finished_->rank, finished_->text);
     alarm_.set(std::nullopt);
     if (!finished_->text.empty()) journal_.log(events::LogLevel::critical, finished_->text);
+    if (finished_->rank) pass_on_error_file();
     journal_.close(finished_->code, [](int code) { std::exit(code); });
+  }
+
+  // A node that shares the file has written the worker's own record there.
+  void pass_on_error_file() {
+    const char* path = std::getenv(idist::variables::error_file);
+    if (std::error_code ignored; path == nullptr || *path == '\0' || std::filesystem::exists(path, ignored)) return;
+    sinks_.files().write(std::make_shared<output::Destination>(path, output::Destination::Mode::replace),
+                         membership::wire::json_text(nlohmann::json{{"message", {{"message", finished_->text}}}}));
   }
 
   boost::asio::any_io_executor executor_;

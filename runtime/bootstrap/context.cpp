@@ -35,6 +35,17 @@ ProcessContext& context() {
 
 Job& job() { return context().job ? *context().job : context().alone; }
 
+void leave_at_exit(Job& leaving) try {
+  // This thread's thread_local objects, LibTorch's among them, have been destroyed.
+  std::async(std::launch::async, [&] { leaving.leave(/*is_exiting=*/true); }).get();
+} catch (...) {
+  record_failure(std::current_exception());
+  std::cout.flush();
+  std::cerr << "idist: at exit: " + describe_exception(std::current_exception()) + "\n";
+  std::fflush(nullptr);
+  std::_Exit(1);
+}
+
 // Each context registers this anew, so that it runs before the exit handlers of whatever that context has loaded.
 void finalize_on_exit(int status, void* /*argument*/) {
   if (!context().job || context().owner != ::getpid()) return;
@@ -42,17 +53,7 @@ void finalize_on_exit(int status, void* /*argument*/) {
     job().backends().give_up();
     return;
   }
-  Job* leaving = context().job.release();
-  try {
-    // This thread's thread_local objects, LibTorch's among them, have been destroyed.
-    std::async(std::launch::async, [leaving] { leaving->leave(/*is_exiting=*/true); }).get();
-  } catch (...) {
-    record_failure(std::current_exception());
-    std::cout.flush();
-    std::cerr << "idist: at exit: " + describe_exception(std::current_exception()) + "\n";
-    std::fflush(nullptr);
-    std::_Exit(1);
-  }
+  leave_at_exit(*context().job.release());
 }
 
 void begin_job(const char* call, const std::function<std::unique_ptr<Job>(const Variables&)>& join) {
@@ -88,7 +89,14 @@ void abandon_job() {
   if (const auto leaving = end_job()) leaving->abandon();
 }
 
-Group side_group(const Group& group) { return Access::group(job().side_group(*Access::communicator(group))); }
+Group side_group(const Group& group) {
+  // A process with no context has no finalize() that would wait for the background.
+  if (!context().job) {
+    static const pid_t owner = ::getpid();
+    std::atexit([] { ::getpid() == owner ? leave_at_exit(context().alone) : void(); });
+  }
+  return Access::group(job().side_group(*Access::communicator(group)));
+}
 
 int size_of_unjoined_job() try {
   return context().owner != 0 || is_before_its_spawn() ? 1 : read_placement(environment_variable, {}, {}).size;

@@ -120,6 +120,29 @@ TEST_CASE("one join covers two models, a line search, a schedule and a scaler, a
   CHECK(same_on_all_ranks(critic->parameters()));
 }
 
+TEST_CASE("join leaves a rank its own parameters and their state, also after a pass under no_sync", "[join]") {
+  const auto net = std::make_shared<Net>(0);
+  const Tensor own = net->register_parameter("own", torch::zeros({get_rank() + 1}, device()));
+  idist::allow_to_differ({own});
+  auto model = idist::auto_model(net);
+  auto optimizer = idist::auto_optim(sgd(*model), {.shard = GENERATE(false, true)});
+  idist::Checkpoint checkpoint({});
+  checkpoint.track("model", model).track("optimizer", optimizer);
+  const Tensor expected = own.detach().clone().requires_grad_();
+  torch::optim::SGD reference({expected}, torch::optim::SGDOptions(0.1).momentum(0.9));
+  for (int epoch = 0; epoch < 2; ++epoch) {
+    take_steps(reference, get_rank() + 1, [&](int /*step*/) { return expected.sum() * get_rank(); });
+    model.join([&] {
+      take_steps(optimizer, get_rank() + 1,
+                 [&](int step) { return loss_of(model(share(step))) + (own.sum() * get_rank()); });
+      const auto local = model.no_sync();
+      loss_of(model(share(0))).backward();
+    });
+  }
+  CHECK(distance(own, expected) == 0);
+  CHECK(same_on_all_ranks({model->head->weight}));
+}
+
 TEST_CASE("after a join, an optimizer that the library has never seen is found out", "[join]") {
   auto model = idist::auto_model(Net(0));
   auto optimizer = sgd(*model);

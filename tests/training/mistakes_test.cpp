@@ -72,11 +72,12 @@ struct Recompute : torch::autograd::Function<Recompute> {
 TEST_CASE("a shared layer may be recomputed, from the first step or from a later one", "[ddp]") {
   const int first_step = GENERATE(0, 2);
   Net alone(0);
-  auto model =
-      idist::auto_model(Net(0), {.ddp = {.gradient_as_bucket_view = GENERATE(false, true), .bucket_bytes = 64}});
+  auto model = idist::auto_model(Net(0), {.ddp = {.find_unused_parameters = !device().is_cpu(),
+                                                  .gradient_as_bucket_view = GENERATE(false, true),
+                                                  .bucket_bytes = 64}});
   check_gradients(model, alone, 5, [&](Net& each, int step, int rank) {
     Tensor hidden = each.body(share(step, rank));
-    const int depth = step < 4 ? 3 : rank;
+    const int depth = step == 2 || step == 4 ? rank : 3;
     for (int layer = 0; layer < depth; ++layer) {
       hidden = step >= first_step ? Recompute::apply(hidden, &each.branch) : each.branch(hidden).tanh();
     }
@@ -167,6 +168,71 @@ TEST_CASE("a batch that the ranks cannot share evenly gives the gradient of one 
     take_steps(optimizer, 1, [&](int /*step*/) { return loss_of(model(rows.data)); });
   }
   CHECK(distance(model->parameters(), alone->parameters()) < rounding);
+}
+
+TEST_CASE("each of the batches whose gradients add up has its own weight", "[ddp][horovod]") {
+  Net alone(0);
+  auto reference = sgd(alone);
+  take_steps(reference, 1, [&](int /*step*/) {
+    return loss_of(alone.forward(batch(0).slice(0, 0, 11))) + loss_of(alone.forward(batch(0).slice(0, 11, 16)));
+  });
+  auto model = idist::auto_model(Net(0));
+  auto optimizer = idist::auto_optim(sgd(*model));
+  auto loader = idist::auto_dataloader(Rows(16), {.batch_size = 11});
+  int passes = 0;
+  for (auto next = loader.begin(); next != loader.end();) {
+    const Tensor rows = next->data;
+    ++next;
+    const auto local = ++passes == 1 ? std::optional(model.no_sync()) : std::nullopt;
+    loss_of(model(rows)).backward();
+  }
+  optimizer.step();
+  CHECK(distance(model->parameters(), alone.parameters()) < rounding);
+}
+
+TEST_CASE("what one rank does by itself leaves the others in step", "[ddp]") {
+  Net alone(0);
+  auto model = idist::auto_model(Net(0));
+  auto peeked = idist::auto_dataloader(Rows(8), {.batch_size = 8, .shuffle = true, .seed = 1});
+  if (get_rank() == 0) {
+    const Tensor loss = loss_of(model(peeked.begin()->data));
+    const auto local = model.no_sync();
+    loss.backward();
+  }
+  for ([[maybe_unused]] auto& rows : idist::auto_dataloader(Rows(8), {.batch_size = 8, .shuffle = true}))
+    check_gradients(model, alone, 2, plain_loss);
+}
+
+TEST_CASE("a parameter that is each rank's own is neither broadcast nor averaged", "[ddp][horovod]") {
+  const auto net = std::make_shared<Net>(get_rank());
+  const Tensor own = net->head->bias.detach().clone();
+  idist::allow_to_differ({net->head->bias});
+  auto model = idist::auto_model(net);
+  CHECK(model->head->bias.equal(own));
+  auto optimizer = idist::auto_optim(sgd(*model));
+  take_steps(optimizer, 3, [&](int step) { return loss_of(model(share(step))); });
+  CHECK(same_on_all_ranks({model->head->bias.grad()}) == (get_rank() == 0));
+  CHECK(same_on_all_ranks({model->head->weight}));
+}
+
+TEST_CASE("a parameter may be unused on some ranks in a pass with collectives of its own", "[ddp]") {
+  auto model = idist::auto_model(Net(0), {.ddp = {.find_unused_parameters = true, .bucket_bytes = 1}});
+  for (int step = 0; step < 3; ++step) {
+    const Tensor all = idist::differentiable::all_gather(model->body(share(step)));
+    loss_of(step == 0 || get_rank() == 1 ? model->head(all) : all).backward();
+    CHECK(same_on_all_ranks(gradients(*model)));
+  }
+}
+
+TEST_CASE("an optimizer's parameter with a backward pass of its own is named", "[ddp]") {
+  auto model = idist::auto_model(Net(0));
+  const Tensor temperature = torch::ones({2}, device()).requires_grad_();
+  auto optimizer = idist::auto_optim(torch::optim::SGD({temperature}, 0.1));
+  const auto loss = [&](int step) {
+    (temperature * get_rank()).sum().backward();
+    return loss_of(model(share(step)));
+  };
+  CHECK_THROWS_WITH(take_steps(optimizer, 2, loss), ContainsSubstring("outside the wrapped model, of shape Float[2]"));
 }
 
 TEST_CASE("a trained tensor outside the model is named, unless it is meant to differ", "[ddp]") {

@@ -38,7 +38,10 @@ void edit_at_end(const Words& words) {
   idist::initialize();
   const auto model = std::make_unique<idist::AutoModel<Net>>(idist::auto_model(Net(0)));
   train(*model, 3);
-  if (get_rank() == std::stoi(words.at(1))) (*model)->head->bias.detach().add_(1);
+  if (get_rank() == std::stoi(words.at(1))) {
+    words.at(2) == "converted"      ? (*model)->to(torch::kHalf),
+        (*model)->to(torch::kFloat) : void((*model)->head->bias.detach().add_(1));
+  }
   if (words.at(2) == "alive") std::exit(0);
 }
 
@@ -72,9 +75,14 @@ void fail_in_background(const Words& words) {
   });
 }
 
+void save_with_no_job(const Words& /*words*/) {
+  Tensor large = torch::zeros({1 << 23});
+  idist::Checkpoint({}).track("large", large).save_async(1);
+}
+
 // The idle rank gets the signal, and only the busy one asks.
-void stop_in_join(const Words& /*words*/) {
-  idist::Parallel().run([](int) {
+void stop_in_join(const Words& words) {
+  idist::Parallel().run([&](int) {
     idist::stop_requested();
     auto model = idist::auto_model(Net(0));
     idist::Checkpoint checkpoint({});
@@ -82,6 +90,7 @@ void stop_in_join(const Words& /*words*/) {
       if (get_rank() == 0) return void(std::raise(SIGUSR1));
       while (!idist::stop_requested()) train(model, 1);
       say(checkpoint.save(1));
+      if (words.at(1) == "exit") std::exit(75);
     });
     say(c10::str("stopped ", idist::stop_requested()));
   });
@@ -162,6 +171,7 @@ int run_scenario(const Words& words) try {
                                                                 {"round_otherwise", round_otherwise},
                                                                 {"save_on_one_rank", save_on_one_rank},
                                                                 {"fail_in_background", fail_in_background},
+                                                                {"save_with_no_job", save_with_no_job},
                                                                 {"stop_in_join", stop_in_join},
                                                                 {"group_backends", group_backends},
                                                                 {"memory", memory},

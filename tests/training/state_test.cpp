@@ -285,6 +285,11 @@ TEST_CASE("schedules keep the ratios of the groups' rates", "[state]") {
     CHECK(std::abs(rate(0) - expected) < 1e-7);
     CHECK(rate(1) == rate(0) / 4);
   }
+  torch::optim::SGD resumed({torch::zeros({1})}, 1);
+  idist::WarmupCosine again(resumed, {.warmup_steps = 2, .total_steps = 6, .final_ratio = 0.2});
+  resumed.add_param_group({{torch::zeros({1})}, std::make_unique<torch::optim::SGDOptions>(rate(1))});
+  again.load_state(cosine.state());
+  CHECK(resumed.param_groups()[1].options().get_lr() == rate(1));
   CHECK_THROWS_WITH(idist::WarmupCosine(optimizer, {}), ContainsSubstring("total_steps"));
 }
 

@@ -11,6 +11,7 @@
 #include "runtime/training/checkpoint/saving.hpp"
 #include "runtime/training/checkpoint/shared_state.hpp"
 #include "runtime/training/parallel/join.hpp"
+#include "runtime/training/parallel/shards.hpp"
 #include "runtime/training/replicas/membership.hpp"
 
 namespace idist {
@@ -204,6 +205,16 @@ TrackedObjects Checkpoint::missed_state(const Group& joining) {
     if (optimizer != nullptr) tracked.object = missed_state_of(**optimizer).object;
   }
   return objects;
+}
+
+std::vector<at::Tensor> Checkpoint::trained_tensors() {
+  std::vector<at::Tensor> all;
+  for (const auto& [_, tracked] : tracked_) {
+    const auto* optimizer = std::get_if<torch::optim::Optimizer*>(&tracked.object);
+    if (optimizer != nullptr && !tracked.is_per_rank)
+      std::ranges::copy(parameters_of(**optimizer), std::back_inserter(all));
+  }
+  return all;
 }
 
 void Checkpoint::stand_in(JoinCall call, std::int64_t step) {

@@ -145,6 +145,8 @@ struct LoaderCore::State {
   // Returns how the loader that saved `state` ordered its samples otherwise, or nothing.
   std::string other_order(const nlohmann::json& state) const {
     const nlohmann::json own = identity();
+    // Other shards of the data have other sizes, and their samples cannot be told apart anyway.
+    if (options.presharded && state.value("ranks", job_size) != job_size) return {};
     for (const char* key : {"size", "seed"}) {
       if (!state.contains(key) || state[key] == own[key]) continue;
       const auto text = [](const nlohmann::json& value) { return value.is_null() ? "none" : value.dump(); };
@@ -249,6 +251,7 @@ nlohmann::json LoaderCore::state() const {
   self.goes_on = true;
   nlohmann::json state = self.identity();
   state.update({{"epoch", self.epoch}, {"samples", self.taken}});
+  if (self.options.presharded) state["ranks"] = self.job_size;
   if (self.taken > 0 && !self.head.empty()) state["head"] = self.head;
   return state;
 }

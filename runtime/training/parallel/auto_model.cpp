@@ -18,6 +18,16 @@ bool can_be_cloned(const torch::nn::Module& module) try {
   return false;
 }
 
+// One whose gradients the optimizer averages.
+struct OptimizersReplica {
+  OptimizersReplica(const std::shared_ptr<torch::nn::Module>& module, const Group& group) : replica(module, group) {
+    for (const auto& [_, parameter] : replica.parameters())
+      hooks.emplace_back(parameter, [this] { replica.has_local_gradients = true; });
+  }
+  Replica replica;
+  std::list<GradientHook> hooks;
+};
+
 }  // namespace
 
 Parallelism prepare_model(torch::nn::Module& module, const ModelOptions& options) {
@@ -49,7 +59,7 @@ std::shared_ptr<void> watch_model(const std::shared_ptr<torch::nn::Module>& modu
     }
     return hooks;
   }
-  if (group.is_member() && group.size() > 1) return std::make_shared<Replica>(module, group);
+  if (group.is_member() && group.size() > 1) return std::make_shared<OptimizersReplica>(module, group);
   if (get_world_size() > 1) allow_to_differ(module->parameters());
   return nullptr;
 }

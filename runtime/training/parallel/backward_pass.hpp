@@ -2,6 +2,7 @@
 // are recomputed in passes within that one. Several models send in the order in which it reached them.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -20,6 +21,9 @@ class Reducer;
 
 class BackwardPass final : public Attachment, public std::enable_shared_from_this<BackwardPass> {
  public:
+  // Whether this process has called a differentiable collective.
+  static inline std::atomic<bool> may_have_collectives;
+
   // Guards this and its reducers, since autograd has a thread for each device. These three need it held.
   std::mutex mutex;
 

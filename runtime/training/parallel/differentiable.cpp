@@ -6,6 +6,7 @@
 
 #include "runtime/collectives/extension.hpp"
 #include "runtime/training/data/running_pass.hpp"
+#include "runtime/training/parallel/backward_pass.hpp"
 
 namespace idist::differentiable {
 namespace {
@@ -40,6 +41,7 @@ struct ApplyLinear : torch::autograd::Function<ApplyLinear> {
 
 at::Tensor apply_linear(const at::Tensor& tensor, Map apply, Map transpose, std::optional<Group> group = std::nullopt) {
   if (!tensor.defined()) throw Error("a differentiable collective was given an undefined tensor");
+  detail::BackwardPass::may_have_collectives = true;
   LinearMap map;
   map.apply = std::move(apply);
   map.transpose = std::move(transpose);

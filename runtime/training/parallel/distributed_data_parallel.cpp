@@ -31,7 +31,9 @@ class ReplicaSynchronizer final : public Synchronizer, public std::enable_shared
 
   void after_forward(const std::vector<at::Tensor*>& outputs) override {
     if (!c10::GradMode::is_enabled()) return;
-    reducer_.after_forward();
+    // No hook would ever run.
+    if (std::ranges::none_of(replica_.parameters(), [](const auto& each) { return each.second.requires_grad(); }))
+      replica_.check_no_new_parameters();
     if (has_sink_ && reducer_.is_averaging) route_through_sink(outputs);
   }
 

@@ -1,13 +1,18 @@
 #include "runtime/training/parallel/join.hpp"
 
 #include <ATen/ops/empty.h>
+#include <torch/optim/optimizer.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
+#include <future>
 #include <idist/context.hpp>
 #include <idist/supervision.hpp>
 #include <idist/values.hpp>
 
+#include "runtime/base/stop_request.hpp"
 #include "runtime/supervision/stop_request.hpp"
 #include "runtime/training/checkpoint/capture.hpp"
 #include "runtime/training/checkpoint/optimizer_entry.hpp"
@@ -21,6 +26,38 @@ namespace idist::detail {
 namespace {
 
 std::atomic<Join*> current_join;
+
+// While it lives, an optimizer lacks the parameters that are each rank's own, and their state.
+class OwnParametersAside {
+ public:
+  OwnParametersAside(const Tracked& object, const Group& group) {
+    const auto* optimizer = std::get_if<torch::optim::Optimizer*>(&object.object);
+    if (optimizer == nullptr) return;
+    optimizer_ = *optimizer;
+    const std::unordered_set<const void*> replicated = replicated_parameters(group);
+    for (auto& each : optimizer_->param_groups()) {
+      parameters_.push_back(each.params());
+      std::erase_if(each.params(),
+                    [&](const at::Tensor& parameter) { return !replicated.contains(parameter.unsafeGetTensorImpl()); });
+    }
+    for (auto& [address, state] : optimizer_->state()) {
+      if (!replicated.contains(address)) states_.emplace_back(address, std::move(state));
+    }
+    for (const auto& [address, _] : states_) optimizer_->state().erase(address);
+  }
+  OwnParametersAside(const OwnParametersAside&) = delete;
+  OwnParametersAside& operator=(const OwnParametersAside&) = delete;
+  ~OwnParametersAside() {
+    for (std::size_t index = 0; index < parameters_.size(); ++index)
+      optimizer_->param_groups()[index].params() = parameters_[index];
+    for (auto& [address, state] : states_) optimizer_->state()[address] = std::move(state);
+  }
+
+ private:
+  torch::optim::Optimizer* optimizer_ = nullptr;
+  std::vector<std::vector<at::Tensor>> parameters_;
+  std::vector<std::pair<void*, std::unique_ptr<torch::optim::OptimizerParamState>>> states_;
+};
 
 // Nothing for a tensor that is still undefined.
 SavedState state_to_send(const std::string& name, const Tracked& object, const Group& group) {
@@ -41,11 +78,27 @@ void add_fingerprints(const std::string& name, const Tracked& object, const Grou
     for (const auto& [key, member] : state.items()) prints[name + "\n" + key] = fingerprint(encode_json(member));
     return;
   }
+  const OwnParametersAside aside(object, group);
   for (const auto& [_, entry] : state_to_send(name, object, group).entries) {
     for (const auto& [key, tensor] : tensors_of(entry)) {
+      if (is_allowed_to_differ(tensor)) prints[name].checksum = get_rank();
       if (!is_archive(object, key)) prints[name + "\n" + key] = fingerprint(tensor);
     }
   }
+}
+
+// For a loop that calls exit() once it has saved.
+void take_idle_ranks_along(int status, void* pid) try {
+  Join* join = std::bit_cast<std::intptr_t>(pid) == ::getpid() ? current_join.exchange(nullptr) : nullptr;
+  if (join == nullptr || (status != 0 && status != stop_request::exit_code)) return;
+  // This thread's thread_local objects, LibTorch's among them, have been destroyed.
+  std::async(std::launch::async, [&] {
+    join->announce(JoinCall::Exit, nullptr, status);
+    if (!join->is_idle()) join->catch_up();
+  }).get();
+} catch (const Error&) {
+  // The group has failed, which the context's handler reports.
+  return;
 }
 
 std::vector<Replica*> replicas_of(const Group& group) {
@@ -70,6 +123,12 @@ Join::Join(Group group, const JoinOptions& options)
     private_.insert(names.begin(), names.end());
   }
   current_join = this;
+  // It must run before the context's own handler, which leaves the job.
+  static std::weak_ptr<Attachment> context;
+  if (context.expired()) {
+    context = attached<Attachment>(Group());
+    ::on_exit(take_idle_ranks_along, std::bit_cast<void*>(std::intptr_t{::getpid()}));
+  }
   if (group_.size() == get_world_size()) before_stop_request() = [this] { announce(JoinCall::StopRequest, nullptr); };
 }
 
@@ -91,6 +150,9 @@ void Join::run(const std::function<void()>& loop) {
     const std::vector<Joinable*> callers = callers_of(call);
     if (call == JoinCall::StopRequest) {
       stop_requested();
+    } else if (call == JoinCall::Exit) {
+      catch_up();
+      std::exit(static_cast<int>(other.argument));
     } else if (other.position < std::ssize(callers)) {
       callers[other.position]->stand_in(call, other.argument);
     } else {
@@ -176,6 +238,7 @@ void Join::catch_up_tensors(const std::string& name, const Tracked& object) {
   const bool is_behind = !differing(prints, source_, group_, /*or_lacks=*/true).empty() ||
                          (is_archive(object, archive_key) && get_rank() != source_);
   if (!all_reduce(is_behind, Op::Or, group_)) return;
+  const OwnParametersAside aside(object, group_);
   SharedState sent(get_rank() == source_ ? state_to_send(name, object, group_) : SavedState(), source_, group_);
   TrackedObjects behind;
   if (is_behind) behind.emplace(name, object).first->second.is_optional = true;

@@ -28,6 +28,15 @@ std::vector<Replica*> replicas_in(const torch::optim::Optimizer& optimizer) {
   return replicas;
 }
 
+// On horovod.
+std::vector<at::Tensor> combined_by(const torch::optim::Optimizer& optimizer) {
+  std::vector<at::Tensor> parameters = parameters_of(optimizer);
+  std::erase_if(parameters, [](const at::Tensor& each) {
+    return is_allowed_to_differ(each) && !Replica::holding(each.unsafeGetTensorImpl());
+  });
+  return parameters;
+}
+
 // Gives the idle ranks the source's rates and gradients, which the program may have clipped.
 void share_step(torch::optim::Optimizer& optimizer, const Join& join, const Group& group) {
   const std::vector<at::Tensor> parameters = parameters_of(optimizer);
@@ -70,7 +79,7 @@ void OptimizerCore::start() {
     const int first = group.ranks().front();
     const at::Tensor state = broadcast(group.rank() == 0 ? save_archive(self()) : at::Tensor(), first, group);
     if (group.rank() > 0) load_archive(self(), state);
-    std::vector<at::Tensor> outside = parameters_of(self());
+    std::vector<at::Tensor> outside = combined_by(self());
     std::erase_if(outside,
                   [](const at::Tensor& each) { return Replica::holding(each.unsafeGetTensorImpl()) != nullptr; });
     broadcast_fused(outside, first, group);
@@ -93,14 +102,17 @@ void OptimizerCore::combine() {
   if (!combines_ || std::exchange(combined_, true)) return;
   const Group& group = options_.group;
   const PurposeScope scope(Purpose::Step, group);
-  const std::vector<at::Tensor> parameters = parameters_of(self());
+  const std::vector<at::Tensor> parameters = combined_by(self());
   const bool averages = options_.op == Op::Average;
   const Combination how{averages ? RunningPass::weight(group) : 1, averages ? group.size() : 1.0,
                         averages ? Op::Sum : options_.op, options_.compression};
   const auto gradients = c10::fmap(parameters, [](const at::Tensor& parameter) { return parameter.grad(); });
   const auto combined = reduce_irregular(parameters, gradients, std::vector(parameters.size(), true), how, group);
   for (std::size_t index = 0; index < parameters.size(); ++index) parameters[index].mutable_grad() = combined[index];
-  for (Replica* replica : replicas_in(self())) replica->after_pass();
+  for (Replica* replica : replicas_in(self())) {
+    replica->has_local_gradients = false;
+    replica->after_pass();
+  }
 }
 
 // A closure's loss steers line searches, so every rank must see the same.
@@ -127,6 +139,9 @@ at::Tensor OptimizerCore::take_step(const Closure& closure) {
   if (closure && !shards_) return step_of_base(evaluate);
   const at::Tensor loss = (c10::AutoGradMode(true), evaluate());
   if (!shards_) return step_of_base(nullptr);
+  if (std::ranges::any_of(replicas_in(self()), &Replica::has_local_gradients)) {
+    throw Error("a sharded optimizer needs averaged gradients; end no_sync() before the last backward pass");
+  }
   if (Join* join = Join::of(options_.group)) join->announce(JoinCall::Step, this);
   step_shards();
   return loss;
@@ -142,6 +157,8 @@ void OptimizerCore::step_shards() {
 TrackedObjects OptimizerCore::missed_state(const Group& /*joining*/) {
   return {{"optimizer", missed_state_of(self())}};
 }
+
+std::vector<at::Tensor> OptimizerCore::trained_tensors() { return parameters_of(self()); }
 
 void OptimizerCore::stand_in(JoinCall call, std::int64_t argument) {
   if (call == JoinCall::Loss) {

@@ -19,10 +19,9 @@ Reducer::Reducer(Replica& replica, DdpOptions options)
     : replica_(replica),
       options_(std::move(options)),
       pass_(attached<BackwardPass>(options_.group)),
-      buffers_(distinct_tensors(replica.module().named_buffers().pairs())) {
-  // Ranks whose gradients arrive at different times would otherwise order the buckets differently among its calls.
+      buffers_(distinct_tensors(shared_among(replica.module().named_buffers().pairs()))) {
   const auto is_synced = [](const auto& layer) { return layer->template as<SyncBatchNorm>() != nullptr; };
-  sends_early_ = !options_.find_unused_parameters || std::ranges::none_of(replica.module().modules(false), is_synced);
+  has_sync_batch_norm_ = std::ranges::any_of(replica.module().modules(false), is_synced);
   for (const auto& [_, tensor] : replica.parameters()) {
     Parameter& parameter = parameters_.emplace_back();
     parameter.tensor = tensor;
@@ -45,14 +44,6 @@ double Reducer::divisor() const {
   return join ? join->divisor() : options_.group.size();
 }
 
-void Reducer::after_forward() {
-  forwards_ = std::max(forwards_, is_averaging ? Forwards::Averaged : Forwards::Local);
-  // No hook would ever run.
-  if (std::ranges::none_of(parameters_, [](const Parameter& each) { return each.tensor.requires_grad(); })) {
-    replica_.check_no_new_parameters();
-  }
-}
-
 void Reducer::on_output_gradient() {
   const std::lock_guard lock(pass_->mutex);
   const c10::NoGradGuard no_grad;
@@ -64,7 +55,7 @@ void Reducer::enter_pass() {
   if (local_gradient_ && local_gradient_->first->tensor._version() != local_gradient_->second) {
     replica_.trains_locally = true;
   }
-  is_averaged_ = forwards_ == Forwards::None ? is_averaging : forwards_ == Forwards::Averaged;
+  is_averaged_ = is_averaging;
   replica_.has_local_gradients = !is_averaged_;
   if (!is_averaged_) return;
   local_gradient_.reset();
@@ -156,6 +147,11 @@ void Reducer::make_plan() {
   has_plan_ = true;
 }
 
+// Ranks whose buckets fill at different times would order them differently among the pass's other collectives.
+bool Reducer::sends_early() const {
+  return !options_.find_unused_parameters || !(has_sync_batch_norm_ || BackwardPass::may_have_collectives);
+}
+
 void Reducer::send(Bucket& bucket) {
   const PurposeScope scope(Purpose::Backward);
   open();
@@ -168,7 +164,7 @@ bool Reducer::may_overlap_others() const { return Join::of(options_.group) == nu
 
 bool Reducer::send_ready() {
   if (!is_averaged_) return true;
-  if (!has_plan_ || !sends_early_) return false;
+  if (!has_plan_ || !sends_early()) return false;
   while (sent_ < buckets_.size() && buckets_[sent_].is_full()) send(buckets_[sent_]);
   return is_open_ && sent_ == buckets_.size() && may_overlap_others();
 }
@@ -187,7 +183,6 @@ void Reducer::send_rest() {
 }
 
 void Reducer::finish() {
-  forwards_ = Forwards::None;
   if (!is_averaged_) return;
   const c10::NoGradGuard no_grad;
   const PurposeScope scope(Purpose::Backward);
@@ -201,7 +196,9 @@ void Reducer::finish() {
   std::vector<at::Tensor> gradients;
   std::vector<bool> used;
   const Join* join = Join::of(options_.group);
-  bool has_loose = join != nullptr;
+  // Hosts that met at every step could not run ahead of their devices, so there the ranks must be irregular together.
+  bool has_loose = join != nullptr || options_.find_unused_parameters ||
+                   (!parameters_.empty() && parameters_.front().tensor.is_cpu());
   for (const Parameter& parameter : parameters_) {
     const bool is_loose = parameter.bucket ? parameter.gradients > 1 : parameter.is_trained;
     has_loose |= is_loose;

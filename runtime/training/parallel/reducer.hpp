@@ -22,8 +22,6 @@ class Reducer final : Joinable {
 
   // False inside no_sync().
   bool is_averaging = true;
-  // The wrapper's forward passes decide about the next backward pass, if there are any.
-  void after_forward();
   // For a pass that may give no parameter a gradient on this rank.
   void on_output_gradient();
 
@@ -47,7 +45,6 @@ class Reducer final : Joinable {
     std::size_t place = 0;  // in the order of their first gradients
     bool is_used = false;   // since the last average
   };
-  enum class Forwards { None, Local, Averaged };
 
   void on_gradient(Parameter& parameter);
   void enter_pass();
@@ -55,6 +52,7 @@ class Reducer final : Joinable {
   bool is_plan_stale() const;
   void open();
   void make_plan();
+  bool sends_early() const;
   void send(Bucket& bucket);
   int source() const;
   double divisor() const;
@@ -67,12 +65,11 @@ class Reducer final : Joinable {
   std::shared_ptr<BackwardPass> pass_;
   std::deque<Parameter> parameters_;
   std::vector<at::Tensor> buffers_;
-  bool sends_early_;
+  bool has_sync_batch_norm_;
 
   bool has_plan_ = false;
   std::deque<Bucket> buckets_;
 
-  Forwards forwards_ = Forwards::None;
   // A parameter with a gradient that is not averaged yet, and its version then.
   std::optional<std::pair<const Parameter*, std::int64_t>> local_gradient_;
 

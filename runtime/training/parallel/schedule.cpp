@@ -25,19 +25,29 @@ Schedule::Schedule(torch::optim::Optimizer& optimizer) : optimizer_(&optimizer) 
   }
 }
 
+// Groups may be added at any time, and have the rates that they were given until the next step.
+std::vector<double> Schedule::ratios() const {
+  std::vector<double> all = ratios_;
+  const auto& groups = optimizer_->param_groups();
+  while (all.size() < groups.size())
+    all.push_back(given_rate_ == 0 ? 1 : groups[all.size()].options().get_lr() / given_rate_);
+  return all;
+}
+
 void Schedule::set_step(std::int64_t step) {
   step_ = step;
+  ratios_ = ratios();
   auto& groups = optimizer_->param_groups();
-  // Groups may be added at any time.
-  while (ratios_.size() < groups.size()) {
-    ratios_.push_back(given_rate_ == 0 ? 1 : groups[ratios_.size()].options().get_lr() / given_rate_);
-  }
   for (std::size_t index = 0; index < groups.size(); ++index) groups[index].options().set_lr(value() * ratios_[index]);
 }
 
-nlohmann::json Schedule::state() const { return {{"step", step_}}; }
+nlohmann::json Schedule::state() const { return {{"step", step_}, {"ratios", ratios()}}; }
 
-void Schedule::load_state(const nlohmann::json& state) { set_step(state.at("step").get<std::int64_t>()); }
+void Schedule::load_state(const nlohmann::json& state) {
+  const auto step = state.at("step").get<std::int64_t>();
+  ratios_ = state.value("ratios", ratios_);
+  set_step(step);
+}
 
 detail::TrackedObjects Schedule::missed_state(const Group& /*joining*/) {
   return {

@@ -108,13 +108,10 @@ void Shards::step(torch::optim::Optimizer& optimizer, const std::function<void()
         whole.parameter.mutable_grad() = whole.gradient;
       }
     });
-    for (const auto& [address, piece] : own_) {
+    for (const auto& [_, piece] : own_) {
       const auto& [parameter, rows] = piece;
       const at::Tensor gradient = parameter.grad();
       if (!gradient.defined()) continue;
-      if (const Replica* replica = Replica::holding(address); replica && replica->has_local_gradients) {
-        throw Error("a sharded optimizer needs averaged gradients; end no_sync() before the last backward pass");
-      }
       wholes.push_back({parameter, parameter.variable_data(), gradient});
       parameter.set_data(wholes.back().values.narrow(0, rows.first, rows.count));
       parameter.mutable_grad() = gradient.is_sparse() ? gradient.narrow_copy(0, rows.first, rows.count).to_dense()

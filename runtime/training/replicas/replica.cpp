@@ -1,5 +1,6 @@
 #include "runtime/training/replicas/replica.hpp"
 
+#include <ATen/ops/atleast_1d.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -10,18 +11,12 @@
 #include <idist/values.hpp>
 
 #include "runtime/collectives/extension.hpp"
+#include "runtime/supervision/warning.hpp"
 #include "runtime/training/data/running_pass.hpp"
 #include "runtime/training/replicas/living.hpp"
-#include "runtime/training/replicas/tensor_set.hpp"
 
-namespace idist {
-namespace detail {
+namespace idist::detail {
 namespace {
-
-TensorSet& differing_on_purpose() {
-  static TensorSet& tensors = *new TensorSet;
-  return tensors;
-}
 
 // A tensor that only some ranks have converted, as for export, then has no counterpart.
 std::string key_of(const std::string& name, const at::Tensor& tensor) { return name + "\n" + shape_of(tensor); }
@@ -39,6 +34,7 @@ struct Replica::LastLook {
   const Replica* replica;  // null once there is nothing more to see
   Fingerprints prints;
   std::int64_t edits = 0;  // since the last averaged pass
+  Fingerprints witness;    // at that pass
 };
 
 // A model is usually gone by the end of the job, and ranks need not destroy theirs at the same point of their calls.
@@ -51,24 +47,43 @@ class Replica::LastLooks final : public Attachment {
       if (look->replica) look->replica->take_last_look(may_use_devices);
     }
     for (const auto& look : looks) {
-      // The first rank often loads the best weights, or their average, to export them.
-      const std::vector<std::int64_t> edits = all_gather(look->edits, group);
-      const bool is_first_apart = edits[0] > edits[1];
+      const bool is_first_apart = was_changed_for_export(*look, group);
       if (is_first_apart && group.rank() == 0) look->prints.clear();
       require_no_drift(look->prints, group.ranks()[is_first_apart ? 1 : 0], group);
     }
   }
 
   std::deque<std::shared_ptr<LastLook>> looks;
+
+ private:
+  // The first rank often loads the best weights, or their average, after the last step.
+  static bool was_changed_for_export(const LastLook& look, const Group& group) {
+    const std::vector<std::int64_t> edits = all_gather(look.edits, group);
+    if (edits[0] != edits[1]) return edits[0] > edits[1];
+    // No version shows a change through data() or to(). Drift would have shown in the witness before.
+    const int first = group.ranks()[0], second = group.ranks()[1];
+    const bool agreed = differing(look.witness, second, group, /*or_lacks=*/true).empty();
+    const std::vector<std::string> changed = differing(look.prints, second, group);
+    const bool is_all_changed = !look.witness.empty() && std::ranges::count(changed, look.witness.begin()->first) > 0;
+    if (!broadcast(agreed && is_all_changed, first, group)) return false;
+    if (group.rank() == 0) {
+      warn(c10::str("rank ", first, " ends with another model than rank ", second,
+                    ", with which it agreed at the last backward pass"));
+    }
+    return true;
+  }
 };
 
 Replica::Replica(std::shared_ptr<torch::nn::Module> module, Group group)
-    : module_(std::move(module)), group_(std::move(group)), parameters_(distinct(module_->named_parameters().pairs())) {
+    : module_(std::move(module)),
+      group_(std::move(group)),
+      parameters_(shared_among(module_->named_parameters().pairs())) {
   const PurposeScope scope(Purpose::Wrapping, group_);
   verify_replicas(*module_, group_);
   broadcast_state(*module_, group_.ranks().front(), group_);
   for (const auto& [_, parameter] : parameters_) addresses_.insert(parameter.unsafeGetTensorImpl());
   versions_at_last_pass_ = versions();
+  follow_weight();
   auto& looks = attached<LastLooks>(group_)->looks;
   if (looks.size() == LastLooks::most_models) looks.pop_front();
   last_look_ = looks.emplace_back(std::make_shared<LastLook>(LastLook{this}));
@@ -86,7 +101,10 @@ void Replica::take_last_look(bool may_use_devices) const try {
   last_look_->replica = nullptr;
   last_look_->edits = versions() - versions_at_last_pass_;
   const bool is_on_cpu = std::ranges::all_of(parameters_, [](const auto& each) { return each.second.is_cpu(); });
-  if (may_use_devices || is_on_cpu) last_look_->prints = fingerprints();
+  if (!may_use_devices && !is_on_cpu) return;
+  last_look_->prints = fingerprints();
+  if (const auto& [named, rows] = witness_; named)
+    last_look_->witness[key_of(named->first, named->second)] = fingerprint(rows);
 } catch (const std::exception&) {
   // Its device has failed, which the program has heard from its own calls.
   last_look_->prints.clear();
@@ -115,18 +133,23 @@ Fingerprints Replica::fingerprints() const {
 // An input that needs a gradient is a leaf too, but is not the same tensor with other values some steps later.
 Fingerprints Replica::trained_strays() {
   const auto earlier = std::exchange(strays_, {});
-  const auto* nodes = torch::autograd::get_current_graph_task_nodes_in_graph();
-  if (nodes == nullptr) return {};
+  std::vector<at::Tensor> leaves;
+  if (const auto* nodes = torch::autograd::get_current_graph_task_nodes_in_graph()) {
+    for (torch::autograd::Node* node : *nodes) {
+      if (const auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node)) leaves.push_back(leaf->variable);
+    }
+  }
+  // Those with a backward pass of their own.
+  for (Joinable* each : Living<Joinable>::all()) std::ranges::copy(each->trained_tensors(), std::back_inserter(leaves));
+
   Fingerprints by_shape;
-  for (torch::autograd::Node* node : *nodes) {
-    const auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(node);
-    if (leaf == nullptr) continue;
-    const void* address = leaf->variable.unsafeGetTensorImpl();
-    if (holding(address) != nullptr || is_allowed_to_differ(leaf->variable)) continue;
-    const Fingerprint print = fingerprint(leaf->variable);
-    strays_.try_emplace(address, leaf->variable.getIntrusivePtr(), print.checksum);
+  for (const at::Tensor& leaf : leaves) {
+    const void* address = leaf.unsafeGetTensorImpl();
+    if (holding(address) != nullptr || is_allowed_to_differ(leaf) || strays_.contains(address)) continue;
+    const Fingerprint print = fingerprint(leaf);
+    strays_.try_emplace(address, leaf.getIntrusivePtr(), print.checksum);
     if (!earlier.contains(address) || earlier.at(address).second == print.checksum) continue;
-    Fingerprint& sum = by_shape[shape_of(leaf->variable)];
+    Fingerprint& sum = by_shape[shape_of(leaf)];
     sum = {sum.checksum + print.checksum, sum.projection + print.projection, sum.tolerance + print.tolerance};
   }
   return by_shape;
@@ -134,6 +157,10 @@ Fingerprints Replica::trained_strays() {
 
 void Replica::after_pass() {
   versions_at_last_pass_ = versions();
+  const auto trained = std::ranges::find_if(parameters_, [](const auto& each) { return each.second.grad().defined(); });
+  constexpr std::int64_t witnessed_rows = 2;
+  if (trained != parameters_.end())
+    witness_ = {&*trained, at::atleast_1d(trained->second.detach()).slice(0, 0, witnessed_rows).clone()};
   if (!std::has_single_bit(++passes_)) return;
   const int first = group_.ranks().front();
   const auto first_of = [&](const Fingerprints& prints) {
@@ -160,6 +187,14 @@ void Replica::after_pass() {
   }
 }
 
+void Replica::follow_weight() {
+  const double earlier = std::exchange(weight_, RunningPass::weight(group_));
+  if (earlier == weight_ || !has_local_gradients) return;
+  for (const auto& [_, parameter] : parameters_) {
+    if (parameter.grad().defined()) parameter.grad().detach().mul_(earlier / weight_);
+  }
+}
+
 void Replica::check_again_soon() {
   passes_ = 0;
   versions_at_last_pass_ = versions();
@@ -173,8 +208,6 @@ void Replica::check_no_new_parameters() const {
                 "averaged; change the model first, or call auto_model again");
   }
 }
-
-bool is_allowed_to_differ(const at::Tensor& tensor) { return differing_on_purpose().contains(tensor); }
 
 std::unordered_set<const void*> replicated_parameters(const Group& group) {
   std::unordered_set<const void*> addresses;
@@ -197,8 +230,4 @@ MismatchError drift_error(const std::string& what, int rank, int other_rank) {
                                 "pass the parameters to idist::allow_to_differ"));
 }
 
-}  // namespace detail
-
-void allow_to_differ(const std::vector<at::Tensor>& tensors) { detail::differing_on_purpose().insert(tensors); }
-
-}  // namespace idist
+}  // namespace idist::detail

@@ -25,6 +25,7 @@ class Replica {
 
   const torch::nn::Module& module() const { return *module_; }
   const Group& group() const { return group_; }
+  // Without those that were allowed to differ when it was wrapped.
   const NamedTensors& parameters() const { return parameters_; }
 
   // Collective. Inside a backward pass, it also looks at the other tensors that the pass has given a gradient.
@@ -33,6 +34,10 @@ class Replica {
   void check_again_soon();
   // Throws Error if the module trains a parameter that it did not have when it was wrapped.
   void check_no_new_parameters() const;
+
+  // The gradients are weighed once, when they are averaged. So when the weight of this rank's batch changes, those that
+  // are waiting are rescaled.
+  void follow_weight();
 
   // It has been updated from gradients that were not averaged, as in local SGD.
   bool trains_locally = false;
@@ -51,16 +56,17 @@ class Replica {
   Group group_;
   NamedTensors parameters_;
   std::unordered_set<const void*> addresses_;
+  double weight_ = 1;
   std::uint64_t passes_ = 0;
   std::int64_t versions_at_last_pass_ = 0;
+  // A trained parameter, and its first rows at the last pass.
+  std::pair<const NamedTensors::value_type*, at::Tensor> witness_;
   // The other leaves of the last graph that was looked at, with their checksums.
   std::unordered_map<const void*,
                      std::pair<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>, std::uint64_t>>
       strays_;
   std::shared_ptr<LastLook> last_look_;
 };
-
-bool is_allowed_to_differ(const at::Tensor& tensor);
 
 // The parameters that must be the same on all members of `group`, each by the address of its TensorImpl.
 std::unordered_set<const void*> replicated_parameters(const Group& group);

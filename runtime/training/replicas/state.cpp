@@ -9,18 +9,24 @@
 #include <unordered_set>
 
 #include "runtime/training/parallel/fusion.hpp"
+#include "runtime/training/replicas/tensor_set.hpp"
 
 namespace idist::detail {
 namespace {
 
+TensorSet& differing_on_purpose() {
+  static TensorSet& tensors = *new TensorSet;
+  return tensors;
+}
+
 std::vector<std::string> describe(const torch::nn::Module& module) {
   std::vector<std::string> lines;
-  for (const auto& [name, tensor] : distinct(module.named_parameters().pairs())) {
+  for (const auto& [name, tensor] : shared_among(module.named_parameters().pairs())) {
     lines.push_back(c10::str(tensor.requires_grad() ? "" : "frozen ", "parameter '", name, "' ", shape_of(tensor)));
     // A bucket holds each gradient in its parameter's memory layout.
     if (!tensor.is_contiguous()) lines.back() += c10::str(" with strides ", tensor.strides());
   }
-  for (const auto& [name, tensor] : distinct(module.named_buffers().pairs())) {
+  for (const auto& [name, tensor] : shared_among(module.named_buffers().pairs())) {
     lines.push_back(c10::str("buffer '", name, "' ", shape_of(tensor)));
   }
   return lines;
@@ -64,6 +70,14 @@ std::string some_of(const std::vector<std::string>& names, std::size_t most) {
   return names.size() > most ? c10::str(text, " and ", names.size() - most, " more") : text;
 }
 
+bool is_allowed_to_differ(const at::Tensor& tensor) { return differing_on_purpose().contains(tensor); }
+
+NamedTensors shared_among(const NamedTensors& tensors) {
+  NamedTensors shared = distinct(tensors);
+  std::erase_if(shared, [](const auto& each) { return is_allowed_to_differ(each.second); });
+  return shared;
+}
+
 void verify_replicas(const torch::nn::Module& module, const Group& group) {
   const int first = group.ranks().front();
   const std::vector<std::string> mine = describe(module);
@@ -76,12 +90,14 @@ void verify_replicas(const torch::nn::Module& module, const Group& group) {
 }
 
 void broadcast_state(const torch::nn::Module& module, int src, const Group& group) {
-  broadcast_fused(distinct_tensors(state_of(module)), src, group);
+  broadcast_fused(distinct_tensors(shared_among(state_of(module))), src, group);
 }
 
 void broadcast_buffers(const torch::nn::Module& module, const Group& group) {
   if (!group.is_member() || group.size() == 1) return;
-  broadcast_fused(distinct_tensors(module.named_buffers().pairs()), group.ranks().front(), group);
+  broadcast_fused(distinct_tensors(shared_among(module.named_buffers().pairs())), group.ranks().front(), group);
 }
 
 }  // namespace idist::detail
+
+void idist::allow_to_differ(const std::vector<at::Tensor>& tensors) { detail::differing_on_purpose().insert(tensors); }

@@ -30,8 +30,11 @@ def test_one_call_spawns_on_several_hosts(login):
     found = reports(login.run(SCENARIO, "report", "nproc_per_node=2", "hosts=n[1-2]"))
     assert_one_job(found, 4)
     assert column(found, "host") == ["n1", "n1", "n2", "n2"]
-    failed = login.run(SCENARIO, "fail", "by=exception", "nproc_per_node=1", "hosts=n1,n2", code=1)
-    assert "SpawnError: the spawned job ended with code 1: std::domain_error: loss is nan" in failed.err
+    # No host shares this folder, through which the cause reaches the parent on one machine.
+    failing = [SCENARIO, "fail", "by=exception", "nproc_per_node=1", "hosts=n1,n2"]
+    failed = login.run(*failing, env={"TMPDIR": "/dev/shm"}, code=1)
+    assert "loss is nan" in failed.err.partition("SpawnError: the spawned job ended with code 1: ")[2], failed
+    assert "warning" not in failed.err
 
 
 @pytest.mark.parametrize(

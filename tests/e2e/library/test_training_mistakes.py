@@ -30,6 +30,8 @@ def test_the_end_of_the_job_finds_replicas_that_differ(local, model):
 
 def test_rank_0_may_change_its_model_for_export(local):
     assert local.run(IDISTRUN, "-np", 3, *SCENARIO, "edit_at_end", 0, "destroyed").err_without_reminders == ""
+    converted = local.run(IDISTRUN, "-np", 2, *SCENARIO, "edit_at_end", 0, "converted")
+    assert "warning: rank 0 ends with another model than rank 1" in converted.err
 
 
 def test_ranks_that_round_otherwise_have_not_drifted(local):
@@ -52,8 +54,14 @@ def test_a_background_save_that_nobody_waits_for_fails_the_job(local, backend):
 
 
 def test_a_signal_to_an_idle_rank_stops_the_busy_ones(local):
-    job = local.run(IDISTRUN, "-np", 2, *SCENARIO, "stop_in_join")
+    job = local.run(IDISTRUN, "-np", 2, *SCENARIO, "stop_in_join", "return")
     assert sorted(job.out.splitlines()) == ["./checkpoint_1.pt", "stopped 1", "stopped 1"]
+    assert local.run(IDISTRUN, "-np", 2, *SCENARIO, "stop_in_join", "exit", code=75).out == "./checkpoint_1.pt\n"
+
+
+def test_a_process_with_no_job_finishes_its_background_save(local):
+    local.run(*SCENARIO, "save_with_no_job")
+    assert [path.name for path in local.folder.glob("checkpoint*")] == ["checkpoint_1.pt"]
 
 
 @pytest.mark.parametrize("backend", ["shm", "gloo", "mpi"])

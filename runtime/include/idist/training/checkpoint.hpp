@@ -118,6 +118,7 @@ class Checkpoint : detail::Joinable {
   std::optional<std::filesystem::path> write(detail::JoinCall call, std::int64_t step, double score = 0) const;
 
   detail::TrackedObjects missed_state(const Group& joining) override;
+  std::vector<at::Tensor> trained_tensors() override;
   void stand_in(detail::JoinCall call, std::int64_t step) override;
   bool stands_in_for(detail::JoinCall call, const Group& joining) const override;
 

@@ -15,8 +15,7 @@
 namespace idist {
 
 struct DdpOptions {
-  /// For a loss that uses other outputs of the model on some ranks, or none that a parameter leads to. Unused
-  /// parameters alone need no option.
+  /// For ranks whose graphs differ in more than which parameters they use, as docs/reference/training.md lists.
   bool find_unused_parameters = false;
   /// Ends each averaged backward pass with the first rank's buffers on every rank.
   bool broadcast_buffers = true;
@@ -50,10 +49,11 @@ void broadcast_buffers(const torch::nn::Module& module, const Group& group);
 }  // namespace detail
 
 /// Says that these tensors are meant to differ between the ranks, which is otherwise an error once they are trained.
-/// A Checkpoint then saves each rank's own.
+/// A Checkpoint then saves each rank's own. Called before auto_model, it also keeps a model's tensors out of the
+/// broadcast and the averaging.
 void allow_to_differ(const std::vector<at::Tensor>& tensors);
 
-/// While it lives, gradients are not averaged, and add up on each rank.
+/// Backward passes that run while it lives are not averaged, and their gradients add up on each rank.
 class [[nodiscard]] NoSync {
  public:
   explicit NoSync(std::shared_ptr<detail::Synchronizer> synchronizer)

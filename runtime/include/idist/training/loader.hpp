@@ -26,20 +26,28 @@ class DataLoader : public detail::LoaderCore {
     using value_type = Batch;
     using difference_type = std::ptrdiff_t;
 
-    Batch& operator*() const { return *batch_; }
-    Batch* operator->() const { return batch_.get(); }
+    Batch& operator*() const { return *batch(); }
+    Batch* operator->() const { return batch(); }
     Iterator& operator++() {
+      batch();
       batch_.reset();
-      batch_ = std::static_pointer_cast<Batch>(loader_->next());
       return *this;
     }
     void operator++(int) { ++*this; }
-    bool operator==(std::default_sentinel_t) const { return !batch_; }
+    bool operator==(std::default_sentinel_t) const { return batch() == nullptr; }
 
    private:
     friend DataLoader;
-    DataLoader* loader_ = nullptr;
-    std::shared_ptr<Batch> batch_;
+
+    // Taken only when it is looked at, so that the loader's position and weight are those of the batch in use.
+    Batch* batch() const {
+      if (!batch_ && loader_ != nullptr) batch_ = std::static_pointer_cast<Batch>(loader_->next());
+      if (!batch_) loader_ = nullptr;
+      return batch_.get();
+    }
+
+    mutable DataLoader* loader_ = nullptr;
+    mutable std::shared_ptr<Batch> batch_;
   };
 
   using LoaderCore::LoaderCore;
@@ -48,7 +56,7 @@ class DataLoader : public detail::LoaderCore {
     start();
     Iterator first;
     first.loader_ = this;
-    return std::move(++first);
+    return first;
   }
   std::default_sentinel_t end() const { return {}; }
 };

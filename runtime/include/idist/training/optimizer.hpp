@@ -56,6 +56,7 @@ class OptimizerCore : Joinable {
   void step_shards();
 
   TrackedObjects missed_state(const Group& joining) override;
+  std::vector<at::Tensor> trained_tensors() override;
   void stand_in(JoinCall call, std::int64_t argument) override;
   bool stands_in_for(JoinCall call, const Group& joining) const override;
 

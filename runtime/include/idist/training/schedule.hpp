@@ -31,6 +31,7 @@ class Schedule : public detail::Joinable {
 
  private:
   virtual double value_at(std::int64_t step) const = 0;
+  std::vector<double> ratios() const;
   detail::TrackedObjects missed_state(const Group& joining) override;
 
   torch::optim::Optimizer* optimizer_;

@@ -84,13 +84,25 @@ JsonState json_state_of(torch::optim::LRScheduler* scheduler);
 JsonState json_state_of(torch::optim::ReduceLROnPlateauScheduler* scheduler);
 
 // The calls that a rank may make inside join(), and that ranks without batches must then make too.
-enum class JoinCall : std::uint8_t { None, Backward, Step, Loss, Save, SaveAsync, SaveIfBest, Commit, StopRequest };
+enum class JoinCall : std::uint8_t {
+  None,
+  Backward,
+  Step,
+  Loss,
+  Save,
+  SaveAsync,
+  SaveIfBest,
+  Commit,
+  StopRequest,
+  Exit
+};
 
 // An object with state that a rank misses while it waits in join(). Ranks pair theirs by the order of their making.
 class Joinable {
  public:
   virtual ~Joinable();
   virtual TrackedObjects missed_state(const Group& /*joining*/) { return {}; }
+  virtual std::vector<at::Tensor> trained_tensors() { return {}; }
   // Makes the call that the busy ranks have announced.
   virtual void stand_in(JoinCall /*call*/, std::int64_t /*argument*/) {}
   virtual bool stands_in_for(JoinCall /*call*/, const Group& /*joining*/) const { return false; }
