@@ -74,6 +74,21 @@ use_lint_environment() {
   export PATH=$PATH:$tools/lint/bin
 }
 
+# Compiles Horovod for PyTorch into an environment, once. The variables choose its controller.
+build_horovod() { # NAME VARIABLE=VALUE...
+  local prefix=$tools/$1 package=horovod==0.28.1
+  shift
+  [[ -e $prefix/.$package ]] && return
+  say "Compiling $package into $prefix"
+  # HOROVOD_DEBUG turns the optimizer off, which shortens the build. The tests move only a few numbers.
+  env "$@" PATH="$prefix/bin:$PATH" MAKEFLAGS="-j$jobs" HOROVOD_DEBUG=1 \
+    CC="$prefix/bin/x86_64-conda-linux-gnu-gcc" CXX="$prefix/bin/x86_64-conda-linux-gnu-g++" \
+    HOROVOD_WITH_PYTORCH=1 HOROVOD_WITHOUT_TENSORFLOW=1 HOROVOD_WITHOUT_MXNET=1 \
+    python -m pip install --verbose --no-deps --no-build-isolation --no-cache-dir --no-binary horovod "$package" >&2 ||
+    die "Horovod did not compile; the reason is above"
+  touch "$prefix/.$package"
+}
+
 build_dir() { # PRESET
   if [[ $1 == default ]]; then echo "$root/build"; else echo "$root/build/presets/$1"; fi
 }

@@ -16,6 +16,7 @@
 #include "launcher/machine/this_machine.hpp"
 #include "launcher/output/message.hpp"
 #include "launcher/plan/plan.hpp"
+#include "launcher/pmix/helper.hpp"
 #include "launcher/process/descriptor.hpp"
 #include "launcher/process/guardian.hpp"
 #include "launcher/process/spawn.hpp"
@@ -35,7 +36,7 @@ const std::string controllers = R"(
 Controllers that are served, if the installed Horovod was built for them:
     [X] Gloo (--gloo)
     [X] MPICH (--mpi)
-    [ ] Open MPI
+    [X] Open MPI (--mpi)
 )";
 
 int print(const std::string& text) {
@@ -75,6 +76,7 @@ int launch(job::RemoteSpec& spec, std::optional<int> caller) {
 int run(const std::vector<std::string>& words) {
   if (words.size() > 1 && words[1] == control::serve_flag)
     return agent::serve_request(words.back() == control::is_copy);
+  if (words.size() > 1 && words[1] == pmix::helper_flag) pmix::run_helper(std::span(words).subspan(2));
   const cli::CommandLine line = cli::parse_command_line(words);
   if (line.settings.is_on("help")) return print(cli::help_text());
   if (line.settings.is_on("print-manual")) return print(cli::manual_page(version));

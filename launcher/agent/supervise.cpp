@@ -56,6 +56,8 @@ int guard(const job::JobSpec& spec, const std::function<void(process::AgentPipes
                       .grace = spec.grace},
                      agent);
   if (exit.signal == 0) return exit.code;
+  std::error_code ignored;
+  if (!spec.open_mpi.folder.empty()) std::filesystem::remove_all(spec.open_mpi.folder, ignored);
   output::complain(
       fmt::format("root cause: the launcher's agent on {} (pid {}) was killed by {}, so its workers were killed too",
                   spec.hostname, exit.pid, idist::signal_name(exit.signal)));

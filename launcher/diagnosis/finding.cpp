@@ -9,7 +9,6 @@
 #include "runtime/base/exit_codes.hpp"
 #include "runtime/base/signal_names.hpp"
 #include "runtime/base/stop_request.hpp"
-#include "runtime/base/variables.hpp"
 
 namespace idistrun::diagnosis {
 namespace {
@@ -161,6 +160,7 @@ Finding examine(const Observation& seen) {
 
   LastWords words = last_words(seen.at_exit, seen.exit_code == 1);
   if (aborted_while_waiting(seen, words)) words.is_communication = words.timed_out = true;
+  words.is_communication |= seen.aborted_mpi && has_lost_mpi_peer(seen.at_exit.stderr_tail);
   const bool has_strayed = words.stray && words.stray->rank == seen.rank;
   if (has_strayed) words.is_communication = false;
   finding.cause = cause_of(seen, words);
@@ -178,10 +178,6 @@ Finding examine(const Observation& seen) {
   }
   if (finding.lines.empty() && seen.stdout_hidden && finding.cause == Cause::own_error) {
     finding.lines = read_output(seen.at_exit.stdout_tail, seen.exit_code == 1).lines;
-  }
-  if (seen.at_exit.stderr_tail.find(idist::variables::open_mpi_refusal) != std::string::npos) {
-    finding.lines = {"it uses Open MPI, which idistrun cannot start; use mpirun or srun, or a build on MPICH",
-                     "if each worker is meant to be an MPI job of its own, add --no-pmi"};
   }
   if (recorded_request(seen.at_exit) == 0) finding.record = parse_record(seen.at_exit.error_file);
   if (finding.cause == Cause::error_before_stop) {

@@ -36,6 +36,9 @@ constexpr auto communication_signs = std::to_array<std::string_view>(
 constexpr auto general_signs = std::to_array<std::string_view>(
     {"Connection reset by peer", "Connection closed", "Broken pipe", "Timed out waiting", "Socket closed", "Read error",
      "Failed to recv", "remote process exited", "peration timed out", "wait timeout", "timed out in blocking wait"});
+// What Open MPI says before it aborts a rank whose peer has gone.
+constexpr auto mpi_signs = std::to_array<std::string_view>(
+    {"An error occurred in Socket closed", "peer process has unexpectedly disconnected", "MPI_ERR_PROC_FAILED"});
 constexpr auto libraries = std::to_array<std::string_view>({"gloo", "Gloo", "NCCL", "c10d", "TCPStore"});
 constexpr auto timeout_signs = std::to_array<std::string_view>(
     {"imed out", "operation timeout", "timeout caused", "wait timeout", "failed to pass monitoredBarrier"});
@@ -221,6 +224,8 @@ LastWords read_exception(const UncaughtException& exception) {
   words.has_own_origin = words.is_communication;
   return words;
 }
+
+bool has_lost_mpi_peer(std::string_view tail) { return has_any(tail, mpi_signs); }
 
 Lines read_crash(std::string_view text) {
   const std::size_t start = crash_in(text);

@@ -34,6 +34,9 @@ LastWords read_output(std::string_view tail, bool ended_like_python);
 
 LastWords read_exception(const UncaughtException& exception);
 
+// Whether Open MPI has said that another rank is gone.
+bool has_lost_mpi_peer(std::string_view tail);
+
 // The Python stack of the thread that had a fatal signal, from what faulthandler wrote. None if `text` has no such
 // part.
 std::vector<std::string> read_crash(std::string_view text);

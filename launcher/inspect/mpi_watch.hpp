@@ -39,9 +39,10 @@ class MpiWatch {
     const auto waiter = workers_.rank_in_mpi_init();
     if (!waiter || workers_.is_stopping()) return;
     if (!workers_.assignment().launcher_serves_store) {
-      return fail(*waiter,
-                  "called MPI_Init, which needs the launcher's store; give --store launcher, or --no-pmi to let each "
-                  "rank be an MPI job of its own");
+      return workers_.fail_in_mpi(
+          *waiter,
+          "called MPI_Init, which needs the launcher's store; give --store launcher, or --no-pmi to let each "
+          "rank be an MPI job of its own");
     }
     survey_.ask({}, [this, began = began_](const diagnosis::Snapshot& job) {
       if (began == began_) judge(job);
@@ -56,24 +57,14 @@ class MpiWatch {
       if (state.condition == diagnosis::Condition::exited && state.pid != 0) gone.push_back(state.rank);
     }
     if (!gone.empty()) {
-      return fail(*waiter, fmt::format("waits in MPI_Init for {}, which ended without calling it; {}",
-                                       diagnosis::rank_list(gone), remedy));
+      return workers_.fail_in_mpi(*waiter, fmt::format("waits in MPI_Init for {}, which ended without calling it; {}",
+                                                       diagnosis::rank_list(gone), remedy));
     }
     const auto waited = Clock::now() - began_;
     if (waited >= warning_delay && !std::exchange(has_warned_, true)) {
       journal_.warn(fmt::format("rank {} has waited {} s in MPI_Init; {}", *waiter, waited / Seconds(1), remedy));
     }
     alarm_.set(Clock::now() + std::clamp<Clock::duration>(waited / 4, Seconds(1), Seconds(60)) + stagger());
-  }
-
-  void fail(int rank, const std::string& what) {
-    const auto worker = std::ranges::find(workers_.started(), rank, &workers::StartedWorker::rank);
-    workers_.fail({.cause = diagnosis::Cause::own_error,
-                   .rank = rank,
-                   .pid = worker == workers_.started().end() ? 0 : worker->pid,
-                   .exit_code = 1,
-                   .unprompted = true,
-                   .what = what});
   }
 
   events::Journal& journal_;

@@ -46,6 +46,7 @@ struct Machine {
   std::string fresh_id;  // a new UUID
   std::string fresh_secret;
   idist::slurm::Lineage lineage;
+  int cpu_count = 1;  // that this process may run on
 
   std::function<FileFacts(const std::string& path)> inspect;
   // At most `limit` bytes. Throws std::system_error.

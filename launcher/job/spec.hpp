@@ -151,6 +151,12 @@ struct ControlAddress {
   std::string window;  // as in the LaunchRequest
 };
 
+struct OpenMpiSpec {
+  std::string folder;      // for its files, and made only once a worker uses it
+  bool is_linked = false;  // by the program itself
+  bool is_oversubscribed = false;
+};
+
 struct JobSpec {
   std::string hostname;
   std::string role;
@@ -166,6 +172,7 @@ struct JobSpec {
   // For workers that may turn out to need them, in a form that changes nothing for those that do not.
   bool offers_horovod = false;
   bool offers_pmi = false;
+  OpenMpiSpec open_mpi;
   std::optional<CheckSpec> check;
 
   int max_restarts = 0;

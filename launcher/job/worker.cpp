@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "launcher/job/mpi_variables.hpp"
 #include "runtime/base/variables.hpp"
 
 namespace idistrun::job {
@@ -35,23 +36,6 @@ void add_horovod(const JobSpec& spec, const RankAssignment& assignment, int loca
     variables.insert({{"HOROVOD_CONTROLLER", "gloo"}, {"HOROVOD_CPU_OPERATIONS", "gloo"}, {"PYTHONUNBUFFERED", "1"}});
   }
   if (!interfaces.empty()) variables.emplace("HOROVOD_GLOO_IFACE", interfaces.substr(0, interfaces.find(',')));
-}
-
-void add_pmi(const JobSpec& spec, const RankAssignment& assignment, int local_rank, cli::Environment& variables) {
-  const std::string rank = to_string(assignment.first_rank + local_rank);
-  if (spec.serves_pmi) {
-    variables.insert({{"PMI_FD", to_string(pmi_descriptor)},
-                      {"PMI_RANK", rank},
-                      {"PMI_SIZE", to_string(assignment.world_size)},
-                      {"MPI_LOCALRANKID", to_string(local_rank)},
-                      {"MPI_LOCALNRANKS", to_string(spec.workers)}});
-  } else {
-    // Frameworks take each of those for a sign of mpiexec, but neither of these.
-    variables.insert({{"PMI_PORT", "127.0.0.1:" + to_string(assignment.pmi_port)}, {"PMI_ID", rank}});
-  }
-  if (assignment.world_size == 1) return;
-  // Without the second, Open MPI 4 starts a daemon, and its complaint can get lost on the way through that.
-  variables.insert({{"OMPI_MCA_bml", idist::variables::open_mpi_refusal}, {"OMPI_MCA_ess_singleton_isolated", "1"}});
 }
 
 // For two values of `number`, the assignments differ in all that a rendezvous could settle in more than one way.
@@ -143,7 +127,7 @@ cli::Environment worker_variables(const JobSpec& spec, const RankAssignment& ass
     unless_inherited("TP_SOCKET_IFNAME", first);
   }
   if (spec.serves_horovod || spec.offers_horovod) add_horovod(spec, assignment, local_rank, variables);
-  if (spec.serves_pmi || has_pmi_port(spec, assignment)) add_pmi(spec, assignment, local_rank, variables);
+  if (has_mpi(spec, assignment)) add_mpi(spec, assignment, local_rank, variables);
   if (!spec.visible_devices.empty()) {
     variables["CUDA_VISIBLE_DEVICES"] = spec.visible_devices.at(local_rank);
     if (spec.masks_hip) variables["HIP_VISIBLE_DEVICES"] = spec.visible_devices.at(local_rank);
@@ -174,8 +158,8 @@ SharedVariables shared_variables(const JobSpec& spec) {
   SharedVariables shared;
   // The second has every name of the first, since its world is no smaller.
   for (const auto& [name, value] : other) {
-    // An import that found PMI_FD would talk MPI on the server's own socket.
-    if (one.contains(name) && one.at(name) == value && !name.starts_with("PMI_")) {
+    // An import that found PMI_FD would talk MPI on the server's own socket, and PMIx's port is not known yet.
+    if (one.contains(name) && one.at(name) == value && !name.starts_with("PMI")) {
       shared.common.emplace(name, value);
     } else {
       shared.varying.insert(name);

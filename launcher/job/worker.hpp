@@ -29,6 +29,7 @@ struct RankAssignment {
   int store_port = 0;
   bool launcher_serves_store = true;
   int pmi_port = 0;
+  int pmix_port = 0;
   std::string interface;  // the one that reaches the other nodes; empty if unknown
   int jax_port = 0;       // kept free on rank 0's machine
   TpuSlice tpu_slice;
@@ -37,10 +38,6 @@ struct RankAssignment {
 // As it would be if every node were like this one, and the store at `address` and `port`.
 RankAssignment even_assignment(const JobSpec& spec, int node_rank, int node_count, const std::string& address,
                                int port);
-
-inline bool has_pmi_port(const JobSpec& spec, const RankAssignment& assignment) {
-  return spec.offers_pmi && assignment.world_size > 1;
-}
 
 std::vector<std::string> worker_command(const JobSpec& spec, int local_rank);
 

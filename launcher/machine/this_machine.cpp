@@ -113,15 +113,21 @@ std::vector<job::Device> masked(std::size_t count, const cli::Environment& envir
   return std::vector<job::Device>(count);
 }
 
-std::vector<job::Cpu> allowed_cpus() {
+std::vector<int> allowed_cpu_ids() {
   std::array<cpu_set_t, most_cpus / CPU_SETSIZE> mask{};
   if (sched_getaffinity(0, sizeof mask, mask.data()) != 0) {
     throw std::system_error(errno, std::generic_category(), "sched_getaffinity");
   }
-  std::vector<job::Cpu> cpus;
+  std::vector<int> ids;
   for (int id = 0; id < most_cpus; ++id) {
-    if (CPU_ISSET(id % CPU_SETSIZE, &mask[id / CPU_SETSIZE])) cpus.push_back(describe_cpu(id));
+    if (CPU_ISSET(id % CPU_SETSIZE, &mask[id / CPU_SETSIZE])) ids.push_back(id);
   }
+  return ids;
+}
+
+std::vector<job::Cpu> allowed_cpus() {
+  std::vector<job::Cpu> cpus;
+  std::ranges::transform(allowed_cpu_ids(), std::back_inserter(cpus), describe_cpu);
   return cpus;
 }
 
@@ -237,6 +243,7 @@ job::Machine this_machine() {
           .fresh_id = to_string(boost::uuids::random_generator()()),
           .fresh_secret = random_digits(32),
           .lineage = idist::slurm::read_lineage(cli::variables_of(environment)),
+          .cpu_count = static_cast<int>(allowed_cpu_ids().size()),
           .inspect = inspect,
           .read = process::read_file,
           .output_of = output_of,

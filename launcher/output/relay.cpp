@@ -93,6 +93,12 @@ void Relay::resume(std::function<void()> closed) {
   start();
 }
 
+void Relay::insert(std::string_view text) {
+  if (!is_open() || !has_room()) return;
+  read_once();
+  if (is_open()) pass_on(text);
+}
+
 void Relay::match_window_size() {
   if (!pipe_.is_open() || !plan_.console) return;
   const WindowSize size = plan_.window_size();

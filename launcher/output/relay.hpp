@@ -51,6 +51,9 @@ class Relay : public std::enable_shared_from_this<Relay> {
   bool is_open() const { return pipe_.is_open(); }
   bool writes_to(const Console& console) const { return is_open() && plan_.console == &console; }
 
+  // Passes on `text` as if the worker had written it, unless there is no room.
+  void insert(std::string_view text);
+
   void match_window_size();
   std::string tail() const { return tail_.text(); }
   std::chrono::steady_clock::time_point last_output() const { return last_output_; }

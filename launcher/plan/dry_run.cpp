@@ -69,6 +69,7 @@ std::string with_workers(std::string text, const job::JobSpec& spec, const job::
       const bool open = (name == idist::variables::master_port && assignment.store_port == 0) || name == "PMI_PORT" ||
                         name == job::tpu_variables::session ||
                         (name == job::tpu_variables::addresses && assignment.node_count > 1) ||
+                        name.starts_with("PMIX_SERVER_") || name.ends_with("_backing_directory") ||
                         (name == idist::variables::error_file && spec.output.keeps_files);
       text += fmt::format("    {}={}\n", name, open ? "(chosen at the start)" : cli::shell_line({value}));
     }

@@ -1,9 +1,10 @@
-// Which rendezvous the workers are served besides PyTorch's: Horovod's, or MPICH's.
+// Which rendezvous the workers are served besides PyTorch's: Horovod's, or MPI's.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <system_error>
 
+#include "launcher/job/mpi_variables.hpp"
 #include "launcher/plan/plan.hpp"
 #include "runtime/base/exit_codes.hpp"
 
@@ -54,6 +55,13 @@ bool script_imports_horovod(const job::ProgramSpec& program, const job::Machine&
   }
 }
 
+void plan_open_mpi(const job::Machine& machine, job::JobSpec& spec) {
+  const bool has_shm = machine.inspect("/dev/shm").kind == job::FileFacts::Kind::folder;
+  spec.open_mpi.folder = fmt::format("{}/idistrun-mpi-{}", has_shm ? "/dev/shm" : "/tmp", machine.fresh_id);
+  spec.open_mpi.is_oversubscribed = spec.workers > machine.cpu_count;
+  job::leave_pmix_job(spec.environment);
+}
+
 }  // namespace
 
 void plan_services(const PlanInput& input, job::JobSpec& spec) {
@@ -74,20 +82,15 @@ void plan_services(const PlanInput& input, job::JobSpec& spec) {
   }
   // It names a descriptor of whatever started us, which no worker inherits. MPICH would prefer it to our port.
   spec.environment.erase("PMI_FD");
-  if (spec.workers == 1 && spec.rendezvous.max_nodes == 1) return;
-  spec.offers_horovod = !spec.serves_pmi && script_imports_horovod(spec.program, input.machine);
+  const bool is_alone = spec.workers == 1 && spec.rendezvous.max_nodes == 1;
+  spec.offers_horovod = !is_alone && !spec.serves_pmi && script_imports_horovod(spec.program, input.machine);
   if (settings.find("pmi") && !spec.serves_pmi) return;
 
   const Mpi mpi = spec.program.start_error ? Mpi::none : mpi_of(spec.program.executable, input.machine);
-  if (mpi == Mpi::mpich && spec.rendezvous.launcher_serves_store) spec.serves_pmi = true;
-  if (mpi == Mpi::open_mpi) {
-    spec.program.start_error = {
-        idist::exit_codes::cannot_run,
-        fmt::format("cannot run '{}': it is built with Open MPI, so each worker would be a job of one; start it with "
-                    "mpirun or srun, or build it with MPICH",
-                    spec.program.executable)};
-  }
-  spec.offers_pmi = !spec.serves_pmi;
+  if (!is_alone && mpi == Mpi::mpich && spec.rendezvous.launcher_serves_store) spec.serves_pmi = true;
+  spec.offers_pmi = !is_alone && !spec.serves_pmi;
+  spec.open_mpi.is_linked = mpi == Mpi::open_mpi;
+  if (spec.serves_pmi || spec.offers_pmi || spec.open_mpi.is_linked) plan_open_mpi(input.machine, spec);
 }
 
 }  // namespace idistrun::plan

@@ -46,7 +46,7 @@ class Differences:
         self.edited_argv = False
         # MPI_Init is native code, and would make the server a job of one. With these set to nonsense, it fails.
         has_mpi = "PMI_PORT" in variables or "PMI_FD" in variables
-        self.mpi_stoppers = [name for name in ("PMI_PORT", "OMPI_MCA_bml") if has_mpi and name not in os.environ]
+        self.mpi_stoppers = [name for name in ("PMI_PORT", "PMIX_NAMESPACE") if has_mpi and name not in os.environ]
 
     def reject(self, module: str, what: str) -> NoReturn:
         self.refuse(f"{module} uses {what} when it is imported, which differs between workers or restarts")

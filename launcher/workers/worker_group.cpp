@@ -62,14 +62,21 @@ void WorkerGroup::adopt(const StartedWorker& worker) {
 }
 
 void WorkerGroup::end_startup(const std::optional<job::StartError>& start_error) {
-  pmi_ = startup_ ? std::exchange(startup_, nullptr)->pmi() : nullptr;
-  if (pmi_) {
+  mpi_ = startup_ ? std::exchange(startup_, nullptr)->mpi() : nullptr;
+  if (mpi_) {
     const auto abort = [this](int rank) {
       for (const auto& [pid, worker] : alive_) {
         if (worker.started.rank == rank) kill(-pid, SIGKILL);
       }
     };
-    pmi_->start({.began = handlers_.began_mpi, .aborted = abort});
+    const auto log = [this](int rank, const std::string& text) {
+      const auto worker = std::ranges::find(started_, rank, &StartedWorker::rank);
+      if (worker != started_.end()) worker->err->insert(text);
+    };
+    mpi_->start({.began = handlers_.began_mpi,
+                 .aborted = abort,
+                 .logged = log,
+                 .failed = std::bind_front(&WorkerGroup::fail_in_mpi, this)});
   }
   if (start_error) {
     report(diagnosis::examine(
@@ -123,6 +130,20 @@ void WorkerGroup::reap() {
 
 void WorkerGroup::fail(diagnosis::Finding finding) {
   if (phase_ == Phase::running && !is_stopping_ && evidence_.failed.empty()) report(std::move(finding));
+}
+
+// Not at once, since a failure can end the generation, and the caller with it.
+void WorkerGroup::fail_in_mpi(int rank, const std::string& what) {
+  const auto worker = std::ranges::find(started_, rank, &StartedWorker::rank);
+  const diagnosis::Finding finding{.cause = diagnosis::Cause::own_error,
+                                   .rank = rank,
+                                   .pid = worker == started_.end() ? 0 : worker->pid,
+                                   .exit_code = 1,
+                                   .unprompted = true,
+                                   .what = output::one_line(what)};
+  boost::asio::post(context_.executor, [this, finding, generation = assignment_.generation] {
+    if (generation == assignment_.generation) fail(finding);
+  });
 }
 
 void WorkerGroup::fail_unexited() {
@@ -216,7 +237,7 @@ void WorkerGroup::conclude(pid_t pid, const process::Exit& exit) {
   Worker worker = std::move(alive_.extract(pid).mapped());
   const StartedWorker& started = worker.started;
   diagnosis::Observation& seen = worker.seen;
-  const auto mpi = pmi_ ? pmi_->fate_of(started.rank) : services::PmiServer::Fate();
+  const auto mpi = mpi_ ? mpi_->fate_of(started.rank) : services::PmiServer::Fate();
   seen.left_mpi = mpi.under_way;
   seen.aborted_mpi = mpi.abort_code.has_value();
   seen.exit_code = mpi.abort_code.value_or(exit.code);

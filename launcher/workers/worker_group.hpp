@@ -60,6 +60,8 @@ class WorkerGroup {
   void reap();
   // For a failure that no exit shows. Ignored once the workers are being stopped.
   void fail(diagnosis::Finding finding);
+  // The same for a rank that is stuck in MPI, and so has no exit code of its own.
+  void fail_in_mpi(int rank, const std::string& what);
   // For a worker that has raised and does not exit. Its exception is found once it has been stopped.
   void fail_unexited();
 
@@ -72,7 +74,7 @@ class WorkerGroup {
   std::optional<int> local_rank_of(pid_t pid) const;
   bool is_alive(pid_t pid) const { return alive_.contains(pid); }
   bool has_finished(int rank) const { return std::ranges::count(evidence_.finished, rank) > 0; }
-  std::optional<int> rank_in_mpi_init() const { return pmi_ ? pmi_->waiting_rank() : std::nullopt; }
+  std::optional<int> rank_in_mpi_init() const { return mpi_ ? mpi_->waiting_rank() : std::nullopt; }
   bool is_idle() const { return phase_ == Phase::idle; }
   bool is_stopping() const { return is_stopping_; }
 
@@ -91,7 +93,7 @@ class WorkerGroup {
   const std::vector<std::shared_ptr<output::Relay>>& release_leftovers();
   // Kills every descendant, for an agent that cannot go on.
   void abort();
-  void remove_scratch() { logs_.close(); }
+  void remove_scratch();
 
  private:
   using Time = net::Alarm::Time;
@@ -149,7 +151,7 @@ class WorkerGroup {
   std::set<pid_t> groups_;  // and sessions, of all this generation's workers
   std::deque<process::DeadManSwitch> switches_;
   std::vector<std::shared_ptr<output::Relay>> relays_;
-  std::shared_ptr<services::PmiServer> pmi_;
+  std::shared_ptr<MpiServices> mpi_;
   std::optional<process::OomWatch> oom_;
   diagnosis::Evidence evidence_;
   std::set<pid_t> spared_;      // from the stop signal

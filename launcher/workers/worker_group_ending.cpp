@@ -142,6 +142,7 @@ void WorkerGroup::follow_savers(const process::Exit& exit) {
 
 void WorkerGroup::advance() {
   if (phase_ == Phase::idle) return;
+  if (alive_.empty() && mpi_) mpi_->wind_down();
   if (alive_.empty() && !has_leftovers()) return finish();
   if (phase_ == Phase::running && alive_.empty()) {
     phase_ = Phase::lingering;
@@ -231,7 +232,12 @@ void WorkerGroup::give_up() {
 
 void WorkerGroup::close_services() {
   context_.input.stop();
-  if (pmi_) std::exchange(pmi_, nullptr)->close();
+  if (mpi_) std::exchange(mpi_, nullptr)->close();
+}
+
+void WorkerGroup::remove_scratch() {
+  if (mpi_) std::exchange(mpi_, nullptr)->close();
+  logs_.close();
 }
 
 void WorkerGroup::finish() {

@@ -10,8 +10,7 @@
 #include <utility>
 
 #include "launcher/config/hosts.hpp"
-#include "launcher/machine/this_machine.hpp"
-#include "rendezvous/net/socket_owner.hpp"
+#include "launcher/job/mpi_variables.hpp"
 #include "runtime/base/exit_codes.hpp"
 
 namespace idistrun::workers {
@@ -50,21 +49,6 @@ std::filesystem::path rank_folder(const job::JobSpec& spec, const job::RankAssig
   return std::filesystem::path(spec.output.rank_folder) / fmt::format("rank.{:0{}}", rank, width);
 }
 
-std::shared_ptr<services::PmiServer> make_pmi_server(const WorkerContext& context,
-                                                     const job::RankAssignment& assignment) {
-  services::PmiServer::Settings settings{.node_sizes = assignment.node_sizes,
-                                         .node_rank = assignment.node_rank,
-                                         .random_name = machine::random_digits(16),
-                                         .admits = [](auto& caller) { return net::is_owners(caller); }};
-  if (assignment.launcher_serves_store) {
-    settings.connect = [&context, assignment] {
-      const auto warn = [&journal = context.journal](const std::string& reason) { journal.warn("PMI " + reason); };
-      return services::StoreClient::connect(context.executor, assignment.store_address, assignment.store_port, warn);
-    };
-  }
-  return std::make_shared<services::PmiServer>(context.executor, std::move(settings));
-}
-
 }  // namespace
 
 // Gives a worker all that it needs but its process.
@@ -74,7 +58,7 @@ class Starter {
           std::optional<LogFolder::Attempt> attempt)
       : context_(context), spec_(context.spec), assignment_(assignment), attempt_(std::move(attempt)) {}
 
-  std::pair<StartedWorker, process::Batch::SpawnRequest> prepare(int local_rank, services::PmiServer* pmi) {
+  std::pair<StartedWorker, process::Batch::SpawnRequest> prepare(int local_rank, MpiServices* mpi) {
     StartedWorker worker{.rank = assignment_.first_rank + local_rank};
     if (attempt_) worker.error_file = file_of(local_rank, LogFolder::error_file);
     output::Relay::Plan out_plan = plan(local_rank, Stream::out), err_plan = plan(local_rank, Stream::err);
@@ -95,7 +79,7 @@ class Starter {
     if (!spec_.cpu_sets.empty()) command.cpus = spec_.cpu_sets[local_rank];
     process::Pipe pmi_socket = spec_.serves_pmi ? process::open_socket_pair(SOCK_STREAM) : process::Pipe();
     command.fourth = pmi_socket.write_end.get();
-    if (spec_.serves_pmi) pmi->add(worker.rank, pmi_socket.read_end.release());
+    if (spec_.serves_pmi) mpi->add(worker.rank, pmi_socket.read_end.release());
     // Before the process, so that no failure can leave one running that nobody knows of.
     worker.out = std::make_shared<output::Relay>(context_.executor, context_.sinks, std::move(out.read_end),
                                                  std::move(out_plan));
@@ -210,9 +194,9 @@ void Startup::begin(LogFolder& logs) {
     }
   };
   const auto start = [this, folder] {
-    const bool has_port = job::has_pmi_port(context_.spec, assignment_);
-    if (has_port || context_.spec.serves_pmi) pmi_ = make_pmi_server(context_, assignment_);
-    if (has_port) assignment_.pmi_port = pmi_->listen();
+    if (job::has_mpi(context_.spec, assignment_)) {
+      mpi_ = std::make_shared<MpiServices>(context_.executor, context_.spec, context_.journal, assignment_);
+    }
     starter_ = std::make_shared<Starter>(context_, assignment_, *folder);
     start_batch();
   };
@@ -248,7 +232,7 @@ void Startup::start_batch() {
   std::vector<process::Batch::SpawnRequest> requests;
   const auto batch_end = std::chrono::steady_clock::now() + longest_blocking;
   do {
-    auto [worker, request] = starter_->prepare(prepared_++, pmi_.get());
+    auto [worker, request] = starter_->prepare(prepared_++, mpi_.get());
     // Once the fork server has failed it forks no more, so the workers stay in order.
     if (const auto pid = context_.fork_server.fork_worker(request.command)) {
       worker.pid = *pid;

@@ -14,7 +14,7 @@
 #include "launcher/preload/fork_server.hpp"
 #include "launcher/process/spawner.hpp"
 #include "launcher/workers/log_folder.hpp"
-#include "rendezvous/services/pmi/pmi_server.hpp"
+#include "launcher/workers/mpi_services.hpp"
 
 namespace idistrun::workers {
 
@@ -58,7 +58,7 @@ class Startup : public std::enable_shared_from_this<Startup> {
   void catch_up() { adopt(false); }
   // Ends now, with the workers that run.
   void cut_short();
-  std::shared_ptr<services::PmiServer> pmi() const { return pmi_; }
+  std::shared_ptr<MpiServices> mpi() const { return mpi_; }
 
  private:
   // Runs `work` on the spawner's thread, and then `next` on the loop, unless this has ended by then.
@@ -77,7 +77,7 @@ class Startup : public std::enable_shared_from_this<Startup> {
   std::shared_ptr<process::Batch> batch_;
   std::deque<StartedWorker> awaited_;  // of the batch, without their pids
   int prepared_ = 0;
-  std::shared_ptr<services::PmiServer> pmi_;
+  std::shared_ptr<MpiServices> mpi_;
   bool has_ended_ = false;
 };
 

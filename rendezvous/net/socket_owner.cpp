@@ -57,7 +57,7 @@ bool has_sock_diag() {
   return reply.header.nlmsg_type == NLMSG_DONE && reply.status == 0;
 }
 
-bool is_owners_by_sock_diag(const Ends& ends) {
+std::uint64_t owners_inode_by_sock_diag(const Ends& ends) {
   const ip::address from = ends.from.address();
   inet_diag_req_v2 request{.sdiag_family = static_cast<std::uint8_t>(ends.from.protocol().family()),
                            .sdiag_protocol = IPPROTO_TCP,
@@ -73,8 +73,9 @@ bool is_owners_by_sock_diag(const Ends& ends) {
   // With no such connection, the answer may be about a listener on its port. One that the store has closed no
   // longer keeps another from having its ends.
   const bool is_open = reply.socket.idiag_state != TCP_LISTEN && reply.socket.idiag_state != TCP_CLOSE_WAIT;
-  return reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY && is_open && reply.socket.idiag_inode != 0 &&
-         reply.socket.idiag_uid == geteuid();
+  const bool is_owned =
+      reply.header.nlmsg_type == SOCK_DIAG_BY_FAMILY && is_open && reply.socket.idiag_uid == geteuid();
+  return is_owned ? reply.socket.idiag_inode : 0;
 }
 
 std::string as_listed(const ip::tcp::endpoint& endpoint, bool in_ipv6_table) {
@@ -88,7 +89,7 @@ std::string as_listed(const ip::tcp::endpoint& endpoint, bool in_ipv6_table) {
   return text + fmt::format(":{:04X}", endpoint.port());
 }
 
-bool is_listed_as_owners(const Ends& ends, bool in_ipv6_table) {
+std::uint64_t owners_inode_as_listed(const Ends& ends, bool in_ipv6_table) {
   const std::string wanted = as_listed(ends.from, in_ipv6_table) + " " + as_listed(ends.to, in_ipv6_table);
   std::ifstream table(in_ipv6_table ? "/proc/net/tcp6" : "/proc/net/tcp");
   for (std::string line; std::getline(table, line);) {
@@ -99,9 +100,19 @@ bool is_listed_as_owners(const Ends& ends, bool in_ipv6_table) {
     uid_t user = 0;
     std::uint64_t inode = 0;
     columns >> state >> queues >> timer >> retransmits >> user >> probes >> inode;
-    return state != "08" /* CLOSE_WAIT */ && inode != 0 && user == geteuid();
+    return state != "08" /* CLOSE_WAIT */ && user == geteuid() ? inode : 0;
   }
-  return false;
+  return 0;
+}
+
+// 0 if there is none.
+std::uint64_t owners_inode(const Ends& ends) {
+  static const bool uses_sock_diag = has_sock_diag();
+  if (ends.from.protocol() != ends.to.protocol()) return 0;
+  if (uses_sock_diag) return owners_inode_by_sock_diag(ends);
+  // Sandboxes such as gVisor have only the tables, which take longer the more sockets there are.
+  const std::uint64_t inode = owners_inode_as_listed(ends, true);
+  return inode == 0 && ends.from.address().is_v4() ? owners_inode_as_listed(ends, false) : inode;
 }
 
 }  // namespace
@@ -119,17 +130,14 @@ std::optional<Ends> peers_ends(const ip::tcp::socket& socket) {
   return remote_error || local_error ? std::nullopt : std::optional(ends);
 }
 
-bool is_owners(const Ends& ends) {
-  static const bool uses_sock_diag = has_sock_diag();
-  if (ends.from.protocol() != ends.to.protocol()) return false;
-  if (uses_sock_diag) return is_owners_by_sock_diag(ends);
-  // Sandboxes such as gVisor have only the tables, which take longer the more sockets there are.
-  return is_listed_as_owners(ends, true) || (ends.from.address().is_v4() && is_listed_as_owners(ends, false));
-}
+bool is_owners(const Ends& ends) { return owners_inode(ends) != 0; }
 
-bool is_owners(const ip::tcp::socket& socket) {
+bool is_owners(const ip::tcp::socket& socket) { return owners_socket(socket).has_value(); }
+
+std::optional<std::uint64_t> owners_socket(const ip::tcp::socket& socket) {
   const auto ends = peers_ends(socket);
-  return ends && is_owners(*ends);
+  const std::uint64_t inode = ends ? owners_inode(*ends) : 0;
+  return inode != 0 ? std::optional(inode) : std::nullopt;
 }
 
 }  // namespace idistrun::net

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <boost/asio/ip/tcp.hpp>
+#include <cstdint>
 #include <optional>
 
 namespace idistrun::net {
@@ -23,5 +24,7 @@ bool is_owners(const Ends& ends);
 
 // The same for the other end of `socket`.
 bool is_owners(const boost::asio::ip::tcp::socket& socket);
+// That end's inode, if so.
+std::optional<std::uint64_t> owners_socket(const boost::asio::ip::tcp::socket& socket);
 
 }  // namespace idistrun::net

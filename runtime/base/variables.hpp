@@ -32,8 +32,4 @@ inline constexpr const char* error_file = "TORCHELASTIC_ERROR_FILE";
 // From idistrun.launch() to the launcher that it starts: the descriptor of a socket between them.
 inline constexpr const char* caller = "IDIST_CALLER_FD";
 
-// Open MPI speaks no PMI-1, and would run each worker as a job of one. Told to use a component of this name, which it
-// lacks, it fails in MPI_Init and prints the name.
-inline constexpr const char* open_mpi_refusal = "Open_MPI_needs_mpirun_or_srun";
-
 }  // namespace idist::variables

@@ -272,8 +272,7 @@ bool mpi_fits(LauncherKind launcher) {
 
 Channel join_mpi(Placement& placement, std::chrono::milliseconds timeout) {
   const std::string family = mpi_family() == MpiFamily::OpenMpi ? "Open MPI" : "MPICH";
-  const std::string remedy =
-      "; start it with the mpiexec of " + family + (family == "MPICH" ? " or idistrun --pmi" : "") + ", or choose gloo";
+  const std::string remedy = "; start it with the mpiexec of " + family + " or idistrun --pmi, or choose gloo";
   // MPICH would end the process.
   if (placement.launcher == LauncherKind::OpenMpi && !mpi_fits(placement.launcher)) {
     throw Error("cannot use backend 'mpi': Open MPI started this job, but idist was built with " + family + remedy);

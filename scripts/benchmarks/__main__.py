@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Iterator
 
-from benchmarks import collectives, internode, launcher, preload, recovery, scale, training
+from benchmarks import collectives, internode, launcher, mpi, preload, recovery, scale, training
 from benchmarks.programs import ROOT
 from benchmarks.results import Result, Table
 
@@ -23,6 +23,7 @@ SECTIONS: dict[str, Callable[[int], Iterator[Result]]] = {
     "python-backend": training.python_backend,
     "start-up": launcher.start_up,
     "start-up-limits": launcher.start_up_limits,
+    "mpi-start": mpi.start,
     "python-job": preload.python_job,
     "python-restart": preload.python_restart,
     "optimizer-restart": preload.optimizer_restart,

@@ -40,7 +40,8 @@ ALLOWED = {
     "launcher/state": within("launcher", "diagnosis events job machine process") | within("rendezvous", "net protocol"),
     "launcher/hook": within("launcher", "job process"),
     "launcher/preload": within("launcher", "events hook job output process"),
-    "launcher/workers": within("launcher", "config diagnosis events hook input job machine output preload process")
+    "launcher/pmix": within("launcher", "cli job process") | within("rendezvous", "net services"),
+    "launcher/workers": within("launcher", "config diagnosis events hook input job machine output pmix preload process")
     | within("rendezvous", "net services"),
     "launcher/inspect": within("launcher", "cli diagnosis events job output process state tunnel workers")
     | within("rendezvous", "net protocol"),

@@ -1,8 +1,9 @@
-// What a launcher reads from its remote launcher, what the remote launcher reads back, and what a worker says over PMI.
+// What a launcher reads from its remote launcher, what the remote launcher reads back, and what a worker says for MPI.
 #include "launcher/control/frames.hpp"
 #include "launcher/control/input.hpp"
 #include "launcher/control/reports.hpp"
 #include "launcher/control/status.hpp"
+#include "launcher/pmix/messages.hpp"
 #include "rendezvous/services/pmi/pmi_protocol.hpp"
 #include "tests/fuzz/input.hpp"
 
@@ -25,6 +26,9 @@ void try_input(std::string_view input) {
   require(filtered(input, 1) == filtered(input, input.size()));
   const std::string reply = services::read_pmi(input.substr(0, input.find('\n')), {{2, 1}, "name"}).reply;
   require(reply.empty() || reply.find('\n') == reply.size() - 1);
+  if (const auto greeting = pmix::read_greeting(input, "job"); greeting.state == pmix::Greeting::State::whole) {
+    require(greeting.credential_offset + pmix::credential_size <= input.size());
+  }
   if (const auto progress = control::decode_progress(std::string(input))) {
     require(control::decode_progress(control::encode(*progress)) == progress);
   }

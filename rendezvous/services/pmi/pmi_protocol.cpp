@@ -42,6 +42,8 @@ int number_in(std::string_view digits, int fallback) {
 
 }  // namespace
 
+int abort_exit_code(int asked_for) { return std::max(1, asked_for & 0xff); }
+
 PmiRequest read_pmi(std::string_view line, const PmiWorld& world) {
   using Kind = PmiRequest::Kind;
   auto words = words_of(line);
@@ -62,7 +64,7 @@ PmiRequest read_pmi(std::string_view line, const PmiWorld& world) {
     return reply(Kind::other, fmt::format("cmd=universe_size size={} rc=0", size_of(world)));
   }
   if (command == "barrier_in") return {Kind::barrier};
-  if (command == "abort") return {.kind = Kind::abort, .code = std::max(1, number_in(words["exitcode"], 0) & 0xff)};
+  if (command == "abort") return {.kind = Kind::abort, .code = abort_exit_code(number_in(words["exitcode"], 0))};
   if (command == "finalize") return reply(Kind::finalize, "cmd=finalize_ack rc=0");
   if (command == "publish_name" || command == "unpublish_name" || command == "lookup_name") {
     return reply(Kind::other,

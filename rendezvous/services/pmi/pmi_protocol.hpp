@@ -24,8 +24,11 @@ struct PmiRequest {
   std::string value;
   std::string reply;  // unless it has to wait for the store
   int rank = -1;      // that a greeting names
-  int code = 0;       // an abort's, as an exit code that is never 0
+  int code = 0;       // an abort's exit code
 };
+
+// Never 0.
+int abort_exit_code(int asked_for);
 
 PmiRequest read_pmi(std::string_view line, const PmiWorld& world);
 

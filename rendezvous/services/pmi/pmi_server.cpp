@@ -7,14 +7,12 @@
 #include <array>
 #include <boost/asio/write.hpp>
 #include <numeric>
-#include <system_error>
 #include <utility>
 
 namespace idistrun::services {
 namespace {
 
 namespace asio = boost::asio;
-using asio::ip::tcp;
 using boost::system::error_code;
 using Kind = PmiRequest::Kind;
 
@@ -23,7 +21,7 @@ std::string key_in(int world, std::string_view name) { return fmt::format("pmi/{
 }  // namespace
 
 PmiServer::PmiServer(const asio::any_io_executor& executor, Settings settings)
-    : settings_(std::move(settings)), port_(executor), accept_again_(executor) {
+    : settings_(std::move(settings)), port_(executor) {
   const auto& sizes = settings_.node_sizes;
   const int first = std::accumulate(sizes.begin(), sizes.begin() + settings_.node_rank, 0);
   for (int rank = first; rank < first + node_size(); ++rank) ranks_.emplace(rank, Rank());
@@ -35,35 +33,17 @@ void PmiServer::add(int rank, int descriptor) {
   join(peers_.back(), rank);
 }
 
-int PmiServer::listen() {
-  error_code error;
-  port_.open(tcp::v4(), error);
-  if (!error) port_.bind({asio::ip::address_v4::loopback(), 0}, error);
-  if (!error) port_.listen(tcp::acceptor::max_listen_connections, error);
-  if (error) throw std::system_error(error.value(), std::generic_category(), "listen");
-  return port_.local_endpoint().port();
-}
-
 void PmiServer::start(Handlers handlers) {
   handlers_ = std::move(handlers);
   for (const PeerPointer& peer : std::list(peers_)) serve(peer);
-  accept();
+  port_.accept(std::bind_front(&PmiServer::admit, shared_from_this()));
 }
 
-void PmiServer::accept() {
-  if (!port_.is_open()) return;
-  port_.async_accept([this, self = shared_from_this()](error_code error, tcp::socket caller) {
-    if (!port_.is_open()) return;
-    if (error) {
-      accept_again_.expires_after(std::chrono::seconds(1));
-      return accept_again_.async_wait([self](error_code /*error*/) { self->accept(); });
-    }
-    accept();
-    if (peers_.size() >= pmi_connections_per_worker * ranks_.size() || !settings_.admits(caller)) return;
-    const auto peer = peers_.emplace_back(std::make_shared<Peer>(Peer{std::move(caller)}));
-    peer->socket.non_blocking(true);
-    serve(peer);
-  });
+void PmiServer::admit(LoopbackPort::Socket caller) {
+  if (peers_.size() >= pmi_connections_per_worker * ranks_.size() || !settings_.admits(caller)) return;
+  const auto peer = peers_.emplace_back(std::make_shared<Peer>(Peer{std::move(caller)}));
+  peer->socket.non_blocking(true);
+  serve(peer);
 }
 
 void PmiServer::join(const PeerPointer& peer, int rank) {
@@ -128,8 +108,8 @@ void PmiServer::end(World& world) const {
 }
 
 void PmiServer::close() {
+  port_.close();
   error_code ignored;
-  port_.close(ignored);
   for (const PeerPointer& peer : std::exchange(peers_, {})) peer->socket.close(ignored);
   for (auto& [_, world] : std::exchange(worlds_, {})) end(world);
 }

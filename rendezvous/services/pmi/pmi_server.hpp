@@ -6,7 +6,6 @@
 
 #include <boost/asio/generic/stream_protocol.hpp>
 #include <boost/asio/ip/tcp.hpp>
-#include <boost/asio/steady_timer.hpp>
 #include <functional>
 #include <list>
 #include <map>
@@ -15,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include "rendezvous/services/pmi/loopback_port.hpp"
 #include "rendezvous/services/pmi/pmi_protocol.hpp"
 #include "rendezvous/services/tcpstore/client.hpp"
 
@@ -46,7 +46,7 @@ class PmiServer : public std::enable_shared_from_this<PmiServer> {
   // Takes over our end of a worker's socket.
   void add(int rank, int descriptor);
   // Opens a port on loopback, and returns it. Throws std::system_error.
-  int listen();
+  int listen() { return port_.open(); }
   void start(Handlers handlers);
 
   // One whose MPI_Init still waits for the rest of its world.
@@ -85,7 +85,7 @@ class PmiServer : public std::enable_shared_from_this<PmiServer> {
   };
 
   int node_size() const { return settings_.node_sizes.at(settings_.node_rank); }
-  void accept();
+  void admit(LoopbackPort::Socket caller);
   void join(const PeerPointer& peer, int rank);
   void begin(int number);
   void disconnect(const PeerPointer& peer);
@@ -101,8 +101,7 @@ class PmiServer : public std::enable_shared_from_this<PmiServer> {
 
   Settings settings_;
   Handlers handlers_;
-  boost::asio::ip::tcp::acceptor port_;
-  boost::asio::steady_timer accept_again_;
+  LoopbackPort port_;
   std::list<PeerPointer> peers_;
   std::map<int, Rank> ranks_;
   std::map<int, World> worlds_;

@@ -34,6 +34,10 @@ void StoreClient::set(const std::string& key, const std::string& value) {
   enqueue({opening(StoreOp::set, key) + blob(value)});
 }
 
+void StoreClient::append(const std::string& key, const std::string& value) {
+  enqueue({opening(StoreOp::append, key) + blob(value)});
+}
+
 void StoreClient::get(const std::string& key, std::function<void(const std::string&)> done) {
   enqueue({opening(StoreOp::get, key), sizeof(std::uint64_t), true, std::move(done)});
 }

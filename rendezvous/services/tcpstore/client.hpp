@@ -21,6 +21,7 @@ class StoreClient : public std::enable_shared_from_this<StoreClient> {
   explicit StoreClient(const boost::asio::any_io_executor& executor) : socket_(executor) {}
 
   void set(const std::string& key, const std::string& value);
+  void append(const std::string& key, const std::string& value);
   // The value is empty if there is none.
   void get(const std::string& key, std::function<void(const std::string& value)> done);
   void barrier(const std::string& key, int size, std::function<void()> done);

@@ -1,13 +1,13 @@
-"""MPI programs under idistrun: MPICH's are served PMI-1, and Open MPI's are refused."""
+"""MPICH programs, which are served PMI-1."""
 
 import os
 import re
-import subprocess
 
 import pytest
 from harness import IDISTRUN, PYTHON, TEST_BIN
 from harness.jobs import UNTIL_GO, lines_of, sh, start_job, verdict_of, wait_all
 from harness.library import SCENARIO, assert_one_job, reports
+from harness.mpi import start_unequal, system_library
 
 PLAIN_MPI = TEST_BIN / "plain_mpi"
 
@@ -17,12 +17,6 @@ ASK = 'ask() { echo "$*" >&$PMI_FD; read -r answer <&$PMI_FD; }; ask cmd=init pm
 GREET = """exec 7<>/dev/tcp/${PMI_PORT/:/\\/}; echo cmd=initack pmiid=$PMI_ID >&7
     for line in 1 2 3 4; do read -r answer <&7; done"""
 CALL = f"{GREET}; PMI_FD=7; {ASK}"
-
-
-def start_unequal(cluster, *arguments):
-    meeting = [IDISTRUN, "--nnodes", 2, "--master-addr", "n1"]
-    nodes = cluster.add_nodes("n1", "n2")
-    return [node.start(*meeting, "--nproc-per-node", 2 - i, *arguments) for i, node in enumerate(nodes)]
 
 
 def test_keys_cross_nodes_at_a_barrier(cluster):
@@ -76,7 +70,9 @@ def test_no_pmi_lets_each_worker_be_a_job_of_its_own(cluster):
 
 
 def test_workers_that_use_no_mpi_see_no_sign_of_mpiexec(local):
-    job = local.run(IDISTRUN, "-np", 2, *sh("env | grep -E '^(PMI|MPI|HOROVOD)_' | cut -d= -f1; [ ! -e /dev/fd/3 ]"))
+    job = local.run(
+        IDISTRUN, "-np", 2, *sh("env | grep -E '^(PMI|MPI|OMPI_COMM|HOROVOD)_' | cut -d= -f1; [ ! -e /dev/fd/3 ]")
+    )
     assert (set(job.out.split()), job.err) == ({"PMI_ID", "PMI_PORT"}, "")
 
 
@@ -143,42 +139,6 @@ def test_our_mpi_backend_refuses_to_be_jobs_of_one(cluster):
     assert "to MPI it is rank 0 of 1" in verdict_of(
         node.run(IDISTRUN, "--no-pmi", "-np", 2, SCENARIO, "join", "backend=mpi", code=1)
     )
-
-
-def system_library(name):
-    found = re.search(rf"{re.escape(name)} .*=> (.*)", subprocess.check_output(["/sbin/ldconfig", "-p"], text=True))
-    return found[1] if found else pytest.skip(f"needs the system's {name}")
-
-
-@pytest.fixture
-def open_mpi():
-    return system_library("libmpi.so.40")
-
-
-def test_an_open_mpi_program_is_refused(local, open_mpi):
-    source = local.write("p.c", "int MPI_Init(int*, char***); int main() { return MPI_Init(0, 0); }")
-    local.run(PYTHON.with_name("gcc"), source, open_mpi, "-Wl,--allow-shlib-undefined", "-o", "program")
-    assert "start it with mpirun or srun" in local.run(IDISTRUN, "-np", 2, "./program", code=126).err
-
-
-def test_open_mpi_that_a_script_loads_does_not_run_as_jobs_of_one(cluster, open_mpi):
-    (node,) = cluster.add_nodes("n1")
-    script = cluster.write(
-        "script.py",
-        f"""
-        import ctypes
-        mpi = ctypes.CDLL("{open_mpi}", ctypes.RTLD_GLOBAL)
-        mpi.MPI_Init(None, None)
-        mpi.MPI_Finalize()
-        """,
-    )
-    env = {"OMPI_MCA_ess_singleton_isolated": 1, "OMPI_MCA_btl": "self"}
-    node.run(IDISTRUN, script, env=env)
-    node.run(IDISTRUN, "--no-pmi", "-np", 2, script, env=env)
-    assert "use mpirun or srun" in verdict_of(node.run(IDISTRUN, "-np", 2, script, code=1))
-    # Sites' wrappers choose a transport.
-    wrapped = ["env", "OMPI_MCA_pml=ob1", PYTHON, script]
-    assert "use mpirun or srun" in verdict_of(node.run(IDISTRUN, "-np", 2, *wrapped, code=1))
 
 
 def test_a_script_that_imports_horovod_gets_its_place_and_keeps_the_choice_of_controller(local):

@@ -166,7 +166,7 @@ def test_dry_run_shows_what_workers_get_and_starts_nothing(local):
     assert [path.name for path in local.folder.iterdir()] == ["tmp"]
     command, *variables = plan.split("rank 1: ")[1].splitlines()
     assert shlex.split(command) == sh("[ 1 = 0 ] || env")
-    settled = {line.strip() for line in variables if "(chosen" not in line}
+    settled = {"".join(shlex.split(line)) for line in variables if "(chosen" not in line}
     assert len(settled) > 15 and settled <= set(local.run(IDISTRUN, *options, *script).out.splitlines())
 
 

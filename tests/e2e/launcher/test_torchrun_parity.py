@@ -19,8 +19,10 @@ ADDED_VARIABLES = {
     "TP_SOCKET_IFNAME",
     "PMI_PORT",
     "PMI_ID",
-    "OMPI_MCA_bml",
-    "OMPI_MCA_ess_singleton_isolated",
+    "MPIR_CVAR_PMI_VERSION",
+    *(f"PMIX_{name}" for name in ["NAMESPACE", "RANK", "SERVER_URI3", "SERVER_URI41", "SECURITY_MODE", "GDS_MODULE"]),
+    *(f"OMPI_MCA_{name}" for name in ["schizo", "pmix", "mpi_yield_when_idle"]),
+    *(f"OMPI_MCA_{name}_backing_directory" for name in ["btl_vader", "osc_sm", "osc_rdma", "osc_ucx"]),
 }
 # What importing torch, and starting Python, leave in torchrun's own environment.
 NOT_THE_LAUNCHERS = re.compile(r"KMP_.*|MKL_.*|LC_CTYPE|TORCHINDUCTOR_.*|PWD|_")

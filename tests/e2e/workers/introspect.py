@@ -18,6 +18,7 @@ import helper
 RANK = os.environ["RANK"]
 # They are made up for each job.
 UNSTEADY = ("MASTER_PORT", "PMI_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
+UNSTEADY += tuple(name for name in os.environ if name.startswith("PMIX_SERVER_") or name.endswith("_backing_directory"))
 
 
 def stream(file):
