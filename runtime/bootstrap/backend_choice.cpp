@@ -11,6 +11,7 @@
 #include "runtime/backends/errors.hpp"
 #include "runtime/backends/gloo/gloo.hpp"
 #include "runtime/backends/nccl/nccl.hpp"
+#include "runtime/backends/xla/module.hpp"
 #include "runtime/base/variables.hpp"
 #include "runtime/bootstrap/gpu_sharing.hpp"
 #include "runtime/supervision/failure.hpp"
@@ -22,7 +23,7 @@ namespace {
 
 using c10::impl::VirtualGuardImpl;
 
-constexpr std::array<std::string_view, 5> backend_names = {"gloo", "nccl", "mpi", "shm", "horovod"};
+constexpr std::array<std::string_view, 6> backend_names = {"gloo", "nccl", "mpi", "shm", "horovod", "xla-tpu"};
 
 int gpu_count() {
   const c10::DeviceType type = nccl_capabilities.device;
@@ -73,7 +74,8 @@ Backends::Kind Backends::kind_of(std::string_view name) {
                          ", or choose gloo"));
   }
   if (name == "xla-tpu") {
-    throw Error("LibTorch has no XLA device for C++; run torch_xla workers in Python under idistrun");
+    xla_module();
+    return Kind::Shm;
   }
   throw Error("there is no such backend; the names are auto, " + c10::Join(", ", backend_names));
 }
@@ -97,7 +99,8 @@ Backends::Backends(std::string_view asked, int world_size, std::chrono::millisec
 }
 
 std::string Backends::model_name() const {
-  return kind_ == Kind::None ? "serial" : name_ == "horovod" ? "horovod-dist" : "native-dist";
+  if (kind_ == Kind::None) return "serial";
+  return name_ == "horovod" ? "horovod-dist" : name_ == "xla-tpu" ? "xla-dist" : "native-dist";
 }
 
 Channels Backends::join(Placement& placement, const std::string& init_method, const Variables& variables) {
@@ -134,11 +137,12 @@ Channels Backends::adopt(Channels channels, const Placement& placement) {
   return channels;
 }
 
-void Backends::complete(Communicator& world, std::span<const SharedMemoryUse> uses, int local_rank) {
+void Backends::complete(Communicator& world, std::span<const SharedMemoryUse> uses, const Layout& layout) {
   agree_on_shm(world, uses);
+  if (name_ == "xla-tpu") device_ = xla_module().take_device(layout.local_rank, layout.local_size);
   if (kind_ == Kind::None && gpu_count() > 0) device_ = VirtualGuardImpl(nccl_capabilities.device).getDevice();
   if (kind_ != Kind::Nccl) return;
-  device_ = select_gpu(local_rank);
+  device_ = select_gpu(layout.local_rank);
   Channels& channels = world.channels();
   if (!channels.device && !world.has_foreign_ranks) {
     const GpuClaim own = claim_gpu(nccl.identify(device_), hostname(), environment_variable);
@@ -296,6 +300,8 @@ bool is_available(std::string_view backend) try {
 } catch (const Error&) {
   return false;
 }
+
+bool has_xla_support() { return is_available("xla-tpu"); }
 
 std::vector<std::string> available_backends() {
   std::vector<std::string> names;

@@ -36,7 +36,7 @@ class Backends {
   Channels join(Placement& placement, const std::string& init_method, const Variables& variables);
   Channels adopt(Channels channels, const Placement& placement);
   // Adds those that have to wait until the ranks have told each other about themselves, and selects the device.
-  void complete(Communicator& world, std::span<const SharedMemoryUse> uses, int local_rank);
+  void complete(Communicator& world, std::span<const SharedMemoryUse> uses, const Layout& layout);
   // Those of a new group. Throws Error if this job cannot have the backend that `options` name.
   Backends for_group(const GroupOptions& options, int local_rank) const;
   // One that does not spin while it waits.

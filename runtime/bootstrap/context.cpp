@@ -10,8 +10,10 @@
 #include <idist/error.hpp>
 #include <iostream>
 
+#include "runtime/backends/xla/module.hpp"
 #include "runtime/bootstrap/job.hpp"
 #include "runtime/bootstrap/spawning.hpp"
+#include "runtime/collectives/lazy_device.hpp"
 #include "runtime/supervision/failure.hpp"
 #include "runtime/supervision/progress.hpp"
 #include "runtime/supervision/stop_request.hpp"
@@ -104,6 +106,9 @@ int size_of_unjoined_job() try {
   return 1;
 }
 
+std::uint64_t lazy_random_state() { return xla_module().random_state(); }
+void set_lazy_random_state(std::uint64_t state) { xla_module().set_random_state(state); }
+
 const std::shared_ptr<Communicator>& Access::communicator(const Group& group) {
   return group.communicator_ ? group.communicator_ : job().world();
 }
@@ -157,6 +162,10 @@ std::string hostname() {
 }
 
 c10::Device device() { return job().backends().device(); }
+
+void mark_step() {
+  if (is_lazy(device())) xla_module().mark_step();
+}
 
 std::string backend() { return job().backends().name(); }
 

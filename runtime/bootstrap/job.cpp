@@ -63,7 +63,7 @@ void Job::make_world(Placement placement, Channels channels, std::optional<int> 
   }
   if (local_rank) placement.local_rank = local_rank;
   layout_ = layout_of(placement, hosts);
-  backends_.complete(all, uses, layout_.local_rank);
+  backends_.complete(all, uses, layout_);
   stall_watch_.watch(world());
   if (all.channels().device && all.host().capabilities().reports_closed_peers) peer_watch_.watch(all);
 }

@@ -6,6 +6,11 @@ channels:
 dependencies:
   - python=3.12
   - pytorch=2.9.*=cpu_generic*
+  - catch2=3
+  - cli11
+  - nlohmann_json
+  - spdlog
+  - zlib
   - absl-py
   - numpy
   - pyyaml

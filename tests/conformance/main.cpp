@@ -6,10 +6,18 @@
 
 namespace {
 
+// torch_xla cannot copy these to its device. Of a complex128 it keeps only the real part.
+bool xla_lacks(at::ScalarType dtype) {
+  return c10::isFloat8Type(dtype) || dtype == at::kComplexHalf || dtype == at::kComplexDouble;
+}
+
 void check_group(const idist::Group& group, const std::vector<at::ScalarType>& dtypes) {
-  suite::check_process_group({group, idist::device(), dtypes});
+  // c10d's operations have no kernels for XLA.
+  const bool is_xla = idist::device().is_xla();
+  suite::check_process_group({group, is_xla ? c10::kCPU : idist::device(), dtypes});
   if (!group.is_member()) return suite::check_outsiders(group);
   std::vector<suite::Stage> stages = {{group, idist::device(), dtypes}};
+  if (is_xla) std::erase_if(stages.front().dtypes, xla_lacks);
   if (!idist::device().is_cpu()) stages.push_back({group, c10::kCPU, {at::kFloat}});
   for (const suite::Stage& stage : stages) {
     suite::check_reductions(stage);

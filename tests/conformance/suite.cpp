@@ -67,8 +67,10 @@ at::Tensor noise(at::ScalarType dtype, const Shape& shape, int seed) {
   std::minstd_rand random(seed * 7919 + 104729);
   auto* bytes = static_cast<std::uint8_t*>(tensor.data_ptr());
   for (std::size_t i = 0; i < tensor.nbytes(); ++i) bytes[i] = (random() >> 8) & (dtype == at::kBool ? 1 : 255);
-  // No NaN, whose bits a GPU may change as it conjugates. This clears a bit of each exponent.
-  for (std::size_t i = 3; dtype == at::kComplexFloat && i < tensor.nbytes(); i += 4) bytes[i] &= 0xBF;
+  // No NaN, whose bits a GPU may change as it conjugates, and XLA as it takes a float16. This clears a bit of each
+  // exponent.
+  const std::size_t width = dtype == at::kComplexFloat ? 4 : dtype == at::kHalf ? 2 : 0;
+  for (std::size_t end = width; width > 0 && end <= tensor.nbytes(); end += width) bytes[end - 1] &= 0xBF;
   return tensor;
 }
 

@@ -69,19 +69,25 @@ void set_local_rank(int local_rank);
 
 /// This machine's name, with no look-up.
 std::string hostname();
-/// Where this rank computes: cuda:LOCAL_RANK on NCCL, the current GPU in a serial context that has one, else the CPU.
+/// Where this rank computes: cuda:LOCAL_RANK on NCCL, the XLA device on xla-tpu, the current GPU in a serial context
+/// that has one, else the CPU.
 c10::Device device();
+/// An XLA device only records operations. This has it run them, as auto_optim and auto_dataloader do at each step.
+/// Does nothing on other devices.
+void mark_step();
 
 /// The backend in use: what "auto" chose, and "serial" when there is none.
 std::string backend();
 /// The backend that carries the tensors of `group`; "serial" if this rank is alone or no member.
 std::string backend(const Group& group);
-/// "serial", "native-dist" or "horovod-dist".
+/// "serial", "native-dist", "horovod-dist" or "xla-dist".
 std::string model_name();
 /// The backends that this build can run on this machine.
 std::vector<std::string> available_backends();
 /// Whether `backend` is "auto" or among those.
 bool is_available(std::string_view backend);
+/// Whether torch_xla can be loaded, and so "xla-tpu" is among them.
+bool has_xla_support();
 
 /// Writes one line with the answers to the queries above, to `out` or else to standard error.
 void show_config(std::ostream& out);

@@ -135,7 +135,7 @@ def test_a_taken_port_is_an_error_at_once(cluster):
         ([], {"RANK": 0}, "RANK is set but WORLD_SIZE is not"),
         ([], {"IDIST_BACKEND": "glue"}, "'glue', which IDIST_BACKEND names: there is no such backend"),
         (["backend=nccl"], {"CUDA_VISIBLE_DEVICES": ""}, "cannot use backend 'nccl'"),
-        (["backend=xla-tpu"], {}, "in Python under idistrun"),
+        (["backend=xla-tpu"], {}, "built without torch_xla; run 'pip install torch==2.9.0 torch_xla==2.9.0'"),
         (["backend=mpi"], {"RANK": 1, "WORLD_SIZE": 2}, "this is rank 1 of 2, but to MPI it is rank 0 of 1"),
         (["backend=gloo"], {"GLOO_SOCKET_IFNAME": "lo,absent"}, "GLOO_SOCKET_IFNAME names 'absent'"),
         (["nnodes=2"], {}, "give nproc_per_node too"),
