@@ -54,10 +54,10 @@ def column(found, *keys):
     return [tuple(report[key] for key in keys) if len(keys) > 1 else report[keys[0]] for report in found]
 
 
-def assert_conforms(output, backend, ranks):
+def assert_conforms(output, backend, ranks, more_than=7000):
     passed = re.findall(rf"^rank (\d) of {ranks} passed (\d+) checks on {backend}$", output, re.MULTILINE)
     assert sorted(int(rank) for rank, _ in passed) == list(range(ranks))
-    assert all(int(checks) > 7000 for _, checks in passed)
+    assert all(int(checks) > more_than for _, checks in passed)
 
 
 def assert_one_job(found, size, backend="shm"):

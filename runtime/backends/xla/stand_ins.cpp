@@ -44,6 +44,10 @@ TensorBase stand_in_for(const at::Tensor& content) {
   return made;
 }
 
+void copy_history(const at::Tensor& from, const at::Tensor& to) {
+  autograd::impl::set_gradient_edge(to, {from.grad_fn(), static_cast<std::uint32_t>(from.output_nr())});
+}
+
 // One operation's stand-ins.
 class Substitution {
  public:
@@ -70,12 +74,13 @@ class Substitution {
     if (found != loans_.end()) result = found->stand_in;
   }
 
-  void follow_shapes() const {
-    for (const Loan& loan : loans_) {
-      const at::Tensor content = content_of(loan.stand_in);
-      if (content.sizes() != loan.stand_in.sizes()) {
-        loan.stand_in.unsafeGetTensorImpl()->set_sizes_contiguous(content.sizes());
-      }
+  // An operation in place may have changed a shape or a history.
+  void follow_contents() const {
+    for (const auto& [stand_in, _] : loans_) {
+      const at::Tensor content = content_of(stand_in);
+      if (content.sizes() != stand_in.sizes()) stand_in.unsafeGetTensorImpl()->set_sizes_contiguous(content.sizes());
+      if (content.grad_fn() != stand_in.grad_fn()) copy_history(content, stand_in);
+      if (content.requires_grad() != stand_in.requires_grad()) stand_in.set_requires_grad(content.requires_grad());
     }
   }
 
@@ -86,11 +91,14 @@ class Substitution {
     std::shared_ptr<autograd::Node> accumulator;
   };
 
-  // To autograd, the content is then a leaf whose gradient goes to the stand-in.
+  // To autograd the two are then one tensor, whose gradient goes to the stand-in.
   at::Tensor lend(const at::Tensor& stand_in) {
     at::Tensor content = content_of(stand_in);
-    const Loan& loan = loans_.emplace_back(Loan{stand_in, autograd::impl::grad_accumulator(stand_in)});
-    content.set_requires_grad(stand_in.requires_grad());
+    const bool is_leaf = !stand_in.grad_fn();
+    const Loan& loan =
+        loans_.emplace_back(Loan{stand_in, is_leaf ? autograd::impl::grad_accumulator(stand_in) : nullptr});
+    if (content.requires_grad() != stand_in.requires_grad()) content.set_requires_grad(loan.accumulator != nullptr);
+    if (!is_leaf && !content.grad_fn()) copy_history(stand_in, content);
     if (loan.accumulator) autograd::impl::set_grad_accumulator(content, loan.accumulator);
     if (!stand_in.is_inference() && !content.is_inference()) {
       autograd::impl::set_version_counter(content, autograd::impl::version_counter(stand_in));
@@ -107,7 +115,7 @@ void call_with_contents(const c10::OperatorHandle& operation, torch::jit::Stack*
   for (c10::IValue& argument : last(operation.schema().arguments().size())) substitution.replace_in(argument);
   operation.callBoxed(stack);
   for (c10::IValue& result : last(operation.schema().returns().size())) substitution.restore_in(result);
-  substitution.follow_shapes();
+  substitution.follow_contents();
 }
 
 // LibTorch's own hooks, but for set_data(). Their class is final.
