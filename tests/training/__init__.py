@@ -4,6 +4,7 @@ import gzip
 import os
 import re
 import struct
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +37,17 @@ def fashion_mnist():
         if folder.is_dir():
             return folder
     pytest.skip("needs Fashion-MNIST: run scripts/fetch-data")
+
+
+def lay_out_checkpoint_samples(folder):
+    """The files that the tests tagged [state] read."""
+    for version in (1, 2):
+        sample = (FOLDER / f"samples/checkpoint-v{version}.pt").read_bytes()
+        (folder / f"version{version}").mkdir()
+        (folder / f"version{version}/checkpoint_3.pt").write_bytes(sample)
+    body, changes = re.subn(rb"(version..K)[\x01\x02]", b"\\1\x03", sample[:-22], flags=re.DOTALL)
+    assert changes == 1
+    (folder / "version3.pt").write_bytes(body + b"\x14\0idist crc32=%08x" % zlib.crc32(body))
 
 
 def random_images(count, *shape, seed=0):

@@ -23,7 +23,7 @@ std::vector<Tensor> average_at(int step) {
   return gradients(alone);
 }
 
-TEST_CASE("the first bucket is averaged while the backward pass still runs", "[ddp]") {
+TEST_CASE("the first bucket is averaged while the backward pass still runs", "[ddp][eager]") {
   idist::DistributedDataParallel model(Net(0), {.gradient_as_bucket_view = true, .bucket_bytes = 1});
   Net alone(0);
   loss_of(alone.forward(batch(0))).backward();
@@ -47,7 +47,7 @@ TEST_CASE("the first bucket is averaged while the backward pass still runs", "[d
   CHECK(idist::is_in_shared_memory(model->head->weight.grad()) == (idist::backend() == "shm"));
 }
 
-TEST_CASE("gradients stay in their buckets by default", "[ddp]") {
+TEST_CASE("gradients stay in their buckets by default", "[ddp][eager]") {
   idist::DistributedDataParallel model(Net(0));
   std::set<const void*> addresses;
   for (int step = 0; step < 3; ++step) {

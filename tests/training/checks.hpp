@@ -19,7 +19,8 @@ inline idist::Group first_ranks(int count) {
   return idist::new_group(ranks);
 }
 
-// The tests run on the job's device, which is a GPU on the backend nccl.
+// The tests run on the job's device, which is a GPU on the backend nccl. XLA leaves out those tagged [eager], which
+// need addresses, sparse tensors or results before a mark.
 template <class Holder>
 Holder on_device(Holder module) {
   module->to(idist::device());

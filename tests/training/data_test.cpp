@@ -166,7 +166,7 @@ TEST_CASE("batches arrive on the device, or else pinned for it", "[data]") {
     CHECK(there.data.device() == idist::device());
     CHECK(there.target.device() == idist::device());
     CHECK(here.data.equal(there.data.cpu()));
-    CHECK(here.data.is_pinned() == !idist::device().is_cpu());
+    CHECK(here.data.is_pinned() == idist::device().is_cuda());
   }
 }
 

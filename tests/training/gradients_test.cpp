@@ -160,7 +160,7 @@ TEST_CASE("ranks that built different models get an error that names the paramet
   CHECK_THROWS_AS(idist::auto_model(frozen), idist::MismatchError);
 }
 
-TEST_CASE("sparse, tied, frozen and float64 parameters train together", "[ddp][horovod]") {
+TEST_CASE("sparse, tied, frozen and float64 parameters train together", "[ddp][horovod][eager]") {
   struct Mixed : nn::Module {
     Mixed() {
       torch::manual_seed(0);
@@ -249,19 +249,19 @@ TEST_CASE("SyncBatchNorm matches one process on the joined batch", "[ddp]") {
   for (const auto& options : variants) {
     nn::BatchNorm2d alone(options);
     idist::SyncBatchNorm layer(options);
-    alone->to(device(), torch::kDouble);
+    alone->to(torch::kDouble);
     layer->to(device(), torch::kDouble);
     torch::manual_seed(0);
     if (options.affine()) layer->weight.data().copy_(alone->weight.data().normal_());
     for (int step = 0; step < 2; ++step) {
-      const Tensor joined = (torch::randn({9, 2, 3, 2}, torch::kDouble) + 100).to(device()).requires_grad_();
+      const Tensor joined = (torch::randn({9, 2, 3, 2}, torch::kDouble) + 100).requires_grad_();
       const Tensor pull = torch::randn_like(joined);
       const auto mine = [&](const Tensor& all) { return all.split_with_sizes(rows)[get_rank()]; };
       const Tensor expected = alone(joined);
       (expected * pull).sum().backward();
-      const Tensor input = mine(joined.detach()).clone().requires_grad_();
+      const Tensor input = mine(joined.detach()).clone().to(device()).requires_grad_();
       const Tensor output = layer(input);
-      (output * mine(pull)).sum().backward();
+      (output.cpu() * mine(pull)).sum().backward();
       CHECK(distance(output, mine(expected)) < 1e-10);
       CHECK(distance(input.grad(), mine(joined.grad())) < 1e-10);
     }
@@ -275,8 +275,10 @@ TEST_CASE("SyncBatchNorm matches one process on the joined batch", "[ddp]") {
 
 TEST_CASE("sync_bn converts the layers of a Sequential, and names one that it cannot", "[ddp][horovod]") {
   nn::Sequential alone = normed();
+  // XLA's own batch norm keeps the biased variance.
+  alone->to(torch::kCPU);
   auto reference = sgd(*alone);
-  take_steps(reference, 3, [&](int step) { return loss_of(alone->forward(batch(step))); });
+  take_steps(reference, 3, [&](int step) { return loss_of(alone->forward(batch(step).cpu())); });
   auto model = idist::auto_model(normed(), {.sync_bn = true});
   auto optimizer = idist::auto_optim(sgd(*model));
   take_steps(optimizer, 3, [&](int step) { return loss_of(model(share(step))); });
@@ -354,7 +356,8 @@ TEST_CASE("a scaled step reads one number from the device, and unscaling reads n
   CHECK(reads == 0);
   CHECK_FALSE(scaler.step(optimizer));
   scaler.update();
-  CHECK(reads == 1);
+  // XLA passes the call on to the CPU.
+  CHECK(reads == (device().is_xla() ? 2 : 1));
   at::removeCallback(counting);
 }
 
@@ -370,7 +373,7 @@ TEST_CASE("autocast nests, and sees a weight that changed since its last use", "
   };
   const Tensor before = run();
   layer->weight.data() += 1;
-  CHECK(before.scalar_type() == (device().is_cpu() ? torch::kBFloat16 : torch::kHalf));
+  CHECK(before.scalar_type() == (device().is_cuda() ? torch::kHalf : torch::kBFloat16));
   CHECK(distance(run(), before) > 1);
   CHECK(layer(batch(0)).scalar_type() == torch::kFloat);
 }

@@ -95,6 +95,8 @@ TEST_CASE("a resumed run goes on as the unbroken one does, with each rank's rand
   for (const char* directory : {"resume/nested", "version1", "version2"}) {
     Run resumed({.directory = directory});
     CHECK(resumed.checkpoint.resume() == 3);
+    // XLA's batch norm keeps the biased variance, so it ends otherwise than a run that began on a CPU.
+    if (idist::device().is_xla() && std::string_view(directory).starts_with("version")) continue;
     for (int step = 3; step < 6; ++step) resumed.step();
     check_same(resumed, unbroken);
   }

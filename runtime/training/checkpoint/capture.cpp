@@ -1,5 +1,6 @@
 #include "runtime/training/checkpoint/capture.hpp"
 
+#include <idist/context.hpp>
 #include <idist/training/checkpoint_error.hpp>
 #include <idist/values.hpp>
 
@@ -41,6 +42,7 @@ ParameterNames parameter_names(const TrackedObjects& objects) {
 }
 
 SavedState capture(const TrackedObjects& objects, std::unordered_set<const void*>& replicas) {
+  mark_step();
   SavedState saved;
   ParameterNames names;
   for (const auto& [name, tracked] : objects) {

@@ -11,6 +11,7 @@
 #include <idist/training/checkpoint_error.hpp>
 
 #include "runtime/base/bytes.hpp"
+#include "runtime/collectives/lazy_device.hpp"
 #include "runtime/training/checkpoint/word_sums.hpp"
 
 namespace idist::detail {
@@ -137,6 +138,7 @@ Draft::Draft(const SavedState& saved, const std::unordered_set<const void*>& rep
 }
 
 void Draft::add(const std::string& name, at::Tensor tensor, bool is_shared) {
+  if (is_lazy(tensor.device())) tensor = tensor.detach().cpu();
   Form form = is_shared && tensor.numel() > 0 ? Form::shared : Form::own;
   if (!is_dense(tensor)) {
     const std::vector<char> bytes = torch::jit::pickle_save(tensor.detach().cpu());

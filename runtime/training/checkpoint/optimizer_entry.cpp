@@ -9,6 +9,8 @@
 #include <idist/training/optimizer.hpp>
 #include <idist/values.hpp>
 
+#include "runtime/collectives/lazy_device.hpp"
+#include "runtime/training/checkpoint/archive_device.hpp"
 #include "runtime/training/checkpoint/optimizer_kinds.hpp"
 #include "runtime/training/parallel/shards.hpp"
 #include "runtime/training/replicas/state.hpp"
@@ -163,6 +165,11 @@ void plan_fields(Optimizer& optimizer, const json& header, const NamedTensors& t
   });
 }
 
+c10::Device device_of(const Optimizer& optimizer) {
+  const std::vector<at::Tensor> parameters = parameters_of(optimizer);
+  return parameters.empty() ? c10::kCPU : parameters.front().device();
+}
+
 }  // namespace
 
 Shards* shards_of(Optimizer& optimizer) {
@@ -243,6 +250,7 @@ at::Tensor save_archive(const Optimizer& optimizer) {
   }
   torch::serialize::OutputArchive archive;
   optimizer.save(archive);
+  if (is_lazy(device_of(optimizer))) move_tensors(archive, c10::kCPU);
   std::string bytes;
   archive.save_to([&](const void* data, std::size_t size) {
     bytes.append(static_cast<const char*>(data), size);
@@ -253,10 +261,11 @@ at::Tensor save_archive(const Optimizer& optimizer) {
 
 void load_archive(Optimizer& optimizer, const at::Tensor& bytes) {
   // The archive names the saving rank's GPU.
-  const std::vector<at::Tensor> parameters = parameters_of(optimizer);
+  const c10::Device device = device_of(optimizer);
   torch::serialize::InputArchive archive;
   archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes(),
-                    parameters.empty() ? c10::Device(c10::kCPU) : parameters.front().device());
+                    is_lazy(device) ? c10::kCPU : device);
+  if (is_lazy(device)) move_tensors(archive, device);
   // load() would keep the state of a parameter for which the archive has none.
   optimizer.state().clear();
   auto* core = dynamic_cast<OptimizerCore*>(&optimizer);

@@ -11,6 +11,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "runtime/collectives/lazy_device.hpp"
 #include "runtime/supervision/warning.hpp"
 #include "runtime/training/data/epoch.hpp"
 #include "runtime/training/data/gathering.hpp"
@@ -164,7 +165,7 @@ struct LoaderCore::State {
   }
 
   Producer pinning(Producer produce) const {
-    if (target.is_cpu() || !options.pin_memory) return produce;
+    if (target.is_cpu() || is_lazy(target) || !options.pin_memory) return produce;
     return [produce = std::move(produce), gpu = target](std::size_t number) {
       // A new thread would otherwise open a context on GPU 0.
       const c10::DeviceGuard guard(gpu);
@@ -296,6 +297,7 @@ std::shared_ptr<void> LoaderCore::next() {
   State& self = *state_;
   self.ended_pass.reset();
   if (!self.pass) return nullptr;
+  mark_step();
   ErasedBatch batch;
   try {
     if (self.pass->next) batch = self.pass->next();

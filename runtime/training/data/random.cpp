@@ -9,10 +9,13 @@
 
 #include <algorithm>
 #include <idist/context.hpp>
+#include <idist/detail/encoding.hpp>
 #include <idist/training/random.hpp>
 #include <mutex>
 #include <random>
 #include <utility>
+
+#include "runtime/collectives/lazy_device.hpp"
 
 namespace idist {
 namespace {
@@ -21,13 +24,21 @@ thread_local at::Generator current_batch_generator;
 
 std::vector<at::Generator> default_generators() {
   std::vector<at::Generator> generators{at::detail::getDefaultCPUGenerator()};
-  if (!device().is_cpu()) generators.push_back(at::globalContext().defaultGenerator(device()));
+  if (!device().is_cpu() && !detail::is_lazy(device())) {
+    generators.push_back(at::globalContext().defaultGenerator(device()));
+  }
   return generators;
 }
 
+// A checkpoint may come from another kind of device. The state of a generator is longer.
+bool is_lazy_state(const at::Tensor& state) { return state.nbytes() == sizeof(std::uint64_t); }
+
 }  // namespace
 
-void manual_seed(std::uint64_t seed) { at::manual_seed(seed); }
+void manual_seed(std::uint64_t seed) {
+  at::manual_seed(seed);
+  if (detail::is_lazy(device())) detail::set_lazy_random_state(seed);
+}
 
 at::Generator batch_generator() {
   return current_batch_generator.defined() ? current_batch_generator : at::detail::getDefaultCPUGenerator();
@@ -72,12 +83,19 @@ void set_state_of_generator(at::Generator generator, const at::Tensor& state) {
   generator.set_state(state.clone());
 }
 
-std::vector<at::Tensor> random_states() { return c10::fmap(default_generators(), state_of_generator); }
+std::vector<at::Tensor> random_states() {
+  std::vector<at::Tensor> states = c10::fmap(default_generators(), state_of_generator);
+  if (is_lazy(device())) states.push_back(encode(lazy_random_state()).view(at::kByte));
+  return states;
+}
 
 void set_random_states(const std::vector<at::Tensor>& states) {
   const std::vector<at::Generator> generators = default_generators();
   for (std::size_t index = 0; index < std::min(states.size(), generators.size()); ++index) {
-    set_state_of_generator(generators[index], states[index]);
+    if (!is_lazy_state(states[index])) set_state_of_generator(generators[index], states[index]);
+  }
+  if (is_lazy(device()) && !states.empty() && is_lazy_state(states.back())) {
+    set_lazy_random_state(decode<std::uint64_t>(states.back().clone()));
   }
 }
 

@@ -3,6 +3,7 @@
 #include <idist/training/auto_model.hpp>
 #include <idist/training/sync_batch_norm.hpp>
 
+#include "runtime/collectives/lazy_device.hpp"
 #include "runtime/supervision/warning.hpp"
 #include "runtime/training/replicas/gradient_hook.hpp"
 #include "runtime/training/replicas/membership.hpp"
@@ -38,7 +39,7 @@ Parallelism prepare_model(torch::nn::Module& module, const ModelOptions& options
   if (group.is_member() && group.size() > 1) {
     return model_name() == "horovod-dist" ? Parallelism::Horovod : Parallelism::DistributedDataParallel;
   }
-  if (get_world_size() > 1 || device().is_cpu()) return Parallelism::None;
+  if (get_world_size() > 1 || device().is_cpu() || is_lazy(device())) return Parallelism::None;
   const std::vector<c10::Device> gpus = visible_gpus();
   if (gpus.size() < 2) return Parallelism::None;
   if (can_be_cloned(module)) return Parallelism::DataParallel;

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include <algorithm>
+#include <idist/context.hpp>
 
 #include "runtime/training/parallel/reducer.hpp"
 
@@ -61,6 +62,7 @@ void BackwardPass::on_end(const std::shared_ptr<int>& running) {
     });
   }
   tasks_.clear();
+  mark_step();
   const std::vector<Reducer*> reducers = std::exchange(reducers_, {});
   for (Reducer* reducer : reducers) {
     if (reducer->may_overlap_others()) reducer->send_rest();

@@ -8,6 +8,7 @@
 #include <idist/shared_memory.hpp>
 
 #include "runtime/collectives/backend_queries.hpp"
+#include "runtime/collectives/lazy_device.hpp"
 #include "runtime/supervision/warning.hpp"
 
 namespace idist::detail {
@@ -17,12 +18,17 @@ namespace {
 bool is_whole_storage(const at::Tensor& gradient, const at::Tensor& view) {
   const c10::Storage& storage = gradient.storage();
   return storage.resizable() && storage.nbytes() == view.nbytes() && gradient.storage_offset() == 0 &&
-         gradient.strides() == view.strides() && gradient.dtype() == view.dtype() && !gradient.is_conj() &&
-         !gradient.is_neg() && !gradient.requires_grad();
+         gradient.strides() == view.strides() && gradient.dtype() == view.dtype() &&
+         gradient.device() == view.device() && !gradient.is_conj() && !gradient.is_neg() && !gradient.requires_grad();
 }
 
 // The program may know the address of one that a pass has only added to.
 bool is_new(const at::Tensor& gradient) { return gradient._version() == 0; }
+
+// A lazy device's gradients travel through the host anyway.
+c10::Device memory_for(const at::Tensor& parameter) {
+  return is_lazy(parameter.device()) ? c10::kCPU : parameter.device();
+}
 
 }  // namespace
 
@@ -35,7 +41,7 @@ Bucket::Bucket(std::vector<at::Tensor> parameters, const DdpOptions& options, bo
 
 bool Bucket::fits(std::size_t member) const {
   const at::Tensor &parameter = members_[member].parameter, &view = members_[member].view;
-  return view.dtype() == parameter.dtype() && view.device() == parameter.device() &&
+  return view.dtype() == parameter.dtype() && view.device() == memory_for(parameter) &&
          view.sizes() == parameter.sizes() &&
          (view.strides() == parameter.strides() || !parameter.is_non_overlapping_and_dense());
 }
@@ -43,11 +49,12 @@ bool Bucket::fits(std::size_t member) const {
 void Bucket::allocate() {
   // Each part is aligned as a tensor of its own is, since kernels may add up in another order where it is not.
   const at::Tensor& first = members_.front().parameter;
-  const std::int64_t unit = std::max<std::int64_t>(1, (first.is_cpu() ? 64 : 512) / first.element_size());
+  const c10::Device memory = memory_for(first);
+  const std::int64_t unit = std::max<std::int64_t>(1, (memory.is_cpu() ? 64 : 512) / first.element_size());
   const auto room_of = [&](const at::Tensor& tensor) { return (tensor.numel() + unit - 1) / unit * unit; };
   std::int64_t elements = std::ssize(members_);
   for (const Member& member : members_) elements += room_of(member.parameter);
-  flat_ = at::zeros({elements}, first.options());
+  flat_ = at::zeros({elements}, first.options().device(memory));
   std::int64_t offset = 0;
   for (Member& member : members_) {
     const at::Tensor& tensor = member.parameter;
@@ -59,7 +66,7 @@ void Bucket::allocate() {
                       .variable_data();
   }
   uses_ = flat_.slice(0, offset);
-  if (!first.is_cpu() || !shares_memory_) return;
+  if (!memory.is_cpu() || !shares_memory_) return;
   try {
     move_to_shared_memory(flat_);
   } catch (const Error& error) {
@@ -136,7 +143,7 @@ void Bucket::deliver(std::size_t number) {
     return;
   }
   const bool is_made_here = !gradient.defined() || gradient.is_sparse();
-  if (is_made_here) gradient = at::empty_like(member.view);
+  if (is_made_here) gradient = at::empty_like(member.view, member.parameter.options());
   if (loan_ && (is_made_here || (member.is_used && is_new(gradient))) && is_whole_storage(gradient, member.view)) {
     lend(gradient, member.view);
   } else {

@@ -8,6 +8,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <tuple>
+#include "runtime/collectives/lazy_device.hpp"
 
 namespace idist {
 namespace {
@@ -31,7 +32,12 @@ at::Tensor unscale_gradients(torch::optim::Optimizer& optimizer, double scale) {
   for (const auto& [kind, gradients] : by_kind) {
     const auto options = at::TensorOptions(gradients.front().device()).dtype(at::kFloat);
     at::Tensor found = at::zeros({1}, options);
-    at::_amp_foreach_non_finite_check_and_unscale_(gradients, found, at::full({1}, 1 / scale, options));
+    if (detail::is_lazy(options.device())) {
+      // Its compiler fuses these, and its own kernel for them takes only float32.
+      for (const at::Tensor& gradient : gradients) found.add_(gradient.mul_(1 / scale).isfinite().all().logical_not());
+    } else {
+      at::_amp_foreach_non_finite_check_and_unscale_(gradients, found, at::full({1}, 1 / scale, options));
+    }
     overflowed = overflowed.defined() ? overflowed.add_(found.to(overflowed.device())) : found;
   }
   return overflowed;
@@ -43,7 +49,8 @@ Autocast::Autocast(const AutocastOptions& options)
     : device_type_(options.device_type.value_or(device().type())),
       was_enabled_(at::autocast::is_autocast_enabled(device_type_)),
       earlier_dtype_(at::autocast::get_autocast_dtype(device_type_)) {
-  const at::ScalarType dtype = options.dtype.value_or(device_type_ == c10::kCPU ? at::kBFloat16 : at::kHalf);
+  const at::ScalarType dtype =
+      options.dtype.value_or(device_type_ == c10::kCPU || device_type_ == c10::kXLA ? at::kBFloat16 : at::kHalf);
   if (dtype != at::kHalf && dtype != at::kBFloat16)
     throw Error(c10::str("Autocast takes Half or BFloat16, not ", dtype));
   // The cache holds casts of weights, whatever their dtype.

@@ -37,6 +37,12 @@ std::vector<at::Tensor> combined_by(const torch::optim::Optimizer& optimizer) {
   return parameters;
 }
 
+// On XLA, as in ignite, it is enough to move a model and to pass its optimizer to auto_optim.
+bool leaves_averaging_to(const torch::optim::Optimizer& optimizer) {
+  if (model_name() != "xla-dist") return model_name() == "horovod-dist";
+  return replicas_in(optimizer).empty() && std::ranges::none_of(parameters_of(optimizer), is_allowed_to_differ);
+}
+
 // Gives the idle ranks the source's rates and gradients, which the program may have clipped.
 void share_step(torch::optim::Optimizer& optimizer, const Join& join, const Group& group) {
   const std::vector<at::Tensor> parameters = parameters_of(optimizer);
@@ -57,10 +63,7 @@ void share_step(torch::optim::Optimizer& optimizer, const Join& join, const Grou
 
 }  // namespace
 
-OptimizerCore::OptimizerCore(OptimOptions options)
-    : options_(std::move(options)),
-      was_made_in_job_(is_initialized()),
-      combines_(model_name() == "horovod-dist" && options_.group.is_member() && options_.group.size() > 1) {
+OptimizerCore::OptimizerCore(OptimOptions options) : options_(std::move(options)), was_made_in_job_(is_initialized()) {
   if (options_.op != Op::Average && options_.op != Op::Sum && options_.op != Op::Adasum) {
     throw Error(
         c10::str("auto_optim combines gradients by average, sum or adasum, not ", Reduction(options_.op).name()));
@@ -74,6 +77,7 @@ void OptimizerCore::start() {
         "auto_optim can shard SGD, Adam, AdamW, Adagrad and RMSprop, which update each element by itself, but not " +
         type_name_of(self()) + "; leave `shard` out");
   }
+  combines_ = group.is_member() && group.size() > 1 && leaves_averaging_to(self());
   if (combines_) {
     const PurposeScope scope(Purpose::Wrapping, group);
     const int first = group.ranks().front();
@@ -99,9 +103,12 @@ void OptimizerCore::require_whole_state() const {
 }
 
 void OptimizerCore::combine() {
+  // The model may have been wrapped since.
+  combines_ = combines_ && leaves_averaging_to(self());
   if (!combines_ || std::exchange(combined_, true)) return;
   const Group& group = options_.group;
   const PurposeScope scope(Purpose::Step, group);
+  mark_step();
   const std::vector<at::Tensor> parameters = combined_by(self());
   const bool averages = options_.op == Op::Average;
   const Combination how{averages ? RunningPass::weight(group) : 1, averages ? group.size() : 1.0,

@@ -8,6 +8,7 @@
 #include <idist/values.hpp>
 #include <numeric>
 
+#include "runtime/collectives/lazy_device.hpp"
 #include "runtime/training/data/running_pass.hpp"
 #include "runtime/training/parallel/join.hpp"
 #include "runtime/training/parallel/shards.hpp"
@@ -26,6 +27,7 @@ Reducer::Reducer(Replica& replica, DdpOptions options)
     Parameter& parameter = parameters_.emplace_back();
     parameter.tensor = tensor;
     parameter.hook.emplace(tensor, [this, &parameter] { on_gradient(parameter); });
+    if (is_lazy(tensor.device())) options_.gradient_as_bucket_view = false;
   }
 }
 
@@ -97,6 +99,8 @@ void Reducer::on_gradient(Parameter& parameter) {
   }
   if (parameter.gradients++ > 0) return;
   parameter.place = reached_++;
+  // To read it now would run the pass so far, and again for the next gradient.
+  if (is_lazy(parameter.tensor.device())) return;
   if (!parameter.bucket || parameter.bucket->is_packed(parameter.member)) return;
   parameter.bucket->pack(parameter.member, /*is_used=*/true);
   if (parameter.bucket->is_full()) pass_->send_ready();

@@ -8,14 +8,13 @@ import signal
 import sys
 import time
 import zipfile
-import zlib
 
 import pytest
 from harness import IDISTRUN, TEST_BIN
 from harness.devices import FOR_ANY_GPU, GPUS, backends, launcher
 from harness.jobs import SAMPLES
 from harness.library import column, reports
-from training import FOLDER
+from training import FOLDER, lay_out_checkpoint_samples
 
 pytestmark = pytest.mark.torch
 SUITE = TEST_BIN / "training_test"
@@ -63,14 +62,7 @@ def test_data_parallel_on_gpus(local):
 @pytest.mark.asan
 @pytest.mark.parametrize("backend", backends("shm"))
 def test_checkpoints_schedules_and_loggers(local, backend):
-    for version in (1, 2):
-        sample = (FOLDER / f"samples/checkpoint-v{version}.pt").read_bytes()
-        (local.folder / f"version{version}").mkdir()
-        (local.folder / f"version{version}/checkpoint_3.pt").write_bytes(sample)
-    body, changes = re.subn(rb"(version..K)[\x01\x02]", b"\\1\x03", sample[:-22], flags=re.DOTALL)
-    assert changes == 1
-    (local.folder / "version3.pt").write_bytes(body + b"\x14\0idist crc32=%08x" % zlib.crc32(body))
-
+    lay_out_checkpoint_samples(local.folder)
     job = run_suite(local, "[state]", backend, named="auto")
     assert "damage/checkpoint_2.pt is damaged, cut short or no checkpoint; using damage/checkpoint_1.pt" in job.err
     assert zipfile.ZipFile(local.folder / "resume/nested/checkpoint_3.pt").testzip() is None

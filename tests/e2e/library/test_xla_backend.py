@@ -9,11 +9,11 @@ import re
 import signal
 
 import pytest
-from harness import IDISTRUN, TEST_BIN
+from harness import IDISTRUN, PYTHON, TEST_BIN
 from harness.jobs import start_job, wait_all
 from harness.library import CONFORMANCE, SCENARIO, assert_conforms, column, reports
 from harness.sandbox import BUILD
-from training import TOOLS, TRAIN, fashion_mnist, lay_out_checkpoint_samples, result_of
+from training import FOLDER, TOOLS, TRAIN, fashion_mnist, lay_out_checkpoint_samples, result_of
 
 pytestmark = [pytest.mark.peers, pytest.mark.torch]
 
@@ -53,6 +53,7 @@ def test_without_the_package_the_error_says_what_to_install(node):
 
 
 def test_ctrl_c_still_ends_the_program(node):
+    node.run("touch", "go")
     process = node.start(SCENARIO, "reduce_for_ever", env=ON_XLA)
     process.wait_for("reducing")
     process.signal(signal.SIGINT)
@@ -65,11 +66,17 @@ def test_backend_conforms(node, ranks):
     assert_conforms(job.out, "xla-tpu", ranks, more_than=5000)
 
 
-@pytest.mark.parametrize("tag", ["ddp", "data", "state", "commit", "xla"])
+@pytest.mark.parametrize("tag", ["ddp", "data", "state", "commit", "join", "xla"])
 def test_training_suite(cluster, node, tag):
     lay_out_checkpoint_samples(cluster.folder)
     job = node.run(IDISTRUN, "--nproc-per-node", 4, "--state-dir", "kept", SUITE, f"[{tag}]~[eager]", env=ON_XLA)
     assert job.out.count("All tests passed") == 4, job
+
+
+def test_weights_come_from_python_and_go_back(node):
+    node.run(PYTHON, FOLDER / "write_weights.py")
+    node.run(IDISTRUN, "--nproc-per-node", 4, SUITE, "[weights]~[eager]", env=ON_XLA)
+    node.run(PYTHON, FOLDER / "write_weights.py", "check")
 
 
 def test_optimizers_and_loaders_mark_their_steps(node):

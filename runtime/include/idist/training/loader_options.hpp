@@ -21,7 +21,7 @@ struct LoaderOptions {
   std::size_t num_workers = 0;
   /// Must be the same on all ranks.
   std::uint64_t seed = 0;
-  /// These two apply when device() is a GPU.
+  /// These two apply when device() is a GPU, and the second also on XLA.
   bool pin_memory = true;
   bool to_device = true;
   /// The dataset holds this rank's samples only, so the loader yields them all.

@@ -15,7 +15,7 @@ namespace idist {
 
 struct AutocastOptions {
   bool enabled = true;
-  /// kHalf or kBFloat16. The default is kHalf on a GPU and kBFloat16 on the CPU.
+  /// kHalf or kBFloat16. The default is kHalf on a GPU and kBFloat16 on the CPU and XLA.
   std::optional<at::ScalarType> dtype;
   /// The default is that of device().
   std::optional<c10::DeviceType> device_type;

@@ -5,6 +5,7 @@
 
 #include <concepts>
 #include <functional>
+#include <idist/context.hpp>
 #include <idist/group.hpp>
 #include <idist/op.hpp>
 #include <idist/training/compression.hpp>
@@ -62,7 +63,7 @@ class OptimizerCore : Joinable {
 
   OptimOptions options_;
   bool was_made_in_job_;
-  bool combines_;
+  bool combines_ = false;
   bool combined_ = false;
   std::shared_ptr<Shards> shards_;
 };
@@ -80,7 +81,11 @@ class AutoOptimizer : public Base, public detail::OptimizerCore {
   /// On horovod, averages the gradients now instead of in step(), so that they can be clipped.
   void synchronize() { combine(); }
 
-  at::Tensor step(Closure closure = nullptr) override { return take_step(closure); }
+  at::Tensor step(Closure closure = nullptr) override {
+    at::Tensor loss = take_step(closure);
+    mark_step();
+    return loss;
+  }
 
   /// These two throw if the state is sharded, which only a Checkpoint can save.
   void save(torch::serialize::OutputArchive& archive) const override {
@@ -100,7 +105,8 @@ class AutoOptimizer : public Base, public detail::OptimizerCore {
 };
 
 /// A line search gets the mean of the ranks' losses, and join() brings the state up to date. On the backend horovod,
-/// it also gives every rank the first rank's state, and makes step() average the gradients.
+/// it also gives every rank the first rank's state, and makes step() average the gradients. So it does on xla-tpu, if
+/// no parameter has gone through auto_model. It marks each step.
 template <std::derived_from<torch::optim::Optimizer> Base>
 AutoOptimizer<Base> auto_optim(Base optimizer, OptimOptions options = {}) {
   return {std::move(optimizer), std::move(options)};
