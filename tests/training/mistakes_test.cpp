@@ -86,7 +86,7 @@ TEST_CASE("a shared layer may be recomputed, from the first step or from a later
   });
 }
 
-TEST_CASE("sparse gradients may be tied to dense ones, unused, or come from a function", "[ddp]") {
+TEST_CASE("sparse gradients may be tied to dense ones, unused, or come from a function", "[ddp][eager]") {
   struct Tables : nn::Module {
     Tables() {
       torch::manual_seed(0);
@@ -137,6 +137,7 @@ TEST_CASE("LBFGS with a line search ends as it does alone", "[ddp][horovod]") {
         optimizer.zero_grad();
         const Tensor loss = (model.forward(input) - input.narrow(1, 0, 3).sin()).square().mean();
         loss.backward();
+        idist::mark_step();
         return loss;
       });
     }

@@ -48,6 +48,7 @@ void take_steps(torch::optim::Optimizer& optimizer, int steps, const Loss& loss)
     optimizer.zero_grad();
     loss(step).backward();
     optimizer.step();
+    idist::mark_step();
   }
 }
 

@@ -138,6 +138,8 @@ at::Tensor OptimizerCore::take_step(const Closure& closure) {
   if (options_.shard || model_name() == "horovod-dist") check_made_in_job(was_made_in_job_, "auto_optim");
   const auto evaluate = [&] {
     at::Tensor loss = closure ? closure() : at::Tensor();
+    // A line search reads numbers that depend on all before them.
+    if (closure) mark_step();
     combine();
     end_step();
     // LibTorch's simple optimizers only hand it back.
