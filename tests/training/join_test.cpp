@@ -58,6 +58,7 @@ TEST_CASE("epochs under join end as one process does, also when resumed from a s
     nn::utils::clip_grad_norm_(alone.parameters(), 0.5);
     reference.step();
     decay.step();
+    idist::mark_step();
   }
 
   const bool shard = GENERATE(false, true);

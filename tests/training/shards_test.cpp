@@ -87,7 +87,9 @@ TEST_CASE("a sharded state resumes on any number of ranks, sharded or not", "[co
       const std::int64_t step = resumed.checkpoint.resume().value();
       CHECK(step == (ranks == 4 ? 4 : 3));
       resumed.train(static_cast<int>(step), 6);
-      CHECK(distance(resumed.model->parameters(), unbroken.model->parameters()) <= (ranks == 4 ? 0 : 1e-4));
+      // XLA compiles a whole step otherwise than a shard's.
+      const bool is_exact = ranks == 4 && (shard || !device().is_xla());
+      CHECK(distance(resumed.model->parameters(), unbroken.model->parameters()) <= (is_exact ? 0 : 1e-4));
     }
   }
 }

@@ -170,11 +170,11 @@ TEST_CASE("a save in the background has the state of its call, and reports its f
 
 // tests/training/write_weights.py makes the file.
 TEST_CASE("a TorchScript module trains, and is tracked, as any other", "[weights]") {
-  torch::jit::Module alone = torch::jit::load("scripted.pt", device()), script = torch::jit::load("scripted.pt");
+  torch::jit::Module alone = torch::jit::load("scripted.pt"), script = torch::jit::load("scripted.pt");
   std::vector<Tensor> own;
   for (const Tensor& parameter : alone.parameters()) own.push_back(parameter);
   optim::SGD reference(own, optim::SGDOptions(0.1).momentum(0.9));
-  take_steps(reference, 3, [&](int step) { return loss_of(alone.forward({batch(step)}).toTensor()); });
+  take_steps(reference, 3, [&](int step) { return loss_of(alone.forward({batch(step).cpu()}).toTensor()); });
 
   auto model = idist::auto_model(script);
   auto optimizer = idist::auto_optim(sgd(*model), {.shard = true});
