@@ -20,7 +20,7 @@ inline idist::Group first_ranks(int count) {
 }
 
 // The tests run on the job's device, which is a GPU on the backend nccl. XLA leaves out those tagged [eager], which
-// need addresses, sparse tensors or results before a mark.
+// need addresses, sparse tensors, results before a mark, or a new graph for each of hundreds of numbers.
 template <class Holder>
 Holder on_device(Holder module) {
   module->to(idist::device());

@@ -130,14 +130,13 @@ TEST_CASE("two models in one graph, as in a GAN, are both averaged", "[ddp]") {
   CHECK(distance(gradients(*critic), gradients(critic_alone)) < rounding);
 }
 
-TEST_CASE("LBFGS with a line search ends as it does alone", "[ddp][horovod]") {
+TEST_CASE("LBFGS with a line search ends as it does alone", "[ddp][horovod][eager]") {
   const auto train = [](Net& model, torch::optim::Optimizer& optimizer, const Tensor& input) {
     for (int step = 0; step < 3; ++step) {
       optimizer.step([&] {
         optimizer.zero_grad();
         const Tensor loss = (model.forward(input) - input.narrow(1, 0, 3).sin()).square().mean();
         loss.backward();
-        idist::mark_step();
         return loss;
       });
     }

@@ -4,6 +4,7 @@
 #include <torch/optim/optimizer.h>
 
 #include <algorithm>
+#include <idist/context.hpp>
 #include <numeric>
 
 #include "runtime/training/checkpoint/optimizer_kinds.hpp"
@@ -92,6 +93,8 @@ std::optional<Rows> Shards::rows_of(const at::Tensor& parameter) const {
 void Shards::step(torch::optim::Optimizer& optimizer, const std::function<void()>& step) {
   const c10::NoGradGuard no_grad;
   update(optimizer);
+  // The step would round otherwise if it were compiled together with the cutting of a state that has been loaded.
+  mark_step();
   if (own_.empty()) {
     throw Error(
         "auto_optim can shard only what its group trains as one model; wrap the model with auto_model, and give both "
