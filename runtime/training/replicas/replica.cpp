@@ -21,6 +21,12 @@ namespace {
 // A tensor that only some ranks have converted, as for export, then has no counterpart.
 std::string key_of(const std::string& name, const at::Tensor& tensor) { return name + "\n" + shape_of(tensor); }
 
+std::vector<std::string> keys_of(const Fingerprints& prints) {
+  std::vector<std::string> keys;
+  for (const auto& [key, _] : prints) keys.push_back(key);
+  return keys;
+}
+
 void require_no_drift(const Fingerprints& mine, int reference, const Group& group) {
   std::vector<std::string> names = differing(mine, reference, group);
   for (std::string& name : names) name.resize(name.rfind('\n'));
@@ -142,17 +148,21 @@ Fingerprints Replica::trained_strays() {
   // Those with a backward pass of their own.
   for (Joinable* each : Living<Joinable>::all()) std::ranges::copy(each->trained_tensors(), std::back_inserter(leaves));
 
-  Fingerprints by_shape;
+  Fingerprints changed, unchanged;  // by shape
   for (const at::Tensor& leaf : leaves) {
     const void* address = leaf.unsafeGetTensorImpl();
     if (holding(address) != nullptr || is_allowed_to_differ(leaf) || strays_.contains(address)) continue;
     const Fingerprint print = fingerprint(leaf);
     strays_.try_emplace(address, leaf.getIntrusivePtr(), print.checksum);
-    if (!earlier.contains(address) || earlier.at(address).second == print.checksum) continue;
-    Fingerprint& sum = by_shape[shape_of(leaf)];
+    if (!earlier.contains(address)) continue;
+    Fingerprint& sum = (earlier.at(address).second == print.checksum ? unchanged : changed)[shape_of(leaf)];
     sum = {sum.checksum + print.checksum, sum.projection + print.projection, sum.tolerance + print.tolerance};
   }
-  return by_shape;
+  // One that only other ranks have moved differs too.
+  for (const std::vector<std::string>& shapes : all_gather(keys_of(changed), group_)) {
+    for (const std::string& shape : shapes) changed.insert(unchanged.extract(shape));
+  }
+  return changed;
 }
 
 void Replica::after_pass() {
