@@ -77,7 +77,11 @@ TEST_CASE("three steps of an optimizer", "[xla-marks]") {
   CHECK(idist::has_xla_support());
   Net model(0);
   auto optimizer = idist::auto_optim(sgd(model));
-  take_steps(optimizer, 3, [&](int step) { return loss_of(model.forward(batch(step))); });
+  // take_steps() would add marks of its own.
+  for (int step = 0; step < 3; ++step) {
+    loss_of(model.forward(batch(step))).backward();
+    optimizer.step();
+  }
 }
 
 TEST_CASE("four batches of a loader", "[xla-marks]") {
