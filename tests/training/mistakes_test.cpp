@@ -232,6 +232,12 @@ TEST_CASE("an optimizer's parameter with a backward pass of its own is named", "
     (temperature * get_rank()).sum().backward();
     return loss_of(model(share(step)));
   };
+  // There auto_optim averages it.
+  if (device().is_xla()) {
+    take_steps(optimizer, 2, loss);
+    CHECK(distance(temperature, torch::full({2}, 0.7)) < rounding);
+    return;
+  }
   CHECK_THROWS_WITH(take_steps(optimizer, 2, loss), ContainsSubstring("outside the wrapped model, of shape Float[2]"));
 }
 
