@@ -61,6 +61,18 @@ ensure_environment() { # NAME FILE
   cp "$file" "$prefix/.environment.yml"
 }
 
+# Installs torch from pip, with what the tests need, into a virtual environment of the Python on PATH.
+ensure_pip_torch() { # VERSION FOLDER
+  local venv=$2 packages=("torch==$1.*" clearml numpy pytest pytest-xdist pytorch-ignite pyyaml tqdm)
+  # The list is written last, so an interrupted run starts over.
+  [[ $(cat "$venv/.packages" 2>/dev/null) != "${packages[*]}" ]] || return 0
+  say "Installing torch $1 into $venv; this is done once, and takes a few minutes"
+  python -m venv --clear "$venv"
+  "$venv/bin/pip" install --quiet "${packages[@]}" >&2 ||
+    die "pip could not install torch $1; check the version, the network and the free space"
+  echo "${packages[*]}" >"$venv/.packages"
+}
+
 use_build_environment() {
   ensure_environment env "$root/environment.yml"
   export PATH=$tools/env/bin:$PATH

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from harness import ROOT
@@ -19,13 +20,18 @@ from harness.installs import (
 )
 from harness.jobs import WORKERS
 from harness.sandbox import BUILD
-from training import TOOLS
 
 pytestmark = pytest.mark.peers
 
 CCACHE = {"CMAKE_CXX_COMPILER_LAUNCHER": ENVIRONMENT / "bin/ccache", "CCACHE_BASEDIR": "/"}
 # Whatever else this machine has, CMake then sees only the compiler.
 NO_LIBRARIES = {"CMAKE_ARGS": "-DCMAKE_IGNORE_PREFIX_PATH=/usr;/usr/local;/ -DCMAKE_IGNORE_PATH=/usr/include"}
+
+
+def pips_torch():
+    """The folder of the package, and the Python that it is for."""
+    venv = Path(os.environ.get("IDIST_PIP_TORCH") or pytest.skip("runs through scripts/test-install --all"))
+    return next(venv.glob("lib/python*/site-packages/torch")), venv / "bin/python"
 
 
 def head():
@@ -58,8 +64,7 @@ def toolchain(torch):
     if torch == "conda":
         return {"PATH": f"{ENVIRONMENT}/bin:{BARE['PATH']}", "CXX": "g++"}, [f"-DCMAKE_PREFIX_PATH={ENVIRONMENT}"]
     # Everything but torch is Debian's.
-    found = call(TOOLS / "pip/bin/python", "-W", "ignore", "-c", "import torch; print(torch.utils.cmake_prefix_path)")
-    return BARE | {"CXX": "g++"}, [f"-DCMAKE_PREFIX_PATH={found.strip()}"]
+    return BARE | {"CXX": "g++"}, [f"-DCMAKE_PREFIX_PATH={pips_torch()[0]}/share/cmake"]
 
 
 @pytest.mark.parametrize("torch", ["conda", "pip"])
@@ -109,7 +114,9 @@ def test_a_package_runs_the_main_job(cluster, kind):
 
 def test_the_wheel_builds_the_python_backend_for_pips_torch(cluster):
     venv = cluster.folder / "venv"
-    call(TOOLS / "pip/bin/python", "-m", "venv", "--system-site-packages", venv)
+    package, python = pips_torch()
+    call(python, "-m", "venv", venv)
+    (next(venv.glob("lib/python*/site-packages")) / "torch.pth").write_text(f"{package.parent}\n")
     call(venv / "bin/pip", "install", "numpy", max(BUILD.glob("packages/*.whl")))
     node, _ = nodes_without(cluster)
     job = node.run(venv / "bin/idistrun", "-np", 3, WORKERS / "on_shm.py", env=BARE)
