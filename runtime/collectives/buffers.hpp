@@ -33,7 +33,7 @@ at::Tensor as_bytes(const at::Tensor& flat);
 // Tells autograd, as an in-place operation does, so that no backward pass takes the new values for those it has saved.
 inline const at::Tensor& overwritten(const at::Tensor& tensor) {
   if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
-  return tensor;
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): as Tensor::add_() does
 }
 // Copies `flat` into `target` unless it is there already, and returns `target`.
 at::Tensor write_back(const at::Tensor& target, const at::Tensor& flat);

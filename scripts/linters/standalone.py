@@ -18,6 +18,7 @@ from database import ROOT, Entry, read_entries
 COSTLY = [
     "ATen/core/Tensor.h",
     "torch/nn/module.h",
+    "torch/torch.h",
     "torch/csrc/distributed/c10d/Backend.hpp",
     "nlohmann/json.hpp",
     "boost/asio/any_io_executor.hpp",
@@ -44,7 +45,7 @@ class Compiler:
         included = self.run(file, "-M", file).stdout.split()
         return tuple(header for header in COSTLY if any(path.endswith("/" + header) for path in included))
 
-    def errors(self, headers: tuple[str, ...], files: list[str]) -> list[str]:
+    def errors(self, headers: tuple[str, ...], files: list[str], pool: ThreadPoolExecutor) -> list[str]:
         with tempfile.TemporaryDirectory() as folder:
             shared = []
             if len(files) >= FEWEST_SHARERS:
@@ -52,7 +53,8 @@ class Compiler:
                 text.write_text("".join(f"#include <{header}>\n" for header in headers))
                 self.run(files[0], "-c", "-fpch-instantiate-templates", str(text), "-o", precompiled).check_returncode()
                 shared = ["-include-pch", precompiled]
-            results = {file: self.run(file, "-fsyntax-only", *shared, file) for file in files}
+            runs = pool.map(lambda file: self.run(file, "-fsyntax-only", *shared, file), files)
+            results = dict(zip(files, runs, strict=True))
         return [f"{file} does not compile by itself:\n{run.stderr}" for file, run in results.items() if run.returncode]
 
 
@@ -69,7 +71,7 @@ def main() -> str | None:
     with ThreadPoolExecutor(arguments.jobs) as pool:
         for file, headers in zip(entries, pool.map(compiler.costly_headers, entries), strict=True):
             groups[headers].append(file)
-        errors = [error for found in pool.map(compiler.errors, groups, groups.values()) for error in found]
+        errors = [error for headers, files in groups.items() for error in compiler.errors(headers, files, pool)]
     print(f"{len(entries) - len(errors)} of {len(entries)} sources compile by themselves")
     return "\n".join(errors) or (None if entries else "no source was found")
 

@@ -3,6 +3,7 @@
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/schedulers/step_lr.h>
+#include <torch/optim/sgd.h>
 
 #include <fstream>
 #include <idist/training/checkpoint.hpp>

@@ -1,3 +1,4 @@
+#include <ATen/TensorOperators.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <idist/training/differentiable.hpp>

@@ -75,14 +75,15 @@ void add_fingerprints(const std::string& name, const Tracked& object, const Grou
       prints[name] = fingerprint(encode_json(state));
       return;
     }
-    for (const auto& [key, member] : state.items()) prints[name + "\n" + key] = fingerprint(encode_json(member));
+    for (const auto& [key, member] : state.items())
+      prints[c10::str(name, "\n", key)] = fingerprint(encode_json(member));
     return;
   }
   const OwnParametersAside aside(object, group);
   for (const auto& [_, entry] : state_to_send(name, object, group).entries) {
     for (const auto& [key, tensor] : tensors_of(entry)) {
       if (is_allowed_to_differ(tensor)) prints[name].checksum = get_rank();
-      if (!is_archive(object, key)) prints[name + "\n" + key] = fingerprint(tensor);
+      if (!is_archive(object, key)) prints[c10::str(name, "\n", key)] = fingerprint(tensor);
     }
   }
 }

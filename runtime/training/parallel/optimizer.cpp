@@ -146,7 +146,7 @@ at::Tensor OptimizerCore::take_step(const Closure& closure) {
     return combines_ || kind_of(self()) == nullptr ? mean_loss(loss) : loss;
   };
   if (closure && !shards_) return step_of_base(evaluate);
-  const at::Tensor loss = (c10::AutoGradMode(true), evaluate());
+  at::Tensor loss = (c10::AutoGradMode(true), evaluate());
   if (!shards_) return step_of_base(nullptr);
   if (std::ranges::any_of(replicas_in(self()), &Replica::has_local_gradients)) {
     throw Error("a sharded optimizer needs averaged gradients; end no_sync() before the last backward pass");

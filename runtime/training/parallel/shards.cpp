@@ -1,5 +1,6 @@
 #include "runtime/training/parallel/shards.hpp"
 
+#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/optim/optimizer.h>
 

@@ -49,8 +49,7 @@ class ByteReader {
   std::uint64_t number(std::size_t size) {
     const std::string_view bytes = take(size);
     std::uint64_t value = 0;
-    for (auto byte = bytes.rbegin(); byte != bytes.rend(); ++byte)
-      value = value << 8 | static_cast<unsigned char>(*byte);
+    for (std::size_t left = size; left > 0; --left) value = value << 8 | static_cast<unsigned char>(bytes[left - 1]);
     return value;
   }
 

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <concepts>
 #include <cstdint>
 #include <idist/group.hpp>
 #include <nlohmann/json_fwd.hpp>
@@ -20,6 +21,7 @@ class Mean {
   /// Gives each element this weight, which is 0 or more. For a batch's mean loss, pass the batch's size.
   void update(const at::Tensor& values, double weight = 1);
   void update(double value, double weight = 1);
+  void update(const auto& values, std::integral auto weight) { update(values, static_cast<double>(weight)); }
   /// With a weight for each element, such as a mask, or one for all, such as a number of tokens.
   void update(const at::Tensor& values, const at::Tensor& weights);
   void reset();
