@@ -51,9 +51,18 @@ void Relay::start() {
                        });
                        return;
                      }
-                     self->read_once();
+                     self->read_turn();
                      self->start();
                    });
+}
+
+// A terminal gives 4 KiB at a time, which may end amid a redraw. If other ranks' backlogs came before the rest of it,
+// they could scroll the bars out of reach.
+void Relay::read_turn() {
+  constexpr int reads_of_terminal = 16;
+  int left = plan_.console && plan_.console->is_terminal() ? reads_of_terminal : 1;
+  while (read_once() && --left > 0 && !is_held_ && has_room()) {
+  }
 }
 
 bool Relay::has_room() {

@@ -62,6 +62,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
   bool is_shown() const { return plan_.console != nullptr; }
 
  private:
+  void read_turn();
   bool has_room();
   bool read_once();
   void pass_on(std::string_view bytes);
