@@ -75,6 +75,8 @@ TEST_CASE("messages of any size keep their order within a tag, and move while th
       }
     }
     all_sent.wait();
+    // This also takes the mailbox's lock, which TSan sees. It does not see into a latch that has slept.
+    wrong_texts += post.mailbox->under_way().empty() ? 0 : 1;
     return wrong_texts + std::ranges::count_if(sends, [](const Message& sent) { return sent.error != nullptr; });
   });
   CHECK(std::ranges::count(wrong, 0) == size);

@@ -1,6 +1,8 @@
 #include "runtime/training/checkpoint/saving.hpp"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <malloc.h>
 
 #include <algorithm>
 #include <idist/training/checkpoint_error.hpp>
@@ -104,6 +106,8 @@ Saving::Saving(const TrackedObjects& objects, const Group& group, std::int64_t s
   const auto [drifted, position] = broadcast(std::pair(some_of(plan_.drifted), plan_.drifted_position), first, group);
   if (!drifted.empty()) throw drift_error(drifted, first, group.ranks()[position]);
   warn_of_surprises(plan_, group);
+  // malloc seldom reuses the gaps that tensors leave, so the copies would come on top of those.
+  if (copies) ::malloc_trim(0);
   for (const std::size_t number : scatter(orders, first, group)) {
     to_give_.push_back(copies ? plain_copy(dense[number].detach()) : dense[number].detach());
   }
@@ -136,7 +140,9 @@ at::Tensor Saving::assemble(const at::Tensor& record, const Group& group) {
   };
   if (parts->second.size() == 1 && parts->second.front().position == 0 && is_plain_record(to_give_.front()))
     return take_own();
-  at::Tensor whole = at::empty({record.numel()}, record.dtype());
+  const auto bytes = static_cast<std::int64_t>(record.nbytes());
+  if (!room_.defined() || room_.numel() < bytes) room_ = at::empty({bytes}, at::kByte);
+  at::Tensor whole = at::from_blob(room_.data_ptr(), {record.numel()}, record.dtype());
   std::int64_t offset = 0;
   for (const auto& [position, offered] : parts->second) {
     const at::Tensor part =

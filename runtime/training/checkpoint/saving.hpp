@@ -34,6 +34,7 @@ class Saving {
   // On the first rank.
   SavePlan plan_;
   std::optional<ArchiveWriter> archive_;
+  at::Tensor room_;  // Records are assembled here, one after the other.
 };
 
 // A group's save that is under way in the background. It has one at a time.

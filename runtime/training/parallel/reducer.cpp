@@ -2,6 +2,7 @@
 
 #include <ATen/core/functional.h>
 #include <c10/util/ScopeExit.h>
+#include <malloc.h>
 
 #include <algorithm>
 #include <idist/training/sync_batch_norm.hpp>
@@ -147,6 +148,8 @@ void Reducer::make_plan() {
       // Before the next bucket takes memory.
       if (!is_idle_) bucket.pack(member, parameter.is_used);
     }
+    // malloc keeps what the gradients had, and cannot put a bucket there.
+    if (saves_memory) ::malloc_trim(0);
   }
   has_plan_ = true;
 }
