@@ -9,6 +9,6 @@ dependencies:
   - libboost-headers>=1.81
   - mbedtls=3.6
   - nlohmann_json>=3.11
-  - spdlog
+  - spdlog>=1.15 # older builds admit any fmt, and do not compile with a new one
   - tomlplusplus
   - yaml
