@@ -29,6 +29,16 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def environment_of(entry):
+    """The environment of a /proc entry. It reads as empty during an exec, which is waited out."""
+    while not (environment := (entry / "environ").read_bytes()):
+        fields = (entry / "stat").read_bytes().rpartition(b") ")[2].split()
+        memory, code_start, start, end = (int(fields[number - 3]) for number in (23, 26, 50, 51))  # as in proc(5)
+        if not memory or (code_start and start == end):
+            break
+    return environment
+
+
 class Sandbox:
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -75,13 +85,15 @@ class Sandbox:
 
     def processes(self):
         """The command line of each live process that descends from one started here, by pid."""
-        found = {}
-        for entry in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                if f"SANDBOX_MARK={self._mark}".encode() in (entry / "environ").read_bytes():
-                    found[int(entry.name)] = (
-                        (entry / "cmdline").read_bytes().replace(b"\0", b" ").decode(errors="replace")
-                    )
+        found, seen = {}, set()
+        # One that ends before its turn may have left a child that was not listed.
+        while entries := set(Path("/proc").glob("[0-9]*")) - seen:
+            seen |= entries
+            for entry in entries:
+                with contextlib.suppress(OSError):
+                    if f"SANDBOX_MARK={self._mark}".encode() in environment_of(entry):
+                        command = (entry / "cmdline").read_bytes()
+                        found[int(entry.name)] = command.replace(b"\0", b" ").decode(errors="replace")
         return found
 
     def wait_until_empty(self):

@@ -8,6 +8,14 @@ def test_a_process_left_in_a_new_session_is_reported_and_ended(tmp_path):
     assert not sandbox.processes()
 
 
+def test_a_process_is_found_in_the_middle_of_an_exec(local):
+    local.write("again", "#!/bin/sh\nexec ./again\n", 0o755)
+    process = local.start("./again")
+    assert all(process.pid in local.processes() for _ in range(200))
+    process.signal()
+    process.wait(-15)
+
+
 def test_nodes_have_their_own_names_and_reach_only_each_other(cluster):
     n1, n2 = cluster.add_nodes("n1", "n2")
     serve = "import socket; s = socket.create_server(('', 9)); print('up', flush=True); print(s.accept()[1][0])"
