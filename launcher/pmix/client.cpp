@@ -5,6 +5,8 @@
 #include <boost/asio/write.hpp>
 #include <utility>
 
+#include "launcher/pmix/port_key.hpp"
+
 namespace idistrun::pmix {
 
 namespace asio = boost::asio;
@@ -32,6 +34,9 @@ void Client::pass_through(int port, const std::string& credential) {
   is_passed_through_ = true;
   opening_.replace(greeting_.credential_offset, credential_size, credential);
   const asio::ip::tcp::endpoint server(asio::ip::address_v4::loopback(), static_cast<asio::ip::port_type>(port));
+  error_code ignored;  // connecting tries again, and reports it
+  server_.open(server.protocol(), ignored);
+  sign_segments(server_.native_handle(), credential);
   server_.async_connect(server, [this, self = shared_from_this()](error_code error) {
     if (error) return end(server_);
     for (Socket* each : {&socket_, &server_}) each->set_option(asio::ip::tcp::no_delay(true), error);

@@ -20,6 +20,7 @@
 #include "launcher/cli/text.hpp"
 #include "launcher/pmix/abi.hpp"
 #include "launcher/pmix/messages.hpp"
+#include "launcher/pmix/port_key.hpp"
 #include "runtime/base/bytes.hpp"
 
 namespace idistrun::pmix {
@@ -202,16 +203,26 @@ abi::Process process_of(const Layout& layout, int local_rank) {
   return process;
 }
 
-// Any user can reach libpmix's port, and it believes the user and group that a client claims. So these are a secret,
-// which the agent writes into the greetings of the clients that it lets in.
-std::string register_clients(const Layout& layout) {
-  std::random_device random;
-  const std::uint32_t user = random(), group = random();
+// libpmix believes the user and group that a client claims. So these are a secret, which the agent writes into the
+// greetings of the clients that it lets in. It is also the key of libpmix's port.
+struct Credential {
+  std::uint32_t user = std::random_device()();
+  std::uint32_t group = std::random_device()();
+};
+static_assert(sizeof(Credential) == credential_size);
+
+// libpmix does not say which descriptor it listens at, and this process has few.
+void lock_port(const Credential& credential) {
+  constexpr int most_descriptors = 256;
+  for (int each = channel + 1; each < most_descriptors; ++each) sign_segments(each, idist::bytes_of(credential));
+}
+
+void register_clients(const Layout& layout, const Credential& credential) {
   for (int local_rank = 0; local_rank < layout.node_size(); ++local_rank) {
     const abi::Process process = process_of(layout, local_rank);
-    call<abi::RegisterClient>("PMIx_server_register_client", &process, user, group, nullptr, nullptr, nullptr);
+    call<abi::RegisterClient>("PMIx_server_register_client", &process, credential.user, credential.group, nullptr,
+                              nullptr, nullptr);
   }
-  return idist::bytes_of(user) + idist::bytes_of(group);
 }
 
 int server_port(const Layout& layout) {
@@ -255,10 +266,12 @@ void run_helper(std::span<const std::string> arguments) {
   prctl(PR_SET_NAME, "idistrun-pmix");
 
   load(arguments.subspan(layout_words));
+  const Credential credential;
   start_server(layout);
+  lock_port(credential);
   register_job(layout);
-  const std::string credential = register_clients(layout);
-  tell_agent({.kind = Message::Kind::ready, .number = server_port(layout), .data = credential});
+  register_clients(layout, credential);
+  tell_agent({.kind = Message::Kind::ready, .number = server_port(layout), .data = idist::bytes_of(credential)});
 
   std::string bytes;
   std::array<char, 65536> buffer;

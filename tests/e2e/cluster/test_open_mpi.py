@@ -159,6 +159,29 @@ def test_the_helper_outlasts_a_schedulers_signals_and_its_death_is_named(cluster
     assert lines_of([job.wait()]) == ONE_NODE
 
 
+def test_a_silent_caller_at_the_helpers_port_stalls_nobody(cluster, node, program):
+    job = node.start(IDISTRUN, "-np", 2, *sh(f"[ $RANK = 0 ] || {{ {UNTIL_GO}; }}; exec {program}"))
+    connected = r"(?m):(\d+) +\S+ +users:\(\(.idistrun-pmix"
+    (port,) = wait_until(lambda: re.findall(connected, node.run("ss", "-Htnp").out), "rank 0 has reached the helper")
+    call = f"""
+        import signal, socket
+        callers = [socket.socket() for _ in range(2)]
+        for number, caller in enumerate(callers, 1):
+            caller.bind((f"127.0.0.{{number}}", 0))
+            caller.setblocking(False)
+            caller.connect_ex(("127.0.0.1", {port}))
+        print("called", flush=True)
+        signal.pause()
+    """
+    caller = node.start(PYTHON, cluster.write("call.py", call))
+    caller.wait_for("called")
+    assert node.run("ss", "-Htn", "state", "syn-sent", f"dport = {port}").out.count("\n") == 2
+    cluster.write("go", "")
+    assert lines_of([job.wait()]) == ONE_NODE
+    caller.signal()
+    caller.wait(-signal.SIGTERM)
+
+
 @pytest.mark.parametrize("half", ["guardian", "agent"])
 def test_a_killed_launcher_leaves_no_shared_memory(cluster, node, program, half):
     job = node.start(IDISTRUN, "-np", 2, program, PAUSE)
