@@ -128,8 +128,7 @@ void GradScaler::load_state(const nlohmann::json& state) {
 }
 
 detail::TrackedObjects GradScaler::missed_state(const Group& /*joining*/) {
-  return {
-      {"scaler", {detail::JsonState{[this] { return state(); }, [this](const auto& saved) { load_state(saved); }}}}};
+  return {{"scaler", {detail::own_state_of(*this)}}};
 }
 
 }  // namespace idist

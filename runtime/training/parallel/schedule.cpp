@@ -50,8 +50,7 @@ void Schedule::load_state(const nlohmann::json& state) {
 }
 
 detail::TrackedObjects Schedule::missed_state(const Group& /*joining*/) {
-  return {
-      {"schedule", {detail::JsonState{[this] { return state(); }, [this](const auto& saved) { load_state(saved); }}}}};
+  return {{"schedule", {detail::own_state_of(*this)}}};
 }
 
 PiecewiseLinear::PiecewiseLinear(torch::optim::Optimizer& optimizer, std::vector<Milestone> milestones)

@@ -47,14 +47,15 @@ WeightReport load_weights(const NamedTensors& targets, const Weights& weights, c
     if (!found) continue;
     const at::Tensor& source = found.mapped();
     named.insert(target.unsafeGetTensorImpl());
-    (can_hold(target, source) ? report.loaded : report.mismatched).push_back(name);
     if (can_hold(target, source)) {
+      report.loaded.push_back(name);
       const auto& [other, earlier] = sources.try_emplace(target.unsafeGetTensorImpl(), name, source).first->second;
       if (other == name || earlier.to(source.dtype()).equal(source)) continue;
       throw CheckpointError(
           c10::str("'", other, "' and '", name,
                    "' are one tensor in the model, but have different weights; leave one out with `rename`"));
     }
+    report.mismatched.push_back(name);
     if (!first_mismatch.empty()) continue;
     first_mismatch = c10::str(" (", source.defined() ? shape_of(source) : "a tensor that cannot be read", " for ",
                               shape_of(target), ")");

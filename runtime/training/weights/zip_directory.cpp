@@ -37,7 +37,7 @@ ZipDirectory::ZipDirectory(std::string_view archive) {
   std::uint64_t count = end.number(2);
   end.take(4);
   std::uint64_t offset = end.number(4);
-  comment = end.take(end.number(2));
+  end.take(end.number(2));  // the comment
   if (!end.rest().empty()) throw Damaged("it goes on after the end of its ZIP archive");
   if (end_offset >= locator_bytes && archive.substr(end_offset - locator_bytes).starts_with("PK\6\7")) {
     ByteReader large = open_at(archive, ByteReader(archive, end_offset - 12).number(8), "PK\6\6");

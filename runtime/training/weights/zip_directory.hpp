@@ -23,7 +23,6 @@ struct ZipDirectory {
 
   // By their names within the one folder that torch.save makes.
   std::map<std::string, Record> records;
-  std::string_view comment;
 };
 
 }  // namespace idist::detail

@@ -40,8 +40,6 @@ namespace detail {
 class Commits;
 
 template <class T>
-concept Stateful = requires(T& object) { object.load_state(object.state()); };
-template <class T>
 concept JsonValue = std::is_constructible_v<nlohmann::json, T&> &&
                     requires(T& object, const nlohmann::json& state) { object = state.template get<T>(); };
 
@@ -55,8 +53,7 @@ auto tracked_from(T& object) {
   } else if constexpr (AnyModule<T>) {
     return Tracked{ModuleState([&object] { return state_of(object); })};
   } else if constexpr (Stateful<T>) {
-    Tracked tracked{JsonState{[&object] { return nlohmann::json(object.state()); },
-                              [&object](const nlohmann::json& state) { object.load_state(state); }}};
+    Tracked tracked{own_state_of(object)};
     if constexpr (requires { object.on_tracked(tracked); }) object.on_tracked(tracked);
     return tracked;
   } else if constexpr (JsonValue<T>) {

@@ -80,6 +80,14 @@ struct Tracked {
 };
 using TrackedObjects = std::map<std::string, Tracked>;
 
+template <class T>
+concept Stateful = requires(T& object) { object.load_state(object.state()); };
+
+template <Stateful T>
+JsonState own_state_of(T& object) {
+  return {[&object] { return object.state(); }, [&object](const nlohmann::json& state) { object.load_state(state); }};
+}
+
 JsonState json_state_of(torch::optim::LRScheduler* scheduler);
 JsonState json_state_of(torch::optim::ReduceLROnPlateauScheduler* scheduler);
 
