@@ -70,8 +70,9 @@ class FutureWork : public c10d::Work {
 
  private:
   Tensors outputs_;
+  // Not ListType::ofTensors(), which may have been destroyed when a process leaves its job at exit.
   c10::intrusive_ptr<c10::ivalue::Future> future_ =
-      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::create(c10::TensorType::get()));
   int source_ = -1;
 };
 

@@ -5,10 +5,12 @@
 #include <climits>
 #include <cstdio>
 #include <cstdlib>
+#include <functional>
 #include <future>
 #include <idist/context.hpp>
 #include <idist/error.hpp>
 #include <iostream>
+#include <utility>
 
 #include "runtime/backends/xla/module.hpp"
 #include "runtime/bootstrap/job.hpp"
@@ -24,7 +26,8 @@ namespace {
 
 struct ProcessContext {
   std::unique_ptr<Job> job;
-  pid_t owner = 0;  // 0 until the first job
+  pid_t owner = 0;      // 0 until the first job
+  pid_t concluder = 0;  // the same, or the process that has worked in the background with no job
   std::optional<int> local_rank;
   Job alone;
 };
@@ -37,9 +40,9 @@ ProcessContext& context() {
 
 Job& job() { return context().job ? *context().job : context().alone; }
 
-void leave_at_exit(Job& leaving) try {
+void run_at_exit(const std::function<void()>& step) try {
   // This thread's thread_local objects, LibTorch's among them, have been destroyed.
-  std::async(std::launch::async, [&] { leaving.leave(/*is_exiting=*/true); }).get();
+  std::async(std::launch::async, step).get();
 } catch (...) {
   record_failure(std::current_exception());
   std::cout.flush();
@@ -48,14 +51,31 @@ void leave_at_exit(Job& leaving) try {
   std::_Exit(1);
 }
 
-// Each context registers this anew, so that it runs before the exit handlers of whatever that context has loaded.
+bool ends_in_order(int status) { return status == 0 || exits_on_request(status); }
+
+void conclude_on_exit(int status, void* /*argument*/) {
+  if (context().concluder != ::getpid()) return;
+  if (const auto hook = std::exchange(before_exit(), nullptr)) run_at_exit([&] { hook(status); });
+  if (!context().job || ends_in_order(status)) run_at_exit([] { job().conclude(/*is_exiting=*/true); });
+}
+
+// LibTorch makes static objects as they are first used, and exit() destroys those before it comes to an older handler.
+// But it begins with its thread's thread_local objects, and a handler that one of them registers is the newest.
+void conclude_before_statics_end() {
+  struct Registrar {
+    ~Registrar() { ::on_exit(conclude_on_exit, nullptr); }
+  };
+  thread_local const Registrar registrar;
+  context().concluder = ::getpid();
+  ::on_exit(conclude_on_exit, nullptr);  // for an exit() on another thread
+}
+
+// Each context registers this anew, so that it runs before the exit handlers of whatever that context has loaded. The
+// program's later handlers and static objects still find the context.
 void finalize_on_exit(int status, void* /*argument*/) {
   if (!context().job || context().owner != ::getpid()) return;
-  if (status != 0 && !exits_on_request(status)) {
-    job().backends().give_up();
-    return;
-  }
-  leave_at_exit(*context().job.release());
+  if (!ends_in_order(status)) return job().backends().give_up();
+  run_at_exit([leaving = context().job.release()] { leaving->leave(/*is_exiting=*/true); });
 }
 
 void begin_job(const char* call, const std::function<std::unique_ptr<Job>(const Variables&)>& join) {
@@ -68,6 +88,7 @@ void begin_job(const char* call, const std::function<std::unique_ptr<Job>(const 
   publish_joined();
   context().owner = ::getpid();
   ::on_exit(finalize_on_exit, nullptr);
+  conclude_before_statics_end();
 }
 
 std::unique_ptr<Job> end_job() {
@@ -93,11 +114,13 @@ void abandon_job() {
 
 Group side_group(const Group& group) {
   // A process with no context has no finalize() that would wait for the background.
-  if (!context().job) {
-    static const pid_t owner = ::getpid();
-    std::atexit([] { ::getpid() == owner ? leave_at_exit(context().alone) : void(); });
-  }
+  if (!context().job) conclude_before_statics_end();
   return Access::group(job().side_group(*Access::communicator(group)));
+}
+
+std::function<void(int)>& before_exit() {
+  static auto& hook = *new std::function<void(int)>;
+  return hook;
 }
 
 int size_of_unjoined_job() try {

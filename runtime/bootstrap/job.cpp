@@ -100,14 +100,22 @@ std::shared_ptr<Communicator> Job::side_group(const Communicator& group) const {
   return side;
 }
 
+void Job::conclude(bool is_exiting) try {
+  if (std::exchange(has_concluded_, true)) return;
+  // The whole job first: a rank that is still in one of its barriers would never come to a smaller group.
+  for (const auto& group : groups_) group->conclude();
+  for (const auto& group : groups_) {
+    for (const auto& [_, attachment] : group->attachments) attachment->conclude(Access::group(group), !is_exiting);
+  }
+} catch (...) {
+  backends_.give_up();
+  throw;
+}
+
 void Job::leave(bool is_exiting) {
   Communicator& all = *world();
   try {
-    // The whole job first: a rank that is still in one of its barriers would never come to a smaller group.
-    for (const auto& group : groups_) group->conclude();
-    for (const auto& group : groups_) {
-      for (const auto& [_, attachment] : group->attachments) attachment->conclude(Access::group(group), !is_exiting);
-    }
+    conclude(is_exiting);
     stall_watch_.stop();
     peer_watch_.stop();
     if (!is_exiting) {

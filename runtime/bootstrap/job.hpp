@@ -29,6 +29,8 @@ class Job {
   std::shared_ptr<Communicator> side_group(const Communicator& group) const;
 
   // Collective. Throws if the ranks disagreed. An exiting process leaves its devices alone: their runtime may be gone.
+  void conclude(bool is_exiting);
+  // Collective. Concludes unless that has been done. The rest makes only such calls as joining has made.
   void leave(bool is_exiting);
   // Closes the connections without telling the other ranks, so that they fail at once.
   void abandon();
@@ -41,6 +43,7 @@ class Job {
   std::vector<std::shared_ptr<Communicator>> groups_;
   StallWatch stall_watch_;
   PeerWatch peer_watch_;
+  bool has_concluded_ = false;
 };
 
 // These two are in context.cpp, which holds the job.

@@ -32,7 +32,7 @@ inline constexpr int library_tag = (1 << 15) + 3;
 class Attachment {
  public:
   virtual ~Attachment() = default;
-  // Called once all members have come to finalize(). `group` is the only handle that still works then.
+  // Called once all members have come to finalize(). `group` is the only handle that is sure to work then.
   virtual void conclude(const Group& /*group*/, bool /*may_use_devices*/) {}
 };
 
@@ -45,9 +45,11 @@ std::shared_ptr<T> attached(const Group& group) {
   return std::static_pointer_cast<T>(slot);
 }
 
-// These two are in context.cpp, which holds the job.
+// These are in context.cpp, which holds the job.
 // Collective among the members: a group of the same ranks for a background thread, which no hang report shows.
 Group side_group(const Group& group);
+// If set, exit() calls it with the status before the job concludes, on a thread of its own.
+std::function<void(int)>& before_exit();
 // The size of the launcher's job if this process has never joined any, and otherwise 1.
 int size_of_unjoined_job();
 

@@ -39,8 +39,9 @@ void edit_at_end(const Words& words) {
   const auto model = std::make_unique<idist::AutoModel<Net>>(idist::auto_model(Net(0)));
   train(*model, 3);
   if (get_rank() == std::stoi(words.at(1))) {
-    words.at(2) == "converted"      ? (*model)->to(torch::kHalf),
-        (*model)->to(torch::kFloat) : void((*model)->head->bias.detach().add_(1));
+    if (words.at(2) != "converted") (*model)->head->bias.detach().add_(1);
+    if (words.at(2) == "converted") (*model)->to(torch::kHalf);
+    (*model)->to(torch::kFloat);
   }
   if (words.at(2) == "alive") std::exit(0);
 }
@@ -75,6 +76,19 @@ void fail_in_background(const Words& words) {
   });
 }
 
+// Returns from main with a save under way. Its handler stands for the destructors of LibTorch's static objects too.
+void exit_while_saving(const Words& /*words*/) {
+  idist::initialize();
+  auto model = idist::auto_model(Net(0));
+  train(model, 2);
+  Tensor large = torch::zeros({1 << 23});
+  idist::Checkpoint({}).track("model", model).track("large", large).save_async(1);
+  std::atexit([] {
+    const bool is_saved = std::filesystem::exists("checkpoint_1.pt");
+    say(c10::str("saved ", is_saved, ", ranks ", idist::get_world_size()));
+  });
+}
+
 void save_with_no_job(const Words& /*words*/) {
   Tensor large = torch::zeros({1 << 23});
   idist::Checkpoint({}).track("large", large).save_async(1);
@@ -102,6 +116,7 @@ void group_backends(const Words& words) {
       const idist::Group group = idist::new_group({0, 2}, {.backend = backend});
       if (group.is_member()) say(c10::str(idist::backend(group), " ", idist::all_reduce(get_rank() + 1, group)));
     }
+    idist::barrier();  // The first rank to throw ends the job.
     idist::new_group({0, 1}, {.backend = "pigeon"});
   });
 }
@@ -171,6 +186,7 @@ int run_scenario(const Words& words) try {
                                                                 {"round_otherwise", round_otherwise},
                                                                 {"save_on_one_rank", save_on_one_rank},
                                                                 {"fail_in_background", fail_in_background},
+                                                                {"exit_while_saving", exit_while_saving},
                                                                 {"save_with_no_job", save_with_no_job},
                                                                 {"stop_in_join", stop_in_join},
                                                                 {"group_backends", group_backends},

@@ -2,12 +2,9 @@
 
 #include <ATen/ops/empty.h>
 #include <torch/optim/optimizer.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
-#include <future>
 #include <idist/context.hpp>
 #include <idist/supervision.hpp>
 #include <idist/values.hpp>
@@ -89,16 +86,13 @@ void add_fingerprints(const std::string& name, const Tracked& object, const Grou
 }
 
 // For a loop that calls exit() once it has saved.
-void take_idle_ranks_along(int status, void* pid) try {
-  Join* join = std::bit_cast<std::intptr_t>(pid) == ::getpid() ? current_join.exchange(nullptr) : nullptr;
-  if (join == nullptr || (status != 0 && status != stop_request::exit_code)) return;
-  // This thread's thread_local objects, LibTorch's among them, have been destroyed.
-  std::async(std::launch::async, [&] {
-    join->announce(JoinCall::Exit, nullptr, status);
-    if (!join->is_idle()) join->catch_up();
-  }).get();
+void take_idle_ranks_along(int status) try {
+  Join* join = current_join.exchange(nullptr);
+  if (status != 0 && status != stop_request::exit_code) return;
+  join->announce(JoinCall::Exit, nullptr, status);
+  if (!join->is_idle()) join->catch_up();
 } catch (const Error&) {
-  // The group has failed, which the context's handler reports.
+  // The group has failed, which the job reports as it concludes.
   return;
 }
 
@@ -124,17 +118,13 @@ Join::Join(Group group, const JoinOptions& options)
     private_.insert(names.begin(), names.end());
   }
   current_join = this;
-  // It must run before the context's own handler, which leaves the job.
-  static std::weak_ptr<Attachment> context;
-  if (context.expired()) {
-    context = attached<Attachment>(Group());
-    ::on_exit(take_idle_ranks_along, std::bit_cast<void*>(std::intptr_t{::getpid()}));
-  }
+  before_exit() = take_idle_ranks_along;
   if (group_.size() == get_world_size()) before_stop_request() = [this] { announce(JoinCall::StopRequest, nullptr); };
 }
 
 Join::~Join() {
   current_join = nullptr;
+  before_exit() = nullptr;
   before_stop_request() = nullptr;
 }
 

@@ -59,6 +59,13 @@ def test_a_signal_to_an_idle_rank_stops_the_busy_ones(local):
     assert local.run(IDISTRUN, "-np", 2, *SCENARIO, "stop_in_join", "exit", code=75).out == "./checkpoint_1.pt\n"
 
 
+@pytest.mark.asan
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_an_exit_finishes_the_librarys_work_before_any_handler_and_leaves_the_job_after_them(local, backend):
+    job = local.run(IDISTRUN, "-np", 2, *SCENARIO, "exit_while_saving", env={"IDIST_BACKEND": backend})
+    assert job.out == "saved 1, ranks 2\n" * 2
+
+
 def test_a_process_with_no_job_finishes_its_background_save(local):
     local.run(*SCENARIO, "save_with_no_job")
     assert [path.name for path in local.folder.glob("checkpoint*")] == ["checkpoint_1.pt"]
