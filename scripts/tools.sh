@@ -114,7 +114,8 @@ build_variant() { # FOLDER PREFIX [CMAKE OPTION...]
   say "Building in ${dir#"$PWD"/}"
   cmake -S "$root" -B "$dir" -G Ninja -DCMAKE_CXX_COMPILER="${CXX:-/usr/bin/c++}" -DCMAKE_CXX_COMPILER_LAUNCHER=ccache \
     -DCMAKE_PREFIX_PATH="$prefix" -DCMAKE_EXE_LINKER_FLAGS="-L$prefix/lib" -DCMAKE_BUILD_RPATH="$prefix/lib" \
-    -DMPI_HOME="$prefix" -DIDIST_MPI=ON -DIDIST_BUILD_LAUNCHER=OFF -DIDIST_WERROR=ON "$@" >&2
+    -DMPI_HOME="$prefix" -DIDIST_MPI=ON -DIDIST_BUILD_LAUNCHER=OFF -DIDIST_WERROR=ON \
+    -DCMAKE_EXPORT_COMPILE_COMMANDS=ON "$@" >&2
   cmake --build "$dir" --parallel "$jobs" -- -k 0 >&2
   ln -sf "$root/build/bin/idistrun" "$dir/bin/idistrun"
 }

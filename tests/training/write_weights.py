@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.jit._script import script  # torch 2.16 has no public name for it
 
 DTYPES = {
     "F64": torch.float64,
@@ -91,7 +92,7 @@ def write():
     extras = {"options": argparse.Namespace(lr=0.1, tags={"a"}), "seed": 1 << 70, "path": Path("a"), "raw": b"\xff"}
     torch.save({"model": wrapped, "optimizer": torch.optim.Adam(net.parameters()).state_dict(), **extras}, "nested.pt")
     torch.save(assorted() | {"sparse": torch.eye(2).to_sparse()}, "assorted.pt")
-    torch.jit.script(Counting()).save("scripted.pt")
+    script(Counting()).save("scripted.pt")
     write_safetensors(state, "unaligned.safetensors")
     write_shards(state, "sharded", "model.safetensors.index.json", write_safetensors)
     write_shards(state, "sharded_bin", "pytorch_model.bin.index.json", torch.save)

@@ -161,8 +161,8 @@ def test_the_helper_outlasts_a_schedulers_signals_and_its_death_is_named(cluster
 
 def test_a_silent_caller_at_the_helpers_port_stalls_nobody(cluster, node, program):
     job = node.start(IDISTRUN, "-np", 2, *sh(f"[ $RANK = 0 ] || {{ {UNTIL_GO}; }}; exec {program}"))
-    connected = r"(?m):(\d+) +\S+ +users:\(\(.idistrun-pmix"
-    (port,) = wait_until(lambda: re.findall(connected, node.run("ss", "-Htnp").out), "rank 0 has reached the helper")
+    connected = r":(\d+) +\S+ +users:\(\(.idistrun-pmix"
+    port = wait_until(lambda: re.search(connected, node.run("ss", "-Htnp").out), "rank 0 has reached the helper")[1]
     call = f"""
         import signal, socket
         callers = [socket.socket() for _ in range(2)]

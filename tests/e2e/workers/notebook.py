@@ -34,8 +34,10 @@ def run(cell, interrupts=False):
     printed = []
 
     def hear(message):
+        nonlocal interrupts
         printed.append(message["content"].get("text", ""))
-        if interrupts and printed[-1] and "".join(printed).count(" in pid ") == 2:
+        if interrupts and "".join(printed).count(" in pid ") == 2:
+            interrupts = False  # A second could come after the cell, and cost the kernel its reply.
             manager.interrupt_kernel()
 
     return client.execute_interactive(cell, output_hook=hear)["content"], "".join(printed)
