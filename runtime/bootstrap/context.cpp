@@ -132,6 +132,10 @@ int size_of_unjoined_job() try {
 std::uint64_t lazy_random_state() { return xla_module().random_state(); }
 void set_lazy_random_state(std::uint64_t state) { xla_module().set_random_state(state); }
 
+void copy_lazy_gradients(const at::TensorBase& leaf) {
+  if (is_lazy(leaf.device())) xla_module().copy_gradients_of(leaf);
+}
+
 const std::shared_ptr<Communicator>& Access::communicator(const Group& group) {
   return group.communicator_ ? group.communicator_ : job().world();
 }

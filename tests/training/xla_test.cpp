@@ -52,6 +52,17 @@ TEST_CASE("autograd treats a moved parameter as any other", "[xla]") {
   CHECK(layer->weight.grad().scalar_type() == torch::kDouble);
 }
 
+TEST_CASE("the gradient of a sum can be added to and scaled", "[xla]") {
+  nn::Linear moved = on_device(nn::Linear(2, 8));
+  const Tensor made_there = torch::ones({8}, device()).requires_grad_();
+  const auto optimizer = idist::auto_optim(torch::optim::SGD({made_there}, 1));
+  for (const Tensor& parameter : {moved->bias, made_there}) {
+    parameter.register_hook([](const Tensor& /*gradient*/) {});
+    for (const int factor : {2, 3}) (parameter.sum() * factor).backward();
+    CHECK(distance(parameter.grad().mul_(0.5), torch::full({8}, 2.5)) == 0);
+  }
+}
+
 TEST_CASE("the device's random numbers follow the seed, wherever the marks are", "[xla]") {
   const auto second_draw = [](std::uint64_t seed, bool marks) {
     idist::manual_seed(seed);

@@ -11,6 +11,7 @@
 #include <future>
 #include <idist/error.hpp>
 
+#include "runtime/backends/xla/gradient_copy.hpp"
 #include "runtime/backends/xla/module.hpp"
 #include "runtime/backends/xla/stand_ins.hpp"
 
@@ -77,6 +78,6 @@ void mark_step() {
 }  // namespace
 }  // namespace idist::detail::xla
 
-const idist::detail::XlaModule idist_xla_module = {idist::detail::xla::import_package, idist::detail::xla::take_device,
-                                                   idist::detail::xla::mark_step, idist::detail::xla::random_state,
-                                                   idist::detail::xla::set_random_state};
+const idist::detail::XlaModule idist_xla_module = {
+    idist::detail::xla::import_package, idist::detail::xla::take_device,      idist::detail::xla::mark_step,
+    idist::detail::xla::random_state,   idist::detail::xla::set_random_state, idist::detail::xla::copy_gradients_of};

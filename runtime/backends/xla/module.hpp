@@ -2,6 +2,7 @@
 // Python package, so the module starts an interpreter, which a job on another backend has no use for.
 #pragma once
 
+#include <ATen/core/TensorBase.h>
 #include <c10/core/Device.h>
 
 #include <cstdint>
@@ -19,6 +20,8 @@ struct XlaModule {
   // The device has no at::Generator. This number decides all its later draws.
   std::uint64_t (*random_state)();
   void (*set_random_state)(std::uint64_t state);
+  // As in gradient_copy.hpp. Moving a module does it too.
+  void (*copy_gradients_of)(const at::TensorBase& leaf);
 };
 
 // Throws Error, which says what to install, if the build has no torch_xla or it cannot be loaded here.

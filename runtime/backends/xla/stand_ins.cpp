@@ -9,6 +9,8 @@
 #include <span>
 #include <vector>
 
+#include "runtime/backends/xla/gradient_copy.hpp"
+
 namespace idist::detail::xla {
 namespace {
 
@@ -122,6 +124,11 @@ void call_with_contents(const c10::OperatorHandle& operation, torch::jit::Stack*
 class MovingHooks final : public at::impl::VariableHooksInterface {
  public:
   void set_data(const TensorBase& self, const TensorBase& data) const override {
+    replace_data(self, data);
+    copy_gradients_of(self);
+  }
+
+  void replace_data(const TensorBase& self, const TensorBase& data) const {
     const bool is_plain = !self.is_xla() && self.layout() == at::kStrided;
     if (!is_stand_in(self) && !(is_plain && data.is_xla())) return own_.set_data(self, content_of(data));
     TORCH_CHECK(data.layout() == at::kStrided && !data.is_quantized(), "set_data() on XLA takes dense tensors");

@@ -7,6 +7,7 @@
 #include <idist/training/optimizer.hpp>
 #include <idist/values.hpp>
 
+#include "runtime/collectives/lazy_device.hpp"
 #include "runtime/training/checkpoint/optimizer_entry.hpp"
 #include "runtime/training/checkpoint/optimizer_kinds.hpp"
 #include "runtime/training/data/running_pass.hpp"
@@ -77,6 +78,7 @@ void OptimizerCore::start() {
         "auto_optim can shard SGD, Adam, AdamW, Adagrad and RMSprop, which update each element by itself, but not " +
         type_name_of(self()) + "; leave `shard` out");
   }
+  std::ranges::for_each(parameters_of(self()), copy_lazy_gradients);
   combines_ = group.is_member() && group.size() > 1 && leaves_averaging_to(self());
   if (combines_) {
     const PurposeScope scope(Purpose::Wrapping, group);

@@ -1,6 +1,7 @@
 """Mistakes in a training program that only a whole run shows, and the compiler's answer to a wrong type."""
 
 import json
+import re
 import shlex
 import subprocess
 
@@ -74,7 +75,8 @@ def test_a_process_with_no_job_finishes_its_background_save(local):
 @pytest.mark.parametrize("backend", ["shm", "gloo", "mpi"])
 def test_a_group_has_its_own_backend(local, backend):
     job = local.run(*launcher(backend, 3), *SCENARIO, "group_backends", backend, code=None)
-    assert sorted(job.out.splitlines()[:4]) == ["gloo 4", "gloo 4", "shm 4", "shm 4"], job
+    # The Gloo of torch 2.8 prints amid these lines.
+    assert sorted(re.findall(rb"(gloo|shm) 4\n", job.stdout)) == [b"gloo", b"gloo", b"shm", b"shm"], job
     assert "new_group cannot use backend 'pigeon'" in job.err
 
 
