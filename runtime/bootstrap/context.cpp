@@ -26,6 +26,8 @@ namespace {
 
 struct ProcessContext {
   std::unique_ptr<Job> job;
+  // Not destroyed, for the reason below, and kept here so that no leak checker fails the program for it.
+  std::unique_ptr<Job> left_at_exit;
   pid_t owner = 0;      // 0 until the first job
   pid_t concluder = 0;  // the same, or the process that has worked in the background with no job
   std::optional<int> local_rank;
@@ -75,7 +77,8 @@ void conclude_before_statics_end() {
 void finalize_on_exit(int status, void* /*argument*/) {
   if (!context().job || context().owner != ::getpid()) return;
   if (!ends_in_order(status)) return job().backends().give_up();
-  run_at_exit([leaving = context().job.release()] { leaving->leave(/*is_exiting=*/true); });
+  context().left_at_exit = std::move(context().job);
+  run_at_exit([] { context().left_at_exit->leave(/*is_exiting=*/true); });
 }
 
 void begin_job(const char* call, const std::function<std::unique_ptr<Job>(const Variables&)>& join) {
